@@ -1,0 +1,44 @@
+"""See every collective of a DTensor training step on a CPU, and fail CI when they change.
+
+Importing this package loads no torch and changes nothing in it: each name is imported on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from meshtrace.api.inline import assert_inline as assert_inline
+    from meshtrace.api.programs import trace as trace
+    from meshtrace.errors import FormatError as FormatError
+    from meshtrace.errors import MeshtraceError as MeshtraceError
+    from meshtrace.errors import UsageError as UsageError
+    from meshtrace.ir import Collective as Collective
+    from meshtrace.ir import Finding as Finding
+    from meshtrace.ir import Graph as Graph
+    from meshtrace.ir import Trace as Trace
+    from meshtrace.ir.trace_json import read_traces as read_traces
+    from meshtrace.tracing.program import Program as Program
+    from meshtrace.tracing.program import program as program
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "api.inline": ("assert_inline",),
+    "api.programs": ("trace",),
+    "errors": ("FormatError", "MeshtraceError", "UsageError"),
+    "ir": ("Collective", "Finding", "Graph", "Trace"),
+    "ir.trace_json": ("read_traces",),
+    "tracing.program": ("Program", "program"),
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+__all__ = sorted(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'meshtrace' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"meshtrace.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""All that differs between torch versions, and the means to patch torch and undo it."""

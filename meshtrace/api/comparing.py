@@ -1,0 +1,88 @@
+"""``meshtrace diff``: two goldens, two saved traces, or one of each."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from meshtrace.api.targets import Target
+from meshtrace.errors import UsageError
+from meshtrace.graph_checks.diff import compare
+from meshtrace.graph_checks.golden_format import MAX_BYTES, Golden, parse_golden
+from meshtrace.graph_checks.graph_goldens import compare_graphs, is_graph_golden, read_graph_golden
+from meshtrace.graph_checks.review import is_complete
+from meshtrace.graph_checks.store import Slot
+from meshtrace.ir import Finding, Schedule, Trace
+from meshtrace.ir.files import read_text
+
+_Side = dict[str, tuple[Trace, Golden]]
+
+
+def diff_files(old: str, new: str) -> Iterator[Trace]:
+    """For each program, the new side with a finding for each difference."""
+    targets = [
+        Target(Path(file), name or None)
+        for file, _, name in (s.partition("::") for s in (old, new))
+    ]
+    texts = [None if target.is_saved else _golden_text(target.path) for target in targets]
+    graphs = [text is not None and is_graph_golden(text) for text in texts]
+    if all(graphs):
+        before_graphs, after_graphs = (read_graph_golden(target.path) for target in targets)
+        found = compare_graphs(before_graphs, after_graphs, "normalised")
+        yield _as_trace(targets[1].path, Golden({}, ())).with_findings(found)
+        return
+    if any(graphs):
+        raise UsageError("a golden of graphs can only be compared with another one")
+
+    before, after = map(_read, targets, texts)
+    if len(before) == len(after) == 1:
+        before = dict(zip(after, before.values(), strict=True))
+    elif texts != [None, None]:
+        # A golden is of one program, so the other programs of a trace are beside the point.
+        if not (shared := before.keys() & after.keys()):
+            raise UsageError("the trace has several programs; choose one with trace.json::name")
+        before, after = ({name: side[name] for name in shared} for side in (before, after))
+    for name in {**before, **after}:
+        if name in before and name in after:
+            yield after[name][0].with_findings(compare(before[name][1], after[name][1]))
+        else:
+            message = f"the program is only in {old if name in before else new}"
+            yield {**before, **after}[name][0].with_findings(
+                [Finding.of("golden-changed", message)]
+            )
+
+
+def _golden_text(path: Path) -> str:
+    if path.suffix == ".py":
+        raise UsageError(
+            f"diff takes goldens and saved traces. Save one: meshtrace trace {path} -o new.json"
+        )
+    return read_text(path, MAX_BYTES)
+
+
+def _read(target: Target, text: str | None) -> _Side:
+    if text is not None:
+        golden = parse_golden(text, target.path)
+        trace = _as_trace(target.path, golden)
+        return {trace.program: (trace, golden)}
+    side: _Side = {}
+    for trace in target.saved():
+        if not is_complete(trace):
+            reason = trace.errors[0].message.partition("\n")[0]
+            raise UsageError(
+                f"the trace of {trace.program} in {target.path} is incomplete: {reason}"
+            )
+        name = trace.program if trace.program not in side else f"{trace.origin}/{trace.program}"
+        side[name] = (
+            msgspec.structs.replace(trace, findings=(), graphs=None),
+            Golden.of(trace, keep_ranks=True),
+        )
+    return side
+
+
+def _as_trace(path: Path, golden: Golden) -> Trace:
+    schedules = tuple(Schedule(s.ranks or (), s.collectives) for s in golden.sections)
+    ranks = tuple(sorted(rank for schedule in schedules for rank in schedule.ranks))
+    return Trace(
+        program=Slot.owning(path).name, mesh=golden.mesh, traced_ranks=ranks, schedules=schedules
+    )

@@ -1,0 +1,147 @@
+"""The commands and their flags."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import meshtrace
+from meshtrace.api.checking import CheckRun
+from meshtrace.api.comparing import diff_files
+from meshtrace.api.targets import find_targets
+from meshtrace.cli import options as opt
+from meshtrace.cli.invocation import Invocation, print_error
+from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.ir.notation import plural
+from meshtrace.ir.trace_json import write_traces
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"meshtrace {meshtrace.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """See every collective of a DTensor training step on a CPU, and fail CI when they change."""
+
+
+@app.command()
+def trace(
+    target: opt.Target,
+    ranks: opt.RanksText = None,
+    mesh: opt.Mesh = None,
+    compile: opt.Compile = None,
+    graphs: Annotated[bool, typer.Option("--graphs", help="Also show and save graphs.")] = False,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
+    forbid: opt.Forbid = None,
+    allow: opt.Allow = None,
+    timeout: opt.Timeout = None,
+    format: opt.Format = None,
+) -> None:
+    """Show a step's collectives and findings."""
+    if output is not None and output.suffix in (".py", ".golden"):
+        raise UsageError(
+            f"-o saves a trace as JSON, which must not go in {output}; use a .json file"
+        )
+    with Invocation(format, forbid, allow) as run:
+        overrides = opt.program_overrides(mesh, compile)
+        saved = []
+        for _, result in run.traces(find_targets([target]), run.tracer(ranks, timeout), overrides):
+            saved.append(result if graphs or run.config.graphs else result.without_graphs())
+            run.out.trace(saved[-1])
+        if output is not None and run.status < 2:
+            write_traces(saved, output)
+
+
+@app.command()
+def check(
+    targets: opt.Targets,
+    golden_dir: opt.GoldenDir = None,
+    update: Annotated[bool, typer.Option("--update", help="Write the goldens.")] = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Delete unused goldens.")] = False,
+    graphs: Annotated[bool, typer.Option("--graphs", help="Also compare graphs.")] = False,
+    variant: Annotated[
+        bool, typer.Option("--variant", help="With --update: write for this torch version alone.")
+    ] = False,
+    ranks: opt.RanksText = None,
+    mesh: opt.Mesh = None,
+    compile: opt.Compile = None,
+    forbid: opt.Forbid = None,
+    allow: opt.Allow = None,
+    timeout: opt.Timeout = None,
+    format: opt.Format = None,
+) -> None:
+    """Compare collectives with their goldens."""
+    if variant and not update:
+        raise UsageError("--variant goes with --update")
+    given = {
+        "golden-dir": golden_dir,
+        "ranks": ranks,
+        "mesh": ",".join(mesh or ()),
+        "compile": compile,
+    }
+    flags = [word for flag, value in given.items() if value for word in (f"--{flag}", value)]
+    with Invocation(format, forbid, allow) as run:
+        found = find_targets(targets)
+        checks = CheckRun(
+            Path(golden_dir or run.config.golden_dir),
+            update=update,
+            graphs=graphs or run.config.graphs,
+            variant=variant,
+            flags=flags + ["--graphs"] * graphs,
+        )
+        overrides = opt.program_overrides(mesh, compile)
+        for target, traced in run.traces(found, run.tracer(ranks, timeout), overrides):
+            try:
+                result, status = checks.check(target, traced)
+                run.out.result(run.count(result).without_graphs(), status)
+            except MeshtraceError as error:
+                run.could_not(error)
+        if run.status:
+            if update or prune:
+                run.out.note("No golden was changed, because the run failed.")
+            return
+        unused = checks.unused(found, [Path(name) for name in targets if Path(name).is_dir()])
+        for line in checks.commit(unused if prune else []):
+            run.out.note(line)
+        if unused and not prune:
+            run.out.note(f"{plural(len(unused), 'unused golden')}; --prune deletes them:")
+            for path in unused:
+                run.out.note(f"  {path}")
+
+
+@app.command()
+def diff(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="A golden or a saved trace.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="A golden or a saved trace.")],
+    format: opt.Format = None,
+) -> None:
+    """Compare two goldens or saved traces."""
+    with Invocation(format) as run:
+        for result in diff_files(old, new):
+            run.out.findings(run.count(result))
+        if not run.status:
+            run.out.note("no change")
+
+
+def main() -> None:
+    try:
+        app(prog_name="meshtrace")
+    except MeshtraceError as error:
+        print_error(error)
+        sys.exit(2)

@@ -1,0 +1,92 @@
+"""What every command has in common: settings, output, and the exit status."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import Any, Self, get_args
+
+import typer
+
+from meshtrace.api.targets import Runner, Target
+from meshtrace.cli.options import parse_ranks, split_commas
+from meshtrace.config import Format, load_config
+from meshtrace.errors import MeshtraceError, UsageError, require_one_of
+from meshtrace.graph_checks.review import check_codes, review
+from meshtrace.ir import Trace
+from meshtrace.ir.notation import one_line
+from meshtrace.reports.json_lines import JsonLines
+from meshtrace.reports.progress import ProgressLine
+from meshtrace.reports.terminal import Terminal
+from meshtrace.tracing.tracer import DEFAULT_TIMEOUT, trace_on_fake_ranks
+
+
+def print_error(error: MeshtraceError) -> None:
+    print("\n".join(map(one_line, f"meshtrace: {error}".split("\n"))), file=sys.stderr)
+
+
+class Invocation:
+    """Leaving the block ends the command, with 1 for an error finding, 2 if it could not run."""
+
+    def __init__(
+        self,
+        format: str | None,
+        forbid: Sequence[str] | None = None,
+        allow: Sequence[str] | None = None,
+    ) -> None:
+        self.config = load_config()
+        self.allow = {*self.config.allow, *split_commas(allow)}
+        self.forbid = {*self.config.forbid} - {*split_commas(allow)} | {*split_commas(forbid)}
+        check_codes(self.forbid, self.allow)
+        format = format or self.config.format or "text"
+        require_one_of("format", format, get_args(Format))
+        self.out = JsonLines() if format == "json" else Terminal()
+        self.progress = ProgressLine()
+        self.status = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, _: TracebackType | None
+    ) -> None:
+        self.progress.clear()
+        self.out.close()
+        if kind is None:
+            raise typer.Exit(self.status)
+
+    def timeout(self, given: float | None, default: float) -> float:
+        if given is not None and not 0 < given < 1e9:
+            raise UsageError(f"--timeout takes a number of seconds above 0; got {given:g}")
+        return given or self.config.timeout or default
+
+    def tracer(self, ranks: str | None, timeout: float | None) -> Runner:
+        chosen = self.config.ranks if ranks is None else parse_ranks(ranks)
+        limit = self.timeout(timeout, DEFAULT_TIMEOUT)
+        return lambda job, outlines: trace_on_fake_ranks(
+            job, outlines, chosen, limit, self.progress
+        )
+
+    def traces(
+        self, targets: Sequence[Target], run: Runner, options: Mapping[str, Any]
+    ) -> Iterator[tuple[Target, Trace]]:
+        """A file that cannot be loaded is reported, and the others still run."""
+        found = False
+        for target in targets:
+            try:
+                for trace in target.traces(run, options, self.progress):
+                    found = True
+                    self.progress.clear()
+                    yield target, self.count(review(trace, forbid=self.forbid, allow=self.allow))
+            except MeshtraceError as error:
+                self.could_not(error)
+        if not found and not self.status:
+            raise UsageError("none of these files has a @meshtrace.program")
+
+    def count(self, trace: Trace) -> Trace:
+        self.status = max(self.status, int(bool(trace.errors)))
+        return trace
+
+    def could_not(self, error: MeshtraceError) -> None:
+        self.progress.clear()
+        print_error(error)
+        self.status = 2

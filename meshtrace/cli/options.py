@@ -1,0 +1,71 @@
+"""The options that several commands share, and their parsing."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, get_args
+
+import typer
+
+from meshtrace.errors import UsageError, require_one_of
+from meshtrace.ir.trace_json import MAX_WORLD
+from meshtrace.tracing.program import CompileMode, Ranks, check_mesh
+
+_TARGET_HELP = "file.py, file.py::name, a folder of program files, or a saved trace (.json)."
+
+Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)]
+Targets = Annotated[
+    list[str], typer.Argument(metavar="TARGET...", help=_TARGET_HELP, show_default=False)
+]
+Format = Annotated[str | None, typer.Option("--format", help="text, json or github.")]
+RanksText = Annotated[
+    str | None, typer.Option("--ranks", help="auto (default), all, or a list such as 0,4-7.")
+]
+Mesh = Annotated[
+    list[str] | None, typer.Option("--mesh", help="Resize mesh axes, such as tp=8 or dp=2,tp=8.")
+]
+Compile = Annotated[
+    str | None,
+    typer.Option("--compile", help=f"Override the mode: {', '.join(get_args(CompileMode))}."),
+]
+Forbid = Annotated[
+    list[str] | None, typer.Option("--forbid", metavar="CODE", help="Make a warning an error.")
+]
+Allow = Annotated[
+    list[str] | None, typer.Option("--allow", metavar="CODE", help="Leave a warning out.")
+]
+Timeout = Annotated[
+    float | None, typer.Option("--timeout", metavar="S", help="Seconds that a rank may take.")
+]
+GoldenDir = Annotated[
+    str | None,
+    typer.Option("--golden-dir", metavar="DIR", help="Where goldens lie (default: golden_graphs)."),
+]
+
+
+def split_commas(values: Sequence[str] | None) -> list[str]:
+    return [word for value in values or () for word in re.split(r"[,\s]+", value) if word]
+
+
+def parse_ranks(text: str) -> Ranks:
+    if text == "auto":
+        return "auto"
+    if text == "all":
+        return "all"
+    spans = [re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part) for part in split_commas([text])]
+    ends = [(int(span[1]), int(span[2] or span[1])) for span in spans if span]
+    if not ends or len(ends) < len(spans) or not all(a <= b < MAX_WORLD for a, b in ends):
+        raise UsageError(f"--ranks takes auto, all or a list such as 0,4-7; got {text!r}")
+    return [rank for first, last in ends for rank in range(first, last + 1)]
+
+
+def program_overrides(mesh: Sequence[str] | None, compile: str | None) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for word in split_commas(mesh):
+        if not (pair := re.fullmatch(r"([^=]+)=(-?[0-9]{1,9})", word)):
+            raise UsageError(f"--mesh takes axis=size, such as tp=8 or dp=2,tp=8; got {word!r}")
+        overrides.setdefault("mesh", {})[pair[1]] = int(pair[2])
+        check_mesh(overrides["mesh"])
+    if compile is not None:
+        require_one_of("compile mode", compile, get_args(CompileMode))
+        overrides["compile"] = compile
+    return overrides

@@ -1,0 +1,38 @@
+"""The errors that meshtrace raises on purpose. Their messages are written for the user."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MeshtraceError(Exception):
+    """meshtrace could not do what was asked. The command line exits with status 2."""
+
+
+class UsageError(MeshtraceError, ValueError):
+    """A bad argument, option or program definition."""
+
+
+class FormatError(MeshtraceError, ValueError):
+    """A golden, trace or saved program that cannot be read."""
+
+    def __init__(self, path: object, line: int | None, cause: str) -> None:
+        super().__init__(path, line, cause)
+        self.path, self.line, self.cause = str(path), line, cause
+
+    def __str__(self) -> str:
+        where = self.path if self.line is None else f"{self.path}:{self.line}"
+        return f"{where}: {self.cause}"
+
+
+def not_one_of(what: str, value: object, valid: Iterable[str]) -> str:
+    """A message that names a bad value, lists the valid ones and suggests the nearest."""
+    choices = list(valid)
+    near = difflib.get_close_matches(str(value), choices, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return f"unknown {what} {value!r}; choose from {', '.join(choices) or '(none)'}.{hint}"
+
+
+def require_one_of(what: str, value: object, valid: Iterable[str]) -> None:
+    choices = list(valid)
+    if value not in choices:
+        raise UsageError(not_one_of(what, value, choices))

@@ -1,0 +1,1 @@
+"""Checks that need only a trace, and no torch."""

@@ -1,0 +1,113 @@
+"""Saved traces: one JSON object a line, one line a program."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from meshtrace.errors import FormatError
+from meshtrace.ir.collective import Collective
+from meshtrace.ir.files import read_text, write_files
+from meshtrace.ir.trace import TRACE_FORMAT, Trace
+
+MAX_TRACE_BYTES = 1 << 30
+MAX_WORLD = 1 << 20
+#: Words that a golden writes unquoted.
+WORD = r"[a-z][a-z0-9_]{0,39}"
+SYMBOL = r"[A-Za-z0-9_*+/%()?;.-]{1,200}"
+
+
+def encode(trace: Trace) -> str:
+    return msgspec.json.encode(trace).decode()
+
+
+def write_traces(traces: Iterable[Trace], path: Path) -> None:
+    write_files({path: "".join(encode(trace) + "\n" for trace in traces)})
+
+
+def read_traces(path: Path) -> list[Trace]:
+    """Read a saved trace. Objects may also be spread over lines, as a formatter leaves them."""
+    traces = []
+    for line, value in _objects(read_text(path, MAX_TRACE_BYTES), path):
+        version = value.get("format") if isinstance(value, dict) else None
+        if not isinstance(version, int):
+            raise FormatError(path, line, 'not a meshtrace trace: it has no "format" number')
+        if version != TRACE_FORMAT:
+            raise FormatError(path, line, newer_format("trace", version, TRACE_FORMAT))
+        try:
+            trace = msgspec.convert(value, Trace)
+            _validate(trace)
+        except ValueError as error:
+            raise FormatError(path, line, f"not a valid trace: {error}") from None
+        traces.append(trace)
+    if not traces:
+        raise FormatError(path, None, "it is empty; save a trace with `meshtrace trace -o`")
+    return traces
+
+
+def newer_format(what: str, version: int, known: int) -> str:
+    return (
+        f"{what} format {version} is {'newer than' if version > known else 'unknown to'} this "
+        f"meshtrace, which reads format {known}; upgrade meshtrace"
+    )
+
+
+def _objects(text: str, path: Path) -> Iterator[tuple[int, object]]:
+    decoder, start = json.JSONDecoder(), re.compile(r"\S")
+    position, counted, line = 0, 0, 1
+    while found := start.search(text, position):
+        line += text.count("\n", counted, found.start())
+        counted = found.start()
+        try:
+            value, position = decoder.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            raise FormatError(path, error.lineno, f"not valid JSON: {error.msg}") from None
+        except (RecursionError, ValueError):
+            raise FormatError(path, line, "JSON nested too deeply, or a huge number") from None
+        yield line, value
+
+
+def validate_mesh(mesh: Mapping[str, int]) -> None:
+    if not mesh or "" in mesh or min(mesh.values()) < 1 or math.prod(mesh.values()) > MAX_WORLD:
+        raise ValueError(
+            f"a mesh needs named axes of size 1 or more, and at most {MAX_WORLD:,} ranks"
+        )
+
+
+def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
+    """Raise ValueError for what later steps could not make sense of, or write as text."""
+    if unknown := [axis for axis in call.axes if axis not in mesh]:
+        raise ValueError(f"axis {unknown[0]!r} is not in the mesh ({', '.join(mesh)})")
+    if not call.group or len(set(call.group)) != len(call.group):
+        raise ValueError("a collective needs distinct axes or distinct ranks")
+    if call.ranks and not 0 <= min(call.ranks) <= max(call.ranks) < math.prod(mesh.values()):
+        raise ValueError("a group has a rank outside the mesh")
+    for position in (call.root, call.peer):
+        if position is not None and not 0 <= position < call.group_size(mesh):
+            raise ValueError(f"root or peer {position} is outside its group")
+    tensors = (*call.inputs, *call.outputs)
+    for word in (call.reduce or "sum", *(tensor.dtype for tensor in tensors)):
+        if not re.fullmatch(WORD, word):
+            raise ValueError(f"{word!r} is not a dtype or a reduction")
+    for tensor in tensors:
+        if len(tensor.sizes) != len(tensor.shape) or not all(
+            0 <= size < 1 << 63 if isinstance(size, int) else re.fullmatch(SYMBOL, size)
+            for size in tensor.shape
+        ):
+            raise ValueError(f"{list(tensor.shape)} is not a shape")
+
+
+def _validate(trace: Trace) -> None:
+    validate_mesh(trace.mesh)
+    ranks = [rank for schedule in trace.schedules for rank in schedule.ranks]
+    if len(set(ranks)) != len(ranks) or not all(schedule.ranks for schedule in trace.schedules):
+        raise ValueError("each schedule needs ranks of its own")
+    if not all(0 <= rank < trace.world_size for rank in (*ranks, *trace.traced_ranks)):
+        raise ValueError("a rank is outside the mesh")
+    if not ranks and not trace.errors:
+        raise ValueError("it has no schedule, and no finding that says why")
+    for call in {call for schedule in trace.schedules for call in schedule.collectives}:
+        validate_collective(call, trace.mesh)

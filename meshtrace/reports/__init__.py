@@ -1,0 +1,1 @@
+"""Showing traces and findings to people and to CI systems. Nothing here needs torch."""

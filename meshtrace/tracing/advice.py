@@ -1,0 +1,23 @@
+"""What to do about errors whose own message does not say."""
+
+import re
+
+from meshtrace.tracing.user_code import exception_chain
+
+_ADVICE = {
+    r"DataDependentOutputException|DynamicOutputShapeException|GuardOnDataDependentSymNode"
+    r"|\.numpy\(\) is not supported for tensor subclasses|data pointer of .*FakeTensor"
+    r"|unsupported format string passed to (Sym|FakeTensor)": (
+        "This code reads a tensor's value, and the tensors of a trace are fake: they have none. "
+        'Pass in what the value decides, or set tensors="real" on the program.'
+    ),
+    r"Trying to backward through the graph a second time": (
+        "If the step runs its own backward, set backward=False on the program."
+    ),
+}
+
+
+def advice_for(error: BaseException) -> str:
+    """A line to add to the error's report, or nothing."""
+    text = "\n".join(f"{type(link).__name__}: {link}" for link in exception_chain(error))
+    return next((f"\n{advice}" for sign, advice in _ADVICE.items() if re.search(sign, text)), "")

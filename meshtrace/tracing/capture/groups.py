@@ -1,0 +1,48 @@
+"""A process group, told by the mesh axes that it spans instead of by its name."""
+
+import math
+from dataclasses import dataclass
+
+import numpy
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshtrace.ir.notation import format_group_of
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    axes: tuple[str, ...]
+    #: Only for a group that is not a slice of the mesh.
+    ranks: tuple[int, ...] | None
+    size: int
+
+    def __str__(self) -> str:
+        return format_group_of(self.axes, self.ranks)
+
+
+class Groups:
+    def __init__(self, mesh: DeviceMesh) -> None:
+        names = mesh.mesh_dim_names or [f"dim{index}" for index in range(mesh.ndim)]
+        self.sizes: dict[str, int] = dict(zip(names, mesh.shape, strict=True))
+        self._own = dict(zip(mesh._dim_group_names, names, strict=True))
+        self._place = {rank: index for index, rank in enumerate(mesh.mesh.flatten().tolist())}
+        self._spans: dict[str, Span] = {}
+
+    def span(self, group: dist.ProcessGroup) -> Span:
+        if group.group_name not in self._spans:
+            ranks = tuple(dist.get_process_group_ranks(group))
+            axes = self._axes(ranks, group.group_name)
+            self._spans[group.group_name] = Span(axes, None if axes else ranks, len(ranks))
+        return self._spans[group.group_name]
+
+    def _axes(self, ranks: tuple[int, ...], name: str) -> tuple[str, ...]:
+        if list(ranks) != sorted(ranks) or not all(rank in self._place for rank in ranks):
+            return ()
+        if len(ranks) == 1:
+            lone = [axis for axis, size in self.sizes.items() if size == 1]
+            return (self._own[name],) if name in self._own else tuple(lone[:1])
+        places = [self._place[rank] for rank in ranks]
+        coordinates = numpy.unravel_index(places, tuple(self.sizes.values()))
+        axes = tuple(a for a, c in zip(self.sizes, coordinates, strict=True) if c.min() < c.max())
+        return axes if math.prod(self.sizes[axis] for axis in axes) == len(ranks) else ()

@@ -1,0 +1,147 @@
+"""The schedule of one rank: every collective that reaches the dispatcher, in order."""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshtrace._compat.version import format_version, torch_version
+from meshtrace.ir import Collective, Finding, Graph, TensorType
+from meshtrace.tracing.capture import comm_ops, hidden_calls
+from meshtrace.tracing.capture.comm_ops import Message, Shaped
+from meshtrace.tracing.capture.groups import Groups, Span
+from meshtrace.tracing.capture.mode import LocalMode
+from meshtrace.tracing.capture.sites import Site, Sites, in_backward
+from meshtrace.tracing.rank_trace import RankTrace
+
+
+@dataclass(frozen=True, slots=True)
+class RunningNode:
+    node: fx.Node
+    site: Site
+
+
+class _Current(threading.local):
+    #: The node of a compiled graph that is being run, if it may communicate.
+    node: RunningNode | None = None
+
+
+class Symbols:
+    """Renames torch's size symbols by first use, as its own numbers are hashes of names."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+
+    def text(self, size: object) -> str:
+        def rename(symbol: re.Match[str]) -> str:
+            return self._names.setdefault(symbol[0], f"{symbol[1]}{len(self._names)}")
+
+        text = re.sub(r"\b([su])\d+\b", rename, str(size)).replace(" ", "").replace(",", ";")
+        return text if len(text) <= 200 and re.fullmatch(r"[\w*+/%();.-]+", text) else "?"
+
+
+def known(size: Any) -> int | None:
+    """A size's value if it is constant. Asking a SymInt in any other way would add a guard."""
+    return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
+class Recorder(LocalMode):
+    def __init__(self, mesh: DeviceMesh, fallback_source: str | None) -> None:
+        super().__init__()
+        self.rank = dist.get_rank()
+        self.groups = Groups(mesh)
+        self.sites = Sites(fallback_source)
+        self.current = _Current()
+        self.active = False
+        self.collectives: list[Collective] = []
+        self.graphs: list[Graph] = []
+        self.findings: dict[Finding, None] = {}
+        self._symbols = Symbols()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self.sites.marking_autograd_nodes(), self:
+            self.active = True
+            try:
+                yield
+            finally:
+                self.active = False
+
+    def result(self) -> RankTrace:
+        return RankTrace(
+            torch=format_version(torch_version()),
+            collectives=tuple(self.collectives),
+            graphs=tuple(self.graphs),
+            findings=tuple(self.findings),
+        )
+
+    def site(self) -> Site:
+        return self.current.node.site if self.current.node else self.sites.here()
+
+    def report(self, code: str, message: str, source: str | None = None) -> None:
+        if self.active:
+            source = source or self.site().source
+            self.findings[Finding.of(code, message, ranks=[self.rank], source=source)] = None
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        role = comm_ops.role_of(op)
+        if role in (None, "unknown") and hidden_calls.kernel_communicates(op):
+            return hidden_calls.run_kernel(self, op, args, kwargs)
+        if role in ("unknown", "one-sided"):
+            why = "reaches into a peer's memory" if role == "one-sided" else "is not known to us"
+            self.report("unknown-collective", f"{op} {why}, so the schedule is incomplete")
+        elif comm_ops.communicates(op):
+            self.note(op, comm_ops.bind(op, args, kwargs))
+        return op(*args, **kwargs)
+
+    def run_higher_order(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return hidden_calls.run_higher_order(self, op, args, kwargs)
+
+    def note(self, op: Any, bound: Mapping[str, Any]) -> None:
+        span = self.groups.span(comm_ops.group_of(bound))
+        actual = traced = list(comm_ops.messages(op, bound, span.size))
+        if self.current.node and self.current.node.node.target is op:
+            node = self.current.node.node
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
+            traced = list(comm_ops.messages(op, comm_ops.bind(op, args, kwargs), span.size))
+        site = self.site()
+        for message, symbolic in zip(actual, traced, strict=True):
+            self.collectives.append(self._collective(message, symbolic, span, site))
+
+    def _collective(self, actual: Message, traced: Message, span: Span, site: Site) -> Collective:
+        splits = None
+        if actual.splits is not None:
+            sent, received = (tuple(map(known, side)) for side in actual.splits)
+            if None in sent + received or len({*sent, *received}) > 1:
+                splits = (sent, received)
+        return Collective(
+            kind=actual.kind,
+            axes=span.axes,
+            ranks=span.ranks,
+            phase="backward" if in_backward() else "forward",
+            compiled=self.current.node is not None,
+            reduce=actual.reduce,
+            inputs=tuple(map(self._tensor_type, actual.inputs, traced.inputs)),
+            outputs=tuple(map(self._tensor_type, actual.outputs, traced.outputs)),
+            module=site.module,
+            source=site.source,
+            root=actual.root,
+            peer=actual.peer,
+            tag=actual.tag,
+            splits=splits,
+        )
+
+    def _tensor_type(self, actual: Shaped, traced: Shaped) -> TensorType:
+        values = tuple(map(known, actual.shape))
+        shape = tuple(
+            self._symbols.text(size) if value is None or known(size) is None else value
+            for size, value in zip(traced.shape, values, strict=True)
+        )
+        dtype = str(actual.dtype).removeprefix("torch.")
+        return TensorType(dtype, shape, None if shape == values else values)

@@ -1,0 +1,217 @@
+"""The caller's handles on the server, a job and a rank."""
+
+import atexit
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any, Self
+
+from meshtrace.errors import MeshtraceError
+
+Progress = Callable[[str], None]
+TICK = 0.25
+_LOAD_SECONDS = 600
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from meshtrace.tracing.processes.server import main; main(int(sys.argv[1]))"
+)
+#: A GPU context does not survive a fork, and no rank needs one.
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+class Child:
+    """A fork that runs ``function(channel, *args)``. Closing it kills it."""
+
+    def __init__(self, parent: socket.socket, function: Callable[..., None], *args: Any) -> None:
+        self.socket, far_channel = socket.socketpair()
+        self.status, far_status = socket.socketpair()
+        self.channel = Connection(os.dup(self.socket.fileno()))
+        self._status_text = b""
+        self._ended = False
+        for end in (self.socket, far_channel, self.status, far_status):
+            end.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        # If the parent is dead, the child reads as one that died, which callers handle.
+        with far_channel, far_status, contextlib.suppress(OSError):
+            socket.send_fds(parent, [b"f"], [far_channel.fileno(), far_status.fileno(), 2])
+        with contextlib.suppress(OSError):
+            self.channel.send((function, args))
+
+    def _read_status(self, timeout: float) -> bool:
+        if self._ended or not wait([self.status], timeout):
+            return False
+        try:
+            data = self.status.recv(1 << 16)
+        except ConnectionError:
+            data = b""
+        self._status_text += data
+        self._ended = not data
+        return bool(data)
+
+    def ask_for_stack(self) -> None:
+        self._status_text = b""
+        with contextlib.suppress(OSError):
+            self.status.sendall(b"?")
+
+    def stack(self, timeout: float = 1.0) -> str:
+        """What faulthandler wrote, after ``ask_for_stack`` or a crash."""
+        while self._read_status(0.03 if self._status_text else timeout):
+            pass
+        return self._status_text.decode(errors="replace")
+
+    def cause_of_death(self) -> str:
+        while self._read_status(2):
+            pass
+        found = re.search(rb"\nexit (-?\d+)\n$", self._status_text)
+        if not found:
+            return "was lost, along with the process that started it"
+        code = int(found[1])
+        if code >= 0:
+            return f"exited with status {code} and no result"
+        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+        return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self.status.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        if self.channel.closed:
+            return
+        try:
+            self.kill()
+            while self._read_status(2):
+                pass
+        finally:
+            self.channel.close()
+            self.socket.close()
+            self.status.close()
+
+
+class _Server:
+    def __init__(self, settings: dict[str, str]) -> None:
+        if not hasattr(os, "fork"):
+            raise MeshtraceError("tracing forks its ranks, so it needs Linux, macOS or WSL")
+        self.settings = settings
+        self.ready = False
+        self.control, far = socket.socketpair()
+        with far:
+            far.setblocking(True)
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOT, str(far.fileno()), *filter(None, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=[far.fileno()],
+                env=os.environ | _ENVIRONMENT,
+                start_new_session=True,  # Ctrl-C is for the caller, which then cleans up.
+            )
+
+    def stop(self) -> None:
+        self.control.close()
+        try:
+            self.process.wait(2 if self.ready else 0)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+_servers: list[_Server] = []
+_lock = threading.Lock()
+
+
+def _server() -> _Server:
+    """torch reads its variables once, on import, so other values need another server."""
+    settings = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("TORCH", "PYTORCH")) and name != "TORCHINDUCTOR_CACHE_DIR"
+    }
+    with _lock:
+        for server in _servers:
+            if server.settings == settings and server.process.poll() is None:
+                return server
+        _servers.append(_Server(settings))
+        return _servers[-1]
+
+
+@atexit.register
+def stop_servers() -> None:
+    while _servers:
+        _servers.pop().stop()
+
+
+def _forget_servers() -> None:
+    while _servers:
+        _servers.pop().control.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_servers)
+
+
+class Job:
+    """A process that has run ``load(*args)``, whose value is ``result``, and can fork ranks."""
+
+    def __init__(
+        self, load: Callable[..., Any], *args: Any, label: str, progress: Progress
+    ) -> None:
+        from meshtrace.tracing.processes.server import serve_job
+
+        server = _server()
+        state = (os.getcwd(), list(sys.path), os.environ | _ENVIRONMENT)
+        self._child = Child(server.control, serve_job, *state, load, args)
+        self._ranks: list[Child] = []
+        try:
+            deadline = time.monotonic() + _LOAD_SECONDS
+            while not self._child.channel.poll(TICK):
+                progress(f"loading {label}")
+                if time.monotonic() > deadline:
+                    raise MeshtraceError(
+                        f"cannot load {label}: importing it took over {_LOAD_SECONDS} s"
+                    )
+            try:
+                self.result = self._child.channel.recv()
+            except (EOFError, ConnectionError):
+                cause = self._child.cause_of_death()
+                raise MeshtraceError(f"cannot load {label}: the process {cause}") from None
+            server.ready = True
+            if isinstance(self.result, MeshtraceError):
+                raise self.result
+        except BaseException:
+            if not server.ready:
+                server.stop()
+            self.close()
+            raise
+
+    def fork(self, function: Callable[..., None], *args: Any) -> Child:
+        self._ranks = [rank for rank in self._ranks if not rank.channel.closed]
+        self._ranks.append(Child(self._child.socket, function, *args))
+        return self._ranks[-1]
+
+    def close(self) -> None:
+        try:
+            for rank in self._ranks:
+                rank.kill()
+            for rank in self._ranks:
+                rank.close()
+        finally:
+            self._child.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,95 @@
+"""The warm server: import torch, compile once, then fork a job for each request."""
+
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from meshtrace._compat.version import check_version
+from meshtrace.errors import MeshtraceError
+from meshtrace.tracing.processes.forker import Forker
+
+_failure: MeshtraceError | None = None
+
+
+def main(descriptor: int) -> None:
+    global _failure
+    gc.disable()
+    try:
+        _warm_up()
+    except MeshtraceError as error:
+        _failure = error
+    except Exception as error:
+        _failure = MeshtraceError(f"cannot start torch: {type(error).__name__}: {error}")
+    # Collections in a fork would touch, and so copy, every page of torch's own objects.
+    gc.freeze()
+    gc.set_threshold(200_000, 20, 20)
+    gc.enable()
+    os.set_inheritable(descriptor, False)
+    Forker(socket.socket(fileno=descriptor), own_groups=True).serve()
+    os._exit(0)
+
+
+def _warm_up() -> None:
+    import torch
+
+    if warning := check_version(torch.__version__):
+        print(f"meshtrace: warning: {warning}", file=sys.stderr)
+    if not torch.distributed.is_available():
+        raise MeshtraceError("this build of torch has no torch.distributed")
+    # A thread pool does not survive a fork, and ranks already use the cores.
+    torch.set_num_threads(1)
+    for module in (
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
+        "meshtrace.tracing.loading",
+        "meshtrace.tracing.rank",
+    ):
+        importlib.import_module(module)
+
+    # No process group or DTensor here: their caches would hand one rank's graph to the next.
+    # With accelerator support built in, a gradient starts autograd threads, which break forks.
+    cpu_build = torch._C._get_accelerator().type == "cpu"
+    weight = torch.ones(2, 2, requires_grad=cpu_build)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.compile(lambda x: (x @ x).relu(), backend="aot_eager")(weight)
+    torch._dynamo.reset()
+
+
+def serve_job(
+    channel: Connection,
+    cwd: str,
+    path: list[str],
+    environment: dict[str, str],
+    load: Callable[..., Any],
+    args: tuple[Any, ...],
+) -> None:
+    """Become like the caller, load the user's code once, and fork ranks from then on."""
+    os.chdir(cwd)
+    sys.path[:] = path
+    sys.argv[1:] = []
+    os.environ.clear()
+    os.environ.update(environment)
+    importlib.invalidate_caches()
+    try:
+        if _failure is not None:
+            raise _failure
+        gc.disable()
+        result = load(*args)
+    except MeshtraceError as error:
+        channel.send(error)
+        return
+    gc.freeze()
+    gc.enable()
+    channel.send(result)
+    try:
+        Forker(socket.socket(fileno=channel.fileno()), own_groups=False).serve()
+    finally:
+        os.killpg(0, signal.SIGKILL)  # Whatever the user's code started goes with the job.

@@ -1,0 +1,103 @@
+"""A running rank, from both ends: what it reports, and what we conclude when it does not."""
+
+import importlib
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from meshtrace.errors import MeshtraceError
+from meshtrace.ir import Finding
+from meshtrace.ir.notation import name_ranks
+from meshtrace.tracing.advice import advice_for
+from meshtrace.tracing.processes.client import TICK, Job
+from meshtrace.tracing.user_code import (
+    describe_exception,
+    format_frames,
+    last_user_line,
+    printed_frames,
+)
+
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    code: str
+    #: Reads on from "rank 3".
+    text: str
+    source: str | None = None
+
+
+def failure_findings(outcomes: Mapping[int, object], fallback_source: str | None) -> list[Finding]:
+    """One finding for each set of ranks that failed alike."""
+    failed: dict[Failure, list[int]] = {}
+    for number, outcome in sorted(outcomes.items()):
+        if isinstance(outcome, Failure):
+            failed.setdefault(outcome, []).append(number)
+    return [
+        Finding.of(
+            failure.code,
+            f"{name_ranks(ranks)} {failure.text}",
+            ranks=ranks,
+            source=failure.source or fallback_source,
+        )
+        for failure, ranks in failed.items()
+    ]
+
+
+def _serve_rank(channel: Connection, task: str, args: tuple[Any, ...]) -> None:
+    module, _, name = task.partition(":")
+    try:
+        function = getattr(importlib.import_module(module), name)
+        outcome = function(lambda text: channel.send(("progress", text)), *args)
+    except MeshtraceError as error:
+        outcome = Failure("rank-failed", f"failed: {error}", describe_exception(error)[1])
+    except BaseException as error:
+        text, source = describe_exception(error)
+        outcome = Failure("rank-failed", f"raised {text}{advice_for(error)}", source)
+    channel.send(("outcome", outcome))
+    channel.recv()  # Peers may still need this process; the caller ends it.
+
+
+class Rank:
+    """A fork that runs ``task(report, *args)``. A task is named, as the caller has no torch."""
+
+    def __init__(self, job: Job, task: str, *args: Any) -> None:
+        self.child = job.fork(_serve_rank, task, args)
+        self.started = time.monotonic()
+        self.activity = "starting"
+        self.done = False
+        #: The task's value, or a Failure.
+        self.outcome: Any = None
+
+    def read(self) -> None:
+        try:
+            kind, value = self.child.channel.recv()
+        except (EOFError, OSError):
+            self._fail("rank-failed", self.child.cause_of_death())
+            return
+        if kind == "progress":
+            self.activity = value
+        else:
+            self.done, self.outcome = True, value
+
+    def give_up(self, timeout: float) -> None:
+        self.child.ask_for_stack()
+        self._fail("rank-timeout", f"did not finish within {timeout:g} s")
+
+    def _fail(self, code: str, text: str) -> None:
+        frames = printed_frames(self.child.stack())[::-1]
+        stack = format_frames(frames)
+        lines = [text, *(["  It was at:"] if stack else []), *(f"  {line}" for line in stack)]
+        self.done, self.outcome = True, Failure(code, "\n".join(lines), last_user_line(frames))
+
+
+def poll(ranks: Iterable[Rank]) -> None:
+    """Wait a moment for news from the ranks that are not done."""
+    running = {rank.child.channel: rank for rank in ranks if not rank.done}
+    ready = wait(list(running), TICK) if running else []
+    for channel, rank in running.items():
+        if channel in ready:
+            rank.read()

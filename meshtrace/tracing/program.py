@@ -1,0 +1,162 @@
+"""A program: how to build one training step on a mesh, and how to trace it."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from meshtrace.errors import UsageError, require_one_of
+from meshtrace.ir.trace_json import MAX_WORLD
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+CompileMode = Literal["whole", "blocks", "manual"]
+Tensors = Literal["fake", "real"]
+Builder = Callable[["DeviceMesh"], tuple[Any, ...]]
+Ranks = Literal["auto", "all"] | Iterable[int]
+
+_COMPILE_OPTIONS = ("dynamic", "fullgraph", "backend", "mode", "options")
+
+
+def check_mesh(mesh: object) -> None:
+    example = 'such as mesh={"dp": 2, "tp": 4}'
+    if not isinstance(mesh, Mapping) or not mesh:
+        raise UsageError(f"mesh must map axis names to sizes, {example}; got {mesh!r}")
+    for axis, size in mesh.items():
+        if not isinstance(axis, str) or not axis:
+            raise UsageError(f"a mesh axis needs a name, {example}; got {axis!r}")
+        if type(size) is not int or size < 1:
+            raise UsageError(f"mesh axis {axis!r} needs a whole size of 1 or more; got {size!r}")
+    if (world := math.prod(mesh.values())) > MAX_WORLD:
+        raise UsageError(f"the mesh has {world:,} ranks; the limit is {MAX_WORLD:,}")
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """What the calling process must know of a program. It holds none of the user's objects."""
+
+    name: str
+    origin: str
+    file: str
+    line: int
+    mesh: dict[str, int]
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(self.mesh.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Made by :func:`program`. Calling it calls the builder."""
+
+    build: Builder
+    name: str
+    file: str
+    line: int
+    mesh: Mapping[str, int]
+    compile: CompileMode = "whole"
+    compile_options: Mapping[str, Any] = field(default_factory=dict)
+    backward: bool = True
+    tensors: Tensors = "fake"
+    reference: Callable[[], tuple[Any, ...]] | None = None
+
+    def __post_init__(self) -> None:
+        check_mesh(self.mesh)
+        require_one_of("compile mode", self.compile, get_args(CompileMode))
+        require_one_of("value for tensors", self.tensors, get_args(Tensors))
+        if not isinstance(self.compile_options, Mapping):
+            raise UsageError('compile_options must be a dict, such as {"dynamic": True}')
+        for option in self.compile_options:
+            require_one_of("compile option", option, _COMPILE_OPTIONS)
+        if not isinstance(self.backward, bool):
+            raise UsageError(f"backward must be True or False; got {self.backward!r}")
+        if self.reference is not None and not callable(self.reference):
+            raise UsageError("reference must be a function that returns (fn, args)")
+
+    def __call__(self, mesh: "DeviceMesh") -> tuple[Any, ...]:
+        return self.build(mesh)
+
+    def with_options(self, **options: Any) -> "Program":
+        """A copy with other options. ``mesh`` may resize some axes and leave the rest."""
+        if "mesh" in options:
+            check_mesh(options["mesh"])
+            for axis in options["mesh"]:
+                require_one_of(f"axis of {self.name}'s mesh", axis, self.mesh)
+            options["mesh"] = {**self.mesh, **options["mesh"]}
+        return dataclasses.replace(self, **options)
+
+    def outline(self, origin: str | None = None) -> Outline:
+        origin = origin or Path(self.file).stem
+        return Outline(self.name, origin, self.file, self.line, dict(self.mesh))
+
+
+def program(
+    mesh: Mapping[str, int] | None = None,
+    *,
+    compile: CompileMode = "whole",
+    compile_options: Mapping[str, Any] | None = None,
+    backward: bool = True,
+    tensors: Tensors = "fake",
+    reference: Callable[[], tuple[Any, ...]] | None = None,
+) -> Callable[[Builder], Program]:
+    """Mark a builder: a function of a DeviceMesh that returns ``(fn, args[, kwargs])``.
+
+    The builder runs once on each rank, identically seeded. The step that is traced is
+    ``fn(*args, **kwargs)`` and its backward. docs/programs.md describes the options.
+    """
+    if mesh is None or callable(mesh):
+        raise UsageError('a program needs a mesh: write @meshtrace.program(mesh={"tp": 2})')
+    check_mesh(mesh)
+
+    def mark(build: Builder) -> Program:
+        inner = inspect.unwrap(getattr(build, "func", build))
+        name = getattr(inner, "__name__", type(inner).__name__)
+        try:
+            inspect.signature(build).bind("mesh")
+        except TypeError:
+            raise UsageError(
+                f"a program is a function of one argument: write `def {name}(mesh):`"
+            ) from None
+        code = getattr(inner, "__code__", None)
+        return Program(
+            build,
+            name,
+            file=code.co_filename if code else name,
+            line=code.co_firstlineno if code else 1,
+            mesh=dict(mesh),
+            compile=compile,
+            compile_options={} if compile_options is None else compile_options,
+            backward=backward,
+            tensors=tensors,
+            reference=reference,
+        )
+
+    return mark
+
+
+def require_program(value: object) -> Program:
+    if not isinstance(value, Program):
+        raise UsageError(
+            f"expected a program, got {type(value).__name__}: decorate the builder with "
+            '@meshtrace.program(mesh={"tp": 2}), and pass it without calling it'
+        )
+    return value
+
+
+def choose_ranks(ranks: Ranks, world_size: int) -> list[int]:
+    if ranks == "auto":
+        return sorted({0, world_size - 1})
+    if ranks == "all":
+        return list(range(world_size))
+    chosen = list(ranks) if isinstance(ranks, Iterable) and not isinstance(ranks, str) else []
+    if not chosen or any(type(rank) is not int for rank in chosen):
+        raise UsageError(f'ranks must be "auto", "all" or a list of ranks; got {ranks!r}')
+    for rank in chosen:
+        if not 0 <= rank < world_size:
+            raise UsageError(f"rank {rank} is outside the mesh, which has 0 to {world_size - 1}")
+    return sorted(set(chosen))

@@ -1,0 +1,51 @@
+"""Each patch is still needed: when one of these fails, torch has caught up and it can go."""
+
+import re
+
+import pytest
+import torch
+
+import meshtrace
+from examples import basics
+from tests.builders import ROOT, codes
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def breaks_and_recompiles(mesh):
+    @torch.compile(backend="eager")
+    def step(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    return (lambda: [step(torch.ones(size)) for size in (2, 3)]), ()
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def cast(mesh):
+    return torch.nn.Linear(2, 2).double(), (torch.ones(2).double(),)
+
+
+CASES = {
+    "capture-backend": (basics.mesh_input, lambda trace: bool(trace.graphs)),
+    "graph-breaks": (breaks_and_recompiles, lambda trace: "graph-break" in codes(trace)),
+    "recompiles": (breaks_and_recompiles, lambda trace: "recompile" in codes(trace)),
+    "autograd-sites": (basics.tp_mlp, lambda trace: trace.collectives()[-1].module == "0"),
+    "swap-fakes": (cast, lambda trace: not trace.errors),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_stock_torch_falls_short_without(name, monkeypatch):
+    program, works = CASES[name]
+    assert works(meshtrace.trace(program, [0]))
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
+    assert not works(meshtrace.trace(program, [0]))
+
+
+def test_every_patch_is_documented_and_tested():
+    source = "".join(path.read_text() for path in (ROOT / "meshtrace").rglob("*.py"))
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    names = set(re.findall(r'\b(?:patch|is_skipped)\(\s*"([a-z-]+)"', source))
+    listed = re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/patches.md").read_text())
+    assert names == set(listed)
+    assert [name for name in names if f'"{name}"' not in tests] == []
