@@ -1,6 +1,8 @@
 """Which torch this is, and whether we support it."""
 
 import re
+import warnings
+from functools import cache
 
 from meshtrace.errors import MeshtraceError
 
@@ -33,3 +35,11 @@ def check_version(text: str) -> str | None:
     if parse_version(text) > NEWEST:
         return f"torch {text} is newer than meshtrace was tested with ({supported})"
     return None
+
+
+@cache
+def require_supported_torch() -> None:
+    import torch
+
+    if warning := check_version(torch.__version__):
+        warnings.warn(warning, stacklevel=2)

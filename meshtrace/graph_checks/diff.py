@@ -28,7 +28,10 @@ def compare(old: Golden, new: Golden) -> list[Finding]:
     several = len(old.sections) > 1 or len(new.sections) > 1
     for before, after, ranks in _pair_sections(old.sections, new.sections):
         if after is None:
-            message = f"the old schedule of {name_ranks(ranks)} was not compared: none was traced"
+            message = (
+                f"the old schedule of {name_ranks(ranks)} was not compared: none was traced\n"
+                f"  To compare it, add rank {ranks[0]} to --ranks. An update would drop it."
+            )
             findings.append(Finding.of("golden-changed", message, ranks=ranks))
         elif changes := find_changes(before.collectives, after.collectives):
             sides = (before.collectives, after.collectives)

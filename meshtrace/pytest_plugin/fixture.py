@@ -58,6 +58,8 @@ class GoldenFixture:
         )
         if is_trace and ranks is not None:
             raise MeshtraceError("ranks= is for a program; this trace has chosen its ranks already")
+        if name and name.lower().startswith("test"):
+            name = f"named-{name}"  # Pruning takes a name that starts so for a test's own.
         path = self._item.path
         slot = Slot.of(golden_dir(path), path.stem, name or self._name(trace))
         self._ledger.claim(self._item, slot)

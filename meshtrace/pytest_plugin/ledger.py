@@ -55,9 +55,7 @@ class Ledger:
         output["meshtrace"] = [dict(self.collected), sorted(self.broken_files)]
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        tests = self.collected[str(item.path)]
-        if "golden" in getattr(item, "fixturenames", ()):
-            tests[stem_of_test(item)] = item.nodeid
+        self.collected[str(item.path)][stem_of_test(item)] = item.nodeid
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

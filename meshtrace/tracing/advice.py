@@ -11,6 +11,10 @@ _ADVICE = {
         "This code reads a tensor's value, and the tensors of a trace are fake: they have none. "
         'Pass in what the value decides, or set tensors="real" on the program.'
     ),
+    r"Attempted to set the storage of a tensor on device|data is not allocated yet": (
+        "This code needs a tensor's memory, as the *_object collectives do, and the tensors of a "
+        'trace are fake. Set tensors="real" on the program.'
+    ),
     r"Trying to backward through the graph a second time": (
         "If the step runs its own backward, set backward=False on the program."
     ),

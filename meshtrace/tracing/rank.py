@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from meshtrace.tracing.capture.backend import Backend
+from meshtrace.tracing.capture.mode import in_new_threads
 from meshtrace.tracing.capture.recorder import Recorder
 from meshtrace.tracing.capture.weightless import weightless
 from meshtrace.tracing.loading import loaded
@@ -31,7 +32,7 @@ def trace_fake_rank(report: Report, name: str, rank: int) -> bytes:
     fake = program.tensors == "fake"
     recorder = Recorder(mesh, source_name(program.file, program.line))
     backend = Backend(recorder, fake=fake, report=report)
-    with weightless() if fake else nullcontext(), backend.installed():
+    with in_new_threads(recorder), weightless() if fake else nullcontext(), backend.installed():
         report("building")
         step = Step.build(program.build, mesh)
         recorder.sites.name_modules(step.modules())

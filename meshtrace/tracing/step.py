@@ -143,20 +143,38 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The leaves of containers and dataclasses, with paths such as ``output['logits']``."""
+def named_leaves(name: str, value: Any, *, objects: int = 0) -> Iterator[tuple[str, Any]]:
+    """The leaves of containers and dataclasses, with paths such as ``output['logits']``.
+
+    ``objects`` is how many levels of other objects' attributes to look into.
+    """
     for path, leaf in pytree.tree_flatten_with_path(value)[0]:
         leaf_name = name + pytree.keystr(path)
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            for field in dataclasses.fields(leaf):
-                yield from named_leaves(f"{leaf_name}.{field.name}", getattr(leaf, field.name))
+            parts = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
+        elif (
+            objects and hasattr(leaf, "__dict__") and not (callable(leaf) or torch.is_tensor(leaf))
+        ):
+            parts = vars(leaf)
         else:
             yield leaf_name, leaf
+            continue
+        for attribute, part in parts.items():
+            yield from named_leaves(f"{leaf_name}.{attribute}", part, objects=max(objects - 1, 0))
+
+
+def output_leaves(outputs: Any) -> list[tuple[str, Any]]:
+    """Other objects are opened only as a last resort: one beside the loss is usually a cache."""
+    leaves = list(named_leaves("output", outputs))
+    if any(torch.is_tensor(leaf) and leaf.requires_grad for _, leaf in leaves):
+        return leaves
+    return list(named_leaves("output", outputs, objects=3))
 
 
 def run_backward(outputs: Any) -> None:
     """From all-ones gradients of every output that requires one."""
-    leaves = (leaf for _, leaf in named_leaves("output", outputs))
-    roots = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    roots = [
+        leaf for _, leaf in output_leaves(outputs) if torch.is_tensor(leaf) and leaf.requires_grad
+    ]
     if roots:
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])

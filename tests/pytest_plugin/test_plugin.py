@@ -22,8 +22,8 @@ class TestTwo:
         golden.check(made(3))
         golden.check(made(4, "other"))
 
-def test_named(golden):
-    golden.check(made(), name="mine")
+def test_named(request):
+    request.getfixturevalue("golden").check(made(), name="test_mine")
 
 def test_last(golden):
     golden.check(made())

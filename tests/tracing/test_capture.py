@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -320,3 +321,11 @@ def test_a_reduced_value_is_not_made_up():
 
     (finding,) = meshtrace.trace(meshtrace.program({"tp": 2}, compile="manual")(build)).errors
     assert 'tensors="real"' in finding.message and "count.item()" in line_of(finding.source)
+
+
+def test_the_backward_starts_from_an_ordinary_object_too():
+    def build(mesh):
+        model = parallel_mlp(mesh)
+        return (lambda x: SimpleNamespace(loss=model(x))), (torch.ones(4, 8).requires_grad_(),)
+
+    assert schedule(trace(build, compile="manual"))[-1] == "backward all_reduce tp"

@@ -1,9 +1,11 @@
 """Each patch is still needed: when one of these fails, torch has caught up and it can go."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import meshtrace
 from examples import basics
@@ -25,7 +27,34 @@ def cast(mesh):
     return torch.nn.Linear(2, 2).double(), (torch.ones(2).double(),)
 
 
+@meshtrace.program({"tp": 2}, compile="manual")
+def initialised(mesh):
+    return torch.nn.init.trunc_normal_, (torch.empty(4),)
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def threaded(mesh):
+    return (lambda: ThreadPoolExecutor(1).submit(dist.all_reduce, torch.ones(2)).result()), ()
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def library_op(mesh):
+    class Syncer:
+        def sync(self, x):
+            dist.all_reduce(x)
+            return x
+
+    syncer, library = Syncer(), torch.library.Library("tests", "DEF")
+    library.define("summed(Tensor x) -> Tensor")
+    library.impl("summed", lambda x: syncer.sync(x.clone()), "CPU")
+    library.impl("summed", torch.empty_like, "Meta")
+    return (lambda _=library: torch.ops.tests.summed(torch.ones(2))), ()
+
+
 CASES = {
+    "skip-trunc-normal": (initialised, lambda trace: not trace.errors),
+    "threads": (threaded, lambda trace: not trace.errors and len(trace.collectives()) == 1),
+    "custom-kernels": (library_op, lambda trace: len(trace.collectives()) == 1),
     "capture-backend": (basics.mesh_input, lambda trace: bool(trace.graphs)),
     "graph-breaks": (breaks_and_recompiles, lambda trace: "graph-break" in codes(trace)),
     "recompiles": (breaks_and_recompiles, lambda trace: "recompile" in codes(trace)),

@@ -6,6 +6,7 @@ A mode is off while the op that it intercepted runs, so we run the body ourselve
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,8 @@ from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from meshtrace.tracing.capture.comm_ops import communicates
+from meshtrace._compat.patching import patch
+from meshtrace.tracing.capture.comm_ops import NAMESPACES, communicates
 from meshtrace.tracing.capture.mode import operands
 from meshtrace.tracing.user_code import is_user_file
 
@@ -30,21 +32,51 @@ _COLLECTIVE_NAME = re.compile(
 _AMBIGUOUS_NAMES = {"gather", "scatter", "reduce"}
 
 
+#: Kernels that the user's code gave to ``Library.impl``, by op and dispatch key.
+_kernels: dict[str, dict[str, Callable[..., Any]]] = {}
+
+
+def remembering_kernels() -> AbstractContextManager[None]:
+    """The dispatcher does not give a Python kernel back."""
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        def impl(
+            library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any
+        ) -> None:
+            original(library, op_name, fn, dispatch_key, **options)
+            file = getattr(getattr(inspect.unwrap(fn), "__code__", None), "co_filename", "<>")
+            if is_user_file(file) and not options.get("with_keyset"):
+                name = op_name if isinstance(op_name, str) else op_name.name()
+                name = name if "::" in name else f"{library.ns}::{name}"
+                _kernels.setdefault(name, {})[dispatch_key or library.dispatch_key] = fn
+
+        return impl
+
+    return patch("custom-kernels", torch.library.Library, "impl", wrap)
+
+
 @cache
 def _python_kernel(op: Any) -> Callable[..., Any] | None:
-    definition = OPDEFS.get(op._schema.name) if isinstance(op, torch._ops.OpOverload) else None
-    return None if definition is None else definition._init_fn
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace in NAMESPACES:
+        return None
+    kernels: dict[Any, Callable[..., Any]] = dict(_kernels.get(op.name(), {}))
+    if definition := OPDEFS.get(op.name()):
+        # Each is a wrapper, whose closure holds the function that was registered.
+        for device, wrapper in definition._backend_fns.items():
+            kernels[device] = inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals["fn"]
+    keys = ("cpu", "CPU", None, "CompositeExplicitAutograd", "cuda", "CUDA")
+    return next((kernels[key] for key in keys if key in kernels), None)
 
 
 @cache
 def kernel_communicates(op: Any) -> bool:
-    """Whether a ``torch.library.custom_op``, or a function that it calls, names a collective."""
-    kernel = _python_kernel(op)
-    if kernel is None or op.namespace in ("device_mesh", "_dtensor"):
-        return False
-    pending, seen = [kernel], set()
+    """Whether a custom op's Python kernel, or code that it can reach, names a collective."""
+    pending, seen = [_python_kernel(op)], set()
     while pending:
-        function = inspect.unwrap(pending.pop())
+        function = pending.pop()
+        function = inspect.unwrap(
+            getattr(function, "__func__", getattr(function, "func", function))
+        )
         if not inspect.isfunction(function) or function in seen:
             continue
         seen.add(function)
@@ -53,14 +85,14 @@ def kernel_communicates(op: Any) -> bool:
                 return True
             continue
         names = _names_in(function.__code__)
+        if any(map(_COLLECTIVE_NAME.fullmatch, names)):
+            return True
         values = [
             *inspect.getclosurevars(function).nonlocals.values(),
             *(function.__globals__.get(name) for name in names),
         ]
-        if any(map(_COLLECTIVE_NAME.fullmatch, names)):
-            return True
-        modules = [value for value in values if inspect.ismodule(value)]
-        pending += filter(callable, [*values, *(vars(m).get(n) for m in modules for n in names)])
+        members = (inspect.getattr_static(value, name, None) for value in values for name in names)
+        pending += [*values, *members]
     return False
 
 

@@ -1,12 +1,16 @@
 """The kind of dispatch mode that capture is built on."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from meshtrace._compat.patching import patch
 
 
 class LocalMode(TorchDispatchMode):
@@ -40,6 +44,20 @@ class LocalMode(TorchDispatchMode):
 
     def run_higher_order(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return op(*args, **kwargs)
+
+
+def in_new_threads(*modes: LocalMode) -> AbstractContextManager[None]:
+    """Modes are per thread, so a collective on a worker thread would go unseen."""
+
+    def wrap(original: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+        def bootstrap(thread: threading.Thread) -> None:
+            for mode in modes:
+                torch._C._push_on_torch_dispatch_stack(mode)
+            original(thread)
+
+        return bootstrap
+
+    return patch("threads", threading.Thread, "_bootstrap_inner", wrap)
 
 
 _PLAIN = torch.Tensor.__torch_dispatch__

@@ -90,6 +90,8 @@ class Recorder(LocalMode):
             self.findings[Finding.of(code, message, ranks=[self.rank], source=source)] = None
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not self.active:
+            return op(*args, **kwargs)
         role = comm_ops.role_of(op)
         if role in (None, "unknown") and hidden_calls.kernel_communicates(op):
             return hidden_calls.run_kernel(self, op, args, kwargs)

@@ -20,7 +20,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._compat.patching import patch
 from meshtrace.tracing.capture.comm_ops import communicates, role_of
-from meshtrace.tracing.capture.mode import LocalMode, inside_shape_inference, operands
+from meshtrace.tracing.capture.mode import (
+    LocalMode,
+    in_new_threads,
+    inside_shape_inference,
+    operands,
+)
 
 _CPU = torch.device("cpu")
 #: torch code whose tensors are bookkeeping, which it must be able to read or must keep on meta.
@@ -138,9 +143,19 @@ def _in_place_result(op: Any, args: Sequence[Any]) -> Any:
     return (args[0], work) if returns == 2 else work if returns else None
 
 
+def _unchanged(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    return tensor
+
+
 @contextmanager
 def weightless() -> Iterator[None]:
     """Inside the block, every new tensor is fake and on the CPU, whatever device was asked for."""
     mode = _Weightless()
-    with patch("swap-fakes", torch.utils, "swap_tensors", mode.swapping), mode:
+    with (
+        patch("swap-fakes", torch.utils, "swap_tensors", mode.swapping),
+        # It draws again until all values are in range, and only leaves meta tensors alone.
+        patch("skip-trunc-normal", torch.nn.init, "_no_grad_trunc_normal_", lambda _: _unchanged),
+        in_new_threads(mode),
+        mode,
+    ):
         yield

@@ -8,6 +8,7 @@ import socket
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -78,10 +79,14 @@ def serve_job(
     os.environ.clear()
     os.environ.update(environment)
     importlib.invalidate_caches()
+    lifetime = ExitStack()  # The process ends before this does.
     try:
         if _failure is not None:
             raise _failure
         gc.disable()
+        from meshtrace.tracing.capture.hidden_calls import remembering_kernels
+
+        lifetime.enter_context(remembering_kernels())
         result = load(*args)
     except MeshtraceError as error:
         channel.send(error)
