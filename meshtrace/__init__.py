@@ -7,16 +7,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from meshtrace import opaque as opaque
     from meshtrace.api.inline import assert_inline as assert_inline
+    from meshtrace.api.programs import run as run
     from meshtrace.api.programs import trace as trace
     from meshtrace.errors import FormatError as FormatError
     from meshtrace.errors import MeshtraceError as MeshtraceError
+    from meshtrace.errors import RankError as RankError
     from meshtrace.errors import UsageError as UsageError
     from meshtrace.ir import Collective as Collective
     from meshtrace.ir import Finding as Finding
     from meshtrace.ir import Graph as Graph
     from meshtrace.ir import Trace as Trace
     from meshtrace.ir.trace_json import read_traces as read_traces
+    from meshtrace.tracing.exporting.entry import compile as compile
+    from meshtrace.tracing.exporting.entry import export as export
+    from meshtrace.tracing.exporting.entry import lower as lower
+    from meshtrace.tracing.exporting.loading import load as load
+    from meshtrace.tracing.exporting.saving import save as save
     from meshtrace.tracing.program import Program as Program
     from meshtrace.tracing.program import program as program
 
@@ -24,21 +32,27 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "api.inline": ("assert_inline",),
-    "api.programs": ("trace",),
-    "errors": ("FormatError", "MeshtraceError", "UsageError"),
+    "api.programs": ("run", "trace"),
+    "errors": ("FormatError", "MeshtraceError", "RankError", "UsageError"),
     "ir": ("Collective", "Finding", "Graph", "Trace"),
     "ir.trace_json": ("read_traces",),
+    "tracing.exporting.entry": ("compile", "export", "lower"),
+    "tracing.exporting.loading": ("load",),
+    "tracing.exporting.saving": ("save",),
     "tracing.program": ("Program", "program"),
 }
+_SUBPACKAGES = ("opaque",)
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"meshtrace.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module 'meshtrace' has no attribute {name!r}")
     return getattr(importlib.import_module(f"meshtrace.{_HOME_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_SUBPACKAGES})

@@ -1,7 +1,8 @@
 """The errors that meshtrace raises on purpose. Their messages are written for the user."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class MeshtraceError(Exception):
@@ -36,3 +37,14 @@ def require_one_of(what: str, value: object, valid: Iterable[str]) -> None:
     choices = list(valid)
     if value not in choices:
         raise UsageError(not_one_of(what, value, choices))
+
+
+class RankError(MeshtraceError, RuntimeError):
+    """A rank of ``meshtrace.run`` failed or hung. ``findings`` names the culprits."""
+
+    def __init__(self, findings: Sequence[Any]) -> None:
+        super().__init__(findings)
+        self.findings = tuple(findings)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))

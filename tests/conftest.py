@@ -5,11 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from meshtrace.cli import main
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 settings.load_profile("seeded")
 
 HEADER = """\
@@ -65,3 +71,16 @@ def write(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    """Rank 0 of a fake pp=2 dp=2 tp=2 mesh in this process, for tests that move no data."""
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from meshtrace.tracing.rank import make_mesh
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    yield make_mesh({"pp": 2, "dp": 2, "tp": 2})
+    dist.destroy_process_group()

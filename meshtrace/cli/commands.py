@@ -1,5 +1,7 @@
 """The commands and their flags."""
 
+import dataclasses
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +9,7 @@ from typing import Annotated
 import typer
 
 import meshtrace
+from meshtrace._compat.version import check_version
 from meshtrace.api.checking import CheckRun
 from meshtrace.api.comparing import diff_files
 from meshtrace.api.targets import find_targets
@@ -15,6 +18,8 @@ from meshtrace.cli.invocation import Invocation, print_error
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.ir.notation import plural
 from meshtrace.ir.trace_json import write_traces
+from meshtrace.reports.json_lines import JsonLines
+from meshtrace.tracing.doctor import Doctor
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -137,6 +142,24 @@ def diff(
             run.out.findings(run.count(result))
         if not run.status:
             run.out.note("no change")
+
+
+@app.command()
+def doctor(format: opt.Format = None) -> None:
+    """Show what this torch supports, and which of its known faults it has."""
+    with Invocation(format) as run, Doctor(run.progress) as probes:
+        version = probes.result
+        support = check_version(version) or f"torch {version} is supported"
+        run.out.note(f"meshtrace {meshtrace.__version__}; {support}")
+        faults = []
+        for each in probes.diagnoses():
+            run.progress.clear()
+            faults.append(dataclasses.asdict(each))
+            run.out.note(f"{each.status:<8}{each.name}: {each.fault}")
+            if each.status != "absent":
+                run.out.note(f"{'':<10}{'use ' * (each.status == 'present')}{each.remedy}")
+        if isinstance(run.out, JsonLines):
+            print(json.dumps({"format": 1, "torch": version, "faults": faults}))
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from meshtrace.ir.trace_json import newer_format
 GRAPHS_FORMAT = 1
 _HEADER = re.compile(r"^\s*#\s*meshtrace\s+graphs\s+(\d{1,9})(?:\s+\(torch (\S+)\))?", re.MULTILINE)
 _MAX_DIFF_LINES = 60
+_NONE = "no graphs\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,11 @@ class GraphGolden:
             for graph in sorted(trace.graphs, key=lambda graph: graph.region)
             if graph.kind == kind and rank in graph.ranks
         ]
-        return cls(trace.torch, "\n".join(blocks) or "no graphs\n")
+        return cls(trace.torch, "\n".join(blocks) or _NONE)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.body == _NONE
 
     def text(self) -> str:
         version = f" (torch {self.torch})" if self.torch else ""

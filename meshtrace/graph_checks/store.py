@@ -65,6 +65,8 @@ def check_goldens(trace: Trace, slot: Slot, *, graphs: bool, accept: str) -> lis
         path = slot.current(kind, trace.torch)
         try:
             if not path.exists():
+                if kind and GraphGolden.of(trace, kind).is_empty:
+                    continue
                 message = f"there is no golden at {path}\nTo create it: {accept}"
                 return [*_with_hint(findings, accept), Finding.of("golden-missing", message)]
             if kind is None:
@@ -109,6 +111,8 @@ class Update:
             self._plan_graphs(GraphGolden.of(trace, kind), slot, kind, variant)
 
     def _plan_graphs(self, new: GraphGolden, slot: Slot, kind: str, variant: bool) -> None:
+        if new.is_empty and not slot.current(kind, new.torch).exists():
+            return
         self._plan_file(
             slot.path(kind),
             slot.path(kind, new.torch),

@@ -13,7 +13,7 @@ from meshtrace.ir.notation import format_mesh, format_ranks, format_schedule
 from meshtrace.ir.selection import Selection
 
 TRACE_FORMAT = 1
-GraphKind = Literal["dynamo", "aot_forward", "aot_backward"]
+GraphKind = Literal["dynamo", "aot_forward", "aot_backward", "export"]
 
 
 class Graph(msgspec.Struct, frozen=True, kw_only=True):

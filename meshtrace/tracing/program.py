@@ -14,12 +14,13 @@ from meshtrace.ir.trace_json import MAX_WORLD
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-CompileMode = Literal["whole", "blocks", "manual"]
+CompileMode = Literal["whole", "blocks", "manual", "export"]
 Tensors = Literal["fake", "real"]
 Builder = Callable[["DeviceMesh"], tuple[Any, ...]]
 Ranks = Literal["auto", "all"] | Iterable[int]
 
 _COMPILE_OPTIONS = ("dynamic", "fullgraph", "backend", "mode", "options")
+_EXPORT_OPTIONS = ("strict", "dynamic_shapes")
 
 
 def check_mesh(mesh: object) -> None:
@@ -72,7 +73,8 @@ class Program:
         if not isinstance(self.compile_options, Mapping):
             raise UsageError('compile_options must be a dict, such as {"dynamic": True}')
         for option in self.compile_options:
-            require_one_of("compile option", option, _COMPILE_OPTIONS)
+            valid = _EXPORT_OPTIONS if self.compile == "export" else _COMPILE_OPTIONS
+            require_one_of(f"option for compile={self.compile!r}:", option, valid)
         if not isinstance(self.backward, bool):
             raise UsageError(f"backward must be True or False; got {self.backward!r}")
         if self.reference is not None and not callable(self.reference):
@@ -88,6 +90,8 @@ class Program:
             for axis in options["mesh"]:
                 require_one_of(f"axis of {self.name}'s mesh", axis, self.mesh)
             options["mesh"] = {**self.mesh, **options["mesh"]}
+        if (options.get("compile", self.compile) == "export") != (self.compile == "export"):
+            options.setdefault("compile_options", {})  # The two take different options.
         return dataclasses.replace(self, **options)
 
     def outline(self, origin: str | None = None) -> Outline:

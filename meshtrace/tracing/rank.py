@@ -36,7 +36,11 @@ def trace_fake_rank(report: Report, name: str, rank: int) -> bytes:
         report("building")
         step = Step.build(program.build, mesh)
         recorder.sites.name_modules(step.modules())
-        run = step.compiled(program, "aot_eager")
+        if program.compile == "export":
+            report("exporting")
+            run = backend.exported(step.exported(program), step)
+        else:
+            run = step.compiled(program, "aot_eager")
         report("running the forward")
         with recorder.recording():
             outputs = run()

@@ -12,9 +12,11 @@ from typing import Any
 import numpy
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from meshtrace.errors import UsageError
+from meshtrace.tracing.exporting.entry import export
 from meshtrace.tracing.program import Program
 from meshtrace.tracing.user_code import is_user_file
 
@@ -85,10 +87,15 @@ class Step:
                 roots[f"{name}_{len(roots)}" if name in roots else name] = module
         return {"": next(iter(roots.values()))} if len(roots) == 1 else roots
 
+    def exported(self, program: Program) -> ExportedProgram:
+        return export(self.fn, self.args, self.kwargs, **program.compile_options)
+
     def compiled(self, program: Program, backend: str | None) -> Callable[[], Any]:
         """The step's forward, compiled as the program says, or not at all with no backend."""
         fn = self.fn
         options = {**program.compile_options, "backend": backend}
+        if backend is not None and program.compile == "export":
+            fn = self.exported(program).module()
         if backend != "inductor":
             options = {key: options[key] for key in options if key not in ("mode", "options")}
         if backend is not None and program.compile == "whole":

@@ -22,13 +22,13 @@ def passes(trace, slot):
 
 def test_graphs_get_a_variant_only_where_their_text_differs(tmp_path):
     slot = Slot(tmp_path, "s")
-    assert len(update(traced("2.13"), slot)) == 4
+    assert len(update(traced("2.13"), slot)) == 2
     assert update(traced("2.16"), slot) == []
     assert not passes(traced("2.16", "v0 = other"), slot)
     assert update(traced("2.16", "v0 = other"), slot) == ["s.dynamo.torch2.16.golden"]
     assert passes(traced("2.13"), slot) and passes(traced("2.16", "v0 = other"), slot)
     update(traced("2.16"), slot)
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_collectives_get_a_variant_on_request(tmp_path):

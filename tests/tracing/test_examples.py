@@ -56,3 +56,19 @@ def test_llama(cli):
     assert len(peaks) >= 4 and max(peaks) < 900  # The weights alone would be 2,000 MB a rank.
     for golden in (ROOT / "golden_graphs/llama").iterdir():
         assert len(golden.read_text().splitlines()) < 60
+
+
+@pytest.mark.parametrize("target", ["basics.py::mesh_input", "exported.py"])
+def test_graph_goldens_of_the_examples(cli, target):
+    result = cli(
+        "check", ROOT / "examples" / target, "--graphs", "--golden-dir", ROOT / "golden_graphs"
+    )
+    assert result.code == 0, result.out
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_is_traced(strict):
+    program = basics.tp_mlp.with_options(compile="export", compile_options={"strict": strict})
+    trace = meshtrace.trace(program, [0])
+    assert schedule(trace) == ["forward all_reduce tp"] and trace.collectives()[0].module == "2"
+    assert "DTensorSpec(mesh=live_mesh(" in trace.graphs[0].text

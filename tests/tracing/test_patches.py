@@ -1,5 +1,6 @@
 """Each patch is still needed: when one of these fails, torch has caught up and it can go."""
 
+import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,7 +52,13 @@ def library_op(mesh):
     return (lambda _=library: torch.ops.tests.summed(torch.ones(2))), ()
 
 
+@meshtrace.program({"tp": 2}, compile="manual")
+def copied(mesh):
+    return copy.deepcopy, (torch.ones(4)[2:],)
+
+
 CASES = {
+    "copy-fakes": (copied, lambda trace: not trace.errors),
     "skip-trunc-normal": (initialised, lambda trace: not trace.errors),
     "threads": (threaded, lambda trace: not trace.errors and len(trace.collectives()) == 1),
     "custom-kernels": (library_op, lambda trace: len(trace.collectives()) == 1),

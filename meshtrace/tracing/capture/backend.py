@@ -13,16 +13,18 @@ import msgspec
 import torch
 from torch import fx, nn
 from torch._dynamo.backends.debugging import aot_eager
+from torch.export import ExportedProgram
 
 from meshtrace._compat.dynamo_hooks import watching_dynamo
 from meshtrace.ir import Graph
 from meshtrace.ir.trace import GraphKind
 from meshtrace.tracing.capture.graph_text import graph_text
 from meshtrace.tracing.capture.hidden_calls import node_may_communicate
+from meshtrace.tracing.capture.mesh_identity import mesh_of, stale_groups
 from meshtrace.tracing.capture.recorder import Recorder, RunningNode
-from meshtrace.tracing.capture.sites import Site
 from meshtrace.tracing.capture.skeleton import skeleton
 from meshtrace.tracing.processes.supervision import Report
+from meshtrace.tracing.step import Step
 from meshtrace.tracing.user_code import is_user_file, last_user_line, printed_frames, source_name
 
 _PATH_STEP = re.compile(r"""\.(\w+)|\[(-?\d+)\]|\[['"]([^'"]*)['"]\]|, ['"]([^'"]*)['"]\)""")
@@ -99,7 +101,9 @@ class _Runner(fx.Interpreter):
         outer = current.node
         around = outer.site if outer else call
         module = call.region_modules.get(origin.path or "", around.module)
-        site = Site(module, origin.source or around.source or sites.fallback_source)
+        site = replace(
+            call, module=module, source=origin.source or around.source or sites.fallback_source
+        )
         current.node = RunningNode(node, site)
         try:
             return self._execute(node)
@@ -114,8 +118,9 @@ class _Runner(fx.Interpreter):
 class _Region:
     """One frame's worth of compiled code."""
 
-    def __init__(self, backend: "Backend", code: CodeType) -> None:
+    def __init__(self, backend: "Backend", code: CodeType | None, inputs: Sequence[Any]) -> None:
         self.backend, self.code = backend, code
+        self.meshes = [mesh_of(value) for value in inputs]
         self.paths: set[str] = set()
         self.graphs: list[Graph] = []
         self.has_run = False
@@ -149,13 +154,19 @@ class _Region:
             self.backend.add_graphs(self.graphs)
         current = recorder.sites.current
         outer = current.region
-        current.region = replace(recorder.sites.here(), region_modules=self._modules())
+        stale = stale_groups(self.meshes, args)
+        current.region = replace(
+            recorder.sites.here(), region_modules=self._modules(), stale_groups=stale
+        )
+        recorder.meshes.see_used(args)
         try:
             return compiled(*args)
         finally:
             current.region = outer
 
     def _modules(self) -> Mapping[str, str]:
+        if self.code is None:  # Export has made the paths plain names.
+            return {path: path.removeprefix("fn.") for path in self.paths}
         frame: FrameType | None = sys._getframe()
         while frame is not None and (frame.f_code.co_filename, frame.f_code.co_name) != (
             self.code.co_filename,
@@ -180,6 +191,7 @@ class Backend:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with (
+            self.recorder.installed(),
             watching_dynamo(self.compile, self.graph_break, self.recompile),
             # Otherwise a backward graph is absent until a backward runs it.
             torch._functorch.config.patch(
@@ -188,8 +200,8 @@ class Backend:
         ):
             yield
 
-    def definition(self, code: CodeType) -> str | None:
-        if is_user_file(code.co_filename):
+    def definition(self, code: CodeType | None) -> str | None:
+        if code and is_user_file(code.co_filename):
             return source_name(code.co_filename, code.co_firstlineno)
         return self.recorder.sites.here().source
 
@@ -203,7 +215,7 @@ class Backend:
     ) -> Callable[..., Any]:
         self._compiled += 1
         self.report(f"compiling region {self._compiled} ({code.co_name})")
-        region = _Region(self, code)
+        region = _Region(self, code, inputs)
         region.keep("dynamo", module)
         if name == "eager":
             compiled: Callable[..., Any] = _Runner(module, region, aot=False)
@@ -216,6 +228,14 @@ class Backend:
             )
         self.report("running the step")
         return lambda *args: region.run(compiled, *args)
+
+    def exported(self, program: ExportedProgram, step: Step) -> Callable[[], Any]:
+        """A call of the exported graph, on the step's arguments."""
+        region = _Region(self, None, ())
+        region.keep("export", program.graph_module)
+        runner = _Runner(program.graph_module, region, aot=False)
+        inputs = program._graph_module_flat_inputs(step.args, step.kwargs)
+        return partial(region.run, torch.no_grad()(runner), *inputs)
 
     def graph_break(self, reason: str, stack: Sequence[Any]) -> None:
         self.recorder.report("graph-break", reason, last_user_line(stack))

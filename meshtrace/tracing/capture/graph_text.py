@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from meshtrace.ir.notation import SHORT_DTYPES, format_name, one_line
+from meshtrace.opaque.reprs import fx_repr
 from meshtrace.tracing.capture.comm_ops import role_of
 from meshtrace.tracing.capture.groups import Groups
 from meshtrace.tracing.capture.recorder import Symbols
@@ -105,6 +107,9 @@ class _Printer:
             return _quoted(value)
         if isinstance(value, dist.ProcessGroup | DeviceMesh | torch.SymInt | torch.Tensor):
             return self.type_of(value)
+        if isinstance(value, DTensorSpec):
+            source = re.sub(r"torch\.distributed\.tensor[\w.]*\.", "", fx_repr(value)[0])
+            return one_line(re.sub(r"mask_buffer=\w+\(\d+\), ", "", source)).replace("#", r"\u0023")
         if callable(value):
             return format_name(getattr(value, "__name__", type(value).__name__))
         return one_line(re.sub(r" at 0x[0-9a-f]+", "", repr(value))).replace("#", r"\u0023")

@@ -21,11 +21,15 @@ class Span:
         return format_group_of(self.axes, self.ranks)
 
 
+def axis_sizes(mesh: DeviceMesh) -> dict[str, int]:
+    names = mesh.mesh_dim_names or [f"dim{index}" for index in range(mesh.ndim)]
+    return dict(zip(names, mesh.shape, strict=True))
+
+
 class Groups:
     def __init__(self, mesh: DeviceMesh) -> None:
-        names = mesh.mesh_dim_names or [f"dim{index}" for index in range(mesh.ndim)]
-        self.sizes: dict[str, int] = dict(zip(names, mesh.shape, strict=True))
-        self._own = dict(zip(mesh._dim_group_names, names, strict=True))
+        self.sizes = axis_sizes(mesh)
+        self._own = dict(zip(mesh._dim_group_names, self.sizes, strict=True))
         self._place = {rank: index for index, rank in enumerate(mesh.mesh.flatten().tolist())}
         self._spans: dict[str, Span] = {}
 

@@ -31,7 +31,7 @@ class LocalMode(TorchDispatchMode):
     ) -> Any:
         for cls in types:
             if cls is not FakeTensor and cls.__torch_dispatch__ is not _PLAIN:  # type: ignore[attr-defined]
-                return NotImplemented
+                return self.run_wrapped(op, args, kwargs or {})
         if isinstance(op, HigherOrderOperator):
             return self.run_higher_order(op, args, kwargs or {})
         if op is _DEVICE and type(args[0]) is FakeTensor:
@@ -41,6 +41,10 @@ class LocalMode(TorchDispatchMode):
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise NotImplementedError
+
+    def run_wrapped(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For an op on tensor subclasses. NotImplemented lets them lower it, with us still on."""
+        return NotImplemented
 
     def run_higher_order(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return op(*args, **kwargs)

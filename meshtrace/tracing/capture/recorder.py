@@ -3,20 +3,27 @@
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import fx
+from torch._guards import TracingContext
 from torch.distributed.device_mesh import DeviceMesh
 
+from meshtrace._compat.patching import together
 from meshtrace._compat.version import format_version, torch_version
 from meshtrace.ir import Collective, Finding, Graph, TensorType
+from meshtrace.ir.notation import format_call
 from meshtrace.tracing.capture import comm_ops, hidden_calls
 from meshtrace.tracing.capture.comm_ops import Message, Shaped
 from meshtrace.tracing.capture.groups import Groups, Span
-from meshtrace.tracing.capture.mode import LocalMode
+from meshtrace.tracing.capture.mesh_identity import WRONG_GROUP, MeshIdentity
+from meshtrace.tracing.capture.mode import LocalMode, operands
+from meshtrace.tracing.capture.redistributes import around_redistributes
 from meshtrace.tracing.capture.sites import Site, Sites, in_backward
 from meshtrace.tracing.rank_trace import RankTrace
 
@@ -30,6 +37,8 @@ class RunningNode:
 class _Current(threading.local):
     #: The node of a compiled graph that is being run, if it may communicate.
     node: RunningNode | None = None
+    #: Set while we call an op on DTensors ourselves, until it comes back to us.
+    lowering = False
 
 
 class Symbols:
@@ -58,11 +67,23 @@ class Recorder(LocalMode):
         self.groups = Groups(mesh)
         self.sites = Sites(fallback_source)
         self.current = _Current()
+        self.meshes = MeshIdentity(mesh, self.sites, self.report)
         self.active = False
         self.collectives: list[Collective] = []
         self.graphs: list[Graph] = []
         self.findings: dict[Finding, None] = {}
         self._symbols = Symbols()
+
+    def installed(self) -> AbstractContextManager[None]:
+        """Wider than ``recording``: some of what we must know happens while the step is built."""
+        return together(self.meshes.watching(), around_redistributes(self._redistributing))
+
+    def _redistributing(
+        self, local: torch.Tensor, before: Any, after: Any, caller: FrameType
+    ) -> AbstractContextManager[None]:
+        if not self.active or TracingContext.try_get() is not None:
+            return nullcontext()
+        return self.meshes.redistributing(local, before.mesh)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -102,11 +123,26 @@ class Recorder(LocalMode):
             self.note(op, comm_ops.bind(op, args, kwargs))
         return op(*args, **kwargs)
 
+    def run_wrapped(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.current.lowering or not self.active:
+            self.current.lowering = False
+            return NotImplemented
+        tensors = operands(args, kwargs)
+        self.meshes.see_used(tensors)
+        if not self.meshes.has_rivals:
+            return NotImplemented
+        self.current.lowering = True
+        with self:
+            result = op(*args, **kwargs)
+        self.meshes.see_result(tensors, result)
+        return result
+
     def run_higher_order(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return hidden_calls.run_higher_order(self, op, args, kwargs)
 
     def note(self, op: Any, bound: Mapping[str, Any]) -> None:
-        span = self.groups.span(comm_ops.group_of(bound))
+        group = comm_ops.group_of(bound)
+        span = self.groups.span(group)
         actual = traced = list(comm_ops.messages(op, bound, span.size))
         if self.current.node and self.current.node.node.target is op:
             node = self.current.node.node
@@ -115,6 +151,8 @@ class Recorder(LocalMode):
         site = self.site()
         for message, symbolic in zip(actual, traced, strict=True):
             self.collectives.append(self._collective(message, symbolic, span, site))
+        if group.group_name in site.stale_groups | self.meshes.current.foreign:
+            self.report("wrong-group", WRONG_GROUP.format(format_call(self.collectives[-1])))
 
     def _collective(self, actual: Message, traced: Message, span: Span, site: Site) -> Collective:
         splits = None

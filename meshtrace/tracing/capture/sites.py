@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -32,6 +32,8 @@ class Site:
     source: str | None = None
     #: At a call of a compiled region: the modules that the paths in its graphs stand for now.
     region_modules: Mapping[str, str] = field(default_factory=dict)
+    #: And the groups in its graphs that belong to other meshes than this call's.
+    stale_groups: frozenset[str] = frozenset()
 
 
 class _Stack(list[str]):
@@ -93,10 +95,10 @@ class Sites:
         if fsdp_module is not None:
             return Site(module, self._fsdp_sources.get(module, self.fallback_source))
         made = self.of_autograd_node()
-        return Site(
-            made.module if module is None else module,
-            source or made.source or self.fallback_source,
-            made.region_modules,
+        return replace(
+            made,
+            module=made.module if module is None else module,
+            source=source or made.source or self.fallback_source,
         )
 
     def of_autograd_node(self) -> Site:

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._compat.patching import patch
+from meshtrace.opaque.copying import copyable_fakes
 from meshtrace.tracing.capture.comm_ops import communicates, role_of
 from meshtrace.tracing.capture.mode import (
     LocalMode,
@@ -155,6 +156,7 @@ def weightless() -> Iterator[None]:
         patch("swap-fakes", torch.utils, "swap_tensors", mode.swapping),
         # It draws again until all values are in range, and only leaves meta tensors alone.
         patch("skip-trunc-normal", torch.nn.init, "_no_grad_trunc_normal_", lambda _: _unchanged),
+        copyable_fakes(),
         in_new_threads(mode),
         mode,
     ):

@@ -166,12 +166,17 @@ class Job:
     """A process that has run ``load(*args)``, whose value is ``result``, and can fork ranks."""
 
     def __init__(
-        self, load: Callable[..., Any], *args: Any, label: str, progress: Progress
+        self,
+        load: Callable[..., Any],
+        *args: Any,
+        label: str,
+        progress: Progress,
+        real: bool = False,
     ) -> None:
         from meshtrace.tracing.processes.server import serve_job
 
         server = _server()
-        state = (os.getcwd(), list(sys.path), os.environ | _ENVIRONMENT)
+        state = (os.getcwd(), list(sys.path), os.environ | _ENVIRONMENT, real)
         self._child = Child(server.control, serve_job, *state, load, args)
         self._ranks: list[Child] = []
         try:
@@ -201,12 +206,15 @@ class Job:
         self._ranks.append(Child(self._child.socket, function, *args))
         return self._ranks[-1]
 
+    def end_ranks(self) -> None:
+        for rank in self._ranks:
+            rank.kill()
+        for rank in self._ranks:
+            rank.close()
+
     def close(self) -> None:
         try:
-            for rank in self._ranks:
-                rank.kill()
-            for rank in self._ranks:
-                rank.close()
+            self.end_ranks()
         finally:
             self._child.close()
 

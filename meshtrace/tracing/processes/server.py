@@ -17,6 +17,8 @@ from meshtrace.errors import MeshtraceError
 from meshtrace.tracing.processes.forker import Forker
 
 _failure: MeshtraceError | None = None
+#: In a job with real ranks: where they meet. It is bound before they fork, so no port is raced for.
+store_socket: socket.socket | None = None
 
 
 def main(descriptor: int) -> None:
@@ -50,7 +52,7 @@ def _warm_up() -> None:
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
         "meshtrace.tracing.loading",
-        "meshtrace.tracing.rank",
+        "meshtrace.tracing.gloo_rank",
     ):
         importlib.import_module(module)
 
@@ -69,10 +71,14 @@ def serve_job(
     cwd: str,
     path: list[str],
     environment: dict[str, str],
+    real: bool,
     load: Callable[..., Any],
     args: tuple[Any, ...],
 ) -> None:
     """Become like the caller, load the user's code once, and fork ranks from then on."""
+    global store_socket
+    if real:
+        store_socket = socket.create_server(("127.0.0.1", 0), backlog=256)
     os.chdir(cwd)
     sys.path[:] = path
     sys.argv[1:] = []

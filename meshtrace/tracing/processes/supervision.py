@@ -1,10 +1,12 @@
 """A running rank, from both ends: what it reports, and what we conclude when it does not."""
 
 import importlib
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
+from traceback import FrameSummary
 from typing import Any
 
 from meshtrace.errors import MeshtraceError
@@ -20,6 +22,16 @@ from meshtrace.tracing.user_code import (
 )
 
 Report = Callable[[str], None]
+
+_PLUMBING = re.compile(
+    r"torch/(_ops|_compile|_dynamo/eval_frame|fx/interpreter)\.py|meshtrace/tracing/capture/"
+)
+#: Compiled graphs and the autograd engine count: they end by themselves unless a peer is missing.
+_COMMUNICATION = re.compile(
+    r"torch/distributed/|torch/autograd/graph\.py|eval_with_key|torchinductor|_aot_autograd/"
+    r"|meshtrace/tracing/gloo_rank\.py"
+)
+_WAIT = re.compile(r"(?<!Event\(\))\.wait\(\)|wait_tensor|\.synchronize\(")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +81,8 @@ class Rank:
         self.started = time.monotonic()
         self.activity = "starting"
         self.done = False
+        #: After a time-out: whether it was waiting for a peer.
+        self.waiting = False
         #: The task's value, or a Failure.
         self.outcome: Any = None
 
@@ -83,21 +97,31 @@ class Rank:
         else:
             self.done, self.outcome = True, value
 
-    def give_up(self, timeout: float) -> None:
-        self.child.ask_for_stack()
+    def give_up(self, timeout: float, *, asked: bool = False) -> None:
+        if not asked:
+            self.child.ask_for_stack()
         self._fail("rank-timeout", f"did not finish within {timeout:g} s")
 
     def _fail(self, code: str, text: str) -> None:
         frames = printed_frames(self.child.stack())[::-1]
         stack = format_frames(frames)
+        self.waiting = _waits_for_a_peer(frames)
         lines = [text, *(["  It was at:"] if stack else []), *(f"  {line}" for line in stack)]
         self.done, self.outcome = True, Failure(code, "\n".join(lines), last_user_line(frames))
 
 
-def poll(ranks: Iterable[Rank]) -> None:
+def _waits_for_a_peer(frames: list[FrameSummary]) -> bool:
+    """Judged by the innermost frame that is not dispatch plumbing, since the wait is in C++."""
+    for frame in reversed(frames):
+        if not _PLUMBING.search(frame.filename):
+            return bool(_COMMUNICATION.search(frame.filename) or _WAIT.search(frame.line or ""))
+    return False
+
+
+def poll(ranks: Iterable[Rank], timeout: float = TICK) -> None:
     """Wait a moment for news from the ranks that are not done."""
     running = {rank.child.channel: rank for rank in ranks if not rank.done}
-    ready = wait(list(running), TICK) if running else []
+    ready = wait(list(running), timeout) if running else []
     for channel, rank in running.items():
         if channel in ready:
             rank.read()

@@ -1,0 +1,46 @@
+"""Deep copies that keep the identity of meshes."""
+
+import copy
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from meshtrace._compat.patching import patch, together
+
+T = TypeVar("T")
+#: Placements never change, and torch's copy of a norm partial forgets its norm.
+#: Fake tensors must share their mode.
+_KEPT = (DeviceMesh, dist.ProcessGroup, Placement, FakeTensorMode)
+_lock = threading.RLock()
+
+
+def _keep(_: object) -> Callable[[Any, Any], Any]:
+    return lambda self, memo: self
+
+
+def copyable_fakes() -> AbstractContextManager[None]:
+    """torch clones a fake tensor whose address is 0, and fails on a view that starts further in."""
+    return patch("copy-fakes", FakeTensor, "data_ptr", lambda _: lambda self: 0)
+
+
+def deepcopy(obj: T) -> T:
+    """Copy a spec, an op schema or a whole module, but share its meshes and process groups.
+
+    ``copy.deepcopy`` duplicates a mesh, and the duplicate never learns of meshes that are
+    flattened later: it reduces over two axes with two all_reduces, and fails under make_fx.
+    """
+    keeping = (patch("keep-meshes", cls, "__deepcopy__", _keep) for cls in _KEPT)
+    with (
+        _lock,
+        together(*keeping, copyable_fakes()),
+        unset_fake_temporarily(),
+        disable_proxy_modes_tracing(),
+    ):
+        return copy.deepcopy(obj)

@@ -1,0 +1,150 @@
+"""``from_local``, ``redistribute`` and ``to_local`` as ops, with their spec as an inline constant.
+
+Stock export traces through these three. That bakes in one rank's slices and group names, loses
+an embedding's mask, and leaves a graph that is wrong once decomposed. Kept whole, they run
+through DTensor itself when the program is called, on whichever rank calls it.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._api import _FromTorchTensor, _ToTorchTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._redistribute import Redistribute
+from torch.distributed.tensor._utils import compute_global_tensor_info
+
+from meshtrace._compat.opaque_types import info_of
+from meshtrace._compat.patching import patch, together
+
+
+class _State(threading.local):
+    inside = False
+
+
+_state = _State()
+_library: torch.library.Library | None = None
+
+
+def _from_local(
+    local: torch.Tensor,
+    spec: DTensorSpec,
+    check: bool = False,
+    shape: Sequence[int] | None = None,
+    stride: Sequence[int] | None = None,
+) -> DTensor:
+    sizes = {} if shape is None else {"shape": torch.Size(shape), "stride": tuple(stride or ())}
+    return DTensor.from_local(local, spec.mesh, spec.placements, run_check=check, **sizes)
+
+
+def _redistribute(tensor: DTensor, spec: DTensorSpec, dtype: torch.dtype | None = None) -> DTensor:
+    return tensor.redistribute(spec.mesh, spec.placements, forward_dtype=dtype)
+
+
+def _role(placement: Placement) -> object:
+    """Masked partials are never equal from one call to the next."""
+    return (type(placement), placement.reduce_op) if placement.is_partial() else placement
+
+
+def _to_local(tensor: DTensor, spec: DTensorSpec) -> torch.Tensor:
+    # With other sizes DTensor may have chosen another plan, and what follows relies on this one.
+    if list(map(_role, tensor.placements)) != list(map(_role, spec.placements)):
+        tensor = tensor.redistribute(spec.mesh, spec.placements)
+    return tensor.to_local()
+
+
+_OPS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
+    "from_local": (
+        "Tensor local, {} spec, bool check=False, SymInt[]? shape=None, SymInt[]? stride=None",
+        _from_local,
+    ),
+    "redistribute": ("Tensor tensor, {} spec, ScalarType? dtype=None", _redistribute),
+    "to_local": ("Tensor tensor, {} spec", _to_local),
+}
+
+
+KERNELS = {name: kernel for name, (_, kernel) in _OPS.items()}
+
+
+def _unrecorded(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def run(*args: Any, **kwargs: Any) -> torch.Tensor:
+        outer, _state.inside = _state.inside, True
+        try:
+            return kernel(*args, **kwargs)
+        finally:
+            _state.inside = outer
+
+    return run
+
+
+def _define() -> None:
+    """For good: a graph that holds an op must not outlive it."""
+    global _library
+    if _library is None:
+        _library = torch.library.Library("meshtrace", "DEF")
+        for name, (arguments, kernel) in _OPS.items():
+            _library.define(
+                f"{name}({arguments.format(info_of(DTensorSpec).class_name)}) -> Tensor"
+            )
+            _library.impl(name, _unrecorded(kernel), "CompositeImplicitAutograd")
+
+
+def _spec(mesh: Any, placements: Any, shape: Any, stride: Any, dtype: torch.dtype) -> DTensorSpec:
+    """Sizes are left out if one is symbolic; the tensor has them when the graph runs."""
+    static = all(type(size) is int for size in (*shape, *stride))
+    meta = TensorMeta(torch.Size(shape), tuple(stride), dtype) if static else None
+    return DTensorSpec(mesh, tuple(placements), meta)
+
+
+def _record_from_local(
+    local: torch.Tensor, mesh: Any, placements: Any, check: bool, shape: Any, stride: Any, *_: Any
+) -> DTensor:
+    with torch._C.DisableTorchFunction():
+        layout = (shape, stride) if shape else compute_global_tensor_info(local, mesh, placements)
+    spec = _spec(mesh, placements, *layout, local.dtype)
+    given = (list(shape), list(stride)) if shape else ()
+    return torch.ops.meshtrace.from_local.default(local, spec, check, *given)
+
+
+def _record_redistribute(
+    tensor: DTensor, mesh: Any, placements: Any, _: bool, dtypes: dict[str, Any]
+) -> DTensor:
+    dtype, source = dtypes["op_dtype"], tensor._spec
+    spec = _spec(mesh, placements, source.shape, source.stride, dtype)
+    cast = () if dtype == tensor.dtype else (dtype,)
+    return torch.ops.meshtrace.redistribute.default(tensor, spec, *cast)
+
+
+def _record_to_local(tensor: DTensor, *_: Any, **__: Any) -> torch.Tensor:
+    own = tensor._spec
+    spec = _spec(own.mesh, own.placements, own.shape, own.stride, tensor.dtype)
+    return torch.ops.meshtrace.to_local.default(tensor, spec)
+
+
+@contextmanager
+def recording_dtensor_calls() -> Iterator[None]:
+    """Inside the block, DTensor's three autograd functions are called as these ops."""
+    _define()
+    thread = threading.get_ident()
+
+    def through(record: Callable[..., Any]) -> Callable[[Any], Any]:
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                mine = threading.get_ident() == thread and not _state.inside
+                return (record if mine else original)(*args, **kwargs)
+
+            return call
+
+        return wrap
+
+    with together(
+        patch("export-ops", _FromTorchTensor, "apply", through(_record_from_local)),
+        patch("export-ops", Redistribute, "apply", through(_record_redistribute)),
+        patch("export-ops", _ToTorchTensor, "apply", through(_record_to_local)),
+        # Under no_grad this method skips its autograd function.
+        patch("export-ops", DTensor, "to_local", through(_record_to_local)),
+    ):
+        yield

@@ -1,0 +1,38 @@
+"""Keep DTensor's planning from pinning a dynamic size."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.utils._pytree import tree_leaves
+
+from meshtrace._compat.patching import patch
+
+
+def planning_without_guards() -> AbstractContextManager[None]:
+    """To price the plans that it rejects, DTensor asks whether the batch is odd, and export
+    refuses a program that asked. The plan that it takes still guards on what it needs when it
+    runs. Inputs that are sharded along a dynamic size keep all their guards.
+    """
+
+    def wrap(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def propagate(propagator: Any, schema: Any) -> Any:
+            leaves = tree_leaves((schema.args_schema, schema.kwargs_schema))
+            specs = [leaf for leaf in leaves if isinstance(leaf, DTensorSpec) and leaf.tensor_meta]
+            dynamic = [
+                (size, any(getattr(placement, "dim", None) == dim for placement in spec.placements))
+                for spec in specs
+                for dim, size in enumerate(spec.shape)
+                if isinstance(size, torch.SymInt)
+            ]
+            if not dynamic or any(is_sharded for _, is_sharded in dynamic):
+                return original(propagator, schema)
+            with dynamic[0][0].node.shape_env.suppress_guards():
+                return original(propagator, schema)
+
+        return propagate
+
+    return patch("dynamic-sizes", ShardingPropagator, "propagate_op_sharding_non_cached", wrap)

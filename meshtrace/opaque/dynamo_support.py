@@ -1,0 +1,52 @@
+"""What torch.compile needs besides the registration itself."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch.distributed as dist
+from torch._dynamo.variables import builder
+from torch._functorch._aot_autograd import autograd_cache
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+from meshtrace._compat.opaque_types import TYPE_TESTS
+from meshtrace._compat.patching import patch, together
+
+
+def _is_distributed(node: Any) -> bool:
+    value = node.meta.get("example_value")
+    return isinstance(getattr(value, "real_obj", value), DTensor | DeviceMesh | dist.ProcessGroup)
+
+
+def bypassing_graph_cache() -> AbstractContextManager[None]:
+    """AOTAutograd's disk cache is keyed on the Dynamo graph, which all ranks share.
+
+    The AOT graph has this rank's slices and group names baked in, so ranks would load each
+    other's. Inductor's own cache is keyed on the AOT graph, and stays in use.
+    """
+
+    def wrap(original: Callable[[Any], None]) -> Callable[[Any], None]:
+        def check_cacheable(module: Any) -> None:
+            graphs = (part.graph for part in module.modules() if hasattr(part, "graph"))
+            if any(_is_distributed(node) for graph in graphs for node in graph.nodes):
+                raise autograd_cache.BypassAOTAutogradCache("the graph differs between ranks")
+            original(module)
+
+        return check_cacheable
+
+    return patch("rank-safe-cache", autograd_cache, "check_cacheable", wrap)
+
+
+def specs_stay_traceable() -> AbstractContextManager[None]:
+    """Dynamo keeps reading a spec as the plain object that it read before.
+
+    As an opaque value, a spec's properties fail an assertion, and its symbolic sizes cannot be
+    hashed for a guard.
+    """
+
+    def wrap(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        return lambda cls: cls is not DTensorSpec and original(cls)
+
+    return together(*(patch("traceable-specs", builder, name, wrap) for name in TYPE_TESTS))

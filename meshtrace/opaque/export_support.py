@@ -1,0 +1,95 @@
+"""Let torch.export take DTensors, and keep its result from giving silently wrong numbers."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.export._trace as export_trace
+from torch import fx
+from torch.distributed.tensor import DTensor
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from meshtrace._compat.patching import patch, together
+from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.opaque.dtensor_ops import recording_dtensor_calls
+from meshtrace.opaque.dynamic_sizes import planning_without_guards
+from meshtrace.opaque.lowering import LOWERED, all_nodes, lower, takes_or_gives_dtensors
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        raise MeshtraceError(
+            "an exported distributed program is for inference: export drops hooks and custom "
+            "backward functions, so its gradients could be wrong. Call it under torch.no_grad(), "
+            "and train the original module, with meshtrace.compile if you like."
+        )
+
+
+def refuse_gradients(module: torch.nn.Module, args: Any, output: Any) -> Any:
+    """A forward hook after which a backward raises."""
+    return pytree.tree_map_only(
+        torch.Tensor, lambda t: _NoBackward.apply(t) if t.requires_grad else t, output
+    )
+
+
+class DistributedProgram(ExportedProgram):
+    """An ExportedProgram that holds DTensors or collectives."""
+
+    def module(self, *args: Any, **kwargs: Any) -> fx.GraphModule:
+        module = super().module(*args, **kwargs)
+        module.register_forward_hook(refuse_gradients)
+        return module
+
+    def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
+        """Lower first: decomposing DTensor ops where they stand counts a partial sum twice."""
+        if takes_or_gives_dtensors(self):
+            raise UsageError(
+                "this program takes or returns DTensors, and a decomposed one cannot. Use "
+                "meshtrace.lower(program).run_decompositions(), which works on local shards."
+            )
+        decomposed = ExportedProgram.run_decompositions(lower(self), *args, **kwargs)
+        decomposed.__class__ = DistributedProgram
+        decomposed.graph_module.meta[LOWERED] = True
+        return decomposed
+
+
+def _is_distributed(program: ExportedProgram) -> bool:
+    return any(
+        isinstance(node.meta.get("val"), DTensor)
+        or getattr(node.target, "namespace", None) == "_c10d_functional"
+        for node in all_nodes(program.graph_module)
+    )
+
+
+def exporting_dtensors() -> AbstractContextManager[None]:
+    def recording(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def to_aten(*args: Any, **kwargs: Any) -> Any:
+            with recording_dtensor_calls():
+                return original(*args, **kwargs)
+
+        return to_aten
+
+    def guarding(original: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
+        @functools.wraps(original)
+        def export(*args: Any, **kwargs: Any) -> ExportedProgram:
+            with planning_without_guards():
+                program = original(*args, **kwargs)
+            if _is_distributed(program):
+                program.__class__ = DistributedProgram
+            return program
+
+        return export
+
+    return together(
+        patch("export-ops", export_trace, "_export_to_aten_ir_make_fx", recording),
+        patch("export-guards", export_trace, "_export", guarding),
+    )

@@ -1,0 +1,125 @@
+"""From a graph of DTensor ops down to one rank's plain ATen ops and collectives."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._guards import detect_fake_mode
+from torch.distributed.tensor import DTensor
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.unflatten import _assign_attr, _AttrKind
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from meshtrace.opaque.dynamic_sizes import planning_without_guards
+
+#: Set in ``graph_module.meta`` of a program that holds one rank's slices and group names.
+LOWERED = "meshtrace_lowered"
+
+
+def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            yield from part.graph.nodes
+
+
+def placeholders(program: ExportedProgram) -> list[tuple[Any, fx.Node]]:
+    nodes = program.graph.find_nodes(op="placeholder")
+    return list(zip(program.graph_signature.input_specs, nodes, strict=True))
+
+
+def state_of(program: ExportedProgram, name: str) -> Any:
+    return program.state_dict[name] if name in program.state_dict else program.constants[name]
+
+
+def user_outputs(program: ExportedProgram, outputs: Sequence[Any]) -> list[Any]:
+    specs = zip(program.graph_signature.output_specs, outputs, strict=True)
+    return [output for spec, output in specs if spec.kind is OutputKind.USER_OUTPUT]
+
+
+def takes_or_gives_dtensors(program: ExportedProgram) -> bool:
+    inputs = [node for spec, node in placeholders(program) if spec.kind is InputKind.USER_INPUT]
+    ends = (*inputs, *program.graph.output_node().all_input_nodes)
+    return any(isinstance(node.meta.get("val"), DTensor) for node in ends)
+
+
+def _local(value: Any) -> Any:
+    return value._local_tensor.detach() if isinstance(value, DTensor) else value
+
+
+def _local_graph(program: ExportedProgram, values: Sequence[Any]) -> fx.GraphModule:
+    """Trace on the program's own fake inputs, so that its symbolic sizes stay symbolic."""
+    traced = [index for index, value in enumerate(values) if torch.is_tensor(value)]
+
+    def run(*shards: torch.Tensor) -> list[Any]:
+        inputs = list(values)
+        for index, shard in zip(traced, shards, strict=True):
+            like = values[index]
+            is_dtensor = isinstance(like, DTensor)
+            inputs[index] = DTensor(shard, like._spec, requires_grad=False) if is_dtensor else shard
+        outputs = user_outputs(program, fx.Interpreter(program.graph_module).run(*inputs))
+        return [out.to_local() if isinstance(out, DTensor) else out for out in outputs]
+
+    shards = [_local(values[index]) for index in traced]
+    with detect_fake_mode(shards), torch.no_grad(), planning_without_guards():
+        graph = make_fx(run)(*shards)
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph
+
+
+class _Local(nn.Module):
+    """Calls a flat graph with the state names and the signature of its program."""
+
+    def __init__(self, program: ExportedProgram, graph: fx.GraphModule) -> None:
+        super().__init__()
+        self.local_graph, self._out_spec = graph, program.call_spec.out_spec
+        self._names = [spec.target for spec, _ in placeholders(program) if spec.target]
+        for spec, _ in placeholders(program):
+            if spec.kind is InputKind.PARAMETER:
+                shard = nn.Parameter(_local(state_of(program, spec.target)), requires_grad=False)
+                _assign_attr(shard, self, spec.target, _AttrKind.PARAMETER)
+            elif spec.target:
+                shard = _local(state_of(program, spec.target))
+                _assign_attr(shard, self, spec.target, _AttrKind.BUFFER, bool(spec.persistent))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        state = [fx.graph_module._get_attr(self, name) for name in self._names]
+        inputs = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
+        return pytree.tree_unflatten(self.local_graph(*state, *inputs), self._out_spec)
+
+
+def size_range(size: torch.SymInt) -> tuple[int, int | None]:
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    return max(int(bounds.lower), 0), int(bounds.upper) if math.isfinite(
+        float(bounds.upper)
+    ) else None
+
+
+def lower(program: ExportedProgram) -> ExportedProgram:
+    """This rank's program in plain ATen ops and collectives, with no DTensor left.
+
+    Its state is this rank's shards, and DTensor inputs and outputs become their local shards.
+    """
+    if not any(isinstance(n.meta.get("val"), DTensor) for n in all_nodes(program.graph_module)):
+        return program
+    values = [node.meta["val"] for _, node in placeholders(program)]
+    module = _Local(program, _local_graph(program, values))
+    args, kwargs = pytree.tree_map(_local, program.example_inputs)
+    examples = pytree.tree_leaves((args, kwargs))
+    dynamic = ShapesCollection()
+    for example, value in zip(examples, values[len(values) - len(examples) :], strict=True):
+        sizes = enumerate(_local(value).shape if torch.is_tensor(value) else ())
+        ranges = {dim: size_range(size) for dim, size in sizes if not isinstance(size, int)}
+        if ranges := {dim: r for dim, r in ranges.items() if r[0] != r[1]}:
+            dynamic[example] = {
+                dim: Dim.AUTO(min=low, max=high) for dim, (low, high) in ranges.items()
+            }
+    lowered = torch.export.export(
+        module, args, kwargs, dynamic_shapes=dynamic if len(dynamic) else None
+    )
+    lowered.graph_module.meta[LOWERED] = True
+    return lowered

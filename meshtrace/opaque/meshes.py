@@ -1,0 +1,154 @@
+"""Describing a mesh in words that every rank shares, and finding the live mesh that they mean."""
+
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _world
+
+from meshtrace._compat.patching import patch
+from meshtrace.errors import MeshtraceError
+
+
+class MeshLookupError(MeshtraceError, LookupError):
+    """No live mesh fits a description, or several do."""
+
+
+class Description(NamedTuple):
+    """A root mesh, and which part of it. A submesh's own ranks would differ from rank to rank."""
+
+    device: str
+    ranks: Sequence[int]
+    shape: tuple[int, ...]
+    names: tuple[str, ...] | None
+    #: The axis names and sizes of a submesh.
+    part: tuple[tuple[str, int], ...] | None
+
+    @classmethod
+    def of(cls, mesh: DeviceMesh) -> "Description":
+        root = mesh._get_root_mesh()
+        ranks = root._flatten_rank_map
+        span = range(ranks[0], ranks[0] + len(ranks))
+        part = None
+        if (mesh.mesh_dim_names, mesh.shape) != (root.mesh_dim_names, root.shape):
+            part = tuple(zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
+        compact = span if tuple(span) == ranks else ranks
+        return cls(root.device_type, compact, tuple(root.shape), root.mesh_dim_names, part)
+
+    def source(self) -> str:
+        text = f"{self.device!r}, ranks={self.ranks!r}, shape={self.shape!r}, names={self.names!r}"
+        return f"live_mesh({text}{f', part={self.part!r}' if self.part else ''})"
+
+
+def group_names(mesh: DeviceMesh) -> tuple[str, ...]:
+    """What tells equal meshes apart: torch's own equality leaves the process groups out."""
+    return tuple(getattr(mesh, "_dim_group_names", ()))
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.tracking = False
+        #: By id, since equal meshes must stay apart. The oldest comes first.
+        self.meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
+        self.found: dict[tuple[Any, ...], weakref.ref[DeviceMesh]] = {}
+
+    def add(self, mesh: DeviceMesh) -> None:
+        self.meshes[id(mesh)] = mesh
+        self.found.clear()
+
+    def scan(self) -> None:
+        for value in gc.get_objects():
+            if issubclass(type(value), DeviceMesh) and hasattr(value, "_flatten_rank_map"):
+                self.add(value)
+
+
+_table = _Table()
+
+
+@contextmanager
+def tracking_meshes() -> Iterator[None]:
+    """Without this, each look-up has to search the heap."""
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        def __init__(mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
+            original(mesh, *args, **kwargs)
+            _table.add(mesh)
+
+        return __init__
+
+    with patch("live-meshes", DeviceMesh, "__init__", wrap):
+        _table.scan()
+        _table.tracking = True
+        try:
+            yield
+        finally:
+            _table.tracking = False
+            _table.found.clear()
+
+
+def _has_live_groups(mesh: DeviceMesh) -> bool:
+    """torch's caches keep a mesh long after its process groups were destroyed."""
+    groups = (mesh._root_mesh or mesh)._pg_registry
+    return all(groups[name] in _world.pg_names for name in group_names(mesh) if name in groups)
+
+
+def _candidates(wanted: Description) -> dict[tuple[str, ...], DeviceMesh]:
+    """One mesh for each set of groups. Slices and copies with the same groups are as good."""
+    found: dict[tuple[str, ...], list[DeviceMesh]] = defaultdict(list)
+    axes = tuple(name for name, _ in wanted.part or ())
+    for mesh in list(_table.meshes.values()):
+        description = Description.of(mesh)
+        if not _has_live_groups(mesh) or description[:4] != wanted[:4]:
+            continue
+        if description.part is None and axes and set(axes) <= set(wanted.names or ()):
+            mesh = mesh[axes]
+        if Description.of(mesh) == wanted:
+            found[group_names(mesh)].append(mesh)
+    if len(found) > 1:
+        found.pop((), None)  # a mesh made with no groups at all
+    # A copy lacks the meshes that were flattened after it was made.
+    return {
+        groups: max(meshes, key=lambda mesh: len(mesh._get_root_mesh()._flatten_mapping))
+        for groups, meshes in found.items()
+    }
+
+
+def live_mesh(
+    device: str,
+    ranks: Sequence[int],
+    shape: tuple[int, ...],
+    names: tuple[str, ...] | None,
+    part: tuple[tuple[str, int], ...] | None = None,
+) -> DeviceMesh:
+    """The mesh that an FX repr describes. It never makes a process group."""
+    key = (device, ranks, shape, names, part)
+    remembered = _table.found.get(key)
+    mesh = remembered and remembered()
+    if mesh is not None and _has_live_groups(mesh):
+        return mesh
+
+    wanted = Description(*key)
+    if not _table.tracking:
+        _table.scan()
+    if len(_candidates(wanted)) > 1:
+        gc.collect()  # One of them may be garbage that waits in a cycle.
+    fitting = _candidates(wanted)
+    if not fitting:
+        raise MeshLookupError(
+            f"no mesh in this process fits {wanted.source()}. "
+            "Create that mesh before running the graph, and keep a reference to it."
+        )
+    if len(fitting) > 1:
+        groups = " and ".join(str(list(names)) for names in fitting)
+        raise MeshLookupError(
+            f"{len(fitting)} meshes fit {wanted.source()}, with the process groups {groups}. "
+            "Give them different axis names, or use one mesh throughout."
+        )
+    (mesh,) = fitting.values()
+    if _table.tracking:
+        _table.found[key] = weakref.ref(mesh)
+    return mesh

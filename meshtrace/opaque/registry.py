@@ -1,0 +1,196 @@
+"""Registering types with torch, and taking it all back."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.utils import _pytree as pytree
+
+from meshtrace._compat import opaque_types
+from meshtrace._compat.opaque_types import MemberType, ReferenceBase, info_of, kind_of, registered
+from meshtrace._compat.patching import is_skipped, patch
+from meshtrace._compat.version import require_supported_torch
+from meshtrace.errors import UsageError, require_one_of
+from meshtrace.opaque.dynamo_support import bypassing_graph_cache, specs_stay_traceable
+from meshtrace.opaque.export_support import exporting_dtensors
+from meshtrace.opaque.meshes import group_names, tracking_meshes
+from meshtrace.opaque.reprs import FIELDS, fx_repr
+
+C = TypeVar("C", bound=type)
+#: Names to read from the real object while compiling, or names mapped to "real" or "inline".
+Members = Iterable[str] | Mapping[str, Literal["real", "inline"]]
+
+_lock = threading.RLock()
+_undo = ExitStack()
+_installed: set[str] = set()
+
+
+def _once(part: str, contexts: Callable[[], Iterable[AbstractContextManager[Any]]]) -> None:
+    with _lock:
+        if part in _installed:
+            return
+        require_supported_torch()
+        with ExitStack() as stack:
+            for context in contexts():
+                stack.enter_context(context)
+            _undo.enter_context(stack.pop_all())
+        _installed.add(part)
+        torch._dynamo.reset_code_caches()  # Code compiled earlier has the old guards.
+
+
+def install_mesh_identity() -> None:
+    """The part of ``install`` that torch.compile needs."""
+    _once("mesh", lambda: (_guarding_groups(), bypassing_graph_cache()))
+
+
+def install() -> None:
+    """Register DeviceMesh and DTensorSpec, and let torch.export take DTensors. Idempotent."""
+
+    def contexts() -> Iterable[AbstractContextManager[Any]]:
+        _require_spec_is_free()
+        for cls in FIELDS:
+            if issubclass(cls, Placement | DTensorSpec):
+                yield patch("fx-reprs", cls, "__fx_repr__", lambda _: lambda self: fx_repr(self))
+        if kind_of(DTensorSpec) is None and not is_skipped("spec-value"):
+            yield registered(DTensorSpec, "value")
+            yield specs_stay_traceable()
+        yield tracking_meshes()
+        yield exporting_dtensors()
+
+    _once("spec", contexts)
+    install_mesh_identity()
+
+
+def uninstall() -> None:
+    """Restore torch, and drop the types registered here. Exported programs need them to run."""
+    with _lock:
+        _undo.close()
+        if _installed:
+            _installed.clear()
+            torch._dynamo.reset_code_caches()
+
+
+def _guarding_groups() -> AbstractContextManager[None]:
+    if is_skipped("group-guard"):
+        return nullcontext()
+    stock = info_of(DeviceMesh)
+    return registered(
+        DeviceMesh,
+        "reference",
+        guard_fn=lambda mesh: [*stock.guard_fn(mesh), group_names(mesh)],
+        members=stock.members,
+        reconstruct_fn=stock.reconstruct_fn,
+    )
+
+
+def _require_spec_is_free() -> None:
+    if DTensorSpec in pytree.SUPPORTED_NODES:
+        raise UsageError(
+            "DTensorSpec is registered as a pytree node, and a type cannot be both that and "
+            "opaque. Remove the call torch.utils._pytree.register_constant(DTensorSpec) (or "
+            "register_pytree_node, or register_dataclass): meshtrace makes it unnecessary."
+        )
+    if kind_of(DTensorSpec) == "reference":
+        raise UsageError(
+            "DTensorSpec is registered as an opaque reference type, and export needs it as a "
+            "value type. Remove the call register_opaque_type(DTensorSpec, typ='reference') (or "
+            f"register_custom_class). If torch {torch.__version__} makes that call itself, "
+            "meshtrace cannot export on it; meshtrace.compile still works."
+        )
+
+
+def _member_types(members: Members) -> dict[str, Any]:
+    if isinstance(members, str):
+        members = [members]
+    ways = dict(members) if isinstance(members, Mapping) else dict.fromkeys(members, "real")
+    types = {"real": MemberType.USE_REAL, "inline": MemberType.INLINED}
+    for way in ways.values():
+        if not isinstance(way, MemberType):
+            require_one_of("way to trace a member", way, types)
+    return {name: types.get(way, way) for name, way in ways.items()}
+
+
+def _register(cls: type, kind: opaque_types.Kind, **options: Any) -> None:
+    if cls in pytree.SUPPORTED_NODES:
+        raise UsageError(f"{cls.__qualname__} is a pytree node; remove that registration first")
+    if kind_of(cls) not in (None, kind):
+        raise UsageError(f"{cls.__qualname__} is already an opaque {kind_of(cls)} type")
+    with _lock:
+        _undo.enter_context(registered(cls, kind, **options))
+
+
+def _require_own_class(cls: object) -> None:
+    if not isinstance(cls, type) or cls.__module__.partition(".")[0] in ("builtins", "torch"):
+        raise UsageError(f"only a class of your own can be registered, and {cls!r} is not one")
+
+
+def register_reference(
+    cls: C, *, guard: Callable[[Any], Sequence[Any]] | None = None, members: Members = ()
+) -> C:
+    """Make instances inputs of compiled graphs. Code recompiles when ``guard(obj)`` changes."""
+    _require_own_class(cls)
+    if not isinstance(cls, type(ReferenceBase)):
+        raise UsageError(
+            f"a reference type must derive from meshtrace.opaque.ReferenceBase: "
+            f"write `class {cls.__name__}(meshtrace.opaque.ReferenceBase)`"
+        )
+    guard_fn = guard and (lambda obj: list(guard(obj)))
+    _register(cls, "reference", guard_fn=guard_fn, members=_member_types(members))
+    return cls
+
+
+def register_value(cls: C, *, members: Members = (), examples: Iterable[Any] = ()) -> C:
+    """Make instances constants of graphs, written by their ``__fx_repr__``.
+
+    Equality, hash and repr are checked on each example now, and on every instance that FX writes.
+    """
+    _require_own_class(cls)
+    for method, lacking, why in (
+        ("__eq__", cls.__eq__ is object.__eq__, "compiled code is guarded on equality"),
+        ("__hash__", cls.__hash__ in (None, object.__hash__), "equal values are one cache key"),
+        ("__fx_repr__", not hasattr(cls, "__fx_repr__"), "it gives the graph (source, globals)"),
+    ):
+        if lacking:
+            raise UsageError(f"{cls.__qualname__} needs a {method} of its own: {why}")
+    for example in examples:
+        _check_round_trip(example, *fx_repr(example))
+
+    def checked(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def __fx_repr__(self: Any) -> Any:
+            result = original(self)
+            if isinstance(result, tuple) and len(result) == 2:
+                _check_round_trip(self, *result)
+            return result
+
+        return __fx_repr__
+
+    _register(cls, "value", members=_member_types(members))
+    _undo.enter_context(patch("fx-reprs", cls, "__fx_repr__", checked))
+    return cls
+
+
+def _check_round_trip(value: Any, source: str, names: dict[str, Any]) -> None:
+    what = f"the FX repr of {type(value).__qualname__}, {source!r},"
+    for name, held in names.items():
+        if name != "torch" and str(getattr(held, "__module__", "")).startswith("torch."):
+            raise UsageError(
+                f"{what} has the global {name!r}, which FX drops: name it from `torch.`"
+            )
+    try:
+        # This is the class's own code, which every graph that holds the value will run anyway.
+        again = eval(source, {"torch": torch, **names})
+    except Exception as error:
+        raise UsageError(f"{what} does not evaluate: {type(error).__name__}: {error}") from None
+    if type(again) is not type(value) or again != value:
+        raise UsageError(f"{what} evaluates to {again!r}, which does not equal {value!r}")
+    try:
+        same_hash = hash(again) == hash(value)
+    except TypeError as error:
+        raise UsageError(f"{type(value).__qualname__} cannot be hashed: {error}") from None
+    if not same_hash:
+        raise UsageError(f"{what} evaluates to an equal value with another hash")

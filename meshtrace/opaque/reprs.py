@@ -1,0 +1,119 @@
+"""Source text that evaluates to an equal spec, placement or mesh.
+
+FX drops any global that belongs to torch, so torch's classes are named in full.
+"""
+
+import itertools
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
+from torch.distributed.tensor._ops._mask_buffer import MaskBuffer
+from torch.distributed.tensor._ops._math_ops import _NormPartial
+from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
+from torch.utils.weak import WeakIdKeyDictionary
+
+from meshtrace.errors import UsageError
+from meshtrace.opaque.meshes import Description, live_mesh
+
+#: The constructor's arguments, which are attributes of the same name.
+FIELDS: dict[type, tuple[str, ...]] = {
+    Shard: ("dim",),
+    Replicate: (),
+    Partial: ("reduce_op",),
+    _StridedShard: ("dim", "split_factor"),
+    _NormPartial: ("norm_type",),
+    _MaskPartial: ("reduce_op", "mask_buffer", "offset_shape", "offset_dim"),
+    TensorMeta: TensorMeta._fields,
+    ShardOrderEntry: ShardOrderEntry._fields,
+    DTensorSpec: ("mesh", "placements", "tensor_meta"),
+}
+_PUBLIC = (Shard, Replicate, Partial)
+
+_buffer_numbers = WeakIdKeyDictionary()
+_buffers: weakref.WeakValueDictionary[int, MaskBuffer] = weakref.WeakValueDictionary()
+_next_number = itertools.count()
+
+
+def mask_buffer(number: int) -> MaskBuffer:
+    """Masked partials are equal only if they share a buffer, so a repr must find the same one."""
+    return _buffers.setdefault(number, MaskBuffer())
+
+
+def fx_repr(obj: Any) -> tuple[str, dict[str, Any]]:
+    """``(source, globals)`` such that ``eval(source, {"torch": torch, **globals}) == obj``."""
+    names: dict[str, Any] = {}
+    return _source(obj, names), names
+
+
+def fields_of(obj: Any) -> dict[str, Any]:
+    """A spec's shard order is given only where it is not what the placements imply."""
+    fields = {name: getattr(obj, name) for name in FIELDS[type(obj)]}
+    if type(obj) is DTensorSpec:
+        implied = DTensorSpec(obj.mesh, obj.placements)
+        for name in ("shard_order", "use_strided_shard_as_shard_order"):
+            if getattr(obj, name) != getattr(implied, name):
+                fields[name] = getattr(obj, name)
+        if obj.tensor_meta is not None:
+            meta = obj.tensor_meta
+            fields["tensor_meta"] = TensorMeta(meta.shape, meta.stride, meta.dtype)
+    return fields
+
+
+def _source(obj: Any, names: dict[str, Any]) -> str:
+    cls = type(obj)
+    if cls in FIELDS:
+        fields = fields_of(obj).items()
+        arguments = ", ".join(f"{name}={_source(value, names)}" for name, value in fields)
+        module = "torch.distributed.tensor" if cls in _PUBLIC else cls.__module__
+        return f"{module}.{cls.__name__}({arguments})"
+    if isinstance(obj, DeviceMesh):
+        names["live_mesh"] = live_mesh
+        return Description.of(obj).source()
+    if cls is MaskBuffer:
+        if obj not in _buffer_numbers:
+            number = next(n for n in _next_number if n not in _buffers)
+            _buffer_numbers[obj], _buffers[number] = number, obj
+        names["mask_buffer"] = mask_buffer
+        return f"mask_buffer({_buffer_numbers[obj]})"
+    if cls in (tuple, list, torch.Size):
+        items = ", ".join(_source(item, names) for item in obj)
+        if cls is tuple:
+            return f"({items},)" if len(obj) == 1 else f"({items})"
+        return f"[{items}]" if cls is list else f"torch.Size([{items}])"
+    if cls is torch.SymInt:
+        if (size := obj.node.maybe_as_int()) is None:
+            raise UsageError(
+                f"the size {obj} is symbolic, so it cannot be a constant of a graph. "
+                "Build the DTensor with DTensor.from_local instead of from a spec."
+            )
+        return str(size)
+    if cls is float and not math.isfinite(obj):
+        return f"float('{obj}')"
+    if obj is None or cls in (bool, int, float, str, torch.dtype):
+        return repr(obj)
+    return _own_source(obj, names)
+
+
+def _own_source(obj: Any, names: dict[str, Any]) -> str:
+    cls = type(obj)
+    author = next((base for base in cls.__mro__ if "__fx_repr__" in vars(base)), None)
+    # A placement that inherits torch's repr would come back as its base class.
+    if author is None or (author is not cls and author.__module__.startswith("torch.")):
+        raise UsageError(
+            f"{cls.__qualname__} has no FX repr. Give it a method "
+            "__fx_repr__(self) that returns (source, globals)."
+        )
+    result = obj.__fx_repr__()
+    if not (isinstance(result, tuple) and list(map(type, result)) == [str, dict]):
+        raise UsageError(
+            f"{cls.__qualname__}.__fx_repr__ must return (source, globals): {result!r}"
+        )
+    for name, value in result[1].items():
+        if names.setdefault(name, value) is not value:
+            raise UsageError(f"two FX reprs use the global {name!r} for different objects")
+    return str(result[0])

@@ -1,0 +1,58 @@
+"""Noticing when the user's code asks which rank it is on.
+
+The functions stay as they are, since Dynamo knows them by identity, and ``from torch.distributed
+import get_rank`` would miss a wrapper. All of them end in one of a few low-level reads.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+from torch._guards import TracingContext
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshtrace._compat.patching import patch, together
+from meshtrace.tracing.user_code import is_user_file, source_name
+
+_ACCESSORS = {
+    function.__code__
+    for function in (dist.get_rank, DeviceMesh.get_rank, DeviceMesh.get_local_rank)
+}
+
+
+class RankReads:
+    def __init__(self) -> None:
+        #: The user's lines that asked.
+        self.sources: dict[str, None] = {}
+        #: The groups in which they asked for their position.
+        self.groups: dict[dist.ProcessGroup, None] = {}
+
+    def watching(self) -> AbstractContextManager[None]:
+        def wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            def read(owner: Any) -> Any:
+                self._note(owner, sys._getframe(1))
+                return original(owner)
+
+            return read
+
+        return together(
+            patch("rank-reads", dist.ProcessGroup, "rank", wrap),
+            patch("rank-reads", DeviceMesh, "get_coordinate", wrap),
+        )
+
+    def _note(self, owner: Any, frame: FrameType) -> None:
+        if frame.f_code is dist.get_rank.__code__:
+            owner = frame.f_locals["group"] or owner
+        while frame.f_code in _ACCESSORS and frame.f_back:
+            frame = frame.f_back
+        file, line = frame.f_code.co_filename, frame.f_lineno
+        if frame.f_globals.get("__name__", "").startswith("torch._dynamo.variables"):
+            compiling = TracingContext.extract_stack()
+            file, line = (compiling[-1].filename, compiling[-1].lineno) if compiling else ("<>", 0)
+        if is_user_file(file):
+            self.sources[source_name(file, line)] = None
+            groups = owner.get_all_groups() if isinstance(owner, DeviceMesh) else [owner]
+            self.groups.update(dict.fromkeys(groups))

@@ -1,0 +1,82 @@
+"""The faults of stock torch that meshtrace knows, and finding out which this torch has."""
+
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from meshtrace.tracing.loading import loaded
+from meshtrace.tracing.processes.client import Job, Progress
+from meshtrace.tracing.processes.gang import run_gang
+from meshtrace.tracing.processes.supervision import failure_findings
+
+#: For each function in ``probes``: the fault, and the way round it.
+FAULTS = {
+    "compiled_wrong_group": (
+        "compiled code given an equal mesh runs on the first mesh's groups",
+        "meshtrace.compile",
+    ),
+    "eager_wrong_group": (
+        "an eager op's result can land on another, equal mesh",
+        "different axis names; trace warns wrong-group",
+    ),
+    "shared_graph_cache": (
+        "ranks load each other's graphs from Inductor's disk cache",
+        "meshtrace.compile",
+    ),
+    "mesh_copy": ("a deep copy of a mesh misses later flattening", "meshtrace.opaque.deepcopy"),
+    "placement_reprs": ("a placement's FX repr gives another type", "meshtrace.opaque.install"),
+    "opaque_spec_members": (
+        "with DTensorSpec opaque, code that reads a spec does not compile",
+        "meshtrace.opaque.install",
+    ),
+    "export_fails": ("export rejects a tensor-parallel module", "meshtrace.export"),
+    "decomposition_doubles": ("run_decompositions() gives wrong numbers", "meshtrace.export"),
+    "export_embedding": ("a row-parallel embedding does not export", "meshtrace.export"),
+    "export_without_state": ("a module with no DTensor state exports wrongly", "meshtrace.export"),
+    "export_dynamic_batch": ("DTensor pins an exported dynamic size", "meshtrace.export"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    name: str
+    status: Literal["present", "absent", "unknown"]
+    fault: str
+    #: For an unknown status: why the probe failed.
+    remedy: str
+
+
+def _load_probes() -> str:
+    import logging
+    import warnings
+
+    import torch
+
+    from meshtrace.tracing import probes
+
+    # Failing is what the probes are for, and torch is loud about it.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    loaded.update({name: getattr(probes, name) for name in FAULTS})
+    return str(torch.__version__)
+
+
+class Doctor(Job):
+    """``result`` is torch's version."""
+
+    def __init__(self, progress: Progress) -> None:
+        super().__init__(_load_probes, label="torch", progress=progress, real=True)
+        self.progress = progress
+
+    def diagnoses(self) -> Iterator[Diagnosis]:
+        for name, (fault, remedy) in FAULTS.items():
+            task, args = "meshtrace.tracing.gloo_rank:call_function", (name, {"tp": 2})
+            ranks = run_gang(self, task, args, world_size=2, timeout=120, progress=self.progress)
+            label = name.replace("_", "-")
+            if failures := failure_findings({n: r.outcome for n, r in enumerate(ranks)}, None):
+                yield Diagnosis(label, "unknown", fault, failures[0].message.partition("\n")[0])
+                continue
+            first, second = (pickle.loads(rank.outcome) for rank in ranks)
+            present = first == second if isinstance(first, str) else first or second
+            yield Diagnosis(label, "present" if present else "absent", fault, remedy)

@@ -1,0 +1,1 @@
+"""Compiling, exporting, saving and loading modules that use DTensors."""

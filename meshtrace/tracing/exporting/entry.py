@@ -1,0 +1,72 @@
+"""``meshtrace.compile``, ``meshtrace.export`` and ``meshtrace.lower``."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from meshtrace.errors import UsageError
+from meshtrace.opaque import install, lowering
+from meshtrace.opaque.registry import install_mesh_identity
+from meshtrace.tracing.capture.rank_reads import RankReads
+
+#: In ``graph_module.meta``: the user's line that asked for its rank while it was exported.
+RANK_READ = "meshtrace_rank_read"
+
+
+def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """``torch.compile``, right for equal meshes with different groups and for shared disk caches.
+
+    The guard and the cache rule are installed for the process, until ``opaque.uninstall()``.
+    """
+    if fn is None:
+        return functools.partial(compile, **options)
+    install_mesh_identity()
+    return torch.compile(fn, **options)
+
+
+class _Function(nn.Module):
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+
+def export(
+    module: nn.Module | Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    dynamic_shapes: Any = None,
+) -> ExportedProgram:
+    """``torch.export.export`` for a module that uses DTensors. It calls ``opaque.install()``."""
+    if not isinstance(args, tuple | list):
+        raise UsageError("args must be a tuple; one argument needs its comma: export(module, (x,))")
+    if not isinstance(module, nn.Module):
+        if dynamic_shapes is not None:
+            raise UsageError("dynamic_shapes needs an nn.Module; wrap the function in one")
+        module = _Function(module)
+    if any(hasattr(part, "_get_fsdp_state") for part in module.modules()):
+        raise UsageError(
+            "FSDP gathers its parameters in hooks, which export cannot trace. "
+            "Export the module before fully_shard, or use meshtrace.compile."
+        )
+    install()
+    reads = RankReads()
+    with reads.watching():
+        program = torch.export.export(
+            module, tuple(args), dict(kwargs or {}), strict=strict, dynamic_shapes=dynamic_shapes
+        )
+    program.graph_module.meta[RANK_READ] = next(iter(reads.sources), None)
+    return program
+
+
+def lower(program: ExportedProgram) -> ExportedProgram:
+    """This rank's program in plain ATen ops and collectives, on local shards."""
+    install()
+    return lowering.lower(program)

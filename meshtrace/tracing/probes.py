@@ -1,0 +1,142 @@
+"""Small experiments that tell whether this torch has a fault. Each runs on two fresh gloo ranks.
+
+A probe returns True if it saw the fault. One that returns text saw it if all ranks got the same.
+"""
+
+import copy
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from meshtrace import opaque
+from meshtrace.opaque.meshes import group_names
+
+
+def _fails(action: Callable[[], Any]) -> bool:
+    try:
+        action()
+    except Exception:
+        return True
+    return False
+
+
+def _install_without(*patches: str) -> None:
+    os.environ["MESHTRACE_SKIP_PATCHES"] = ",".join(patches)
+    opaque.install()
+
+
+def _twin(mesh: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=mesh.mesh_dim_names)
+
+
+def _row_parallel(module: nn.Module, mesh: DeviceMesh) -> nn.Module:
+    return parallelize_module(module, mesh, RowwiseParallel(input_layouts=Replicate()))
+
+
+def _gather(x: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    return DTensor.from_local(x, mesh, [Shard(0)]).full_tensor() + 1
+
+
+def compiled_wrong_group(mesh: DeviceMesh) -> bool:
+    gather, twin = torch.compile(_gather, backend="aot_eager"), _twin(mesh)
+    gather(torch.ones(1), mesh)
+    before = twin.get_group()._get_sequence_number_for_group()
+    gather(torch.ones(1), twin)
+    return bool(twin.get_group()._get_sequence_number_for_group() == before)
+
+
+def eager_wrong_group(mesh: DeviceMesh) -> bool:
+    twin = _twin(mesh)
+    _, second = (DTensor.from_local(torch.ones(1), each, [Shard(0)]) * 2 for each in (mesh, twin))
+    return group_names(second.device_mesh) != group_names(twin)
+
+
+def shared_graph_cache(mesh: DeviceMesh) -> bool | str:
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+
+    keys: list[str] = []
+
+    def look_up(key: str, *_: Any, **__: Any) -> None:
+        keys.append(key)
+        raise KeyboardInterrupt  # The key is all we want, and this gets past torch's handlers.
+
+    AOTAutogradCache._lookup = staticmethod(look_up)
+    shard = DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+        try:
+            torch.compile(lambda a, b: a + b)(shard, DTensor.from_local(torch.ones(4), mesh))
+        except KeyboardInterrupt:
+            return keys[0]
+    return False
+
+
+def mesh_copy(mesh: DeviceMesh) -> bool:
+    grid = mesh._unflatten(0, (2, 1), ("a", "b"))
+    duplicate = copy.deepcopy(grid)
+    grid._flatten("ab")
+    return "ab" not in duplicate._get_root_mesh()._flatten_mapping
+
+
+def placement_reprs(mesh: DeviceMesh) -> bool:
+    from torch.distributed.tensor._ops._math_ops import _NormPartial
+
+    source, names = _NormPartial(3).__fx_repr__()
+    return type(eval(source, {"torch": torch, **names})) is Partial
+
+
+def export_fails(mesh: DeviceMesh) -> bool:
+    module = _row_parallel(nn.Linear(4, 4), mesh)
+    return _fails(lambda: torch.export.export(module, (torch.ones(2, 4),)))
+
+
+def _exports_wrongly(module: nn.Module, x: torch.Tensor, *, strict: bool, decompose: bool) -> bool:
+    _install_without("export-ops", "export-guards")
+
+    def check() -> None:
+        program = torch.export.export(module, (x,), strict=strict)
+        program = program.run_decompositions() if decompose else program
+        result = program.module()(x) + 0
+        assert type(result) is torch.Tensor
+        torch.testing.assert_close(result, module(x) + 0)
+
+    return _fails(check)
+
+
+def decomposition_doubles(mesh: DeviceMesh) -> bool:
+    module = _row_parallel(nn.Linear(4, 4), mesh)
+    return _exports_wrongly(module, torch.ones(2, 4), strict=False, decompose=True)
+
+
+def export_embedding(mesh: DeviceMesh) -> bool:
+    module = _row_parallel(nn.Embedding(4, 4), mesh)
+    return _exports_wrongly(module, torch.tensor([0, 3]), strict=False, decompose=False)
+
+
+def export_without_state(mesh: DeviceMesh) -> bool:
+    class Gather(nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return _gather(x, mesh)
+
+    return _exports_wrongly(Gather(), torch.ones(2), strict=True, decompose=False)
+
+
+def export_dynamic_batch(mesh: DeviceMesh) -> bool:
+    _install_without("dynamic-sizes")
+    module = parallelize_module(nn.Linear(4, 4), mesh, ColwiseParallel())
+    batch = ({0: torch.export.Dim("batch")},)
+    return _fails(lambda: torch.export.export(module, (torch.ones(3, 5, 4),), dynamic_shapes=batch))
+
+
+def opaque_spec_members(mesh: DeviceMesh) -> bool:
+    _install_without("traceable-specs")
+    scale = torch.compile(lambda x: x * x._spec.num_shards, backend="eager", fullgraph=True)
+    return _fails(lambda: scale(DTensor.from_local(torch.ones(1), mesh, [Shard(0)])))

@@ -1,0 +1,10 @@
+import pytest
+
+from meshtrace import opaque
+
+
+@pytest.fixture
+def installed():
+    opaque.install()
+    yield
+    opaque.uninstall()
