@@ -3,11 +3,10 @@
 import copy
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -25,11 +24,6 @@ def _keep(_: object) -> Callable[[Any, Any], Any]:
     return lambda self, memo: self
 
 
-def copyable_fakes() -> AbstractContextManager[None]:
-    """torch clones a fake tensor whose address is 0, and fails on a view that starts further in."""
-    return patch("copy-fakes", FakeTensor, "data_ptr", lambda _: lambda self: 0)
-
-
 def deepcopy(obj: T) -> T:
     """Copy a spec, an op schema or a whole module, but share its meshes and process groups.
 
@@ -39,7 +33,7 @@ def deepcopy(obj: T) -> T:
     keeping = (patch("keep-meshes", cls, "__deepcopy__", _keep) for cls in _KEPT)
     with (
         _lock,
-        together(*keeping, copyable_fakes()),
+        together(*keeping),
         unset_fake_temporarily(),
         disable_proxy_modes_tracing(),
     ):

@@ -104,7 +104,7 @@ def _record_from_local(
 ) -> DTensor:
     with torch._C.DisableTorchFunction():
         layout = (shape, stride) if shape else compute_global_tensor_info(local, mesh, placements)
-    spec = _spec(mesh, placements, *layout, local.dtype)
+    spec = _spec(mesh, placements, layout[0], layout[1], local.dtype)
     given = (list(shape), list(stride)) if shape else ()
     return torch.ops.meshtrace.from_local.default(local, spec, check, *given)
 

@@ -54,11 +54,14 @@ class _Table:
         self.tracking = False
         #: By id, since equal meshes must stay apart. The oldest comes first.
         self.meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
-        self.found: dict[tuple[Any, ...], weakref.ref[DeviceMesh]] = {}
+        self.found: dict[tuple[Any, ...], Callable[[], DeviceMesh | None]] = {}
 
     def add(self, mesh: DeviceMesh) -> None:
         self.meshes[id(mesh)] = mesh
-        self.found.clear()
+        root = mesh._root_mesh
+        # A plain slice has its root's groups, so it cannot make an earlier answer ambiguous.
+        if root is None or not set(mesh.mesh_dim_names or ()) <= set(root.mesh_dim_names or ()):
+            self.found.clear()
 
     def scan(self) -> None:
         for value in gc.get_objects():
@@ -99,15 +102,19 @@ def _has_live_groups(mesh: DeviceMesh) -> bool:
 def _candidates(wanted: Description) -> dict[tuple[str, ...], DeviceMesh]:
     """One mesh for each set of groups. Slices and copies with the same groups are as good."""
     found: dict[tuple[str, ...], list[DeviceMesh]] = defaultdict(list)
+    roots = []
     axes = tuple(name for name, _ in wanted.part or ())
     for mesh in list(_table.meshes.values()):
         description = Description.of(mesh)
         if not _has_live_groups(mesh) or description[:4] != wanted[:4]:
             continue
-        if description.part is None and axes and set(axes) <= set(wanted.names or ()):
-            mesh = mesh[axes]
-        if Description.of(mesh) == wanted:
+        if description == wanted:
             found[group_names(mesh)].append(mesh)
+        elif description.part is None and axes and set(axes) <= set(wanted.names or ()):
+            roots.append(mesh)
+    for part in (root[axes] for root in roots):
+        if Description.of(part) == wanted:
+            found[group_names(part)].append(part)
     if len(found) > 1:
         found.pop((), None)  # a mesh made with no groups at all
     # A copy lacks the meshes that were flattened after it was made.
@@ -134,6 +141,7 @@ def live_mesh(
     wanted = Description(*key)
     if not _table.tracking:
         _table.scan()
+    existing = set(_table.meshes)
     if len(_candidates(wanted)) > 1:
         gc.collect()  # One of them may be garbage that waits in a cycle.
     fitting = _candidates(wanted)
@@ -150,5 +158,6 @@ def live_mesh(
         )
     (mesh,) = fitting.values()
     if _table.tracking:
-        _table.found[key] = weakref.ref(mesh)
+        # A slice that we had to make has no other owner.
+        _table.found[key] = weakref.ref(mesh) if id(mesh) in existing else lambda: mesh
     return mesh

@@ -124,7 +124,8 @@ def export_embedding(mesh: DeviceMesh) -> bool:
 def export_without_state(mesh: DeviceMesh) -> bool:
     class Gather(nn.Module):
         def forward(self, x: torch.Tensor) -> torch.Tensor:
-            return _gather(x, mesh)
+            rows = DTensor.from_local(x, mesh, [Shard(0)])
+            return (rows * 2).redistribute(mesh, [Replicate()]).to_local()
 
     return _exports_wrongly(Gather(), torch.ones(2), strict=True, decompose=False)
 

@@ -54,11 +54,11 @@ def library_op(mesh):
 
 @meshtrace.program({"tp": 2}, compile="manual")
 def copied(mesh):
-    return copy.deepcopy, (torch.ones(4)[2:],)
+    return copy.deepcopy, (mesh,)
 
 
 CASES = {
-    "copy-fakes": (copied, lambda trace: not trace.errors),
+    "copy-real": (copied, lambda trace: not trace.errors),
     "skip-trunc-normal": (initialised, lambda trace: not trace.errors),
     "threads": (threaded, lambda trace: not trace.errors and len(trace.collectives()) == 1),
     "custom-kernels": (library_op, lambda trace: len(trace.collectives()) == 1),

@@ -71,7 +71,8 @@ def _python_kernel(op: Any) -> Callable[..., Any] | None:
 @cache
 def kernel_communicates(op: Any) -> bool:
     """Whether a custom op's Python kernel, or code that it can reach, names a collective."""
-    pending, seen = [_python_kernel(op)], set()
+    pending: list[Any] = [_python_kernel(op)]
+    seen = set()
     while pending:
         function = pending.pop()
         function = inspect.unwrap(

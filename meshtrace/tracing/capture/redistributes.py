@@ -28,7 +28,7 @@ def around_redistributes(around: Around) -> AbstractContextManager[None]:
                 return original(local_tensor, current_spec, target_spec, **options)
 
         # Called from a frame that Dynamo skipped, it would be compiled as if it were the user's.
-        return torch._dynamo.disable(redistribute_local_tensor)  # type: ignore[no-any-return]
+        return torch._dynamo.disable(redistribute_local_tensor)
 
     modules = (_api, _dispatch, _redistribute)
     return together(

@@ -7,7 +7,7 @@ DTensor's caches: no longer the job that the user runs.
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -15,11 +15,11 @@ import torch
 from torch._C._distributed_c10d import FakeWork
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._compat.patching import patch
-from meshtrace.opaque.copying import copyable_fakes
 from meshtrace.tracing.capture.comm_ops import communicates, role_of
 from meshtrace.tracing.capture.mode import (
     LocalMode,
@@ -148,6 +148,16 @@ def _unchanged(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return tensor
 
 
+def _copying_real(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A real tensor, such as a mesh's ranks, is copied by storage, which a fake cannot take."""
+
+    def __deepcopy__(tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
+        with _disable_current_modes() if type(tensor) is torch.Tensor else nullcontext():
+            return original(tensor, memo)
+
+    return __deepcopy__
+
+
 @contextmanager
 def weightless() -> Iterator[None]:
     """Inside the block, every new tensor is fake and on the CPU, whatever device was asked for."""
@@ -156,7 +166,7 @@ def weightless() -> Iterator[None]:
         patch("swap-fakes", torch.utils, "swap_tensors", mode.swapping),
         # It draws again until all values are in range, and only leaves meta tensors alone.
         patch("skip-trunc-normal", torch.nn.init, "_no_grad_trunc_normal_", lambda _: _unchanged),
-        copyable_fakes(),
+        patch("copy-real", torch.Tensor, "__deepcopy__", _copying_real),
         in_new_threads(mode),
         mode,
     ):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._higher_order_ops.wrap
 from torch.distributed.tensor._ops._mask_buffer import MaskBuffer
 
 from meshtrace.errors import UsageError
@@ -49,12 +50,10 @@ def decode_op(name: str) -> Callable[..., Any]:
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     if name in _FUNCTIONS:
-        return _FUNCTIONS[name]  # type: ignore[no-any-return]
+        return _FUNCTIONS[name]
     if namespace == "meshtrace" and packet in KERNELS:
         return KERNELS[packet]
     if namespace == "higher_order" and rest in _HIGHER_ORDER:
-        import torch._higher_order_ops.wrap as _  # noqa: F401
-
         return getattr(torch.ops.higher_order, rest)
     schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{packet}") if packet else []
     if packet not in _REFUSED and any((s.overload_name or "default") == overload for s in schemas):
