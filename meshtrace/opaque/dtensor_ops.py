@@ -16,6 +16,7 @@ from torch.distributed.tensor._api import _FromTorchTensor, _ToTorchTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._redistribute import Redistribute
 from torch.distributed.tensor._utils import compute_global_tensor_info
+from torch.fx.experimental import proxy_tensor
 
 from meshtrace._compat.opaque_types import info_of
 from meshtrace._compat.patching import patch, together
@@ -124,6 +125,18 @@ def _record_to_local(tensor: DTensor, *_: Any, **__: Any) -> torch.Tensor:
     return torch.ops.meshtrace.to_local.default(tensor, spec)
 
 
+def _keeping_partials(snapshot: Callable[..., Any]) -> Callable[..., Any]:
+    """The tracer detaches each result, which on 2.16 reduces a masked partial and uses it up."""
+
+    def snapshot_fake(value: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(value) is not DTensor or not any(p.is_partial() for p in value.placements):
+            return snapshot(value, *args, **kwargs)
+        local = snapshot(value._local_tensor, *args, **kwargs)
+        return DTensor.__new__(DTensor, local, value._spec, requires_grad=False)
+
+    return snapshot_fake
+
+
 @contextmanager
 def recording_dtensor_calls() -> Iterator[None]:
     """Inside the block, DTensor's three autograd functions are called as these ops."""
@@ -141,6 +154,7 @@ def recording_dtensor_calls() -> Iterator[None]:
         return wrap
 
     with together(
+        patch("export-ops", proxy_tensor, "snapshot_fake", _keeping_partials),
         patch("export-ops", _FromTorchTensor, "apply", through(_record_from_local)),
         patch("export-ops", Redistribute, "apply", through(_record_redistribute)),
         patch("export-ops", _ToTorchTensor, "apply", through(_record_to_local)),

@@ -58,7 +58,7 @@ def _warm_up() -> None:
 
     # No process group or DTensor here: their caches would hand one rank's graph to the next.
     # With accelerator support built in, a gradient starts autograd threads, which break forks.
-    cpu_build = torch._C._get_accelerator().type == "cpu"
+    cpu_build = torch.__version__.endswith("+cpu")
     weight = torch.ones(2, 2, requires_grad=cpu_build)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
