@@ -8,9 +8,11 @@ through DTensor itself when the program is called, on whichever rank calls it.
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
+from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._api import _FromTorchTensor, _ToTorchTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -20,13 +22,8 @@ from torch.fx.experimental import proxy_tensor
 
 from meshtrace._compat.opaque_types import info_of
 from meshtrace._compat.patching import patch, together
+from meshtrace.errors import MeshtraceError
 
-
-class _State(threading.local):
-    inside = False
-
-
-_state = _State()
 _library: torch.library.Library | None = None
 
 
@@ -70,15 +67,26 @@ _OPS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
 KERNELS = {name: kernel for name, (_, kernel) in _OPS.items()}
 
 
-def _unrecorded(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def refuse_backward(*_: Any) -> NoReturn:
+    raise MeshtraceError(
+        "an exported distributed program is for inference: export drops hooks and custom "
+        "backward functions, so its gradients could be wrong. Call it under torch.no_grad(), "
+        "and train the original module, with meshtrace.compile if you like."
+    )
+
+
+def _without_backward(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def run(*args: Any, **kwargs: Any) -> torch.Tensor:
-        outer, _state.inside = _state.inside, True
-        try:
-            return kernel(*args, **kwargs)
-        finally:
-            _state.inside = outer
+        result = kernel(*args, **kwargs)
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(refuse_backward)
+        return result
 
     return run
+
+
+def _handle(kernel: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
+    return kernel(*args, **kwargs)
 
 
 def _define() -> None:
@@ -90,7 +98,10 @@ def _define() -> None:
             _library.define(
                 f"{name}({arguments.format(info_of(DTensorSpec).class_name)}) -> Tensor"
             )
-            _library.impl(name, _unrecorded(kernel), "CompositeImplicitAutograd")
+            _library.impl(name, _without_backward(kernel), "CompositeImplicitAutograd")
+            # Under inference_mode the op reaches DTensor whole, which has no rule for it.
+            handlers = DTensor._op_dispatcher._custom_op_handlers
+            handlers[getattr(torch.ops.meshtrace, name).default] = partial(_handle, kernel)
 
 
 def _spec(mesh: Any, placements: Any, shape: Any, stride: Any, dtype: torch.dtype) -> DTensorSpec:
@@ -132,7 +143,7 @@ def _keeping_partials(snapshot: Callable[..., Any]) -> Callable[..., Any]:
         if type(value) is not DTensor or not any(p.is_partial() for p in value.placements):
             return snapshot(value, *args, **kwargs)
         local = snapshot(value._local_tensor, *args, **kwargs)
-        return DTensor.__new__(DTensor, local, value._spec, requires_grad=False)
+        return torch.Tensor._dtensor__new__(DTensor, local, value._spec, requires_grad=False)
 
     return snapshot_fake
 
@@ -146,7 +157,9 @@ def recording_dtensor_calls() -> Iterator[None]:
     def through(record: Callable[..., Any]) -> Callable[[Any], Any]:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
-                mine = threading.get_ident() == thread and not _state.inside
+                # The tracer steps aside while an op runs, and DTensor calls these inside some ops.
+                tracer = _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
+                mine = threading.get_ident() == thread and tracer is not None
                 return (record if mine else original)(*args, **kwargs)
 
             return call

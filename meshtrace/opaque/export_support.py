@@ -13,10 +13,16 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from meshtrace._compat.patching import patch, together
-from meshtrace.errors import MeshtraceError, UsageError
-from meshtrace.opaque.dtensor_ops import recording_dtensor_calls
+from meshtrace.errors import UsageError
+from meshtrace.opaque.dtensor_ops import recording_dtensor_calls, refuse_backward
 from meshtrace.opaque.dynamic_sizes import planning_without_guards
-from meshtrace.opaque.lowering import LOWERED, all_nodes, lower, takes_or_gives_dtensors
+from meshtrace.opaque.lowering import (
+    LOWERED,
+    all_nodes,
+    lower,
+    placeholders,
+    takes_or_gives_dtensors,
+)
 
 
 class _NoBackward(torch.autograd.Function):
@@ -26,11 +32,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        raise MeshtraceError(
-            "an exported distributed program is for inference: export drops hooks and custom "
-            "backward functions, so its gradients could be wrong. Call it under torch.no_grad(), "
-            "and train the original module, with meshtrace.compile if you like."
-        )
+        refuse_backward()
 
 
 def refuse_gradients(module: torch.nn.Module, args: Any, output: Any) -> Any:
@@ -46,7 +48,16 @@ class DistributedProgram(ExportedProgram):
     def module(self, *args: Any, **kwargs: Any) -> fx.GraphModule:
         module = super().module(*args, **kwargs)
         module.register_forward_hook(refuse_gradients)
+        module.register_forward_pre_hook(self._check_placements, with_kwargs=True)
         return module
+
+    def _check_placements(self, module: fx.GraphModule, args: Any, kwargs: Any) -> None:
+        ordered = {name: kwargs.get(name) for name in self.call_spec.in_spec.child(1).context}
+        inputs = [node for spec, node in placeholders(self) if not spec.target]
+        for node, given in zip(inputs, pytree.tree_leaves((args, ordered)), strict=False):
+            was, now = (getattr(v, "placements", "no DTensor") for v in (node.meta["val"], given))
+            if was != now:
+                raise UsageError(f"the input {node.name} was exported with {was}, and has {now}")
 
     def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
         """Lower first: decomposing DTensor ops where they stand counts a partial sum twice."""

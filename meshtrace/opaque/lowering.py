@@ -14,6 +14,7 @@ from torch.export.unflatten import _assign_attr, _AttrKind
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from meshtrace.errors import UsageError
 from meshtrace.opaque.dynamic_sizes import planning_without_guards
 
 #: Set in ``graph_module.meta`` of a program that holds one rank's slices and group names.
@@ -58,8 +59,12 @@ def _local_graph(program: ExportedProgram, values: Sequence[Any]) -> fx.GraphMod
         inputs = list(values)
         for index, shard in zip(traced, shards, strict=True):
             like = values[index]
-            is_dtensor = isinstance(like, DTensor)
-            inputs[index] = DTensor(shard, like._spec, requires_grad=False) if is_dtensor else shard
+            if not isinstance(like, DTensor):
+                inputs[index] = shard
+            elif all(isinstance(size, int) for size in like.shape):
+                inputs[index] = DTensor(shard, like._spec, requires_grad=False)
+            else:  # The graph can only know a dynamic size from the shard.
+                inputs[index] = DTensor.from_local(shard, like.device_mesh, like.placements)
         outputs = user_outputs(program, fx.Interpreter(program.graph_module).run(*inputs))
         return [out.to_local() if isinstance(out, DTensor) else out for out in outputs]
 
@@ -107,6 +112,16 @@ def lower(program: ExportedProgram) -> ExportedProgram:
     if not any(isinstance(n.meta.get("val"), DTensor) for n in all_nodes(program.graph_module)):
         return program
     values = [node.meta["val"] for _, node in placeholders(program)]
+    for value in values:
+        if isinstance(value, DTensor) and any(
+            placement.is_shard(dim) and not isinstance(size, int)
+            for placement in value.placements
+            for dim, size in enumerate(value.shape)
+        ):
+            raise UsageError(
+                "cannot lower an input that is sharded along a dynamic size: a shard does not tell "
+                "the whole size. Pass the local tensor, and call DTensor.from_local in forward."
+            )
     module = _Local(program, _local_graph(program, values))
     args, kwargs = pytree.tree_map(_local, program.example_inputs)
     examples = pytree.tree_leaves((args, kwargs))

@@ -55,6 +55,6 @@ def call_function(
                 result = tree_map_only(AsyncCollectiveTensor, lambda tensor: tensor.wait(), result)
                 break
     try:
-        return pack(result)
+        return pack(result, for_job=False)
     except UsageError as error:
         raise UsageError(f"its result cannot be pickled: {error.__context__}") from None

@@ -65,7 +65,21 @@ def _run_file(path: Path) -> types.ModuleType:
     return module
 
 
-def pack(value: object) -> bytes:
+class _Globals(dict[str, Any]):
+    """The globals of a module that is sent by value. In the job they become a module again."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _module_globals, (dict(self),)
+
+
+def _module_globals(initial: dict[str, Any]) -> dict[str, Any]:
+    # Dynamo finds a function's globals by importing the module of that name.
+    module = sys.modules[initial["__name__"]] = types.ModuleType(initial["__name__"])
+    vars(module).update(initial)
+    return vars(module)
+
+
+def pack(value: object, *, for_job: bool = True) -> bytes:
     """Pickle a function or a program, with the code of modules that a rank could not import."""
     import cloudpickle
 
@@ -85,7 +99,10 @@ def pack(value: object) -> bytes:
         cloudpickle.register_pickle_by_value(module)
     try:
         data = io.BytesIO()
-        Pickler(data).dump(value)
+        pickler = Pickler(data)
+        for module in (sys.modules["__main__"], *by_value) if for_job else ():
+            pickler.globals_ref[id(vars(module))] = _Globals()
+        pickler.dump(value)
         return data.getvalue()
     except Exception as error:
         raise UsageError(

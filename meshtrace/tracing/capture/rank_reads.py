@@ -10,13 +10,16 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._guards import TracingContext
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import _utils
 
 from meshtrace._compat.patching import patch, together
 from meshtrace.tracing.user_code import is_user_file, source_name
 
+#: These pass the question on, as do the helpers in ``_utils`` that give a shard's offset.
 _ACCESSORS = {
     function.__code__
     for function in (dist.get_rank, DeviceMesh.get_rank, DeviceMesh.get_local_rank)
@@ -31,26 +34,30 @@ class RankReads:
         self.groups: dict[dist.ProcessGroup, None] = {}
 
     def watching(self) -> AbstractContextManager[None]:
-        def wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-            def read(owner: Any) -> Any:
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            def read(owner: Any, *args: Any, **kwargs: Any) -> Any:
                 self._note(owner, sys._getframe(1))
-                return original(owner)
+                return original(owner, *args, **kwargs)
 
             return read
 
         return together(
             patch("rank-reads", dist.ProcessGroup, "rank", wrap),
             patch("rank-reads", DeviceMesh, "get_coordinate", wrap),
+            patch("rank-reads", DeviceMesh, "_sym_get_coordinate", wrap),
         )
 
+    @torch._disable_dynamo
     def _note(self, owner: Any, frame: FrameType) -> None:
         if frame.f_code is dist.get_rank.__code__:
             owner = frame.f_locals["group"] or owner
-        while frame.f_code in _ACCESSORS and frame.f_back:
+        while (
+            frame.f_code in _ACCESSORS or frame.f_code.co_filename == _utils.__file__
+        ) and frame.f_back:
             frame = frame.f_back
         file, line = frame.f_code.co_filename, frame.f_lineno
         if frame.f_globals.get("__name__", "").startswith("torch._dynamo.variables"):
-            compiling = TracingContext.extract_stack()
+            compiling = [f for f in TracingContext.extract_stack() if f.filename != _utils.__file__]
             file, line = (compiling[-1].filename, compiling[-1].lineno) if compiling else ("<>", 0)
         if is_user_file(file):
             self.sources[source_name(file, line)] = None

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,11 +11,14 @@ from torch.export import ExportedProgram
 
 from meshtrace.errors import UsageError
 from meshtrace.opaque import install, lowering
+from meshtrace.opaque.export_support import DistributedProgram
 from meshtrace.opaque.registry import install_mesh_identity
 from meshtrace.tracing.capture.rank_reads import RankReads
-
-#: In ``graph_module.meta``: the user's line that asked for its rank while it was exported.
-RANK_READ = "meshtrace_rank_read"
+from meshtrace.tracing.exporting.portability import (
+    UnevenSizeReads,
+    note_rank_dependence,
+    uneven_shards,
+)
 
 
 def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -57,16 +61,22 @@ def export(
             "Export the module before fully_shard, or use meshtrace.compile."
         )
     install()
-    reads = RankReads()
-    with reads.watching():
-        program = torch.export.export(
-            module, tuple(args), dict(kwargs or {}), strict=strict, dynamic_shapes=dynamic_shapes
-        )
-    program.graph_module.meta[RANK_READ] = next(iter(reads.sources), None)
+    run = functools.partial(
+        torch.export.export, module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
+    )
+    ranks, sizes = RankReads(), UnevenSizeReads()
+    with ranks.watching(), nullcontext() if strict else sizes:
+        program = run(strict=strict)
+    if strict and any(uneven_shards(program)):
+        with sizes:  # Dynamo reads sizes without calling anything.
+            run(strict=False)
+    note_rank_dependence(program, [*ranks.sources], sizes.sources)
     return program
 
 
 def lower(program: ExportedProgram) -> ExportedProgram:
     """This rank's program in plain ATen ops and collectives, on local shards."""
     install()
-    return lowering.lower(program)
+    lowered = lowering.lower(program)
+    lowered.__class__ = DistributedProgram if lowered is not program else type(program)
+    return lowered

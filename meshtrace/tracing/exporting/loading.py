@@ -76,7 +76,7 @@ class _Reader:
         self.graphs: list[Callable[..., Any]] = []
         for graph in program.graphs:
             self.graphs.append(self.graph(graph))
-        self.run = self.graphs[-1]
+        self.check_sizes, self.run = self.graphs[0], self.graphs[-1]
         self.in_spec, self.out_spec = map(_tree_spec, (program.in_spec, program.out_spec))
 
     def decode(self, data: Any, nodes: list[fx.Node] | None = None) -> Any:
@@ -219,4 +219,5 @@ class LoadedProgram(nn.Module):
             inputs.append(next(given))
             if problem := reader.mismatch(saved, inputs[-1]):
                 raise UsageError(f"the argument {problem}")
+        reader.check_sizes(*inputs)
         return pytree.tree_unflatten(reader.run(*inputs), reader.out_spec)

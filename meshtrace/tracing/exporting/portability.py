@@ -3,22 +3,26 @@
 DTensor ops are. What is not: code that asked for its rank, and sizes read from an uneven shard.
 """
 
-import re
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
-import torch
 from torch import fx
 from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace.errors import UsageError
 from meshtrace.opaque.lowering import all_nodes
-from meshtrace.tracing.capture.comm_ops import bind
+from meshtrace.tracing.capture.comm_ops import tensors_in
 from meshtrace.tracing.capture.uneven import uneven_dims
-from meshtrace.tracing.exporting.entry import RANK_READ
-from meshtrace.tracing.user_code import last_user_line, printed_frames
+from meshtrace.tracing.user_code import is_user_file, source_name
+
+_REASON = "meshtrace_rank_dependence"
+_SIZE_READS = ("shape", "size", "numel", "nelement", "stride", "__len__", "__iter__", "unbind")
+_PASSING_ON = ("__torch_function__", "handle_torch_function", "__len__", "__iter__")
 
 
 def uneven_shards(program: ExportedProgram) -> Iterator[tuple[fx.Node, list[int]]]:
@@ -34,42 +38,59 @@ def uneven_shards(program: ExportedProgram) -> Iterator[tuple[fx.Node, list[int]
             yield shard, dims
 
 
+class UnevenSizeReads(TorchFunctionMode):
+    """Notes the lines that read the size of an uneven shard, or of anything computed from one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: list[str] = []
+        self._derived = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if str(func) == "meshtrace.to_local.default" and uneven_dims(args[0]._spec):
+            self._derived[result] = True
+        elif self._derived and any(map(self._derived.get, tensors_in((args, kwargs)))):
+            if getattr(getattr(func, "__self__", func), "__name__", "") in _SIZE_READS:
+                self._note(sys._getframe(1))
+            self._derived.update(
+                (t, True) for t in tensors_in(result) if not isinstance(t, DTensor)
+            )
+        return result
+
+    def _note(self, frame: FrameType) -> None:
+        while frame.f_code.co_name in _PASSING_ON and frame.f_back:
+            frame = frame.f_back
+        file = frame.f_code.co_filename
+        if is_user_file(file) or frame.f_globals.get("__name__", "").startswith("torch.nn."):
+            self.sources.append(source_name(file, frame.f_lineno))
+
+
+def note_rank_dependence(
+    program: ExportedProgram, rank_reads: list[str], size_reads: list[str]
+) -> None:
+    reasons = [
+        *(
+            f"{line} asks for its rank. Keep what differs by rank in a sharded buffer"
+            for line in rank_reads
+        ),
+        *(
+            f"{line} reads a size of this rank's uneven shard. Write it as -1"
+            for line in size_reads
+        ),
+        *(
+            f"{name} is one rank's shard. Use to_local() instead"
+            for name in program.constants
+            if name.endswith("_local_tensor")
+        ),
+    ]
+    program.graph_module.meta[_REASON] = next(iter(reasons), None)
+
+
 def require_portable(program: ExportedProgram) -> None:
-    if source := program.graph_module.meta.get(RANK_READ):
+    if _REASON not in program.graph_module.meta:
         raise UsageError(
-            f"cannot save one file for all ranks: {source} asks for its rank, and the answer is "
-            "baked into the graph. Keep what differs by rank in a sharded DTensor buffer."
+            "save takes a program from meshtrace.export, which checks it for all ranks"
         )
-    sizes = {
-        size
-        for shard, dims in uneven_shards(program)
-        for dim in dims
-        if isinstance(size := shard.meta["val"].shape[dim], int)
-    }
-    for node in all_nodes(program.graph_module) if sizes else ():
-        for number in _numbers(node):
-            if any(number % size == 0 if size else number == 0 for size in sizes):
-                where = last_user_line(printed_frames(node.meta.get("stack_trace") or ""))
-                raise UsageError(
-                    f"cannot save one file for all ranks: {node.target} ({where or 'no line'}) has "
-                    f"the constant {number}, which may be the size of this rank's uneven shard. "
-                    "Write that size as -1, or work on the DTensor instead of its local tensor."
-                )
-
-
-def _numbers(node: fx.Node) -> Iterator[int]:
-    """The sizes and whole-number operands that are baked into an op on plain tensors."""
-    op: Any = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace == "meshtrace":
-        return
-    if isinstance(node.meta.get("val"), DTensor) or "_assert" in op.__name__:
-        return
-    bound = bind(op, node.args, node.kwargs)
-    # Only the schema's text tells a size (SymInt) from a dimension's number (int).
-    sized = re.findall(r"(?:SymInt|Scalar|Tensor)\S* (\w+)", str(op._schema).partition("->")[0])
-    for formal in op._schema.arguments:
-        given = bound.get(formal.name) != formal.default_value
-        if given and formal.name in sized:
-            for value in tree_leaves(bound[formal.name]):
-                if type(value) in (int, float) and 0 <= value < 1 << 62 and value == int(value):
-                    yield int(value)
+    if reason := program.graph_module.meta[_REASON]:
+        raise UsageError(f"cannot save one file for all ranks: {reason}.")

@@ -23,6 +23,7 @@ from meshtrace.tracing.capture.groups import Groups
 from meshtrace.tracing.exporting import schema
 from meshtrace.tracing.exporting.literals import encode, encode_op
 from meshtrace.tracing.exporting.portability import require_portable, uneven_shards
+from meshtrace.tracing.exporting.size_checks import size_checks
 
 
 def save(
@@ -73,6 +74,7 @@ class _Writer:
         inputs = [
             self.input(*pair, index) for index, pair in enumerate(placeholders(self.exported))
         ]
+        self.graph(size_checks(self.exported))
         self.graph(self.exported.graph_module)
         try:
             specs = [pytree.treespec_dumps(spec) for spec in self.exported.call_spec]

@@ -58,7 +58,8 @@ class Program(msgspec.Struct, frozen=True):
     #: For each mesh in use: the name of each of its axes, and the axes of ``mesh`` that it spans.
     meshes: list[list[tuple[str, list[str]]]]
     inputs: list[Input]
-    #: The main graph comes last; the others are bodies of higher-order ops.
+    #: The first checks the inputs' sizes, and the last is the program. Between them lie the bodies
+    #: of higher-order ops.
     graphs: list[Graph]
     in_spec: str
     out_spec: str

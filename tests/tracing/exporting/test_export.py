@@ -1,8 +1,11 @@
 """Exported programs on real gloo ranks, against a single-process model."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import meshtrace
 from tests.tracing.exporting import cases
@@ -17,6 +20,8 @@ def test_export_and_its_lowering_give_the_right_numbers(build, mesh, strict):
         x = case.inputs[0]
         program = meshtrace.export(case.module, (x,), None, strict, case.dynamic_shapes)
         assert_right(case, program.module())
+        with torch.inference_mode(build is not cases.llama):
+            assert_right(case, program.module())
 
         lowered = meshtrace.lower(program)
         targets = {str(node.target) for node in lowered.graph.nodes if node.op == "call_function"}
@@ -44,10 +49,40 @@ def test_a_gradient_is_an_error_and_stock_export_is_guarded_too():
         program = torch.export.export(case.module, (case.inputs[0],))
         decomposed = program.run_decompositions()
         assert_right(case, decomposed.module())
-        for each in (program, meshtrace.lower(program), decomposed):
-            output = each.module()(case.inputs[0].clone().requires_grad_())
+        columns = meshtrace.lower(meshtrace.export(case.module[0], (case.inputs[0],)))
+        modules = [
+            each.module() for each in (program, meshtrace.lower(program), decomposed, columns)
+        ]
+        for module in (*modules, modules[0].forward, torch.export.unflatten(program)):
+            output = module(case.inputs[0].clone().requires_grad_())
             with pytest.raises(meshtrace.MeshtraceError, match="for inference"):
                 output.sum().backward()
         return type(torch.export.export(torch.nn.ReLU(), (torch.ones(2),))).__name__
 
     assert meshtrace.run(on_rank, ONE_D) == ["ExportedProgram"] * 2
+
+
+def test_dtensor_inputs():
+    def on_rank(mesh):
+        x, dynamic = torch.randn(6, 4), ({0: torch.export.Dim.AUTO},)
+        module = cases.Lambda(lambda _, x: (x * 2).argmax(-1))
+        program = meshtrace.export(
+            module, (cases.put(x, mesh, Replicate()),), dynamic_shapes=dynamic
+        )
+        with pytest.raises(meshtrace.UsageError, match="x was exported with"):
+            program.module()(cases.put(x, mesh, Shard(0)))
+        return torch.equal(meshtrace.lower(program).module()(x[:5]), x[:5].argmax(-1))
+
+    assert all(meshtrace.run(on_rank, ONE_D))
+
+
+def test_strict_export_of_a_scripts_own_globals(write):
+    script = write(
+        "script.py",
+        """
+        def double(x):
+            return torch.mul(x, 2)
+        print(meshtrace.run(lambda mesh: int(meshtrace.export(double, (torch.ones(()),), strict=True).module()(torch.ones(()))), {"tp": 1}))
+        """,
+    )
+    assert subprocess.check_output([sys.executable, script], text=True) == "[2]\n"

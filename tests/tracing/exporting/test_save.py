@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as offsets
 
 import meshtrace
 from meshtrace import FormatError, UsageError
@@ -67,6 +68,13 @@ def test_the_sample_of_format_1_still_runs():
             "asks for its rank",
         ),
         (lambda self, x: x.repeat(len(self.rows.to_local())), False, "this rank's uneven shard"),
+        (lambda self, x: x * (1 / (self.rows.to_local() + 1).shape[0]), True, "uneven shard"),
+        (lambda self, x: x + self.rows._local_tensor, True, "one rank's shard"),
+        (
+            lambda self, x: x + offsets(self.rows.shape, self.rows.device_mesh, [Shard(0)])[1][0],
+            True,
+            "asks for its rank",
+        ),
     ],
 )
 def test_what_differs_by_rank_is_refused(forward, strict, reason, tmp_path):
@@ -92,6 +100,24 @@ def test_a_rank_read_is_seen_only_through_its_patch(tmp_path, monkeypatch):
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "rank-reads")
     meshtrace.run(on_rank, ONE_D)
     assert (tmp_path / "p").exists()
+
+
+def test_assumptions_about_dynamic_sizes_are_kept(tmp_path):
+    def on_rank(mesh):
+        module = Lambda(
+            lambda self, x: self.rows.full_tensor().sum() + x * (2 if x.shape[0] % 2 == 0 else 3),
+            rows=put(torch.ones(2), mesh, Shard(0)),
+        )
+        program = meshtrace.export(
+            module, (torch.ones(4),), dynamic_shapes=({0: torch.export.Dim.AUTO},)
+        )
+        meshtrace.save(program, path := tmp_path / str(dist.get_rank()))
+        loaded = meshtrace.load(path, mesh, module.state_dict())
+        with pytest.raises(RuntimeError, match="exported for sizes with"):
+            loaded(torch.ones(3))
+        return loaded(torch.ones(6)).tolist()
+
+    assert meshtrace.run(on_rank, ONE_D) == [[4] * 6] * 2
 
 
 def test_what_does_not_fit_is_named(mesh):
