@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from meshtrace.api.inline import assert_inline as assert_inline
     from meshtrace.api.programs import run as run
     from meshtrace.api.programs import trace as trace
+    from meshtrace.api.programs import verify as verify
     from meshtrace.errors import FormatError as FormatError
     from meshtrace.errors import MeshtraceError as MeshtraceError
     from meshtrace.errors import RankError as RankError
@@ -27,18 +28,20 @@ if TYPE_CHECKING:
     from meshtrace.tracing.exporting.saving import save as save
     from meshtrace.tracing.program import Program as Program
     from meshtrace.tracing.program import program as program
+    from meshtrace.tracing.recording import record as record
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "api.inline": ("assert_inline",),
-    "api.programs": ("run", "trace"),
+    "api.programs": ("run", "trace", "verify"),
     "errors": ("FormatError", "MeshtraceError", "RankError", "UsageError"),
     "ir": ("Collective", "Finding", "Graph", "Trace"),
     "ir.trace_json": ("read_traces",),
     "tracing.exporting.entry": ("compile", "export", "lower"),
     "tracing.exporting.loading": ("load",),
     "tracing.exporting.saving": ("save",),
+    "tracing.recording": ("record",),
     "tracing.program": ("Program", "program"),
 }
 _SUBPACKAGES = ("opaque",)

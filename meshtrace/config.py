@@ -20,6 +20,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     graphs: bool = False
     ranks: Literal["auto", "all"] | list[int] = "auto"
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    backend: Literal["eager", "aot_eager", "inductor"] = "aot_eager"
     forbid: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
 

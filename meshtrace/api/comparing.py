@@ -68,7 +68,8 @@ def _read(target: Target, text: str | None) -> _Side:
     side: _Side = {}
     for trace in target.saved():
         if not is_complete(trace):
-            reason = trace.errors[0].message.partition("\n")[0]
+            reasons = (finding.message.partition("\n")[0] for finding in trace.errors)
+            reason = next(reasons, "a rank did not finish")
             raise UsageError(
                 f"the trace of {trace.program} in {target.path} is incomplete: {reason}"
             )

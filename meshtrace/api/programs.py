@@ -3,8 +3,10 @@
 import math
 import pickle
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from meshtrace.api import runners
 from meshtrace.config import load_config
 from meshtrace.errors import RankError, UsageError
 from meshtrace.graph_checks.review import review
@@ -12,10 +14,10 @@ from meshtrace.ir import Trace
 from meshtrace.reports.progress import ProgressLine
 from meshtrace.tracing.loading import load_packed, pack
 from meshtrace.tracing.processes import gang
-from meshtrace.tracing.processes.client import Job
+from meshtrace.tracing.processes.client import Job, Progress
 from meshtrace.tracing.processes.supervision import failure_findings
 from meshtrace.tracing.program import Program, Ranks, check_mesh, require_program
-from meshtrace.tracing.tracer import DEFAULT_TIMEOUT, trace_on_fake_ranks
+from meshtrace.tracing.verifying.verifier import Verifier
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -23,21 +25,42 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def trace(program: Program, ranks: Ranks = "auto", *, timeout: float | None = None) -> Trace:
-    """Trace a program on fake ranks, each in a process of its own.
+def trace(
+    program: Program, ranks: Ranks = "auto", *, real: bool = False, timeout: float | None = None
+) -> Trace:
+    """Trace a program, each rank in a process of its own: fake ones, or with ``real`` on gloo.
 
     What goes wrong in the program comes back as findings, not as exceptions. ``timeout`` is the
-    seconds that each rank may take.
+    seconds that a rank may take.
     """
-    outline = require_program(program).outline()
-    _check_timeout(timeout)
-    config = load_config()
-    limit = timeout or config.timeout or DEFAULT_TIMEOUT
-    with (
-        ProgressLine() as progress,
-        Job(load_packed, outline.name, pack(program), label=outline.name, progress=progress) as job,
-    ):
-        (result,) = trace_on_fake_ranks(job, [outline], ranks, limit, progress)
+    return _run_program(program, timeout, partial(runners.tracing, ranks, real))
+
+
+def verify(
+    program: Program,
+    backend: str = "aot_eager",
+    *,
+    timeout: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Trace:
+    """Run a program on gloo ranks, and compare its outputs and gradients with its reference."""
+    return _run_program(program, timeout, partial(runners.verifying, Verifier(backend, rtol, atol)))
+
+
+def _run_program(
+    program: Program,
+    timeout: float | None,
+    choose: Callable[[float | None, Progress], runners.Runner],
+) -> Trace:
+    outline, config = require_program(program).outline(), load_config()
+    with ProgressLine() as progress:
+        runner = choose(config.timeout if timeout is None else timeout, progress)
+        name, packed = outline.name, pack(program)
+        with Job(load_packed, name, packed, label=name, progress=progress, real=runner.real) as job:
+            (result,) = runner.run(job, [outline])
+    if isinstance(result, UsageError):
+        raise result
     return review(result, forbid=config.forbid, allow=config.allow)
 
 
@@ -51,7 +74,7 @@ def run(
     if not callable(fn):
         raise UsageError(f"run takes a function of the mesh, not a {type(fn).__name__}")
     check_mesh(mesh)
-    _check_timeout(timeout)
+    runners.check_timeout(timeout)
     name, world_size = getattr(fn, "__name__", "the function"), math.prod(mesh.values())
     gang.require_room(name, mesh, world_size)
     with (
@@ -69,8 +92,3 @@ def run(
     if findings := failure_findings({n: rank.outcome for n, rank in enumerate(ranks)}, None):
         raise RankError(findings)
     return [pickle.loads(rank.outcome) for rank in ranks]
-
-
-def _check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
-        raise UsageError(f"timeout must be a number of seconds above 0; got {timeout!r}")

@@ -2,20 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from meshtrace.api.runners import Runner
 from meshtrace.errors import UsageError, not_one_of
 from meshtrace.ir import Trace
 from meshtrace.ir.trace_json import read_traces
 from meshtrace.tracing.loading import load_file
 from meshtrace.tracing.processes.client import Job, Progress
-from meshtrace.tracing.program import Outline
 
-#: Runs the programs of a loaded file, and gives their traces.
-Runner = Callable[[Job, Sequence[Outline]], Iterator[Trace]]
 _NOT_PROGRAMS = re.compile(r"[._].*|test_.*|.*_test\.py|conftest\.py|setup\.py")
 
 
@@ -37,20 +35,24 @@ class Target:
 
     def traces(
         self, run: Runner, options: Mapping[str, Any], progress: Progress
-    ) -> Iterator[Trace]:
+    ) -> Iterator[Trace | UsageError]:
         if self.is_saved:
+            if run.needs_program:
+                raise UsageError(f"{self.path}: {run.needs_program}")
             if options:
                 raise UsageError(f"--{next(iter(options))} cannot change the saved {self.path}")
             yield from self.saved()
             return
         label = str(self.path)
-        with Job(load_file, self.path, self.name, options, label=label, progress=progress) as job:
+        with Job(
+            load_file, self.path, self.name, options, label=label, progress=progress, real=run.real
+        ) as job:
             if not job.result and not self.optional:
                 raise UsageError(
                     f"{self.path} has no program. Decorate a top-level function of the mesh "
                     'with @meshtrace.program(mesh={"tp": 2}).'
                 )
-            yield from run(job, job.result)
+            yield from run.run(job, job.result)
 
     def saved(self) -> list[Trace]:
         traces = read_traces(self.path)

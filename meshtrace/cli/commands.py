@@ -12,14 +12,17 @@ import meshtrace
 from meshtrace._compat.version import check_version
 from meshtrace.api.checking import CheckRun
 from meshtrace.api.comparing import diff_files
+from meshtrace.api.runners import verifying
 from meshtrace.api.targets import find_targets
 from meshtrace.cli import options as opt
 from meshtrace.cli.invocation import Invocation, print_error
 from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.graph_checks.merging import merge_records
 from meshtrace.ir.notation import plural
 from meshtrace.ir.trace_json import write_traces
 from meshtrace.reports.json_lines import JsonLines
 from meshtrace.tracing.doctor import Doctor
+from meshtrace.tracing.verifying.verifier import Verifier
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -51,6 +54,7 @@ def trace(
     ranks: opt.RanksText = None,
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
+    real: opt.Real = False,
     graphs: Annotated[bool, typer.Option("--graphs", help="Also show and save graphs.")] = False,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
     forbid: opt.Forbid = None,
@@ -59,14 +63,13 @@ def trace(
     format: opt.Format = None,
 ) -> None:
     """Show a step's collectives and findings."""
-    if output is not None and output.suffix in (".py", ".golden"):
-        raise UsageError(
-            f"-o saves a trace as JSON, which must not go in {output}; use a .json file"
-        )
+    opt.check_output(output)
     with Invocation(format, forbid, allow) as run:
         overrides = opt.program_overrides(mesh, compile)
         saved = []
-        for _, result in run.traces(find_targets([target]), run.tracer(ranks, timeout), overrides):
+        for _, result in run.traces(
+            find_targets([target]), run.tracer(ranks, real, timeout), overrides
+        ):
             saved.append(result if graphs or run.config.graphs else result.without_graphs())
             run.out.trace(saved[-1])
         if output is not None and run.status < 2:
@@ -86,6 +89,7 @@ def check(
     ranks: opt.RanksText = None,
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
+    real: opt.Real = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
@@ -108,10 +112,10 @@ def check(
             update=update,
             graphs=graphs or run.config.graphs,
             variant=variant,
-            flags=flags + ["--graphs"] * graphs,
+            flags=flags + ["--graphs"] * graphs + ["--real"] * real,
         )
         overrides = opt.program_overrides(mesh, compile)
-        for target, traced in run.traces(found, run.tracer(ranks, timeout), overrides):
+        for target, traced in run.traces(found, run.tracer(ranks, real, timeout), overrides):
             try:
                 result, status = checks.check(target, traced)
                 run.out.result(run.count(result).without_graphs(), status)
@@ -142,6 +146,50 @@ def diff(
             run.out.findings(run.count(result))
         if not run.status:
             run.out.note("no change")
+
+
+@app.command()
+def verify(
+    targets: opt.Targets,
+    backend: Annotated[
+        str | None, typer.Option(help="eager, aot_eager (default) or inductor.")
+    ] = None,
+    rtol: Annotated[
+        float | None, typer.Option(help="Relative tolerance; default by dtype.")
+    ] = None,
+    atol: Annotated[
+        float | None, typer.Option(help="Absolute tolerance; default by dtype.")
+    ] = None,
+    mesh: opt.Mesh = None,
+    compile: opt.Compile = None,
+    forbid: opt.Forbid = None,
+    allow: opt.Allow = None,
+    timeout: opt.Timeout = None,
+    format: opt.Format = None,
+) -> None:
+    """Run on gloo ranks, and compare values and gradients with a single process."""
+    with Invocation(format, forbid, allow) as run:
+        verifier = Verifier(backend or run.config.backend, rtol, atol)
+        runner = verifying(verifier, run.timeout(timeout), run.progress)
+        for _, result in run.traces(
+            find_targets(targets), runner, opt.program_overrides(mesh, compile)
+        ):
+            run.out.result(result.without_graphs(), "FAILED" if result.errors else "ok")
+
+
+@app.command()
+def merge(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="What meshtrace.record wrote.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The trace to write (.json).")],
+    format: opt.Format = None,
+) -> None:
+    """Join the per-rank files of a recorded job into one trace."""
+    opt.check_output(output)
+    with Invocation(format) as run:
+        result = run.reviewed(merge_records(folder))
+        write_traces([result], output)
+        run.out.result(result, "FAILED" if result.errors else "ok")
+        run.out.note(f"wrote {output}")
 
 
 @app.command()

@@ -7,7 +7,8 @@ from typing import Any, Self, get_args
 
 import typer
 
-from meshtrace.api.targets import Runner, Target
+from meshtrace.api.runners import Runner, tracing
+from meshtrace.api.targets import Target
 from meshtrace.cli.options import parse_ranks, split_commas
 from meshtrace.config import Format, load_config
 from meshtrace.errors import MeshtraceError, UsageError, require_one_of
@@ -17,7 +18,6 @@ from meshtrace.ir.notation import one_line
 from meshtrace.reports.json_lines import JsonLines
 from meshtrace.reports.progress import ProgressLine
 from meshtrace.reports.terminal import Terminal
-from meshtrace.tracing.tracer import DEFAULT_TIMEOUT, trace_on_fake_ranks
 
 
 def print_error(error: MeshtraceError) -> None:
@@ -54,17 +54,13 @@ class Invocation:
         if kind is None:
             raise typer.Exit(self.status)
 
-    def timeout(self, given: float | None, default: float) -> float:
-        if given is not None and not 0 < given < 1e9:
-            raise UsageError(f"--timeout takes a number of seconds above 0; got {given:g}")
-        return given or self.config.timeout or default
+    def timeout(self, given: float | None) -> float | None:
+        return self.config.timeout if given is None else given
 
-    def tracer(self, ranks: str | None, timeout: float | None) -> Runner:
-        chosen = self.config.ranks if ranks is None else parse_ranks(ranks)
-        limit = self.timeout(timeout, DEFAULT_TIMEOUT)
-        return lambda job, outlines: trace_on_fake_ranks(
-            job, outlines, chosen, limit, self.progress
-        )
+    def tracer(self, ranks: str | None, real: bool, timeout: float | None) -> Runner:
+        default = "auto" if real else self.config.ranks
+        chosen = default if ranks is None else parse_ranks(ranks)
+        return tracing(chosen, real, self.timeout(timeout), self.progress)
 
     def traces(
         self, targets: Sequence[Target], run: Runner, options: Mapping[str, Any]
@@ -75,12 +71,18 @@ class Invocation:
             try:
                 for trace in target.traces(run, options, self.progress):
                     found = True
+                    if isinstance(trace, UsageError):
+                        self.could_not(trace)
+                        continue
                     self.progress.clear()
-                    yield target, self.count(review(trace, forbid=self.forbid, allow=self.allow))
+                    yield target, self.reviewed(trace)
             except MeshtraceError as error:
                 self.could_not(error)
         if not found and not self.status:
             raise UsageError("none of these files has a @meshtrace.program")
+
+    def reviewed(self, trace: Trace) -> Trace:
+        return self.count(review(trace, forbid=self.forbid, allow=self.allow))
 
     def count(self, trace: Trace) -> Trace:
         self.status = max(self.status, int(bool(trace.errors)))

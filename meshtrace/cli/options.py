@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
@@ -36,6 +37,9 @@ Allow = Annotated[
 Timeout = Annotated[
     float | None, typer.Option("--timeout", metavar="S", help="Seconds that a rank may take.")
 ]
+Real = Annotated[
+    bool, typer.Option("--real", help="Run on gloo, for communication that depends on values.")
+]
 GoldenDir = Annotated[
     str | None,
     typer.Option("--golden-dir", metavar="DIR", help="Where goldens lie (default: golden_graphs)."),
@@ -69,3 +73,8 @@ def program_overrides(mesh: Sequence[str] | None, compile: str | None) -> dict[s
         require_one_of("compile mode", compile, get_args(CompileMode))
         overrides["compile"] = compile
     return overrides
+
+
+def check_output(path: Path | None) -> None:
+    if path is not None and path.suffix in (".py", ".golden"):
+        raise UsageError(f"-o must not overwrite {path}; for a trace, use a .json file")

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import msgspec
 
 from meshtrace.errors import require_one_of
+from meshtrace.graph_checks.agreement import check_agreement
 from meshtrace.ir import ERROR_CODES, WARNING_CODES, Trace
 
 
@@ -17,7 +18,9 @@ def check_codes(forbid: Collection[str], allow: Collection[str]) -> None:
 
 
 def review(trace: Trace, *, forbid: Collection[str] = (), allow: Collection[str] = ()) -> Trace:
-    """Make forbidden warnings errors, and drop allowed ones. Forbidding wins."""
+    """Add our findings, make forbidden warnings errors, and drop allowed ones."""
+    if not any(finding.code in ("rank-mismatch", "deadlock") for finding in trace.findings):
+        trace = trace.with_findings(check_agreement(trace))
     findings = tuple(
         msgspec.structs.replace(finding, severity="error") if finding.code in forbid else finding
         for finding in trace.findings
@@ -29,4 +32,5 @@ def review(trace: Trace, *, forbid: Collection[str] = (), allow: Collection[str]
 def is_complete(trace: Trace) -> bool:
     """Whether the schedules are all that the ranks run. Otherwise a diff would only mislead."""
     gaps = ("rank-failed", "rank-timeout", "unknown-collective")
-    return not any(finding.code in gaps for finding in trace.findings)
+    finished = all(schedule.finished for schedule in trace.schedules)
+    return finished and not any(finding.code in gaps for finding in trace.findings)

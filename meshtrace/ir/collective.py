@@ -65,6 +65,10 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
     tag: int = 0
     #: For an uneven all_to_all: the rows sent to each member, and the rows received from each.
     splits: tuple[tuple[int | None, ...], tuple[int | None, ...]] | None = None
+    #: Tells apart process groups of the very same ranks, in the order that they were made.
+    channel: int = 0
+    #: How many later calls the rank starts before it waits for this one; None if it never does.
+    wait: int | None = 0
 
     @property
     def signature(self) -> Hashable:

@@ -1,7 +1,7 @@
 """All that is known about one step of one program."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Literal
 
 import msgspec
@@ -35,6 +35,8 @@ class Schedule(msgspec.Struct, frozen=True):
 
     ranks: tuple[int, ...]
     collectives: tuple[Collective, ...]
+    #: False if the ranks were stopped, so that this is only how their schedule begins.
+    finished: bool = True
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +48,8 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     source: str | None = None
     torch: str | None = None
     mesh: dict[str, int]
+    #: The rank at each place of the mesh, if they are not in order.
+    mesh_ranks: tuple[int, ...] | None = None
     traced_ranks: tuple[int, ...]
     #: A rank that failed has no schedule.
     schedules: tuple[Schedule, ...]
@@ -105,12 +109,14 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         return "\n".join([*lines, *map(str, self.findings)])
 
 
-def merge_schedules(by_rank: Mapping[int, tuple[Collective, ...]]) -> tuple[Schedule, ...]:
+def merge_schedules(
+    by_rank: Mapping[int, tuple[Collective, ...]], unfinished: Container[int] = ()
+) -> tuple[Schedule, ...]:
     """One schedule for each set of ranks whose collectives are equal in every field."""
-    ranks: dict[tuple[Collective, ...], list[int]] = {}
+    ranks: dict[tuple[tuple[Collective, ...], bool], list[int]] = {}
     for rank in sorted(by_rank):
-        ranks.setdefault(by_rank[rank], []).append(rank)
-    return tuple(Schedule(tuple(members), calls) for calls, members in ranks.items())
+        ranks.setdefault((by_rank[rank], rank not in unfinished), []).append(rank)
+    return tuple(Schedule(tuple(members), *key) for key, members in ranks.items())
 
 
 def merge_graphs(graphs: Iterable[Graph]) -> tuple[Graph, ...]:

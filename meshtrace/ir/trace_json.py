@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -70,11 +70,13 @@ def _objects(text: str, path: Path) -> Iterator[tuple[int, object]]:
         yield line, value
 
 
-def validate_mesh(mesh: Mapping[str, int]) -> None:
+def validate_mesh(mesh: Mapping[str, int], order: Sequence[int] | None = None) -> None:
     if not mesh or "" in mesh or min(mesh.values()) < 1 or math.prod(mesh.values()) > MAX_WORLD:
         raise ValueError(
             f"a mesh needs named axes of size 1 or more, and at most {MAX_WORLD:,} ranks"
         )
+    if order is not None and sorted(order) != list(range(math.prod(mesh.values()))):
+        raise ValueError("mesh_ranks must list each rank of the mesh once")
 
 
 def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
@@ -88,6 +90,8 @@ def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
     for position in (call.root, call.peer):
         if position is not None and not 0 <= position < call.group_size(mesh):
             raise ValueError(f"root or peer {position} is outside its group")
+    if (call.wait or 0) < 0:
+        raise ValueError("a collective cannot be waited for before it starts")
     tensors = (*call.inputs, *call.outputs)
     for word in (call.reduce or "sum", *(tensor.dtype for tensor in tensors)):
         if not re.fullmatch(WORD, word):
@@ -101,7 +105,7 @@ def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
 
 
 def _validate(trace: Trace) -> None:
-    validate_mesh(trace.mesh)
+    validate_mesh(trace.mesh, trace.mesh_ranks)
     ranks = [rank for schedule in trace.schedules for rank in schedule.ranks]
     if len(set(ranks)) != len(ranks) or not all(schedule.ranks for schedule in trace.schedules):
         raise ValueError("each schedule needs ranks of its own")

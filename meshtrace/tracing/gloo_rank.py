@@ -17,7 +17,7 @@ from meshtrace.errors import UsageError
 from meshtrace.tracing.loading import loaded, pack
 from meshtrace.tracing.processes import server
 from meshtrace.tracing.processes.supervision import Report
-from meshtrace.tracing.rank import make_mesh
+from meshtrace.tracing.rank import make_mesh, set_launcher_variables, trace_step
 from meshtrace.tracing.step import seed
 
 #: The caller enforces the limit and names the culprit; gloo's own is only a backstop.
@@ -35,12 +35,18 @@ def gloo_mesh(sizes: Mapping[str, int], rank: int, timeout: float) -> Iterator[D
         host, port, is_master=rank == 0, timeout=limit, wait_for_workers=False, **serving
     )
     world_size = math.prod(sizes.values())
+    set_launcher_variables(rank, world_size)
     # A new group would get 30 minutes, whatever the default group was given.
     with patch("group-timeout", dist.distributed_c10d, "default_pg_timeout", lambda _: limit):
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=world_size, timeout=limit
         )
         yield make_mesh(sizes)
+
+
+def trace_real_rank(report: Report, rank: int, timeout: float, name: str) -> bytes:
+    with gloo_mesh(loaded[name].mesh, rank, timeout) as mesh:
+        return trace_step(report, loaded[name], mesh, real=True)
 
 
 def call_function(

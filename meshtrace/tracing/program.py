@@ -36,6 +36,12 @@ def check_mesh(mesh: object) -> None:
         raise UsageError(f"the mesh has {world:,} ranks; the limit is {MAX_WORLD:,}")
 
 
+def check_tolerance(rtol: object, atol: object) -> None:
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+            raise UsageError(f"{name} must be a number of 0 or more; got {value!r}")
+
+
 @dataclass(frozen=True, slots=True)
 class Outline:
     """What the calling process must know of a program. It holds none of the user's objects."""
@@ -65,9 +71,12 @@ class Program:
     backward: bool = True
     tensors: Tensors = "fake"
     reference: Callable[[], tuple[Any, ...]] | None = None
+    rtol: float | None = None
+    atol: float | None = None
 
     def __post_init__(self) -> None:
         check_mesh(self.mesh)
+        check_tolerance(self.rtol, self.atol)
         require_one_of("compile mode", self.compile, get_args(CompileMode))
         require_one_of("value for tensors", self.tensors, get_args(Tensors))
         if not isinstance(self.compile_options, Mapping):
@@ -107,6 +116,8 @@ def program(
     backward: bool = True,
     tensors: Tensors = "fake",
     reference: Callable[[], tuple[Any, ...]] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> Callable[[Builder], Program]:
     """Mark a builder: a function of a DeviceMesh that returns ``(fn, args[, kwargs])``.
 
@@ -138,6 +149,8 @@ def program(
             backward=backward,
             tensors=tensors,
             reference=reference,
+            rtol=rtol,
+            atol=atol,
         )
 
     return mark
@@ -153,8 +166,6 @@ def require_program(value: object) -> Program:
 
 
 def choose_ranks(ranks: Ranks, world_size: int) -> list[int]:
-    if ranks == "auto":
-        return sorted({0, world_size - 1})
     if ranks == "all":
         return list(range(world_size))
     chosen = list(ranks) if isinstance(ranks, Iterable) and not isinstance(ranks, str) else []

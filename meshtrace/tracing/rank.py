@@ -1,6 +1,7 @@
 """What a rank's process does to trace a program."""
 
 import math
+import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 
@@ -9,8 +10,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from meshtrace.ir.journal import Journal
 from meshtrace.tracing.capture.backend import Backend
 from meshtrace.tracing.capture.mode import in_new_threads
+from meshtrace.tracing.capture.rank_reads import RankReads
 from meshtrace.tracing.capture.recorder import Recorder
 from meshtrace.tracing.capture.weightless import weightless
 from meshtrace.tracing.loading import loaded
@@ -24,17 +27,35 @@ def make_mesh(sizes: Mapping[str, int]) -> DeviceMesh:
     return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
+def set_launcher_variables(rank: int, world_size: int) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+
+
+def _fake_mesh(program: Program, rank: int) -> DeviceMesh:
+    world_size = math.prod(program.mesh.values())
+    set_launcher_variables(rank, world_size)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    return make_mesh(program.mesh)
+
+
 def trace_fake_rank(report: Report, name: str, rank: int) -> bytes:
     program: Program = loaded[name]
-    world_size = math.prod(program.mesh.values())
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
-    mesh = make_mesh(program.mesh)
-    fake = program.tensors == "fake"
-    recorder = Recorder(mesh, source_name(program.file, program.line))
-    backend = Backend(recorder, fake=fake, report=report)
-    with in_new_threads(recorder), weightless() if fake else nullcontext(), backend.installed():
+    return trace_step(report, program, _fake_mesh(program, rank), real=False)
+
+
+def trace_step(report: Report, program: Program, mesh: DeviceMesh, *, real: bool) -> bytes:
+    """With real peers, the journal goes out as it grows, in case this rank never returns."""
+    fake = program.tensors == "fake" and not real
+    journal = Journal(report if real else None)
+    recorder = Recorder(mesh, source_name(program.file, program.line), journal)
+    backend, reads = Backend(recorder, fake=fake, report=report), RankReads()
+    tensors = weightless() if fake else nullcontext()
+    with in_new_threads(recorder), tensors, backend.installed(), reads.watching():
         report("building")
-        step = Step.build(program.build, mesh)
+        with reads.watching_environment(), recorder.uneven.watching_builder():
+            step = Step.build(program.build, mesh)
+        if real:
+            step.require_values()
         recorder.sites.name_modules(step.modules())
         if program.compile == "export":
             report("exporting")
@@ -47,4 +68,17 @@ def trace_fake_rank(report: Report, name: str, rank: int) -> bytes:
             if program.backward:
                 report("running the backward")
                 run_backward(outputs)
-    return msgspec.json.encode(recorder.result())
+    axes = {axis for group in reads.groups for axis in recorder.groups.axes_reached(group)}
+    seen = msgspec.structs.replace(
+        recorder.result(), rank_read=next(iter(reads.sources), None), axes_read=tuple(axes)
+    )
+    return msgspec.json.encode(seen)
+
+
+def weigh(report: Report, name: str) -> int:
+    """The bytes of a program's weights and inputs, unsharded."""
+    program: Program = loaded[name]
+    mesh = _fake_mesh(program, 0)
+    with weightless():
+        tensors = Step.build(program.build, mesh).tensors()
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())

@@ -87,6 +87,20 @@ class Step:
                 roots[f"{name}_{len(roots)}" if name in roots else name] = module
         return {"": next(iter(roots.values()))} if len(roots) == 1 else roots
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        found = {name: value for name, value in self.reachable() if torch.is_tensor(value)}
+        for prefix, root in self.modules().items():
+            found.update([*root.named_parameters(prefix), *root.named_buffers(prefix)])
+        return found
+
+    def require_values(self) -> None:
+        for name, tensor in self.tensors().items():
+            if tensor.is_meta:
+                raise UsageError(
+                    f"real ranks need values, and {name} is on the meta device. "
+                    "Build the model on the CPU, at a size that fits."
+                )
+
     def exported(self, program: Program) -> ExportedProgram:
         return export(self.fn, self.args, self.kwargs, **program.compile_options)
 

@@ -57,7 +57,13 @@ def copied(mesh):
     return copy.deepcopy, (mesh,)
 
 
+@meshtrace.program({"tp": 2}, compile="manual")
+def waited(mesh):
+    return (lambda: dist.all_reduce(torch.ones(2), async_op=True).wait()), ()
+
+
 CASES = {
+    "work-waits": (waited, lambda trace: trace.collectives()[0].wait == 0),
     "copy-real": (copied, lambda trace: not trace.errors),
     "skip-trunc-normal": (initialised, lambda trace: not trace.errors),
     "threads": (threaded, lambda trace: not trace.errors and len(trace.collectives()) == 1),

@@ -16,6 +16,7 @@ class Span:
     #: Only for a group that is not a slice of the mesh.
     ranks: tuple[int, ...] | None
     size: int
+    channel: int
 
     def __str__(self) -> str:
         return format_group_of(self.axes, self.ranks)
@@ -36,17 +37,26 @@ class Groups:
     def span(self, group: dist.ProcessGroup) -> Span:
         if group.group_name not in self._spans:
             ranks = tuple(dist.get_process_group_ranks(group))
-            axes = self._axes(ranks, group.group_name)
-            self._spans[group.group_name] = Span(axes, None if axes else ranks, len(ranks))
+            axes = self._axes(ranks, group)
+            # Every member holds all the groups of these ranks, and made them in the same order.
+            known = dist.distributed_c10d._world.pg_group_ranks
+            twins = [pg.group_name for pg, members in known.items() if tuple(members) == ranks]
+            channel = twins.index(group.group_name)
+            self._spans[group.group_name] = Span(axes, None if axes else ranks, len(ranks), channel)
         return self._spans[group.group_name]
 
-    def _axes(self, ranks: tuple[int, ...], name: str) -> tuple[str, ...]:
+    def axes_reached(self, group: dist.ProcessGroup) -> tuple[str, ...]:
+        """The axes along which the members differ, even if they fill no slice."""
+        places = [self._place[rank] for rank in dist.get_process_group_ranks(group)]
+        coordinates = numpy.unravel_index(places, tuple(self.sizes.values()))
+        return tuple(a for a, c in zip(self.sizes, coordinates, strict=True) if c.min() < c.max())
+
+    def _axes(self, ranks: tuple[int, ...], group: dist.ProcessGroup) -> tuple[str, ...]:
         if list(ranks) != sorted(ranks) or not all(rank in self._place for rank in ranks):
             return ()
         if len(ranks) == 1:
             lone = [axis for axis, size in self.sizes.items() if size == 1]
+            name = group.group_name
             return (self._own[name],) if name in self._own else tuple(lone[:1])
-        places = [self._place[rank] for rank in ranks]
-        coordinates = numpy.unravel_index(places, tuple(self.sizes.values()))
-        axes = tuple(a for a, c in zip(self.sizes, coordinates, strict=True) if c.min() < c.max())
+        axes = self.axes_reached(group)
         return axes if math.prod(self.sizes[axis] for axis in axes) == len(ranks) else ()

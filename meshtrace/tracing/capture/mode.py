@@ -12,6 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshtrace._compat.patching import patch
 
+#: Modules whose frames lie between an op's caller and a mode.
+PLUMBING = (
+    "meshtrace.",
+    "torch._dynamo.eval_frame",
+    "torch._compile",
+    "torch._ops",
+    "torch._tensor",
+    "torch.utils",
+)
+
 
 class LocalMode(TorchDispatchMode):
     """Sees ops on local tensors only, after DTensor and its kin have lowered theirs."""

@@ -4,6 +4,7 @@ The functions stay as they are, since Dynamo knows them by identity, and ``from 
 import get_rank`` would miss a wrapper. All of them end in one of a few low-level reads.
 """
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -46,6 +47,22 @@ class RankReads:
             patch("rank-reads", DeviceMesh, "get_coordinate", wrap),
             patch("rank-reads", DeviceMesh, "_sym_get_coordinate", wrap),
         )
+
+    def watching_environment(self) -> AbstractContextManager[None]:
+        """For the builder only: Dynamo traces ``os.environ``, and would trip over this."""
+
+        def wrap(original: Callable[[Any, str], str]) -> Callable[[Any, str], str]:
+            def __getitem__(environment: Any, key: str) -> str:
+                if key in ("RANK", "LOCAL_RANK"):
+                    frame = sys._getframe(1)
+                    while frame.f_code.co_name in ("get", "getenv") and frame.f_back:
+                        frame = frame.f_back
+                    self._note(dist.group.WORLD, frame)
+                return original(environment, key)
+
+            return __getitem__
+
+        return patch("rank-reads", type(os.environ), "__getitem__", wrap)
 
     @torch._disable_dynamo
     def _note(self, owner: Any, frame: FrameType) -> None:

@@ -13,18 +13,22 @@ import torch.distributed as dist
 from torch import fx
 from torch._guards import TracingContext
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from meshtrace._compat.patching import together
 from meshtrace._compat.version import format_version, torch_version
 from meshtrace.ir import Collective, Finding, Graph, TensorType
+from meshtrace.ir.journal import Entry, Journal
 from meshtrace.ir.notation import format_call
 from meshtrace.tracing.capture import comm_ops, hidden_calls
 from meshtrace.tracing.capture.comm_ops import Message, Shaped
 from meshtrace.tracing.capture.groups import Groups, Span
 from meshtrace.tracing.capture.mesh_identity import WRONG_GROUP, MeshIdentity
-from meshtrace.tracing.capture.mode import LocalMode, operands
+from meshtrace.tracing.capture.mode import LocalMode, inside_shape_inference, operands
 from meshtrace.tracing.capture.redistributes import around_redistributes
-from meshtrace.tracing.capture.sites import Site, Sites, in_backward
+from meshtrace.tracing.capture.sites import Site, Sites, in_backward, in_compiled_code
+from meshtrace.tracing.capture.uneven import UnevenShards
+from meshtrace.tracing.capture.waits import Waits, is_asynchronous
 from meshtrace.tracing.rank_trace import RankTrace
 
 
@@ -60,8 +64,17 @@ def known(size: Any) -> int | None:
     return size if isinstance(size, int) else size.node.maybe_as_int()
 
 
+def _is_compiling() -> bool:
+    """A lazily compiled backward, or an export, runs its collectives on fakes under our mode."""
+    return inside_shape_inference() and (
+        TracingContext.try_get() is not None or torch.compiler.is_exporting()
+    )
+
+
 class Recorder(LocalMode):
-    def __init__(self, mesh: DeviceMesh, fallback_source: str | None) -> None:
+    def __init__(
+        self, mesh: DeviceMesh, fallback_source: str | None, journal: Journal | None = None
+    ) -> None:
         super().__init__()
         self.rank = dist.get_rank()
         self.groups = Groups(mesh)
@@ -69,9 +82,10 @@ class Recorder(LocalMode):
         self.current = _Current()
         self.meshes = MeshIdentity(mesh, self.sites, self.report)
         self.active = False
-        self.collectives: list[Collective] = []
+        self.journal = journal or Journal()
+        self.waits = Waits(self.journal)
+        self.uneven = UnevenShards()
         self.graphs: list[Graph] = []
-        self.findings: dict[Finding, None] = {}
         self._symbols = Symbols()
 
     def installed(self) -> AbstractContextManager[None]:
@@ -81,25 +95,30 @@ class Recorder(LocalMode):
     def _redistributing(
         self, local: torch.Tensor, before: Any, after: Any, caller: FrameType
     ) -> AbstractContextManager[None]:
+        self.uneven.see(before)
+        self.uneven.see(after)
         if not self.active or TracingContext.try_get() is not None:
             return nullcontext()
         return self.meshes.redistributing(local, before.mesh)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with self.sites.marking_autograd_nodes(), self:
+        with self.sites.marking_autograd_nodes(), self.waits.watching(), self:
             self.active = True
             try:
                 yield
             finally:
                 self.active = False
+        self.waits.finish()
+        self.journal.add(Entry(finished=True))
 
     def result(self) -> RankTrace:
         return RankTrace(
             torch=format_version(torch_version()),
-            collectives=tuple(self.collectives),
+            collectives=tuple(self.journal.collectives),
             graphs=tuple(self.graphs),
-            findings=tuple(self.findings),
+            findings=tuple(self.journal.findings),
+            uneven_ranks=tuple(self.uneven.ranks),
         )
 
     def site(self) -> Site:
@@ -107,11 +126,14 @@ class Recorder(LocalMode):
 
     def report(self, code: str, message: str, source: str | None = None) -> None:
         if self.active:
-            source = source or self.site().source
-            self.findings[Finding.of(code, message, ranks=[self.rank], source=source)] = None
+            self.add_finding(code, message, source or self.site().source)
+
+    def add_finding(self, code: str, message: str, source: str | None) -> None:
+        # The journal has no rank in it, so that ranks that agree write the same.
+        self.journal.add(Entry(finding=Finding.of(code, message, source=source)))
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not self.active:
+        if not self.active or _is_compiling():
             return op(*args, **kwargs)
         role = comm_ops.role_of(op)
         if role in (None, "unknown") and hidden_calls.kernel_communicates(op):
@@ -119,8 +141,15 @@ class Recorder(LocalMode):
         if role in ("unknown", "one-sided"):
             why = "reaches into a peer's memory" if role == "one-sided" else "is not known to us"
             self.report("unknown-collective", f"{op} {why}, so the schedule is incomplete")
+        elif role == "wait":
+            self.waits.wait_for(operands(args, kwargs))
         elif comm_ops.communicates(op):
-            self.note(op, comm_ops.bind(op, args, kwargs))
+            bound = comm_ops.bind(op, args, kwargs)
+            indices = self.note(op, bound)
+            result = op(*args, **kwargs)
+            if is_asynchronous(op, bound):
+                self.waits.started(op, indices, result)
+            return result
         return op(*args, **kwargs)
 
     def run_wrapped(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -129,6 +158,9 @@ class Recorder(LocalMode):
             return NotImplemented
         tensors = operands(args, kwargs)
         self.meshes.see_used(tensors)
+        for tensor in tensors:
+            if isinstance(tensor, DTensor):
+                self.uneven.see(tensor._spec)
         if not self.meshes.has_rivals:
             return NotImplemented
         self.current.lowering = True
@@ -140,7 +172,7 @@ class Recorder(LocalMode):
     def run_higher_order(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return hidden_calls.run_higher_order(self, op, args, kwargs)
 
-    def note(self, op: Any, bound: Mapping[str, Any]) -> None:
+    def note(self, op: Any, bound: Mapping[str, Any]) -> range:
         group = comm_ops.group_of(bound)
         span = self.groups.span(group)
         actual = traced = list(comm_ops.messages(op, bound, span.size))
@@ -149,12 +181,17 @@ class Recorder(LocalMode):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
             traced = list(comm_ops.messages(op, comm_ops.bind(op, args, kwargs), span.size))
         site = self.site()
+        calls = self.journal.collectives
+        start, wait = len(calls), None if is_asynchronous(op, bound) else 0
         for message, symbolic in zip(actual, traced, strict=True):
-            self.collectives.append(self._collective(message, symbolic, span, site))
+            self.journal.add(Entry(call=self._collective(message, symbolic, span, site, wait)))
         if group.group_name in site.stale_groups | self.meshes.current.foreign:
-            self.report("wrong-group", WRONG_GROUP.format(format_call(self.collectives[-1])))
+            self.report("wrong-group", WRONG_GROUP.format(format_call(calls[-1])))
+        return range(start, len(calls))
 
-    def _collective(self, actual: Message, traced: Message, span: Span, site: Site) -> Collective:
+    def _collective(
+        self, actual: Message, traced: Message, span: Span, site: Site, wait: int | None
+    ) -> Collective:
         splits = None
         if actual.splits is not None:
             sent, received = (tuple(map(known, side)) for side in actual.splits)
@@ -165,7 +202,7 @@ class Recorder(LocalMode):
             axes=span.axes,
             ranks=span.ranks,
             phase="backward" if in_backward() else "forward",
-            compiled=self.current.node is not None,
+            compiled=self.current.node is not None or in_compiled_code(),
             reduce=actual.reduce,
             inputs=tuple(map(self._tensor_type, actual.inputs, traced.inputs)),
             outputs=tuple(map(self._tensor_type, actual.outputs, traced.outputs)),
@@ -175,6 +212,8 @@ class Recorder(LocalMode):
             peer=actual.peer,
             tag=actual.tag,
             splits=splits,
+            channel=span.channel,
+            wait=wait,
         )
 
     def _tensor_type(self, actual: Shaped, traced: Shaped) -> TensorType:

@@ -23,6 +23,7 @@ from meshtrace.tracing.user_code import is_user_file, source_name
 
 _CALL_MODULE = nn.Module._call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_GENERATED = re.compile("eval_with_key|torchinductor|_inductor/output_code")
 _WRAPPER = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.|$)")
 
 
@@ -57,7 +58,7 @@ class Sites:
     def name_modules(self, roots: Mapping[str, nn.Module]) -> None:
         for prefix, root in roots.items():
             for name, module in root.named_modules(prefix=prefix):
-                self._names.setdefault(module, _WRAPPER.sub("", name).lstrip("."))
+                self._names.setdefault(module, clean_name(name))
 
     def name_of(self, module: nn.Module, outermost: nn.Module | None = None) -> str:
         for root in (outermost, module):
@@ -73,8 +74,10 @@ class Sites:
         while frame is not None and frame.f_code is not _RUN_BACKWARD:
             code = frame.f_code
             if code is _CALL_MODULE:
-                modules.append(frame.f_locals["self"])
-                if source and modules[0] in self._names:
+                running = frame.f_locals["self"]
+                if running in self._names or not isinstance(running, torch.fx.GraphModule):
+                    modules.append(running)
+                if source and modules and modules[0] in self._names:
                     break
             elif source is None and _is_user_frame(frame):
                 source = source_name(code.co_filename, frame.f_lineno)
@@ -130,6 +133,21 @@ class Sites:
             torch.autograd.set_detect_anomaly(True, check_nan=check_nan),
         ):
             yield
+
+
+def clean_name(name: str) -> str:
+    """A module's or parameter's name without the wrappers that torch puts in."""
+    return _WRAPPER.sub("", name).lstrip(".")
+
+
+def in_compiled_code() -> bool:
+    """For a job that we only watch, whose graphs another backend runs."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        if _GENERATED.search(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def in_backward() -> bool:

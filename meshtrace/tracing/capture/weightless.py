@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import FakeWork
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
@@ -22,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from meshtrace._compat.patching import patch
 from meshtrace.tracing.capture.comm_ops import communicates, role_of
 from meshtrace.tracing.capture.mode import (
+    PLUMBING,
     LocalMode,
     in_new_threads,
     inside_shape_inference,
@@ -35,14 +37,6 @@ _BOOKKEEPING = (
     "torch.distributed._mesh_layout",
     "torch.distributed._ops.device_mesh",
     "torch.distributed.tensor._decompositions",
-)
-_PLUMBING = (
-    "meshtrace.",
-    "torch._dynamo.eval_frame",
-    "torch._compile",
-    "torch._ops",
-    "torch._tensor",
-    "torch.utils",
 )
 _LARGEST_CONSTANT = 8192
 
@@ -80,6 +74,8 @@ class _Weightless(LocalMode):
             args, kwargs = tree_map_only(torch.Tensor, self.off_meta, (args, kwargs))
             if op is torch.ops.aten.lift_fresh.default:
                 return args[0]
+        if op is torch.ops._c10d_functional._wrap_tensor_autograd.default:
+            return AsyncCollectiveTensor(args[0])  # Its fake kernel would lose the wait.
         if role_of(op) == "wait":
             return args[0]
         if communicates(op):
@@ -132,7 +128,7 @@ class _Weightless(LocalMode):
 
 def _called_for_bookkeeping() -> bool:
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(PLUMBING):
         frame = frame.f_back
     return frame is not None and frame.f_globals.get("__name__") in _BOOKKEEPING
 

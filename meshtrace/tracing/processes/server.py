@@ -52,7 +52,7 @@ def _warm_up() -> None:
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
         "meshtrace.tracing.loading",
-        "meshtrace.tracing.gloo_rank",
+        "meshtrace.tracing.verifying.rank",
     ):
         importlib.import_module(module)
 

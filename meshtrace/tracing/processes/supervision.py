@@ -2,6 +2,8 @@
 
 import importlib
 import re
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from typing import Any
 
 from meshtrace.errors import MeshtraceError
 from meshtrace.ir import Finding
+from meshtrace.ir.journal import Journal, decode_entry
 from meshtrace.ir.notation import name_ranks
 from meshtrace.tracing.advice import advice_for
 from meshtrace.tracing.processes.client import TICK, Job
@@ -21,10 +24,11 @@ from meshtrace.tracing.user_code import (
     printed_frames,
 )
 
-Report = Callable[[str], None]
+#: Takes what the rank is doing, or a line of its journal.
+Report = Callable[[str | bytes], None]
 
 _PLUMBING = re.compile(
-    r"torch/(_ops|_compile|_dynamo/eval_frame|fx/interpreter)\.py|meshtrace/tracing/capture/"
+    r"torch/(_ops|_compile|_dynamo/eval_frame|fx/interpreter|_library/\w+)\.py|meshtrace/tracing/capture/"
 )
 #: Compiled graphs and the autograd engine count: they end by themselves unless a peer is missing.
 _COMMUNICATION = re.compile(
@@ -60,10 +64,18 @@ def failure_findings(outcomes: Mapping[int, object], fallback_source: str | None
 
 
 def _serve_rank(channel: Connection, task: str, args: tuple[Any, ...]) -> None:
+    lock = threading.Lock()
+
+    def report(news: str | bytes) -> None:
+        with lock:
+            channel.send(("news", news))
+
+    # torch rebuilds its thread pool on first use after a fork, and aborts if two threads race to.
+    sys.modules["torch"].set_num_threads(1)
     module, _, name = task.partition(":")
     try:
         function = getattr(importlib.import_module(module), name)
-        outcome = function(lambda text: channel.send(("progress", text)), *args)
+        outcome = function(report, *args)
     except MeshtraceError as error:
         outcome = Failure("rank-failed", f"failed: {error}", describe_exception(error)[1])
     except BaseException as error:
@@ -80,6 +92,7 @@ class Rank:
         self.child = job.fork(_serve_rank, task, args)
         self.started = time.monotonic()
         self.activity = "starting"
+        self.journal = Journal()
         self.done = False
         #: After a time-out: whether it was waiting for a peer.
         self.waiting = False
@@ -92,7 +105,9 @@ class Rank:
         except (EOFError, OSError):
             self._fail("rank-failed", self.child.cause_of_death())
             return
-        if kind == "progress":
+        if kind == "news" and isinstance(value, bytes):
+            self.journal.add(decode_entry(value))
+        elif kind == "news":
             self.activity = value
         else:
             self.done, self.outcome = True, value
@@ -123,5 +138,7 @@ def poll(ranks: Iterable[Rank], timeout: float = TICK) -> None:
     running = {rank.child.channel: rank for rank in ranks if not rank.done}
     ready = wait(list(running), timeout) if running else []
     for channel, rank in running.items():
-        if channel in ready:
+        for _ in range(1000 if channel in ready else 0):
+            if rank.done or not channel.poll():
+                break
             rank.read()

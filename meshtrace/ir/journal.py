@@ -1,0 +1,49 @@
+"""A rank's schedule as a stream of JSON lines, each written before the call that it tells of.
+
+So whatever a rank has said survives its crash or hang. Lines are ``{"call": ...}``,
+``{"wait": index}``, ``{"finding": ...}`` and ``{"finished": true}``.
+"""
+
+from collections.abc import Callable
+
+import msgspec
+
+from meshtrace.ir.collective import Collective
+from meshtrace.ir.finding import Finding
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    call: Collective | None = None
+    #: The index of a call for which the rank now starts to wait.
+    wait: int | None = None
+    finding: Finding | None = None
+    finished: bool | None = None
+
+
+decode_entry = msgspec.json.Decoder(Entry).decode
+
+
+class Journal:
+    def __init__(self, sink: Callable[[bytes], object] | None = None) -> None:
+        self.sink = sink
+        self.collectives: list[Collective] = []
+        self.findings: dict[Finding, None] = {}
+        self.finished = False
+
+    def add(self, entry: Entry) -> None:
+        if entry.call is not None:
+            self.collectives.append(entry.call)
+        if entry.wait is not None:
+            if not 0 <= entry.wait < len(self.collectives):
+                raise ValueError(f"there is no call {entry.wait} to wait for")
+            later = len(self.collectives) - entry.wait - 1
+            call = self.collectives[entry.wait]
+            self.collectives[entry.wait] = msgspec.structs.replace(call, wait=later)
+        if entry.finding is not None:
+            if entry.finding in self.findings:
+                return
+            self.findings[entry.finding] = None
+        if entry.finished is not None:
+            self.finished = entry.finished
+        if self.sink is not None:
+            self.sink(msgspec.json.encode(entry) + b"\n")

@@ -1,0 +1,33 @@
+"""Which rank sits where in a mesh."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+
+class Layout:
+    """Row-major, unless ``order`` lists the rank at each place."""
+
+    def __init__(self, mesh: Mapping[str, int], order: Sequence[int] | None = None) -> None:
+        self.mesh = dict(mesh)
+        sizes = list(mesh.values())
+        self.strides = {axis: math.prod(sizes[index + 1 :]) for index, axis in enumerate(mesh)}
+        self._order = order
+        self._places = order and {rank: place for place, rank in enumerate(order)}
+        self._slices: dict[tuple[tuple[str, ...], int], tuple[int, ...]] = {}
+
+    def slice(self, axes: tuple[str, ...], rank: int) -> tuple[int, ...]:
+        """The ranks that differ from ``rank`` along ``axes`` alone, in group order.
+
+        >>> Layout({"dp": 2, "tp": 3}).slice(("dp",), 4)
+        (1, 4)
+        """
+        place = self._places[rank] if self._places else rank
+        for axis in axes:
+            place -= place // self.strides[axis] % self.mesh[axis] * self.strides[axis]
+        if (axes, place) not in self._slices:
+            steps = (range(0, self.mesh[a] * self.strides[a], self.strides[a]) for a in axes)
+            places = (place + sum(offsets) for offsets in itertools.product(*steps))
+            ranks = (self._order[each] for each in places) if self._order else places
+            self._slices[axes, place] = tuple(sorted(ranks))
+        return self._slices[axes, place]

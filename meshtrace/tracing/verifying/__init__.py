@@ -1,0 +1,1 @@
+"""Comparing a program on real ranks with its single-process reference."""

@@ -1,0 +1,89 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch.distributed.tensor import Shard
+
+import meshtrace
+from examples.basics import parallel_mlp, put
+from tests.builders import codes, line_of
+
+BIG = {"dp": 128, "tp": 8}
+
+
+@pytest.mark.parametrize(
+    ("ask", "when"),
+    [
+        (lambda mesh: mesh.get_local_rank("tp"), "build"),
+        (lambda mesh: mesh["tp"].get_coordinate()[0], "build"),
+        (lambda mesh: dist.get_rank(mesh.get_group("tp")), "eager"),
+        (lambda mesh: mesh.get_group("tp").rank(), "eager"),
+        (lambda mesh: mesh.get_local_rank("tp"), "compiled"),
+    ],
+)
+def test_one_odd_rank_in_a_large_world_is_found(ask, when):
+    @meshtrace.program(BIG, compile="whole" if when == "compiled" else "manual")
+    def program(mesh):
+        early, tp = ask(mesh) if when == "build" else None, mesh["tp"]
+
+        def step(x):
+            odd = (ask(mesh) if early is None else early) == 5
+            return funcol.all_reduce(x, "max" if odd else "sum", tp) + 1
+
+        return step, (torch.ones(2),)
+
+    trace = meshtrace.trace(program)
+    assert trace.traced_ranks == (*range(8), 1023) and codes(trace) == ["rank-mismatch"]
+
+
+@pytest.mark.parametrize("ask", [lambda: dist.get_rank(), lambda: int(os.environ["RANK"])])
+def test_past_the_cap_a_sample_covers_each_axis_and_says_so(ask):
+    @meshtrace.program(BIG, compile="manual")
+    def program(mesh):
+        odd = ask() % 8 == 5
+        return (lambda: odd or dist.barrier(mesh.get_group("tp"))), ()
+
+    trace = meshtrace.trace(program)
+    assert len(trace.traced_ranks) == 32 and codes(trace) == ["rank-mismatch", "ranks-sampled"]
+    assert "ask" in line_of(next(f.source for f in trace.findings if f.code == "ranks-sampled"))
+
+
+@pytest.mark.parametrize(("skip", "traced"), [("", (0, 4, 5, 7)), ("uneven-shards", (0, 7))])
+def test_uneven_shards_add_a_rank_of_each_size(skip, traced, monkeypatch):
+    @meshtrace.program({"tp": 8}, compile="manual")
+    def program(mesh):
+        return torch.neg, (put(torch.ones(9), mesh, Shard(0)).to_local(),)
+
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", skip)
+    assert meshtrace.trace(program).traced_ranks == traced
+
+
+def test_torchs_own_use_of_ranks_adds_none():
+    program = meshtrace.program(BIG)(lambda mesh: (parallel_mlp(mesh["tp"]), (torch.ones(2, 8),)))
+    trace = meshtrace.trace(program)
+    assert trace.traced_ranks == (0, 1023) and not trace.findings
+
+
+@pytest.mark.parametrize(("how", "found"), [("sync", ["deadlock"]), ("work", []), ("tensor", [])])
+def test_waits_are_respected(how, found):
+    @meshtrace.program({"dp": 2, "tp": 2}, compile="manual")
+    def program(mesh):
+        order = ("dp", "tp") if dist.get_rank() in (0, 3) else ("tp", "dp")
+
+        def step():
+            if how == "tensor":
+                return sum([funcol.all_reduce(torch.ones(2), "sum", mesh[a]) for a in order])
+            works = [
+                dist.all_reduce(torch.ones(2), group=mesh.get_group(a), async_op=how == "work")
+                for a in order
+            ]
+            return [work and work.wait() for work in works]
+
+        return step, ()
+
+    for real in (False, True):
+        trace = meshtrace.trace(program, real=real)
+        assert codes(trace) == found
+        assert found or [call.wait for call in trace.collectives()] == [1, 0]
