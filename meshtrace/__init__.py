@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from meshtrace.errors import MeshtraceError as MeshtraceError
     from meshtrace.errors import RankError as RankError
     from meshtrace.errors import UsageError as UsageError
+    from meshtrace.ir import Cause as Cause
     from meshtrace.ir import Collective as Collective
     from meshtrace.ir import Finding as Finding
     from meshtrace.ir import Graph as Graph
@@ -36,7 +37,7 @@ _HOMES = {
     "api.inline": ("assert_inline",),
     "api.programs": ("run", "trace", "verify"),
     "errors": ("FormatError", "MeshtraceError", "RankError", "UsageError"),
-    "ir": ("Collective", "Finding", "Graph", "Trace"),
+    "ir": ("Cause", "Collective", "Finding", "Graph", "Trace"),
     "ir.trace_json": ("read_traces",),
     "tracing.exporting.entry": ("compile", "export", "lower"),
     "tracing.exporting.loading": ("load",),

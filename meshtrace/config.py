@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from meshtrace.errors import FormatError, require_one_of
-from meshtrace.ir import WARNING_CODES
+from meshtrace.ir.budget import Policy
 
 Format = Literal["text", "json", "github"]
 
@@ -23,6 +23,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     backend: Literal["eager", "aot_eager", "inductor"] = "aot_eager"
     forbid: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
+    budgets: tuple[str, ...] = ()
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(allow=self.allow, forbid=self.forbid, budgets=self.budgets)
 
 
 def load_config(start: Path | None = None) -> Config:
@@ -41,8 +46,7 @@ def load_config(start: Path | None = None) -> Config:
         for key in table:
             require_one_of("setting", key, Config.__struct_encode_fields__)
         config = msgspec.convert(table, Config)
-        for code in (*config.forbid, *config.allow):
-            require_one_of("warning", code, WARNING_CODES)
+        config.policy.check()
     except (ValueError, TypeError, AttributeError) as error:
         raise FormatError(path, None, f"[tool.meshtrace]: {error}") from None
     if "golden-dir" not in table:

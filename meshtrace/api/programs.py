@@ -61,7 +61,7 @@ def _run_program(
             (result,) = runner.run(job, [outline])
     if isinstance(result, UsageError):
         raise result
-    return review(result, forbid=config.forbid, allow=config.allow)
+    return review(result, settings=config.policy)
 
 
 def run(

@@ -12,12 +12,14 @@ import meshtrace
 from meshtrace._compat.version import check_version
 from meshtrace.api.checking import CheckRun
 from meshtrace.api.comparing import diff_files
+from meshtrace.api.reporting import report_page
 from meshtrace.api.runners import verifying
 from meshtrace.api.targets import find_targets
 from meshtrace.cli import options as opt
 from meshtrace.cli.invocation import Invocation, print_error
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.graph_checks.merging import merge_records
+from meshtrace.ir.files import write_files
 from meshtrace.ir.notation import plural
 from meshtrace.ir.trace_json import write_traces
 from meshtrace.reports.json_lines import JsonLines
@@ -190,6 +192,33 @@ def merge(
         write_traces([result], output)
         run.out.result(result, "FAILED" if result.errors else "ok")
         run.out.note(f"wrote {output}")
+
+
+@app.command()
+def report(
+    target: opt.Target,
+    output: Annotated[Path, typer.Option("-o", "--output", help="The page to write (.html).")],
+    golden_dir: opt.GoldenDir = None,
+    ranks: opt.RanksText = None,
+    mesh: opt.Mesh = None,
+    compile: opt.Compile = None,
+    real: opt.Real = False,
+    forbid: opt.Forbid = None,
+    allow: opt.Allow = None,
+    timeout: opt.Timeout = None,
+    format: opt.Format = None,
+) -> None:
+    """Write one self-contained HTML page about a step."""
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"-o names the page to write, which must end in .html; got {output}")
+    with Invocation(format, forbid, allow) as run:
+        runner, overrides = run.tracer(ranks, real, timeout), opt.program_overrides(mesh, compile)
+        traces = list(run.traces(find_targets([target]), runner, overrides))
+        for _, result in traces:
+            run.out.result(result.without_graphs(), "FAILED" if result.errors else "ok")
+        if traces:
+            write_files({output: report_page(traces, Path(golden_dir or run.config.golden_dir))})
+            run.out.note(f"wrote {output}")
 
 
 @app.command()

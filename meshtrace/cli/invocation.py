@@ -1,5 +1,6 @@
 """What every command has in common: settings, output, and the exit status."""
 
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
@@ -12,9 +13,11 @@ from meshtrace.api.targets import Target
 from meshtrace.cli.options import parse_ranks, split_commas
 from meshtrace.config import Format, load_config
 from meshtrace.errors import MeshtraceError, UsageError, require_one_of
-from meshtrace.graph_checks.review import check_codes, review
+from meshtrace.graph_checks.review import review
 from meshtrace.ir import Trace
+from meshtrace.ir.budget import Policy
 from meshtrace.ir.notation import one_line
+from meshtrace.reports.github import GitHub
 from meshtrace.reports.json_lines import JsonLines
 from meshtrace.reports.progress import ProgressLine
 from meshtrace.reports.terminal import Terminal
@@ -34,12 +37,15 @@ class Invocation:
         allow: Sequence[str] | None = None,
     ) -> None:
         self.config = load_config()
-        self.allow = {*self.config.allow, *split_commas(allow)}
-        self.forbid = {*self.config.forbid} - {*split_commas(allow)} | {*split_commas(forbid)}
-        check_codes(self.forbid, self.allow)
-        format = format or self.config.format or "text"
+        self.flags = Policy(
+            allow=tuple(split_commas(allow)), forbid=tuple(split_commas(forbid))
+        ).check()
+        default = "github" if os.environ.get("GITHUB_ACTIONS") == "true" else "text"
+        format = format or self.config.format or default
         require_one_of("format", format, get_args(Format))
-        self.out = JsonLines() if format == "json" else Terminal()
+        self.out = (
+            JsonLines() if format == "json" else GitHub() if format == "github" else Terminal()
+        )
         self.progress = ProgressLine()
         self.status = 0
 
@@ -82,7 +88,7 @@ class Invocation:
             raise UsageError("none of these files has a @meshtrace.program")
 
     def reviewed(self, trace: Trace) -> Trace:
-        return self.count(review(trace, forbid=self.forbid, allow=self.allow))
+        return self.count(review(trace, flags=self.flags, settings=self.config.policy))
 
     def count(self, trace: Trace) -> Trace:
         self.status = max(self.status, int(bool(trace.errors)))
@@ -91,4 +97,6 @@ class Invocation:
     def could_not(self, error: MeshtraceError) -> None:
         self.progress.clear()
         print_error(error)
+        if isinstance(self.out, GitHub):
+            self.out.problem(str(error))
         self.status = 2

@@ -7,7 +7,7 @@ from typing import Literal
 
 from meshtrace.graph_checks.align import align
 from meshtrace.ir import Collective
-from meshtrace.ir.notation import module_pattern
+from meshtrace.ir.notation import module_pattern, place_of
 
 Verb = Literal["added", "removed", "resized", "moved", "changed", "reordered"]
 _Pairs = list[tuple[int, int]]
@@ -113,7 +113,7 @@ def _explain(old: Sequence[Collective], new: Sequence[Collective], pairs: _Pairs
     changes: dict[Hashable, Change] = {}
     for verb, before, after in edits:
         calls = [item.call for item in (before, after) if item]
-        where = (calls[-1].source, module_pattern(calls[-1].module))
+        where = place_of(calls[-1])
         same = (verb, *(call.signature for call in calls), where)
         places = (before.index if before else None, after.index if after else None)
         changes.setdefault(same, Change(verb, [])).places.append(places)

@@ -72,8 +72,7 @@ class Golden:
             lines.append("")
             if section.ranks is not None:
                 lines.append(f"ranks {format_ranks(section.ranks)}")
-            calls = section.collectives
-            lines += format_schedule(calls) if comments else format_schedule(calls, lambda _: "")
+            lines += format_schedule(section.collectives, comments=comments)
         return "\n".join(lines) + "\n"
 
     def text(self) -> str:

@@ -8,7 +8,7 @@ import msgspec
 
 from meshtrace.errors import FormatError, UsageError
 from meshtrace.ir import Collective, Finding, Schedule, Trace
-from meshtrace.ir.finding import merge_findings
+from meshtrace.ir.finding import blames_a_peer, merge_findings
 from meshtrace.ir.journal import Entry, Journal, decode_entry
 from meshtrace.ir.notation import format_origin, name_ranks
 from meshtrace.ir.recording import RECORD_FORMAT, Header
@@ -63,6 +63,9 @@ def merge_records(folder: Path) -> Trace:
     if missing := [rank for rank in range(math.prod(header.mesh.values())) if rank not in seen]:
         message = f"{name_ranks(missing)} left no record in {folder}"
         findings.append(Finding.of("rank-failed", message, ranks=missing))
+    findings += _cut_short(schedules, findings)
+    if any(f.code == "rank-failed" and not blames_a_peer(f.message) for f in findings):
+        findings = [finding for finding in findings if not blames_a_peer(finding.message)]
     return Trace(
         program=header.program,
         origin=header.origin,
@@ -71,7 +74,7 @@ def merge_records(folder: Path) -> Trace:
         mesh_ranks=header.mesh_ranks,
         traced_ranks=tuple(sorted(seen)),
         schedules=tuple(schedules),
-        findings=merge_findings([*findings, *_cut_short(schedules, findings)]),
+        findings=merge_findings(findings),
     )
 
 

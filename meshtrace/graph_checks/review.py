@@ -1,32 +1,42 @@
 """The checks that every trace gets, and which of their warnings count."""
 
-from collections.abc import Collection
-
 import msgspec
 
-from meshtrace.errors import require_one_of
 from meshtrace.graph_checks.agreement import check_agreement
-from meshtrace.ir import ERROR_CODES, WARNING_CODES, Trace
+from meshtrace.graph_checks.lints import lint
+from meshtrace.ir import Finding, Trace
+from meshtrace.ir.budget import Budget, Policy
+from meshtrace.ir.finding import merge_findings
+
+_NONE = Policy()
+#: Worked out afresh for a saved trace, whose policy may have changed since.
+_LINTS = ("implicit-redistribute", "dead-collective", "duplicate-collective", "unwaited", "budget")
 
 
-def check_codes(forbid: Collection[str], allow: Collection[str]) -> None:
-    for code in forbid:
-        if code not in ERROR_CODES:
-            require_one_of("warning", code, WARNING_CODES)
-    for code in allow:
-        require_one_of("warning", code, WARNING_CODES)
-
-
-def review(trace: Trace, *, forbid: Collection[str] = (), allow: Collection[str] = ()) -> Trace:
-    """Add our findings, make forbidden warnings errors, and drop allowed ones."""
-    if not any(finding.code in ("rank-mismatch", "deadlock") for finding in trace.findings):
-        trace = trace.with_findings(check_agreement(trace))
-    findings = tuple(
-        msgspec.structs.replace(finding, severity="error") if finding.code in forbid else finding
-        for finding in trace.findings
-        if finding.code in forbid or finding.severity == "error" or finding.code not in allow
+def review(trace: Trace, *, flags: Policy = _NONE, settings: Policy = _NONE) -> Trace:
+    """Add our findings. Flags override the program's policy, and that overrides the settings."""
+    policy = flags.over(trace.policy.over(settings))
+    findings = [finding for finding in trace.findings if finding.code not in _LINTS]
+    if not any(finding.code in ("rank-mismatch", "deadlock") for finding in findings):
+        findings += check_agreement(trace)
+    findings += lint(trace)
+    if is_complete(trace):
+        findings += merge_findings(
+            Finding.of("budget", text, ranks=schedule.ranks, source=source or trace.source)
+            for rule in policy.budgets
+            for schedule in trace.schedules
+            for text, source in trace.collectives(rank=schedule.ranks[0]).breaches(
+                Budget.parse(rule)
+            )
+        )
+    kept = (
+        msgspec.structs.replace(finding, severity="error")
+        if finding.code in policy.forbid
+        else finding
+        for finding in findings
+        if finding.code in policy.forbid or finding.code not in policy.allow
     )
-    return msgspec.structs.replace(trace, findings=tuple(dict.fromkeys(findings)))
+    return msgspec.structs.replace(trace, findings=tuple(dict.fromkeys(kept)))
 
 
 def is_complete(trace: Trace) -> bool:

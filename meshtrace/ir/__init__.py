@@ -1,6 +1,6 @@
 """What a trace is made of: frozen plain data, with no dependency on torch."""
 
-from meshtrace.ir.collective import KINDS, PHASES, Collective, TensorType
+from meshtrace.ir.collective import KINDS, PHASES, Cause, Collective, TensorType
 from meshtrace.ir.finding import ERROR_CODES, WARNING_CODES, Finding
 from meshtrace.ir.trace import Graph, Schedule, Trace
 
@@ -9,6 +9,7 @@ __all__ = [
     "KINDS",
     "PHASES",
     "WARNING_CODES",
+    "Cause",
     "Collective",
     "Finding",
     "Graph",

@@ -44,6 +44,22 @@ class TensorType(msgspec.Struct, frozen=True, omit_defaults=True):
         return math.prod(known) if len(known) == len(self.shape) else None
 
 
+class Cause(msgspec.Struct, frozen=True):
+    """Why a collective is there."""
+
+    kind: Literal["explicit", "implicit", "gradient", "direct"]
+    #: The op that forced it, the call that asked for it, or what it is the backward of.
+    op: str | None = None
+    #: Such as ``tp: Shard(0) -> Replicate``, for each axis that changes.
+    change: str | None = None
+    #: For an implicit one: which argument of the op had to change.
+    argument: str | None = None
+    #: For a direct one: "user", or the library that made the call.
+    by: str | None = None
+    #: Whether this is a forward collective that runs again in backward.
+    recomputed: bool = False
+
+
 class Collective(msgspec.Struct, frozen=True, kw_only=True):
     """One call. Nothing in it names the calling rank, so ranks that agree have equal values."""
 
@@ -57,6 +73,7 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
     outputs: tuple[TensorType, ...] = ()
     module: str | None = None
     source: str | None = None
+    cause: Cause | None = None
     #: The global ranks of a group outside the mesh, in group order.
     ranks: tuple[int, ...] | None = None
     #: Positions within the group, not global ranks. A recv from any rank has no peer.
@@ -69,6 +86,10 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
     channel: int = 0
     #: How many later calls the rank starts before it waits for this one; None if it never does.
     wait: int | None = 0
+    #: Whether nothing reads the result.
+    unused: bool = False
+    #: How many calls back the same value was sent over the same group.
+    repeats: int | None = None
 
     @property
     def signature(self) -> Hashable:

@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from typing import NamedTuple
 
+from meshtrace.errors import require_one_of
 from meshtrace.ir.collective import Collective, TensorType
-from meshtrace.ir.notation import format_group
+from meshtrace.ir.notation import format_group, module_pattern
 
 
 @cache
@@ -53,8 +55,41 @@ def format_bytes(count: int, *, signed: bool = False) -> str:
     return f"{sign}{number} {units[power]}"
 
 
+class Cost(NamedTuple):
+    calls: int
+    bytes: int
+
+
+_KEYS: dict[str, Callable[[Collective], str]] = {
+    "axis": format_group,
+    "kind": lambda call: call.kind,
+    "phase": lambda call: call.phase,
+    "module": lambda call: module_pattern(call.module),
+}
+
+
+class Costs:
+    """The sums of one rank's collectives. A group over two axes is an entry of its own."""
+
+    def __init__(self, calls: Iterable[Collective], mesh: Mapping[str, int]) -> None:
+        self._sums = [
+            (call, count, bytes_sent(call, mesh)) for call, count in Counter(calls).items()
+        ]
+        #: Whether some size depends on data, and so is left out.
+        self.incomplete = any(size is None for _, _, size in self._sums)
+        self.total = self.by().get((), Cost(0, 0))
+
+    def by(self, *keys: str) -> dict[tuple[str, ...], Cost]:
+        """By any of "axis", "kind", "phase" and "module", the most bytes first."""
+        for key in keys:
+            require_one_of("way to sum", key, _KEYS)
+        sums: dict[tuple[str, ...], Cost] = {}
+        for call, count, size in self._sums:
+            names = tuple(_KEYS[key](call) for key in keys)
+            before = sums.get(names, Cost(0, 0))
+            sums[names] = Cost(before.calls + count, before.bytes + count * (size or 0))
+        return dict(sorted(sums.items(), key=lambda item: -item[1].bytes))
+
+
 def bytes_by_group(calls: Iterable[Collective], mesh: Mapping[str, int]) -> Counter[str]:
-    totals: Counter[str] = Counter()
-    for call, count in Counter(calls).items():
-        totals[format_group(call)] += count * (bytes_sent(call, mesh) or 0)
-    return totals
+    return Counter({axis: cost.bytes for (axis,), cost in Costs(calls, mesh).by("axis").items()})

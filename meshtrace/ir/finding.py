@@ -1,5 +1,6 @@
 """Something that a check has to say about a program."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -28,6 +29,10 @@ WARNING_CODES = (
     "wrong-group",
     "mesh-copy",
 )
+_PEER_IS_GONE = re.compile(
+    r"Connection (closed|reset|refused)|Broken pipe|Read error|Timed out waiting|Failed to recv"
+    r"|connectFullMesh|DistNetworkError|DistStoreError"
+)
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,6 +59,11 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         return f"{self.code}  {self.message}"
+
+
+def blames_a_peer(message: str) -> bool:
+    """Whether a rank's error only says that another rank has gone."""
+    return bool(_PEER_IS_GONE.search(message.partition("\n")[0]))
 
 
 def merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:

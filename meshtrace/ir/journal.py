@@ -1,7 +1,7 @@
 """A rank's schedule as a stream of JSON lines, each written before the call that it tells of.
 
 So whatever a rank has said survives its crash or hang. Lines are ``{"call": ...}``,
-``{"wait": index}``, ``{"finding": ...}`` and ``{"finished": true}``.
+``{"wait": index}``, ``{"unused": index}``, ``{"finding": ...}`` and ``{"finished": true}``.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     call: Collective | None = None
     #: The index of a call for which the rank now starts to wait.
     wait: int | None = None
+    #: The index of a call whose result nothing has read.
+    unused: int | None = None
     finding: Finding | None = None
     finished: bool | None = None
 
@@ -34,11 +36,9 @@ class Journal:
         if entry.call is not None:
             self.collectives.append(entry.call)
         if entry.wait is not None:
-            if not 0 <= entry.wait < len(self.collectives):
-                raise ValueError(f"there is no call {entry.wait} to wait for")
-            later = len(self.collectives) - entry.wait - 1
-            call = self.collectives[entry.wait]
-            self.collectives[entry.wait] = msgspec.structs.replace(call, wait=later)
+            self._amend(entry.wait, wait=len(self.collectives) - entry.wait - 1)
+        if entry.unused is not None:
+            self._amend(entry.unused, unused=True)
         if entry.finding is not None:
             if entry.finding in self.findings:
                 return
@@ -47,3 +47,8 @@ class Journal:
             self.finished = entry.finished
         if self.sink is not None:
             self.sink(msgspec.json.encode(entry) + b"\n")
+
+    def _amend(self, index: int, **fields: object) -> None:
+        if not 0 <= index < len(self.collectives):
+            raise ValueError(f"there is no call {index}")
+        self.collectives[index] = msgspec.structs.replace(self.collectives[index], **fields)

@@ -2,11 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from urllib.parse import quote
 
-from meshtrace.ir.collective import Collective, TensorType
+from meshtrace.ir.collective import Cause, Collective, TensorType
 from meshtrace.ir.folding import Line, Repeat, fold, lines_of
 
 SHORT_DTYPES = {
@@ -111,10 +111,34 @@ def common_module(modules: Iterable[str | None]) -> str:
     )
 
 
-def format_origin(calls: Sequence[Collective]) -> str:
-    """The line and module of calls that come from one place in the model."""
+def format_cause(cause: Cause | None) -> str:
+    if cause is None:
+        return ""
+    op = (cause.op or "").removesuffix(".default")
+    change = f" {cause.change}" if cause.change else ""
+    if cause.kind == "implicit":
+        argument = f" for `{cause.argument}`" if cause.argument else ""
+        text = f"{op} needs{change or ' all shards'}{argument}"
+    elif cause.kind == "gradient":
+        text = f"the backward of {op},{change}"
+    elif cause.kind == "explicit":
+        text = f"{op}{change}"
+    else:
+        text = f"called by {'the user' if cause.by == 'user' else cause.by}"
+        text += f" in {op}" * bool(op) + f",{change}" * bool(change)
+    return f"{text} ({cause.kind}{', recomputed' * cause.recomputed})"
+
+
+def format_origin(calls: Sequence[Collective], separator: str = ": ") -> str:
+    """The line, module and cause of calls that come from one place in the model."""
     module = common_module(call.module for call in calls)
-    return one_line(" ".join(filter(None, [calls[0].source, module and f"in {module}"])))
+    where = " ".join(filter(None, [calls[0].source, module and f"in {module}"]))
+    return separator.join(map(one_line, filter(None, [where, format_cause(calls[0].cause)])))
+
+
+def place_of(call: Collective) -> Hashable:
+    """Equal for the calls that one place in the model makes, layer after layer."""
+    return (call.signature, call.source, module_pattern(call.module), call.cause)
 
 
 def fold_schedule(calls: Sequence[Collective]) -> list[Line[Collective] | Repeat[Collective]]:
@@ -126,14 +150,30 @@ def fold_schedule(calls: Sequence[Collective]) -> list[Line[Collective] | Repeat
     )
 
 
-def _module_note(calls: Sequence[Collective]) -> str:
-    return common_module(call.module for call in calls)
+def format_schedule(calls: Sequence[Collective], *, comments: bool = True) -> list[str]:
+    """The folded lines of a schedule, as a golden has them."""
+
+    def describe(same: Sequence[Collective]) -> list[str]:
+        comment = one_line(common_module(call.module for call in same)) if comments else ""
+        return [f"{same[0]}  # {comment}".rstrip() if comment else str(same[0])]
+
+    return _layout(fold_schedule(calls), describe)
 
 
-def format_schedule(
-    calls: Sequence[Collective], note: Callable[[Sequence[Collective]], str] = _module_note
+def explain_schedule(calls: Sequence[Collective]) -> list[str]:
+    """The same for a reader, with each collective's line and cause below it."""
+
+    def describe(same: Sequence[Collective]) -> list[str]:
+        origin = format_origin(same, "\n").splitlines()
+        return [str(same[0]), *(f"    {line}" for line in origin)]
+
+    return _layout(fold(calls, place_of), describe)
+
+
+def _layout(
+    folded: Sequence[Line[Collective] | Repeat[Collective]],
+    describe: Callable[[Sequence[Collective]], list[str]],
 ) -> list[str]:
-    """The folded lines of a schedule. ``note`` gives the comment for the calls on one line."""
     lines: list[str] = []
     phase = None
 
@@ -145,9 +185,7 @@ def format_schedule(
                 (phase,) = phases
                 lines.append(indent + phase)
             if isinstance(node, Line):
-                comment = one_line(note(node.items))
-                text = f"{indent}  {format_collective(node.items[0])}"
-                lines.append(f"{text}  # {comment}".rstrip() if comment else text)
+                lines.extend(f"{indent}  {line}" for line in describe(node.items))
             else:
                 mixed = len(phases) > 1
                 margin = indent if mixed else indent + "  "
@@ -156,5 +194,5 @@ def format_schedule(
                 write(node.body, indent + "  ")
                 lines.append(f"{margin}end")
 
-    write(fold_schedule(calls), "")
+    write(folded, "")
     return lines or ["no collectives"]

@@ -1,11 +1,17 @@
 """A filtered run of collectives."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from meshtrace.errors import require_one_of
+from meshtrace.ir.budget import Budget
 from meshtrace.ir.collective import KINDS, PHASES, Collective
-from meshtrace.ir.notation import format_schedule
+from meshtrace.ir.cost import Costs, format_bytes
+from meshtrace.ir.notation import explain_schedule
+
+#: A layer is the outermost module whose name ends in a number.
+_LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
+_MAX_LINES = 60
 
 
 def module_matcher(pattern: str) -> re.Pattern[str]:
@@ -21,9 +27,14 @@ def module_matcher(pattern: str) -> re.Pattern[str]:
 class Selection(list[Collective]):
     """A list of collectives that prints them, so that a failed assertion shows what ran."""
 
-    def __init__(self, collectives: Iterable[Collective], mesh: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        collectives: Iterable[Collective],
+        mesh: Mapping[str, int],
+        modules: Sequence[str] = (),
+    ) -> None:
         super().__init__(collectives)
-        self.mesh = mesh
+        self.mesh, self.modules = mesh, modules
 
     def where(
         self,
@@ -51,7 +62,75 @@ class Selection(list[Collective]):
                 and inside.match(call.module or "")
             ),
             self.mesh,
+            [name for name in self.modules if inside.match(name)],
         )
 
+    @property
+    def costs(self) -> Costs:
+        return Costs(self, self.mesh)
+
+    @property
+    def bytes(self) -> int:
+        """What this rank sends in these collectives."""
+        return self.costs.total.bytes
+
+    def assert_budget(self, rule: str) -> None:
+        """Such as ``"at most 2 GiB"`` or ``"exactly 2 in each layer"``, of these collectives."""
+        __tracebackhide__ = True
+        if breaches := [text for text, _ in self.breaches(Budget.parse(rule))]:
+            raise AssertionError("\n".join(breaches))
+
+    def assert_none(self) -> None:
+        __tracebackhide__ = True
+        self.assert_budget("no collectives")
+
+    def breaches(self, budget: Budget) -> Iterator[tuple[str, str | None]]:
+        """A message and a line for each way in which these collectives break a budget."""
+        known = (*self.modules, *dict.fromkeys(call.module or "" for call in self))
+        for what, name, fits in (
+            ("mesh axis", budget.axis, budget.axis in self.mesh),
+            ("module", budget.module, any(map(module_matcher(budget.module or "").match, known))),
+        ):
+            if name is not None and not fits:
+                yield f'"{budget.text}" cannot be checked: there is no {what} {name!r}', None
+                return
+        chosen = self.where(budget.kind, budget.axis, budget.phase, budget.module)
+        parts = {"": chosen} if budget.each is None else chosen._split(budget.each, known)
+        if not parts:
+            yield f'"{budget.text}" cannot be checked: no module is a {budget.each!r}', None
+        wrong: dict[str, list[str]] = {}
+        for name, part in parts.items():
+            amount = part.bytes if budget.in_bytes else len(part)
+            if budget.in_bytes and part.costs.incomplete:
+                wrong.setdefault("a size that depends on data", []).append(name)
+            elif not budget.allows(amount):
+                found = (
+                    f"{format_bytes(amount)} ({amount:,} bytes)"
+                    if budget.in_bytes
+                    else f"{amount:,}"
+                )
+                wrong.setdefault(found, []).append(name)
+        for found, names in wrong.items():
+            part = parts[names[0]]
+            more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+            where = f" in {names[0]}{more}" if names[0] else ""
+            listed = explain_schedule(part) if part else []
+            listed[_MAX_LINES:] = ["  and more"] if len(listed) > _MAX_LINES else []
+            lines = [
+                f'"{budget.text}" does not hold: found {found}{where}',
+                *(f"  {x}" for x in listed),
+            ]
+            yield "\n".join(lines), part[0].source if part else None
+
+    def _split(self, each: str, known: Iterable[str]) -> dict[str, "Selection"]:
+        """By module. One with no collective has a part too, which "exactly 2" must see."""
+        matcher = _LAYER if each == "layer" else module_matcher(each)
+        names = (found[0] for name in known if (found := matcher.match(name)))
+        parts = {name: Selection((), self.mesh) for name in names}
+        for call in self:
+            if found := matcher.match(call.module or ""):
+                parts[found[0]].append(call)
+        return parts
+
     def __repr__(self) -> str:
-        return "\n".join(format_schedule(self, note=lambda calls: calls[0].source or ""))
+        return "\n".join(explain_schedule(self))

@@ -7,9 +7,10 @@ from typing import Literal
 import msgspec
 
 from meshtrace.errors import UsageError
+from meshtrace.ir.budget import Policy
 from meshtrace.ir.collective import Collective, Phase
 from meshtrace.ir.finding import Finding
-from meshtrace.ir.notation import format_mesh, format_ranks, format_schedule
+from meshtrace.ir.notation import explain_schedule, format_mesh, format_ranks
 from meshtrace.ir.selection import Selection
 
 TRACE_FORMAT = 1
@@ -37,6 +38,8 @@ class Schedule(msgspec.Struct, frozen=True):
     collectives: tuple[Collective, ...]
     #: False if the ranks were stopped, so that this is only how their schedule begins.
     finished: bool = True
+    #: The names of these ranks' modules, those with no collective too.
+    modules: tuple[str, ...] = ()
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,6 +57,8 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     #: A rank that failed has no schedule.
     schedules: tuple[Schedule, ...]
     findings: tuple[Finding, ...] = ()
+    #: The program's own, kept so that a saved trace is judged alike.
+    policy: Policy = Policy()
     #: None when the graphs were not kept.
     graphs: tuple[Graph, ...] | None = None
 
@@ -90,7 +95,9 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         wanted = min(self.traced_ranks, default=0) if rank is None else rank
         for schedule in self.schedules:
             if wanted in schedule.ranks:
-                return Selection(schedule.collectives, self.mesh).where(kind, axis, phase, module)
+                return Selection(schedule.collectives, self.mesh, schedule.modules).where(
+                    kind, axis, phase, module
+                )
         reasons = "".join(f"\n{finding}" for finding in self.errors)
         raise UsageError(
             f"{self.program} has no schedule for rank {wanted}; "
@@ -105,7 +112,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         for schedule in self.schedules:
             if len(self.schedules) > 1:
                 lines.append(f"ranks {format_ranks(schedule.ranks)}")
-            lines += format_schedule(schedule.collectives)
+            lines += explain_schedule(schedule.collectives)
         return "\n".join([*lines, *map(str, self.findings)])
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from meshtrace.errors import FormatError
 from meshtrace.ir.collective import Collective
+from meshtrace.ir.cost import Costs
 from meshtrace.ir.files import read_text, write_files
 from meshtrace.ir.trace import TRACE_FORMAT, Trace
 
@@ -21,7 +22,19 @@ SYMBOL = r"[A-Za-z0-9_*+/%()?;.-]{1,200}"
 
 
 def encode(trace: Trace) -> str:
-    return msgspec.json.encode(trace).decode()
+    document = msgspec.structs.asdict(trace)
+    document["schedules"] = [
+        {**msgspec.structs.asdict(schedule), "cost": _cost(Costs(schedule.collectives, trace.mesh))}
+        for schedule in trace.schedules
+    ]
+    return msgspec.json.encode(document).decode()
+
+
+def _cost(costs: Costs) -> dict[str, object]:
+    """For readers of the JSON. It is worked out afresh when a trace is read."""
+    keys = ("axis", "kind", "phase", "module")
+    sums = {key: {name: cost.bytes for (name,), cost in costs.by(key).items()} for key in keys}
+    return {"bytes": costs.total.bytes, **sums}
 
 
 def write_traces(traces: Iterable[Trace], path: Path) -> None:
@@ -106,6 +119,7 @@ def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
 
 def _validate(trace: Trace) -> None:
     validate_mesh(trace.mesh, trace.mesh_ranks)
+    trace.policy.check()
     ranks = [rank for schedule in trace.schedules for rank in schedule.ranks]
     if len(set(ranks)) != len(ranks) or not all(schedule.ranks for schedule in trace.schedules):
         raise ValueError("each schedule needs ranks of its own")

@@ -13,7 +13,8 @@ _STYLES = {
     r"^\s*(forward|backward|repeat \d+|end)\b": "cyan",
     r"^.{12}\+ .*": "green",
     r"^.{12}- .*": "red",
-    r"  # .*": "dim",
+    r"^ {6,}\S+:\d+( in .*)?$": "dim",
+    r"\(implicit.*\)$": "yellow",
 }
 
 
@@ -22,10 +23,11 @@ class Terminal:
 
     def __init__(self) -> None:
         self.console = Console(soft_wrap=True, highlight=False, emoji=False, markup=False)
+        self.coloured = self.console.is_terminal and not self.console.no_color
 
     def lines(self, lines: Iterable[str], first_word: str = "") -> None:
         for number, line in enumerate(lines):
-            if not self.console.is_terminal:
+            if not self.coloured:
                 print(line, file=self.console.file)
                 continue
             styled = Text(line)
@@ -36,15 +38,19 @@ class Terminal:
             self.console.print(styled)
         self.console.file.flush()
 
-    def findings(self, trace: Trace) -> None:
+    def findings(self, trace: Trace, width: int | None = None) -> None:
         for finding in trace.findings:
             colour = "red" if finding.severity == "error" else "yellow"
-            self.lines(text.finding_lines(finding, trace), f"bold {colour}")
+            lines = text.finding_lines(finding, trace)
+            self.lines(text.wrapped(lines, width) if width else lines, f"bold {colour}")
 
     def trace(self, trace: Trace) -> None:
-        self.lines(text.trace_lines(trace), "bold")
+        width = max(self.console.width, 60) if self.console.is_terminal else 80
+        self.lines(text.wrapped(text.trace_lines(trace), width), "bold")
         self.lines([*text.graph_lines(trace), ""])
-        self.findings(trace)
+        self.findings(trace, width)
+        if trace.findings:
+            self.lines([""])
 
     def result(self, trace: Trace, status: str) -> None:
         self.findings(trace)

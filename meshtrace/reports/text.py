@@ -1,17 +1,19 @@
 """Traces and findings as plain lines. ``terminal`` adds the colour."""
 
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 
-from meshtrace.ir import Finding, Trace
+from meshtrace.ir import Finding, Schedule, Trace
+from meshtrace.ir.cost import Costs, format_bytes
 from meshtrace.ir.notation import (
+    explain_schedule,
     format_mesh,
-    format_origin,
-    format_ranks,
-    format_schedule,
     name_ranks,
     one_line,
     plural,
 )
+
+_TOP_MODULES = 8
 
 
 def finding_lines(finding: Finding, trace: Trace) -> list[str]:
@@ -19,7 +21,8 @@ def finding_lines(finding: Finding, trace: Trace) -> list[str]:
     place = []
     if finding.source and finding.source not in finding.message:
         place.append(f"at {finding.source}")
-    if finding.severity == "warning" and finding.ranks not in ((), trace.traced_ranks):
+    says_ranks = finding.severity == "error" and finding.code != "budget"
+    if not says_ranks and finding.ranks not in ((), trace.traced_ranks):
         place.append(f"on {name_ranks(finding.ranks)}")
     lines = [f"{finding.code}  {trace.program}: {headline}"]
     return list(map(one_line, [*lines, *(["  " + " ".join(place)] if place else []), *detail]))
@@ -30,7 +33,7 @@ def findings_text(trace: Trace) -> str:
 
 
 def traced_ranks(trace: Trace) -> str:
-    return f"ranks {format_ranks(trace.traced_ranks)} of {trace.world_size:,} traced"
+    return f"{name_ranks(trace.traced_ranks)} of {trace.world_size:,} traced"
 
 
 def status_line(trace: Trace, status: str) -> str:
@@ -40,13 +43,79 @@ def status_line(trace: Trace, status: str) -> str:
     )
 
 
+def wrapped(lines: Iterable[str], width: int) -> Iterator[str]:
+    """Long lines go on below, further in. A word, such as a path, is never broken."""
+    for line in lines:
+        if len(line) <= width:
+            yield line
+        else:
+            margin = " " * (len(line) - len(line.lstrip()) + 2)
+            yield from textwrap.wrap(
+                line,
+                width,
+                subsequent_indent=margin,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+
+
+def _columns(rows: Sequence[Sequence[str]], numeric: int) -> Iterator[str]:
+    """The last ``numeric`` columns are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            cell.rjust(width) if index >= len(row) - numeric else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        yield one_line("  " + "  ".join(cells)).rstrip()
+
+
+def cost_lines(schedule: Schedule, trace: Trace) -> Iterator[str]:
+    costs = Costs(schedule.collectives, trace.mesh)
+    sent = f"{format_bytes(costs.total.bytes)} sent by each"
+    unknown = ", and more that depends on data" * costs.incomplete
+    count = plural(costs.total.calls, "collective")
+    yield f"{name_ranks(schedule.ranks)}: {count}, {sent}{unknown}"
+    if not schedule.collectives:
+        return
+    rows = [("over", "kind", "forward", "backward", "calls", "sent")]
+    table = costs.by("axis", "kind", "phase")
+    for (axis,), total in costs.by("axis").items():
+        kinds = {
+            kind: cost for (own, kind), cost in costs.by("axis", "kind").items() if own == axis
+        }
+        for kind, cost in kinds.items():
+            phases = (table.get((axis, kind, phase)) for phase in ("forward", "backward"))
+            forward, backward = (format_bytes(each.bytes) if each else "-" for each in phases)
+            rows.append(
+                (axis, kind, forward, backward, f"{cost.calls:,}", format_bytes(cost.bytes))
+            )
+        if len(kinds) > 1:
+            rows.append((axis, "all", "", "", f"{total.calls:,}", format_bytes(total.bytes)))
+    yield from _columns(rows, 4)
+    modules = list(costs.by("module").items())
+    if any(name for (name,), _ in modules):
+        yield ""
+        yield from _columns(
+            [("module", "calls", "sent")]
+            + [
+                (name or "(top level)", f"{c.calls:,}", format_bytes(c.bytes))
+                for (name,), c in modules[:_TOP_MODULES]
+            ],
+            2,
+        )
+        if len(modules) > _TOP_MODULES:
+            yield f"  and {plural(len(modules) - _TOP_MODULES, 'smaller module')}"
+
+
 def trace_lines(trace: Trace) -> Iterator[str]:
     yield one_line(f"{trace.program}  mesh {format_mesh(trace.mesh)}, {traced_ranks(trace)}")
     for schedule in trace.schedules:
         yield ""
-        yield f"{name_ranks(schedule.ranks)}: {plural(len(schedule.collectives), 'collective')}"
+        yield from cost_lines(schedule, trace)
         if schedule.collectives:
-            yield from format_schedule(schedule.collectives, format_origin)
+            yield ""
+            yield from explain_schedule(schedule.collectives)
 
 
 def graph_lines(trace: Trace) -> Iterator[str]:

@@ -13,8 +13,9 @@ _ADVICE = {
     ),
     r"Attempted to set the storage of a tensor on device|data is not allocated yet": (
         "This code needs a tensor's memory, as the *_object collectives do, and the tensors of a "
-        'trace are fake. Set tensors="real" on the program.'
+        "trace are fake. Trace it on gloo, with --real."
     ),
+    r"sourceRank\(\) may only be called": "A fake peer cannot tell who sent; trace with --real.",
     r"Trying to backward through the graph a second time": (
         "If the step runs its own backward, set backward=False on the program."
     ),

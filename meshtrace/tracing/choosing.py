@@ -25,7 +25,7 @@ class AutoRanks:
         self._source = self._source or seen.rank_read
         grown = not self._axes.issuperset(seen.axes_read)
         self._axes.update(seen.axes_read)
-        candidates = itertools.chain(self._varying() if grown else (), seen.uneven_ranks)
+        candidates = itertools.chain(self._varying() if grown else (), seen.other_ranks)
         added = []
         for rank in (rank for rank in candidates if rank not in self.chosen):
             if len(self.chosen) == MAX_AUTO_RANKS:
@@ -45,7 +45,7 @@ class AutoRanks:
     def findings(self) -> Iterable[Finding]:
         if self.sampled:
             axes = ", ".join(axis for axis in self.layout.mesh if axis in self._axes)
-            why = f"asks for its position along {axes}" if axes else "shards unevenly"
+            why = f"asks for its position along {axes}" if axes else "has uneven shards or groups"
             message = (
                 f"the program {why}, so more ranks could differ than the {MAX_AUTO_RANKS} that "
                 "were traced\n  Use --ranks all, a list of ranks, or a smaller --mesh."

@@ -3,12 +3,13 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from meshtrace.errors import UsageError, require_one_of
+from meshtrace.ir.budget import Budget, Policy
 from meshtrace.ir.trace_json import MAX_WORLD
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Outline:
     file: str
     line: int
     mesh: dict[str, int]
+    policy: Policy
 
     @property
     def world_size(self) -> int:
@@ -73,9 +75,15 @@ class Program:
     reference: Callable[[], tuple[Any, ...]] | None = None
     rtol: float | None = None
     atol: float | None = None
+    allow: Sequence[str] = ()
+    forbid: Sequence[str] = ()
+    budgets: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_mesh(self.mesh)
+        for budget in map(Budget.parse, self.policy.check().budgets):
+            if budget.axis is not None:
+                require_one_of("mesh axis", budget.axis, self.mesh)
         check_tolerance(self.rtol, self.atol)
         require_one_of("compile mode", self.compile, get_args(CompileMode))
         require_one_of("value for tensors", self.tensors, get_args(Tensors))
@@ -88,6 +96,11 @@ class Program:
             raise UsageError(f"backward must be True or False; got {self.backward!r}")
         if self.reference is not None and not callable(self.reference):
             raise UsageError("reference must be a function that returns (fn, args)")
+
+    @property
+    def policy(self) -> Policy:
+        given = {"allow": self.allow, "forbid": self.forbid, "budgets": self.budgets}
+        return Policy(**{k: (v,) if isinstance(v, str) else tuple(v) for k, v in given.items()})
 
     def __call__(self, mesh: "DeviceMesh") -> tuple[Any, ...]:
         return self.build(mesh)
@@ -105,7 +118,7 @@ class Program:
 
     def outline(self, origin: str | None = None) -> Outline:
         origin = origin or Path(self.file).stem
-        return Outline(self.name, origin, self.file, self.line, dict(self.mesh))
+        return Outline(self.name, origin, self.file, self.line, dict(self.mesh), self.policy)
 
 
 def program(
@@ -118,6 +131,9 @@ def program(
     reference: Callable[[], tuple[Any, ...]] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    allow: Sequence[str] = (),
+    forbid: Sequence[str] = (),
+    budgets: Sequence[str] = (),
 ) -> Callable[[Builder], Program]:
     """Mark a builder: a function of a DeviceMesh that returns ``(fn, args[, kwargs])``.
 
@@ -151,6 +167,9 @@ def program(
             reference=reference,
             rtol=rtol,
             atol=atol,
+            allow=allow,
+            forbid=forbid,
+            budgets=budgets,
         )
 
     return mark

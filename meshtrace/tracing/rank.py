@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import nullcontext
 
@@ -15,6 +16,7 @@ from meshtrace.tracing.capture.backend import Backend
 from meshtrace.tracing.capture.mode import in_new_threads
 from meshtrace.tracing.capture.rank_reads import RankReads
 from meshtrace.tracing.capture.recorder import Recorder
+from meshtrace.tracing.capture.waste import EagerWaste
 from meshtrace.tracing.capture.weightless import weightless
 from meshtrace.tracing.loading import loaded
 from meshtrace.tracing.processes.supervision import Report
@@ -48,11 +50,16 @@ def trace_step(report: Report, program: Program, mesh: DeviceMesh, *, real: bool
     fake = program.tensors == "fake" and not real
     journal = Journal(report if real else None)
     recorder = Recorder(mesh, source_name(program.file, program.line), journal)
+    recorder.waste = EagerWaste(journal)
     backend, reads = Backend(recorder, fake=fake, report=report), RankReads()
     tensors = weightless() if fake else nullcontext()
     with in_new_threads(recorder), tensors, backend.installed(), reads.watching():
         report("building")
-        with reads.watching_environment(), recorder.uneven.watching_builder():
+        with (
+            reads.watching_environment(),
+            reads.watching_new_groups(),
+            recorder.uneven.watching_builder(),
+        ):
             step = Step.build(program.build, mesh)
         if real:
             step.require_values()
@@ -69,8 +76,14 @@ def trace_step(report: Report, program: Program, mesh: DeviceMesh, *, real: bool
                 report("running the backward")
                 run_backward(outputs)
     axes = {axis for group in reads.groups for axis in recorder.groups.axes_reached(group)}
+    # Groups that part the whole world evenly, as those of a flattened mesh do, set no rank apart.
+    sizes = Counter(len(ranks) for ranks in reads.made)
+    members = [ranks[0] for ranks in reads.made if len(ranks) * sizes[len(ranks)] % mesh.size()]
     seen = msgspec.structs.replace(
-        recorder.result(), rank_read=next(iter(reads.sources), None), axes_read=tuple(axes)
+        recorder.result(),
+        other_ranks=(*recorder.uneven.ranks, *members),
+        rank_read=next(iter(reads.sources), None),
+        axes_read=tuple(axes),
     )
     return msgspec.json.encode(seen)
 

@@ -10,8 +10,9 @@ class RankTrace(msgspec.Struct, frozen=True, kw_only=True):
     collectives: tuple[Collective, ...]
     graphs: tuple[Graph, ...]
     findings: tuple[Finding, ...]
+    modules: tuple[str, ...]
     #: What ``ranks="auto"`` goes by: the first line that asked for its position, the axes along
-    #: which any did, and ranks whose shards have other sizes.
+    #: which any did, and ranks whose shards have other sizes or that are in groups of their own.
     rank_read: str | None = None
     axes_read: tuple[str, ...] = ()
-    uneven_ranks: tuple[int, ...] = ()
+    other_ranks: tuple[int, ...] = ()

@@ -145,6 +145,7 @@ def _held_by(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value.__self__
     elif inspect.isfunction(value):
         yield name, getattr(value, "__wrapped__", None)
+        yield from ((name, part) for part in (value.__defaults__, value.__kwdefaults__))
         code = value.__code__
         if is_user_file(code.co_filename):
             for variable, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
@@ -192,10 +193,10 @@ def output_leaves(outputs: Any) -> list[tuple[str, Any]]:
     return list(named_leaves("output", outputs, objects=3))
 
 
-def run_backward(outputs: Any) -> None:
+def run_backward(outputs: Any, gradient: Callable[[Any], torch.Tensor] = torch.ones_like) -> None:
     """From all-ones gradients of every output that requires one."""
     roots = [
         leaf for _, leaf in output_leaves(outputs) if torch.is_tensor(leaf) and leaf.requires_grad
     ]
     if roots:
-        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+        torch.autograd.backward(roots, [gradient(root) for root in roots])

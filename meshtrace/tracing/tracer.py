@@ -92,7 +92,11 @@ def assemble(outline: Outline, outcomes: dict[int, RankTrace | Failure]) -> Trac
         torch=next((rank.torch for rank in seen.values()), None),
         mesh=outline.mesh,
         traced_ranks=tuple(sorted(outcomes)),
-        schedules=merge_schedules({number: rank.collectives for number, rank in seen.items()}),
+        policy=outline.policy,
+        schedules=tuple(
+            msgspec.structs.replace(schedule, modules=seen[schedule.ranks[0]].modules)
+            for schedule in merge_schedules({n: rank.collectives for n, rank in seen.items()})
+        ),
         findings=merge_findings(
             [
                 *failure_findings(outcomes, source),

@@ -27,9 +27,17 @@ def is_user_file(file: str) -> bool:
     """Other libraries count as the user's: a model often lives in one."""
     if file.startswith(_library_folders()) or "torchinductor" in file or "eval_with_key" in file:
         return False
+    if file.endswith("typing_extensions.py"):  # It wraps torch's deprecated functions.
+        return False
     if file.startswith("<"):
         return file.startswith(("<stdin", "<ipython", "<doctest"))
     return not file.startswith(_STDLIB) or bool(_PACKAGES.match(file))
+
+
+def package_of(file: str) -> str | None:
+    """The installed package that a file belongs to, unless that is torch."""
+    packages = _PACKAGES.match(file) if is_user_file(file) else None
+    return Path(file[packages.end() :]).parts[0].removesuffix(".py") if packages else None
 
 
 @cache

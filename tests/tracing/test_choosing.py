@@ -75,11 +75,12 @@ def test_waits_are_respected(how, found):
         def step():
             if how == "tensor":
                 return sum([funcol.all_reduce(torch.ones(2), "sum", mesh[a]) for a in order])
+            xs = {axis: torch.ones(2) for axis in order}
             works = [
-                dist.all_reduce(torch.ones(2), group=mesh.get_group(a), async_op=how == "work")
+                dist.all_reduce(xs[a], group=mesh.get_group(a), async_op=how == "work")
                 for a in order
             ]
-            return [work and work.wait() for work in works]
+            return [work and work.wait() for work in works], xs
 
         return step, ()
 
@@ -87,3 +88,12 @@ def test_waits_are_respected(how, found):
         trace = meshtrace.trace(program, real=real)
         assert codes(trace) == found
         assert found or [call.wait for call in trace.collectives()] == [1, 0]
+
+
+def test_a_member_of_a_partial_group_is_traced():
+    @meshtrace.program({"tp": 4}, compile="manual")
+    def program(mesh):
+        outside = dist.new_group([1, 2]) == dist.GroupMember.NON_GROUP_MEMBER
+        return (lambda: outside or dist.barrier()), ()
+
+    assert codes(meshtrace.trace(program)) == ["rank-mismatch"]

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 import meshtrace
@@ -35,6 +37,31 @@ def test_the_mesh_is_an_input_of_the_dynamo_graph():
     assert ".redistribute(" in line_of(trace.collectives()[0].source)
 
 
+def llama_causes():
+    """Worked out from the plan in examples/llama.py: each redistribute and its mirror, and FSDP."""
+    layers = [f"model.layers.{index}" for index in range(32)]
+    gathers = [f"{layer}.{part}" for layer in layers for part in ("self_attn", "mlp")]
+    scatters = [
+        f"{layer}.{part}" for layer in layers for part in ("self_attn.o_proj", "mlp.down_proj")
+    ]
+    norms = [
+        f"{layer}.{part}_layernorm" for layer in layers for part in ("input", "post_attention")
+    ]
+    rows = [
+        ("forward", "all_gather", [*gathers, "lm_head", "lm_head"], "explicit", None),
+        ("forward", "reduce_scatter", [*scatters, "model.embed_tokens"], "explicit", None),
+        ("backward", "reduce_scatter", [*gathers, "lm_head"], "gradient", None),
+        ("backward", "all_gather", [*scatters, "model.embed_tokens"], "gradient", None),
+        ("forward", "all_gather", ["", *layers], "direct", "FSDP"),
+        ("backward", "all_gather", layers, "direct", "FSDP"),
+        ("backward", "reduce_scatter", ["", *layers], "direct", "FSDP"),
+        ("backward", "all_reduce", [*norms, "model.norm"], "direct", "FSDP"),
+    ]
+    return Counter(
+        (phase, kind, module, *cause) for phase, kind, modules, *cause in rows for module in modules
+    )
+
+
 def test_llama(cli):
     program = "import resource, sys\n" + (ROOT / "examples/llama.py").read_text()
     program += (
@@ -52,6 +79,19 @@ def test_llama(cli):
     assert (len(tp), sum(call["compiled"] for call in tp)) == (261, 256)
     assert (len(fsdp), sum(call["compiled"] for call in fsdp)) == (424, 256)
     assert sum(call["axes"] == ["dp"] for call in fsdp) == 98
+    assert [trace["traced_ranks"] for trace in result.json] == [
+        [0, 511],
+        [0, 7, 511],
+    ]  # FSDP is uneven
+    assert {finding["code"] for trace in result.json for finding in trace["findings"]} <= {
+        "recompile"
+    }
+    assert (
+        Counter(
+            (c["phase"], c["kind"], c["module"], c["cause"]["kind"], c["cause"]["by"]) for c in fsdp
+        )
+        == llama_causes()
+    )
     peaks = [int(line.split()[1]) for line in result.err.splitlines() if line.startswith("peak")]
     assert len(peaks) >= 4 and max(peaks) < 900  # The weights alone would be 2,000 MB a rank.
     for golden in (ROOT / "golden_graphs/llama").iterdir():

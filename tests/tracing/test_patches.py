@@ -63,6 +63,7 @@ def waited(mesh):
 
 
 CASES = {
+    "node-causes": (basics.implicit_gather, lambda trace: bool(trace.collectives()[0].cause)),
     "work-waits": (waited, lambda trace: trace.collectives()[0].wait == 0),
     "copy-real": (copied, lambda trace: not trace.errors),
     "skip-trunc-normal": (initialised, lambda trace: not trace.errors),

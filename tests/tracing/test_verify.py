@@ -193,3 +193,40 @@ def test_concurrent_runs_do_not_collide():
         return meshtrace.run(on_rank, {"tp": 2})
 
     assert list(ThreadPoolExecutor(3).map(total, [1, 2, 3])) == [[2, 2], [4, 4], [6, 6]]
+
+
+class Flipped(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x + 0)
+    backward = staticmethod(lambda ctx, gradient: gradient.flip(0))
+
+
+def update(layer, x, scale):
+    (layer(x).sum() * scale).backward()
+    torch.optim.SGD(layer.parameters(), 1).step()
+    layer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("step", "backward", "code"),
+    [
+        (
+            lambda layer, x, n: Flipped.apply(layer(x)) if n > 1 else layer(x),
+            True,
+            "wrong-gradient",
+        ),
+        (
+            lambda layer, x, n: (x * n).masked_fill(torch.tensor([True, False]), -1e9),
+            True,
+            "wrong-value",
+        ),
+        (lambda layer, x, n: (x, (x * n).numpy()), True, "wrong-value"),
+        (lambda layer, x, n: layer.requires_grad_(dist.get_rank() == 0)(x), True, "wrong-gradient"),
+        (update, False, "wrong-value"),
+    ],
+)
+def test_faults_that_a_loose_comparison_would_hide(step, backward, code):
+    @meshtrace.program({"tp": 2}, compile="manual", backward=backward)
+    def program(mesh):
+        return step, (nn.Linear(2, 2), torch.tensor([1.0, 2.0]), mesh.size())
+
+    assert set(errors(meshtrace.verify(program, "eager"))) == {code}

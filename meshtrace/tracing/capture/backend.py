@@ -16,13 +16,16 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.export import ExportedProgram
 
 from meshtrace._compat.dynamo_hooks import watching_dynamo
-from meshtrace.ir import Graph
+from meshtrace.ir import Cause, Graph
 from meshtrace.ir.trace import GraphKind
+from meshtrace.tracing.capture.causes import NODE_KEY, tagging_nodes
 from meshtrace.tracing.capture.graph_text import graph_text
 from meshtrace.tracing.capture.hidden_calls import node_may_communicate
 from meshtrace.tracing.capture.mesh_identity import mesh_of, stale_groups
+from meshtrace.tracing.capture.mode import operands
 from meshtrace.tracing.capture.recorder import Recorder, RunningNode
 from meshtrace.tracing.capture.skeleton import skeleton
+from meshtrace.tracing.capture.waste import repeated_nodes, unused_nodes
 from meshtrace.tracing.processes.supervision import Report
 from meshtrace.tracing.step import Step
 from meshtrace.tracing.user_code import is_user_file, last_user_line, printed_frames, source_name
@@ -66,7 +69,9 @@ def _follow(path: str, frame: FrameType) -> nn.Module | None:
 class _Runner(fx.Interpreter):
     """Runs a graph, and tells the recorder which node is at work."""
 
-    def __init__(self, module: fx.GraphModule, region: "_Region", *, aot: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, region: "_Region", *, aot: bool, is_backward: bool = False
+    ) -> None:
         cut = region.backend.fake and aot
         super().__init__(module, graph=skeleton(module.graph) if cut else module.graph)
         self.extra_traceback = False
@@ -78,15 +83,24 @@ class _Runner(fx.Interpreter):
             # Any op of a Dynamo graph may make DTensor communicate.
             if node_may_communicate(node) or (not aot and node.op.startswith("call"))
         }
+        self.aot, self.is_backward = aot, is_backward
+        self.unused = {node.name for node in unused_nodes(module.graph)} if aot else set()
+        self.repeats = (
+            {a.name: b.name for a, b in repeated_nodes(module.graph).items()} if aot else {}
+        )
+        #: Where in the schedule each collective node last ran.
+        self.indices: dict[str, int] = {}
         region.paths.update(origin.path for origin in self.origins.values() if origin.path)
         self.subgraphs = {
-            name: _Runner(child, region, aot=aot)
+            name: _Runner(child, region, aot=aot, is_backward=is_backward)
             for name, child in module.named_children()
             if aot and isinstance(child, fx.GraphModule)
             if any(map(node_may_communicate, child.graph.nodes))
         }
 
     def __call__(self, *args: Any) -> Any:
+        if self.aot and self.recorder.waste:
+            self.recorder.waste.read(operands(args, {}))  # A skeleton would hide what it reads.
         return self.run(*args, enable_io_processing=False)
 
     def fetch_attr(self, target: str) -> Any:
@@ -104,11 +118,19 @@ class _Runner(fx.Interpreter):
         site = replace(
             call, module=module, source=origin.source or around.source or sites.fallback_source
         )
-        current.node = RunningNode(node, site)
+        self.indices[node.name] = len(self.recorder.journal.collectives)
+        first = self.indices.get(self.repeats.get(node.name, ""))
+        current.node = RunningNode(node, site, self._cause(node), node.name in self.unused, first)
         try:
             return self._execute(node)
         finally:
             current.node = outer
+
+    def _cause(self, node: fx.Node) -> Cause | None:
+        cause: Cause | None = node.meta.get(NODE_KEY) if self.aot else Cause("direct", by="user")
+        if cause and self.is_backward and node.meta.get("partitioner_tag") == "is_forward":
+            return msgspec.structs.replace(cause, recomputed=True)
+        return cause
 
     def _execute(self, node: fx.Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
@@ -135,7 +157,7 @@ class _Region:
 
     def compile_aot(self, kind: GraphKind, module: fx.GraphModule, _: object) -> Callable[..., Any]:
         self.keep(kind, module)
-        runner = _Runner(module, self, aot=True)
+        runner = _Runner(module, self, aot=True, is_backward=kind == "aot_backward")
 
         def boxed(args: list[Any]) -> Any:
             inputs = args[:]
@@ -192,6 +214,7 @@ class Backend:
     def installed(self) -> Iterator[None]:
         with (
             self.recorder.installed(),
+            tagging_nodes(),
             watching_dynamo(self.compile, self.graph_break, self.recompile),
             # Otherwise a backward graph is absent until a backward runs it.
             torch._functorch.config.patch(

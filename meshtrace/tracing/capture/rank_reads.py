@@ -33,6 +33,8 @@ class RankReads:
         self.sources: dict[str, None] = {}
         #: The groups in which they asked for their position.
         self.groups: dict[dist.ProcessGroup, None] = {}
+        #: The members of each group that was made.
+        self.made: list[list[int]] = []
 
     def watching(self) -> AbstractContextManager[None]:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,6 +49,19 @@ class RankReads:
             patch("rank-reads", DeviceMesh, "get_coordinate", wrap),
             patch("rank-reads", DeviceMesh, "_sym_get_coordinate", wrap),
         )
+
+    def watching_new_groups(self) -> AbstractContextManager[None]:
+        """Being in a group or not is a difference too, which no call has to ask about."""
+
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            def new_group(ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
+                if ranks is not None:
+                    self.made.append(sorted(ranks))
+                return original(ranks, *args, **kwargs)
+
+            return new_group
+
+        return patch("rank-reads", dist.distributed_c10d, "_new_group_with_tag", wrap)
 
     def watching_environment(self) -> AbstractContextManager[None]:
         """For the builder only: Dynamo traces ``os.environ``, and would trip over this."""
@@ -66,6 +81,14 @@ class RankReads:
 
     @torch._disable_dynamo
     def _note(self, owner: Any, frame: FrameType) -> None:
+        names = frame.f_code.co_names
+        from_dynamo = frame.f_globals.get("__name__", "").startswith("torch._dynamo")
+        if (
+            isinstance(owner, DeviceMesh)
+            and not from_dynamo
+            and not any("get_coordinate" in n for n in names)
+        ):
+            return  # DTensor's C++ dispatch asked, on behalf of an op in this frame.
         if frame.f_code is dist.get_rank.__code__:
             owner = frame.f_locals["group"] or owner
         while (

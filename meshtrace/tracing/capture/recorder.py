@@ -8,27 +8,37 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import fx
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshtrace._compat.patching import together
 from meshtrace._compat.version import format_version, torch_version
-from meshtrace.ir import Collective, Finding, Graph, TensorType
+from meshtrace.ir import Cause, Collective, Finding, Graph, TensorType
 from meshtrace.ir.journal import Entry, Journal
 from meshtrace.ir.notation import format_call
 from meshtrace.tracing.capture import comm_ops, hidden_calls
+from meshtrace.tracing.capture.causes import cause_here, redistributed_tensor
 from meshtrace.tracing.capture.comm_ops import Message, Shaped
-from meshtrace.tracing.capture.groups import Groups, Span
+from meshtrace.tracing.capture.groups import Groups
 from meshtrace.tracing.capture.mesh_identity import WRONG_GROUP, MeshIdentity
 from meshtrace.tracing.capture.mode import LocalMode, inside_shape_inference, operands
 from meshtrace.tracing.capture.redistributes import around_redistributes
-from meshtrace.tracing.capture.sites import Site, Sites, in_backward, in_compiled_code
+from meshtrace.tracing.capture.sites import (
+    Site,
+    Sites,
+    in_backward,
+    in_compiled_code,
+    is_recomputing,
+)
 from meshtrace.tracing.capture.uneven import UnevenShards
 from meshtrace.tracing.capture.waits import Waits, is_asynchronous
+from meshtrace.tracing.capture.waste import JUDGED, EagerWaste
 from meshtrace.tracing.rank_trace import RankTrace
 
 
@@ -36,6 +46,11 @@ from meshtrace.tracing.rank_trace import RankTrace
 class RunningNode:
     node: fx.Node
     site: Site
+    #: What the graph tells of a node that is itself a collective.
+    cause: Cause | None
+    unused: bool
+    #: The index of the collective that it repeats.
+    repeats: int | None
 
 
 class _Current(threading.local):
@@ -84,6 +99,8 @@ class Recorder(LocalMode):
         self.active = False
         self.journal = journal or Journal()
         self.waits = Waits(self.journal)
+        #: Off where a job is only watched, or runs graphs that we cannot see into.
+        self.waste: EagerWaste | None = None
         self.uneven = UnevenShards()
         self.graphs: list[Graph] = []
         self._symbols = Symbols()
@@ -110,6 +127,8 @@ class Recorder(LocalMode):
             finally:
                 self.active = False
         self.waits.finish()
+        if self.waste:
+            self.waste.finish()
         self.journal.add(Entry(finished=True))
 
     def result(self) -> RankTrace:
@@ -118,7 +137,7 @@ class Recorder(LocalMode):
             collectives=tuple(self.journal.collectives),
             graphs=tuple(self.graphs),
             findings=tuple(self.journal.findings),
-            uneven_ranks=tuple(self.uneven.ranks),
+            modules=self.sites.modules,
         )
 
     def site(self) -> Site:
@@ -141,16 +160,40 @@ class Recorder(LocalMode):
         if role in ("unknown", "one-sided"):
             why = "reaches into a peer's memory" if role == "one-sided" else "is not known to us"
             self.report("unknown-collective", f"{op} {why}, so the schedule is incomplete")
+        elif comm_ops.communicates(op):
+            return self._communicate(op, args, kwargs)
         elif role == "wait":
             self.waits.wait_for(operands(args, kwargs))
-        elif comm_ops.communicates(op):
-            bound = comm_ops.bind(op, args, kwargs)
-            indices = self.note(op, bound)
-            result = op(*args, **kwargs)
-            if is_asynchronous(op, bound):
-                self.waits.started(op, indices, result)
-            return result
-        return op(*args, **kwargs)
+        elif op is torch.ops._c10d_functional._wrap_tensor_autograd.default:
+            self.waits.wrapped(args[0])
+        result = op(*args, **kwargs)
+        if self.waste:
+            self.waste.see_op(op, args, kwargs, result)
+        return result
+
+    def _communicate(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        bound = comm_ops.bind(op, args, kwargs)
+        indices = self._note(op, bound)
+        result = op(*args, **kwargs)
+        if is_asynchronous(op, bound):
+            self.waits.started(op, indices, result)
+        if self.waste:
+            inputs = comm_ops.input_tensors(bound)
+            self.waste.read(inputs)
+            outputs = comm_ops.output_tensors(bound) or (
+                inputs if op.namespace == "c10d" else comm_ops.tensors_in(result)
+            )
+            self.waste.overwrite(outputs)
+            call = self.journal.collectives[indices[0]]
+            # Real values can be read behind the dispatcher's back, by tolist() or numpy().
+            is_implicit = call.cause is not None and call.cause.kind == "implicit"
+            visible = is_implicit or all(isinstance(tensor, FakeTensor) for tensor in outputs)
+            if call.kind in JUDGED and visible and not self._in_aot_graph(op):
+                self.waste.produced(indices[0], outputs)
+        return result
+
+    def _in_aot_graph(self, op: Any) -> bool:
+        return self.current.node is not None and self.current.node.node.target is op
 
     def run_wrapped(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self.current.lowering or not self.active:
@@ -170,28 +213,54 @@ class Recorder(LocalMode):
         return result
 
     def run_higher_order(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.waste:
+            self.waste.read(operands(args, kwargs))
         return hidden_calls.run_higher_order(self, op, args, kwargs)
 
-    def note(self, op: Any, bound: Mapping[str, Any]) -> range:
+    def _note(self, op: Any, bound: Mapping[str, Any]) -> range:
+        """Put a call in the journal, and return the indices of its collectives."""
         group = comm_ops.group_of(bound)
-        span = self.groups.span(group)
+        span, site, calls = self.groups.span(group), self.site(), self.journal.collectives
+        start, running = len(calls), self.current.node
         actual = traced = list(comm_ops.messages(op, bound, span.size))
-        if self.current.node and self.current.node.node.target is op:
-            node = self.current.node.node
+        first = None
+        if running and self._in_aot_graph(op):
+            node = running.node
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
             traced = list(comm_ops.messages(op, comm_ops.bind(op, args, kwargs), span.size))
-        site = self.site()
-        calls = self.journal.collectives
-        start, wait = len(calls), None if is_asynchronous(op, bound) else 0
+            cause, first = running.cause, running.repeats
+        else:
+            cause = cause_here()
+            if (
+                self.waste
+                and actual[0].kind in JUDGED
+                and len(inputs := comm_ops.input_tensors(bound)) == 1
+            ):
+                sent, step = redistributed_tensor() or (inputs[0], str(actual[0].splits))
+                how = (actual[0].kind, actual[0].reduce, group.group_name, step)
+                first = self.waste.earlier_send(getattr(sent, "elem", sent), how, start)
+        if cause and in_backward() and is_recomputing():
+            cause = msgspec.structs.replace(cause, recomputed=True)
+        shared: dict[str, Any] = {
+            "axes": span.axes,
+            "ranks": span.ranks,
+            "channel": span.channel,
+            "phase": "backward" if in_backward() else "forward",
+            "compiled": running is not None or in_compiled_code(),
+            "module": site.module,
+            "source": site.source,
+            "cause": cause,
+            "wait": None if is_asynchronous(op, bound) else 0,
+            "unused": running is not None and running.unused,
+            "repeats": None if first is None else start - first,
+        }
         for message, symbolic in zip(actual, traced, strict=True):
-            self.journal.add(Entry(call=self._collective(message, symbolic, span, site, wait)))
+            self.journal.add(Entry(call=self._collective(message, symbolic, shared)))
         if group.group_name in site.stale_groups | self.meshes.current.foreign:
             self.report("wrong-group", WRONG_GROUP.format(format_call(calls[-1])))
         return range(start, len(calls))
 
-    def _collective(
-        self, actual: Message, traced: Message, span: Span, site: Site, wait: int | None
-    ) -> Collective:
+    def _collective(self, actual: Message, traced: Message, shared: dict[str, Any]) -> Collective:
         splits = None
         if actual.splits is not None:
             sent, received = (tuple(map(known, side)) for side in actual.splits)
@@ -199,21 +268,14 @@ class Recorder(LocalMode):
                 splits = (sent, received)
         return Collective(
             kind=actual.kind,
-            axes=span.axes,
-            ranks=span.ranks,
-            phase="backward" if in_backward() else "forward",
-            compiled=self.current.node is not None or in_compiled_code(),
             reduce=actual.reduce,
             inputs=tuple(map(self._tensor_type, actual.inputs, traced.inputs)),
             outputs=tuple(map(self._tensor_type, actual.outputs, traced.outputs)),
-            module=site.module,
-            source=site.source,
             root=actual.root,
             peer=actual.peer,
             tag=actual.tag,
             splits=splits,
-            channel=span.channel,
-            wait=wait,
+            **shared,
         )
 
     def _tensor_type(self, actual: Shaped, traced: Shaped) -> TensorType:

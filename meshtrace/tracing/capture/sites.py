@@ -17,6 +17,7 @@ import torch
 import torch.fx.traceback as fx_traceback
 from torch import nn
 from torch._guards import TracingContext
+from torch.utils import checkpoint
 
 from meshtrace._compat.patching import patch
 from meshtrace.tracing.user_code import is_user_file, source_name
@@ -60,6 +61,10 @@ class Sites:
             for name, module in root.named_modules(prefix=prefix):
                 self._names.setdefault(module, clean_name(name))
 
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self._names.values()))
+
     def name_of(self, module: nn.Module, outermost: nn.Module | None = None) -> str:
         for root in (outermost, module):
             if module not in self._names and root is not None:
@@ -83,9 +88,11 @@ class Sites:
                 source = source_name(code.co_filename, frame.f_lineno)
                 if modules and modules[0] in self._names:
                     break
-            elif not (fsdp_module or modules) and code.co_qualname.startswith("FSDPParamGroup."):
+            elif not (fsdp_module or modules) and code.co_qualname.startswith("FSDPParam"):
                 # FSDP prefetches, so the module that is running is not the one being gathered.
-                fsdp_module = getattr(frame.f_locals.get("self"), "modules", [None])[0]
+                owner = frame.f_locals.get("self")
+                info = getattr(owner, "_module_info", None)
+                fsdp_module = info.module if info else getattr(owner, "modules", [None])[0]
             frame = frame.f_back
 
         owner = fsdp_module if fsdp_module is not None else next(iter(modules), None)
@@ -96,7 +103,12 @@ class Sites:
                 self._fsdp_sources[module] = source
             return Site(module, source)
         if fsdp_module is not None:
-            return Site(module, self._fsdp_sources.get(module, self.fallback_source))
+            parts = (module or "").split(".")
+            around = (".".join(parts[:length]) for length in range(len(parts), -1, -1))
+            return Site(
+                module,
+                next(filter(None, map(self._fsdp_sources.get, around)), self.fallback_source),
+            )
         made = self.of_autograd_node()
         return replace(
             made,
@@ -145,6 +157,17 @@ def in_compiled_code() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         if _GENERATED.search(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_recomputing() -> bool:
+    """Whether eager activation checkpointing is running a forward again."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _RUN_BACKWARD:
+        code = frame.f_code
+        if code.co_filename == checkpoint.__file__ and code.co_name in ("recompute_fn", "backward"):
             return True
         frame = frame.f_back
     return False

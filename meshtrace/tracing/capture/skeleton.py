@@ -58,6 +58,7 @@ def skeleton(graph: fx.Graph) -> fx.Graph:
     for node in graph.nodes:
         if node in run:
             copies[node] = cut.node_copy(node, copies.__getitem__)
+            copies[node].name = node.name
         elif node in needed:
             value = node.meta["val"]
             layout = (tuple(value.shape), value.stride(), value.storage_offset(), value.dtype)

@@ -33,6 +33,7 @@ class Waits:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self._by_storage: dict[StorageWeakRef, list[int]] = {}
+        self._self_waiting: set[StorageWeakRef] = set()
         self._by_work: dict[int, tuple[dist.Work, Sequence[int]]] = {}
         #: Calls whose wait is in C++ or in a future, where we cannot see it.
         self._handed_over: list[int] = []
@@ -74,7 +75,15 @@ class Waits:
         for tensor in tensors:
             self._wait(self._by_storage.pop(storage_of(tensor), ()))
 
+    def wrapped(self, tensor: torch.Tensor) -> None:
+        """An AsyncCollectiveTensor waits by itself, for whoever uses it after the step."""
+        if (storage := storage_of(tensor)) in self._by_storage:
+            self._self_waiting.add(storage)
+
     def finish(self) -> None:
+        for storage, indices in self._by_storage.items():
+            if storage in self._self_waiting and not storage.expired():
+                self._wait(indices)
         self._wait(self._handed_over)
 
     def _wait(self, indices: Sequence[int]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from meshtrace.errors import UsageError
+from meshtrace.ir.finding import blames_a_peer
 from meshtrace.ir.notation import format_mesh, format_ranks
 from meshtrace.tracing.processes.client import Job, Progress
 from meshtrace.tracing.processes.supervision import Failure, Rank, poll
@@ -17,10 +18,6 @@ MAX_RANKS = 64
 RANK_BYTES = 200 << 20
 #: How long to wait for ranks that fail at the same moment.
 _SETTLE = 0.3
-_PEER_IS_GONE = re.compile(
-    r"Connection (closed|reset|refused)|Broken pipe|Read error|Timed out waiting|Failed to recv"
-    r"|connectFullMesh|DistNetworkError|DistStoreError"
-)
 
 
 def free_memory() -> int:
@@ -86,7 +83,7 @@ def _failed(ranks: list[Rank]) -> list[Rank]:
 
 
 def _is_victim(rank: Rank) -> bool:
-    return bool(_PEER_IS_GONE.search(rank.outcome.text.partition("\n")[0]))
+    return blames_a_peer(rank.outcome.text)
 
 
 def _settle(ranks: list[Rank]) -> None:

@@ -30,9 +30,9 @@ Report = Callable[[str | bytes], None]
 _PLUMBING = re.compile(
     r"torch/(_ops|_compile|_dynamo/eval_frame|fx/interpreter|_library/\w+)\.py|meshtrace/tracing/capture/"
 )
-#: Compiled graphs and the autograd engine count: they end by themselves unless a peer is missing.
+#: Compiled graphs count: they end by themselves unless a peer is missing.
 _COMMUNICATION = re.compile(
-    r"torch/distributed/|torch/autograd/graph\.py|eval_with_key|torchinductor|_aot_autograd/"
+    r"torch/distributed/|eval_with_key|torchinductor|_aot_autograd/"
     r"|meshtrace/tracing/gloo_rank\.py"
 )
 _WAIT = re.compile(r"(?<!Event\(\))\.wait\(\)|wait_tensor|\.synchronize\(")

@@ -5,12 +5,13 @@ Shards are never gathered: the gather is among the things that might be wrong.
 
 from typing import Any
 
+import numpy
 import torch
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from meshtrace.tracing.verifying.results import Difference
 
-#: By dtype: rtol, the share of the reference's largest value that is added to atol, and atol.
+#: By dtype: rtol, the share of the reference's scale that is added to atol, and atol.
 TOLERANCES = {
     torch.float64: (1e-9, 1e-10, 1e-12),
     torch.float32: (1e-4, 1e-5, 1e-6),
@@ -29,8 +30,23 @@ def without_partials(tensor: DTensor) -> DTensor:
     return tensor
 
 
+def varied_gradient(output: torch.Tensor) -> torch.Tensor:
+    """All ones would hide shards in the wrong order, and any error before a softmax."""
+    whole = (
+        torch.rand(output.shape, generator=torch.Generator().manual_seed(0))
+        .add(0.5)
+        .to(output.dtype)
+    )
+    if not isinstance(output, DTensor):
+        return whole
+    placements = [Replicate() if each.is_partial() else each for each in output.placements]
+    return distribute_tensor(whole, output.device_mesh, placements, src_data_rank=None)
+
+
 def plain(value: Any) -> Any:
     """A reference's value, in a form that another process can load."""
+    if isinstance(value, numpy.ndarray | numpy.number) and value.dtype.kind in "biufc":
+        return torch.as_tensor(value)
     if not torch.is_tensor(value):
         return value if isinstance(value, bool | int | float | str | None) else NotImplemented
     value = value.full_tensor() if isinstance(value, DTensor) else value
@@ -45,7 +61,13 @@ def _tolerance(
         return rtol or 0.0, atol or 0.0
     relative, share, floor = TOLERANCES.get(expected.dtype.to_real(), _NARROW)
     sizes = _widened(expected).abs().nan_to_num(0, 0, 0)
-    scale = float(sizes.max()) if sizes.numel() else 0.0
+    sizes = sizes[sizes > 0]
+    # A few huge values, such as those of a mask, must not excuse an error in the rest.
+    scale = (
+        float(min(sizes.max(), 100 * sizes.kthvalue(len(sizes) // 8 + 1).values))
+        if len(sizes)
+        else 0.0
+    )
     return relative if rtol is None else rtol, floor + share * scale if atol is None else atol
 
 
@@ -61,7 +83,11 @@ def _type(value: Any) -> str:
 
 def compare(got: Any, expected: Any, rtol: float | None, atol: float | None) -> Difference | None:
     if isinstance(got, float) and isinstance(expected, float):
-        got, expected = torch.tensor(got), torch.tensor(expected)
+        # It most likely came out of a float32 tensor.
+        rtol = TOLERANCES[torch.float32][0] if rtol is None else rtol
+        got, expected = torch.tensor([got, expected], dtype=torch.float64)
+    elif not torch.is_tensor(got):
+        got = plain(got)
     if _type(got) != _type(expected):
         return Difference(None, _type(got), _type(expected))
     if not torch.is_tensor(got):
@@ -97,4 +123,6 @@ def compare(got: Any, expected: Any, rtol: float | None, atol: float | None) -> 
     values = (each[wrong][first].item() for each in (got, expected))
     shown = [f"{value:.7g}" if isinstance(value, float) else str(value) for value in values]
     detail = f"{int(wrong.sum()):,} of {wrong.numel():,} values (rtol {rtol:g}, atol {atol:.2g})"
+    if got.dtype is torch.float32 and (got - expected).abs().max() < 0.02 * expected.abs().max():
+        detail += "; near enough to be bfloat16 rounding, for which raise rtol and atol"
     return Difference(index, shown[0], shown[1], detail)

@@ -16,7 +16,7 @@ from meshtrace.tracing.processes.supervision import Report
 from meshtrace.tracing.program import Program
 from meshtrace.tracing.step import Step, named_leaves, output_leaves, run_backward, seed
 from meshtrace.tracing.user_code import source_name
-from meshtrace.tracing.verifying.compare import compare, plain
+from meshtrace.tracing.verifying.compare import compare, plain, varied_gradient
 from meshtrace.tracing.verifying.results import Comparison, Difference
 
 GRADIENT = "the gradient of "
@@ -29,12 +29,14 @@ def _differentiable(step: Step) -> dict[str, torch.Tensor]:
         named += [(clean_name(name), weight) for name, weight in root.named_parameters(prefix)]
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for name, value in (*named, *step.reachable()):
-        if torch.is_tensor(value) and value.requires_grad:
+        if torch.is_tensor(value) and (
+            value.requires_grad or isinstance(value, torch.nn.Parameter)
+        ):
             found.setdefault(id(value), (name, value))
     return dict(found.values())
 
 
-def _results(step: Step, program: Program, backend: str | None) -> dict[str, Any]:
+def _results(step: Step, program: Program, backend: str | None, varied: bool) -> dict[str, Any]:
     """Run the step. With no backend, even the program's own torch.compile calls run eagerly."""
     step.require_values()
     watched = _differentiable(step)
@@ -47,7 +49,7 @@ def _results(step: Step, program: Program, backend: str | None) -> dict[str, Any
     with torch.compiler.set_stance("default" if backend else "force_eager", **stance):
         outputs = run()
         if program.backward and program.compile != "export":
-            run_backward(outputs)
+            run_backward(outputs, varied_gradient if varied else torch.ones_like)
     results = dict(output_leaves(outputs))
     if program.compile != "export":
         # FSDP swaps its parameters while it runs, and may not have swapped them all back.
@@ -55,17 +57,21 @@ def _results(step: Step, program: Program, backend: str | None) -> dict[str, Any
         for name, tensor in watched.items():
             gradient = now.get(name, tensor).grad if tensor.grad is None else tensor.grad
             results[GRADIENT + name] = gradient
+            if not program.backward and isinstance(tensor, torch.nn.Parameter):
+                results[f"{name} after the step"] = now.get(name, tensor)  # for an optimizer
     return results
 
 
-def run_reference(report: Report, rank: int, timeout: float, name: str) -> bytes:
+def run_reference(report: Report, rank: int, timeout: float, name: str, varied: bool) -> bytes:
     program: Program = loaded[name]
     with gloo_mesh(dict.fromkeys(program.mesh, 1), rank, timeout) as mesh:
         report("running the reference")
         step = (
             Step.build(program.reference) if program.reference else Step.build(program.build, mesh)
         )
-        values = {name: plain(value) for name, value in _results(step, program, None).items()}
+        values = {
+            name: plain(value) for name, value in _results(step, program, None, varied).items()
+        }
     return pickle.dumps(
         {name: value for name, value in values.items() if value is not NotImplemented}
     )
@@ -87,6 +93,7 @@ def compare_rank(
     timeout: float,
     name: str,
     backend: str,
+    varied: bool,
     packed_reference: bytes,
     tolerance: tuple[float | None, float | None],
 ) -> bytes:
@@ -98,7 +105,7 @@ def compare_rank(
         recorder.sites.name_modules(step.modules())
         report(f"running under {backend}")
         with recorder.recording():
-            results = _results(step, program, None if backend == "eager" else backend)
+            results = _results(step, program, None if backend == "eager" else backend, varied)
 
         report("comparing")
         reference = pickle.loads(packed_reference)
@@ -122,6 +129,10 @@ def compare_rank(
             absent=[
                 name for name, value in reference.items() if name not in pairs and value is not None
             ],
+            has_backward=program.backward
+            and any(
+                name.startswith(GRADIENT) and value is not None for name, value in results.items()
+            ),
             differences={name: each for name, each in found.items() if each is not None},
         )
     )

@@ -17,4 +17,6 @@ class Comparison(msgspec.Struct, frozen=True):
     compared: list[str]
     #: The rest of them. A pipeline stage rightly lacks some.
     absent: list[str]
+    #: Whether a backward from other output gradients would tell more.
+    has_backward: bool
     differences: dict[str, Difference]

@@ -24,6 +24,8 @@ class Verifier:
     backend: str
     rtol: float | None = None
     atol: float | None = None
+    #: Whether the backward starts from random gradients instead of ones.
+    varied: bool = False
 
     def __post_init__(self) -> None:
         require_one_of("backend", self.backend, BACKENDS)
@@ -31,20 +33,26 @@ class Verifier:
 
     def verify(self, run: RealRun, outline: Outline) -> Trace:
         run.require_room(outline, with_reference=True)
+        trace, has_backward = self._pass(run, outline)
+        if trace.errors or not has_backward:
+            return trace
+        return trace.with_findings(replace(self, varied=True)._pass(run, outline)[0].errors)
+
+    def _pass(self, run: RealRun, outline: Outline) -> tuple[Trace, bool]:
         single = replace(outline, mesh=dict.fromkeys(outline.mesh, 1))
-        failed, (reference,) = run.gang(single, f"{_TASKS}:run_reference")
+        failed, (reference,) = run.gang(single, f"{_TASKS}:run_reference", self.varied)
         if failed.errors:
             # The ranks come first: the same fault in them is the one to show, with its ranks.
-            trace, _ = self._compare(run, outline, self.backend, pickle.dumps({}))
+            trace, _, _ = self._compare(run, outline, self.backend, pickle.dumps({}))
             hint = "\n  Unless reference= is given, that is this program on a mesh of one rank."
             (error,) = failed.errors
             message = error.message.replace("rank 0", "the reference", 1) + hint
             own = msgspec.structs.replace(error, message=message, ranks=())
-            return trace if trace.errors else trace.with_findings([own])
+            return trace if trace.errors else trace.with_findings([own]), False
 
-        trace, wrong = self._compare(run, outline, self.backend, reference)
+        trace, wrong, has_backward = self._compare(run, outline, self.backend, reference)
         if not wrong:
-            return trace
+            return trace, has_backward
         eager = None if self.backend == "eager" else self._compare(run, outline, "eager", reference)
         findings = [
             self._finding(name, ranks, self._blame(name, eager), trace.source)
@@ -56,15 +64,17 @@ class Verifier:
             findings[_MAX_FINDINGS - 1 :] = [
                 msgspec.structs.replace(last, message=last.message + note)
             ]
-        return trace.with_findings(findings)
+        return trace.with_findings(findings), has_backward
 
     def _compare(
         self, run: RealRun, outline: Outline, backend: str, reference: bytes
-    ) -> tuple[Trace, _Wrong]:
+    ) -> tuple[Trace, _Wrong, bool]:
         tolerance = (self.rtol, self.atol)
-        trace, outcomes = run.gang(outline, f"{_TASKS}:compare_rank", backend, reference, tolerance)
+        trace, outcomes = run.gang(
+            outline, f"{_TASKS}:compare_rank", backend, self.varied, reference, tolerance
+        )
         if trace.errors:
-            return trace, {}
+            return trace, {}, False
         results = [msgspec.json.decode(outcome, type=Comparison) for outcome in outcomes]
         wrong: _Wrong = defaultdict(dict)
         for rank, result in enumerate(results):
@@ -77,9 +87,13 @@ class Verifier:
         if not compared and not wrong:
             nothing = Difference(None, "empty", "nothing either, so nothing was compared")
             wrong["output"] = dict.fromkeys(range(len(results)), nothing)
-        return msgspec.structs.replace(trace, torch=results[0].torch), wrong
+        return (
+            msgspec.structs.replace(trace, torch=results[0].torch),
+            wrong,
+            any(r.has_backward for r in results),
+        )
 
-    def _blame(self, name: str, eager: tuple[Trace, _Wrong] | None) -> str:
+    def _blame(self, name: str, eager: tuple[Trace, _Wrong, bool] | None) -> str:
         if eager is None:
             return "This was the eager distributed run, so the fault is in the sharding."
         if eager[0].errors:
@@ -105,5 +119,7 @@ class Verifier:
             values = f"it is {got}; the reference has {each.expected}"
             lines.append(f"  {name_ranks(alike[each])}: {where}{values}")
             lines += [f"    wrong there: {each.detail}"] if each.detail and len(lines) == 2 else []
+        if self.varied:
+            lines.append("  It is right for all-ones output gradients, and wrong for random ones.")
         code = "wrong-gradient" if name.startswith("the gradient") else "wrong-value"
         return Finding.of(code, "\n".join([*lines, f"  {blame}"]), ranks=ranks, source=source)

@@ -1,0 +1,1 @@
+"""Opt-in remedies for collectives that should not be there."""
