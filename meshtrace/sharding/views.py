@@ -1,0 +1,214 @@
+"""Puts the layout algebra in charge of DTensor's view, reshape and their kin."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch._prims_common import infer_size
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, _redistribute
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor._op_schema import OpSchema, OpSpec, OpStrategy
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from meshtrace._compat.patching import is_skipped, patch, together
+from meshtrace._compat.sharding_prop import forget_decisions, propagator
+from meshtrace.errors import UsageError
+from meshtrace.sharding.layouts import Cut, Layout, Shape, cheapest, route
+
+aten = torch.ops.aten
+_OPS = (aten.view.default, aten._unsafe_view.default, aten.view_copy.default, aten.reshape.default)
+_Function = Callable[..., Any]
+
+
+def view_rules() -> AbstractContextManager[None]:
+    """Inside the block, views keep their data in place whenever some placement allows it."""
+    return together(
+        _fresh_caches(),
+        _strategies(),
+        # reshape, and the backward of every view, reach DTensor as aten.view. So that op must be
+        # free to move data, and only the methods can tell who was promised an alias.
+        patch("view-refuses-to-move", DTensor, "view", _strict(_view_shape)),
+        patch("view-refuses-to-move", DTensor, "view_as", _strict(_view_as_shape)),
+        patch("view-refuses-to-move", DTensor, "unflatten", _strict(_unflatten_shape)),
+        *(
+            patch("moved-reshape-is-a-copy", DTensor, method, _copying)
+            for method in ("reshape", "reshape_as", "flatten", "ravel")
+        ),
+        patch("strided-redistribute", _redistribute, "_gen_transform_infos_non_cached", _planner),
+        patch("strided-graph-output", DTensor, "__tensor_unflatten__", _unflatten),
+    )
+
+
+@contextmanager
+def _fresh_caches() -> Iterator[None]:
+    def clear() -> None:
+        forget_decisions()
+        _redistribute._gen_transform_infos.cache_clear()
+
+    clear()
+    try:
+        yield
+    finally:
+        clear()
+
+
+@contextmanager
+def _strategies() -> Iterator[None]:
+    table = propagator().op_strategy_funcs
+    saved = {} if is_skipped("view-layouts") else {op: table[op] for op in _OPS}
+    table.update(dict.fromkeys(saved, _strategy))
+    try:
+        yield
+    finally:
+        table.update(saved)
+
+
+def _strategy(schema: OpSchema) -> OpStrategy:
+    source: Any
+    sizes: Any
+    source, sizes = schema.args_schema[:2]
+    options = []
+    for option in source.strategies:
+        spec = option.output_spec
+        layout, old = _layout(spec.placements), tuple(spec.shape)
+        before, after = cheapest(layout, spec.mesh.shape, old, _resolved(sizes, old))
+        moved = before is not layout
+        # An equal spec with another shard_order would be redistributed, so reuse the very one.
+        wanted = _spec(spec, _placements(before, spec), spec.tensor_meta) if moved else spec
+        result = _spec(spec, _placements(after, spec), None)
+        options.append(OpSpec(result, (wanted,), [[float(moved)] * len(source.strategies)]))
+    return OpStrategy(options)
+
+
+def _layout(placements: Sequence[Placement]) -> Layout:
+    return tuple(
+        Cut(p.dim, getattr(p, "split_factor", 1)) if isinstance(p, Shard | _StridedShard) else None
+        for p in placements
+    )
+
+
+def _placements(layout: Layout, source: DTensorSpec) -> tuple[Placement, ...]:
+    def placement(cut: Cut | None, was: Placement) -> Placement:
+        if cut is None:
+            return Replicate() if isinstance(was, Shard | _StridedShard) else was
+        if free_unbacked_symbols(cut.split):
+            return _StridedShard(cut.dim, split_factor=cut.split)
+        split = int(cut.split)
+        return Shard(cut.dim) if split == 1 else _StridedShard(cut.dim, split_factor=split)
+
+    return tuple(map(placement, layout, source.placements))
+
+
+def _spec(like: DTensorSpec, placements: tuple[Placement, ...], meta: Any) -> DTensorSpec:
+    """A spec whose strided shards mean what they say, rather than an order of mesh axes."""
+    return DTensorSpec(like.mesh, placements, meta, use_strided_shard_as_shard_order=False)
+
+
+def _resolved(sizes: Sequence[Any], old: Shape) -> Shape:
+    return tuple(infer_size(tuple(sizes), math.prod(old)))
+
+
+def _stays(tensor: DTensor, new: Shape) -> bool:
+    old = tuple(tensor.shape)
+    static = all(type(size) is int for size in (*old, *new))
+    fits = _fits_cached if static else _fits
+    return fits(tensor.placements, tuple(tensor.device_mesh.shape), old, new)
+
+
+def _fits(placements: tuple[Placement, ...], mesh: tuple[int, ...], old: Shape, new: Shape) -> bool:
+    try:
+        new = _resolved(new, old)
+    except (RuntimeError, TypeError, ValueError):
+        return True  # not a shape of this tensor at all: torch has the better message
+    return route(_layout(placements), mesh, old, new) is not None
+
+
+_fits_cached = functools.lru_cache(4096)(_fits)
+
+
+def _view_shape(tensor: DTensor, *args: Any, size: Any = None, dtype: Any = None) -> Any:
+    if len(args) == 1 and isinstance(args[0], Sequence):
+        return args[0]
+    if dtype is not None or (args and isinstance(args[0], torch.dtype)):
+        return tensor.shape
+    return args if size is None else size
+
+
+def _view_as_shape(tensor: DTensor, other: torch.Tensor) -> Any:
+    return other.shape
+
+
+def _unflatten_shape(tensor: DTensor, dim: int, sizes: Sequence[Any]) -> Any:
+    if not -tensor.ndim <= dim < tensor.ndim:
+        return tensor.shape
+    dim %= tensor.ndim
+    return (*tensor.shape[:dim], *sizes, *tensor.shape[dim + 1 :])
+
+
+def _strict(shape_of: _Function) -> Callable[[_Function], _Function]:
+    def wrap(original: _Function) -> _Function:
+        @functools.wraps(original)
+        def method(self: DTensor, *args: Any, **kwargs: Any) -> Any:
+            new = tuple(shape_of(self, *args, **kwargs))
+            if not _stays(self, new):
+                raise UsageError(
+                    f"cannot view shape {tuple(self.shape)} as {new} without moving data between "
+                    f"ranks: it is placed {self.placements} on a mesh of shape "
+                    f"{tuple(self.device_mesh.shape)}, and no placement of the new shape leaves "
+                    "each element where it is. Use reshape(), or redistribute() first."
+                )
+            return original(self, *args, **kwargs)
+
+        return method
+
+    return wrap
+
+
+def _copying(original: _Function) -> _Function:
+    @functools.wraps(original)
+    def method(self: DTensor, *args: Any, **kwargs: Any) -> Any:
+        result = original(self, *args, **kwargs)
+        # Autograd takes the result for an alias, and would charge writes into it to the input.
+        return result if _stays(self, tuple(result.shape)) else result.clone()
+
+    return method
+
+
+def _planner(original: _Function) -> _Function:
+    def is_no_order(spec: DTensorSpec) -> bool:
+        decode = DTensorSpec._maybe_convert_StridedShard_to_shard_order
+        return any(isinstance(p, _StridedShard) for p in spec.placements) and (
+            not spec.use_strided_shard_as_shard_order or decode(spec.placements, spec.mesh) is None
+        )
+
+    def plan(source: DTensorSpec, target: DTensorSpec, *args: Any, **kwargs: Any) -> Any:
+        # When it fails to read strides as an order of mesh axes, torch plans as if there were none.
+        if is_no_order(source) or is_no_order(target):
+            source, target = (
+                _spec(s, s.placements, s.tensor_meta) if s.use_strided_shard_as_shard_order else s
+                for s in (source, target)
+            )
+        return original(source, target, *args, **kwargs)
+
+    return plan
+
+
+def _is_literal(flattened: Any) -> bool:
+    placements, _, shard_order, *_ = flattened
+    return shard_order is not None and any(isinstance(p, _StridedShard) for p in placements)
+
+
+def _unflatten(original: _Function) -> _Function:
+    def unflatten(inner: Any, flattened: Any, outer_size: Any, outer_stride: Any) -> Any:
+        if flattened is None or not _is_literal(flattened):
+            return original(inner, flattened, outer_size, outer_stride)
+        placements, meta, _, *rest = flattened
+        tensor = original(inner, (placements, meta, None, *rest), outer_size, outer_stride)
+        tensor._spec = _spec(tensor._spec, placements, tensor._spec.tensor_meta)
+        return tensor
+
+    return unflatten
