@@ -38,8 +38,13 @@ def _from_local(
     return DTensor.from_local(local, spec.mesh, spec.placements, run_check=check, **sizes)
 
 
+def _method(tensor: DTensor, name: str) -> Any:
+    """Skips what a subclass of DTensorBase overrides: the graph holds that already."""
+    return getattr(tensor, f"_base_{name}", None) or getattr(tensor, name)
+
+
 def _redistribute(tensor: DTensor, spec: DTensorSpec, dtype: torch.dtype | None = None) -> DTensor:
-    return tensor.redistribute(spec.mesh, spec.placements, forward_dtype=dtype)
+    return _method(tensor, "redistribute")(spec.mesh, spec.placements, forward_dtype=dtype)
 
 
 def _role(placement: Placement) -> object:
@@ -50,8 +55,8 @@ def _role(placement: Placement) -> object:
 def _to_local(tensor: DTensor, spec: DTensorSpec) -> torch.Tensor:
     # With other sizes DTensor may have chosen another plan, and what follows relies on this one.
     if list(map(_role, tensor.placements)) != list(map(_role, spec.placements)):
-        tensor = tensor.redistribute(spec.mesh, spec.placements)
-    return tensor.to_local()
+        tensor = _redistribute(tensor, spec)
+    return _method(tensor, "to_local")()
 
 
 _OPS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
@@ -140,10 +145,12 @@ def _keeping_partials(snapshot: Callable[..., Any]) -> Callable[..., Any]:
     """The tracer detaches each result, which on 2.16 reduces a masked partial and uses it up."""
 
     def snapshot_fake(value: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(value) is not DTensor or not any(p.is_partial() for p in value.placements):
+        known = type(value) is DTensor or (isinstance(value, DTensor) and hasattr(value, "_like"))
+        if not known or not any(p.is_partial() for p in value.placements):
             return snapshot(value, *args, **kwargs)
         local = snapshot(value._local_tensor, *args, **kwargs)
-        return torch.Tensor._dtensor__new__(DTensor, local, value._spec, requires_grad=False)
+        plain = torch.Tensor._dtensor__new__(DTensor, local, value._spec, requires_grad=False)
+        return plain if type(value) is DTensor else value._like(plain)
 
     return snapshot_fake
 

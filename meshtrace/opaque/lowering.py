@@ -65,6 +65,8 @@ def _local_graph(program: ExportedProgram, values: Sequence[Any]) -> fx.GraphMod
                 inputs[index] = DTensor(shard, like._spec, requires_grad=False)
             else:  # The graph can only know a dynamic size from the shard.
                 inputs[index] = DTensor.from_local(shard, like.device_mesh, like.placements)
+            if hasattr(like, "_like"):  # A DTensorBase, whose dispatch may change what ops do.
+                inputs[index] = like._like(inputs[index])
         outputs = user_outputs(program, fx.Interpreter(program.graph_module).run(*inputs))
         return [out.to_local() if isinstance(out, DTensor) else out for out in outputs]
 

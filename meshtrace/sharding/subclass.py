@@ -1,0 +1,386 @@
+"""A base for DTensor subclasses that keep their type and state. See docs/subclasses.md."""
+
+import ast
+import functools
+import hashlib
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch._ops import OpOverload, _get_dispatch_mode_pre_dispatch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor._op_schema import OutputSharding
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from meshtrace._compat.patching import patch
+from meshtrace.errors import UsageError
+
+__all__ = ["DTensorBase"]
+
+T = TypeVar("T", bound="DTensorBase")
+State = Mapping[str, Any]
+
+_RULE_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
+_SCHEMA_TABLES = ("op_to_schema_info", "op_to_schema_info_for_single_dim_strategy")
+_classes: "weakref.WeakValueDictionary[str, type[DTensorBase]]" = weakref.WeakValueDictionary()
+_for_good = ExitStack()
+
+
+def _state(tensor: DTensor) -> dict[str, Any]:
+    return {name: getattr(tensor, name) for name in getattr(type(tensor), "declared_state", ())}
+
+
+def _wrap(tensor: DTensor, cls: Any, state: State, requires_grad: bool | None = None) -> Any:
+    """The same shard and spec as a ``cls``, unknown to autograd."""
+    local = tensor._local_tensor
+    wanted = local.requires_grad if requires_grad is None else requires_grad
+    # Not the constructor: export records DTensor.__init__ in its graph.
+    result = torch.Tensor._dtensor__new__(cls, local, tensor._spec, requires_grad=wanted)
+    vars(result).update(state)
+    return result
+
+
+class _Cast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, cls: type, state: State) -> Any:
+        ctx.source = type(tensor), _state(tensor)
+        ctx.set_materialize_grads(False)
+        return _wrap(tensor, cls, state)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor | None) -> Any:
+        return None if gradient is None else _cast(gradient, *ctx.source), None, None
+
+
+def _cast(tensor: DTensor, cls: Any, state: State) -> Any:
+    """A differentiable change of type. The gradient gets the type and state of ``tensor``."""
+    if _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is None:
+        return _Cast.apply(tensor, cls, state)
+    # Export keeps redistribute and to_local as ops, whose kernels take a subclass.
+    if cls is DTensor:
+        return tensor
+    text = repr(dict(state))
+    try:
+        literal = ast.literal_eval(text) == state
+    except (ValueError, SyntaxError):
+        literal = False
+    if not literal:
+        raise UsageError(
+            f"cannot export a {cls.__name__} made in forward with the state {text}: "
+            "use strings, numbers, None and tuples of them"
+        )
+    return _export_op()(tensor, cls._export_name, text)
+
+
+def _as_subclass(tensor: DTensor, name: str, state: str) -> Any:
+    if not name:
+        return _Cast.apply(tensor, DTensor, {})
+    if name not in _classes:
+        raise UsageError(f"this program uses the DTensor subclass {name}; import it first")
+    return _Cast.apply(tensor, _classes[name], ast.literal_eval(state))
+
+
+@functools.cache
+def _export_op() -> OpOverload:
+    library = torch.library.Library("meshtrace", "FRAGMENT")
+    _for_good.callback(lambda: library)  # The op goes when its library is collected.
+    library.define("as_subclass(Tensor tensor, str name, str state) -> Tensor")
+    library.impl("as_subclass", _as_subclass, "CompositeImplicitAutograd")
+    op = torch.ops.meshtrace.as_subclass.default
+    # Under inference_mode the op reaches DTensor whole, which has no rule for it.
+    DTensor._op_dispatcher._custom_op_handlers[op] = lambda _, args, kw: _as_subclass(*args, **kw)
+    return op
+
+
+@functools.cache
+def _guard_state() -> None:
+    """Dynamo guards a DTensor's type and spec only, and a graph has the state baked in."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrap_tensor(self: Any, value: torch.Tensor) -> Any:
+            if isinstance(value, DTensorBase) and value.declared_state:
+                install_guard(self.source.make_guard(_state_match))
+            return original(self, value)
+
+        return wrap_tensor
+
+    _for_good.enter_context(patch("subclass-state", VariableBuilder, "wrap_tensor", wrap))
+
+
+def _state_match(builder: Any, guard: Any) -> None:
+    expected = _state(builder.get(guard))
+    builder.get_guard_manager(guard).add_lambda_guard(
+        lambda tensor: _state(tensor) == expected,
+        [f"the declared state of {guard.name} == {expected!r}"],
+        guard.user_stack,
+    )
+
+
+class _Context(tuple[Any, ...]):
+    """Dynamo insists on DTensor's four items, so the state rides beside them."""
+
+    state: State
+
+    def __eq__(self, other: object) -> bool:
+        return tuple.__eq__(self, other) is True and self.state == getattr(other, "state", {})
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+def _map(fn: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, DTensor):
+        return fn(value)
+    if type(value) in (list, tuple):
+        return type(value)([_map(fn, item) for item in value])
+    return value
+
+
+@functools.cache
+def _out_of_place(func: OpOverload) -> OpOverload | None:
+    """``squeeze`` for ``squeeze_``; None unless the op is the in-place form of a view."""
+    if torch.Tag.inplace_view not in func.tags:
+        return None
+    packet = getattr(torch.ops.aten, func.overloadpacket.__name__.removesuffix("_"), None)
+    view = getattr(packet, func._overloadname, None)
+    return view if view is not None and view.is_view else None
+
+
+def _run(dispatcher: Any, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an op on plain DTensors. torch's C++ path knows only DTensor's own dispatcher."""
+    stock: Any = DTensor._op_dispatcher
+    if dispatcher is stock:
+        return func(*args, **kwargs)
+    if func in dispatcher._custom_op_handlers:
+        return dispatcher._custom_op_handlers[func](func, args, kwargs)
+    own, planner = dispatcher.sharding_propagator, dispatcher
+    # A new OpDispatcher has no rules at all: torch registers them with DTensor's.
+    if not any(func in getattr(own, table) for table in _RULE_TABLES):
+        if func in stock._custom_op_handlers:
+            return stock._custom_op_handlers[func](func, args, kwargs)
+        planner = stock
+        for table in _SCHEMA_TABLES:
+            if (info := getattr(stock.sharding_propagator, table).get(func)) is not None:
+                getattr(own, table)[func] = info
+    call = dispatcher.unwrap_to_op_info(func, args, kwargs)
+    plan = planner._propagate_op_sharding_dispatch_slow_path(func, args, kwargs, call, True)
+    if not isinstance(plan, OutputSharding):  # The op was decomposed, and this is its result.
+        return plan
+    call.output_sharding = plan
+    local = dispatcher._dispatch_get_local_results_slow_path(func, args, call)
+    mesh, schema = call.compute_mesh, call.schema
+    in_place, out = schema.is_inplace_op(), schema.is_out_variant_op()
+    here = mesh._is_current_rank_part_of_mesh()
+    if in_place or out or func is torch.ops.aten.equal.default:
+        return dispatcher._dispatch_fast_path_python_tail(
+            func, args, kwargs, mesh, plan, local, here, in_place, out
+        )
+    return dispatcher.wrap(local, plan.output_spec)
+
+
+class DTensorBase(DTensor):
+    """Subclass this in place of DTensor, and results and gradients are of your class.
+
+    ``declared_state`` names the attributes that go with them. Each has a default on the class,
+    and hashable values that are not tensors.
+    """
+
+    declared_state: ClassVar[tuple[str, ...]] = ()
+    _export_name: ClassVar[str]
+    _cast_in_graph: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if isinstance(cls.declared_state, str):
+            raise UsageError(f"declared_state is a tuple of names: ({cls.declared_state!r},)")
+        declared = (vars(base).get("declared_state", ()) for base in reversed(cls.__mro__))
+        cls.declared_state = tuple(dict.fromkeys(name for names in declared for name in names))
+        for name in cls.declared_state:
+            if hasattr(DTensorBase, name):
+                raise UsageError(f"{cls.__name__} cannot declare {name!r}: DTensor uses that name")
+            if not hasattr(cls, name):
+                raise UsageError(f"{cls.__name__} declares {name!r}, so give it a class default")
+        if cls.declared_state:
+            _guard_state()
+        cls._export_name = f"{cls.__module__}.{cls.__qualname__}"
+        while cls._export_name in _classes:
+            cls._export_name += "'"
+        _classes[cls._export_name] = cls
+
+        # Dynamo cannot pass a class to a graph node, so each class has a function of its own.
+        def as_subclass(tensor: DTensor, **given: Any) -> Any:
+            return _cast(tensor, cls, cls._complete_state(tensor, given))
+
+        cls._cast_in_graph = staticmethod(torch.compiler.allow_in_graph(as_subclass))
+
+    @classmethod
+    def _complete_state(cls, source: DTensor, given: State) -> State:
+        for name, value in given.items():
+            if name not in cls.declared_state:
+                raise UsageError(
+                    f"{cls.__name__} has no state {name!r}; it declares {cls.declared_state}"
+                )
+            if isinstance(value, torch.Tensor) or type(value).__hash__ is None:
+                raise UsageError(
+                    f"the state {name!r} must be hashable and no tensor, "
+                    f"and is a {type(value).__name__}"
+                )
+        known = {**_state(source), **given}
+        return {name: known.get(name, getattr(cls, name)) for name in cls.declared_state}
+
+    @classmethod
+    def from_dtensor(cls: type[T], tensor: DTensor, /, **state: Any) -> T:
+        """``tensor`` as this class. It shares its shard, and gradients flow back to it."""
+        if cls is DTensorBase:
+            raise UsageError("DTensorBase is a base: call this on a subclass of it")
+        if not isinstance(tensor, DTensor):
+            raise UsageError(
+                f"from_dtensor takes a DTensor, not a {type(tensor).__name__}; see from_local"
+            )
+        return cls._cast_in_graph(tensor, **state)
+
+    @classmethod
+    def from_local(
+        cls: type[T],
+        local_tensor: torch.Tensor,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        **options: Any,
+    ) -> T:
+        """``DTensor.from_local``, with the declared state as further keywords."""
+        state = {name: options.pop(name) for name in cls.declared_state if name in options}
+        plain = DTensor.from_local(local_tensor, device_mesh, placements, **options)
+        return cls.from_dtensor(plain, **state)
+
+    def to_dtensor(self) -> DTensor:
+        """This tensor as a plain DTensor. It shares its shard, and gradients flow back."""
+        if _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None:
+            return _export_op()(self, "", "{}")
+        return _cast(self, DTensor, {})
+
+    def redistribute(self: T, *args: Any, **kwargs: Any) -> T:
+        moved = DTensor.redistribute(_cast(self, DTensor, {}), *args, **kwargs)
+        if isinstance(moved, type(self)):
+            return moved
+        return _cast(moved, type(self), _state(self))
+
+    def to_local(self, **kwargs: Any) -> torch.Tensor:
+        plain = _cast(self, DTensor, {})
+        if getattr(self, "_is_param", False):
+            plain._is_param = True
+        return DTensor.to_local(plain, **kwargs)
+
+    # The ops of an exported program call these two.
+    _base_redistribute, _base_to_local = redistribute, to_local
+
+    def full_tensor(self, **kwargs: Any) -> torch.Tensor:
+        whole = self.redistribute(placements=[Replicate()] * self.device_mesh.ndim)
+        return DTensor.to_local(_cast(whole, DTensor, {}), **kwargs)
+
+    @classmethod
+    def merge_state(cls, func: OpOverload, operands: Sequence["DTensorBase"]) -> State:
+        """The state of an op's results: that of its first operand of this class."""
+        return _state(next((t for t in operands if isinstance(t, cls)), operands[0]))
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        originals: dict[int, Any] = {}
+        plains: dict[int, DTensor] = {}
+        operands: list[DTensorBase] = []
+
+        def unwrap(tensor: DTensor) -> DTensor:
+            if id(tensor) not in plains:
+                plain = tensor
+                if isinstance(tensor, DTensorBase):
+                    if not issubclass(cls, type(tensor)):
+                        raise UsageError(
+                            f"{func} got a {cls.__name__} and a {type(tensor).__name__}; "
+                            "convert one with from_dtensor or to_dtensor"
+                        )
+                    plain = _wrap(tensor, DTensor, {})
+                plains[id(tensor)], originals[id(plain)] = plain, tensor
+            if isinstance(tensor, DTensorBase):
+                operands.append(tensor)
+            return plains[id(tensor)]
+
+        args, kwargs = tuple(args), kwargs or {}
+        plain_args = _map(unwrap, args)
+        plain_kwargs = {name: _map(unwrap, value) for name, value in kwargs.items()}
+
+        # DTensor's own squeeze_ can leave a stale spec, and reshapes a shard that others share.
+        if (view := _out_of_place(func)) is not None:
+            viewed = _run(cls._op_dispatcher, view, plain_args, plain_kwargs)
+            args[0]._local_tensor, args[0]._spec = viewed._local_tensor, viewed._spec
+            return return_and_correct_aliasing(func, args, kwargs, args[0])
+
+        result = _run(cls._op_dispatcher, func, plain_args, plain_kwargs)
+        mutable = func._schema.is_mutable
+        if mutable:
+            for plain in plains.values():
+                original = originals[id(plain)]
+                original._local_tensor, original._spec = plain._local_tensor, plain._spec
+
+        def rewrap(value: Any, sources: Sequence[DTensorBase]) -> Any:
+            def one(tensor: DTensor) -> DTensor:
+                if mutable and id(tensor) in originals:
+                    return originals[id(tensor)]
+                if type(tensor) is not DTensor or not sources:
+                    return tensor
+                return _wrap(tensor, cls, cls.merge_state(func, sources))
+
+            return _map(one, value)
+
+        if isinstance(result, list | tuple) and func.__name__.startswith("_foreach_"):
+            columns = [a if isinstance(a, list | tuple) else [a] * len(result) for a in args]
+            return [
+                rewrap(item, [t for t in row if isinstance(t, DTensorBase)])
+                for item, *row in zip(result, *columns, strict=True)
+            ]
+        if func.namespace == "meshtrace" and func.__name__.startswith("as_subclass"):
+            return result
+        result = rewrap(result, operands)
+        return return_and_correct_aliasing(func, args, kwargs, result) if func.is_view else result
+
+    def _like(self: T, plain: DTensor) -> T:
+        """meshtrace.opaque calls this where it rebuilds a DTensor from its shard."""
+        return _wrap(plain, type(self), _state(self))
+
+    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
+        names, items = super().__tensor_flatten__()
+        context = _Context(items)
+        context.state = _state(self)
+        return names, context
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, inner_tensors: Any, flatten_spec: Any, outer_size: Any, outer_stride: Any
+    ) -> Any:
+        plain = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec, outer_size, outer_stride)
+        return _wrap(plain, cls, flatten_spec.state, plain.requires_grad)
+
+    def __coerce_same_metadata_as_tangent__(
+        self, flatten_spec: Any, expected_type: Any = None
+    ) -> Any:
+        cls = expected_type or type(self)
+        if cls is not DTensor and not issubclass(cls, DTensorBase):
+            return None
+        moved = self.redistribute(self.device_mesh, flatten_spec[0])
+        return _cast(moved, cls, getattr(flatten_spec, "state", {}))
+
+    def _stable_hash_for_caching(self) -> str:
+        key = (super()._stable_hash_for_caching(), self._export_name, _state(self))
+        return hashlib.sha256(repr(key).encode()).hexdigest()
+
+    def __repr__(self) -> str:
+        fields = super().__repr__().removeprefix("DTensor(").removesuffix(")")
+        state = "".join(f", {name}={value!r}" for name, value in _state(self).items())
+        return f"{type(self).__name__}({fields}{state})"
