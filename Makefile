@@ -6,10 +6,13 @@ VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 TESTS ?= tests
 
-.PHONY: demo test lint goldens setup
+.PHONY: demo check test lint goldens setup
 
 demo: setup
 	$(BIN)/meshtrace trace examples/basics.py::fsdp_and_tp
+	$(BIN)/meshtrace check examples
+
+check: setup
 	$(BIN)/meshtrace check examples
 
 test: setup
@@ -23,10 +26,17 @@ lint: setup
 
 goldens: setup
 	$(BIN)/meshtrace check examples --update --prune
+	$(BIN)/meshtrace check examples/exported.py examples/basics.py::mesh_input --update --graphs
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+ifeq ($(TORCH),$(DEFAULT_TORCH))
 	$(BIN)/pip install --quiet "torch==$(TORCH)" -e ".[dev]"
+else
+	# uv links torch's several GB of CUDA libraries from its cache, and takes seconds the next time.
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python "torch==$(TORCH)" -e ".[dev]"
+endif
 	touch $@

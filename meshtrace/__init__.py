@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from meshtrace import opaque as opaque
+    from meshtrace import sharding as sharding
     from meshtrace.api.inline import assert_inline as assert_inline
     from meshtrace.api.programs import run as run
     from meshtrace.api.programs import trace as trace
@@ -45,7 +46,7 @@ _HOMES = {
     "tracing.recording": ("record",),
     "tracing.program": ("Program", "program"),
 }
-_SUBPACKAGES = ("opaque",)
+_SUBPACKAGES = ("opaque", "sharding")
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted(_HOME_OF)
 

@@ -56,6 +56,7 @@ def trace(
     ranks: opt.RanksText = None,
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
+    device: opt.DeviceName = None,
     real: opt.Real = False,
     graphs: Annotated[bool, typer.Option("--graphs", help="Also show and save graphs.")] = False,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
@@ -67,7 +68,7 @@ def trace(
     """Show a step's collectives and findings."""
     opt.check_output(output)
     with Invocation(format, forbid, allow) as run:
-        overrides = opt.program_overrides(mesh, compile)
+        overrides = opt.program_overrides(mesh, compile, device)
         saved = []
         for _, result in run.traces(
             find_targets([target]), run.tracer(ranks, real, timeout), overrides
@@ -91,6 +92,7 @@ def check(
     ranks: opt.RanksText = None,
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
+    device: opt.DeviceName = None,
     real: opt.Real = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
@@ -105,6 +107,7 @@ def check(
         "ranks": ranks,
         "mesh": ",".join(mesh or ()),
         "compile": compile,
+        "device": device,
     }
     flags = [word for flag, value in given.items() if value for word in (f"--{flag}", value)]
     with Invocation(format, forbid, allow) as run:
@@ -116,7 +119,7 @@ def check(
             variant=variant,
             flags=flags + ["--graphs"] * graphs + ["--real"] * real,
         )
-        overrides = opt.program_overrides(mesh, compile)
+        overrides = opt.program_overrides(mesh, compile, device)
         for target, traced in run.traces(found, run.tracer(ranks, real, timeout), overrides):
             try:
                 result, status = checks.check(target, traced)
@@ -202,6 +205,7 @@ def report(
     ranks: opt.RanksText = None,
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
+    device: opt.DeviceName = None,
     real: opt.Real = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
@@ -212,7 +216,10 @@ def report(
     if output.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"-o names the page to write, which must end in .html; got {output}")
     with Invocation(format, forbid, allow) as run:
-        runner, overrides = run.tracer(ranks, real, timeout), opt.program_overrides(mesh, compile)
+        runner, overrides = (
+            run.tracer(ranks, real, timeout),
+            opt.program_overrides(mesh, compile, device),
+        )
         traces = list(run.traces(find_targets([target]), runner, overrides))
         for _, result in traces:
             run.out.result(result.without_graphs(), "FAILED" if result.errors else "ok")

@@ -9,7 +9,7 @@ import typer
 
 from meshtrace.errors import UsageError, require_one_of
 from meshtrace.ir.trace_json import MAX_WORLD
-from meshtrace.tracing.program import CompileMode, Ranks, check_mesh
+from meshtrace.tracing.program import CompileMode, Device, Ranks, check_mesh
 
 _TARGET_HELP = "file.py, file.py::name, a folder of program files, or a saved trace (.json)."
 
@@ -28,6 +28,7 @@ Compile = Annotated[
     str | None,
     typer.Option("--compile", help=f"Override the mode: {', '.join(get_args(CompileMode))}."),
 ]
+DeviceName = Annotated[str | None, typer.Option("--device", help="Override the device: cpu, cuda.")]
 Forbid = Annotated[
     list[str] | None, typer.Option("--forbid", metavar="CODE", help="Make a warning an error.")
 ]
@@ -62,7 +63,9 @@ def parse_ranks(text: str) -> Ranks:
     return [rank for first, last in ends for rank in range(first, last + 1)]
 
 
-def program_overrides(mesh: Sequence[str] | None, compile: str | None) -> dict[str, Any]:
+def program_overrides(
+    mesh: Sequence[str] | None, compile: str | None, device: str | None = None
+) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     for word in split_commas(mesh):
         if not (pair := re.fullmatch(r"([^=]+)=(-?[0-9]{1,9})", word)):
@@ -72,6 +75,9 @@ def program_overrides(mesh: Sequence[str] | None, compile: str | None) -> dict[s
     if compile is not None:
         require_one_of("compile mode", compile, get_args(CompileMode))
         overrides["compile"] = compile
+    if device is not None:
+        require_one_of("device", device, get_args(Device))
+        overrides["device"] = device
     return overrides
 
 

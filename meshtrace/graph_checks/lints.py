@@ -15,6 +15,7 @@ _FIXES = {
     "and is lost: use an out-of-place op, or work on to_local().",
     "duplicate-collective": "Communicate once and reuse the result; for a module's input, "
     "PrepareModuleInput does that.",
+    "cpu-fallback": 'Set device="cuda" on the program to trace what the GPU job runs.',
     "unwaited": "Wait on its handle or its result, or drop async_op=True.",
 }
 
@@ -26,6 +27,8 @@ def _lints(
         cause = call.cause
         if cause and cause.recomputed:
             continue  # Its first run has been judged already.
+        if cause and cause.cpu_fallback:
+            yield "cpu-fallback", "GPUs would run an all_to_all in place of {}", call
         if cause and cause.kind == "implicit":
             yield (
                 "implicit-redistribute",

@@ -10,7 +10,14 @@ from meshtrace.ir.finding import merge_findings
 
 _NONE = Policy()
 #: Worked out afresh for a saved trace, whose policy may have changed since.
-_LINTS = ("implicit-redistribute", "dead-collective", "duplicate-collective", "unwaited", "budget")
+_LINTS = (
+    "implicit-redistribute",
+    "dead-collective",
+    "duplicate-collective",
+    "unwaited",
+    "cpu-fallback",
+    "budget",
+)
 
 
 def review(trace: Trace, *, flags: Policy = _NONE, settings: Policy = _NONE) -> Trace:

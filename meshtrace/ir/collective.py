@@ -58,6 +58,8 @@ class Cause(msgspec.Struct, frozen=True):
     by: str | None = None
     #: Whether this is a forward collective that runs again in backward.
     recomputed: bool = False
+    #: Whether this all_gather stands in, on a CPU mesh, for the all_to_all that GPUs would run.
+    cpu_fallback: bool = False
 
 
 class Collective(msgspec.Struct, frozen=True, kw_only=True):

@@ -28,6 +28,7 @@ WARNING_CODES = (
     "unwaited",
     "wrong-group",
     "mesh-copy",
+    "cpu-fallback",
 )
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|Read error|Timed out waiting|Failed to recv"

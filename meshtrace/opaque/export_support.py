@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.export._trace as export_trace
 from torch import fx
+from torch._dynamo import functional_export
+from torch._dynamo.source import GetItemSource
 from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
@@ -80,6 +82,22 @@ def _is_distributed(program: ExportedProgram) -> bool:
     )
 
 
+def _ordering(original: Callable[..., None]) -> Callable[..., None]:
+    """Strict export numbers the graph's inputs as if no mesh stood between them."""
+
+    def __init__(
+        self: Any, module: Any, inputs: list[Any], dims: Any, order: Any, *rest: Any
+    ) -> None:
+        nodes = module.graph.find_nodes(op="placeholder")
+        for position, source in enumerate(rest[2].values()):
+            if isinstance(source, GetItemSource) and order.get(source.index, position) != position:
+                order[source.index] = position
+                inputs[source.index] = nodes[position].meta["example_value"]
+        original(self, module, inputs, dims, order, *rest)
+
+    return __init__
+
+
 def exporting_dtensors() -> AbstractContextManager[None]:
     def recording(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -101,6 +119,9 @@ def exporting_dtensors() -> AbstractContextManager[None]:
         return export
 
     return together(
+        patch(
+            "export-input-order", functional_export.DynamoGraphTransformer, "__init__", _ordering
+        ),
         patch("export-ops", export_trace, "_export_to_aten_ir_make_fx", recording),
         patch("export-guards", export_trace, "_export", guarding),
     )

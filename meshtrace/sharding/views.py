@@ -155,6 +155,10 @@ def _strict(shape_of: _Function) -> Callable[[_Function], _Function]:
         def method(self: DTensor, *args: Any, **kwargs: Any) -> Any:
             new = tuple(shape_of(self, *args, **kwargs))
             if not _stays(self, new):
+                # A strided shard comes from an earlier view, as in x.view(-1).view(a, b). Such a
+                # chain is a reshape, and refusing it would break code that stock torch accepts.
+                if any(isinstance(placement, _StridedShard) for placement in self.placements):
+                    return original(self, *args, **kwargs).clone()
                 raise UsageError(
                     f"cannot view shape {tuple(self.shape)} as {new} without moving data between "
                     f"ranks: it is placed {self.placements} on a mesh of shape "

@@ -16,6 +16,20 @@ _ADVICE = {
         "trace are fake. Trace it on gloo, with --real."
     ),
     r"sourceRank\(\) may only be called": "A fake peer cannot tell who sent; trace with --real.",
+    r"Mixing fake modes": (
+        "torch cannot carry a fake tensor from one compiled region to the next here, as happens "
+        "after a graph break that follows a row-parallel embedding. Remove the break, use "
+        'compile="blocks", or set tensors="real" on the program.'
+    ),
+    r"_scaled_dot_product_flash_attention_for_cpu": (
+        'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program; '
+        "on real ranks, use torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+    ),
+    r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver": (
+        'No rank has a GPU. Set device="cuda" on the program, or take the device from the mesh.'
+    ),
+    r"does not have a sharding strategy": "meshtrace.sharding.register_rule can give the op one.",
+    r"comm\.cpp|reducer\.cpp": "DistributedDataParallel needs real peers; trace with --real.",
     r"Trying to backward through the graph a second time": (
         "If the step runs its own backward, set backward=False on the program."
     ),

@@ -35,6 +35,11 @@ FAULTS = {
     "export_embedding": ("a row-parallel embedding does not export", "meshtrace.export"),
     "export_without_state": ("a module with no DTensor state exports wrongly", "meshtrace.export"),
     "export_dynamic_batch": ("DTensor pins an exported dynamic size", "meshtrace.export"),
+    "view_scrambles": ("a view of a strided shard gives wrong data", "meshtrace.sharding.install"),
+    "plans_enumerated": ("planning an op tries every combination", "meshtrace.sharding.install"),
+    "rule_ignores_scalars": ("a rule's cache key leaves out scalars", "sharding.register_rule"),
+    "rule_is_ignored": ("register_sharding is ignored for some ops", "sharding.register_rule"),
+    "subclass_is_lost": ("ops on a DTensor subclass give plain DTensors", "sharding.DTensorBase"),
 }
 
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshtrace._compat.patching import patch
 from meshtrace.errors import UsageError
+from meshtrace.tracing.capture.as_cuda import meshes_on_cpu
 from meshtrace.tracing.loading import loaded, pack
 from meshtrace.tracing.processes import server
 from meshtrace.tracing.processes.supervision import Report
@@ -41,7 +42,8 @@ def gloo_mesh(sizes: Mapping[str, int], rank: int, timeout: float) -> Iterator[D
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=world_size, timeout=limit
         )
-        yield make_mesh(sizes)
+        with meshes_on_cpu():
+            yield make_mesh(sizes)
 
 
 def trace_real_rank(report: Report, rank: int, timeout: float, name: str) -> bytes:

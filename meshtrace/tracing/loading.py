@@ -1,5 +1,6 @@
 """Getting the user's programs into a job process: from a file, or from the calling process."""
 
+import functools
 import importlib
 import io
 import marshal
@@ -65,6 +66,14 @@ def _run_file(path: Path) -> types.ModuleType:
     return module
 
 
+_OP_TYPES = ("_OpNamespace", "OpOverloadPacket", "OpOverload")
+
+
+def _find_op(name: str) -> Any:
+    """``aten = torch.ops.aten`` is a common global, and does not pickle."""
+    return functools.reduce(getattr, name.split("."), importlib.import_module("torch").ops)
+
+
 class _Globals(dict[str, Any]):
     """The globals of a module that is sent by value. In the job they become a module again."""
 
@@ -87,6 +96,10 @@ def pack(value: object, *, for_job: bool = True) -> bytes:
         def reducer_override(self, obj: Any) -> Any:
             if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name
                 return marshal.loads, (marshal.dumps(obj),)
+            if type(obj).__module__ == "torch._ops" and type(obj).__name__ in _OP_TYPES:
+                return _find_op, (
+                    getattr(obj, "name", "") if isinstance(obj, types.ModuleType) else str(obj),
+                )
             return super().reducer_override(obj)
 
     registered = cloudpickle.list_registry_pickle_by_value()

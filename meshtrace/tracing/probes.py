@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from meshtrace import opaque
@@ -141,3 +141,52 @@ def opaque_spec_members(mesh: DeviceMesh) -> bool:
     _install_without("traceable-specs")
     scale = torch.compile(lambda x: x * x._spec.num_shards, backend="eager", fullgraph=True)
     return _fails(lambda: scale(DTensor.from_local(torch.ones(1), mesh, [Shard(0)])))
+
+
+def view_scrambles(mesh: DeviceMesh) -> bool:
+    whole = torch.arange(24.0).view(2, 12)
+    columns = distribute_tensor(whole, mesh, [Shard(1)])
+    return _fails(
+        lambda: torch.testing.assert_close(
+            columns.view(24).view(6, 4).full_tensor(), whole.view(6, 4)
+        )
+    )
+
+
+def rule_ignores_scalars(mesh: DeviceMesh) -> bool:
+    from torch.distributed.tensor._ops.single_dim_strategy import register_single_dim_strategy
+
+    @torch.library.custom_op("meshtrace_probe::along", mutates_args=())
+    def along(x: torch.Tensor, dim: int) -> torch.Tensor:
+        return x.cumsum(dim)
+
+    along.register_fake(lambda x, dim: torch.empty_like(x))
+    register_single_dim_strategy(along._opoverload)(lambda op, args, _: [[Shard(1 - args[1])] * 2])
+    rows = DTensor.from_local(torch.ones(2, 2), mesh, [Shard(0)])
+    return bool(along(rows, 1).placements == along(rows, 0).placements)
+
+
+def rule_is_ignored(mesh: DeviceMesh) -> bool:
+    from torch.distributed.tensor.experimental import register_sharding
+
+    register_sharding(torch.ops.aten.sin.default)(lambda x: [([Replicate()], [Replicate()])])
+    return bool(DTensor.from_local(torch.ones(2), mesh, [Shard(0)]).sin().placements[0].is_shard())
+
+
+def plans_enumerated(mesh: DeviceMesh) -> bool:
+    from torch.distributed.tensor._ops import utils
+
+    priced, price = list[object](), utils.redistribute_cost
+    utils.redistribute_cost = lambda *specs: price(*(priced.append(specs) or specs))  # type: ignore[func-returns-value]
+    grid = mesh._unflatten(0, (2, 1, 1), ("a", "b", "c"))
+    rows = DTensor.from_local(torch.ones(4, 8), grid, [Shard(0), Replicate(), Replicate()])
+    rows @ rows
+    return len(priced) > 200
+
+
+def subclass_is_lost(mesh: DeviceMesh) -> bool:
+    class Mine(DTensor):
+        pass
+
+    plain = DTensor.from_local(torch.ones(2), mesh)
+    return type(Mine(plain.to_local(), plain._spec, requires_grad=False) + 1) is not Mine

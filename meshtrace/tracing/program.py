@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 CompileMode = Literal["whole", "blocks", "manual", "export"]
 Tensors = Literal["fake", "real"]
+Device = Literal["cpu", "cuda"]
 Builder = Callable[["DeviceMesh"], tuple[Any, ...]]
 Ranks = Literal["auto", "all"] | Iterable[int]
 
@@ -72,6 +73,7 @@ class Program:
     compile_options: Mapping[str, Any] = field(default_factory=dict)
     backward: bool = True
     tensors: Tensors = "fake"
+    device: Device = "cpu"
     reference: Callable[[], tuple[Any, ...]] | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -87,6 +89,7 @@ class Program:
         check_tolerance(self.rtol, self.atol)
         require_one_of("compile mode", self.compile, get_args(CompileMode))
         require_one_of("value for tensors", self.tensors, get_args(Tensors))
+        require_one_of("device", self.device, get_args(Device))
         if not isinstance(self.compile_options, Mapping):
             raise UsageError('compile_options must be a dict, such as {"dynamic": True}')
         for option in self.compile_options:
@@ -128,6 +131,7 @@ def program(
     compile_options: Mapping[str, Any] | None = None,
     backward: bool = True,
     tensors: Tensors = "fake",
+    device: Device = "cpu",
     reference: Callable[[], tuple[Any, ...]] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -164,6 +168,7 @@ def program(
             compile_options={} if compile_options is None else compile_options,
             backward=backward,
             tensors=tensors,
+            device=device,
             reference=reference,
             rtol=rtol,
             atol=atol,

@@ -12,8 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from meshtrace.ir.journal import Journal
+from meshtrace.tracing.capture.as_cuda import as_cuda
 from meshtrace.tracing.capture.backend import Backend
 from meshtrace.tracing.capture.mode import in_new_threads
+from meshtrace.tracing.capture.pipelines import stages_without_peers
 from meshtrace.tracing.capture.rank_reads import RankReads
 from meshtrace.tracing.capture.recorder import Recorder
 from meshtrace.tracing.capture.waste import EagerWaste
@@ -53,7 +55,8 @@ def trace_step(report: Report, program: Program, mesh: DeviceMesh, *, real: bool
     recorder.waste = EagerWaste(journal)
     backend, reads = Backend(recorder, fake=fake, report=report), RankReads()
     tensors = weightless() if fake else nullcontext()
-    with in_new_threads(recorder), tensors, backend.installed(), reads.watching():
+    device = as_cuda() if program.device == "cuda" and not real else nullcontext()
+    with in_new_threads(recorder), device, tensors, backend.installed(), reads.watching():
         report("building")
         with (
             reads.watching_environment(),
@@ -70,7 +73,7 @@ def trace_step(report: Report, program: Program, mesh: DeviceMesh, *, real: bool
         else:
             run = step.compiled(program, "aot_eager")
         report("running the forward")
-        with recorder.recording():
+        with nullcontext() if real else stages_without_peers(), recorder.recording():
             outputs = run()
             if program.backward:
                 report("running the backward")

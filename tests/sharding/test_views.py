@@ -239,12 +239,12 @@ def test_flatten_then_split_on_gloo():
         x = placed(ramp(2, 12), [Cut(1)], mesh)
 
         def fn(x):
-            return x.view(24).reshape(6, 4).full_tensor()
+            return x.view(24).view(6, 4).full_tensor()
 
         with view_rules():
             # Rank 0 holds elements 0-5 and 12-17, which no placement of (6, 4) gives it.
             with pytest.raises(UsageError, match="without moving data"):
-                x.view(24).view(6, 4)
+                x.view(6, 4)
             eager, compiled = fn(x), torch.compile(fn, backend="aot_eager", fullgraph=True)(x)
         with mock.patch.dict(os.environ, MESHTRACE_SKIP_PATCHES="view-layouts"), view_rules():
             stock = fn(x)

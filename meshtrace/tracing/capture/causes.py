@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
+import msgspec
 from torch import fx
 from torch.distributed.tensor import Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
@@ -94,6 +95,14 @@ def _argument(op: Any, frame: FrameType) -> str:
 
 def cause_here() -> Cause | None:
     frames = list(_stack())
+    cause = _cause(frames)
+    if cause and any(frame.f_code.co_name == "shard_dim_alltoall" for frame in frames):
+        on_cpu = any("all_gather" in frame.f_code.co_name for frame in frames)
+        return msgspec.structs.replace(cause, cpu_fallback=on_cpu)
+    return cause
+
+
+def _cause(frames: list[FrameType]) -> Cause | None:
     named = {frame.f_code.co_qualname: frame for frame in reversed(frames)}
     modules = [frame.f_globals.get("__name__", "") for frame in frames]
     step = named.get("redistribute_local_tensor")

@@ -1,5 +1,6 @@
 """Exported programs on real gloo ranks, against a single-process model."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import meshtrace
+from meshtrace._compat.version import torch_version
 from tests.tracing.exporting import cases
 from tests.tracing.exporting.cases import CASES, IDS, ONE_D, assert_right
 
@@ -86,3 +88,22 @@ def test_strict_export_of_a_scripts_own_globals(write):
         """,
     )
     assert subprocess.check_output([sys.executable, script], text=True) == "[2]\n"
+
+
+def test_strict_export_with_a_mesh_between_its_inputs(monkeypatch):
+    def on_rank(mesh):
+        rows, ones = cases.put(torch.arange(4.0), mesh, Shard(0)), torch.ones(4)
+
+        def add(a, b):
+            return (DTensor.from_local(b, a.device_mesh) + a).full_tensor()
+
+        return meshtrace.export(add, (rows, ones), strict=True).module()(rows, ones * 2).tolist()
+
+    assert meshtrace.run(on_rank, ONE_D) == [[2, 3, 4, 5]] * 2
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "export-input-order")
+    with (
+        pytest.raises(meshtrace.RankError)
+        if torch_version() < (2, 14)
+        else contextlib.suppress(meshtrace.RankError)
+    ):
+        meshtrace.run(on_rank, ONE_D)

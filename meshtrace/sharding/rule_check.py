@@ -1,0 +1,193 @@
+"""Try a rule's rows on sample inputs, in one process: split, run each part, join, compare."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from meshtrace.errors import UsageError
+from meshtrace.sharding.rows import Entry, Row
+from meshtrace.sharding.rules import Rows, Rule, TensorInfo, active, is_foreach, overload_of
+
+_REPLICATE = Entry("R")
+_PARTIALS = [Entry("P", reduction=name) for name in ("sum", "avg", "max", "min")]
+_JOIN: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "sum": torch.add,
+    "avg": lambda a, b: (a + b) / 2,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "product": torch.mul,
+}
+_MAX_CANDIDATES = 5000
+
+
+@dataclass(frozen=True, slots=True)
+class RuleReport:
+    """True if every row was tried and is right, so it can be asserted."""
+
+    op: str
+    right: list[str]
+    #: Each wrong row, and what went wrong.
+    wrong: dict[str, str]
+    #: Rows that these samples are too small to try.
+    untried: list[str]
+    #: Rows that hold for these samples, and that the rule lacks.
+    missing: list[str]
+
+    def __bool__(self) -> bool:
+        return not self.wrong and not self.untried
+
+    def __repr__(self) -> str:
+        lines = [f"{self.op}: {len(self.right)} right, {len(self.wrong)} wrong"]
+        lines += [f"  wrong    {row}: {why}" for row, why in self.wrong.items()]
+        lines += [
+            f"  untried  {row}: a sharded dimension needs a size of 2 or more"
+            for row in self.untried
+        ]
+        return "\n".join(lines + [f"  missing  {row}" for row in self.missing])
+
+
+def _split(tensor: torch.Tensor, entry: Entry, noise: torch.Generator) -> Sequence[torch.Tensor]:
+    if entry.kind == "R":
+        return tensor, tensor
+    if entry.kind == "S":
+        return tensor.chunk(2, entry.dim)
+    shift = torch.randint(1, 4, tensor.shape, generator=noise).to(tensor.dtype)
+    if entry.reduction == "product":
+        return tensor * 2, tensor / 2
+    if entry.reduction in ("sum", "avg"):
+        return tensor - shift, shift if entry.reduction == "sum" else tensor + shift
+    worse = tensor - shift if entry.reduction == "max" else tensor + shift
+    first = torch.rand(tensor.shape, generator=noise) < 0.5
+    return torch.where(first, tensor, worse), torch.where(first, worse, tensor)
+
+
+def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    slack = {torch.float64: 1e-9, torch.float32: 1e-4}.get(expected.dtype, 3e-2)
+    if got.shape != expected.shape:
+        return False
+    if not expected.is_floating_point():
+        return bool((got == expected).all())
+    return bool(torch.allclose(got, expected, rtol=slack, atol=slack, equal_nan=True))
+
+
+def _joins_to(parts: Sequence[Any], entry: Entry, expected: Any) -> bool:
+    if expected is None or entry.kind == "_":
+        return expected is None and entry.kind == "_"
+    if entry.kind == "S":
+        fits = entry.dim < expected.ndim and expected.shape[entry.dim] > 1
+        return fits and all(map(_close, parts, expected.chunk(2, entry.dim)))
+    if entry.kind == "R":
+        return all(_close(part, expected) for part in parts)
+    same_shape = parts[0].shape == parts[1].shape
+    return same_shape and _close(_JOIN[entry.reduction](*parts), expected)
+
+
+class _Experiment:
+    def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op = op
+        self.leaves, self.structure = pytree.tree_flatten((tuple(args), kwargs))
+        self.tensors = [leaf.detach() for leaf in self.leaves if torch.is_tensor(leaf)]
+        self.expected = self.call(self.tensors)
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        copies = [tensor.clone() for tensor in tensors]
+        fresh = iter(copies)
+        leaves = [next(fresh) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        result = self.op(*args, **kwargs)
+        if result is None:
+            return copies[:1] if is_foreach(self.op) else []
+        return list(result) if isinstance(result, list | tuple) else [result]
+
+    def can_split(self, inputs: Sequence[Entry]) -> bool:
+        pairs = zip(self.tensors, inputs, strict=True)
+        return all(entry.kind != "S" or tensor.shape[entry.dim] > 1 for tensor, entry in pairs)
+
+    def outputs(self, inputs: Sequence[Entry]) -> list[list[tuple[Any, ...]]]:
+        """For each of a few ways to split, each output's two parts."""
+        noise = torch.Generator().manual_seed(0)
+        trials = []
+        for _ in range(4 if any(entry.kind == "P" for entry in inputs) else 1):
+            halves = [
+                _split(t, entry, noise) for t, entry in zip(self.tensors, inputs, strict=True)
+            ]
+            trials.append(list(zip(*map(self.call, zip(*halves, strict=True)), strict=True)))
+        return trials
+
+    def holds(self, trials: list[list[tuple[Any, ...]]], index: int, entry: Entry) -> bool:
+        return all(_joins_to(trial[index], entry, self.expected[index]) for trial in trials)
+
+    def fault(self, row: Row) -> str | None:
+        try:
+            trials = self.outputs(row.inputs)
+        except Exception as error:
+            return f"the op fails on the shards: {str(error).splitlines()[0]}"
+        for index, entry in enumerate(row.outputs):
+            if not self.holds(trials, index, entry):
+                truth = self.placement_of(trials, index)
+                return f"output {index} is {truth or 'in no placement'}, not {entry}"
+        return None
+
+    def placement_of(self, trials: list[list[tuple[Any, ...]]], index: int) -> Entry | None:
+        dims = range(getattr(self.expected[index], "ndim", 0))
+        candidates = (Entry("_"), _REPLICATE, *(Entry("S", dim) for dim in dims), *_PARTIALS)
+        return next((entry for entry in candidates if self.holds(trials, index, entry)), None)
+
+    def valid_rows(self) -> Iterator[Row]:
+        choices = [
+            [
+                _REPLICATE,
+                *(Entry("S", d) for d in range(t.ndim)),
+                *_PARTIALS * t.is_floating_point(),
+            ]
+            for t in self.tensors
+        ]
+        # Where there are too many to try, those that treat all inputs alike come first.
+        alike = [
+            (entry,) * len(choices) for entry in choices[0] if all(entry in c for c in choices)
+        ]
+        others = itertools.islice(itertools.product(*choices), _MAX_CANDIDATES)
+        for inputs in dict.fromkeys([*alike, *others]):
+            if set(inputs) == {_REPLICATE} or not self.can_split(inputs):
+                continue
+            try:
+                trials = self.outputs(inputs)
+            except Exception:
+                continue
+            outputs = [self.placement_of(trials, index) for index in range(len(self.expected))]
+            if None not in outputs:
+                yield Row(inputs, tuple(filter(None, outputs)))
+
+
+def check_rule(
+    op: Any, *sample_args: Any, rows: Rows | None = None, **sample_kwargs: Any
+) -> RuleReport:
+    """Check the op's registered rule, or ``rows``, on plain sample tensors of varied values."""
+    op = overload_of(op)
+    rule = active.get(op) or Rule(op, ()) if rows is None else Rule(op, rows)
+    args, kwargs = sample_args, sample_kwargs
+    if not any(map(torch.is_tensor, pytree.tree_leaves((args, kwargs)))):
+        raise UsageError(f"check_rule needs sample arguments for {op}, with plain tensors")
+    described = args
+    if is_foreach(op):
+        args = tuple(arg[:1] if isinstance(arg, list | tuple) else arg for arg in args)
+        described = tuple(arg[0] if isinstance(arg, list | tuple) else arg for arg in args)
+    own = rule.rows_for(
+        *pytree.tree_map_only(
+            torch.Tensor, lambda t: TensorInfo(t.shape, t.dtype), (described, kwargs)
+        )
+    )
+    experiment = _Experiment(op, args, kwargs)
+    faults = {row: experiment.fault(row) for row in own if experiment.can_split(row.inputs)}
+    covered = {row.inputs for row, fault in faults.items() if fault is None}
+    return RuleReport(
+        str(op),
+        right=[str(row) for row, fault in faults.items() if fault is None],
+        wrong={str(row): fault for row, fault in faults.items() if fault},
+        untried=[str(row) for row in own if row not in faults],
+        missing=[str(row) for row in experiment.valid_rows() if row.inputs not in covered],
+    )

@@ -1,0 +1,190 @@
+"""Sharding rules written for one mesh axis. torch's single-axis machinery expands them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch._library.utils import has_fake_kernel
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor._dtensor_spec import TensorMeta
+from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+from torch.distributed.tensor._ops import single_dim_strategy
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from meshtrace._compat.patching import patch
+from meshtrace._compat.sharding_prop import forget_decisions, propagator
+from meshtrace.errors import UsageError
+from meshtrace.sharding.rows import Entry, Row, parse_row, row_error
+
+Rows = Iterable[str] | Callable[..., Iterable[str]]
+_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
+_KEY_TABLES = ("op_to_schema_info", "op_to_schema_info_for_single_dim_strategy")
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """What a rule's function is given in place of a tensor: the whole tensor's metadata."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+
+def overload_of(op: Any) -> torch._ops.OpOverload:
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        if "default" not in op.overloads():
+            raise UsageError(f"name one overload of {op}: {', '.join(op.overloads())}")
+        return op.default
+    if not isinstance(op, torch._ops.OpOverload):
+        raise UsageError(
+            f"expected an op such as torch.ops.aten.mm.default, or a custom op; got {op!r}"
+        )
+    return op
+
+
+def is_foreach(op: Any) -> bool:
+    """torch applies the rule of such an op to each element of its lists."""
+    return bool(op.name().startswith(("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_")))
+
+
+class Rule:
+    def __init__(self, op: torch._ops.OpOverload, rows: Rows) -> None:
+        self.op = op
+        self.formals = [each for each in op._schema.arguments if "Tensor" in str(each.type)]
+        self.has_lists = any("List" in str(each.type) for each in self.formals)
+        self.outputs = sum("Tensor" in str(each.type) for each in op._schema.returns)
+        if is_foreach(op):
+            self.outputs = 1
+        if isinstance(rows, str):
+            rows = [rows]
+        self.rows: Rows = rows if callable(rows) else list(rows)
+        for text in () if callable(self.rows) else self.rows:
+            row = parse_row(text)
+            fixed = not self.has_lists or is_foreach(op)
+            self._check_counts(text, row, len(self.formals) if fixed else len(row.inputs))
+
+    def _check_counts(self, text: str, row: Row, inputs: int) -> None:
+        for side, got, wanted, column in (
+            ("inputs", len(row.inputs), inputs, 0),
+            ("outputs", len(row.outputs), self.outputs, text.index("->") + 3),
+        ):
+            if got != wanted:
+                problem = f"{self.op} has {wanted} tensor {side} here, and this row has {got}"
+                raise row_error(text, column, problem)
+
+    def rows_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Row]:
+        """For a call whose tensors are TensorInfos. Inputs' dimensions are made positive."""
+        formals = self.op._schema.arguments
+        defaults = [
+            each.default_value
+            for each in formals[len(args) :]
+            if not each.kwarg_only and each.name not in kwargs
+        ]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, TensorInfo)]
+        given = {**dict(zip((each.name for each in formals), args, strict=False)), **kwargs}
+        rows = []
+        for text in self.rows(*args, *defaults, **kwargs) if callable(self.rows) else self.rows:
+            row = parse_row(text)
+            if len(row.inputs) == len(self.formals) > len(tensors) and not self.has_lists:
+                pairs = zip(row.inputs, self.formals, strict=True)
+                present = (
+                    entry for entry, each in pairs if isinstance(given.get(each.name), TensorInfo)
+                )
+                row = replace(row, inputs=tuple(present))
+            self._check_counts(text, row, len(tensors))
+            placed = list(zip(row.inputs, tensors, strict=True))
+            # A row may name a dimension that only larger inputs have.
+            if all(e.kind != "S" or -tensor.ndim <= e.dim < tensor.ndim for e, tensor in placed):
+                inputs = (replace(e, dim=e.dim % t.ndim) if e.kind == "S" else e for e, t in placed)
+                rows.append(replace(row, inputs=tuple(inputs)))
+        return rows
+
+    def strategies(
+        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[list[Any]]:
+        """As torch wants them: outputs first. It adds the all-replicate row itself."""
+        args, kwargs = tree_map_only(
+            TensorMeta,
+            lambda meta: TensorInfo(meta.shape, meta.dtype),
+            (args, kwargs),
+            is_leaf=lambda value: isinstance(value, TensorMeta),
+        )
+        return [
+            list(map(_placement, (*row.outputs, *row.inputs)))
+            for row in self.rows_for(args, kwargs)
+        ]
+
+
+def _placement(entry: Entry) -> Any:
+    if entry.kind == "S":
+        return single_dim_strategy._ShardingPlaceholder(entry.dim)
+    return {"R": Replicate(), "P": Partial(entry.reduction), "_": None}[entry.kind]
+
+
+#: The rules in force, by op.
+active: dict[torch._ops.OpOverload, Rule] = {}
+
+
+def _require_usable(op: torch._ops.OpOverload, replacing: bool) -> None:
+    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        raise UsageError(f"{op} is decomposed before DTensor sees it; give rules to its parts")
+    if op in DTensor._op_dispatcher._custom_op_handlers:
+        raise UsageError(f"DTensor runs {op} through a handler of its own, which ignores rules")
+    if op.namespace != "aten" and not has_fake_kernel(op) and op._schema.returns:
+        raise UsageError(
+            f"a rule needs the shapes of {op}'s outputs: call register_fake on it first"
+        )
+    if not is_foreach(op) and any("List" in str(each.type) for each in op._schema.returns):
+        raise UsageError(
+            f"{op} returns a list of tensors, which a single-axis rule cannot describe"
+        )
+    if not replacing and any(op in getattr(propagator(), table) for table in _TABLES):
+        whose = "one of yours" if op in active else "torch's, or from register_sharding"
+        raise UsageError(
+            f"{op} has a sharding rule already ({whose}); pass replace=True to replace it"
+        )
+
+
+@contextmanager
+def registered_rule(op: Any, rows: Rows, *, replacing: bool) -> Iterator[None]:
+    op = overload_of(op)
+    _require_usable(op, replacing)
+    rule, prop = Rule(op, rows), propagator()
+    tables = [active, *(getattr(prop, name) for name in (*_TABLES, *_KEY_TABLES))]
+    before = [table.pop(op, None) for table in tables]
+    # Left to itself, torch keys its cache on no scalar, and reuses dim=0's decision for dim=1.
+    keywords = [each.name for each in op._schema.arguments if each.kwarg_only]
+    key = RuntimeSchemaInfo(0, keywords, needs_pytree=rule.has_lists)
+    single_dim_strategy.register_single_dim_strategy(op, key)(rule.strategies)
+    active[op] = rule
+    forget_decisions()
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        def register_op_strategy(overload: Any, *args: Any, **kwargs: Any) -> None:
+            if overload is op:
+                raise UsageError(f"{op} has a rule from meshtrace, so torch would ignore this one")
+            original(overload, *args, **kwargs)
+
+        return register_op_strategy
+
+    try:
+        with patch("one-rule", prop, "register_op_strategy", wrap):
+            yield
+    finally:
+        for table, old in zip(tables, before, strict=True):
+            table.pop(op, None)
+            if old is not None:
+                table[op] = old
+        forget_decisions()

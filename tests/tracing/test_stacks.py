@@ -1,0 +1,127 @@
+"""The examples of real training stacks, against real gloo ranks. `make check` has their goldens."""
+
+import importlib.util
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor._collective_utils import MeshTopoInfo
+
+import meshtrace
+from examples import basics, training
+from examples.basics import put
+from meshtrace._compat.version import check_version, torch_version
+from tests import faults
+from tests.builders import ROOT, codes, schedule
+
+
+@pytest.mark.parametrize("file", ["training.py", "hugging_face.py", "remedies.py", "exported.py"])
+def test_values_are_right_and_the_real_schedule_is_the_golden(cli, file):
+    verified = cli("verify", ROOT / "examples" / file, "--format", "json")
+    assert verified.code == 0, verified.out
+    for trace, line in zip(verified.json, verified.out.splitlines(), strict=True):
+        with open("real.json", "w") as saved:
+            saved.write(line)
+        result = cli("check", "real.json", "--golden-dir", ROOT / "golden_graphs")
+        on_gpus = trace["program"] == "sequence_to_heads"
+        assert (result.code, "cpu-fallback" in result.out or "all_to_all" in result.out) == (
+            on_gpus,
+            on_gpus,
+        ), result.out
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="torchtitan is optional")
+@pytest.mark.parametrize(
+    "command", [["check", "--golden-dir", ROOT / "golden_graphs"], ["verify", "--mesh", "dp=1"]]
+)
+def test_torchtitan(cli, command):
+    result = cli(*command, ROOT / "examples/_optional/titan.py")
+    assert result.code == 0, result.out
+
+
+def test_the_remedies_remove_their_collectives():
+    for name in ("custom_op", "reshape"):
+        before, after = (
+            (ROOT / f"golden_graphs/remedies/{name}_{when}.golden").read_text()
+            for when in ("before", "after")
+        )
+        assert "all_gather" in before and "no collectives" in after
+
+
+def test_flatten_then_split_is_right_once_installed():
+    def build(mesh):
+        meshtrace.sharding.install()
+        return faults.flatten_then_split(mesh)
+
+    assert not meshtrace.verify(faults.flatten_then_split.with_options(build=build)).errors
+
+
+def test_cuda_runs_an_all_to_all_and_the_cpu_says_that_it_does_not(monkeypatch):
+    on_gpus = meshtrace.trace(training.sequence_to_heads, [0])
+    assert schedule(on_gpus)[0] == "forward all_to_all tp" and not on_gpus.findings
+    on_cpus = meshtrace.trace(training.sequence_to_heads.with_options(device="cpu"), [0])
+    assert schedule(on_cpus)[0] == "forward all_gather tp" and codes(on_cpus) == ["cpu-fallback"]
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "cuda-all-to-all")
+    assert schedule(meshtrace.trace(training.sequence_to_heads, [0])) == schedule(on_cpus)
+
+
+def attention(mesh):
+    x = put(torch.ones(2, 4, 8, 8), mesh, Shard(1), grad=True)
+    return (lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x)), (x,)
+
+
+def named_device(mesh):
+    own = init_device_mesh("cuda", (2,))
+    x = (
+        torch.ones(2, device="cuda")
+        + torch.tensor([1.0, 2.0], device="cuda")
+        + torch.ones(2).cuda()
+    )
+    return torch.nn.Linear(2, 2).to("cuda"), (put(x, own, Replicate()).to_local(),)
+
+
+def hosts(mesh):
+    assert MeshTopoInfo.build_from_mesh(mesh).mesh_dim_latency[0] < 1
+    return (lambda: None), ()
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [(attention, "cuda-attention"), (named_device, "cuda-names"), (hosts, "cuda-hosts")],
+)
+def test_what_cuda_needs(build, name, monkeypatch):
+    program = meshtrace.program({"tp": 2}, device="cuda")(build)
+    trace = meshtrace.trace(program, [0])
+    assert not trace.findings and not trace.collectives(), str(trace)
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
+    trace = meshtrace.trace(program, [0])
+    assert trace.findings or (name == "cuda-attention" and torch_version() > (2, 13))
+
+
+def test_a_pipeline_needs_its_vote(monkeypatch):
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "pipeline-vote")
+    assert codes(meshtrace.trace(training.pipeline)) == ["rank-failed"]
+
+
+def test_a_graph_break_after_a_row_parallel_embedding():
+    @meshtrace.program({"tp": 2})
+    def program(mesh):
+        plan = basics.RowwiseParallel(input_layouts=Replicate())
+        embedding = basics.parallelize_module(torch.nn.Embedding(8, 4), mesh, plan)
+
+        def step(tokens):
+            hidden = embedding(tokens)
+            torch._dynamo.graph_break()
+            return hidden * 2
+
+        return step, (torch.tensor([1, 2]),)
+
+    trace = meshtrace.trace(program, [0])
+    assert codes(trace) == ["graph-break"] and schedule(trace) == ["forward all_reduce tp"]
+
+
+def test_other_torch_versions():
+    with pytest.raises(meshtrace.MeshtraceError, match=r"2\.9\.1 is too old.*2\.13 to 2\.16"):
+        check_version("2.9.1")
+    assert check_version("2.16.0+cu130") is None and "newer" in check_version("2.17.0.dev1")
