@@ -5,7 +5,7 @@ import inspect
 import typer
 
 import meshtrace
-from meshtrace.cli import app
+from meshtrace.cli.commands import app
 from meshtrace.ir.selection import Selection
 from meshtrace.pytest_plugin.fixture import GoldenFixture
 from tests.builders import ROOT

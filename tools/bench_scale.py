@@ -90,6 +90,5 @@ def measure(count, folder):
 with tempfile.TemporaryDirectory() as name:
     small, large = measure(10_000, Path(name)), measure(100_000, Path(name))
 for name in small:
-    print(
-        f"{name:<38}{small[name]:5.2f} s {large[name]:6.2f} s  times {large[name] / small[name]:.1f}"
-    )
+    growth = large[name] / small[name]
+    print(f"{name:<38}{small[name]:5.2f} s {large[name]:6.2f} s  times {growth:.1f}")

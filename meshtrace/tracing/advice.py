@@ -1,6 +1,7 @@
 """What to do about errors whose own message does not say."""
 
 import re
+from collections.abc import Iterable
 
 from meshtrace.tracing.user_code import exception_chain
 
@@ -29,6 +30,10 @@ _ADVICE = {
         'No rank has a GPU. Set device="cuda" on the program, or take the device from the mesh.'
     ),
     r"does not have a sharding strategy": "meshtrace.sharding.register_rule can give the op one.",
+    r"PREMUL_SUM with Gloo": (
+        "gloo has no such reduction. On FSDP modules, set_force_sum_reduction_for_comms(True) "
+        "avoids it; or give the data-parallel axis the size 1 with --mesh."
+    ),
     r"comm\.cpp|reducer\.cpp": "DistributedDataParallel needs real peers; trace with --real.",
     r"Trying to backward through the graph a second time": (
         "If the step runs its own backward, set backward=False on the program."
@@ -40,3 +45,13 @@ def advice_for(error: BaseException) -> str:
     """A line to add to the error's report, or nothing."""
     text = "\n".join(f"{type(link).__name__}: {link}" for link in exception_chain(error))
     return next((f"\n{advice}" for sign, advice in _ADVICE.items() if re.search(sign, text)), "")
+
+
+def advice_for_stack(files: Iterable[str]) -> str | None:
+    """For a rank that was stopped in these files."""
+    if not any(file.endswith("distributed/tensor/_decompositions.py") for file in files):
+        return None
+    return (
+        "DTensor has no rule for this op, and is trying every placement of its parts. For "
+        'attention set device="cuda" on the program; otherwise see sharding.register_rule.'
+    )

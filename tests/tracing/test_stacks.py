@@ -95,7 +95,7 @@ def test_what_cuda_needs(build, name, monkeypatch):
     trace = meshtrace.trace(program, [0])
     assert not trace.findings and not trace.collectives(), str(trace)
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
-    trace = meshtrace.trace(program, [0])
+    trace = meshtrace.trace(program, [0], timeout=5)  # Stock torch plans attention for minutes.
     assert trace.findings or (name == "cuda-attention" and torch_version() > (2, 13))
 
 

@@ -132,7 +132,7 @@ _servers: list[_Server] = []
 _lock = threading.Lock()
 
 
-def _server() -> _Server:
+def warm_server() -> _Server:
     """torch reads its variables once, on import, so other values need another server."""
     settings = {
         name: value
@@ -175,7 +175,7 @@ class Job:
     ) -> None:
         from meshtrace.tracing.processes.server import serve_job
 
-        server = _server()
+        server = warm_server()
         state = (os.getcwd(), list(sys.path), os.environ | _ENVIRONMENT, real)
         self._child = Child(server.control, serve_job, *state, load, args)
         self._ranks: list[Child] = []

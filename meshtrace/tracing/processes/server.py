@@ -50,6 +50,7 @@ def _warm_up() -> None:
     torch.set_num_threads(1)
     for module in (
         "torch.distributed.fsdp",
+        "torch.distributed.tensor.experimental",  # Dynamo imports it on its first DTensor.
         "torch.distributed.tensor.parallel",
         "meshtrace.tracing.loading",
         "meshtrace.tracing.verifying.rank",
@@ -59,10 +60,10 @@ def _warm_up() -> None:
     # No process group or DTensor here: their caches would hand one rank's graph to the next.
     # With accelerator support built in, a gradient starts autograd threads, which break forks.
     cpu_build = torch.__version__.endswith("+cpu")
-    weight = torch.ones(2, 2, requires_grad=cpu_build)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).requires_grad_(cpu_build)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.compile(lambda x: (x @ x).relu(), backend="aot_eager")(weight)
+        torch.compile(model, backend="aot_eager")(torch.ones(2, 2))
     torch._dynamo.reset()
 
 

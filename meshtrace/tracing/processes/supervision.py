@@ -15,7 +15,7 @@ from meshtrace.errors import MeshtraceError
 from meshtrace.ir import Finding
 from meshtrace.ir.journal import Journal, decode_entry
 from meshtrace.ir.notation import name_ranks
-from meshtrace.tracing.advice import advice_for
+from meshtrace.tracing.advice import advice_for, advice_for_stack
 from meshtrace.tracing.processes.client import TICK, Job
 from meshtrace.tracing.user_code import (
     describe_exception,
@@ -122,6 +122,7 @@ class Rank:
         stack = format_frames(frames)
         self.waiting = _waits_for_a_peer(frames)
         lines = [text, *(["  It was at:"] if stack else []), *(f"  {line}" for line in stack)]
+        lines += filter(None, [advice_for_stack(frame.filename for frame in frames)])
         self.done, self.outcome = True, Failure(code, "\n".join(lines), last_user_line(frames))
 
 
