@@ -7,7 +7,7 @@ from meshtrace.errors import require_one_of
 from meshtrace.ir.budget import Budget
 from meshtrace.ir.collective import KINDS, PHASES, Collective
 from meshtrace.ir.cost import Costs, format_bytes
-from meshtrace.ir.notation import explain_schedule
+from meshtrace.ir.notation import explain_schedule, module_pattern
 
 #: A layer is the outermost module whose name ends in a number.
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
@@ -52,6 +52,9 @@ class Selection(list[Collective]):
             if value is not None:
                 require_one_of(what, value, valid)
         inside = module_matcher(module or "")
+        known = (*self.modules, *(call.module or "" for call in self))
+        if module and self.modules and not any(map(inside.match, known)):
+            require_one_of("module", module, dict.fromkeys(map(module_pattern, self.modules)))
         return Selection(
             (
                 call

@@ -26,7 +26,7 @@ _MAX_CANDIDATES = 5000
 
 @dataclass(frozen=True, slots=True)
 class RuleReport:
-    """True if every row was tried and is right, so it can be asserted."""
+    """True if there are rows, and each was tried and is right, so it can be asserted."""
 
     op: str
     right: list[str]
@@ -38,7 +38,7 @@ class RuleReport:
     missing: list[str]
 
     def __bool__(self) -> bool:
-        return not self.wrong and not self.untried
+        return bool(self.right) and not self.wrong and not self.untried
 
     def __repr__(self) -> str:
         lines = [f"{self.op}: {len(self.right)} right, {len(self.wrong)} wrong"]
@@ -56,6 +56,8 @@ def _split(tensor: torch.Tensor, entry: Entry, noise: torch.Generator) -> Sequen
     if entry.kind == "S":
         return tensor.chunk(2, entry.dim)
     shift = torch.randint(1, 4, tensor.shape, generator=noise).to(tensor.dtype)
+    if tensor.is_floating_point() and tensor.numel():
+        shift = shift * (tensor.abs().mean().nan_to_num(0, 0, 0) or 1)
     if entry.reduction == "product":
         return tensor * 2, tensor / 2
     if entry.reduction in ("sum", "avg"):
@@ -66,12 +68,15 @@ def _split(tensor: torch.Tensor, entry: Entry, noise: torch.Generator) -> Sequen
 
 
 def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    slack = {torch.float64: 1e-9, torch.float32: 1e-4}.get(expected.dtype, 3e-2)
+    slack = 1e-4 if expected.dtype.to_real().itemsize >= 4 else 3e-2
     if got.shape != expected.shape:
         return False
-    if not expected.is_floating_point():
+    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return bool((got == expected).all())
-    return bool(torch.allclose(got, expected, rtol=slack, atol=slack, equal_nan=True))
+    scale = float(expected.abs().nan_to_num(0, 0, 0).mean())
+    return bool(
+        torch.allclose(got, expected, rtol=slack, atol=slack * scale + 1e-30, equal_nan=True)
+    )
 
 
 def _joins_to(parts: Sequence[Any], entry: Entry, expected: Any) -> bool:
@@ -82,6 +87,8 @@ def _joins_to(parts: Sequence[Any], entry: Entry, expected: Any) -> bool:
         return fits and all(map(_close, parts, expected.chunk(2, entry.dim)))
     if entry.kind == "R":
         return all(_close(part, expected) for part in parts)
+    if expected.is_complex() and entry.reduction in ("max", "min"):
+        return False
     same_shape = parts[0].shape == parts[1].shape
     return same_shape and _close(_JOIN[entry.reduction](*parts), expected)
 
@@ -91,6 +98,12 @@ class _Experiment:
         self.op = op
         self.leaves, self.structure = pytree.tree_flatten((tuple(args), kwargs))
         self.tensors = [leaf.detach() for leaf in self.leaves if torch.is_tensor(leaf)]
+        if op.namespace == "aten":  # Rounding in 16 bits would blur right and wrong.
+            self.tensors = [
+                t.float() if t.is_floating_point() and t.itemsize < 4 else t for t in self.tensors
+            ]
+        #: An op that returns nothing is judged by what becomes of its inputs.
+        self.only_mutates = not op._schema.returns and not is_foreach(op)
         self.expected = self.call(self.tensors)
 
     def call(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
@@ -100,7 +113,7 @@ class _Experiment:
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         result = self.op(*args, **kwargs)
         if result is None:
-            return copies[:1] if is_foreach(self.op) else []
+            return copies if self.only_mutates else copies[:1]
         return list(result) if isinstance(result, list | tuple) else [result]
 
     def can_split(self, inputs: Sequence[Entry]) -> bool:
@@ -126,7 +139,7 @@ class _Experiment:
             trials = self.outputs(row.inputs)
         except Exception as error:
             return f"the op fails on the shards: {str(error).splitlines()[0]}"
-        for index, entry in enumerate(row.outputs):
+        for index, entry in enumerate(row.inputs if self.only_mutates else row.outputs):
             if not self.holds(trials, index, entry):
                 truth = self.placement_of(trials, index)
                 return f"output {index} is {truth or 'in no placement'}, not {entry}"
@@ -159,7 +172,9 @@ class _Experiment:
             except Exception:
                 continue
             outputs = [self.placement_of(trials, index) for index in range(len(self.expected))]
-            if None not in outputs:
+            if self.only_mutates:
+                yield from [Row(inputs, ())] * (tuple(outputs) == inputs)
+            elif None not in outputs:
                 yield Row(inputs, tuple(filter(None, outputs)))
 
 

@@ -1,5 +1,6 @@
 """Sharding rules written for one mesh axis. torch's single-axis machinery expands them."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -84,18 +85,28 @@ class Rule:
                 problem = f"{self.op} has {wanted} tensor {side} here, and this row has {got}"
                 raise row_error(text, column, problem)
 
+    def _texts(self, given: Mapping[str, Any]) -> Iterable[str]:
+        """A function gets every positional argument, and the keyword-only ones that it names."""
+        if not callable(self.rows):
+            return self.rows
+        formals, own = self.op._schema.arguments, inspect.signature(self.rows).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in own.values())
+        named = [
+            each.name for each in formals if each.kwarg_only and (takes_all or each.name in own)
+        ]
+        positional = (given[each.name] for each in formals if not each.kwarg_only)
+        return self.rows(*positional, **{name: given[name] for name in named})
+
     def rows_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Row]:
         """For a call whose tensors are TensorInfos. Inputs' dimensions are made positive."""
         formals = self.op._schema.arguments
-        defaults = [
-            each.default_value
-            for each in formals[len(args) :]
-            if not each.kwarg_only and each.name not in kwargs
+        given = {each.name: each.default_value for each in formals}
+        given |= dict(zip(given, args, strict=False)) | dict(kwargs)
+        tensors = [
+            leaf for leaf in tree_leaves(list(given.values())) if isinstance(leaf, TensorInfo)
         ]
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, TensorInfo)]
-        given = {**dict(zip((each.name for each in formals), args, strict=False)), **kwargs}
         rows = []
-        for text in self.rows(*args, *defaults, **kwargs) if callable(self.rows) else self.rows:
+        for text in self._texts(given):
             row = parse_row(text)
             if len(row.inputs) == len(self.formals) > len(tensors) and not self.has_lists:
                 pairs = zip(row.inputs, self.formals, strict=True)
@@ -167,20 +178,24 @@ def registered_rule(op: Any, rows: Rows, *, replacing: bool) -> Iterator[None]:
     # Left to itself, torch keys its cache on no scalar, and reuses dim=0's decision for dim=1.
     keywords = [each.name for each in op._schema.arguments if each.kwarg_only]
     key = RuntimeSchemaInfo(0, keywords, needs_pytree=rule.has_lists)
-    single_dim_strategy.register_single_dim_strategy(op, key)(rule.strategies)
+    info = single_dim_strategy._SingleDimStrategyInfo(rule.strategies)
+    type(prop).register_single_dim_op_strategy(prop, op, info, key)  # past the guard below
     active[op] = rule
     forget_decisions()
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
         def register_op_strategy(overload: Any, *args: Any, **kwargs: Any) -> None:
             if overload is op:
-                raise UsageError(f"{op} has a rule from meshtrace, so torch would ignore this one")
+                raise UsageError(f"{op} has a rule from meshtrace, so it cannot take this one")
             original(overload, *args, **kwargs)
 
         return register_op_strategy
 
     try:
-        with patch("one-rule", prop, "register_op_strategy", wrap):
+        with (
+            patch("one-rule", prop, "register_op_strategy", wrap),
+            patch("one-rule", prop, "register_single_dim_op_strategy", wrap),
+        ):
             yield
     finally:
         for table, old in zip(tables, before, strict=True):

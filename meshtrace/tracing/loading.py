@@ -6,6 +6,7 @@ import io
 import marshal
 import pickle
 import sys
+import threading
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -66,6 +67,7 @@ def _run_file(path: Path) -> types.ModuleType:
     return module
 
 
+_packing = threading.Lock()
 _OP_TYPES = ("_OpNamespace", "OpOverloadPacket", "OpOverload")
 
 
@@ -102,6 +104,13 @@ def pack(value: object, *, for_job: bool = True) -> bytes:
                 )
             return super().reducer_override(obj)
 
+    with _packing:  # cloudpickle's registry is global.
+        return _pack(value, Pickler, for_job)
+
+
+def _pack(value: object, pickler_class: type, for_job: bool) -> bytes:
+    import cloudpickle
+
     registered = cloudpickle.list_registry_pickle_by_value()
     by_value = [
         module
@@ -112,7 +121,7 @@ def pack(value: object, *, for_job: bool = True) -> bytes:
         cloudpickle.register_pickle_by_value(module)
     try:
         data = io.BytesIO()
-        pickler = Pickler(data)
+        pickler = pickler_class(data)
         for module in (sys.modules["__main__"], *by_value) if for_job else ():
             pickler.globals_ref[id(vars(module))] = _Globals()
         pickler.dump(value)

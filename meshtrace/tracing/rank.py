@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from meshtrace.ir.journal import Journal
-from meshtrace.tracing.capture.as_cuda import as_cuda
+from meshtrace.tracing.capture.as_cuda import BuildingOnCpu, as_cuda
 from meshtrace.tracing.capture.backend import Backend
 from meshtrace.tracing.capture.mode import in_new_threads
 from meshtrace.tracing.capture.pipelines import stages_without_peers
@@ -56,14 +56,24 @@ def trace_step(report: Report, program: Program, mesh: DeviceMesh, *, real: bool
     backend, reads = Backend(recorder, fake=fake, report=report), RankReads()
     tensors = weightless() if fake else nullcontext()
     device = as_cuda() if program.device == "cuda" and not real else nullcontext()
-    with in_new_threads(recorder), device, tensors, backend.installed(), reads.watching():
+    with (
+        in_new_threads(recorder),
+        recorder.waste.watching(),
+        device,
+        tensors,
+        backend.installed(),
+        reads.watching(),
+    ):
         report("building")
         with (
             reads.watching_environment(),
             reads.watching_new_groups(),
             recorder.uneven.watching_builder(),
         ):
-            step = Step.build(program.build, mesh)
+            step = Step.build(
+                BuildingOnCpu.around(program.build) if program.device == "cuda" else program.build,
+                mesh,
+            )
         if real:
             step.require_values()
         recorder.sites.name_modules(step.modules())

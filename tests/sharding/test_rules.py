@@ -105,7 +105,7 @@ def test_torchs_own_registration_is_not_silently_ignored(monkeypatch):
         if skip:
             register_sharding(op)(lambda *_: [])
         else:
-            with pytest.raises(UsageError, match="would ignore this one"):
+            with pytest.raises(UsageError, match="cannot take this one"):
                 register_sharding(op)(lambda *_: [])
 
 
@@ -159,3 +159,20 @@ def test_check_rule():
     ]
     assert sharding.check_rule(aten._foreach_add.List, [a], [a * 2], rows=["S(1), S(1) -> S(1)"])
     assert sharding.check_rule(aten.mm, a[:1], b, rows=MM).untried == MM[:1]
+
+
+def test_check_rule_does_not_pass_by_accident():
+    @torch.library.custom_op("rules::in_place", mutates_args=["x"])
+    def in_place(x: torch.Tensor, *, dim: int = 0) -> None:
+        x.copy_(x.cumsum(dim))
+
+    torch.manual_seed(0)
+    a, b = torch.randn(4, 6), torch.randn(6, 8)
+    assert sharding.check_rule(aten.mm, a / 1000, b / 1000, rows=["S(1), S(0) -> R"]).wrong
+    assert sharding.check_rule(
+        aten._softmax, torch.randn(4, 4096).bfloat16(), 1, False, rows=["S(1) -> S(1)"]
+    ).wrong
+    assert not sharding.check_rule(aten.mm, a, b, rows=["S(2), R -> S(0)"])
+    assert sharding.check_rule(in_place, a, rows=lambda x, dim: [f"S({dim}) ->"]).wrong
+    assert sharding.check_rule(in_place, a, dim=1, rows=lambda x, dim: [f"S({1 - dim}) ->"])
+    assert sharding.check_rule(aten.mm, a.cfloat(), b.cfloat(), rows=MM)

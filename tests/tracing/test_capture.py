@@ -118,6 +118,8 @@ class Stack(nn.Module):
 def test_each_run_of_a_graph_counts_and_names_its_layer(mode):
     result = trace(lambda mesh: (Stack(mesh), (torch.randn(4, 8).requires_grad_(),)), compile=mode)
     calls = result.collectives()
+    with pytest.raises(meshtrace.UsageError, match="unknown module"):
+        result.collectives(module="layer.*")
     assert [call.module for call in calls] == [
         *(f"layers.{i}.mlp.2" for i in (0, 1, 2)),
         *(f"layers.{i}.mlp.0" for i in (2, 1, 0)),

@@ -62,7 +62,15 @@ def waited(mesh):
     return (lambda: dist.all_reduce(torch.ones(2), async_op=True).wait()), ()
 
 
+@meshtrace.program({"tp": 2}, compile="manual")
+def logged(mesh):
+    return (lambda x: print(x.sum().full_tensor())), (
+        basics.put(torch.ones(2), mesh, basics.Shard(0)),
+    )
+
+
 CASES = {
+    "printed-fakes": (logged, lambda trace: not trace.findings),
     "node-causes": (basics.implicit_gather, lambda trace: bool(trace.collectives()[0].cause)),
     "work-waits": (waited, lambda trace: trace.collectives()[0].wait == 0),
     "copy-real": (copied, lambda trace: not trace.errors),

@@ -78,7 +78,10 @@ def named_device(mesh):
         + torch.tensor([1.0, 2.0], device="cuda")
         + torch.ones(2).cuda()
     )
-    return torch.nn.Linear(2, 2).to("cuda"), (put(x, own, Replicate()).to_local(),)
+    layer = torch.nn.Linear(2, 2).to("cuda")
+    return (lambda x: layer(x) * (own.device_type == "cpu" or 1 / 0)), (
+        put(x, own, Replicate()).to_local(),
+    )
 
 
 def hosts(mesh):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed._functional_collectives as funcol
 from torch.distributed import device_mesh
 from torch.distributed.tensor import placement_types
+from torch.overrides import TorchFunctionMode
 
 from meshtrace._compat.patching import is_skipped, patch, together
 from meshtrace._compat.sharding_prop import forget_decisions, propagator
@@ -35,6 +36,31 @@ def _on_cpu(original: Callable[..., None]) -> Callable[..., None]:
 def meshes_on_cpu() -> AbstractContextManager[None]:
     """For libraries that make their own mesh, and assume "cuda"."""
     return patch("cuda-names", device_mesh.DeviceMesh, "__init__", _on_cpu)
+
+
+class BuildingOnCpu(TorchFunctionMode):
+    """Copies to "cuda" fail before the dispatcher on the CPU build. Dynamo would trace this mode,
+    so it is on for the builder alone.
+    """
+
+    @classmethod
+    def around(cls, builder: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def build(mesh: Any) -> Any:
+            with cls():
+                return builder(mesh)
+
+        return build
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def on_cpu(value: Any) -> Any:
+            is_gpu = (
+                isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda"
+            )
+            return "cpu" if is_gpu else value
+
+        if func is torch.Tensor.cuda:
+            return args[0]
+        return func(*map(on_cpu, args), **{k: on_cpu(v) for k, v in (kwargs or {}).items()})
 
 
 def _attention_rows(outputs: int, activations: int) -> Callable[..., list[list[Any]]]:
@@ -81,7 +107,6 @@ def _attention_rules() -> Iterator[None]:
 @contextmanager
 def as_cuda() -> Iterator[None]:
     environment = type(device_mesh._mesh_resources)
-    lifted = torch._C._only_lift_cpu_tensors()
     with together(
         patch("cuda-all-to-all", placement_types, "shard_dim_alltoall", lambda _: _all_to_all),
         patch("cuda-hosts", environment, "num_devices_per_host", lambda _: lambda _: GPUS_PER_HOST),
@@ -91,8 +116,4 @@ def as_cuda() -> Iterator[None]:
         _attention_rules(),
     ):
         torch._C._ensureCUDADeviceGuardSet()
-        torch._C._set_only_lift_cpu_tensors(True)
-        try:
-            yield
-        finally:
-            torch._C._set_only_lift_cpu_tensors(lifted)
+        yield

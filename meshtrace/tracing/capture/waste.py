@@ -5,14 +5,17 @@ silence: any arithmetic on a result counts as a use, even if that arithmetic is 
 """
 
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from meshtrace._compat.patching import patch
 from meshtrace.ir.journal import Entry, Journal
 from meshtrace.tracing.capture import comm_ops
 from meshtrace.tracing.capture.mode import operands
@@ -53,6 +56,19 @@ class EagerWaste:
         self._holding: dict[StorageWeakRef, set[int]] = {}
         self._unread: set[int] = set()
         self._sent: dict[StorageWeakRef, dict[Hashable, int]] = {}
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Printing a fake tensor reads it, as far as the user is concerned, but runs no op."""
+
+        def wrap(original: Callable[..., str]) -> Callable[..., str]:
+            @torch._disable_dynamo
+            def __repr__(tensor: torch.Tensor, **options: Any) -> str:
+                self.read([tensor])
+                return original(tensor, **options)
+
+            return __repr__
+
+        return patch("printed-fakes", FakeTensor, "__repr__", wrap)
 
     def read(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors if self._unread else ():
