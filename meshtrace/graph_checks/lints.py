@@ -35,8 +35,8 @@ def _lints(
                 f"{(cause.op or '').removesuffix('.default')} forces {{}}",
                 call,
             )
-        if cause and cause.by == "FSDP":
-            continue  # It gathers again, and ahead of need, by design.
+        if cause and cause.by in ("FSDP", "pipelining"):
+            continue  # By design, one gathers again and ahead of need, and the other synchronises.
         if call.unused and place_of(call) not in read_somewhere:
             yield "dead-collective", "nothing reads the result of {}", call
         if call.repeats and call.repeats <= index:

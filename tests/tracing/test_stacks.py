@@ -104,7 +104,22 @@ def test_what_cuda_needs(build, name, monkeypatch):
 
 def test_a_pipeline_needs_its_vote(monkeypatch):
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "pipeline-vote")
-    assert codes(meshtrace.trace(training.pipeline)) == ["rank-failed"]
+    trace = meshtrace.trace(training.pipeline, [0])
+    if torch_version() == (2, 13):
+        assert codes(trace) == ["rank-failed"]
+    else:
+        assert len(trace.collectives()) == 4  # The microbatches, and no vote.
+
+
+def test_a_stage_that_infers_its_shapes_is_told_what_to_do():
+    @meshtrace.program({"pp": 2}, compile="manual", backward=False)
+    def program(mesh):
+        x = torch.randn(4, 2)
+        stage = training.PipelineStage(torch.nn.Linear(2, 2), 0, 2, x.device)
+        return training.ScheduleGPipe(stage, n_microbatches=2).step, (x,)
+
+    (error,) = meshtrace.trace(program, [0]).errors
+    assert "Give PipelineStage its input_args and output_args" in error.message
 
 
 def test_a_graph_break_after_a_row_parallel_embedding():
