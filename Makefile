@@ -5,6 +5,8 @@ TORCH ?= $(DEFAULT_TORCH)
 VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 TESTS ?= tests
+# uv installs no bytecode, and without it every import of torch takes ten seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test lint goldens setup
 

@@ -1,6 +1,7 @@
 import re
 import shlex
 
+from meshtrace._compat.version import torch_version
 from tests.builders import ROOT
 
 README = (ROOT / "README.md").read_text()
@@ -18,7 +19,9 @@ def test_the_code_and_commands_run_and_fail_as_shown(cli, pytester, monkeypatch)
     model = pytester.path / "model.py"
     model.write_text(model.read_text().replace("self.up(x).relu()", "self.up(x).cumsum(1)"))
     shown = re.search(r"```text\n(.*?)```", README, re.DOTALL)[1]
-    assert shown in cli("check", "model.py").out
+    changed = cli("check", "model.py")
+    assert changed.code == 1 and "model.py:14: aten.cumsum needs tp" in changed.out
+    assert shown in changed.out or torch_version() > (2, 13)  # Later ones plan cumsum another way.
 
 
 def test_links_and_finding_codes():

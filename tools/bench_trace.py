@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 ROOT = Path(__file__).parent.parent
 LLAMA = "examples/llama.py::llama_8b_tp"
@@ -45,13 +46,19 @@ def peak_below(pid):
         return 0
 
 
-def ours(*arguments):
-    return run("-m", "meshtrace", *arguments)
+def medians(commands, rounds):
+    """Commands take turns, so that a slow minute on the machine hits them alike."""
+    runs = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            runs[name].append(run(*command))
+    return {name: (median(t for t, _ in r), max(mb for _, mb in r)) for name, r in runs.items()}
 
 
-def show(name, mine, other, target):
-    times = f"{mine[0]:5.1f} s / {other[0]:5.1f} s = {mine[0] / other[0]:.2f} (at most {target})"
-    print(f"{name:<38}{times}, {mine[1]} MB", flush=True)
+def show(results, mine, other, target):
+    (ours, peak), (theirs, _) = results[mine], results[other]
+    times = f"{ours:5.1f} s / {theirs:5.1f} s = {ours / theirs:.2f} (at most {target})"
+    print(f"{mine + ' / ' + other:<42}{times}, {peak} MB", flush=True)
 
 
 with tempfile.TemporaryDirectory() as folder:
@@ -63,30 +70,27 @@ with tempfile.TemporaryDirectory() as folder:
     for count in (1, 20):
         Path(folder, f"small{count}.py").write_text(head + "".join(map(SMALL.format, range(count))))
 
-    default = ours("trace", LLAMA)
-    show(
-        "--ranks 0 / script, blocks",
-        ours("trace", LLAMA, "--ranks", 0),
-        run("tools/handwritten.py", "blocks"),
-        0.85,
-    )
-    show(
-        "126 layers at 405B / 32 layers",
-        ours("trace", f"{folder}/deep.py::llama_8b_tp"),
-        default,
-        1.3,
-    )
-    show("world of 8,192 / 512", ours("trace", LLAMA, "--mesh", "dp=1024"), default, 1.2)
-    many, one = (
-        ours("check", f"{folder}/small{n}.py", "--update", "--golden-dir", folder) for n in (20, 1)
-    )
-    show("20 small programs / 1", many, one, 3)
+    trace = ("-m", "meshtrace", "trace")
+    check = ("-m", "meshtrace", "check", "--update", "--golden-dir", folder)
+    quick = {
+        "default": (*trace, LLAMA),
+        "--ranks 0": (*trace, LLAMA, "--ranks", 0),
+        "script, blocks": ("tools/handwritten.py", "blocks"),
+        "126 layers at 405B": (*trace, f"{folder}/deep.py::llama_8b_tp"),
+        "world of 8,192": (*trace, LLAMA, "--mesh", "dp=1024"),
+        "20 small programs": (*check, f"{folder}/small20.py"),
+        "one": (*check, f"{folder}/small1.py"),
+    }
+    results = medians(quick, 5)
+    show(results, "--ranks 0", "script, blocks", 0.85)
+    show(results, "126 layers at 405B", "default", 1.3)
+    show(results, "world of 8,192", "default", 1.2)
+    show(results, "20 small programs", "one", 3)
     if "--no-whole" not in sys.argv:
-        whole = run("tools/handwritten.py", "whole")
-        show("default options / script, whole", default, whole, 0.2)
-        show(
-            "--compile whole / script, whole",
-            ours("trace", LLAMA, "--ranks", 0, "--compile", "whole"),
-            whole,
-            0.8,
-        )
+        slow = {
+            "--compile whole": (*trace, LLAMA, "--ranks", 0, "--compile", "whole"),
+            "script, whole": ("tools/handwritten.py", "whole"),
+        }
+        results |= medians(slow, 1)
+        show(results, "default", "script, whole", 0.2)
+        show(results, "--compile whole", "script, whole", 0.8)

@@ -1,7 +1,10 @@
 """Each patch is still needed: when one of these fails, torch has caught up and it can go."""
 
 import copy
+import os
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -91,6 +94,20 @@ def test_stock_torch_falls_short_without(name, monkeypatch):
     assert works(meshtrace.trace(program, [0]))
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
     assert not works(meshtrace.trace(program, [0]))
+
+
+def test_a_trace_loads_none_of_inductors_kernels():
+    script = (
+        "import sys; from meshtrace.tracing.processes.warm_up import warm_up; warm_up();"
+        "print('torch._inductor.lowering' in sys.modules);"
+        "print(len(sys.modules['torch._inductor.pattern_matcher'].select_decomp_table()) > 100)"
+    )
+    for skipped, loaded in (("", False), ("late-inductor", True)):
+        environment = os.environ | {"MESHTRACE_SKIP_PATCHES": skipped}
+        printed = subprocess.check_output(
+            [sys.executable, "-c", script], env=environment, text=True
+        )
+        assert printed.split() == [str(loaded), "True"]
 
 
 def test_every_patch_is_documented_and_tested():

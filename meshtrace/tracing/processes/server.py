@@ -6,15 +6,14 @@ import os
 import signal
 import socket
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from typing import Any
 
-from meshtrace._compat.version import check_version
 from meshtrace.errors import MeshtraceError
 from meshtrace.tracing.processes.forker import Forker
+from meshtrace.tracing.processes.warm_up import warm_up
 
 _failure: MeshtraceError | None = None
 #: In a job with real ranks: where they meet. It is bound before they fork, so no port is raced for.
@@ -25,7 +24,7 @@ def main(descriptor: int) -> None:
     global _failure
     gc.disable()
     try:
-        _warm_up()
+        warm_up()
     except MeshtraceError as error:
         _failure = error
     except Exception as error:
@@ -37,34 +36,6 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     Forker(socket.socket(fileno=descriptor), own_groups=True).serve()
     os._exit(0)
-
-
-def _warm_up() -> None:
-    import torch
-
-    if warning := check_version(torch.__version__):
-        print(f"meshtrace: warning: {warning}", file=sys.stderr)
-    if not torch.distributed.is_available():
-        raise MeshtraceError("this build of torch has no torch.distributed")
-    # A thread pool does not survive a fork, and ranks already use the cores.
-    torch.set_num_threads(1)
-    for module in (
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor.experimental",  # Dynamo imports it on its first DTensor.
-        "torch.distributed.tensor.parallel",
-        "meshtrace.tracing.loading",
-        "meshtrace.tracing.verifying.rank",
-    ):
-        importlib.import_module(module)
-
-    # No process group or DTensor here: their caches would hand one rank's graph to the next.
-    # With accelerator support built in, a gradient starts autograd threads, which break forks.
-    cpu_build = torch.__version__.endswith("+cpu")
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).requires_grad_(cpu_build)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.compile(model, backend="aot_eager")(torch.ones(2, 2))
-    torch._dynamo.reset()
 
 
 def serve_job(
