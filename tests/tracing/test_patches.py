@@ -10,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor
 
 import meshtrace
 from examples import basics
+from meshtrace.tracing.capture.weightless import weightless
 from tests.builders import ROOT, codes
 
 
@@ -28,7 +30,8 @@ def breaks_and_recompiles(mesh):
 
 @meshtrace.program({"tp": 2}, compile="manual")
 def cast(mesh):
-    return torch.nn.Linear(2, 2).double(), (torch.ones(2).double(),)
+    scales = torch.nn.ParameterList([torch.tensor(1.0)]).double()
+    return (lambda: scales[0] * 2), ()
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
@@ -94,6 +97,38 @@ def test_stock_torch_falls_short_without(name, monkeypatch):
     assert works(meshtrace.trace(program, [0]))
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
     assert not works(meshtrace.trace(program, [0]))
+
+
+@pytest.mark.parametrize("program", [basics.fsdp_and_tp, breaks_and_recompiles])
+def test_shortcuts_change_no_trace(program, monkeypatch):
+    quick = meshtrace.trace(program, [0])
+    skipped = ["quick-fakes", "unread-graph-text", "plain-guards"]
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", ",".join(skipped))
+    assert quick.graphs and not quick.errors and meshtrace.trace(program, [0]) == quick
+
+
+def test_quick_fakes_have_the_layouts_and_aliases_of_real_tensors():
+    def layouts():
+        base = torch.empty(6, 4, 2, 3)
+        empties = [torch.empty(0, 3), torch.empty(()), torch.empty_strided((2, 3), (7, 2))]
+        last = base.to(memory_format=torch.channels_last)
+        for x in (
+            base,
+            base.transpose(0, 2),
+            base[1:, ::2],
+            base[:1].expand_as(base),
+            last,
+            *empties,
+        ):
+            parts = x.split(4) if x.ndim else ()
+            for y in (x.detach(), x.clone(), x.contiguous(), x.half(), *parts):
+                shared = y.untyped_storage() is x.untyped_storage()
+                yield y.shape, y.stride(), y.storage_offset(), y.dtype, y.device, shared
+
+    with weightless():
+        assert isinstance(torch.empty(2).clone(), FakeTensor)
+        fake = list(layouts())
+    assert fake == list(layouts())
 
 
 def test_a_trace_loads_none_of_inductors_kernels():

@@ -14,6 +14,7 @@ import torch
 from torch import fx, nn
 from torch._dynamo.backends.debugging import aot_eager
 from torch.export import ExportedProgram
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from meshtrace._compat.dynamo_hooks import watching_dynamo
 from meshtrace.ir import Cause, Graph
@@ -24,6 +25,7 @@ from meshtrace.tracing.capture.hidden_calls import node_may_communicate
 from meshtrace.tracing.capture.mesh_identity import mesh_of, stale_groups
 from meshtrace.tracing.capture.mode import operands
 from meshtrace.tracing.capture.recorder import Recorder, RunningNode
+from meshtrace.tracing.capture.shortcuts import quick_compiles
 from meshtrace.tracing.capture.skeleton import skeleton
 from meshtrace.tracing.capture.waste import repeated_nodes, unused_nodes
 from meshtrace.tracing.processes.supervision import Report
@@ -215,6 +217,7 @@ class Backend:
         with (
             self.recorder.installed(),
             tagging_nodes(),
+            quick_compiles(),
             watching_dynamo(self.compile, self.graph_break, self.recompile),
             # Otherwise a backward graph is absent until a backward runs it.
             torch._functorch.config.patch(
@@ -229,7 +232,6 @@ class Backend:
         return self.recorder.sites.here().source
 
     def add_graphs(self, graphs: Sequence[Graph]) -> None:
-
         self.recorder.graphs += (msgspec.structs.replace(g, region=self._run) for g in graphs)
         self._run += 1
 
@@ -243,12 +245,13 @@ class Backend:
         if name == "eager":
             compiled: Callable[..., Any] = _Runner(module, region, aot=False)
         else:
-            compiled = aot_eager(
-                module,
-                inputs,
-                fw_compiler=partial(region.compile_aot, "aot_forward"),
-                bw_compiler=partial(region.compile_aot, "aot_backward"),
-            )
+            with _use_lazy_graph_module(True):  # We interpret graphs, and need no code for them.
+                compiled = aot_eager(
+                    module,
+                    inputs,
+                    fw_compiler=partial(region.compile_aot, "aot_forward"),
+                    bw_compiler=partial(region.compile_aot, "aot_backward"),
+                )
         self.report("running the step")
         return lambda *args: region.run(compiled, *args)
 

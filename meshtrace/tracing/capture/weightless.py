@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from meshtrace._compat.patching import patch
+from meshtrace._compat.patching import is_skipped, patch
 from meshtrace.tracing.capture.comm_ops import communicates, role_of
 from meshtrace.tracing.capture.mode import (
     PLUMBING,
@@ -29,6 +29,7 @@ from meshtrace.tracing.capture.mode import (
     inside_shape_inference,
     operands,
 )
+from meshtrace.tracing.capture.shortcuts import quick_fake
 
 _CPU = torch.device("cpu")
 #: torch code whose tensors are bookkeeping, which it must be able to read or must keep on meta.
@@ -57,6 +58,7 @@ class _Weightless(LocalMode):
         super().__init__()
         self.fakes = _Fakes(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
         self.stand_ins = WeakIdKeyDictionary()
+        self.quick = not is_skipped("quick-fakes")
 
     def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if inside_shape_inference():
@@ -84,6 +86,8 @@ class _Weightless(LocalMode):
                 self.forget_value(tensor)
             if op.namespace == "c10d":
                 return _in_place_result(op, args)
+        if self.quick and (result := quick_fake(self.fakes, op, args, kwargs)) is not None:
+            return result
         with self.fakes:
             return op(*args, **kwargs)
 
