@@ -1,5 +1,6 @@
 """Time to plan one cold mm over random placements: torch's enumeration against the search."""
 
+import gc
 import random
 import time
 
@@ -19,6 +20,7 @@ CHOICES = [Replicate(), Shard(0), Shard(1), Partial()]
 def plan(schema, search):
     sharding.install(views=False, search=search)
     _redistribute._gen_transform_infos.cache_clear()
+    gc.collect()  # Or one side pays for the garbage of the other.
     start = time.process_time()
     result = DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding_non_cached(schema)
     return time.process_time() - start, result.output_spec
@@ -26,7 +28,7 @@ def plan(schema, search):
 
 dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=32)
 rng = random.Random(0)
-for ndim, cases in ((1, 300), (2, 30), (3, 10), (4, 6), (5, 3)):
+for ndim, cases in ((1, 100), (2, 30), (3, 20), (4, 12), (5, 8)):
     mesh = DeviceMesh("cpu", torch.arange(2**ndim).view([2] * ndim))
     stock = ours = 0.0
     for _ in range(cases):
