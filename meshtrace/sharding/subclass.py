@@ -55,10 +55,31 @@ class _Cast(torch.autograd.Function):
         return None if gradient is None else _cast(gradient, *ctx.source), None, None
 
 
-def _cast(tensor: DTensor, cls: Any, state: State) -> Any:
+def _retype(tensor: DTensor, cls: type, state: State) -> DTensor:
+    for name in _state(tensor):
+        vars(tensor).pop(name, None)
+    tensor.__class__ = cls
+    vars(tensor).update(state)
+    return tensor
+
+
+class _View(_Cast):
+    """A cast whose source the user still holds: autograd must know that they share their data."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, cls: type, state: State) -> Any:
+        ctx.source = type(tensor), _state(tensor)
+        ctx.set_materialize_grads(False)
+        return _retype(torch.ops.aten.alias(tensor), cls, state)
+
+
+def _cast(tensor: DTensor, cls: Any, state: State, *, view: bool = False) -> Any:
     """A differentiable change of type. The gradient gets the type and state of ``tensor``."""
     if _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is None:
-        return _Cast.apply(tensor, cls, state)
+        view = view and not torch.is_inference_mode_enabled()  # DTensor's views can fail there.
+        if view and not (tensor.requires_grad and torch.is_grad_enabled()):
+            return _retype(tensor.detach(), cls, state)
+        return (_View if view else _Cast).apply(tensor, cls, state)
     # Export keeps redistribute and to_local as ops, whose kernels take a subclass.
     if cls is DTensor:
         return tensor
@@ -215,8 +236,8 @@ class DTensorBase(DTensor):
         _classes[cls._export_name] = cls
 
         # Dynamo cannot pass a class to a graph node, so each class has a function of its own.
-        def as_subclass(tensor: DTensor, **given: Any) -> Any:
-            return _cast(tensor, cls, cls._complete_state(tensor, given))
+        def as_subclass(tensor: DTensor, view: bool, /, **given: Any) -> Any:
+            return _cast(tensor, cls, cls._complete_state(tensor, given), view=view)
 
         cls._cast_in_graph = staticmethod(torch.compiler.allow_in_graph(as_subclass))
 
@@ -238,13 +259,17 @@ class DTensorBase(DTensor):
     @classmethod
     def from_dtensor(cls: type[T], tensor: DTensor, /, **state: Any) -> T:
         """``tensor`` as this class. It shares its shard, and gradients flow back to it."""
+        return cls._from_dtensor(tensor, state, view=True)
+
+    @classmethod
+    def _from_dtensor(cls: type[T], tensor: DTensor, state: State, *, view: bool) -> T:
         if cls is DTensorBase:
             raise UsageError("DTensorBase is a base: call this on a subclass of it")
         if not isinstance(tensor, DTensor):
             raise UsageError(
                 f"from_dtensor takes a DTensor, not a {type(tensor).__name__}; see from_local"
             )
-        return cls._cast_in_graph(tensor, **state)
+        return cls._cast_in_graph(tensor, view, **state)
 
     @classmethod
     def from_local(
@@ -257,13 +282,13 @@ class DTensorBase(DTensor):
         """``DTensor.from_local``, with the declared state as further keywords."""
         state = {name: options.pop(name) for name in cls.declared_state if name in options}
         plain = DTensor.from_local(local_tensor, device_mesh, placements, **options)
-        return cls.from_dtensor(plain, **state)
+        return cls._from_dtensor(plain, state, view=False)
 
     def to_dtensor(self) -> DTensor:
         """This tensor as a plain DTensor. It shares its shard, and gradients flow back."""
         if _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None:
             return _export_op()(self, "", "{}")
-        return _cast(self, DTensor, {})
+        return _cast(self, DTensor, {}, view=True)
 
     def redistribute(self: T, *args: Any, **kwargs: Any) -> T:
         moved = DTensor.redistribute(_cast(self, DTensor, {}), *args, **kwargs)

@@ -11,6 +11,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OutputSharding
 
 import meshtrace
+from meshtrace._compat.sharding_prop import forget_decisions
 from meshtrace.errors import UsageError
 from meshtrace.sharding.subclass import DTensorBase
 
@@ -319,3 +320,36 @@ print(*(fn(Tagged.from_local(torch.ones(2), mesh, tag=tag)).tag for tag in "ab")
 def test_import_changes_nothing_and_state_is_stale_without_the_patch():
     done = subprocess.run([sys.executable, "-c", UNGUARDED], capture_output=True, text=True)
     assert done.stdout == "a a\n", done.stderr
+
+
+@pytest.mark.parametrize("to_plain", [False, True])
+@pytest.mark.parametrize("written", ["saved source", "source used later", "untracked source"])
+def test_a_write_through_a_cast_is_refused_as_through_a_view(tp, written, to_plain):
+    cast = Mine.to_dtensor if to_plain else Mine.from_dtensor
+    x = (Mine if to_plain else DTensor).from_local(torch.ones(2), tp, [Shard(0)])
+    weight = x.clone().requires_grad_()
+    with pytest.raises(RuntimeError, match="inplace"):
+        if written == "saved source":
+            loss = cast(weight.exp()).mul_(2)
+        elif written == "source used later":
+            cast(source := weight * 1).mul_(2)
+            loss = source * source
+        else:
+            loss = cast(x) * weight
+            x.mul_(5)
+        loss.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("compile", [lambda fn: fn, compiled])
+def test_casts_in_every_grad_mode(tp, mode, compile):
+    forget_decisions()  # One cached for another slice of the mesh would break torch's compile.
+    x = DTensor.from_local(torch.ones(2), tp, [Shard(0)]).requires_grad_()
+    with mode():
+        y = compile(lambda x: Tagged.from_dtensor(x, tag="a") * 3)(x)
+        plain = y.to_dtensor()
+    assert kind(y) == (Tagged, "a") and kind(plain) == (DTensor, None)
+    assert plain.to_local().tolist() == [3, 3] and type(x) is DTensor
+    if mode is torch.enable_grad:
+        plain.to_local().sum().backward()
+        assert type(x.grad) is DTensor and x.grad.to_local().tolist() == [3, 3]
