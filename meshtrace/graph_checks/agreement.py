@@ -13,6 +13,7 @@ from meshtrace.graph_checks.matching import Queue, disagreement, find_queues
 from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.notation import format_group, format_origin, name_ranks, plural
 
+_SPLITS_HINT = "\n  Fake ranks cannot exchange split sizes; if yours do, trace with --real."
 _MAX_FINDINGS = 3
 _MAX_ROWS = 8
 
@@ -91,7 +92,8 @@ def _mismatches(queues: Iterable[Queue], schedules: dict[int, Schedule]) -> list
     return [
         Finding.of(
             "rank-mismatch",
-            "\n".join([headline, *_table((sorted(set(r)), text) for text, r in rows.items())]),
+            "\n".join([headline, *_table((sorted(set(r)), text) for text, r in rows.items())])
+            + (_SPLITS_HINT if "differ in splits" in headline else ""),
             ranks=set(itertools.chain(*rows.values())),
             source=source,
         )

@@ -8,9 +8,10 @@ from meshtrace.tracing.user_code import exception_chain
 _ADVICE = {
     r"DataDependentOutputException|DynamicOutputShapeException|GuardOnDataDependentSymNode"
     r"|\.numpy\(\) is not supported for tensor subclasses|data pointer of .*FakeTensor"
-    r"|unsupported format string passed to (Sym|FakeTensor)": (
+    r"|unsupported format string passed to (Sym|FakeTensor)|valid indices \(got Sym": (
         "This code reads a tensor's value, and the tensors of a trace are fake: they have none. "
-        'Pass in what the value decides, or set tensors="real" on the program.'
+        'Pass in what the value decides, or set tensors="real" on the program. '
+        "If the value comes from a collective, trace with --real."
     ),
     r"Attempted to set the storage of a tensor on device|data is not allocated yet": (
         "This code needs a tensor's memory, as the *_object collectives do, and the tensors of a "
@@ -19,8 +20,17 @@ _ADVICE = {
     r"sourceRank\(\) may only be called": "A fake peer cannot tell who sent; trace with --real.",
     r"Mixing fake modes": (
         "torch cannot carry a fake tensor from one compiled region to the next here, as happens "
-        "after a graph break that follows a row-parallel embedding. Remove the break, use "
-        'compile="blocks", or set tensors="real" on the program.'
+        "after a graph break that follows a row-parallel embedding. Remove the break, or set "
+        'tensors="real" on the program.'
+    ),
+    r"Tensor' object has no attribute '_local_tensor'": (
+        "If a compiled region is given the pending result of a collective, as after a row-parallel "
+        "embedding, torch hands back a gradient of the wrong type. Pass x.clone(), which "
+        'waits, or use compile="whole".'
+    ),
+    r"Node tangents_\d+ was invalid, but is output": (
+        "torch fails so when an op has run eagerly on one slice of a mesh and is then compiled on "
+        'an equal one. Slice once, as in tp = mesh["tp"], and use that everywhere.'
     ),
     r"_scaled_dot_product_flash_attention_for_cpu": (
         'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program; '

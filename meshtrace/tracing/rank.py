@@ -56,6 +56,7 @@ def trace_step(report: Report, program: Program, mesh: DeviceMesh, *, real: bool
     backend, reads = Backend(recorder, fake=fake, report=report), RankReads()
     tensors = weightless() if fake else nullcontext()
     device = as_cuda() if program.device == "cuda" and not real else nullcontext()
+    peers = nullcontext if real else stages_without_peers  # Twice: the builder may import them.
     with (
         in_new_threads(recorder),
         recorder.waste.watching(),
@@ -66,6 +67,7 @@ def trace_step(report: Report, program: Program, mesh: DeviceMesh, *, real: bool
     ):
         report("building")
         with (
+            peers(),
             reads.watching_environment(),
             reads.watching_new_groups(),
             recorder.uneven.watching_builder(),
@@ -83,7 +85,7 @@ def trace_step(report: Report, program: Program, mesh: DeviceMesh, *, real: bool
         else:
             run = step.compiled(program, "aot_eager")
         report("running the forward")
-        with nullcontext() if real else stages_without_peers(), recorder.recording():
+        with peers(), recorder.recording():
             outputs = run()
             if program.backward:
                 report("running the backward")

@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor._collective_utils import MeshTopoInfo
 
@@ -143,3 +144,26 @@ def test_other_torch_versions():
     with pytest.raises(meshtrace.MeshtraceError, match=r"2\.9\.1 is too old.*2\.13 to 2\.16"):
         check_version("2.9.1")
     assert check_version("2.16.0+cu130") is None and "newer" in check_version("2.17.0.dev1")
+
+
+def test_a_warm_up_step_keeps_the_vote_out_of_a_pipelines_schedule():
+    def build(mesh):
+        step, args = training.pipeline(mesh)
+        step(*args)
+        return step, args
+
+    trace = meshtrace.trace(training.pipeline.with_options(build=build), [0])
+    assert (
+        not trace.findings and [c.kind for c in trace.collectives()] == ["send"] * 2 + ["recv"] * 2
+    )
+
+
+def test_fsdp_can_offload_to_pinned_memory():
+    @meshtrace.program({"dp": 2}, compile="manual", device="cuda")
+    def program(mesh):
+        model = fully_shard(torch.nn.Linear(4, 4), mesh=mesh, offload_policy=CPUOffloadPolicy())
+        return model, (torch.ones(4),)
+
+    trace = meshtrace.trace(program, [0])
+    assert not trace.errors, str(trace)
+    assert schedule(trace) == ["forward all_gather dp", "backward reduce_scatter dp"]

@@ -3,6 +3,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Shard
 
@@ -230,3 +231,22 @@ def test_faults_that_a_loose_comparison_would_hide(step, backward, code):
         return step, (nn.Linear(2, 2), torch.tensor([1.0, 2.0]), mesh.size())
 
     assert set(errors(meshtrace.verify(program, "eager"))) == {code}
+
+
+def test_a_wait_while_compiling_counts():
+    @meshtrace.program({"tp": 2}, compile="manual")
+    def program(mesh):
+        block = torch.compile(lambda x: x + 1, backend="aot_eager")
+        return (lambda x: block(funcol.all_reduce(x, "max", mesh))), (torch.ones(2),)
+
+    assert not meshtrace.verify(program).findings
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_is_suggested_only_where_there_is_some(dtype):
+    @meshtrace.program({"tp": 2}, compile="manual", reference=lambda: (torch.ones, (2,)))
+    def program(mesh):
+        return (lambda: torch.full((2,), 1.01, dtype=dtype).float()), ()
+
+    (error,) = meshtrace.verify(program).errors
+    assert ("16-bit rounding" in error.message) == (dtype is torch.bfloat16)

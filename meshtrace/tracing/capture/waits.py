@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.distributed_c10d import _world
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -50,8 +52,20 @@ class Waits:
 
             return wrap
 
+        def seeing_trigger(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            """AOT waits for a region's inputs while it compiles, when no dispatch mode is on."""
+
+            @torch._disable_dynamo
+            def trigger_wait(tensor: AsyncCollectiveTensor) -> Any:
+                if type(tensor.elem) in (torch.Tensor, FakeTensor):
+                    self.wait_for([tensor.elem])
+                return original(tensor)
+
+            return trigger_wait
+
         waiting, handing = seeing(self._wait), seeing(self._handed_over.extend)
         return together(
+            patch("work-waits", AsyncCollectiveTensor, "trigger_wait", seeing_trigger),
             *(patch("work-waits", cls, "wait", waiting) for cls in (FakeWork, dist.Work)),
             *(
                 patch("work-waits", dist.Work, name, handing)

@@ -78,6 +78,8 @@ class _Weightless(LocalMode):
                 return args[0]
         if op is torch.ops._c10d_functional._wrap_tensor_autograd.default:
             return AsyncCollectiveTensor(args[0])  # Its fake kernel would lose the wait.
+        if op is torch.ops.aten._pin_memory.default:  # It has no fake kernel.
+            op, args, kwargs = torch.ops.aten.clone.default, args[:1], {}
         if role_of(op) == "wait":
             return args[0]
         if communicates(op):

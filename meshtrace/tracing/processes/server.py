@@ -31,7 +31,6 @@ def main(descriptor: int) -> None:
         _failure = MeshtraceError(f"cannot start torch: {type(error).__name__}: {error}")
     # Collections in a fork would touch, and so copy, every page of torch's own objects.
     gc.freeze()
-    gc.set_threshold(2_000_000, 20, 20)
     gc.enable()
     os.set_inheritable(descriptor, False)
     Forker(socket.socket(fileno=descriptor), own_groups=True).serve()
@@ -70,6 +69,8 @@ def serve_job(
         channel.send(error)
         return
     gc.freeze()
+    # A compile makes little garbage for its many objects; on real ranks, garbage can hold data.
+    gc.set_threshold(200_000 if real else 2_000_000, 20, 20)
     gc.enable()
     channel.send(result)
     try:

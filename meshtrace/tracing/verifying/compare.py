@@ -81,7 +81,10 @@ def _type(value: Any) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
-def compare(got: Any, expected: Any, rtol: float | None, atol: float | None) -> Difference | None:
+def compare(
+    got: Any, expected: Any, rtol: float | None, atol: float | None, *, mixed: bool = False
+) -> Difference | None:
+    """``mixed`` says that the step computed in 16 bits or fewer somewhere."""
     if isinstance(got, float) and isinstance(expected, float):
         # It most likely came out of a float32 tensor.
         rtol = TOLERANCES[torch.float32][0] if rtol is None else rtol
@@ -123,6 +126,7 @@ def compare(got: Any, expected: Any, rtol: float | None, atol: float | None) -> 
     values = (each[wrong][first].item() for each in (got, expected))
     shown = [f"{value:.7g}" if isinstance(value, float) else str(value) for value in values]
     detail = f"{int(wrong.sum()):,} of {wrong.numel():,} values (rtol {rtol:g}, atol {atol:.2g})"
-    if got.dtype is torch.float32 and (got - expected).abs().max() < 0.02 * expected.abs().max():
-        detail += "; near enough to be bfloat16 rounding, for which raise rtol and atol"
+    may_be_rounding = mixed and got.dtype is torch.float32
+    if may_be_rounding and (got - expected).abs().max() < 0.02 * expected.abs().max():
+        detail += "; near enough to be 16-bit rounding, for which raise rtol and atol"
     return Difference(index, shown[0], shown[1], detail)
