@@ -103,6 +103,8 @@ class Recorder(LocalMode):
         self.waste: EagerWaste | None = None
         self.uneven = UnevenShards()
         self.graphs: list[Graph] = []
+        #: Whether any op gave floats of 16 bits or fewer, as under autocast.
+        self.mixed_precision = False
         self._symbols = Symbols()
 
     def installed(self) -> AbstractContextManager[None]:
@@ -167,6 +169,8 @@ class Recorder(LocalMode):
         elif op is torch.ops._c10d_functional._wrap_tensor_autograd.default:
             self.waits.wrapped(args[0])
         result = op(*args, **kwargs)
+        if type(result) is torch.Tensor and result.dtype.is_floating_point:
+            self.mixed_precision |= result.dtype.itemsize < 4
         if self.waste:
             self.waste.see_op(op, args, kwargs, result)
         return result

@@ -1,7 +1,6 @@
 """What the reference's process and each rank do for ``verify``."""
 
 import pickle
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -21,17 +20,6 @@ from meshtrace.tracing.verifying.compare import compare, plain, varied_gradient
 from meshtrace.tracing.verifying.results import Comparison, Difference
 
 GRADIENT = "the gradient of "
-
-
-class _PrecisionRecorder(Recorder):
-    #: Whether any op gave floats of 16 bits or fewer, as under autocast.
-    mixed = False
-
-    def run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        result = super().run(op, args, kwargs)
-        if isinstance(result, torch.Tensor) and result.dtype.is_floating_point:
-            self.mixed |= result.dtype.itemsize < 4
-        return result
 
 
 def _differentiable(step: Step) -> dict[str, torch.Tensor]:
@@ -111,9 +99,7 @@ def compare_rank(
 ) -> bytes:
     program: Program = loaded[name]
     with gloo_mesh(program.mesh, rank, timeout) as mesh:
-        recorder = _PrecisionRecorder(
-            mesh, source_name(program.file, program.line), Journal(report)
-        )
+        recorder = Recorder(mesh, source_name(program.file, program.line), Journal(report))
         report("building")
         step = Step.build(program.build, mesh)
         recorder.sites.name_modules(step.modules())
@@ -133,7 +119,7 @@ def compare_rank(
         }
         with torch.no_grad():
             found = {
-                t: compare(results[o], reference[t], rtol, atol, mixed=recorder.mixed)
+                t: compare(results[o], reference[t], rtol, atol, mixed=recorder.mixed_precision)
                 for t, o in pairs.items()
             }
     for ours, value in results.items():
