@@ -43,18 +43,6 @@ def _wrap(tensor: DTensor, cls: Any, state: State, requires_grad: bool | None = 
     return result
 
 
-class _Cast(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: DTensor, cls: type, state: State) -> Any:
-        ctx.source = type(tensor), _state(tensor)
-        ctx.set_materialize_grads(False)
-        return _wrap(tensor, cls, state)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: DTensor | None) -> Any:
-        return None if gradient is None else _cast(gradient, *ctx.source), None, None
-
-
 def _retype(tensor: DTensor, cls: type, state: State) -> DTensor:
     for name in _state(tensor):
         vars(tensor).pop(name, None)
@@ -63,14 +51,20 @@ def _retype(tensor: DTensor, cls: type, state: State) -> DTensor:
     return tensor
 
 
-class _View(_Cast):
-    """A cast whose source the user still holds: autograd must know that they share their data."""
+class _Cast(torch.autograd.Function):
+    """``view`` is for a source that the user still holds: autograd must know of the shared data."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, cls: type, state: State) -> Any:
+    def forward(ctx: Any, tensor: DTensor, cls: type, state: State, view: bool) -> Any:
         ctx.source = type(tensor), _state(tensor)
         ctx.set_materialize_grads(False)
-        return _retype(torch.ops.aten.alias(tensor), cls, state)
+        if view:
+            return _retype(torch.ops.aten.alias(tensor), cls, state)
+        return _wrap(tensor, cls, state)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor | None) -> Any:
+        return None if gradient is None else _cast(gradient, *ctx.source), None, None, None
 
 
 def _cast(tensor: DTensor, cls: Any, state: State, *, view: bool = False) -> Any:
@@ -79,7 +73,7 @@ def _cast(tensor: DTensor, cls: Any, state: State, *, view: bool = False) -> Any
         view = view and not torch.is_inference_mode_enabled()  # DTensor's views can fail there.
         if view and not (tensor.requires_grad and torch.is_grad_enabled()):
             return _retype(tensor.detach(), cls, state)
-        return (_View if view else _Cast).apply(tensor, cls, state)
+        return _Cast.apply(tensor, cls, state, view)
     # Export keeps redistribute and to_local as ops, whose kernels take a subclass.
     if cls is DTensor:
         return tensor
@@ -98,10 +92,10 @@ def _cast(tensor: DTensor, cls: Any, state: State, *, view: bool = False) -> Any
 
 def _as_subclass(tensor: DTensor, name: str, state: str) -> Any:
     if not name:
-        return _Cast.apply(tensor, DTensor, {})
+        return _Cast.apply(tensor, DTensor, {}, False)
     if name not in _classes:
         raise UsageError(f"this program uses the DTensor subclass {name}; import it first")
-    return _Cast.apply(tensor, _classes[name], ast.literal_eval(state))
+    return _Cast.apply(tensor, _classes[name], ast.literal_eval(state), False)
 
 
 @functools.cache

@@ -42,8 +42,9 @@ def test_splits_that_ranks_exchange():
 
         return step, (torch.tensor([2, 3]) + 2 * mesh.get_rank(),)
 
-    assert all("trace with --real" in error.message for error in meshtrace.trace(program).errors)
-    assert meshtrace.trace(program).errors and not meshtrace.trace(program, real=True).errors
+    errors = meshtrace.trace(program).errors
+    assert all("trace with --real" in error.message for error in errors)
+    assert errors and not meshtrace.trace(program, real=True).errors
 
 
 class Embedded(nn.Module):
