@@ -20,8 +20,8 @@ _ADVICE = {
     r"sourceRank\(\) may only be called": "A fake peer cannot tell who sent; trace with --real.",
     r"Mixing fake modes": (
         "torch cannot carry a fake tensor from one compiled region to the next here, as happens "
-        "after a graph break that follows a row-parallel embedding. Remove the break, or set "
-        'tensors="real" on the program.'
+        "after a graph break that follows a row-parallel embedding. Remove the break, or "
+        "redistribute the embedding's partial result before it."
     ),
     r"Tensor' object has no attribute '_local_tensor'": (
         "If a compiled region is given the pending result of a collective, as after a row-parallel "

@@ -87,3 +87,27 @@ def test_two_slices_of_one_mesh(once):
     errors = meshtrace.trace(program, [0]).errors
     assert all("Slice once" in error.message for error in errors)
     assert not errors if once else errors or torch_version() > (2, 13)
+
+
+def test_mixing_fake_modes():
+    def errors(breaks, reduces=False):
+        @meshtrace.program({"tp": 2})
+        def program(mesh):
+            weight = basics.put(torch.ones(8, 4), mesh, Shard(0), grad=True)
+
+            def step(tokens):
+                hidden = nn.functional.embedding(tokens, weight)
+                if reduces:
+                    hidden = hidden.redistribute(placements=[Replicate()])
+                if breaks:
+                    torch._dynamo.graph_break()
+                return hidden.full_tensor()
+
+            return step, (DTensor.from_local(torch.tensor([1, 2]), mesh),)
+
+        return [error.message for error in meshtrace.trace(program, [0]).errors]
+
+    (message,) = errors(breaks=True)
+    assert "Remove the break, or redistribute" in message
+    assert errors(breaks=False) == []
+    assert errors(breaks=True, reduces=True) == []
