@@ -17,20 +17,20 @@ if TYPE_CHECKING:
     from meshtrace.errors import MeshtraceError as MeshtraceError
     from meshtrace.errors import RankError as RankError
     from meshtrace.errors import UsageError as UsageError
+    from meshtrace.exporting.entry import compile as compile
+    from meshtrace.exporting.entry import export as export
+    from meshtrace.exporting.entry import lower as lower
+    from meshtrace.exporting.loading import load as load
+    from meshtrace.exporting.saving import save as save
     from meshtrace.ir import Cause as Cause
     from meshtrace.ir import Collective as Collective
     from meshtrace.ir import Finding as Finding
     from meshtrace.ir import Graph as Graph
     from meshtrace.ir import Trace as Trace
     from meshtrace.ir.trace_json import read_traces as read_traces
-    from meshtrace.tracing.exporting.entry import compile as compile
-    from meshtrace.tracing.exporting.entry import export as export
-    from meshtrace.tracing.exporting.entry import lower as lower
-    from meshtrace.tracing.exporting.loading import load as load
-    from meshtrace.tracing.exporting.saving import save as save
-    from meshtrace.tracing.program import Program as Program
-    from meshtrace.tracing.program import program as program
-    from meshtrace.tracing.recording import record as record
+    from meshtrace.tracing.programs import Program as Program
+    from meshtrace.tracing.programs import program as program
+    from meshtrace.worker.recording import record as record
 
 __version__ = "0.1.0"
 
@@ -40,11 +40,11 @@ _HOMES = {
     "errors": ("FormatError", "MeshtraceError", "RankError", "UsageError"),
     "ir": ("Cause", "Collective", "Finding", "Graph", "Trace"),
     "ir.trace_json": ("read_traces",),
-    "tracing.exporting.entry": ("compile", "export", "lower"),
-    "tracing.exporting.loading": ("load",),
-    "tracing.exporting.saving": ("save",),
-    "tracing.recording": ("record",),
-    "tracing.program": ("Program", "program"),
+    "exporting.entry": ("compile", "export", "lower"),
+    "exporting.loading": ("load",),
+    "exporting.saving": ("save",),
+    "worker.recording": ("record",),
+    "tracing.programs": ("Program", "program"),
 }
 _SUBPACKAGES = ("opaque", "sharding")
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import strategies as st
 
 from meshtrace.ir import KINDS, PHASES, Collective, TensorType, Trace
-from meshtrace.ir.trace import merge_schedules
+from meshtrace.ir.traces import merge_schedules
 
 ROOT = Path(__file__).parent.parent
 MESH = {"dp": 2, "tp": 4}

@@ -79,7 +79,7 @@ def mesh():
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from meshtrace.tracing.rank import make_mesh
+    from meshtrace.simulation.peers import make_mesh
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     yield make_mesh({"pp": 2, "dp": 2, "tp": 2})

@@ -1,7 +1,7 @@
 import re
 import shlex
 
-from meshtrace._compat.version import torch_version
+from meshtrace._torch.version import torch_version
 from tests.builders import ROOT
 
 README = (ROOT / "README.md").read_text()

@@ -1,45 +1,50 @@
 """What finding modules, lines, causes and waste adds to the Llama trace, in CPU time of a rank."""
 
-import resource
 import statistics
+import subprocess
 import sys
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 
 import meshtrace
 
 ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT / "examples"))
+#: The loader runs this file, so its ranks inherit the changes.
+PROGRAM = """
+import time
+from contextlib import nullcontext
+from examples.llama import llama_8b_fsdp_tp
+from meshtrace.capture import calls, causes, sites
+from meshtrace.capture.observers.waste import Waste
+from meshtrace.worker import running, worlds
+
+if not {attribute}:
+    calls.cause_here = causes.cause_here = lambda op: None
+    sites.Sites.here = lambda self: sites.Site()
+    sites.Sites.marking_autograd_nodes = lambda self: nullcontext()
+    worlds.TRACING = tuple(each for each in worlds.TRACING if each is not Waste)
+
+def timed(session, finish=running.rank_trace):
+    print("seconds", time.process_time())
+    return finish(session)
+
+running.rank_trace = timed
+"""
 
 
-def timed(attribute, result):
-    def build(mesh):
-        from llama import llama_8b_fsdp_tp
-
-        from meshtrace.tracing.capture import causes, recorder, sites, waste
-
-        if not attribute:
-            recorder.cause_here = causes.cause_here = recorder.redistributed_tensor = lambda: None
-            sites.Sites.here = lambda self: sites.Site()
-            sites.Sites.marking_autograd_nodes = lambda self: nullcontext()
-            waste.EagerWaste.__bool__ = lambda self: False
-        finish, start = recorder.Recorder.result, resource.getrusage(resource.RUSAGE_SELF).ru_utime
-
-        def report(self):
-            Path(result).write_text(str(resource.getrusage(resource.RUSAGE_SELF).ru_utime - start))
-            return finish(self)
-
-        recorder.Recorder.result = report
-        return llama_8b_fsdp_tp(mesh)
-
-    trace = meshtrace.trace(meshtrace.program({"dp": 64, "tp": 8}, compile="blocks")(build), [0])
-    assert len(trace.collectives()) == 424
-    assert all(bool(call.cause) == attribute for call in trace.collectives())
-    return float(Path(result).read_text())
+def seconds(attribute, folder):
+    program, saved = Path(folder, "timed.py"), Path(folder, "trace.json")
+    program.write_text(PROGRAM.format(attribute=attribute))
+    command = ["trace", f"{program}::llama_8b_fsdp_tp", "--ranks", "0", "-o", saved]
+    done = subprocess.run(
+        [sys.executable, "-m", "meshtrace", *command], cwd=ROOT, capture_output=True, text=True
+    )
+    calls = meshtrace.read_traces(saved)[0].collectives()
+    assert len(calls) == 424 and all(bool(call.cause) == attribute for call in calls)
+    return float(done.stderr.partition("seconds ")[2].split()[0])
 
 
-with tempfile.NamedTemporaryFile() as file:
-    pairs = [(timed(True, file.name), timed(False, file.name)) for _ in range(3)]
+with tempfile.TemporaryDirectory() as folder:
+    pairs = [(seconds(True, folder), seconds(False, folder)) for _ in range(3)]
 on, off = map(statistics.median, zip(*pairs, strict=True))
 print(f"with attribution {on:.2f} s, without {off:.2f} s: {on / off - 1:+.1%}")

@@ -8,14 +8,14 @@ from pathlib import Path
 import msgspec
 
 from meshtrace.graph_checks.agreement import check_agreement
-from meshtrace.graph_checks.diff import compare
-from meshtrace.graph_checks.golden_format import Golden, parse_golden
-from meshtrace.graph_checks.merging import merge_records
+from meshtrace.graph_checks.goldens.diff import compare
+from meshtrace.graph_checks.goldens.golden_format import Golden, parse_golden
 from meshtrace.ir import Collective, TensorType, Trace
 from meshtrace.ir.journal import Entry, Journal
 from meshtrace.ir.recording import RECORD_FORMAT, Header
-from meshtrace.ir.trace import merge_schedules
 from meshtrace.ir.trace_json import read_traces, write_traces
+from meshtrace.ir.traces import merge_schedules
+from meshtrace.records.merging import merge_records
 
 
 def calls(count, salt=0):
@@ -82,7 +82,7 @@ def measure(count, folder):
             check_agreement, trace_of({r: calls(count, r) for r in range(4)})
         ),
         "merge and check, 102 and 1,024 ranks": seconds(
-            lambda: check_agreement(merge_records(folder))
+            lambda: check_agreement(merge_records(folder)[0])
         ),
     }
 

@@ -7,18 +7,31 @@ import msgspec
 
 from meshtrace.api.targets import Target
 from meshtrace.errors import UsageError
-from meshtrace.graph_checks.diff import compare
-from meshtrace.graph_checks.golden_format import MAX_BYTES, Golden, parse_golden
-from meshtrace.graph_checks.graph_goldens import compare_graphs, is_graph_golden, read_graph_golden
-from meshtrace.graph_checks.review import is_complete
-from meshtrace.graph_checks.store import Slot
-from meshtrace.ir import Finding, Schedule, Trace
+from meshtrace.graph_checks.goldens.diff import OnlyOnOneSide, compare
+from meshtrace.graph_checks.goldens.golden_format import MAX_BYTES, Golden, parse_golden
+from meshtrace.graph_checks.goldens.graph_goldens import (
+    compare_graphs,
+    is_graph_golden,
+    read_graph_golden,
+)
+from meshtrace.graph_checks.goldens.store import Slot
+from meshtrace.graph_checks.policies import is_complete
+from meshtrace.ir import Schedule, Trace
 from meshtrace.ir.files import read_text
+from meshtrace.reports.results import NoDifference, Result, Traced
+from meshtrace.reports.wording import findings_of
 
 _Side = dict[str, tuple[Trace, Golden]]
 
 
-def diff_files(old: str, new: str) -> Iterator[Trace]:
+def diff_files(old: str, new: str) -> Iterator[Result]:
+    traces = list(_differences(old, new))
+    yield from (Traced(trace, "findings") for trace in traces)
+    if not any(trace.errors for trace in traces):
+        yield NoDifference()
+
+
+def _differences(old: str, new: str) -> Iterator[Trace]:
     """For each program, the new side with a finding for each difference."""
     targets = [
         Target(Path(file), name or None)
@@ -29,7 +42,7 @@ def diff_files(old: str, new: str) -> Iterator[Trace]:
     if all(graphs):
         before_graphs, after_graphs = (read_graph_golden(target.path) for target in targets)
         found = compare_graphs(before_graphs, after_graphs, "normalised")
-        yield _as_trace(targets[1].path, Golden({}, ())).with_findings(found)
+        yield _as_trace(targets[1].path, Golden({}, ())).with_findings(findings_of(found))
         return
     if any(graphs):
         raise UsageError("a golden of graphs can only be compared with another one")
@@ -44,12 +57,12 @@ def diff_files(old: str, new: str) -> Iterator[Trace]:
         before, after = ({name: side[name] for name in shared} for side in (before, after))
     for name in {**before, **after}:
         if name in before and name in after:
-            yield after[name][0].with_findings(compare(before[name][1], after[name][1]))
-        else:
-            message = f"the program is only in {old if name in before else new}"
-            yield {**before, **after}[name][0].with_findings(
-                [Finding.of("golden-changed", message)]
+            yield after[name][0].with_findings(
+                findings_of(compare(before[name][1], after[name][1]))
             )
+        else:
+            alone = OnlyOnOneSide(old if name in before else new)
+            yield {**before, **after}[name][0].with_findings(findings_of([alone]))
 
 
 def _golden_text(path: Path) -> str:

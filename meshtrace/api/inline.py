@@ -6,15 +6,34 @@ import expecttest
 
 from meshtrace.api.programs import trace as trace_program
 from meshtrace.errors import FormatError
-from meshtrace.graph_checks.diff import compare
-from meshtrace.graph_checks.golden_format import Golden, parse_golden
+from meshtrace.graph_checks.goldens.diff import compare
+from meshtrace.graph_checks.goldens.golden_format import Golden, parse_golden
 from meshtrace.ir import Trace
 from meshtrace.reports.text import findings_text
-from meshtrace.tracing.program import Program
+from meshtrace.reports.wording import findings_of
+from meshtrace.tracing.programs import Program
 
 
 def assert_inline(trace: Trace | Program, expected: str) -> None:
-    """Compare with a golden given as a triple-quoted string; EXPECTTEST_ACCEPT=1 rewrites it."""
+    """Compare a schedule with a golden that stands in the test's own source.
+
+    Args:
+        trace: A trace, or a program to trace.
+        expected: The golden without its first line, as a triple-quoted string. A run with
+            ``EXPECTTEST_ACCEPT=1`` rewrites it.
+
+    Raises:
+        AssertionError: If the trace has an error finding, or communicates otherwise.
+
+    Example:
+        >>> meshtrace.assert_inline(tp_mlp, '''
+        ...     mesh dp=2 tp=2
+        ...     forward
+        ...       all_reduce(sum) tp  f32[4,8] -> f32[4,8]
+        ...     backward
+        ...       all_reduce(sum) tp  f32[4,8] -> f32[4,8]
+        ... ''')
+    """
     __tracebackhide__ = True
     if not isinstance(trace, Trace):
         trace = trace_program(trace)
@@ -25,7 +44,7 @@ def assert_inline(trace: Trace | Program, expected: str) -> None:
         old = parse_golden(expected, header=False)
         if not (changes := compare(old, Golden.of(trace, keep_ranks=True))):
             return
-        explanation = findings_text(trace.with_findings(changes)) + "\n\n"
+        explanation = findings_text(trace.with_findings(findings_of(changes))) + "\n\n"
     try:
         expecttest.assert_expected_inline(Golden.of(trace).body(comments=False), expected, skip=1)
     except AssertionError as error:

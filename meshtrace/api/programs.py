@@ -1,23 +1,17 @@
-"""The functions that take a program object."""
+"""The public functions that take a program object, or a function of the mesh."""
 
-import math
-import pickle
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from meshtrace.api import runners
-from meshtrace.config import load_config
+from meshtrace.api.running import Runner
+from meshtrace.api.settings import Given, Settings, check_timeout, resolve
 from meshtrace.errors import RankError, UsageError
-from meshtrace.graph_checks.review import review
 from meshtrace.ir import Trace
 from meshtrace.reports.progress import ProgressLine
-from meshtrace.tracing.loading import load_packed, pack
-from meshtrace.tracing.processes import gang
-from meshtrace.tracing.processes.client import Job, Progress
-from meshtrace.tracing.processes.supervision import failure_findings
-from meshtrace.tracing.program import Program, Ranks, check_mesh, require_program
-from meshtrace.tracing.verifying.verifier import Verifier
+from meshtrace.reports.wording import findings_of
+from meshtrace.tracing.choosing import Ranks
+from meshtrace.tracing.programs import Program, check_mesh, require_program
+from meshtrace.tracing.real_ranks import call_on_real_ranks
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -28,12 +22,23 @@ T = TypeVar("T")
 def trace(
     program: Program, ranks: Ranks = "auto", *, real: bool = False, timeout: float | None = None
 ) -> Trace:
-    """Trace a program, each rank in a process of its own: fake ones, or with ``real`` on gloo.
+    """Trace a program, each rank in a process of its own.
 
-    What goes wrong in the program comes back as findings, not as exceptions. ``timeout`` is the
-    seconds that a rank may take.
+    Args:
+        program: What ``@meshtrace.program`` made.
+        ranks: ``"auto"`` for the first, the last and those that could differ; ``"all"``; or a list.
+        real: Run all ranks on gloo, for communication that depends on values.
+        timeout: The seconds that a rank may take.
+
+    Returns:
+        The trace. What goes wrong in the program is among its findings, and is not raised.
+
+    Example:
+        >>> trace = meshtrace.trace(tp_mlp)
+        >>> trace.traced_ranks, [str(call) for call in trace.collectives(phase="forward")]
+        ((0, 3), ['all_reduce(sum) tp  f32[4,8] -> f32[4,8]'])
     """
-    return _run_program(program, timeout, partial(runners.tracing, ranks, real))
+    return run_program(program, resolve(Given(ranks=ranks, real=real, timeout=timeout)))
 
 
 def verify(
@@ -44,51 +49,55 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Trace:
-    """Run a program on gloo ranks, and compare its outputs and gradients with its reference."""
-    return _run_program(program, timeout, partial(runners.verifying, Verifier(backend, rtol, atol)))
+    """Run a program on gloo ranks, and compare its numbers with those of a single process.
+
+    Args:
+        program: What ``@meshtrace.program`` made.
+        backend: The compiler on the ranks: ``"eager"``, ``"aot_eager"`` or ``"inductor"``.
+        timeout: The seconds that a rank may take.
+        rtol: The relative tolerance; by default the program's, or else the dtype's.
+        atol: The absolute tolerance, with the same defaults.
+
+    Returns:
+        The trace of the real run, with an error finding for each tensor that is wrong.
+
+    Example:
+        >>> meshtrace.verify(tp_mlp, "eager").errors
+        ()
+    """
+    settings = resolve(Given(backend=backend, timeout=timeout, rtol=rtol, atol=atol))
+    return run_program(program, settings, verifies=True)
 
 
-def _run_program(
-    program: Program,
-    timeout: float | None,
-    choose: Callable[[float | None, Progress], runners.Runner],
-) -> Trace:
-    outline, config = require_program(program).outline(), load_config()
+def run_program(program: object, settings: Settings, *, verifies: bool = False) -> Trace:
     with ProgressLine() as progress:
-        runner = choose(config.timeout if timeout is None else timeout, progress)
-        name, packed = outline.name, pack(program)
-        with Job(load_packed, name, packed, label=name, progress=progress, real=runner.real) as job:
-            (result,) = runner.run(job, [outline])
-    if isinstance(result, UsageError):
-        raise result
-    return review(result, settings=config.policy)
+        return Runner(settings, progress, verifies).of_workload(require_program(program))
 
 
-def run(
-    fn: Callable[["DeviceMesh"], T], mesh: Mapping[str, int], timeout: float = gang.DEFAULT_TIMEOUT
-) -> list[T]:
-    """Call ``fn(mesh)`` on real gloo ranks over loopback, and return the results by rank.
+def run(fn: Callable[["DeviceMesh"], T], mesh: Mapping[str, int], timeout: float = 60.0) -> list[T]:
+    """Call a function on real gloo ranks, which talk over loopback.
 
-    If a rank raises, dies or is not done after ``timeout`` seconds, RankError names it.
+    Args:
+        fn: Takes the DeviceMesh. It is pickled to the ranks, and its result is pickled back.
+        mesh: Axis names to sizes.
+        timeout: The seconds that the ranks may take.
+
+    Returns:
+        The result of each rank, in order.
+
+    Raises:
+        RankError: If a rank raises, dies or hangs. It names that rank and not its waiting peers.
+
+    Example:
+        >>> meshtrace.run(lambda mesh: mesh.get_local_rank("tp"), {"dp": 2, "tp": 2})
+        [0, 1, 0, 1]
     """
     if not callable(fn):
         raise UsageError(f"run takes a function of the mesh, not a {type(fn).__name__}")
     check_mesh(mesh)
-    runners.check_timeout(timeout)
-    name, world_size = getattr(fn, "__name__", "the function"), math.prod(mesh.values())
-    gang.require_room(name, mesh, world_size)
-    with (
-        ProgressLine() as progress,
-        Job(load_packed, name, pack(fn), label=name, progress=progress, real=True) as job,
-    ):
-        ranks = gang.run_gang(
-            job,
-            "meshtrace.tracing.gloo_rank:call_function",
-            (name, dict(mesh)),
-            world_size=world_size,
-            timeout=timeout,
-            progress=progress,
-        )
-    if findings := failure_findings({n: rank.outcome for n, rank in enumerate(ranks)}, None):
-        raise RankError(findings)
-    return [pickle.loads(rank.outcome) for rank in ranks]
+    check_timeout(timeout)
+    with ProgressLine() as progress:
+        failed, results = call_on_real_ranks(fn, mesh, timeout, progress)
+    if failed:
+        raise RankError(findings_of(failed))
+    return results

@@ -1,27 +1,44 @@
-"""``meshtrace report``: gather what the page shows besides the trace."""
+"""``meshtrace report``: a page of traces, their differences from the goldens, and source lines."""
 
 import linecache
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-from meshtrace.api.targets import Target
-from meshtrace.errors import FormatError
-from meshtrace.graph_checks.diff import compare
-from meshtrace.graph_checks.golden_format import Golden, read_golden
-from meshtrace.graph_checks.review import is_complete
-from meshtrace.graph_checks.store import Slot
+from meshtrace.api.running import Runner
+from meshtrace.api.settings import Settings
+from meshtrace.api.targets import find_targets
+from meshtrace.errors import FormatError, MeshtraceError
+from meshtrace.graph_checks.goldens.diff import compare
+from meshtrace.graph_checks.goldens.golden_format import Golden, read_golden
+from meshtrace.graph_checks.goldens.store import Slot
+from meshtrace.graph_checks.policies import is_complete
 from meshtrace.ir import Finding, Trace
+from meshtrace.ir.files import write_files
 from meshtrace.reports.page import page, section
+from meshtrace.reports.results import FileChanged, Result, Traced
+from meshtrace.reports.wording import findings_of
+from meshtrace.tracing.processes.client import Progress
 
 
-def report_page(traces: Sequence[tuple[Target, Trace]], golden_dir: Path) -> str:
-    sections = [
-        section(trace, number, _changes(trace, golden_dir), _SourceLines(target.path.parent))
-        for number, (target, trace) in enumerate(traces)
-    ]
-    return page(sections, ", ".join(trace.program for _, trace in traces))
+def write_report(
+    target: str, output: Path, settings: Settings, progress: Progress
+) -> Iterator[Result]:
+    sections: list[str] = []
+    names = []
+    for each in Runner(settings, progress).of_targets(find_targets([target])):
+        if isinstance(each, MeshtraceError):
+            yield each
+            continue
+        found, trace = each
+        changes = _changes(trace, settings.golden_dir)
+        sections.append(section(trace, len(sections), changes, _SourceLines(found.path.parent)))
+        names.append(trace.program)
+        yield Traced(trace.without_graphs(), "verdict")
+    if sections:
+        write_files({output: page(sections, ", ".join(names))})
+        yield FileChanged(output)
 
 
 def _changes(trace: Trace, golden_dir: Path) -> list[Finding] | None:
@@ -29,7 +46,7 @@ def _changes(trace: Trace, golden_dir: Path) -> list[Finding] | None:
     if not path.exists() or not is_complete(trace):
         return None
     try:
-        return compare(read_golden(path), Golden.of(trace, keep_ranks=True))
+        return list(findings_of(compare(read_golden(path), Golden.of(trace, keep_ranks=True))))
     except FormatError as error:
         return [Finding.of("golden-changed", f"the golden cannot be read: {error}")]
 

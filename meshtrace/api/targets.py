@@ -2,17 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from meshtrace.api.runners import Runner
 from meshtrace.errors import UsageError, not_one_of
 from meshtrace.ir import Trace
 from meshtrace.ir.trace_json import read_traces
-from meshtrace.tracing.loading import load_file
-from meshtrace.tracing.processes.client import Job, Progress
 
 _NOT_PROGRAMS = re.compile(r"[._].*|test_.*|.*_test\.py|conftest\.py|setup\.py")
 
@@ -29,30 +25,6 @@ class Target:
     @property
     def is_saved(self) -> bool:
         return self.path.suffix.lower() in (".json", ".jsonl")
-
-    def naming(self, trace: Trace) -> str:
-        return f"{self.path}::{trace.program}"
-
-    def traces(
-        self, run: Runner, options: Mapping[str, Any], progress: Progress
-    ) -> Iterator[Trace | UsageError]:
-        if self.is_saved:
-            if run.needs_program:
-                raise UsageError(f"{self.path}: {run.needs_program}")
-            if options:
-                raise UsageError(f"--{next(iter(options))} cannot change the saved {self.path}")
-            yield from self.saved()
-            return
-        label = str(self.path)
-        with Job(
-            load_file, self.path, self.name, options, label=label, progress=progress, real=run.real
-        ) as job:
-            if not job.result and not self.optional:
-                raise UsageError(
-                    f"{self.path} has no program. Decorate a top-level function of the mesh "
-                    'with @meshtrace.program(mesh={"tp": 2}).'
-                )
-            yield from run.run(job, job.result)
 
     def saved(self) -> list[Trace]:
         traces = read_traces(self.path)

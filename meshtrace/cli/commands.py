@@ -1,30 +1,22 @@
 """The commands and their flags."""
 
-import dataclasses
-import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import meshtrace
-from meshtrace._compat.version import check_version
-from meshtrace.api.checking import CheckRun
+from meshtrace.api.checking import CheckRequest, check_targets
+from meshtrace.api.commands import diagnose_torch, merge_folder, trace_target, verify_targets
 from meshtrace.api.comparing import diff_files
-from meshtrace.api.reporting import report_page
-from meshtrace.api.runners import verifying
-from meshtrace.api.targets import find_targets
+from meshtrace.api.reporting import write_report
+from meshtrace.api.settings import Given
 from meshtrace.cli import options as opt
-from meshtrace.cli.invocation import Invocation, print_error
+from meshtrace.cli.invocation import invoke
 from meshtrace.errors import MeshtraceError, UsageError
-from meshtrace.graph_checks.merging import merge_records
-from meshtrace.ir.files import write_files
-from meshtrace.ir.notation import plural
-from meshtrace.ir.trace_json import write_traces
-from meshtrace.reports.json_lines import JsonLines
-from meshtrace.tracing.doctor import Doctor
-from meshtrace.tracing.verifying.verifier import Verifier
+from meshtrace.reports.output import print_error
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -67,16 +59,16 @@ def trace(
 ) -> None:
     """Show a step's collectives and findings."""
     opt.check_output(output)
-    with Invocation(format, forbid, allow) as run:
-        overrides = opt.program_overrides(mesh, compile, device)
-        saved = []
-        for _, result in run.traces(
-            find_targets([target]), run.tracer(ranks, real, timeout), overrides
-        ):
-            saved.append(result if graphs or run.config.graphs else result.without_graphs())
-            run.out.trace(saved[-1])
-        if output is not None and run.status < 2:
-            write_traces(saved, output)
+    given = Given(
+        ranks=opt.parse_ranks(ranks),
+        overrides=opt.program_overrides(mesh, compile, device),
+        real=real,
+        graphs=graphs or None,
+        policy=opt.policy(forbid, allow),
+        timeout=timeout,
+        format=format,
+    )
+    invoke(partial(trace_target, target, output), given)
 
 
 @app.command()
@@ -102,41 +94,29 @@ def check(
     """Compare collectives with their goldens."""
     if variant and not update:
         raise UsageError("--variant goes with --update")
-    given = {
+    repeated = {
         "golden-dir": golden_dir,
         "ranks": ranks,
         "mesh": ",".join(mesh or ()),
         "compile": compile,
         "device": device,
     }
-    flags = [word for flag, value in given.items() if value for word in (f"--{flag}", value)]
-    with Invocation(format, forbid, allow) as run:
-        found = find_targets(targets)
-        checks = CheckRun(
-            Path(golden_dir or run.config.golden_dir),
-            update=update,
-            graphs=graphs or run.config.graphs,
-            variant=variant,
-            flags=flags + ["--graphs"] * graphs + ["--real"] * real,
-        )
-        overrides = opt.program_overrides(mesh, compile, device)
-        for target, traced in run.traces(found, run.tracer(ranks, real, timeout), overrides):
-            try:
-                result, status = checks.check(target, traced)
-                run.out.result(run.count(result).without_graphs(), status)
-            except MeshtraceError as error:
-                run.could_not(error)
-        if run.status:
-            if update or prune:
-                run.out.note("No golden was changed, because the run failed.")
-            return
-        unused = checks.unused(found, [Path(name) for name in targets if Path(name).is_dir()])
-        for line in checks.commit(unused if prune else []):
-            run.out.note(line)
-        if unused and not prune:
-            run.out.note(f"{plural(len(unused), 'unused golden')}; --prune deletes them:")
-            for path in unused:
-                run.out.note(f"  {path}")
+    flags = [word for flag, value in repeated.items() if value for word in (f"--{flag}", value)]
+    flags += ["--graphs"] * graphs + ["--real"] * real
+    request = CheckRequest(
+        targets=targets, update=update, variant=variant, prune=prune, flags=flags
+    )
+    given = Given(
+        golden_dir=golden_dir,
+        ranks=opt.parse_ranks(ranks),
+        overrides=opt.program_overrides(mesh, compile, device),
+        real=real,
+        graphs=graphs or None,
+        policy=opt.policy(forbid, allow),
+        timeout=timeout,
+        format=format,
+    )
+    invoke(partial(check_targets, request), given)
 
 
 @app.command()
@@ -146,11 +126,7 @@ def diff(
     format: opt.Format = None,
 ) -> None:
     """Compare two goldens or saved traces."""
-    with Invocation(format) as run:
-        for result in diff_files(old, new):
-            run.out.findings(run.count(result))
-        if not run.status:
-            run.out.note("no change")
+    invoke(lambda settings, progress: diff_files(old, new), Given(format=format))
 
 
 @app.command()
@@ -173,13 +149,16 @@ def verify(
     format: opt.Format = None,
 ) -> None:
     """Run on gloo ranks, and compare values and gradients with a single process."""
-    with Invocation(format, forbid, allow) as run:
-        verifier = Verifier(backend or run.config.backend, rtol, atol)
-        runner = verifying(verifier, run.timeout(timeout), run.progress)
-        for _, result in run.traces(
-            find_targets(targets), runner, opt.program_overrides(mesh, compile)
-        ):
-            run.out.result(result.without_graphs(), "FAILED" if result.errors else "ok")
+    given = Given(
+        backend=backend,
+        rtol=rtol,
+        atol=atol,
+        overrides=opt.program_overrides(mesh, compile),
+        policy=opt.policy(forbid, allow),
+        timeout=timeout,
+        format=format,
+    )
+    invoke(partial(verify_targets, targets), given)
 
 
 @app.command()
@@ -190,11 +169,7 @@ def merge(
 ) -> None:
     """Join the per-rank files of a recorded job into one trace."""
     opt.check_output(output)
-    with Invocation(format) as run:
-        result = run.reviewed(merge_records(folder))
-        write_traces([result], output)
-        run.out.result(result, "FAILED" if result.errors else "ok")
-        run.out.note(f"wrote {output}")
+    invoke(partial(merge_folder, folder, output), Given(format=format))
 
 
 @app.command()
@@ -215,35 +190,22 @@ def report(
     """Write one self-contained HTML page about a step."""
     if output.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"-o names the page to write, which must end in .html; got {output}")
-    with Invocation(format, forbid, allow) as run:
-        runner, overrides = (
-            run.tracer(ranks, real, timeout),
-            opt.program_overrides(mesh, compile, device),
-        )
-        traces = list(run.traces(find_targets([target]), runner, overrides))
-        for _, result in traces:
-            run.out.result(result.without_graphs(), "FAILED" if result.errors else "ok")
-        if traces:
-            write_files({output: report_page(traces, Path(golden_dir or run.config.golden_dir))})
-            run.out.note(f"wrote {output}")
+    given = Given(
+        golden_dir=golden_dir,
+        ranks=opt.parse_ranks(ranks),
+        overrides=opt.program_overrides(mesh, compile, device),
+        real=real,
+        policy=opt.policy(forbid, allow),
+        timeout=timeout,
+        format=format,
+    )
+    invoke(partial(write_report, target, output), given)
 
 
 @app.command()
 def doctor(format: opt.Format = None) -> None:
     """Show what this torch supports, and which of its known faults it has."""
-    with Invocation(format) as run, Doctor(run.progress) as probes:
-        version = probes.result
-        support = check_version(version) or f"torch {version} is supported"
-        run.out.note(f"meshtrace {meshtrace.__version__}; {support}")
-        faults = []
-        for each in probes.diagnoses():
-            run.progress.clear()
-            faults.append(dataclasses.asdict(each))
-            run.out.note(f"{each.status:<8}{each.name}: {each.fault}")
-            if each.status != "absent":
-                run.out.note(f"{'':<10}{'use ' * (each.status == 'present')}{each.remedy}")
-        if isinstance(run.out, JsonLines):
-            print(json.dumps({"format": 1, "torch": version, "faults": faults}))
+    invoke(diagnose_torch, Given(format=format))
 
 
 def main() -> None:

@@ -8,8 +8,11 @@ from typing import Annotated, Any, get_args
 import typer
 
 from meshtrace.errors import UsageError, require_one_of
+from meshtrace.ir.budget import Policy
 from meshtrace.ir.trace_json import MAX_WORLD
-from meshtrace.tracing.program import CompileMode, Device, Ranks, check_mesh
+from meshtrace.tracing.choosing import Ranks
+from meshtrace.tracing.programs import check_mesh
+from meshtrace.worker.workloads import CompileMode, Device
 
 _TARGET_HELP = "file.py, file.py::name, a folder of program files, or a saved trace (.json)."
 
@@ -51,7 +54,13 @@ def split_commas(values: Sequence[str] | None) -> list[str]:
     return [word for value in values or () for word in re.split(r"[,\s]+", value) if word]
 
 
-def parse_ranks(text: str) -> Ranks:
+def policy(forbid: Sequence[str] | None, allow: Sequence[str] | None) -> Policy:
+    return Policy(allow=tuple(split_commas(allow)), forbid=tuple(split_commas(forbid)))
+
+
+def parse_ranks(text: str | None) -> Ranks | None:
+    if text is None:
+        return None
     if text == "auto":
         return "auto"
     if text == "all":

@@ -4,21 +4,35 @@ A rank starts its calls in order, and stops at a wait until every party has star
 call. A send waits for its recv, as it does on NCCL and gloo for all but tiny messages.
 """
 
-import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from meshtrace.graph_checks.matching import Queue, disagreement, find_queues
-from meshtrace.ir import Collective, Finding, Schedule, Trace
-from meshtrace.ir.notation import format_group, format_origin, name_ranks, plural
+from meshtrace.graph_checks.matching import Aspect, Queue, disagreement, find_queues
+from meshtrace.ir import Collective, Schedule, Trace
+from meshtrace.ir.finding import Problem
 
-_SPLITS_HINT = "\n  Fake ranks cannot exchange split sizes; if yours do, trace with --real."
-_MAX_FINDINGS = 3
-_MAX_ROWS = 8
+_MAX_MISMATCHES = 3
 
 
-def check_agreement(trace: Trace) -> list[Finding]:
+@dataclass(frozen=True, slots=True)
+class Mismatch(Problem):
+    #: How many calls of the queue went well before this one.
+    number: int
+    first: Collective
+    #: None if the calls fit, and a rank is missing.
+    aspect: Aspect | None
+    #: Each distinct call with the ranks that make it. None stands for having ended.
+    calls: Sequence[tuple[Collective | None, set[int]]]
+
+
+@dataclass(frozen=True, slots=True)
+class Deadlock(Problem):
+    #: Each rank waits in its call for the next rank, and the last one for the first.
+    circle: Mapping[int, Collective]
+
+
+def check_agreement(trace: Trace) -> Sequence[Problem]:
     if len(trace.schedules) <= 1 and all(
         _is_symmetric(call) for schedule in trace.schedules for call in set(schedule.collectives)
     ):
@@ -35,70 +49,45 @@ def _is_symmetric(call: Collective) -> bool:
     return call.kind not in ("send", "recv")
 
 
-def _table(rows: Iterable[tuple[Sequence[int], Sequence[str]]]) -> list[str]:
-    """Ranks on the left, what they do on the right."""
-    rows = list(rows)
-    labels = [name_ranks(ranks) for ranks, _ in rows[:_MAX_ROWS]]
-    width = min(max(map(len, labels)), 24)
-    lines = [
-        f"  {'' if number else label:<{width}}  {line}"
-        for label, (_, text) in zip(labels, rows, strict=False)
-        for number, line in enumerate(filter(None, text))
-    ]
-    return lines + [f"  and {len(rows) - _MAX_ROWS} more"] * (len(rows) > _MAX_ROWS)
-
-
-def _shown(call: Collective) -> tuple[str, str]:
-    return f"{call.phase} {call}", format_origin([call])
-
-
-def _mismatches(queues: Iterable[Queue], schedules: dict[int, Schedule]) -> list[Finding]:
-    """The first disagreement of each queue. Those that read alike in parallel groups are one."""
-    found: dict[object, tuple[int, str, dict[tuple[str, ...], list[int]], str | None]] = {}
+def _mismatches(queues: Iterable[Queue], schedules: dict[int, Schedule]) -> list[Mismatch]:
+    """The first disagreement of each queue. Those that are alike in parallel groups are one."""
+    found: dict[Hashable, tuple[int, Mismatch]] = {}
     for queue in queues:
-        # Ranks of one schedule share their list of positions, so one of them stands for all.
-        lanes = {id(positions): party for party, positions in queue.calls.items()}
-        for number in range(max(map(len, queue.calls.values()))):
-            calls = _calls_at(queue, lanes.values(), number, schedules)
-            first = next(iter(calls.values()))
-            if first.kind == "all_to_all":
-                calls = _calls_at(queue, queue.calls, number, schedules)
-            ended = (
-                any(p not in calls and schedules[p[0]].finished for p in queue.calls)
-                if len(calls) < len(lanes) or first.kind == "all_to_all"
-                else False
-            )
-            what = disagreement(calls, queue.group)
-            if what or ended:
-                calls = _calls_at(queue, queue.calls, number, schedules)
-                rows: dict[tuple[str, ...], list[int]] = defaultdict(list)
-                for party in queue.calls:
-                    if party in calls:
-                        rows[_shown(calls[party])].append(party[0])
-                    elif schedules[party[0]].finished:
-                        rows[
-                            (f"no matching call: it ends after {plural(number, 'call')} here",)
-                        ].append(party[0])
-                noun = "transfer" if first.kind in ("send", "recv") else "call"
-                problem = f"ranks differ in {what}" if what else "a rank is missing"
-                headline = f"{problem} at {noun} {number + 1} over {format_group(first)}"
-                when = min(queue.calls[party][number] for party in calls)
-                merged = found.setdefault(
-                    (headline, frozenset(rows)), (when, headline, {}, first.source)
-                )
-                for text, ranks in rows.items():
-                    merged[2].setdefault(text, []).extend(ranks)
-                break
-    return [
-        Finding.of(
-            "rank-mismatch",
-            "\n".join([headline, *_table((sorted(set(r)), text) for text, r in rows.items())])
-            + (_SPLITS_HINT if "differ in splits" in headline else ""),
-            ranks=set(itertools.chain(*rows.values())),
-            source=source,
-        )
-        for _, headline, rows, source in sorted(found.values(), key=lambda each: each[0])
-    ][:_MAX_FINDINGS]
+        if (mismatch := _first_mismatch(queue, schedules)) is None:
+            continue
+        number, rows = mismatch.number, {_look(call): ranks for call, ranks in mismatch.calls}
+        when = min(places[number] for places in queue.calls.values() if number < len(places))
+        key = (number, mismatch.aspect, mismatch.first.group, frozenset(rows))
+        for call, ranks in found.setdefault(key, (when, mismatch))[1].calls:
+            ranks.update(rows[_look(call)])
+    earliest_first = sorted(found.values(), key=lambda each: each[0])
+    return [mismatch for _, mismatch in earliest_first[:_MAX_MISMATCHES]]
+
+
+def _look(call: Collective | None) -> Hashable:
+    """Equal for calls that a reader could not tell apart."""
+    return call and (call.signature, call.source, call.module, call.cause)
+
+
+def _first_mismatch(queue: Queue, schedules: dict[int, Schedule]) -> Mismatch | None:
+    # Ranks of one schedule share their list of positions, so one of them stands for all.
+    distinct = {id(positions): party for party, positions in queue.calls.items()}.values()
+    for number in range(max(map(len, queue.calls.values()))):
+        calls = _calls_at(queue, distinct, number, schedules)
+        first = next(iter(calls.values()))
+        if first.kind == "all_to_all" or len(calls) < len(distinct):
+            calls = _calls_at(queue, queue.calls, number, schedules)
+            has_ended = any(p not in calls and schedules[p[0]].finished for p in queue.calls)
+        else:
+            has_ended = False
+        if (aspect := disagreement(calls, queue.group)) or has_ended:
+            calls = _calls_at(queue, queue.calls, number, schedules)
+            rows: dict[Hashable, tuple[Collective | None, set[int]]] = {}
+            for party in queue.calls:
+                if (call := calls.get(party)) or schedules[party[0]].finished:
+                    rows.setdefault(_look(call), (call, set()))[1].add(party[0])
+            return Mismatch(number, first, aspect, list(rows.values()))
+    return None
 
 
 def _calls_at(
@@ -119,7 +108,7 @@ class _Meeting:
     sleepers: list[int] = field(default_factory=list)
 
 
-def _deadlock(queues: Iterable[Queue], schedules: dict[int, Schedule]) -> list[Finding]:
+def _deadlock(queues: Iterable[Queue], schedules: dict[int, Schedule]) -> list[Deadlock]:
     meetings: dict[int, list[_Meeting | None]] = {
         rank: [None] * len(schedule.collectives) for rank, schedule in schedules.items()
     }
@@ -167,18 +156,8 @@ def _deadlock(queues: Iterable[Queue], schedules: dict[int, Schedule]) -> list[F
         ]
 
     circle = _find_circle({rank: [p for p in awaited(rank) if p in blocked] for rank in blocked})
-    if not circle:
-        return []
-    stuck = [schedules[rank].collectives[blocked[rank][0]] for rank in circle]
-    rows = (
-        ([rank], (f"waits for rank {peer} in {_shown(call)[0]}", _shown(call)[1]))
-        for rank, peer, call in zip(circle, [*circle[1:], circle[0]], stuck, strict=True)
-    )
-    headline = f"{name_ranks(sorted(circle))} wait for each other in a circle"
-    if len(circle) == 1:
-        headline = f"rank {circle[0]} waits for itself"
-    message = "\n".join([headline, *_table(rows)])
-    return [Finding.of("deadlock", message, ranks=circle, source=stuck[0].source)]
+    stuck = {rank: schedules[rank].collectives[blocked[rank][0]] for rank in circle}
+    return [Deadlock(stuck)] if stuck else []
 
 
 def _find_circle(edges: dict[int, list[int]]) -> list[int]:

@@ -9,9 +9,22 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from meshtrace.ir import Collective, TensorType, Trace
 from meshtrace.ir.layout import Layout
+
+
+class SplitsDiffer(NamedTuple):
+    """In an all_to_all, one rank sends another number of elements than its peer expects."""
+
+    sender: int
+    receiver: int
+    sent: int | None
+    expected: int | None
+
+
+Aspect = Literal["kind", "dtype", "reduction", "root", "size"] | SplitsDiffer
 
 
 @dataclass(slots=True, eq=False)
@@ -92,8 +105,8 @@ def _shares(call: Collective, side: int, members: int) -> list[int | None]:
     return [*shares, *[0] * (members - len(shares))]
 
 
-def disagreement(calls: dict[tuple[int, str], Collective], group: Sequence[int]) -> str | None:
-    """What differs among calls that meet, in a few words."""
+def disagreement(calls: dict[tuple[int, str], Collective], group: Sequence[int]) -> Aspect | None:
+    """What differs among calls that meet."""
     distinct = list({id(call): call for call in calls.values()}.values())
     first = distinct[0]
     for other in distinct[1:]:
@@ -122,6 +135,5 @@ def disagreement(calls: dict[tuple[int, str], Collective], group: Sequence[int])
     for i, (sends, _) in members:
         for j, (_, receives) in members:
             if None not in (sends[j], receives[i]) and sends[j] != receives[i]:
-                sent = f"rank {group[i]} sends {sends[j]} elements to rank {group[j]}"
-                return f"splits ({sent}, which expects {receives[i]})"
+                return SplitsDiffer(group[i], group[j], sends[j], receives[i])
     return None

@@ -2,7 +2,7 @@
 
 from meshtrace.ir.collective import KINDS, PHASES, Cause, Collective, TensorType
 from meshtrace.ir.finding import ERROR_CODES, WARNING_CODES, Finding
-from meshtrace.ir.trace import Graph, Schedule, Trace
+from meshtrace.ir.traces import Graph, Schedule, Trace
 
 __all__ = [
     "ERROR_CODES",

@@ -1,10 +1,13 @@
 """One communication call, as one rank sees it."""
 
+import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Literal, get_args
 
 import msgspec
+
+from meshtrace.ir.words import format_group_of
 
 Kind = Literal[
     "all_gather",
@@ -22,6 +25,13 @@ Kind = Literal[
 Phase = Literal["forward", "backward"]
 KINDS: tuple[str, ...] = get_args(Kind)
 PHASES: tuple[str, ...] = get_args(Phase)
+SHORT_DTYPES = {
+    "bfloat16": "bf16",
+    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+    **{f"complex{bits}": f"c{bits}" for bits in (32, 64, 128)},
+}
 
 
 class TensorType(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -118,6 +128,39 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
         return math.prod(mesh[axis] for axis in self.axes)
 
     def __str__(self) -> str:
-        from meshtrace.ir.notation import format_collective
+        return f"{format_call(self)}  {format_payload(self)}".rstrip()
 
-        return format_collective(self)
+
+def format_group(call: Collective) -> str:
+    return format_group_of(call.axes, call.ranks)
+
+
+def format_tensor(tensor: TensorType) -> str:
+    sizes = (
+        str(size) if isinstance(size, int) or value is None else f"{size}={value}"
+        for size, value in zip(tensor.shape, tensor.sizes, strict=True)
+    )
+    return f"{SHORT_DTYPES.get(tensor.dtype, tensor.dtype)}[{','.join(sizes)}]"
+
+
+def _format_tensors(tensors: Iterable[TensorType]) -> str:
+    runs = ((text, len(list(run))) for text, run in itertools.groupby(map(format_tensor, tensors)))
+    return " ".join(text if count == 1 else f"{count}*{text}" for text, count in runs)
+
+
+def format_call(call: Collective) -> str:
+    """The part of a collective before its tensors."""
+    words = [call.kind + (f"({call.reduce})" if call.reduce else ""), format_group(call)]
+    if call.root is not None:
+        words.append(f"root={call.root}")
+    if call.peer is not None:
+        words.append(f"peer={call.peer}")
+    if call.splits is not None:
+        sides = (",".join("?" if n is None else str(n) for n in side) for side in call.splits)
+        words.append(f"splits={'/'.join(sides)}")
+    return " ".join(words)
+
+
+def format_payload(call: Collective) -> str:
+    inputs, outputs = _format_tensors(call.inputs), _format_tensors(call.outputs)
+    return f"{inputs} -> {outputs}".strip() if outputs else inputs

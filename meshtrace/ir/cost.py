@@ -7,8 +7,8 @@ from functools import cache
 from typing import NamedTuple
 
 from meshtrace.errors import require_one_of
-from meshtrace.ir.collective import Collective, TensorType
-from meshtrace.ir.notation import format_group, module_pattern
+from meshtrace.ir.collective import Collective, TensorType, format_group
+from meshtrace.ir.notation import module_pattern
 
 
 @cache

@@ -1,6 +1,5 @@
 """Something that a check has to say about a program."""
 
-import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -30,10 +29,12 @@ WARNING_CODES = (
     "mesh-copy",
     "cpu-fallback",
 )
-_PEER_IS_GONE = re.compile(
-    r"Connection (closed|reset|refused)|Broken pipe|Read error|Timed out waiting|Failed to recv"
-    r"|connectFullMesh|DistNetworkError|DistStoreError"
-)
+
+
+class Problem:
+    """What a check found, as data. ``reports.wording`` turns each kind into a Finding."""
+
+    __slots__ = ()
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,11 +61,6 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         return f"{self.code}  {self.message}"
-
-
-def blames_a_peer(message: str) -> bool:
-    """Whether a rank's error only says that another rank has gone."""
-    return bool(_PEER_IS_GONE.search(message.partition("\n")[0]))
 
 
 def merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -1,7 +1,8 @@
 """A rank's schedule as a stream of JSON lines, each written before the call that it tells of.
 
 So whatever a rank has said survives its crash or hang. Lines are ``{"call": ...}``,
-``{"wait": index}``, ``{"unused": index}``, ``{"finding": ...}`` and ``{"finished": true}``.
+``{"wait": index}``, ``{"unused": index}``, ``{"repeats": [index, first]}``, ``{"finding": ...}``
+and ``{"finished": true}``.
 """
 
 from collections.abc import Callable
@@ -18,6 +19,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     wait: int | None = None
     #: The index of a call whose result nothing has read.
     unused: int | None = None
+    #: The index of a call, and that of an earlier one that sent the same value.
+    repeats: tuple[int, int] | None = None
     finding: Finding | None = None
     finished: bool | None = None
 
@@ -39,6 +42,8 @@ class Journal:
             self._amend(entry.wait, wait=len(self.collectives) - entry.wait - 1)
         if entry.unused is not None:
             self._amend(entry.unused, unused=True)
+        if entry.repeats is not None:
+            self._amend(entry.repeats[0], repeats=entry.repeats[0] - entry.repeats[1])
         if entry.finding is not None:
             if entry.finding in self.findings:
                 return

@@ -1,100 +1,12 @@
-"""How meshes, ranks, tensors and schedules are written, in goldens and in messages."""
+"""How schedules, and the origins of their calls, are written, in goldens and in messages."""
 
-import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
-from urllib.parse import quote
 
-from meshtrace.ir.collective import Cause, Collective, TensorType
+from meshtrace.ir.collective import Cause, Collective
 from meshtrace.ir.folding import Line, Repeat, fold, lines_of
-
-SHORT_DTYPES = {
-    "bfloat16": "bf16",
-    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
-    **{f"complex{bits}": f"c{bits}" for bits in (32, 64, 128)},
-}
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def one_line(text: str) -> str:
-    """Users' text with line breaks and terminal controls spelt out, so that it stays text."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def format_name(name: str) -> str:
-    """An axis name as one word: other characters are percent-encoded."""
-    return re.sub(r"[^\w.-]", lambda match: quote(match[0], safe=""), name)
-
-
-def format_mesh(mesh: Mapping[str, int]) -> str:
-    return " ".join(f"{format_name(axis)}={size}" for axis, size in mesh.items())
-
-
-def format_ranks(ranks: Iterable[int]) -> str:
-    """
-    >>> format_ranks([0, 1, 2, 3, 6, 7])
-    '0-3,6,7'
-    """
-    parts: list[str] = []
-    for _, pairs in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
-        run = [rank for _, rank in pairs]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
-    return ",".join(parts)
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'' if len(ranks) == 1 else 's'} {format_ranks(ranks)}"
-
-
-def format_group_of(axes: Iterable[str], ranks: Iterable[int] | None) -> str:
-    return "+".join(map(format_name, axes)) if ranks is None else f"ranks({format_ranks(ranks)})"
-
-
-def format_group(call: Collective) -> str:
-    return format_group_of(call.axes, call.ranks)
-
-
-def format_tensor(tensor: TensorType) -> str:
-    sizes = (
-        str(size) if isinstance(size, int) or value is None else f"{size}={value}"
-        for size, value in zip(tensor.shape, tensor.sizes, strict=True)
-    )
-    return f"{SHORT_DTYPES.get(tensor.dtype, tensor.dtype)}[{','.join(sizes)}]"
-
-
-def _format_tensors(tensors: Iterable[TensorType]) -> str:
-    runs = ((text, len(list(run))) for text, run in itertools.groupby(map(format_tensor, tensors)))
-    return " ".join(text if count == 1 else f"{count}*{text}" for text, count in runs)
-
-
-def format_call(call: Collective) -> str:
-    """The part of a collective before its tensors."""
-    words = [call.kind + (f"({call.reduce})" if call.reduce else ""), format_group(call)]
-    if call.root is not None:
-        words.append(f"root={call.root}")
-    if call.peer is not None:
-        words.append(f"peer={call.peer}")
-    if call.splits is not None:
-        sides = (",".join("?" if n is None else str(n) for n in side) for side in call.splits)
-        words.append(f"splits={'/'.join(sides)}")
-    return " ".join(words)
-
-
-def format_payload(call: Collective) -> str:
-    inputs, outputs = _format_tensors(call.inputs), _format_tensors(call.outputs)
-    return f"{inputs} -> {outputs}".strip() if outputs else inputs
-
-
-def format_collective(call: Collective) -> str:
-    return f"{format_call(call)}  {format_payload(call)}".rstrip()
+from meshtrace.ir.words import one_line
 
 
 @lru_cache(maxsize=1 << 16)

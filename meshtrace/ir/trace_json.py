@@ -12,7 +12,7 @@ from meshtrace.errors import FormatError
 from meshtrace.ir.collective import Collective
 from meshtrace.ir.cost import Costs
 from meshtrace.ir.files import read_text, write_files
-from meshtrace.ir.trace import TRACE_FORMAT, Trace
+from meshtrace.ir.traces import TRACE_FORMAT, Trace
 
 MAX_TRACE_BYTES = 1 << 30
 MAX_WORLD = 1 << 20

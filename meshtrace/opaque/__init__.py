@@ -4,7 +4,7 @@ A reference is an input of a graph, and is guarded on. A value is a constant, wr
 graph's code by its FX repr. Importing this package changes nothing; ``install()`` does.
 """
 
-from meshtrace._compat.opaque_types import ReferenceBase, kind_of
+from meshtrace._torch.opaque_types import ReferenceBase, kind_of
 from meshtrace.opaque.copying import deepcopy
 from meshtrace.opaque.meshes import MeshLookupError, live_mesh
 from meshtrace.opaque.registry import install, register_reference, register_value, uninstall

@@ -5,18 +5,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from meshtrace._compat.patching import patch, together
+from meshtrace._torch import patches
+from meshtrace._torch.dispatch import unset_fake_temporarily
 
 T = TypeVar("T")
-#: Placements never change, and torch's copy of a norm partial forgets its norm.
-#: Fake tensors must share their mode.
-_KEPT = (DeviceMesh, dist.ProcessGroup, Placement, FakeTensorMode)
 _lock = threading.RLock()
 
 
@@ -30,10 +24,9 @@ def deepcopy(obj: T) -> T:
     ``copy.deepcopy`` duplicates a mesh, and the duplicate never learns of meshes that are
     flattened later: it reduces over two axes with two all_reduces, and fails under make_fx.
     """
-    keeping = (patch("keep-meshes", cls, "__deepcopy__", _keep) for cls in _KEPT)
     with (
         _lock,
-        together(*keeping),
+        patches.KEEP_MESHES.applied(_keep),
         unset_fake_temporarily(),
         disable_proxy_modes_tracing(),
     ):

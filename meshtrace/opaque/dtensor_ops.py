@@ -12,16 +12,18 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.distributed.tensor import DTensor, Placement
-from torch.distributed.tensor._api import _FromTorchTensor, _ToTorchTensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor._redistribute import Redistribute
-from torch.distributed.tensor._utils import compute_global_tensor_info
-from torch.fx.experimental import proxy_tensor
 
-from meshtrace._compat.opaque_types import info_of
-from meshtrace._compat.patching import patch, together
+from meshtrace._torch import patches
+from meshtrace._torch.dispatch import DisableTorchFunction, export_is_tracing
+from meshtrace._torch.dtensor import (
+    DTensorSpec,
+    TensorMeta,
+    compute_global_tensor_info,
+    op_handlers,
+)
+from meshtrace._torch.opaque_types import info_of
+from meshtrace._torch.patching import together
 from meshtrace.errors import MeshtraceError
 
 _library: torch.library.Library | None = None
@@ -105,8 +107,7 @@ def _define() -> None:
             )
             _library.impl(name, _without_backward(kernel), "CompositeImplicitAutograd")
             # Under inference_mode the op reaches DTensor whole, which has no rule for it.
-            handlers = DTensor._op_dispatcher._custom_op_handlers
-            handlers[getattr(torch.ops.meshtrace, name).default] = partial(_handle, kernel)
+            op_handlers()[getattr(torch.ops.meshtrace, name).default] = partial(_handle, kernel)
 
 
 def _spec(mesh: Any, placements: Any, shape: Any, stride: Any, dtype: torch.dtype) -> DTensorSpec:
@@ -119,7 +120,7 @@ def _spec(mesh: Any, placements: Any, shape: Any, stride: Any, dtype: torch.dtyp
 def _record_from_local(
     local: torch.Tensor, mesh: Any, placements: Any, check: bool, shape: Any, stride: Any, *_: Any
 ) -> DTensor:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         layout = (shape, stride) if shape else compute_global_tensor_info(local, mesh, placements)
     spec = _spec(mesh, placements, layout[0], layout[1], local.dtype)
     given = (list(shape), list(stride)) if shape else ()
@@ -161,24 +162,21 @@ def recording_dtensor_calls() -> Iterator[None]:
     _define()
     thread = threading.get_ident()
 
-    def through(record: Callable[..., Any]) -> Callable[[Any], Any]:
-        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                # The tracer steps aside while an op runs, and DTensor calls these inside some ops.
-                tracer = _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
-                mine = threading.get_ident() == thread and tracer is not None
-                return (record if mine else original)(*args, **kwargs)
+    def through(record: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # DTensor also calls these inside some ops, and there they must run as they are.
+            is_exported = threading.get_ident() == thread and export_is_tracing()
+            return (record if is_exported else original)(*args, **kwargs)
 
-            return call
+        return call
 
-        return wrap
-
+    patch = patches.EXPORT_OPS
     with together(
-        patch("export-ops", proxy_tensor, "snapshot_fake", _keeping_partials),
-        patch("export-ops", _FromTorchTensor, "apply", through(_record_from_local)),
-        patch("export-ops", Redistribute, "apply", through(_record_redistribute)),
-        patch("export-ops", _ToTorchTensor, "apply", through(_record_to_local)),
+        patch.applied_at("proxy_tensor.snapshot_fake", _keeping_partials),
+        patch.applied_at("_FromTorchTensor.apply", partial(through, _record_from_local)),
+        patch.applied_at("Redistribute.apply", partial(through, _record_redistribute)),
+        patch.applied_at("_ToTorchTensor.apply", partial(through, _record_to_local)),
         # Under no_grad this method skips its autograd function.
-        patch("export-ops", DTensor, "to_local", through(_record_to_local)),
+        patch.applied_at("DTensor.to_local", partial(through, _record_to_local)),
     ):
         yield

@@ -5,11 +5,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.utils._pytree import tree_leaves
 
-from meshtrace._compat.patching import patch
+from meshtrace._torch import patches
+from meshtrace._torch.dispatch import tree_leaves
+from meshtrace._torch.dtensor import DTensorSpec
 
 
 def planning_without_guards() -> AbstractContextManager[None]:
@@ -35,4 +34,4 @@ def planning_without_guards() -> AbstractContextManager[None]:
 
         return propagate
 
-    return patch("dynamic-sizes", ShardingPropagator, "propagate_op_sharding_non_cached", wrap)
+    return patches.DYNAMIC_SIZES.applied(wrap)

@@ -5,14 +5,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed as dist
-from torch._dynamo.variables import builder
-from torch._functorch._aot_autograd import autograd_cache
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
-from meshtrace._compat.opaque_types import TYPE_TESTS
-from meshtrace._compat.patching import patch, together
+from meshtrace._torch import patches
+from meshtrace._torch.compiler import BypassAOTAutogradCache
+from meshtrace._torch.dtensor import DTensorSpec
 
 
 def _is_distributed(node: Any) -> bool:
@@ -31,12 +29,12 @@ def bypassing_graph_cache() -> AbstractContextManager[None]:
         def check_cacheable(module: Any) -> None:
             graphs = (part.graph for part in module.modules() if hasattr(part, "graph"))
             if any(_is_distributed(node) for graph in graphs for node in graph.nodes):
-                raise autograd_cache.BypassAOTAutogradCache("the graph differs between ranks")
+                raise BypassAOTAutogradCache("the graph differs between ranks")
             original(module)
 
         return check_cacheable
 
-    return patch("rank-safe-cache", autograd_cache, "check_cacheable", wrap)
+    return patches.RANK_SAFE_CACHE.applied(wrap)
 
 
 def specs_stay_traceable() -> AbstractContextManager[None]:
@@ -49,4 +47,4 @@ def specs_stay_traceable() -> AbstractContextManager[None]:
     def wrap(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
         return lambda cls: cls is not DTensorSpec and original(cls)
 
-    return together(*(patch("traceable-specs", builder, name, wrap) for name in TYPE_TESTS))
+    return patches.TRACEABLE_SPECS.applied(wrap)

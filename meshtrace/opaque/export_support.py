@@ -6,15 +6,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.export._trace as export_trace
 from torch import fx
-from torch._dynamo import functional_export
-from torch._dynamo.source import GetItemSource
 from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
-from meshtrace._compat.patching import patch, together
+from meshtrace._torch import patches
+from meshtrace._torch.compiler import GetItemSource
+from meshtrace._torch.dispatch import pytree
+from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
 from meshtrace.opaque.dtensor_ops import recording_dtensor_calls, refuse_backward
 from meshtrace.opaque.dynamic_sizes import planning_without_guards
@@ -119,9 +118,7 @@ def exporting_dtensors() -> AbstractContextManager[None]:
         return export
 
     return together(
-        patch(
-            "export-input-order", functional_export.DynamoGraphTransformer, "__init__", _ordering
-        ),
-        patch("export-ops", export_trace, "_export_to_aten_ir_make_fx", recording),
-        patch("export-guards", export_trace, "_export", guarding),
+        patches.EXPORT_INPUT_ORDER.applied(_ordering),
+        patches.EXPORT_OPS.applied_at("_export_to_aten_ir_make_fx", recording),
+        patches.EXPORT_GUARDS.applied(guarding),
     )

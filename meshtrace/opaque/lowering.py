@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._guards import detect_fake_mode
 from torch.distributed.tensor import DTensor
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.export.unflatten import _assign_attr, _AttrKind
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
+from meshtrace._torch.compiler import detect_fake_mode
+from meshtrace._torch.dispatch import pytree
+from meshtrace._torch.exports import AttrKind, assign_attr, get_attr
 from meshtrace.errors import UsageError
 from meshtrace.opaque.dynamic_sizes import planning_without_guards
 
@@ -88,13 +88,13 @@ class _Local(nn.Module):
         for spec, _ in placeholders(program):
             if spec.kind is InputKind.PARAMETER:
                 shard = nn.Parameter(_local(state_of(program, spec.target)), requires_grad=False)
-                _assign_attr(shard, self, spec.target, _AttrKind.PARAMETER)
+                assign_attr(shard, self, spec.target, AttrKind.PARAMETER)
             elif spec.target:
                 shard = _local(state_of(program, spec.target))
-                _assign_attr(shard, self, spec.target, _AttrKind.BUFFER, bool(spec.persistent))
+                assign_attr(shard, self, spec.target, AttrKind.BUFFER, bool(spec.persistent))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        state = [fx.graph_module._get_attr(self, name) for name in self._names]
+        state = [get_attr(self, name) for name in self._names]
         inputs = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
         return pytree.tree_unflatten(self.local_graph(*state, *inputs), self._out_spec)
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import _world
 
-from meshtrace._compat.patching import patch
+from meshtrace._torch import patches
+from meshtrace._torch.c10d import world
 from meshtrace.errors import MeshtraceError
 
 
@@ -83,7 +83,7 @@ def tracking_meshes() -> Iterator[None]:
 
         return __init__
 
-    with patch("live-meshes", DeviceMesh, "__init__", wrap):
+    with patches.LIVE_MESHES.applied(wrap):
         _table.scan()
         _table.tracking = True
         try:
@@ -96,7 +96,7 @@ def tracking_meshes() -> Iterator[None]:
 def _has_live_groups(mesh: DeviceMesh) -> bool:
     """torch's caches keep a mesh long after its process groups were destroyed."""
     groups = (mesh._root_mesh or mesh)._pg_registry
-    return all(groups[name] in _world.pg_names for name in group_names(mesh) if name in groups)
+    return all(groups[name] in world().pg_names for name in group_names(mesh) if name in groups)
 
 
 def _candidates(wanted: Description) -> dict[tuple[str, ...], DeviceMesh]:

@@ -7,19 +7,18 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.utils import _pytree as pytree
 
-from meshtrace._compat import opaque_types
-from meshtrace._compat.opaque_types import MemberType, ReferenceBase, info_of, kind_of, registered
-from meshtrace._compat.patching import is_skipped, patch
-from meshtrace._compat.version import require_supported_torch
+from meshtrace._torch import opaque_types, patches
+from meshtrace._torch.compiler import reset_code_caches
+from meshtrace._torch.dispatch import pytree
+from meshtrace._torch.dtensor import DTensorSpec
+from meshtrace._torch.opaque_types import MemberType, ReferenceBase, info_of, kind_of, registered
+from meshtrace._torch.version import require_supported_torch
 from meshtrace.errors import UsageError, require_one_of
 from meshtrace.opaque.dynamo_support import bypassing_graph_cache, specs_stay_traceable
 from meshtrace.opaque.export_support import exporting_dtensors
 from meshtrace.opaque.meshes import group_names, tracking_meshes
-from meshtrace.opaque.reprs import FIELDS, fx_repr
+from meshtrace.opaque.reprs import fx_repr
 
 C = TypeVar("C", bound=type)
 #: Names to read from the real object while compiling, or names mapped to "real" or "inline".
@@ -40,7 +39,7 @@ def _once(part: str, contexts: Callable[[], Iterable[AbstractContextManager[Any]
                 stack.enter_context(context)
             _undo.enter_context(stack.pop_all())
         _installed.add(part)
-        torch._dynamo.reset_code_caches()  # Code compiled earlier has the old guards.
+        reset_code_caches()  # Code compiled earlier has the old guards.
 
 
 def install_mesh_identity() -> None:
@@ -53,10 +52,8 @@ def install() -> None:
 
     def contexts() -> Iterable[AbstractContextManager[Any]]:
         _require_spec_is_free()
-        for cls in FIELDS:
-            if issubclass(cls, Placement | DTensorSpec):
-                yield patch("fx-reprs", cls, "__fx_repr__", lambda _: lambda self: fx_repr(self))
-        if kind_of(DTensorSpec) is None and not is_skipped("spec-value"):
+        yield patches.FX_REPRS.applied(lambda _: lambda self: fx_repr(self))
+        if kind_of(DTensorSpec) is None and patches.SPEC_VALUE.is_wanted():
             yield registered(DTensorSpec, "value")
             yield specs_stay_traceable()
         yield tracking_meshes()
@@ -72,11 +69,11 @@ def uninstall() -> None:
         _undo.close()
         if _installed:
             _installed.clear()
-            torch._dynamo.reset_code_caches()
+            reset_code_caches()
 
 
 def _guarding_groups() -> AbstractContextManager[None]:
-    if is_skipped("group-guard"):
+    if not patches.GROUP_GUARD.is_wanted():
         return nullcontext()
     stock = info_of(DeviceMesh)
     return registered(
@@ -170,7 +167,7 @@ def register_value(cls: C, *, members: Members = (), examples: Iterable[Any] = (
         return __fx_repr__
 
     _register(cls, "value", members=_member_types(members))
-    _undo.enter_context(patch("fx-reprs", cls, "__fx_repr__", checked))
+    _undo.enter_context(patches.FX_REPRS.applied_to_class(cls, "__fx_repr__", checked))
     return cls
 
 

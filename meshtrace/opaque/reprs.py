@@ -11,12 +11,17 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
-from torch.distributed.tensor._ops._mask_buffer import MaskBuffer
-from torch.distributed.tensor._ops._math_ops import _NormPartial
-from torch.distributed.tensor.placement_types import _MaskPartial, _StridedShard
 from torch.utils.weak import WeakIdKeyDictionary
 
+from meshtrace._torch.dtensor import (
+    DTensorSpec,
+    MaskBuffer,
+    MaskPartial,
+    NormPartial,
+    ShardOrderEntry,
+    StridedShard,
+    TensorMeta,
+)
 from meshtrace.errors import UsageError
 from meshtrace.opaque.meshes import Description, live_mesh
 
@@ -25,9 +30,9 @@ FIELDS: dict[type, tuple[str, ...]] = {
     Shard: ("dim",),
     Replicate: (),
     Partial: ("reduce_op",),
-    _StridedShard: ("dim", "split_factor"),
-    _NormPartial: ("norm_type",),
-    _MaskPartial: ("reduce_op", "mask_buffer", "offset_shape", "offset_dim"),
+    StridedShard: ("dim", "split_factor"),
+    NormPartial: ("norm_type",),
+    MaskPartial: ("reduce_op", "mask_buffer", "offset_shape", "offset_dim"),
     TensorMeta: TensorMeta._fields,
     ShardOrderEntry: ShardOrderEntry._fields,
     DTensorSpec: ("mesh", "placements", "tensor_meta"),

@@ -6,18 +6,27 @@ from collections import Counter
 
 import pytest
 
-from meshtrace.api.programs import trace as trace_program
-from meshtrace.config import load_config
+from meshtrace.api.programs import run_program
+from meshtrace.api.reviewing import hold_against_goldens
+from meshtrace.api.settings import Given, resolve
 from meshtrace.errors import MeshtraceError
-from meshtrace.graph_checks.review import is_complete
-from meshtrace.graph_checks.store import Slot, Update, check_goldens
+from meshtrace.graph_checks.goldens.store import Slot, Update
 from meshtrace.ir import Trace
 from meshtrace.pytest_plugin.ledger import Ledger, golden_dir, stem_of_test
 from meshtrace.reports.text import findings_text
-from meshtrace.tracing.program import Program, Ranks
+from meshtrace.tracing.choosing import Ranks
+from meshtrace.tracing.programs import Program
 
 
 class GoldenFixture:
+    """Compares programs with goldens that lie beside the test's file.
+
+    Example::
+
+        def test_step(golden):
+            golden.check(tp_mlp)
+    """
+
     def __init__(self, item: pytest.Item, ledger: Ledger) -> None:
         self._item, self._ledger = item, ledger
         self._unnamed: Counter[str] = Counter()
@@ -30,10 +39,22 @@ class GoldenFixture:
         name: str | None = None,
         ranks: Ranks | None = None,
     ) -> Trace:
-        """Fail the test on any error finding, and return the trace for more assertions.
+        """Compare a program's collectives with this test's golden, and fail on any error finding.
 
-        The golden is named after the test, unless ``name`` is given. A test's further checks get
-        the program's name as a suffix.
+        Args:
+            subject: A program to trace, or a trace.
+            graphs: Whether to compare the graphs too; by default as ``[tool.meshtrace]`` says.
+            name: The golden's name. By default it is the test's, and a test's further checks
+                get the program's name as a suffix.
+            ranks: As for ``meshtrace.trace``; by default as ``[tool.meshtrace]`` says.
+
+        Returns:
+            The trace, for further assertions.
+
+        Example::
+
+            def test_step(golden):
+                golden.check(tp_mlp).collectives(kind="all_gather").assert_none()
         """
         __tracebackhide__ = True
         try:
@@ -48,32 +69,26 @@ class GoldenFixture:
     def _check(
         self, subject: Program | Trace, graphs: bool | None, name: str | None, ranks: Ranks | None
     ) -> Trace:
-        config, options = load_config(), self._item.config.option
-        graphs = config.graphs if graphs is None else graphs
-        is_trace = isinstance(subject, Trace)
-        trace = (
-            subject
-            if isinstance(subject, Trace)
-            else trace_program(subject, config.ranks if ranks is None else ranks)
-        )
-        if is_trace and ranks is not None:
+        path, options = self._item.path, self._item.config.option
+        settings = resolve(Given(golden_dir=golden_dir(path), graphs=graphs, ranks=ranks))
+        if isinstance(subject, Trace) and ranks is not None:
             raise MeshtraceError("ranks= is for a program; this trace has chosen its ranks already")
+        trace = subject if isinstance(subject, Trace) else run_program(subject, settings)
         if name and name.lower().startswith("test"):
             name = f"named-{name}"  # Pruning takes a name that starts so for a test's own.
-        path = self._item.path
-        slot = Slot.of(golden_dir(path), path.stem, name or self._name(trace))
+        slot = Slot.of(settings.golden_dir, path.stem, name or self._name(trace))
         self._ledger.claim(self._item, slot)
-        if options.golden_update:
-            if not trace.errors:
-                update = Update()
-                update.plan(trace, slot, graphs=graphs, variant=options.golden_variant)
-                self._ledger.stage(self._item, update.files)
-            return trace
-        if not is_complete(trace):
-            return trace
         test = f"{os.path.relpath(path)}::{self._item.nodeid.partition('::')[2]}"
-        accept = shlex.join(["pytest", test, "--golden-update"])
-        return trace.with_findings(check_goldens(trace, slot, graphs=graphs, accept=accept))
+        update = Update(variant=options.golden_variant)
+        trace = hold_against_goldens(
+            trace,
+            slot,
+            graphs=settings.graphs,
+            accept=shlex.join(["pytest", test, "--golden-update"]),
+            update=update if options.golden_update else None,
+        )
+        self._ledger.stage(self._item, update.files)
+        return trace
 
     def _name(self, trace: Trace) -> str:
         name = stem_of_test(self._item)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from meshtrace.graph_checks.store import Slot
+    from meshtrace.graph_checks.goldens.store import Slot
 
 _FACTS = pytest.StashKey[dict[str, Any]]()
 
@@ -129,7 +129,7 @@ class Ledger:
         ]
 
     def _unused(self, good: set[str]) -> list[Path]:
-        from meshtrace.graph_checks.store import Slot, orphan_folders, unused_goldens
+        from meshtrace.graph_checks.goldens.store import Slot, orphan_folders, unused_goldens
 
         if self.config.getoption("lf", False):
             return []  # --last-failed hides the other tests before anyone sees them.

@@ -53,7 +53,7 @@ class GitHub(Terminal):
     def __init__(self) -> None:
         super().__init__()
         self.traces: list[Trace] = []
-        self.problems: list[str] = []
+        self.errors: list[str] = []
 
     def lines(self, lines: Iterable[str], first_word: str = "") -> None:
         # The runner would obey a line of the user's that looks like a command.
@@ -66,9 +66,10 @@ class GitHub(Terminal):
         for finding in trace.findings:
             print(annotation(finding, trace), flush=True)
 
-    def problem(self, message: str) -> None:
-        self.problems.append(message)
-        print(f"::error title=meshtrace::{_data(message)}", flush=True)
+    def error(self, error: MeshtraceError) -> None:
+        super().error(error)
+        self.errors.append(str(error))
+        print(f"::error title=meshtrace::{_data(str(error))}", flush=True)
 
     def close(self) -> None:
         if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
@@ -96,7 +97,7 @@ class GitHub(Terminal):
         cells = ("".join(f"<td>{_escaped(cell)}</td>" for cell in row) for row in rows)
         parts = ["## meshtrace", f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"]
         room = _MAX_SUMMARY
-        for detail in (*self.problems, *map(text.findings_text, self.traces)):
+        for detail in (*self.errors, *map(text.findings_text, self.traces)):
             if detail and (room := room - len(_escaped(detail).encode())) > 0:
                 parts.append(f"<pre>{_escaped(detail)}</pre>")
         return "\n\n".join([*parts, *["More findings are in the log."] * (room <= 0)]) + "\n\n"

@@ -1,23 +1,30 @@
 """Results for programs: one JSON object a line, and nothing else on stdout."""
 
+import dataclasses
+import json
 import sys
 
-from meshtrace.ir import Trace
-from meshtrace.ir.notation import one_line
 from meshtrace.ir.trace_json import encode
+from meshtrace.ir.words import one_line
+from meshtrace.reports.output import Output
+from meshtrace.reports.results import Diagnosed, Note, TorchSupport, Traced
 
 
-class JsonLines:
-    def trace(self, trace: Trace) -> None:
-        print(encode(trace), flush=True)
+class JsonLines(Output):
+    def __init__(self) -> None:
+        self._torch: str | None = None
+        self._faults: list[dict[str, str]] = []
 
-    findings = trace
+    def traced(self, result: Traced) -> None:
+        print(encode(result.trace), flush=True)
 
-    def result(self, trace: Trace, status: str) -> None:
-        self.trace(trace)
-
-    def note(self, message: str) -> None:
-        print(one_line(message), file=sys.stderr)
+    def note(self, note: Note) -> None:
+        print("\n".join(map(one_line, note.lines())), file=sys.stderr)
+        if isinstance(note, TorchSupport):
+            self._torch = note.torch
+        elif isinstance(note, Diagnosed):
+            self._faults.append(dataclasses.asdict(note.diagnosis))
 
     def close(self) -> None:
-        pass
+        if self._torch is not None:
+            print(json.dumps({"format": 1, "torch": self._torch, "faults": self._faults}))

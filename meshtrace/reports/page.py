@@ -7,17 +7,10 @@ from html import escape
 from importlib.resources import files
 
 from meshtrace.ir import Collective, Finding, Schedule, Trace
+from meshtrace.ir.collective import format_call, format_payload
 from meshtrace.ir.cost import Costs, bytes_sent, format_bytes
-from meshtrace.ir.notation import (
-    common_module,
-    format_call,
-    format_cause,
-    format_mesh,
-    format_payload,
-    name_ranks,
-    place_of,
-    plural,
-)
+from meshtrace.ir.notation import common_module, format_cause, place_of
+from meshtrace.ir.words import format_mesh, name_ranks, plural
 from meshtrace.reports import text
 from meshtrace.reports.timeline import timeline
 

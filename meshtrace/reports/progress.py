@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Self
 
-from meshtrace.ir.notation import one_line
+from meshtrace.ir.words import one_line
 
 _TERMINAL_DELAY = 1.0
 _LOG_INTERVAL = 10.0

@@ -6,8 +6,10 @@ from rich.console import Console
 from rich.text import Text
 
 from meshtrace.ir import Trace
-from meshtrace.ir.notation import one_line
+from meshtrace.ir.words import one_line
 from meshtrace.reports import text
+from meshtrace.reports.output import Output
+from meshtrace.reports.results import Note, Traced
 
 _STYLES = {
     r"^\s*(forward|backward|repeat \d+|end)\b": "cyan",
@@ -18,7 +20,7 @@ _STYLES = {
 }
 
 
-class Terminal:
+class Terminal(Output):
     """Users' text goes in as ``Text``, never as markup."""
 
     def __init__(self) -> None:
@@ -44,20 +46,19 @@ class Terminal:
             lines = text.finding_lines(finding, trace)
             self.lines(text.wrapped(lines, width) if width else lines, f"bold {colour}")
 
-    def trace(self, trace: Trace) -> None:
-        width = max(self.console.width, 60) if self.console.is_terminal else 80
-        self.lines(text.wrapped(text.trace_lines(trace), width), "bold")
-        self.lines([*text.graph_lines(trace), ""])
-        self.findings(trace, width)
-        if trace.findings:
-            self.lines([""])
-
-    def result(self, trace: Trace, status: str) -> None:
+    def traced(self, result: Traced) -> None:
+        trace = result.trace
+        if result.show == "schedule":
+            width = max(self.console.width, 60) if self.console.is_terminal else 80
+            self.lines(text.wrapped(text.trace_lines(trace), width), "bold")
+            self.lines([*text.graph_lines(trace), ""])
+            self.findings(trace, width)
+            self.lines([""] * bool(trace.findings))
+            return
         self.findings(trace)
-        self.lines([text.status_line(trace, status)], "bold red" if trace.errors else "bold green")
+        if result.show == "verdict":
+            colour = "red" if trace.errors else "green"
+            self.lines([text.status_line(trace, result.verdict)], f"bold {colour}")
 
-    def note(self, message: str) -> None:
-        self.lines([one_line(message)])
-
-    def close(self) -> None:
-        pass
+    def note(self, note: Note) -> None:
+        self.lines(map(one_line, note.lines()))

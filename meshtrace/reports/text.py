@@ -5,13 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from meshtrace.ir import Finding, Schedule, Trace
 from meshtrace.ir.cost import Costs, format_bytes
-from meshtrace.ir.notation import (
-    explain_schedule,
-    format_mesh,
-    name_ranks,
-    one_line,
-    plural,
-)
+from meshtrace.ir.notation import explain_schedule
+from meshtrace.ir.words import format_mesh, name_ranks, one_line, plural
 
 _TOP_MODULES = 8
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
-import torch
-
-from meshtrace._compat.version import require_supported_torch
+from meshtrace._torch.compiler import reset_code_caches
+from meshtrace._torch.version import require_supported_torch
 from meshtrace.sharding.rules import Rows, registered_rule
 from meshtrace.sharding.search import plan_search
 from meshtrace.sharding.views import view_rules
@@ -26,7 +25,7 @@ def register_rule(op: Any, rows: Rows, *, replace: bool = False) -> None:
     require_supported_torch()
     with _lock:
         _rules.enter_context(registered_rule(op, rows, replacing=replace))
-        torch._dynamo.reset_code_caches()  # Compiled code has the old decisions baked in.
+        reset_code_caches()  # Compiled code has the old decisions baked in.
 
 
 def install(views: bool = True, search: bool = True) -> None:
@@ -42,7 +41,7 @@ def uninstall() -> None:
         while _parts:
             _parts.popitem()[1].close()
         _rules.close()
-        torch._dynamo.reset_code_caches()
+        reset_code_caches()
 
 
 def _switch(name: str, on: bool, start: Callable[[], AbstractContextManager[None]]) -> None:
@@ -55,4 +54,4 @@ def _switch(name: str, on: bool, start: Callable[[], AbstractContextManager[None
             _parts[name] = stack
         else:
             _parts.pop(name).close()
-        torch._dynamo.reset_code_caches()
+        reset_code_caches()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from meshtrace._torch.dispatch import pytree
 from meshtrace.errors import UsageError
 from meshtrace.sharding.rows import Entry, Row
 from meshtrace.sharding.rules import Rows, Rule, TensorInfo, active, is_foreach, overload_of

@@ -7,15 +7,28 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch._library.utils import has_fake_kernel
-from torch.distributed.tensor import DTensor, Partial, Replicate
-from torch.distributed.tensor._dtensor_spec import TensorMeta
-from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
-from torch.distributed.tensor._ops import single_dim_strategy
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.distributed.tensor import Partial, Replicate
 
-from meshtrace._compat.patching import patch
-from meshtrace._compat.sharding_prop import forget_decisions, propagator
+from meshtrace._torch import patches
+from meshtrace._torch.dispatch import (
+    DispatchKey,
+    OpOverload,
+    OpOverloadPacket,
+    has_fake_kernel,
+    tree_leaves,
+    tree_map_only,
+)
+from meshtrace._torch.dtensor import (
+    RuntimeSchemaInfo,
+    ShardingPlaceholder,
+    SingleDimStrategyInfo,
+    TensorMeta,
+    forget_decisions,
+    op_handlers,
+    propagator,
+)
+from meshtrace._torch.layers import ABSENT, replaced_entry
+from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
 from meshtrace.sharding.rows import Entry, Row, parse_row, row_error
 
@@ -42,13 +55,13 @@ class TensorInfo:
         return self.shape if dim is None else self.shape[dim]
 
 
-def overload_of(op: Any) -> torch._ops.OpOverload:
+def overload_of(op: Any) -> OpOverload:
     op = getattr(op, "_opoverload", op)
-    if isinstance(op, torch._ops.OpOverloadPacket):
+    if isinstance(op, OpOverloadPacket):
         if "default" not in op.overloads():
             raise UsageError(f"name one overload of {op}: {', '.join(op.overloads())}")
         return op.default
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, OpOverload):
         raise UsageError(
             f"expected an op such as torch.ops.aten.mm.default, or a custom op; got {op!r}"
         )
@@ -61,7 +74,7 @@ def is_foreach(op: Any) -> bool:
 
 
 class Rule:
-    def __init__(self, op: torch._ops.OpOverload, rows: Rows) -> None:
+    def __init__(self, op: OpOverload, rows: Rows) -> None:
         self.op = op
         self.formals = [each for each in op._schema.arguments if "Tensor" in str(each.type)]
         self.has_lists = any("List" in str(each.type) for each in self.formals)
@@ -140,18 +153,18 @@ class Rule:
 
 def _placement(entry: Entry) -> Any:
     if entry.kind == "S":
-        return single_dim_strategy._ShardingPlaceholder(entry.dim)
+        return ShardingPlaceholder(entry.dim)
     return {"R": Replicate(), "P": Partial(entry.reduction), "_": None}[entry.kind]
 
 
 #: The rules in force, by op.
-active: dict[torch._ops.OpOverload, Rule] = {}
+active: dict[OpOverload, Rule] = {}
 
 
-def _require_usable(op: torch._ops.OpOverload, replacing: bool) -> None:
-    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+def _require_usable(op: OpOverload, replacing: bool) -> None:
+    if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
         raise UsageError(f"{op} is decomposed before DTensor sees it; give rules to its parts")
-    if op in DTensor._op_dispatcher._custom_op_handlers:
+    if op in op_handlers():
         raise UsageError(f"DTensor runs {op} through a handler of its own, which ignores rules")
     if op.namespace != "aten" and not has_fake_kernel(op) and op._schema.returns:
         raise UsageError(
@@ -173,15 +186,13 @@ def registered_rule(op: Any, rows: Rows, *, replacing: bool) -> Iterator[None]:
     op = overload_of(op)
     _require_usable(op, replacing)
     rule, prop = Rule(op, rows), propagator()
-    tables = [active, *(getattr(prop, name) for name in (*_TABLES, *_KEY_TABLES))]
-    before = [table.pop(op, None) for table in tables]
     # Left to itself, torch keys its cache on no scalar, and reuses dim=0's decision for dim=1.
     keywords = [each.name for each in op._schema.arguments if each.kwarg_only]
     key = RuntimeSchemaInfo(0, keywords, needs_pytree=rule.has_lists)
-    info = single_dim_strategy._SingleDimStrategyInfo(rule.strategies)
-    type(prop).register_single_dim_op_strategy(prop, op, info, key)  # past the guard below
-    active[op] = rule
-    forget_decisions()
+    entries = dict.fromkeys((*_TABLES, *_KEY_TABLES), ABSENT) | {
+        "op_single_dim_strategy_funcs": SingleDimStrategyInfo(rule.strategies),
+        "op_to_schema_info_for_single_dim_strategy": key,
+    }
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
         def register_op_strategy(overload: Any, *args: Any, **kwargs: Any) -> None:
@@ -192,14 +203,12 @@ def registered_rule(op: Any, rows: Rows, *, replacing: bool) -> Iterator[None]:
         return register_op_strategy
 
     try:
-        with (
-            patch("one-rule", prop, "register_op_strategy", wrap),
-            patch("one-rule", prop, "register_single_dim_op_strategy", wrap),
+        with together(
+            replaced_entry(active, op, rule),
+            *(replaced_entry(getattr(prop, table), op, entry) for table, entry in entries.items()),
+            patches.ONE_RULE.applied(wrap),
         ):
+            forget_decisions()
             yield
     finally:
-        for table, old in zip(tables, before, strict=True):
-            table.pop(op, None)
-            if old is not None:
-                table[op] = old
         forget_decisions()

@@ -13,15 +13,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch.distributed.tensor import Placement, _redistribute
-from torch.distributed.tensor import _collective_utils as costs
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.distributed.tensor._op_schema import OpStrategy
-from torch.distributed.tensor._ops import utils
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch.distributed.tensor import Placement
 
-from meshtrace._compat.patching import patch
-from meshtrace._compat.sharding_prop import forget_decisions
+from meshtrace._torch import patches
+from meshtrace._torch.dtensor import (
+    DTensorSpec,
+    MeshTopoInfo,
+    OpStrategy,
+    StridedShard,
+    cheapest_redistribution_is_forced,
+    forget_decisions,
+    placement_transition_cost,
+    redistribute_cost,
+    spec_to_bytes,
+)
 
 #: Keeps a bound below the cost that it bounds, whichever way each was rounded.
 _ROUNDING = 1 - 1e-9
@@ -39,7 +44,7 @@ class _OneRowPerAxis:
 
 
 def _is_strided(placements: Sequence[Placement]) -> bool:
-    return any(isinstance(placement, _StridedShard) for placement in placements)
+    return any(isinstance(placement, StridedShard) for placement in placements)
 
 
 class _Search:
@@ -87,7 +92,7 @@ class _Search:
             if target not in known:
                 flag = self.as_order if _is_strided(target) else None
                 spec = DTensorSpec(self.mesh, target, source.tensor_meta, None, flag)
-                known[target] = costs.redistribute_cost(source, spec)
+                known[target] = redistribute_cost(source, spec)
             parts.append(known[target])
         return sum(parts)
 
@@ -97,13 +102,13 @@ class _Search:
         if own == target or source.is_replicated():
             return 0.0
         if source.shard_order is None or (
-            isinstance(target, _StridedShard) and self.as_order is not False
+            isinstance(target, StridedShard) and self.as_order is not False
         ):
             return math.inf
         greedy = (
             DTensorSpec.is_default_device_order(source.shard_order) and self.as_order is not False
         )
-        if not greedy or _redistribute._FORCE_MIN_COST_REDISTRIBUTION_PLAN:
+        if not greedy or cheapest_redistribution_is_forced():
             return 0.0  # torch's other planner may take any route.
         # The greedy planner goes from the last axis to the first, or the other way if nothing is
         # sharded. Each axis that it has passed may have cut the tensor once more.
@@ -111,14 +116,12 @@ class _Search:
         cuts = math.prod(
             self.mesh.size(each) for each in passed if not source.placements[each].is_shard()
         )
-        gigabytes = costs.spec_to_bytes(source) / source.num_shards / cuts / 1024**3
-        return float(
-            costs._compute_placement_transition_cost(own, target, topology, axis, gigabytes)[0]
-        )
+        gigabytes = spec_to_bytes(source) / source.num_shards / cuts / 1024**3
+        return float(placement_transition_cost(own, target, topology, axis, gigabytes)[0])
 
     def cheapest(self) -> tuple[_Choice, Any] | None:
         """The first combination of the lowest price."""
-        topology = costs.MeshTopoInfo.build_from_mesh(self.mesh)
+        topology = MeshTopoInfo.build_from_mesh(self.mesh)
         bounds = [
             {
                 number: _ROUNDING
@@ -205,6 +208,6 @@ def searching(original: Callable[..., OpStrategy]) -> Callable[..., OpStrategy]:
 @contextmanager
 def plan_search() -> Iterator[None]:
     """Only single-axis rules look this function up when they run; other rules keep torch's."""
-    with patch("plan-search", utils, "expand_to_full_mesh_op_strategy", searching):
+    with patches.PLAN_SEARCH.applied(searching):
         forget_decisions()
         yield

@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch._ops import OpOverload, _get_dispatch_mode_pre_dispatch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
-from torch.distributed.tensor._op_schema import OutputSharding
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from meshtrace._compat.patching import patch
+from meshtrace._torch import patches
+from meshtrace._torch.compiler import install_guard
+from meshtrace._torch.dispatch import OpOverload, export_is_tracing, return_and_correct_aliasing
+from meshtrace._torch.dtensor import OutputSharding, op_handlers, stock_dispatcher
 from meshtrace.errors import UsageError
 
 __all__ = ["DTensorBase"]
@@ -69,7 +69,7 @@ class _Cast(torch.autograd.Function):
 
 def _cast(tensor: DTensor, cls: Any, state: State, *, view: bool = False) -> Any:
     """A differentiable change of type. The gradient gets the type and state of ``tensor``."""
-    if _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is None:
+    if not export_is_tracing():
         view = view and not torch.is_inference_mode_enabled()  # DTensor's views can fail there.
         if view and not (tensor.requires_grad and torch.is_grad_enabled()):
             return _retype(tensor.detach(), cls, state)
@@ -106,15 +106,13 @@ def _export_op() -> OpOverload:
     library.impl("as_subclass", _as_subclass, "CompositeImplicitAutograd")
     op = torch.ops.meshtrace.as_subclass.default
     # Under inference_mode the op reaches DTensor whole, which has no rule for it.
-    DTensor._op_dispatcher._custom_op_handlers[op] = lambda _, args, kw: _as_subclass(*args, **kw)
+    op_handlers()[op] = lambda _, args, kw: _as_subclass(*args, **kw)
     return op
 
 
 @functools.cache
 def _guard_state() -> None:
     """Dynamo guards a DTensor's type and spec only, and a graph has the state baked in."""
-    from torch._dynamo.guards import install_guard
-    from torch._dynamo.variables.builder import VariableBuilder
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def wrap_tensor(self: Any, value: torch.Tensor) -> Any:
@@ -124,7 +122,7 @@ def _guard_state() -> None:
 
         return wrap_tensor
 
-    _for_good.enter_context(patch("subclass-state", VariableBuilder, "wrap_tensor", wrap))
+    _for_good.enter_context(patches.SUBCLASS_STATE.applied(wrap))
 
 
 def _state_match(builder: Any, guard: Any) -> None:
@@ -170,7 +168,7 @@ def _out_of_place(func: OpOverload) -> OpOverload | None:
 
 def _run(dispatcher: Any, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an op on plain DTensors. torch's C++ path knows only DTensor's own dispatcher."""
-    stock: Any = DTensor._op_dispatcher
+    stock: Any = stock_dispatcher()
     if dispatcher is stock:
         return func(*args, **kwargs)
     if func in dispatcher._custom_op_handlers:
@@ -280,7 +278,7 @@ class DTensorBase(DTensor):
 
     def to_dtensor(self) -> DTensor:
         """This tensor as a plain DTensor. It shares its shard, and gradients flow back."""
-        if _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        if export_is_tracing():
             return _export_op()(self, "", "{}")
         return _cast(self, DTensor, {}, view=True)
 

@@ -7,15 +7,24 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch._prims_common import infer_size
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, _redistribute
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.distributed.tensor._op_schema import OpSchema, OpSpec, OpStrategy
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from meshtrace._compat.patching import is_skipped, patch, together
-from meshtrace._compat.sharding_prop import forget_decisions, propagator
+from meshtrace._torch import patches
+from meshtrace._torch.dispatch import infer_size
+from meshtrace._torch.dtensor import (
+    DTensorSpec,
+    OpSchema,
+    OpSpec,
+    OpStrategy,
+    StridedShard,
+    forget_decisions,
+    forget_redistribution_plans,
+    propagator,
+    strides_as_shard_order,
+)
+from meshtrace._torch.layers import replaced_entry
+from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
 from meshtrace.sharding.layouts import Cut, Layout, Shape, cheapest, route
 
@@ -31,15 +40,12 @@ def view_rules() -> AbstractContextManager[None]:
         _strategies(),
         # reshape, and the backward of every view, reach DTensor as aten.view. So that op must be
         # free to move data, and only the methods can tell who was promised an alias.
-        patch("view-refuses-to-move", DTensor, "view", _strict(_view_shape)),
-        patch("view-refuses-to-move", DTensor, "view_as", _strict(_view_as_shape)),
-        patch("view-refuses-to-move", DTensor, "unflatten", _strict(_unflatten_shape)),
-        *(
-            patch("moved-reshape-is-a-copy", DTensor, method, _copying)
-            for method in ("reshape", "reshape_as", "flatten", "ravel")
-        ),
-        patch("strided-redistribute", _redistribute, "_gen_transform_infos_non_cached", _planner),
-        patch("strided-graph-output", DTensor, "__tensor_unflatten__", _unflatten),
+        patches.VIEW_REFUSES_TO_MOVE.applied_at("view", _strict(_view_shape)),
+        patches.VIEW_REFUSES_TO_MOVE.applied_at("view_as", _strict(_view_as_shape)),
+        patches.VIEW_REFUSES_TO_MOVE.applied_at("unflatten", _strict(_unflatten_shape)),
+        patches.MOVED_RESHAPE_IS_A_COPY.applied(_copying),
+        patches.STRIDED_REDISTRIBUTE.applied(_planner),
+        patches.STRIDED_GRAPH_OUTPUT.applied(_unflatten),
     )
 
 
@@ -47,7 +53,7 @@ def view_rules() -> AbstractContextManager[None]:
 def _fresh_caches() -> Iterator[None]:
     def clear() -> None:
         forget_decisions()
-        _redistribute._gen_transform_infos.cache_clear()
+        forget_redistribution_plans()
 
     clear()
     try:
@@ -56,15 +62,9 @@ def _fresh_caches() -> Iterator[None]:
         clear()
 
 
-@contextmanager
-def _strategies() -> Iterator[None]:
-    table = propagator().op_strategy_funcs
-    saved = {} if is_skipped("view-layouts") else {op: table[op] for op in _OPS}
-    table.update(dict.fromkeys(saved, _strategy))
-    try:
-        yield
-    finally:
-        table.update(saved)
+def _strategies() -> AbstractContextManager[None]:
+    ops = _OPS if patches.VIEW_LAYOUTS.is_wanted() else ()
+    return together(*(replaced_entry(propagator().op_strategy_funcs, op, _strategy) for op in ops))
 
 
 def _strategy(schema: OpSchema) -> OpStrategy:
@@ -86,7 +86,7 @@ def _strategy(schema: OpSchema) -> OpStrategy:
 
 def _layout(placements: Sequence[Placement]) -> Layout:
     return tuple(
-        Cut(p.dim, getattr(p, "split_factor", 1)) if isinstance(p, Shard | _StridedShard) else None
+        Cut(p.dim, getattr(p, "split_factor", 1)) if isinstance(p, Shard | StridedShard) else None
         for p in placements
     )
 
@@ -94,11 +94,11 @@ def _layout(placements: Sequence[Placement]) -> Layout:
 def _placements(layout: Layout, source: DTensorSpec) -> tuple[Placement, ...]:
     def placement(cut: Cut | None, was: Placement) -> Placement:
         if cut is None:
-            return Replicate() if isinstance(was, Shard | _StridedShard) else was
+            return Replicate() if isinstance(was, Shard | StridedShard) else was
         if free_unbacked_symbols(cut.split):
-            return _StridedShard(cut.dim, split_factor=cut.split)
+            return StridedShard(cut.dim, split_factor=cut.split)
         split = int(cut.split)
-        return Shard(cut.dim) if split == 1 else _StridedShard(cut.dim, split_factor=split)
+        return Shard(cut.dim) if split == 1 else StridedShard(cut.dim, split_factor=split)
 
     return tuple(map(placement, layout, source.placements))
 
@@ -157,7 +157,7 @@ def _strict(shape_of: _Function) -> Callable[[_Function], _Function]:
             if not _stays(self, new):
                 # A strided shard comes from an earlier view, as in x.view(-1).view(a, b). Such a
                 # chain is a reshape, and refusing it would break code that stock torch accepts.
-                if any(isinstance(placement, _StridedShard) for placement in self.placements):
+                if any(isinstance(placement, StridedShard) for placement in self.placements):
                     return original(self, *args, **kwargs).clone()
                 raise UsageError(
                     f"cannot view shape {tuple(self.shape)} as {new} without moving data between "
@@ -184,9 +184,9 @@ def _copying(original: _Function) -> _Function:
 
 def _planner(original: _Function) -> _Function:
     def is_no_order(spec: DTensorSpec) -> bool:
-        decode = DTensorSpec._maybe_convert_StridedShard_to_shard_order
-        return any(isinstance(p, _StridedShard) for p in spec.placements) and (
-            not spec.use_strided_shard_as_shard_order or decode(spec.placements, spec.mesh) is None
+        return any(isinstance(p, StridedShard) for p in spec.placements) and (
+            not spec.use_strided_shard_as_shard_order
+            or strides_as_shard_order(spec.placements, spec.mesh) is None
         )
 
     def plan(source: DTensorSpec, target: DTensorSpec, *args: Any, **kwargs: Any) -> Any:
@@ -203,7 +203,7 @@ def _planner(original: _Function) -> _Function:
 
 def _is_literal(flattened: Any) -> bool:
     placements, _, shard_order, *_ = flattened
-    return shard_order is not None and any(isinstance(p, _StridedShard) for p in placements)
+    return shard_order is not None and any(isinstance(p, StridedShard) for p in placements)
 
 
 def _unflatten(original: _Function) -> _Function:

@@ -1,5 +1,4 @@
-"""Programs, the ranks that run them, and what is captured there.
+"""The caller's side of a trace: defining workloads, choosing ranks, and running their processes.
 
-The modules that the calling process needs (``program``, ``tracer``, ``processes.client``) import
-no torch; only ranks pay for it.
+Nothing here loads torch; only ranks pay for it.
 """

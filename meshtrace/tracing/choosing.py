@@ -1,13 +1,39 @@
-"""Which ranks ``ranks="auto"`` traces: the first, the last, and those that could differ."""
+"""Which ranks are traced. ``"auto"`` takes the first, the last, and those that could differ."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
-from meshtrace.ir import Finding
+from meshtrace.errors import UsageError
+from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
-from meshtrace.tracing.rank_trace import RankTrace
+from meshtrace.worker.tasks import RankTrace
+from meshtrace.worker.workloads import Outline
 
+Ranks = Literal["auto", "all"] | Iterable[int]
 MAX_AUTO_RANKS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class RanksSampled(Problem):
+    traced: int
+    #: The axes along which the code asked for its position, and the first line that did.
+    axes: tuple[str, ...]
+    source: str | None
+
+
+def listed_ranks(ranks: Ranks, outline: Outline) -> list[int]:
+    world_size = outline.world_size
+    if ranks == "all":
+        return list(range(world_size))
+    chosen = list(ranks) if isinstance(ranks, Iterable) and not isinstance(ranks, str) else []
+    if not chosen or any(type(rank) is not int for rank in chosen):
+        raise UsageError(f'ranks must be "auto", "all" or a list of ranks; got {ranks!r}')
+    for rank in chosen:
+        if not 0 <= rank < world_size:
+            raise UsageError(f"rank {rank} is outside the mesh, which has 0 to {world_size - 1}")
+    return sorted(set(chosen))
 
 
 class AutoRanks:
@@ -42,15 +68,9 @@ class AutoRanks:
         yield from (r for turn in itertools.zip_longest(*lines) for r in turn if r is not None)
         yield from self.layout.slice(axes, 0)
 
-    def findings(self) -> Iterable[Finding]:
-        if self.sampled:
-            axes = ", ".join(axis for axis in self.layout.mesh if axis in self._axes)
-            why = f"asks for its position along {axes}" if axes else "has uneven shards or groups"
-            message = (
-                f"the program {why}, so more ranks could differ than the {MAX_AUTO_RANKS} that "
-                "were traced\n  Use --ranks all, a list of ranks, or a smaller --mesh."
-            )
-            yield Finding.of("ranks-sampled", message, source=self._source)
+    def problems(self) -> list[RanksSampled]:
+        axes = tuple(axis for axis in self.layout.mesh if axis in self._axes)
+        return [RanksSampled(len(self.chosen), axes, self._source)] if self.sampled else []
 
 
 def _from_both_ends(ranks: tuple[int, ...]) -> list[int]:

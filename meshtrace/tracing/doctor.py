@@ -1,14 +1,15 @@
 """The faults of stock torch that meshtrace knows, and finding out which this torch has."""
 
-import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from meshtrace.tracing.loading import loaded
-from meshtrace.tracing.processes.client import Job, Progress
-from meshtrace.tracing.processes.gang import run_gang
-from meshtrace.tracing.processes.supervision import failure_findings
+from meshtrace.tracing.processes import teams
+from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.worker.tasks import AskTorchRelease, RunProbe
+
+_PROBE_SECONDS = 120
 
 #: For each function in ``probes``: the fault, and the way round it.
 FAULTS = {
@@ -52,36 +53,24 @@ class Diagnosis:
     remedy: str
 
 
-def _load_probes() -> str:
-    import logging
-    import warnings
-
-    import torch
-
-    from meshtrace.tracing import probes
-
-    # Failing is what the probes are for, and torch is loud about it.
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    loaded.update({name: getattr(probes, name) for name in FAULTS})
-    return str(torch.__version__)
-
-
-class Doctor(Job):
+class Doctor(Loader[str]):
     """``result`` is torch's version."""
 
     def __init__(self, progress: Progress) -> None:
-        super().__init__(_load_probes, label="torch", progress=progress, real=True)
+        super().__init__(AskTorchRelease(), label="torch", progress=progress, for_real_ranks=True)
         self.progress = progress
 
     def diagnoses(self) -> Iterator[Diagnosis]:
         for name, (fault, remedy) in FAULTS.items():
-            task, args = "meshtrace.tracing.gloo_rank:call_function", (name, {"tp": 2})
-            ranks = run_gang(self, task, args, world_size=2, timeout=120, progress=self.progress)
+            task = partial(RunProbe, name)
+            ranks = teams.run_team(
+                self, task, {"tp": 2}, timeout=_PROBE_SECONDS, progress=self.progress
+            )
             label = name.replace("_", "-")
-            if failures := failure_findings({n: r.outcome for n, r in enumerate(ranks)}, None):
-                yield Diagnosis(label, "unknown", fault, failures[0].message.partition("\n")[0])
+            if failure := next(iter(teams.failures_of(ranks).values()), None):
+                why = failure.cause.partition("\n")[0]
+                yield Diagnosis(label, "unknown", fault, f"the probe {failure.kind}: {why}")
                 continue
-            first, second = (pickle.loads(rank.outcome) for rank in ranks)
+            first, second = teams.results_of(ranks)
             present = first == second if isinstance(first, str) else first or second
             yield Diagnosis(label, "present" if present else "absent", fault, remedy)

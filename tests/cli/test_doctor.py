@@ -1,4 +1,4 @@
-from meshtrace._compat.version import torch_version
+from meshtrace._torch.version import torch_version
 
 #: The probes switch these patches off, so this also shows that each is still needed:
 #: "export-ops", "export-guards", "dynamic-sizes", "traceable-specs".

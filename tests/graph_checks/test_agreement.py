@@ -2,8 +2,9 @@ import random
 
 import pytest
 
-from meshtrace.graph_checks.agreement import check_agreement
+from meshtrace.graph_checks import agreement
 from meshtrace.ir import Schedule, TensorType
+from meshtrace.reports.wording import findings_of
 from tests.builders import call, trace_of
 
 SQUARE = {"dp": 2, "tp": 2}
@@ -12,6 +13,10 @@ MEMBERS = {
     "dp": lambda r: (r & 1, r | 2),
     "dp+tp": lambda r: (0, 1, 2, 3),
 }
+
+
+def check_agreement(trace):
+    return findings_of(agreement.check_agreement(trace))
 
 
 def verdict(by_rank, mesh=SQUARE, **fields):

@@ -2,11 +2,11 @@ import msgspec
 import pytest
 
 from meshtrace import UsageError
-from meshtrace.graph_checks.review import review
+from meshtrace.api.reviewing import review
 from meshtrace.ir import Cause, TensorType
 from meshtrace.ir.budget import Policy
 from tests.builders import call, codes, trace_of
-from tests.graph_checks.test_diff import diff
+from tests.graph_checks.goldens.test_diff import diff
 
 LAYERS = [call(module=f"layers.{i}.{part}", source="m.py:7") for i in range(3) for part in "ab"]
 TRACE = trace_of([call("all_gather", "dp", phase="backward"), *LAYERS])
@@ -29,7 +29,7 @@ TRACE = trace_of([call("all_gather", "dp", phase="backward"), *LAYERS])
     ],
 )
 def test_rules(rule, complaint):
-    errors = review(TRACE, settings=Policy(budgets=(rule,))).errors
+    errors = review(TRACE, Policy(budgets=(rule,))).errors
     assert [complaint in finding.message for finding in errors] == ([True] if complaint else [])
 
 
@@ -43,7 +43,7 @@ def test_bad_rules(rule):
 
 def test_unknown_sizes_do_not_pass_for_zero():
     trace = trace_of([call(inputs=(TensorType("float32", ("u0",), (None,)),))])
-    assert codes(review(trace, flags=Policy(budgets=("at most 1 GiB",)))) == ["budget"]
+    assert codes(review(trace, Policy(budgets=("at most 1 GiB",)))) == ["budget"]
 
 
 def test_a_failed_assertion_prints_the_collectives():

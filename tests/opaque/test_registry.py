@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 import meshtrace
 from examples.basics import put, ramp
 from meshtrace import UsageError, opaque
-from meshtrace._compat.opaque_types import info_of, registered
+from meshtrace._torch.opaque_types import info_of, registered
 
 
 def snapshot():

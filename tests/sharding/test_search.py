@@ -11,7 +11,7 @@ from torch.distributed.tensor._op_schema import OpSchema, RuntimeSchemaInfo
 from torch.distributed.tensor._ops import utils
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from meshtrace._compat.sharding_prop import propagator
+from meshtrace._torch.dtensor import propagator
 from meshtrace.sharding.search import plan_search
 
 aten = torch.ops.aten

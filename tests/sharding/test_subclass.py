@@ -11,7 +11,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OutputSharding
 
 import meshtrace
-from meshtrace._compat.sharding_prop import forget_decisions
+from meshtrace._torch.dtensor import forget_decisions
 from meshtrace.errors import UsageError
 from meshtrace.sharding.subclass import DTensorBase
 

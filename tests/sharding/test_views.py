@@ -13,7 +13,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.placement_types import _StridedShard as Strided
 
 import meshtrace
-from meshtrace._compat.sharding_prop import propagator
+from meshtrace._torch.dtensor import propagator
 from meshtrace.errors import UsageError
 from meshtrace.sharding.layouts import Cut, cheapest, route
 from meshtrace.sharding.views import view_rules

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import meshtrace
 from examples import basics
-from meshtrace._compat.version import torch_version
+from meshtrace._torch.version import torch_version
 
 
 def branches(mesh):

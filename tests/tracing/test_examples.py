@@ -65,11 +65,11 @@ def llama_causes():
 def test_llama(cli):
     program = "import resource, sys\n" + (ROOT / "examples/llama.py").read_text()
     program += (
-        "\nimport meshtrace.tracing.capture.recorder as r\nresult = r.Recorder.result\n"
-        "def measured(self):\n"
+        "\nimport meshtrace.worker.running as r\nresult = r.rank_trace\n"
+        "def measured(session):\n"
         "    print('peak', resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)\n"
-        "    return result(self)\n"
-        "r.Recorder.result = measured\n"
+        "    return result(session)\n"
+        "r.rank_trace = measured\n"
     )
     with open("llama.py", "w") as file:
         file.write(program)

@@ -12,7 +12,7 @@ from torch.distributed.tensor._collective_utils import MeshTopoInfo
 import meshtrace
 from examples import basics, training
 from examples.basics import put
-from meshtrace._compat.version import check_version, torch_version
+from meshtrace._torch.version import check_version, torch_version
 from tests import faults
 from tests.builders import ROOT, codes, schedule
 

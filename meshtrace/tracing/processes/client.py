@@ -1,4 +1,4 @@
-"""The caller's handles on the server, a job and a rank."""
+"""The caller's handles on the server, a loader and a rank."""
 
 import atexit
 import contextlib
@@ -12,18 +12,16 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from meshtrace.errors import MeshtraceError
+from meshtrace.worker.protocol import BOOT, LoaderRequest
+from meshtrace.worker.tasks import Result, Task
 
 Progress = Callable[[str], None]
 TICK = 0.25
 _LOAD_SECONDS = 600
 
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from meshtrace.tracing.processes.server import main; main(int(sys.argv[1]))"
-)
 #: A GPU context does not survive a fork, and no rank needs one.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -34,9 +32,9 @@ def cores() -> int:
 
 
 class Child:
-    """A fork that runs ``function(channel, *args)``. Closing it kills it."""
+    """A fork that has been sent its request. Closing it kills it."""
 
-    def __init__(self, parent: socket.socket, function: Callable[..., None], *args: Any) -> None:
+    def __init__(self, parent: socket.socket, request: LoaderRequest | Task[Any]) -> None:
         self.socket, far_channel = socket.socketpair()
         self.status, far_status = socket.socketpair()
         self.channel = Connection(os.dup(self.socket.fileno()))
@@ -48,7 +46,7 @@ class Child:
         with far_channel, far_status, contextlib.suppress(OSError):
             socket.send_fds(parent, [b"f"], [far_channel.fileno(), far_status.fileno(), 2])
         with contextlib.suppress(OSError):
-            self.channel.send((function, args))
+            self.channel.send(request)
 
     def _read_status(self, timeout: float) -> bool:
         if self._ended or not wait([self.status], timeout):
@@ -111,7 +109,7 @@ class _Server:
         with far:
             far.setblocking(True)
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, str(far.fileno()), *filter(None, sys.path)],
+                [sys.executable, "-u", "-c", BOOT, str(far.fileno()), *filter(None, sys.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[far.fileno()],
@@ -162,22 +160,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_servers)
 
 
-class Job:
-    """A process that has run ``load(*args)``, whose value is ``result``, and can fork ranks."""
+class Loader(Generic[Result]):
+    """A process that has performed a task, whose value is ``result``, and can fork ranks."""
 
     def __init__(
-        self,
-        load: Callable[..., Any],
-        *args: Any,
-        label: str,
-        progress: Progress,
-        real: bool = False,
+        self, task: Task[Result], *, label: str, progress: Progress, for_real_ranks: bool
     ) -> None:
-        from meshtrace.tracing.processes.server import serve_job
-
         server = warm_server()
-        state = (os.getcwd(), list(sys.path), os.environ | _ENVIRONMENT, real)
-        self._child = Child(server.control, serve_job, *state, load, args)
+        environment = os.environ | _ENVIRONMENT
+        request = LoaderRequest(os.getcwd(), list(sys.path), environment, for_real_ranks, task)
+        self._child = Child(server.control, request)
         self._ranks: list[Child] = []
         try:
             deadline = time.monotonic() + _LOAD_SECONDS
@@ -188,22 +180,23 @@ class Job:
                         f"cannot load {label}: importing it took over {_LOAD_SECONDS} s"
                     )
             try:
-                self.result = self._child.channel.recv()
+                answer = self._child.channel.recv()
             except (EOFError, ConnectionError):
                 cause = self._child.cause_of_death()
                 raise MeshtraceError(f"cannot load {label}: the process {cause}") from None
             server.ready = True
-            if isinstance(self.result, MeshtraceError):
-                raise self.result
+            if isinstance(answer, MeshtraceError):
+                raise answer
+            self.result: Result = answer.result
         except BaseException:
             if not server.ready:
                 server.stop()
             self.close()
             raise
 
-    def fork(self, function: Callable[..., None], *args: Any) -> Child:
+    def fork(self, task: Task[Any]) -> Child:
         self._ranks = [rank for rank in self._ranks if not rank.channel.closed]
-        self._ranks.append(Child(self._child.socket, function, *args))
+        self._ranks.append(Child(self._child.socket, task))
         return self._ranks[-1]
 
     def end_ranks(self) -> None:

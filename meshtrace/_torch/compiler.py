@@ -1,0 +1,43 @@
+"""Private names of Dynamo and AOTAutograd."""
+
+from torch._dynamo import disable as never_compiled
+from torch._dynamo import reset, reset_code_caches
+from torch._dynamo.backends.debugging import aot_eager
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import GetItemSource
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
+from torch._functorch._aot_autograd.schemas import AOTConfig
+from torch._guards import Guard, TracingContext, detect_fake_mode
+from torch._logging import _internal as logs
+from torch.fx._lazy_graph_module import _use_lazy_graph_module as use_lazy_graph_module
+
+__all__ = [
+    "AOTAutogradCache",
+    "AOTConfig",
+    "BypassAOTAutogradCache",
+    "GetItemSource",
+    "Guard",
+    "GuardBuilder",
+    "OutputGraph",
+    "TracingContext",
+    "VariableBuilder",
+    "aot_config",
+    "aot_eager",
+    "detect_fake_mode",
+    "install_guard",
+    "never_compiled",
+    "reset",
+    "reset_code_caches",
+    "use_lazy_graph_module",
+]
+
+
+def is_compiling() -> bool:
+    return TracingContext.try_get() is not None
+
+
+def any_log_is_on() -> bool:
+    return bool(logs.log_state.artifact_names or logs.log_state.log_qname_to_level)

@@ -1,0 +1,78 @@
+"""Private names of the dispatcher, of fake tensors, and of autograd."""
+
+import torch
+from torch._library.custom_ops import OPDEFS
+from torch._library.utils import has_fake_kernel
+from torch._ops import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    _get_dispatch_mode_pre_dispatch,
+)
+from torch._prims_common import infer_size
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+    in_kernel_invocation_manager,
+    is_fake,
+    unset_fake_temporarily,
+)
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "OPDEFS",
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "disable_current_modes",
+    "has_fake_kernel",
+    "in_kernel_invocation_manager",
+    "infer_size",
+    "is_fake",
+    "pytree",
+    "return_and_correct_aliasing",
+    "tree_leaves",
+    "tree_map_only",
+    "unset_fake_temporarily",
+]
+
+DispatchKey = torch._C.DispatchKey
+DisableTorchFunction = torch._C.DisableTorchFunction
+#: A decorator for our functions that may be called where Dynamo would compile them.
+disable_dynamo = torch._disable_dynamo
+current_autograd_node = torch._C._current_autograd_node
+schemas_of_operator = torch._C._jit_get_schemas_for_operator
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+PIN_MEMORY = torch.ops.aten._pin_memory.default
+#: The op behind ``item()``, ``bool()`` and their kin.
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def fake_mode_is_on() -> bool:
+    """A compiler is tracing, or DTensor is running an op on fakes to learn its result's shape."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def export_is_tracing() -> bool:
+    """False while an op runs, since export's tracer steps aside for that."""
+    return _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def allow_cuda_devices() -> None:
+    """Let a build without CUDA make fake tensors that name a CUDA device."""
+    torch._C._ensureCUDADeviceGuardSet()
+
+
+def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
+    """Equal for a tensor and its views. It holds no data, and is never reused for another."""
+    return StorageWeakRef(tensor.untyped_storage())

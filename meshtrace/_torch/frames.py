@@ -1,0 +1,250 @@
+"""The one place that decides whose code a frame runs, and how its line is named.
+
+Everything goes by the module that a file belongs to, never by a function's bare name, which a
+user may have chosen too. Files are enough for that, so it also works for a stack that another
+process printed, and loads no torch.
+"""
+
+import enum
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from traceback import FrameSummary
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+#: A frame as traceback, FX and faulthandler print it.
+_PRINTED_FRAME = re.compile(r'File "([^"\n]+)", line (\d+),? in (\S+)')
+#: Inductor names a file by a hash of its code, in a folder named by two of the hash's letters.
+_INDUCTOR_FILE = re.compile(r"[/\\](\w\w)[/\\]c\1[a-z2-7]{49}\.py$")
+_TYPED_IN = ("<stdin", "<ipython", "<doctest")
+
+
+class Owner(enum.Enum):
+    #: Libraries other than torch count as the user's, since a model often lives in one.
+    USER = enum.auto()
+    TORCH = enum.auto()
+    MESHTRACE = enum.auto()
+    #: Code that FX or Inductor wrote.
+    GENERATED = enum.auto()
+    PYTHON = enum.auto()
+
+
+@cache
+def _folder_of(package: str) -> str:
+    spec = importlib.util.find_spec(package)
+    return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else os.devnull
+
+
+@cache
+def owner_of(file: str) -> Owner:
+    if file.startswith(_folder_of("torch")):
+        return Owner.TORCH
+    if file.startswith(_folder_of("meshtrace")):
+        return Owner.MESHTRACE
+    if file.startswith(("<eval_with_key>", "fx_generated_")) or _INDUCTOR_FILE.search(file):
+        return Owner.GENERATED
+    if file.startswith("<"):
+        return Owner.USER if file.startswith(_TYPED_IN) else Owner.PYTHON
+    if packages := _PACKAGES.match(file):
+        # This backport of the standard library wraps torch's deprecated functions.
+        return Owner.PYTHON if file[packages.end() :] == "typing_extensions.py" else Owner.USER
+    return Owner.PYTHON if file.startswith(_STDLIB) else Owner.USER
+
+
+def is_user_file(file: str) -> bool:
+    return owner_of(file) is Owner.USER
+
+
+@cache
+def torch_module(file: str) -> str:
+    """The name of the module of torch's that a file holds, or "" for any other file."""
+    if owner_of(file) is not Owner.TORCH:
+        return ""
+    parts = Path("torch", file.removeprefix(_folder_of("torch"))).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
+
+
+def package_of(file: str) -> str | None:
+    """The installed package that a file belongs to, unless that is torch."""
+    packages = _PACKAGES.match(file) if is_user_file(file) else None
+    return Path(file[packages.end() :]).parts[0].removesuffix(".py") if packages else None
+
+
+def file_of(frame: FrameType) -> str:
+    return frame.f_code.co_filename
+
+
+class Part(NamedTuple):
+    """A part of torch that we must know on the stack: modules, or a function in them.
+
+    ``module`` stands for every module whose name starts with it. So does ``qualname`` for
+    functions, if ``is_prefix`` is set.
+    """
+
+    module: str
+    qualname: str | None = None
+    is_prefix: bool = False
+
+    def holds(self, file: str) -> bool:
+        return torch_module(file).startswith(self.module)
+
+    def runs(self, frame: FrameType) -> bool:
+        name = frame.f_code.co_qualname
+        if self.qualname is None or name == self.qualname:
+            return self.holds(frame.f_code.co_filename)
+        return self.is_prefix and name.startswith(self.qualname) and self.holds(file_of(frame))
+
+
+_TENSOR = "torch.distributed.tensor"
+DISTRIBUTED = Part("torch.distributed.")
+C10D = Part("torch.distributed.distributed_c10d")
+DTENSOR = Part(_TENSOR)
+DTENSOR_DECOMPOSITIONS = Part(f"{_TENSOR}._decompositions")
+SHARD_OFFSETS = Part(f"{_TENSOR}._utils")
+DYNAMO = Part("torch._dynamo")
+DYNAMO_VARIABLES = Part("torch._dynamo.variables")
+INDUCTOR_OUTPUT = Part("torch._inductor.output_code")
+NN = Part("torch.nn.")
+TENSOR_METHODS = Part("torch._tensor")
+TORCH_FUNCTION = Part("torch.overrides")
+
+CALL_MODULE = Part("torch.nn.modules.module", "Module._call_impl")
+RUN_BACKWARD = Part("torch.autograd.graph", "_engine_run_backward")
+#: The second argument of each is the node.
+RUN_NODE = (
+    Part("torch.fx.interpreter", "Interpreter.run_node"),
+    Part("torch._dynamo.utils", "run_node"),
+)
+#: FSDPParam and FSDPParamGroup.
+FSDP_PARAMETERS = Part(
+    "torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam", is_prefix=True
+)
+RECOMPUTATION = (
+    Part("torch.utils.checkpoint", "CheckpointFunction.backward"),
+    Part("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator", is_prefix=True),
+)
+REDISTRIBUTE_SHARD = Part(f"{_TENSOR}._redistribute", "redistribute_local_tensor")
+REDISTRIBUTE_ARGUMENTS = Part(f"{_TENSOR}._dispatch", "OpDispatcher.redistribute_local_args")
+SHARD_TO_SHARD = Part(f"{_TENSOR}._collective_utils", "shard_dim_alltoall")
+#: The calls by which a user asks for another placement.
+EXPLICIT_CALLS = tuple(
+    Part(f"{_TENSOR}._api", name)
+    for name in (
+        "DTensor.redistribute",
+        "DTensor.full_tensor",
+        "DTensor.from_local",
+        "distribute_tensor",
+    )
+)
+#: The functions that move a gradient, each with what it is the backward of.
+GRADIENT_MOVES = {
+    Part(f"{_TENSOR}._redistribute", "_redistribute_backward"): "redistribute",
+    Part(f"{_TENSOR}._api", "_FromTorchTensor.backward"): "from_local",
+    Part(f"{_TENSOR}._api", "DTensor.__coerce_", is_prefix=True): "a compiled region",
+}
+#: The parts that call collectives for reasons of their own, each with the name that we give it.
+LIBRARIES = {
+    Part("torch.distributed.fsdp"): "FSDP",
+    Part("torch.distributed._composable.replicate"): "DDP",
+    Part("torch.nn.parallel"): "DDP",
+    Part("torch.distributed.pipelining"): "pipelining",
+    Part(f"{_TENSOR}.parallel.loss"): "loss_parallel",
+    Part(f"{_TENSOR}.experimental._context_parallel"): "context_parallel",
+    Part(f"{_TENSOR}._random"): "DTensor's random numbers",
+    Part("torch.distributed.checkpoint"): "checkpoint",
+    Part("torch.distributed.optim"): "distributed optimizer",
+    Part("torch.nn.modules._functions"): "SyncBatchNorm",
+}
+#: The functions that pass a question about the rank on to a lower one.
+RANK_ACCESSORS = (
+    Part(C10D.module, "get_rank"),
+    Part("torch.distributed.device_mesh", "DeviceMesh.get_rank"),
+    Part("torch.distributed.device_mesh", "DeviceMesh.get_local_rank"),
+    SHARD_OFFSETS,
+)
+#: Code whose tensors are bookkeeping, which it must be able to read or must keep on meta.
+BOOKKEEPING = (
+    Part("torch.distributed.device_mesh"),
+    Part("torch.distributed._mesh_layout"),
+    Part("torch.distributed._ops.device_mesh"),
+    DTENSOR_DECOMPOSITIONS,
+)
+#: Code that only hands an op on, from its caller to a dispatch mode or a kernel.
+PLUMBING = (
+    Part("torch._compile"),
+    Part("torch._dynamo.eval_frame"),
+    Part("torch._library"),
+    Part("torch._ops"),
+    TENSOR_METHODS,
+    Part("torch.fx.interpreter"),
+    TORCH_FUNCTION,
+    Part("torch.utils"),
+)
+#: Code that blocks only while a peer is missing. Compiled graphs end by themselves otherwise.
+COMMUNICATION = (DISTRIBUTED, Part("torch._functorch._aot_autograd"))
+
+
+@cache
+def library_of(file: str) -> str | None:
+    return next((name for part, name in LIBRARIES.items() if part.holds(file)), None)
+
+
+@cache
+def is_plumbing(file: str) -> bool:
+    """All of our own code counts, since it only ever runs on behalf of its caller."""
+    return owner_of(file) is Owner.MESHTRACE or any(part.holds(file) for part in PLUMBING)
+
+
+def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """The frames from this one, or from the caller's, to the outermost."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def caller_of_op() -> FrameType | None:
+    """The frame that called the op that is being dispatched."""
+    return next((frame for frame in outwards() if not is_plumbing(file_of(frame))), None)
+
+
+def frame_running(code: CodeType) -> FrameType | None:
+    """The innermost call of a function. Dynamo runs a rewritten copy of its code object."""
+    wanted = (code.co_filename, code.co_name)
+    return next((f for f in outwards() if (file_of(f), f.f_code.co_name) == wanted), None)
+
+
+@cache
+def _short_path(file: str, cwd: str) -> str:
+    if packages := _PACKAGES.match(file):
+        return file[packages.end() :]
+    path = Path(cwd, file)
+    roots = (Path(cwd), *sorted((Path(cwd, entry) for entry in sys.path), reverse=True))
+    return next((str(path.relative_to(root)) for root in roots if root in path.parents), file)
+
+
+def source_name(file: str, line: int | None) -> str:
+    """``model.py:41``, with the path as seen from the working folder or from the import path."""
+    return f"{_short_path(file, os.getcwd())}:{line or 1}"
+
+
+def printed_frames(text: str) -> list[FrameSummary]:
+    return [
+        FrameSummary(file, int(line), name, lookup_line=False)
+        for file, line, name in _PRINTED_FRAME.findall(text)
+    ]
+
+
+def last_user_line(frames: Iterable[FrameSummary]) -> str | None:
+    for frame in reversed(list(frames)):
+        if is_user_file(frame.filename):
+            return source_name(frame.filename, frame.lineno)
+    return None

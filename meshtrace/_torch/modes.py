@@ -1,0 +1,83 @@
+"""The kind of dispatch mode that both watching and standing in are built on."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from meshtrace._torch import patches
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_DEVICE = torch.ops.prim.device.default
+
+
+class LocalMode(TorchDispatchMode):
+    """Sees ops on local tensors only, after DTensor and its kin have lowered theirs."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # With any other kind of mode on, torch.compile silently does nothing.
+
+    def __torch_dispatch__(
+        self,
+        op: OpOverload | HigherOrderOperator,
+        types: Sequence[type[torch.Tensor]],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        for cls in types:
+            if cls is not FakeTensor and cls.__torch_dispatch__ is not _PLAIN_DISPATCH:
+                return self.run_wrapped(op, args, kwargs or {})
+        if isinstance(op, HigherOrderOperator):
+            return self.run_higher_order(op, args, kwargs or {})
+        if op is _DEVICE and type(args[0]) is FakeTensor:
+            # Every read of a fake tensor's device is an op, and no mode of ours needs to see it.
+            with torch._C._DisableTorchDispatch():
+                return FakeTensor.__torch_dispatch__(op, types, args, kwargs or {})
+        return self.run(op, args, kwargs or {})
+
+    def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        raise NotImplementedError
+
+    def run_wrapped(
+        self, op: OpOverload | HigherOrderOperator, args: Args, kwargs: Kwargs
+    ) -> object:
+        """For an op on tensor subclasses. NotImplemented lets them lower it, with us still on."""
+        return NotImplemented
+
+    def run_higher_order(self, op: HigherOrderOperator, args: Args, kwargs: Kwargs) -> object:
+        return op(*args, **kwargs)
+
+
+def in_new_threads(mode: LocalMode) -> AbstractContextManager[None]:
+    """Modes are per thread, so a collective on a worker thread would go unseen."""
+
+    def wrap(original: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+        def bootstrap(thread: threading.Thread) -> None:
+            torch._C._push_on_torch_dispatch_stack(mode)
+            original(thread)
+
+        return bootstrap
+
+    return patches.THREADS.applied(wrap)
+
+
+def operands(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    """An op's tensor arguments. This runs for every op, and pytree is several times slower."""
+    found = []
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, torch.Tensor):
+            found.append(arg)
+        elif isinstance(arg, list | tuple) and arg and not isinstance(arg[0], int):
+            found += operands(arg, {})
+    return found

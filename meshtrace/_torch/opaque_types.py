@@ -1,0 +1,54 @@
+"""torch's registry of opaque types, whose names changed in 2.14."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch._library import opaque_object
+from torch.distributed.device_mesh import DeviceMesh
+
+Kind = Literal["reference", "value"]
+MemberType = opaque_object.MemberType
+
+_RENAMED = hasattr(opaque_object, "register_custom_class")
+_TYP = {"reference": "symbolic", "value": "constant"} if _RENAMED else {}
+#: The base class that torch wants reference types to have.
+ReferenceBase: type = DeviceMesh.__mro__[1]
+
+
+def info_of(cls: type) -> Any:
+    """torch's record for a class or its nearest registered base, or None."""
+    return opaque_object._resolve_opaque_type_info(cls)
+
+
+def kind_of(cls: type) -> Kind | None:
+    info = info_of(cls)
+    if info is None:
+        return None
+    return "value" if info.opaque_typ in ("value", "constant") else "reference"
+
+
+@contextmanager
+def registered(cls: type, kind: Kind, **options: Any) -> Iterator[None]:
+    """Register inside the block, and put back what was there before."""
+    before = opaque_object._OPAQUE_TYPES.get(cls)
+    register = (
+        opaque_object.register_custom_class if _RENAMED else opaque_object.register_opaque_type
+    )
+    try:
+        register(cls, typ=_TYP.get(kind, kind), **options)
+    except RuntimeError as error:
+        # The last step tells C++ the name, and fails if that knows it; the rest is done by then.
+        if "already registered" not in str(error):
+            raise
+    name = info_of(cls).class_name
+    try:
+        yield
+    finally:
+        if before is not None:
+            opaque_object._OPAQUE_TYPES[cls] = opaque_object._OPAQUE_TYPES_BY_NAME[name] = before
+        else:  # Only 2.16 has a function for this.
+            torch._C._unregister_opaque_type(name)
+            opaque_object._OPAQUE_TYPES.pop(cls, None)
+            opaque_object._OPAQUE_TYPES_BY_NAME.pop(name, None)

@@ -1,0 +1,360 @@
+"""The registry: every change that meshtrace makes to torch. docs/patches.md is made from it.
+
+Targets are named, not imported, so this module loads no torch. The code of each change lies with
+the feature that needs it.
+"""
+
+from meshtrace._torch.patching import Patch, Scope, Target
+
+REGISTRY: dict[str, Patch] = {}
+
+_TENSOR = "torch.distributed.tensor"
+_DTENSOR = f"{_TENSOR}:DTensor"
+_PROPAGATOR = f"{_DTENSOR}._op_dispatcher.sharding_propagator"
+_MESH = "torch.distributed.device_mesh:DeviceMesh"
+_C10D = "torch.distributed.distributed_c10d"
+_PIPELINING = "torch.distributed.pipelining"
+_AOT = "torch._functorch._aot_autograd"
+_OPAQUE_TYPES = Target("torch._library.opaque_object", "_OPAQUE_TYPES")
+
+
+def _declare(name: str, scope: Scope, targets: list[Target], reason: str) -> Patch:
+    REGISTRY[name] = Patch(name, scope, tuple(targets), reason)
+    return REGISTRY[name]
+
+
+def _each(owner: str, *attributes: str) -> list[Target]:
+    return [Target(owner, attribute) for attribute in attributes]
+
+
+def _added(attribute: str, *owners: str) -> list[Target]:
+    return [Target(owner, attribute, addition=True) for owner in owners]
+
+
+LATE_INDUCTOR = _declare(
+    "late-inductor",
+    Scope.SERVER,
+    _each("torch._inductor.pattern_matcher", "select_decomp_table"),
+    "AOT's partitioner imports Inductor's pattern matcher, and that would load all of Inductor's "
+    "kernels, which takes a second. They load when first used instead.",
+)
+
+AUTOGRAD_SITES = _declare(
+    "autograd-sites",
+    Scope.WATCHING,
+    _each("torch.fx.traceback", "format_stack"),
+    "Under anomaly mode, gives each autograd node the module and line that made it.",
+)
+REDISTRIBUTES = _declare(
+    "redistributes",
+    Scope.WATCHING,
+    [
+        Target(f"{_TENSOR}.{module}", "redistribute_local_tensor")
+        for module in ("_api", "_dispatch", "_redistribute")
+    ],
+    "Tells which tensor and which change of placement a collective serves.",
+)
+MESH_IDENTITY = _declare(
+    "mesh-identity",
+    Scope.WATCHING,
+    _each(_MESH, "__init__", "__setstate__"),
+    "Finds copies of meshes, and equal meshes with other groups.",
+)
+WORK_WAITS = _declare(
+    "work-waits",
+    Scope.WATCHING,
+    [
+        Target("torch._C._distributed_c10d:FakeWork", "wait"),
+        *_each("torch.distributed:Work", "wait", "get_future", "is_completed"),
+        Target("torch.distributed._functional_collectives:AsyncCollectiveTensor", "trigger_wait"),
+    ],
+    "Tells when an asynchronous call is waited for.",
+)
+
+CAPTURE_BACKEND = _declare(
+    "capture-backend",
+    Scope.TRACING,
+    _each("torch._dynamo.output_graph:OutputGraph", "call_user_compiler"),
+    "Hands each graph to our backend. `set_stance(force_backend=...)` would forget "
+    "`fullgraph=True`, and would force AOT on helpers that torch compiles with `eager`.",
+)
+GRAPH_BREAKS = _declare(
+    "graph-breaks",
+    Scope.TRACING,
+    _each("torch._dynamo.symbolic_convert:InstructionTranslatorBase", "log_graph_break"),
+    "Dynamo reports breaks only as log text.",
+)
+RECOMPILES = _declare(
+    "recompiles",
+    Scope.TRACING,
+    _each("torch._dynamo.convert_frame", "get_and_maybe_log_recompilation_reasons"),
+    "Dynamo reports recompiles only as log text.",
+)
+NODE_CAUSES = _declare(
+    "node-causes",
+    Scope.TRACING,
+    _each("torch.fx.proxy:TracerBase", "create_node"),
+    "Puts the cause on a collective's node while AOT traces it.",
+)
+THREADS = _declare(
+    "threads",
+    Scope.TRACING,
+    _each("threading:Thread", "_bootstrap_inner"),
+    "Dispatch modes are per thread, so a worker thread's collectives would go unseen.",
+)
+CUSTOM_KERNELS = _declare(
+    "custom-kernels",
+    Scope.TRACING,
+    _each("torch.library:Library", "impl"),
+    "Remembers Python kernels, so that those that communicate can be run while we watch.",
+)
+RANK_READS = _declare(
+    "rank-reads",
+    Scope.TRACING,
+    [
+        Target("torch.distributed:ProcessGroup", "rank"),
+        *_each(_MESH, "get_coordinate", "_sym_get_coordinate"),
+        Target(_C10D, "_new_group_with_tag"),
+        Target("os:_Environ", "__getitem__"),
+    ],
+    "Notices code that asks for its rank. It is in force during `meshtrace.export` too.",
+)
+PRINTED_FAKES = _declare(
+    "printed-fakes",
+    Scope.TRACING,
+    _each("torch._subclasses.fake_tensor:FakeTensor", "__repr__"),
+    "Printing a fake tensor runs no op, and yet a result that is printed is not dead.",
+)
+UNEVEN_SHARDS = _declare(
+    "uneven-shards",
+    Scope.TRACING,
+    _each(_DTENSOR, "__init__"),
+    "Notices uneven shards in a builder that keeps only the local tensors.",
+)
+
+SWAP_FAKES = _declare(
+    "swap-fakes",
+    Scope.STANDING_IN,
+    _each("torch.utils", "swap_tensors"),
+    "`Module.to` fails on fake parameters, to which the fake mode holds weak references.",
+)
+SKIP_TRUNC_NORMAL = _declare(
+    "skip-trunc-normal",
+    Scope.STANDING_IN,
+    _each("torch.nn.init", "_no_grad_trunc_normal_"),
+    "It draws again until all values are in range, and fake tensors have none. torch skips it on "
+    "meta tensors too.",
+)
+COPY_REAL = _declare(
+    "copy-real",
+    Scope.STANDING_IN,
+    _each("torch:Tensor", "__deepcopy__"),
+    "Copying a real tensor, such as a mesh's ranks, fails while new tensors are fake.",
+)
+PIPELINE_VOTE = _declare(
+    "pipeline-vote",
+    Scope.STANDING_IN,
+    [
+        Target(f"{_PIPELINING}.schedules", "dist"),
+        Target(f"{_PIPELINING}:PipelineStage", "_warmup_backward_result", until=(2, 14)),
+    ],
+    "Stages read the result of a vote, which fake peers do not cast. From torch 2.14 they skip "
+    "the vote on a fake backend, so the trace would lack calls that a real job makes.",
+)
+GROUP_TIMEOUT = _declare(
+    "group-timeout",
+    Scope.STANDING_IN,
+    _each(_C10D, "default_pg_timeout"),
+    "On gloo ranks a subgroup would wait 30 minutes, whatever the limit.",
+)
+
+QUICK_FAKES = _declare(
+    "quick-fakes",
+    Scope.SHORTCUT,
+    _each("torch._subclasses.fake_tensor:FakeTensorMode", "dispatch"),
+    "A few ops that allocate, alias or gather go straight to their meta kernels, which take a "
+    "fraction of the time of the fake mode's cache.",
+)
+UNREAD_GRAPH_TEXT = _declare(
+    "unread-graph-text",
+    Scope.SHORTCUT,
+    _each(f"{_AOT}.graph_compile", "_log_joint_graph", "_log_fw_bw_graphs"),
+    "AOT prints each graph even when no log is on.",
+)
+PLAIN_GUARDS = _declare(
+    "plain-guards",
+    Scope.SHORTCUT,
+    _each("torch._dynamo.guards:PyExprCSEPass", "count", "replace"),
+    "Optimising guards costs more than one step gains.",
+)
+
+CUDA_ALL_TO_ALL = _declare(
+    "cuda-all-to-all",
+    Scope.GPUS,
+    _each(f"{_TENSOR}.placement_types", "shard_dim_alltoall"),
+    "A CPU mesh falls back on an all_gather.",
+)
+CUDA_HOSTS = _declare(
+    "cuda-hosts",
+    Scope.GPUS,
+    _each("torch.distributed.device_mesh:_MeshEnv", "num_devices_per_host"),
+    "Plans are priced by which axes stay within a host; we assume 8 GPUs.",
+)
+CUDA_ATTENTION = _declare(
+    "cuda-attention",
+    Scope.GPUS,
+    _each(_PROPAGATOR, "op_single_dim_strategy_funcs"),
+    "The CPU's attention kernel has no sharding rule, and the GPU's kernels do.",
+)
+CUDA_NAMES = _declare(
+    "cuda-names",
+    Scope.GPUS,
+    [Target("torch.cuda", "_lazy_init"), Target(_MESH, "__init__")],
+    'Lets code name the device `"cuda"`. The mesh part also holds on gloo ranks.',
+)
+
+GROUP_GUARD = _declare(
+    "group-guard",
+    Scope.COMPILE,
+    [_OPAQUE_TYPES],
+    "DeviceMesh's guard ignores process groups, and the AOT graph has one baked in.",
+)
+RANK_SAFE_CACHE = _declare(
+    "rank-safe-cache",
+    Scope.COMPILE,
+    _each(f"{_AOT}.autograd_cache", "check_cacheable"),
+    "Ranks would load each other's AOT graphs from disk.",
+)
+
+SPEC_VALUE = _declare(
+    "spec-value",
+    Scope.OPAQUE,
+    [_OPAQUE_TYPES],
+    "Unless DTensorSpec is an opaque value type, a spec cannot stand in a graph.",
+)
+FX_REPRS = _declare(
+    "fx-reprs",
+    Scope.OPAQUE,
+    _added(
+        "__fx_repr__",
+        *(f"{_TENSOR}:{name}" for name in ("Shard", "Replicate", "Partial")),
+        *(f"{_TENSOR}.placement_types:{name}" for name in ("_StridedShard", "_MaskPartial")),
+        f"{_TENSOR}._ops._math_ops:_NormPartial",
+        f"{_TENSOR}._dtensor_spec:DTensorSpec",
+    ),
+    "The spec has no repr, and masked and norm partials come back wrong. The reprs of your own "
+    "value types get a check.",
+)
+TRACEABLE_SPECS = _declare(
+    "traceable-specs",
+    Scope.OPAQUE,
+    [
+        Target("torch._dynamo.variables.builder", "is_opaque_type", until=(2, 13)),
+        Target("torch._dynamo.variables.builder", "is_opaque_value_type", until=(2, 13)),
+        Target("torch._dynamo.variables.builder", "is_custom_class", since=(2, 14)),
+        Target("torch._dynamo.variables.builder", "is_opaque_constant_type", since=(2, 14)),
+    ],
+    "An opaque spec's properties fail to compile.",
+)
+LIVE_MESHES = _declare(
+    "live-meshes",
+    Scope.OPAQUE,
+    _each(_MESH, "__init__"),
+    "Lets a repr find a mesh without searching the heap.",
+)
+EXPORT_OPS = _declare(
+    "export-ops",
+    Scope.OPAQUE,
+    [
+        Target("torch.export._trace", "_export_to_aten_ir_make_fx"),
+        Target("torch.fx.experimental.proxy_tensor", "snapshot_fake"),
+        Target(f"{_TENSOR}._api:_FromTorchTensor", "apply"),
+        Target(f"{_TENSOR}._redistribute:Redistribute", "apply"),
+        Target(f"{_TENSOR}._api:_ToTorchTensor", "apply"),
+        Target(_DTENSOR, "to_local"),
+    ],
+    "During export, keeps `from_local`, `redistribute` and `to_local` as ops.",
+)
+EXPORT_GUARDS = _declare(
+    "export-guards",
+    Scope.OPAQUE,
+    _each("torch.export._trace", "_export"),
+    "Makes `run_decompositions()` right and a backward an error.",
+)
+EXPORT_INPUT_ORDER = _declare(
+    "export-input-order",
+    Scope.OPAQUE,
+    _each("torch._dynamo.functional_export:DynamoGraphTransformer", "__init__"),
+    "Strict export mixes up its inputs when a mesh is one of them.",
+)
+DYNAMIC_SIZES = _declare(
+    "dynamic-sizes",
+    Scope.OPAQUE,
+    _each(f"{_TENSOR}._sharding_prop:ShardingPropagator", "propagate_op_sharding_non_cached"),
+    "During export, pricing the plans that DTensor rejects pins a dynamic size.",
+)
+
+KEEP_MESHES = _declare(
+    "keep-meshes",
+    Scope.DEEPCOPY,
+    _added(
+        "__deepcopy__",
+        _MESH,
+        "torch.distributed:ProcessGroup",
+        f"{_TENSOR}:Placement",
+        "torch._subclasses.fake_tensor:FakeTensorMode",
+    ),
+    "Meshes and groups must be shared, and so must the mode of fake tensors. Placements never "
+    "change, and torch's copy of a norm partial forgets its norm.",
+)
+
+PLAN_SEARCH = _declare(
+    "plan-search",
+    Scope.SHARDING,
+    _each(f"{_TENSOR}._ops.utils", "expand_to_full_mesh_op_strategy"),
+    "It prices every combination of rows.",
+)
+ONE_RULE = _declare(
+    "one-rule",
+    Scope.SHARDING,
+    _each(_PROPAGATOR, "register_op_strategy", "register_single_dim_op_strategy"),
+    "torch would silently ignore a second rule for an op that has ours.",
+)
+VIEW_LAYOUTS = _declare(
+    "view-layouts",
+    Scope.SHARDING,
+    _each(_PROPAGATOR, "op_strategy_funcs"),
+    "The rules of `view` and its kin scramble strided inputs, and gather for nothing.",
+)
+VIEW_REFUSES_TO_MOVE = _declare(
+    "view-refuses-to-move",
+    Scope.SHARDING,
+    _each(_DTENSOR, "view", "view_as", "unflatten"),
+    "`reshape` arrives as the same op, so only the method can tell who was promised an alias.",
+)
+MOVED_RESHAPE_IS_A_COPY = _declare(
+    "moved-reshape-is-a-copy",
+    Scope.SHARDING,
+    _each(_DTENSOR, "reshape", "reshape_as", "flatten", "ravel"),
+    "Autograd would take a result that moved for an alias.",
+)
+STRIDED_REDISTRIBUTE = _declare(
+    "strided-redistribute",
+    Scope.SHARDING,
+    _each(f"{_TENSOR}._redistribute", "_gen_transform_infos_non_cached"),
+    "The planner gathers wrong values for strided shards that are no order of axes.",
+)
+STRIDED_GRAPH_OUTPUT = _declare(
+    "strided-graph-output",
+    Scope.SHARDING,
+    _each(_DTENSOR, "__tensor_unflatten__"),
+    "It rejects a strided shard that a view made.",
+)
+
+SUBCLASS_STATE = _declare(
+    "subclass-state",
+    Scope.SUBCLASS,
+    _each("torch._dynamo.variables.builder:VariableBuilder", "wrap_tensor"),
+    "Dynamo guards only on a DTensor's spec, so compiled code would return the first call's "
+    "state. The patch lasts as long as the process, since the class does.",
+)

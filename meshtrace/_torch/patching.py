@@ -1,0 +1,122 @@
+"""What a declared change to torch is, and how it is applied. ``patches`` declares them all."""
+
+import enum
+import os
+import pkgutil
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+
+from meshtrace._torch.layers import Wrap, wrapped_attribute
+from meshtrace._torch.version import Version, torch_release, torch_version
+from meshtrace.errors import MeshtraceError
+
+SKIP_VARIABLE = "MESHTRACE_SKIP_PATCHES"
+
+
+class Scope(enum.Enum):
+    """When a patch is in force. The values are the headings of docs/patches.md."""
+
+    SERVER = "While the server starts"
+    WATCHING = "While a rank is traced or verified, and inside `meshtrace.record`"
+    TRACING = "While a rank is traced"
+    STANDING_IN = "While a rank runs without a cluster"
+    SHORTCUT = "While a rank is traced, only to save time"
+    GPUS = 'While a rank is traced with `device="cuda"`'
+    COMPILE = "From `meshtrace.compile` or `opaque.install()` until `opaque.uninstall()`"
+    OPAQUE = "From `meshtrace.export` or `opaque.install()` until `opaque.uninstall()`"
+    DEEPCOPY = "During `opaque.deepcopy`"
+    SHARDING = "From `sharding.install()` or `register_rule()` until `sharding.uninstall()`"
+    SUBCLASS = "From defining a `DTensorBase` subclass that declares state, for good"
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """An attribute that a patch replaces, or a table or function that it works on."""
+
+    #: The module or class that holds it, written as ``pkgutil.resolve_name`` takes it.
+    owner: str
+    attribute: str
+    #: The first and the last torch version that has it, where that is not all of them.
+    since: Version | None = None
+    until: Version | None = None
+    #: Whether torch may lack the attribute, because the patch is what adds it.
+    addition: bool = False
+
+    def is_in(self, version: Version) -> bool:
+        return (self.since or version) <= version <= (self.until or version)
+
+    def __str__(self) -> str:
+        return f"{self.owner.replace(':', '.')}.{self.attribute}"
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """A named, reversible change to torch."""
+
+    name: str
+    scope: Scope
+    targets: tuple[Target, ...]
+    reason: str
+
+    @property
+    def is_skipped(self) -> bool:
+        """A way out if a patch gets in the way, and how tests show what each patch is for."""
+        return self.name in os.environ.get(SKIP_VARIABLE, "").split(",")
+
+    def is_wanted(self) -> bool:
+        """Whether to make a change that replaces no attribute. It raises if a target is gone."""
+        if self.is_skipped:
+            return False
+        for target in self.targets:
+            if target.is_in(torch_version()):
+                self.owner_of(target)
+        return True
+
+    def applied(self, wrap: Wrap) -> AbstractContextManager[None]:
+        """Inside the block, each target is what ``wrap`` makes of it."""
+        return self._wrapping(self.targets, wrap)
+
+    def applied_at(self, ending: str, wrap: Wrap) -> AbstractContextManager[None]:
+        """The same for the targets whose names end so, such as ``wait`` or ``Work.wait``."""
+        targets = [target for target in self.targets if str(target).endswith(f".{ending}")]
+        if not targets:
+            raise LookupError(f"the patch {self.name} declares no target {ending}")
+        return self._wrapping(targets, wrap)
+
+    @contextmanager
+    def _wrapping(self, targets: Sequence[Target], wrap: Wrap) -> Iterator[None]:
+        with ExitStack() as stack:
+            for target in () if self.is_skipped else targets:
+                if target.is_in(torch_version()):
+                    owner = self.owner_of(target)
+                    stack.enter_context(wrapped_attribute(owner, target.attribute, wrap))
+            yield
+
+    def applied_to_class(
+        self, cls: type, attribute: str, wrap: Wrap
+    ) -> AbstractContextManager[None]:
+        """The same change on a class of the user's, which no declaration can name."""
+        return nullcontext() if self.is_skipped else wrapped_attribute(cls, attribute, wrap)
+
+    def owner_of(self, target: Target) -> object:
+        """The object that holds a target. A target that torch no longer has is an error."""
+        try:
+            owner = pkgutil.resolve_name(target.owner)
+            if not target.addition:
+                getattr(owner, target.attribute)
+        except (ImportError, AttributeError) as error:
+            raise MeshtraceError(
+                f"torch {torch_release()} has no {target}, which the patch {self.name} needs "
+                f"({error}). Upgrade meshtrace, or do without the patch: "
+                f"{SKIP_VARIABLE}={self.name}"
+            ) from None
+        return owner
+
+
+@contextmanager
+def together(*contexts: AbstractContextManager[object]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield

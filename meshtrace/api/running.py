@@ -1,0 +1,96 @@
+"""From targets or a program object to reviewed traces, on the ranks that the settings ask for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from meshtrace.api.reviewing import review
+from meshtrace.api.settings import Settings
+from meshtrace.api.targets import Target
+from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.graph_checks.agreement import check_agreement
+from meshtrace.ir import Trace
+from meshtrace.tracing import fake_ranks, real_ranks
+from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.runs import Run
+from meshtrace.tracing.verifier import Verifier
+from meshtrace.worker.packing import pack
+from meshtrace.worker.tasks import LoadFile, LoadPacked, Result, Task
+from meshtrace.worker.workloads import Outline, Workload
+
+
+@dataclass(frozen=True)
+class Runner:
+    settings: Settings
+    progress: Progress
+    #: Whether to compare numbers with a reference, and not only to trace.
+    verifies: bool = False
+
+    def of_targets(
+        self, targets: Sequence[Target]
+    ) -> Iterator[tuple[Target, Trace] | MeshtraceError]:
+        """What cannot be run gives its error in place of a trace, so that the others still run."""
+        is_empty = True
+        for target in targets:
+            try:
+                for run in self._runs_of(target):
+                    is_empty = False
+                    yield run if isinstance(run, UsageError) else (target, self._reviewed(run))
+            except MeshtraceError as error:
+                is_empty = False
+                yield error
+        if is_empty:
+            raise UsageError("none of these files has a @meshtrace.program")
+
+    def of_workload(self, workload: Workload) -> Trace:
+        outline = workload.outline()
+        with self._loader(LoadPacked(outline.name, pack(workload)), outline.name) as loader:
+            (run,) = self._runs(loader, [outline])
+        if isinstance(run, UsageError):
+            raise run
+        return self._reviewed(run)
+
+    @property
+    def _is_real(self) -> bool:
+        return self.verifies or self.settings.given.real
+
+    def _reviewed(self, run: Run) -> Trace:
+        return review(run.trace, self.settings.policy_for(run.trace.policy), run.problems)
+
+    def _loader(self, task: Task[Result], label: str) -> Loader[Result]:
+        return Loader(task, label=label, progress=self.progress, for_real_ranks=self._is_real)
+
+    def _runs_of(self, target: Target) -> Iterator[Run | UsageError]:
+        path, overrides = target.path, self.settings.given.overrides
+        if target.is_saved:
+            if self._is_real:
+                what = "verify" if self.verifies else "--real"
+                raise UsageError(f"{path}: {what} runs a program, and this is a saved trace")
+            if overrides:
+                raise UsageError(f"--{next(iter(overrides))} cannot change the saved {path}")
+            yield from map(Run, target.saved())
+            return
+        with self._loader(LoadFile(path, target.name, overrides), str(path)) as loader:
+            if not loader.result and not target.optional:
+                raise UsageError(
+                    f"{path} has no program. Decorate a top-level function of the mesh "
+                    'with @meshtrace.program(mesh={"tp": 2}).'
+                )
+            yield from self._runs(loader, loader.result)
+
+    def _runs(self, loader: Loader[Any], outlines: Sequence[Outline]) -> Iterator[Run | UsageError]:
+        settings = self.settings
+        if not self._is_real:
+            timeout = settings.timeout or fake_ranks.DEFAULT_TIMEOUT
+            yield from fake_ranks.trace_on_fake_ranks(
+                loader, outlines, settings.ranks, timeout, self.progress
+            )
+            return
+        timeout = settings.timeout or real_ranks.DEFAULT_TIMEOUT
+        ranks = real_ranks.RealRanks(loader, check_agreement, timeout, self.progress)
+        verifier = Verifier(ranks, settings.backend, settings.tolerance)
+        for outline in outlines:
+            try:
+                yield verifier.verify(outline) if self.verifies else ranks.trace(outline)
+            except UsageError as error:
+                yield error

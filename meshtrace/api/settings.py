@@ -1,0 +1,132 @@
+"""The settings of one command: what the caller gave, or else ``[tool.meshtrace]``, or a default."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar, cast, get_args
+
+import msgspec
+
+from meshtrace.errors import FormatError, UsageError, require_one_of
+from meshtrace.ir.budget import Policy
+from meshtrace.tracing.choosing import Ranks
+from meshtrace.tracing.programs import check_tolerance
+from meshtrace.worker.tasks import Backend
+from meshtrace.worker.verifying.tasks import Tolerance
+
+Format = Literal["text", "json", "github"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given:
+    """What a caller asked for. None leaves a setting to the file."""
+
+    golden_dir: str | Path | None = None
+    format: str | None = None
+    graphs: bool | None = None
+    ranks: Ranks | None = None
+    real: bool = False
+    timeout: float | None = None
+    backend: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    policy: Policy = field(default_factory=Policy)
+    #: Options of every workload that are to be replaced, such as ``mesh``.
+    overrides: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    given: Given
+    golden_dir: Path
+    format: Format
+    graphs: bool
+    ranks: Ranks
+    #: None leaves it to the kind of ranks.
+    timeout: float | None
+    backend: Backend
+    tolerance: Tolerance
+    file_policy: Policy
+
+    def policy_for(self, own: Policy) -> Policy:
+        """The caller's rules override a workload's own, and those override the file's."""
+        return self.given.policy.over(own.over(self.file_policy))
+
+
+def resolve(given: Given) -> Settings:
+    file = _read_table(Path.cwd())
+    given.policy.check()
+    on_github = os.environ.get("GITHUB_ACTIONS") == "true"
+    format = given.format or file.format or ("github" if on_github else "text")
+    require_one_of("format", format, get_args(Format))
+    backend = _first(given.backend, file.backend)
+    require_one_of("backend", backend, get_args(Backend))
+    check_tolerance(given.rtol, given.atol)
+    check_timeout(given.timeout)
+    if given.real and given.ranks not in (None, "auto", "all"):
+        raise UsageError("a real run needs all its ranks, so it takes no list of them")
+    return Settings(
+        given=given,
+        golden_dir=Path(given.golden_dir or file.golden_dir),
+        format=cast(Format, format),
+        graphs=_first(given.graphs, file.graphs),
+        ranks=file.ranks if given.ranks is None else given.ranks,
+        timeout=_first(given.timeout, file.timeout),
+        backend=cast(Backend, backend),
+        tolerance=Tolerance(given.rtol, given.atol),
+        file_policy=file.policy,
+    )
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+        raise UsageError(f"the timeout must be a number of seconds above 0; got {timeout!r}")
+
+
+def _first(given: T | None, otherwise: T) -> T:
+    return otherwise if given is None else given
+
+
+class _Table(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
+    #: In the file it is relative to the file; here, to the working folder.
+    golden_dir: str = "golden_graphs"
+    format: Format | None = None
+    graphs: bool = False
+    ranks: Literal["auto", "all"] | list[int] = "auto"
+    timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    backend: Backend = "aot_eager"
+    forbid: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+    budgets: tuple[str, ...] = ()
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(allow=self.allow, forbid=self.forbid, budgets=self.budgets)
+
+
+def _read_table(start: Path) -> _Table:
+    """``[tool.meshtrace]`` of the nearest pyproject.toml."""
+    files = (folder / "pyproject.toml" for folder in (start, *start.parents))
+    path = next((file for file in files if file.is_file()), None)
+    if path is None:
+        return _Table()
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise FormatError(path, None, f"cannot read it: {error}") from None
+    try:
+        table = dict(document.get("tool", {}).get("meshtrace", {}))
+        table = {key.replace("_", "-"): value for key, value in table.items()}
+        for key in table:
+            require_one_of("setting", key, _Table.__struct_encode_fields__)
+        values = msgspec.convert(table, _Table)
+        values.policy.check()
+    except (ValueError, TypeError, AttributeError) as error:
+        raise FormatError(path, None, f"[tool.meshtrace]: {error}") from None
+    if "golden-dir" not in table:
+        return values
+    golden_dir = os.path.relpath(path.parent / values.golden_dir)
+    return msgspec.structs.replace(values, golden_dir=golden_dir)

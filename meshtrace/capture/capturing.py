@@ -1,0 +1,49 @@
+"""Connecting the sources of events with a world's observers."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from meshtrace._torch.modes import in_new_threads
+from meshtrace._torch.patching import together
+from meshtrace.capture.dispatching import WatchingMode
+from meshtrace.capture.events import Redistribution, ValueRead
+from meshtrace.capture.redistributes import watching_redistributes
+from meshtrace.capture.stream import Observer, Stream
+from meshtrace.capture.value_reads import watching_value_reads
+from meshtrace.capture.waits import Waits
+from meshtrace.ir.journal import Entry
+
+
+class Capture:
+    """``building`` and ``step`` go inside ``installed``, in this order."""
+
+    def __init__(self, stream: Stream, observers: Iterable[type[Observer]]) -> None:
+        self.stream = stream
+        self._observers = [kind(stream) for kind in observers]
+        self._waits = Waits(stream)
+        self._mode = WatchingMode(stream, self._waits)
+
+    def installed(self, *, threads: bool) -> AbstractContextManager[None]:
+        stream = self.stream
+        return together(
+            in_new_threads(self._mode) if threads else nullcontext(),
+            watching_redistributes(stream) if stream.is_heard(Redistribution) else nullcontext(),
+            watching_value_reads(stream) if stream.is_heard(ValueRead) else nullcontext(),
+            *(observer.installed() for observer in self._observers),
+        )
+
+    def building(self) -> AbstractContextManager[None]:
+        return together(*(observer.building() for observer in self._observers))
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        with self.stream.sites.marking_autograd_nodes(), self._waits.watching(), self._mode:
+            self.stream.in_step = True
+            try:
+                yield
+                self._waits.finish()
+                for observer in self._observers:
+                    observer.finish()
+            finally:
+                self.stream.in_step = False
+        self.stream.notes.journal.add(Entry(finished=True))

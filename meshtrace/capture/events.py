@@ -1,0 +1,155 @@
+"""What happens on a rank, as observers get to see it.
+
+Events are sent while the step runs, unless their own description says otherwise. They hold the
+rank's live tensors, so an observer that keeps one keeps those alive.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from traceback import FrameSummary
+from types import CodeType
+
+import torch
+import torch.distributed as dist
+from torch import fx, nn
+
+from meshtrace._torch.dispatch import HigherOrderOperator, OpOverload
+from meshtrace._torch.dtensor import DTensorSpec
+from meshtrace._torch.modes import Args, Kwargs
+from meshtrace.capture.sites import Region, RegionCall, Site
+from meshtrace.ir import Cause, Collective
+from meshtrace.ir.traces import GraphKind
+
+
+class Event:
+    __slots__ = ()
+
+
+@dataclass(slots=True)
+class OpRan(Event):
+    """An op on local tensors that starts no collective."""
+
+    op: OpOverload
+    args: Args
+    kwargs: Kwargs
+    result: object
+
+
+@dataclass(slots=True)
+class SubclassOp(Event):
+    """An op on DTensors or other subclasses, before they lower it to ops on local tensors."""
+
+    op: OpOverload | HigherOrderOperator
+    tensors: list[torch.Tensor]
+
+
+@dataclass(slots=True)
+class SubclassOpRan(Event):
+    """The same op with its result. It is sent only after ``Stream.ask_for_subclass_results``."""
+
+    tensors: list[torch.Tensor]
+    result: object
+
+
+@dataclass(slots=True)
+class TensorsConsumed(Event):
+    """Tensors go into a graph or a higher-order op, whose own ops may never be seen."""
+
+    tensors: list[torch.Tensor]
+
+
+@dataclass(slots=True)
+class Redistribution(Event):
+    """DTensor starts to change a placement. It is also sent while building and compiling."""
+
+    local: torch.Tensor
+    before: DTensorSpec
+    after: DTensorSpec
+
+
+@dataclass(frozen=True, slots=True)
+class RunningNode:
+    """A node of a compiled graph that may communicate, while it runs."""
+
+    node: fx.Node
+    #: The whole graph, if it is one of AOT's. ``node`` may be a copy of the node of its name.
+    aot_graph: fx.Graph | None
+    site: Site
+    #: What the graph tells of a node that is itself a collective.
+    cause: Cause | None
+
+
+@dataclass(slots=True)
+class CallStarted(Event):
+    """A communication op is about to run. It may never return."""
+
+    op: OpOverload
+    #: The op's arguments, by the names in its schema.
+    arguments: Mapping[str, object]
+    group: dist.ProcessGroup
+    #: One, or several for a batch of sends and receives.
+    collectives: Sequence[Collective]
+    #: Their places in the rank's schedule.
+    indices: range
+    site: Site
+    #: The graph node that this op is, if it is one.
+    node: RunningNode | None
+    redistribution: Redistribution | None
+
+
+@dataclass(slots=True)
+class CallReturned(Event):
+    """The op has returned, which for an asynchronous one does not mean that it is done."""
+
+    call: CallStarted
+    result: object
+
+
+@dataclass(slots=True)
+class Waited(Event):
+    """The rank starts to wait for the asynchronous collective at this place in its schedule."""
+
+    index: int
+
+
+@dataclass(slots=True)
+class ValueRead(Event):
+    """Python looks at a tensor's value: by ``item()`` and its kin, or by printing a fake one."""
+
+    tensor: torch.Tensor
+
+
+@dataclass(slots=True)
+class ModuleEntered(Event):
+    """A call of a module runs its first op. Modules that Dynamo inlined are not seen."""
+
+    module: nn.Module
+    name: str
+
+
+@dataclass(slots=True)
+class GraphCompiled(Event):
+    """A region has one more graph. It is also sent while building."""
+
+    region: Region
+    kind: GraphKind
+    module: fx.GraphModule
+
+
+@dataclass(slots=True)
+class RegionEntered(Event):
+    call: RegionCall
+    inputs: Sequence[object]
+
+
+@dataclass(slots=True)
+class GraphBroke(Event):
+    reason: str
+    stack: Sequence[FrameSummary]
+
+
+@dataclass(slots=True)
+class Recompiled(Event):
+    code: CodeType
+    #: The guards that failed, in Dynamo's words.
+    reasons: Sequence[str]

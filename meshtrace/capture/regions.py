@@ -1,0 +1,150 @@
+"""Running the graphs of a compiled region node by node, so that each collective has its origin."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import msgspec
+from torch import fx, nn
+
+from meshtrace._torch.frames import frame_running, last_user_line, printed_frames
+from meshtrace._torch.modes import operands
+from meshtrace.capture.causes import NODE_KEY
+from meshtrace.capture.events import RegionEntered, RunningNode, TensorsConsumed
+from meshtrace.capture.hidden_calls import node_may_communicate
+from meshtrace.capture.sites import Region, RegionCall
+from meshtrace.capture.stream import Stream
+from meshtrace.ir import Cause
+from meshtrace.ir.traces import GraphKind
+
+#: One step of a path as Dynamo writes it: ``.name``, ``[0]``, ``['key']`` or ``getattr(..., 'x')``.
+_PATH_STEP = re.compile(r"""\.(\w+)|\[(-?\d+)\]|\[['"]([^'"]*)['"]\]|, ['"]([^'"]*)['"]\)""")
+
+
+@dataclass(frozen=True, slots=True)
+class _Origin:
+    """Where a node was written. The path, such as ``L['self'].mlp``, is from the region's frame."""
+
+    path: str | None
+    source: str | None
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "_Origin":
+        stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+        frames = printed_frames(node.meta.get("stack_trace") or "")
+        # A module's own __call__ only passes the call on; its caller says more.
+        callers = [frame for frame in frames if frame.name != "__call__"]
+        path = list(stack.values())[-1][0] if stack else None
+        return cls(path, last_user_line(callers) or last_user_line(frames))
+
+
+class GraphRunner(fx.Interpreter):
+    """Runs one graph of a region, and tells the stream which node is at work.
+
+    ``prune`` may leave out nodes of an AOT graph, as long as the others keep their names.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        region: Region,
+        kind: GraphKind,
+        module: fx.GraphModule,
+        prune: Callable[[fx.Graph], fx.Graph] | None = None,
+    ) -> None:
+        self.is_aot = kind in ("aot_forward", "aot_backward")
+        super().__init__(module, graph=prune(module.graph) if prune and self.is_aot else None)
+        self.extra_traceback = False
+        self.stream, self.kind, self.graph_module = stream, kind, module
+        self.origins = {
+            node: _Origin.of(node)
+            for node in self.graph.nodes
+            # Before AOT has lowered it, any op may make DTensor communicate.
+            if node_may_communicate(node) or (not self.is_aot and node.op.startswith("call"))
+        }
+        region.paths.update(origin.path for origin in self.origins.values() if origin.path)
+        self.subgraphs = {
+            name: GraphRunner(stream, region, kind, child, prune)
+            for name, child in module.named_children()
+            if self.is_aot and isinstance(child, fx.GraphModule)
+            if any(map(node_may_communicate, child.graph.nodes))
+        }
+
+    def __call__(self, *args: object) -> object:
+        if self.is_aot and self.stream.in_step:
+            self.stream.emit(TensorsConsumed(operands(args, {})))
+        return self.run(*args, enable_io_processing=False)
+
+    def fetch_attr(self, target: str) -> object:
+        return self.subgraphs.get(target) or super().fetch_attr(target)
+
+    def run_node(self, node: fx.Node) -> object:
+        origin = self.origins.get(node)
+        if origin is None:
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            return getattr(self, node.op)(node.target, args, kwargs)
+        under_way, sites = self.stream.under_way, self.stream.sites
+        called_at = sites.current.region or sites.of_autograd_node()
+        outer = under_way.node
+        around = outer.site if outer else called_at
+        modules = called_at.region.modules if called_at.region else {}
+        site = replace(
+            called_at,
+            module=modules.get(origin.path or "", around.module),
+            source=origin.source or around.source or sites.fallback_source,
+        )
+        graph = self.graph_module.graph if self.is_aot else None
+        under_way.node = RunningNode(node, graph, site, self._cause(node))
+        try:
+            return super().run_node(node)
+        finally:
+            under_way.node = outer
+
+    def _cause(self, node: fx.Node) -> Cause | None:
+        cause: Cause | None = node.meta.get(NODE_KEY) if self.is_aot else Cause("direct", by="user")
+        is_replayed = (
+            self.kind == "aot_backward" and node.meta.get("partitioner_tag") == "is_forward"
+        )
+        return msgspec.structs.replace(cause, recomputed=True) if cause and is_replayed else cause
+
+
+def call_region(
+    stream: Stream, region: Region, compiled: Callable[..., object], *inputs: object
+) -> object:
+    if not stream.in_step:
+        return compiled(*inputs)
+    current, call = stream.sites.current, RegionCall(region, _modules_of(region, stream))
+    outer, current.region = current.region, replace(stream.sites.here(), region=call)
+    try:
+        stream.emit(RegionEntered(call, inputs))
+        return compiled(*inputs)
+    finally:
+        current.region = outer
+
+
+def _modules_of(region: Region, stream: Stream) -> Mapping[str, str]:
+    """The module that each path stands for in this call: a region serves every layer like it."""
+    if region.code is None:  # Export has made the paths plain names.
+        return {path: path.removeprefix("fn.") for path in region.paths}
+    if (frame := frame_running(region.code)) is None:
+        return {}
+    modules = {path: _follow(path, frame) for path in region.paths}
+    return {path: stream.sites.name_of(m) for path, m in modules.items() if m is not None}
+
+
+def _follow(path: str, frame: FrameType) -> nn.Module | None:
+    root = re.search(r"\b([LG])(?=\[)", path)
+    if not root:
+        return None
+    value: Any = frame.f_locals if root[1] == "L" else frame.f_globals
+    try:
+        for attribute, index, key, named in _PATH_STEP.findall(path, root.end()):
+            if attribute or named:
+                value = getattr(value, attribute or named)
+            else:
+                value = value[int(index) if index else key]
+    except (AttributeError, LookupError, TypeError):
+        return None
+    return value if isinstance(value, nn.Module) else None

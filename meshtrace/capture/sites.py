@@ -1,0 +1,198 @@
+"""Which module and which line of the user's a collective belongs to.
+
+Outside graphs this is read from the Python stack, which needs no hooks that Dynamo would see.
+In backward there is no such stack, so each autograd node remembers where it was made.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from types import CodeType, FrameType
+
+import torch
+import torch.fx.traceback as fx_traceback
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshtrace._torch import frames, patches
+from meshtrace._torch.compiler import is_compiling
+from meshtrace._torch.dispatch import current_autograd_node, disable_dynamo, in_backward
+from meshtrace._torch.frames import Owner, file_of, is_user_file, owner_of, source_name
+
+_WRAPPER = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.|$)")
+
+
+@dataclass(eq=False)
+class Region:
+    """One frame's worth of compiled code."""
+
+    #: The function that it was compiled from; None for an exported graph.
+    code: CodeType | None
+    #: For each input, the mesh that it was on when the region was compiled.
+    meshes: Sequence[DeviceMesh | None] = ()
+    #: The paths of modules that its graphs name, such as ``L['self'].mlp``.
+    paths: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True, eq=False)
+class RegionCall:
+    region: Region
+    #: The name of the module that each of the region's paths stands for in this call.
+    modules: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    module: str | None = None
+    source: str | None = None
+    #: The call of a compiled region that this lies in, or that it is the backward of.
+    region: RegionCall | None = None
+
+
+class _Stack(list[str]):
+    """What anomaly mode keeps on an autograd node, with the site attached."""
+
+    site: Site
+
+
+class _Current(threading.local):
+    #: The call of a compiled region that is under way.
+    region: Site | None = None
+
+
+class Sites:
+    def __init__(self, fallback_source: str | None) -> None:
+        self.fallback_source = fallback_source
+        self.current = _Current()
+        self._names: dict[nn.Module, str] = {}
+        self._fsdp_sources: dict[str | None, str | None] = {}
+
+    def name_modules(self, roots: Mapping[str, nn.Module]) -> None:
+        for prefix, root in roots.items():
+            for name, module in root.named_modules(prefix=prefix):
+                self._names.setdefault(module, clean_name(name))
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self._names.values()))
+
+    def name_of(self, module: nn.Module, outermost: nn.Module | None = None) -> str:
+        for root in (outermost, module):
+            if module not in self._names and root is not None:
+                self.name_modules({type(root).__name__ if self._names else "": root})
+        return self._names[module]
+
+    def definition(self, code: CodeType | None) -> str | None:
+        """The line that defines a function, or the one that is running if that is torch's."""
+        if code and is_user_file(code.co_filename):
+            return source_name(code.co_filename, code.co_firstlineno)
+        return self.here().source
+
+    def here(self) -> Site:
+        """The site of the code that is running now."""
+        source, fsdp_module = None, None
+        modules: list[nn.Module] = []
+        for frame in _frames_of_this_phase():
+            if frames.CALL_MODULE.runs(frame):
+                running = frame.f_locals["self"]
+                if running in self._names or not isinstance(running, torch.fx.GraphModule):
+                    modules.append(running)
+            elif source is None and _is_user_frame(frame):
+                source = source_name(file_of(frame), frame.f_lineno)
+            elif not (fsdp_module or modules) and frames.FSDP_PARAMETERS.runs(frame):
+                # FSDP prefetches, so the module that is running is not the one being gathered.
+                parameters = frame.f_locals.get("self")
+                info = getattr(parameters, "_module_info", None)
+                fsdp_module = info.module if info else getattr(parameters, "modules", [None])[0]
+            if source and modules and modules[0] in self._names:
+                break
+
+        owner = fsdp_module if fsdp_module is not None else next(iter(modules), None)
+        module = None if owner is None else self.name_of(owner, modules[-1] if modules else None)
+        if not in_backward():
+            source = source or self.fallback_source
+            if fsdp_module is not None:
+                self._fsdp_sources[module] = source
+            return Site(module, source)
+        if fsdp_module is not None:
+            parts = (module or "").split(".")
+            around = (".".join(parts[:length]) for length in range(len(parts), -1, -1))
+            return Site(
+                module,
+                next(filter(None, map(self._fsdp_sources.get, around)), self.fallback_source),
+            )
+        made = self.of_autograd_node()
+        return replace(
+            made,
+            module=made.module if module is None else module,
+            source=source or made.source or self.fallback_source,
+        )
+
+    def of_autograd_node(self) -> Site:
+        node = current_autograd_node()
+        stack = None if node is None else node.metadata.get("traceback_")
+        return stack.site if isinstance(stack, _Stack) else Site()
+
+    @contextmanager
+    def marking_autograd_nodes(self) -> Iterator[None]:
+        """Anomaly mode calls ``format_stack`` for each new node, and keeps what that returns."""
+
+        def wrap(original: Callable[[], list[str]]) -> Callable[[], list[str]]:
+            @disable_dynamo
+            def format_stack() -> list[str]:
+                if fx_traceback.has_preserved_node_meta():
+                    return original()
+                if is_compiling():
+                    return []
+                site = self.current.region or self.here()
+                stack = _Stack([f"  {site.source}\n"])
+                stack.site = site
+                return stack
+
+            return format_stack
+
+        check_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+        with (
+            patches.AUTOGRAD_SITES.applied(wrap),
+            torch.autograd.set_detect_anomaly(True, check_nan=check_nan),
+        ):
+            yield
+
+
+def clean_name(name: str) -> str:
+    """A module's or parameter's name without the wrappers that torch puts in."""
+    return _WRAPPER.sub("", name).lstrip(".")
+
+
+def _frames_of_this_phase() -> Iterator[FrameType]:
+    """In backward, the frames beyond autograd's engine belong to whoever called ``backward``."""
+    for frame in frames.outwards():
+        if frames.RUN_BACKWARD.runs(frame):
+            return
+        yield frame
+
+
+def in_compiled_code() -> bool:
+    """For a job that we only watch, whose graphs another backend runs."""
+    for frame in frames.outwards():
+        owner = owner_of(file_of(frame))
+        if owner is Owner.GENERATED or frames.INDUCTOR_OUTPUT.runs(frame):
+            return True
+        if owner is Owner.USER:
+            break
+    return False
+
+
+def is_recomputing() -> bool:
+    """Whether eager activation checkpointing is running a forward again."""
+    return any(part.runs(f) for f in _frames_of_this_phase() for part in frames.RECOMPUTATION)
+
+
+def _is_user_frame(frame: FrameType) -> bool:
+    """A module's own ``__call__`` only passes the call on; its caller says more."""
+    code = frame.f_code
+    if not is_user_file(code.co_filename):
+        return False
+    return code.co_name != "__call__" or not isinstance(frame.f_locals.get("self"), nn.Module)

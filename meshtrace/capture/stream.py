@@ -1,0 +1,111 @@
+"""The one stream of a rank's events, and the observers that listen to it."""
+
+import inspect
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, get_type_hints
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshtrace._torch.groups import Groups
+from meshtrace.capture.events import Event, Redistribution, RunningNode
+from meshtrace.capture.sites import Site, Sites
+from meshtrace.ir import Finding, Graph
+from meshtrace.ir.journal import Entry, Journal
+
+E = TypeVar("E", bound=Event)
+
+
+@dataclass
+class Notes:
+    """All that observers find out about a rank."""
+
+    journal: Journal
+    graphs: list[Graph] = field(default_factory=list)
+    #: Ranks that may do something else than this one, and so are worth tracing too.
+    other_ranks: list[int] = field(default_factory=list)
+    #: The axes along which the user's code asked for its position, and the first line that did.
+    axes_read: list[str] = field(default_factory=list)
+    rank_read: str | None = None
+    #: Whether any op gave floats of 16 bits or fewer, as under autocast.
+    mixed_precision: bool = False
+
+
+class _UnderWay(threading.local):
+    node: RunningNode | None = None
+    redistribution: Redistribution | None = None
+
+
+class Stream:
+    """Hands each event to those who listen for its type, and tells them where the rank is."""
+
+    def __init__(self, mesh: DeviceMesh, journal: Journal, fallback_source: str | None) -> None:
+        self.mesh = mesh
+        self.rank = dist.get_rank()
+        self.groups = Groups(mesh)
+        self.sites = Sites(fallback_source)
+        self.notes = Notes(journal)
+        self.in_step = False
+        self.under_way = _UnderWay()
+        self.wants_subclass_results = False
+        self._handlers: dict[type[Event], list[Callable[[Any], None]]] = defaultdict(list)
+
+    def listen(self, kind: type[E], handler: Callable[[E], None]) -> None:
+        self._handlers[kind].append(handler)
+
+    def is_heard(self, kind: type[Event]) -> bool:
+        """A source whose events nobody listens for can save itself the work."""
+        return bool(self._handlers[kind])
+
+    def emit(self, event: Event) -> None:
+        for handle in self._handlers[type(event)]:
+            handle(event)
+
+    def ask_for_subclass_results(self) -> None:
+        """From now on, send SubclassOpRan. That takes each such op through dispatch twice."""
+        self.wants_subclass_results = True
+
+    def site(self) -> Site:
+        """The module and the line of the user's that the rank is at."""
+        return self.under_way.node.site if self.under_way.node else self.sites.here()
+
+    def report(self, code: str, message: str, source: str | None = None) -> None:
+        """Add a finding about the step, by default at the line that is running."""
+        if self.in_step:
+            # It names no rank, so that ranks that agree write the same journal.
+            finding = Finding.of(code, message, source=source or self.site().source)
+            self.notes.journal.add(Entry(finding=finding))
+
+
+class Observer:
+    """One question asked of the stream. What it finds goes into ``stream.notes``.
+
+    A method whose name starts with ``on_`` gets the events that its argument is annotated with::
+
+        class Barriers(Observer):
+            def on_call(self, event: CallStarted) -> None:
+                if event.collectives[0].kind == "barrier":
+                    self.stream.report("barrier", "the step waits for all ranks")
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        for name, method in inspect.getmembers(type(self), inspect.isfunction):
+            if name.startswith("on_"):
+                _, argument = inspect.signature(method).parameters
+                stream.listen(get_type_hints(method)[argument], getattr(self, name))
+
+    def installed(self) -> AbstractContextManager[object]:
+        """Hooks of the observer's own, which are in force for as long as the rank is watched."""
+        return nullcontext()
+
+    def building(self) -> AbstractContextManager[object]:
+        """Hooks that are in force only while the workload sets itself up."""
+        return nullcontext()
+
+    def finish(self) -> None:
+        """Called once the step has returned, and never if it raised."""

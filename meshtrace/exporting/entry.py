@@ -1,0 +1,82 @@
+"""``meshtrace.compile``, ``meshtrace.export`` and ``meshtrace.lower``."""
+
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from meshtrace._torch.rank_reads import RankReads
+from meshtrace.errors import UsageError
+from meshtrace.exporting.portability import (
+    UnevenSizeReads,
+    note_rank_dependence,
+    uneven_shards,
+)
+from meshtrace.opaque import install, lowering
+from meshtrace.opaque.export_support import DistributedProgram
+from meshtrace.opaque.registry import install_mesh_identity
+
+
+def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """``torch.compile``, right for equal meshes with different groups and for shared disk caches.
+
+    The guard and the cache rule are installed for the process, until ``opaque.uninstall()``.
+    """
+    if fn is None:
+        return functools.partial(compile, **options)
+    install_mesh_identity()
+    return torch.compile(fn, **options)
+
+
+class _Function(nn.Module):
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+
+def export(
+    module: nn.Module | Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    dynamic_shapes: Any = None,
+) -> ExportedProgram:
+    """``torch.export.export`` for a module that uses DTensors. It calls ``opaque.install()``."""
+    if not isinstance(args, tuple | list):
+        raise UsageError("args must be a tuple; one argument needs its comma: export(module, (x,))")
+    if not isinstance(module, nn.Module):
+        if dynamic_shapes is not None:
+            raise UsageError("dynamic_shapes needs an nn.Module; wrap the function in one")
+        module = _Function(module)
+    if any(hasattr(part, "_get_fsdp_state") for part in module.modules()):
+        raise UsageError(
+            "FSDP gathers its parameters in hooks, which export cannot trace. "
+            "Export the module before fully_shard, or use meshtrace.compile."
+        )
+    install()
+    run = functools.partial(
+        torch.export.export, module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
+    )
+    ranks, sizes = RankReads(), UnevenSizeReads()
+    with ranks.watching(), nullcontext() if strict else sizes:
+        program = run(strict=strict)
+    if strict and any(uneven_shards(program)):
+        with sizes:  # Dynamo reads sizes without calling anything.
+            run(strict=False)
+    note_rank_dependence(program, [*ranks.sources], sizes.sources)
+    return program
+
+
+def lower(program: ExportedProgram) -> ExportedProgram:
+    """This rank's program in plain ATen ops and collectives, on local shards."""
+    install()
+    lowered = lowering.lower(program)
+    lowered.__class__ = DistributedProgram if lowered is not program else type(program)
+    return lowered

@@ -1,0 +1,222 @@
+"""``meshtrace.load``. The graph is interpreted: nothing from the file is compiled or unpickled."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from meshtrace._torch.dispatch import pytree
+from meshtrace._torch.exports import AttrKind, assign_attr
+from meshtrace._torch.groups import axis_sizes
+from meshtrace.errors import FormatError, MeshtraceError, UsageError
+from meshtrace.exporting import schema
+from meshtrace.exporting.literals import decode, decode_op
+from meshtrace.ir.words import format_mesh
+from meshtrace.opaque.export_support import refuse_gradients
+from meshtrace.opaque.meshes import group_names
+
+
+def load(
+    path: str | os.PathLike[str], mesh: DeviceMesh, state_dict: Mapping[str, torch.Tensor]
+) -> nn.Module:
+    """The module that ``save`` wrote, on this rank of ``mesh``, with the weights of ``state_dict``.
+
+    Call it on every rank. ``state_dict`` is as the original module's own: DTensors where that had
+    DTensors. The tensors are used as they are, not copied.
+    """
+    if not isinstance(mesh, DeviceMesh) or not isinstance(state_dict, Mapping):
+        raise UsageError("load takes a path, a DeviceMesh and a state dict, in that order")
+    program, constants = schema.read_program(Path(path))
+    try:
+        reader = _Reader(program, _bind_meshes(program, mesh))
+        return LoadedProgram(reader, reader.state(state_dict, constants))
+    except MeshtraceError:
+        raise
+    except Exception as error:
+        if type(error) is LookupError:
+            raise FormatError(path, None, f"this process does not have {error}") from None
+        raise FormatError(path, None, f"damaged: {type(error).__name__}: {error}") from None
+
+
+def _bind_meshes(program: schema.Program, mesh: DeviceMesh) -> list[DeviceMesh]:
+    given = axis_sizes(mesh)
+    spanned = {axis for dims in program.meshes for _, axes in dims for axis in axes}
+    used = {axis: size for axis, size in program.mesh.items() if axis in spanned}
+    if list(given.items()) not in (list(program.mesh.items()), list(used.items())):
+        part = f", or its part {format_mesh(used)}" if used and used != program.mesh else ""
+        raise UsageError(
+            f"the program was saved for the mesh {format_mesh(program.mesh)}{part}, "
+            f"and this mesh is {format_mesh(given)}. Export it again for this mesh."
+        )
+
+    def part_of(axes: list[str]) -> DeviceMesh:
+        return mesh if axes == list(given) else mesh[tuple(axes)]
+
+    def bind(dims: list[tuple[str, list[str]]]) -> DeviceMesh:
+        if all(len(axes) == 1 for _, axes in dims):
+            return part_of([axes[0] for _, axes in dims])
+        parts = [part_of(axes)._flatten(name) for name, axes in dims]
+        return parts[0] if len(parts) == 1 else DeviceMesh._concatenate(parts)
+
+    return [bind(dims) for dims in program.meshes] or [mesh]
+
+
+class _Reader:
+    def __init__(self, program: schema.Program, meshes: list[DeviceMesh]) -> None:
+        self.program, self.meshes = program, meshes
+        self.device = torch.device(meshes[0].device_type)
+        self.graphs: list[Callable[..., Any]] = []
+        for graph in program.graphs:
+            self.graphs.append(self.graph(graph))
+        self.check_sizes, self.run = self.graphs[0], self.graphs[-1]
+        self.in_spec, self.out_spec = map(_tree_spec, (program.in_spec, program.out_spec))
+
+    def decode(self, data: Any, nodes: list[fx.Node] | None = None) -> Any:
+        def other(tag: str, number: int) -> Any:
+            if tag == "group":
+                return self.meshes[number].get_group().group_name
+            return {"node": nodes or [], "graph": self.graphs, "mesh": self.meshes}[tag][number]
+
+        return decode(data, self.device, other)
+
+    def graph(self, saved: schema.Graph) -> Callable[..., Any]:
+        graph = fx.Graph()
+        if saved.inputs > 1 << 20:
+            raise ValueError("a graph has too many inputs")
+        nodes = [graph.placeholder(f"input_{index}") for index in range(saved.inputs)]
+        for node in saved.nodes:
+            kwargs = {name: self.decode(value, nodes) for name, value in node.kwargs.items()}
+            args = tuple(self.decode(node.args, nodes))
+            nodes.append(graph.create_node("call_function", decode_op(node.op), args, kwargs, "v"))
+        graph.output(self.decode(saved.output, nodes))
+
+        def run(*inputs: Any) -> Any:
+            interpreter = fx.Interpreter(nn.Module(), graph=graph)
+            interpreter.extra_traceback = False
+            return interpreter.run(*inputs, enable_io_processing=False)
+
+        return run
+
+    def state(
+        self, state_dict: Mapping[str, torch.Tensor], constants: Mapping[str, bytes]
+    ) -> dict[str, torch.Tensor]:
+        state, problems = {}, []
+        for index, saved in enumerate(self.program.inputs):
+            if saved.kind == "constant":
+                state[saved.name] = self.constant(saved, constants[f"constants/{index}"])
+            elif saved.kind == "state" and saved.name not in state_dict:
+                problems.append(f"{saved.name} is missing")
+            elif saved.kind == "state":
+                state[saved.name] = state_dict[saved.name]
+                problems += filter(None, [self.mismatch(saved, state[saved.name])])
+        if problems:
+            more = [f"and {len(problems) - 10} more"] if len(problems) > 10 else []
+            lines = ["the state dict does not fit the saved program:", *problems[:10], *more]
+            raise UsageError("\n  ".join(lines))
+        return state
+
+    def constant(self, saved: schema.Input, data: bytes) -> torch.Tensor:
+        assert saved.tensor is not None
+        dtype = self.decode({"torch": saved.tensor.dtype})
+        flat = (
+            torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+        )
+        value = flat.reshape(saved.tensor.shape).to(self.device)
+        if saved.tensor.mesh is None:
+            return value
+        return DTensor.from_local(value, self.meshes[saved.tensor.mesh])
+
+    def mismatch(self, saved: schema.Input, value: Any) -> str | None:
+        """What is wrong with a weight or an argument, if anything."""
+        wanted, name = saved.tensor, saved.name
+        if wanted is None:
+            baked = value if saved.value == {"any": None} else self.decode(saved.value)
+            same = not torch.is_tensor(value) and value == baked
+            return None if same else f"{name} was exported as {baked!r}, and is {value!r}"
+        if not torch.is_tensor(value):
+            return f"{name} must be a tensor, and is a {type(value).__name__}"
+        if wanted.mesh is None and isinstance(value, DTensor):
+            return f"{name} must be a plain tensor, and is a DTensor"
+        if wanted.mesh is not None:
+            mesh, placements = self.meshes[wanted.mesh], self.decode(wanted.placements)
+            where = f"{name} must be a DTensor with {placements} on {format_mesh(axis_sizes(mesh))}"
+            if not isinstance(value, DTensor):
+                return f"{where}, and is a plain tensor"
+            if value.device_mesh != mesh or value.placements != placements:
+                own = format_mesh(axis_sizes(value.device_mesh))
+                return f"{where}, and has {value.placements} on {own}"
+            if group_names(value.device_mesh) != group_names(mesh):
+                return f"{name} is on another mesh than the one given, with other process groups"
+        dtype = str(value.dtype).removeprefix("torch.")
+        if dtype != wanted.dtype or not _fits(value.shape, wanted.shape):
+            return f"{name} must be {wanted.dtype}{wanted.shape}, and is {dtype}{list(value.shape)}"
+        return f"{name} is on the meta device, so it has no values" if value.is_meta else None
+
+
+def _fits(shape: torch.Size, wanted: list[Any]) -> bool:
+    def fits(size: int, rule: Any) -> bool:
+        if isinstance(rule, tuple):
+            # Export assumes 2 or more while it traces, but does not hold its callers to that.
+            return (rule[0] <= 2 or size >= rule[0]) and (rule[1] is None or size <= rule[1])
+        return rule in (None, size)
+
+    return len(shape) == len(wanted) and all(map(fits, shape, wanted))
+
+
+def _tree_spec(text: str) -> pytree.TreeSpec:
+    def check(node: dict[str, Any]) -> dict[str, Any]:
+        # torch would import whatever module these name.
+        if "__enum__" in node or "default_factory_module" in node:
+            raise LookupError("a safe way to read a defaultdict or an enum key")
+        if isinstance(node.get("context"), str) and "__enum__" in node["context"]:
+            raise LookupError("a safe way to read an enum key")
+        if node.get("type") and node["type"] not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            raise LookupError(f"the container {node['type']!r}; import its module first")
+        return node
+
+    json.loads(text, object_hook=check)
+    return pytree.treespec_loads(text)
+
+
+class LoadedProgram(nn.Module):
+    def __init__(self, reader: _Reader, state: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._reader = reader
+        for saved in reader.program.inputs:
+            if saved.is_parameter:
+                weight = nn.Parameter(state[saved.name].detach(), requires_grad=False)
+                assign_attr(weight, self, saved.name, AttrKind.PARAMETER)
+            elif saved.kind != "argument":
+                assign_attr(
+                    state[saved.name], self, saved.name, AttrKind.BUFFER, saved.kind == "state"
+                )
+        self.register_forward_hook(refuse_gradients)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        reader = self._reader
+        positional, named = reader.in_spec.children()
+        if set(kwargs) == set(named.context):
+            kwargs = {name: kwargs[name] for name in named.context}
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        if structure != reader.in_spec:
+            raise UsageError(
+                f"the program was exported with {positional.num_children} positional arguments and "
+                f"the keywords {named.context}; call it with arguments of the same structure"
+            )
+        given, inputs = iter(leaves), []
+        for saved in reader.program.inputs:
+            if saved.kind != "argument":
+                inputs.append(functools.reduce(getattr, saved.name.split("."), self))
+                continue
+            inputs.append(next(given))
+            if problem := reader.mismatch(saved, inputs[-1]):
+                raise UsageError(f"the argument {problem}")
+        reader.check_sizes(*inputs)
+        return pytree.tree_unflatten(reader.run(*inputs), reader.out_spec)

@@ -1,0 +1,100 @@
+"""Whether one rank's exported graph is right for all ranks.
+
+DTensor ops are. What is not: code that asked for its rank, and sizes read from an uneven shard.
+"""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import fx
+from torch.distributed.tensor import DTensor
+from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from meshtrace._torch import frames
+from meshtrace._torch.comm_ops import tensors_in
+from meshtrace._torch.dtensor import uneven_dims
+from meshtrace._torch.frames import is_user_file, source_name
+from meshtrace.errors import UsageError
+from meshtrace.opaque.lowering import all_nodes
+
+_REASON = "meshtrace_rank_dependence"
+_SIZE_READS = ("shape", "size", "numel", "nelement", "stride", "__len__", "__iter__", "unbind")
+
+
+def uneven_shards(program: ExportedProgram) -> Iterator[tuple[fx.Node, list[int]]]:
+    """Plain tensors that are a shard of an unevenly split DTensor, with the uneven dimensions."""
+    for node in all_nodes(program.graph_module):
+        if str(node.target) == "meshtrace.to_local.default":
+            shard, whole = node, node.args[0].meta["val"]
+        elif str(node.target) == "meshtrace.from_local.default":
+            shard, whole = node.args[0], node.meta["val"]
+        else:
+            continue
+        if dims := list(uneven_dims(whole._spec)):
+            yield shard, dims
+
+
+class UnevenSizeReads(TorchFunctionMode):
+    """Notes the lines that read the size of an uneven shard, or of anything computed from one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: list[str] = []
+        self._derived = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if str(func) == "meshtrace.to_local.default" and uneven_dims(args[0]._spec):
+            self._derived[result] = True
+        elif self._derived and any(map(self._derived.get, tensors_in((args, kwargs)))):
+            if getattr(getattr(func, "__self__", func), "__name__", "") in _SIZE_READS:
+                self._note(sys._getframe(1))
+            self._derived.update(
+                (t, True) for t in tensors_in(result) if not isinstance(t, DTensor)
+            )
+        return result
+
+    def _note(self, frame: FrameType) -> None:
+        # Any __torch_function__ only passes the read on, as do Tensor.__len__ and __iter__.
+        reader = next(
+            each
+            for each in frames.outwards(frame)
+            if each.f_code.co_name != "__torch_function__" and not frames.TENSOR_METHODS.runs(each)
+            if not frames.TORCH_FUNCTION.runs(each)
+        )
+        if is_user_file(file := frames.file_of(reader)) or frames.NN.runs(reader):
+            self.sources.append(source_name(file, reader.f_lineno))
+
+
+def note_rank_dependence(
+    program: ExportedProgram, rank_reads: list[str], size_reads: list[str]
+) -> None:
+    reasons = [
+        *(
+            f"{line} asks for its rank. Keep what differs by rank in a sharded buffer"
+            for line in rank_reads
+        ),
+        *(
+            f"{line} reads a size of this rank's uneven shard. Write it as -1"
+            for line in size_reads
+        ),
+        *(
+            f"{name} is one rank's shard. Use to_local() instead"
+            for name in program.constants
+            if name.endswith("_local_tensor")
+        ),
+    ]
+    program.graph_module.meta[_REASON] = next(iter(reasons), None)
+
+
+def require_portable(program: ExportedProgram) -> None:
+    if _REASON not in program.graph_module.meta:
+        raise UsageError(
+            "save takes a program from meshtrace.export, which checks it for all ranks"
+        )
+    if reason := program.graph_module.meta[_REASON]:
+        raise UsageError(f"cannot save one file for all ranks: {reason}.")

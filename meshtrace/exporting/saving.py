@@ -1,0 +1,206 @@
+"""``meshtrace.save``."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from meshtrace._torch.c10d import resolve_process_group
+from meshtrace._torch.comm_ops import bind, role_of
+from meshtrace._torch.dispatch import is_fake, pytree, unset_fake_temporarily
+from meshtrace._torch.exports import get_attr
+from meshtrace._torch.groups import Groups
+from meshtrace._torch.version import format_version, torch_version
+from meshtrace.errors import UsageError
+from meshtrace.exporting import schema
+from meshtrace.exporting.literals import encode, encode_op
+from meshtrace.exporting.portability import require_portable, uneven_shards
+from meshtrace.exporting.size_checks import size_checks
+from meshtrace.opaque.lowering import LOWERED, all_nodes, placeholders, size_range, state_of
+from meshtrace.opaque.meshes import group_names
+
+
+def save(
+    exported: ExportedProgram, path: str | os.PathLike[str], mesh: DeviceMesh | None = None
+) -> None:
+    """Write one file for all ranks, with no weights in it. Any one rank can, a fake one too.
+
+    ``mesh`` is needed only by a program that holds no DTensor to take it from.
+    """
+    if not isinstance(exported, ExportedProgram):
+        raise UsageError(
+            f"save takes the result of meshtrace.export, not a {type(exported).__name__}"
+        )
+    outputs = exported.graph_signature.output_specs
+    if exported.graph_module.meta.get(LOWERED) or any(
+        spec.kind is not OutputKind.USER_OUTPUT for spec in outputs
+    ):
+        raise UsageError("a lowered or decomposed program is one rank's; save what export returned")
+    require_portable(exported)
+    with unset_fake_temporarily():
+        writer = _Writer(exported, _root_mesh(exported, mesh))
+        schema.write_program(Path(path), writer.program(), writer.constants)
+
+
+def _root_mesh(exported: ExportedProgram, given: DeviceMesh | None) -> DeviceMesh:
+    values = (node.meta.get("val") for node in all_nodes(exported.graph_module))
+    meshes = [value.device_mesh for value in values if isinstance(value, DTensor)]
+    roots = [getattr(mesh, "real_obj", mesh)._get_root_mesh() for mesh in [*meshes, given] if mesh]
+    if not roots:
+        raise UsageError(
+            "this program holds no DTensor, so save needs its mesh: save(..., mesh=mesh)"
+        )
+    if any(root != roots[0] or group_names(root) != group_names(roots[0]) for root in roots):
+        raise UsageError("cannot save a program whose meshes are not all slices of one mesh")
+    return roots[0]
+
+
+class _Writer:
+    def __init__(self, exported: ExportedProgram, root: DeviceMesh) -> None:
+        self.exported, self.root = exported, root
+        self.groups = Groups(root)
+        self.meshes: list[list[tuple[str, list[str]]]] = []
+        self.graphs: list[schema.Graph] = []
+        self.constants: dict[str, bytes] = {}
+        self.uneven = dict(uneven_shards(exported))
+
+    def program(self) -> schema.Program:
+        inputs = [
+            self.input(*pair, index) for index, pair in enumerate(placeholders(self.exported))
+        ]
+        self.graph(size_checks(self.exported))
+        self.graph(self.exported.graph_module)
+        try:
+            specs = [pytree.treespec_dumps(spec) for spec in self.exported.call_spec]
+        except NotImplementedError as error:
+            raise UsageError(
+                f"cannot save the structure of the inputs or outputs: {error}"
+            ) from None
+        version = format_version(torch_version())
+        return schema.Program(
+            schema.PROGRAM_FORMAT,
+            version,
+            self.groups.sizes,
+            self.meshes,
+            inputs,
+            self.graphs,
+            *specs,
+        )
+
+    def input(self, spec: Any, node: fx.Node, index: int) -> schema.Input:
+        value = node.meta.get("val")
+        if spec.kind is InputKind.USER_INPUT:
+            if torch.is_tensor(value):
+                return schema.Input("argument", node.name, tensor=self.tensor(node))
+            baked = {"any": None} if isinstance(value, torch.SymInt) else self.encode(value)
+            return schema.Input("argument", node.name, value=baked)
+        held = state_of(self.exported, spec.target)
+        if not torch.is_tensor(held):
+            raise UsageError(f"cannot save the constant {spec.target}, a {type(held).__name__}")
+        # What no state dict holds goes in the file, unless it is a shard or has no values.
+        if spec.target not in self.exported.state_dict or spec.persistent is False:
+            whole = not isinstance(held, DTensor) or all(p.is_replicate() for p in held.placements)
+            data = held._local_tensor if isinstance(held, DTensor) else held
+            if whole and not (is_fake(data) or data.is_meta):
+                flat = data.detach().cpu().contiguous().reshape(-1)
+                self.constants[f"constants/{index}"] = flat.view(torch.uint8).numpy().tobytes()
+                return schema.Input("constant", spec.target, tensor=self.tensor(node))
+        return schema.Input(
+            "state", spec.target, spec.kind is InputKind.PARAMETER, self.tensor(node)
+        )
+
+    def tensor(self, node: fx.Node) -> schema.Tensor:
+        value = node.meta["val"]
+        shape: list[Any] = [
+            None
+            if dim in self.uneven.get(node, ())
+            else size
+            if isinstance(size, int)
+            else size_range(size)
+            for dim, size in enumerate(value.shape)
+        ]
+        dtype = str(value.dtype).removeprefix("torch.")
+        if not isinstance(value, DTensor):
+            return schema.Tensor(dtype, shape)
+        return schema.Tensor(
+            dtype, shape, self.mesh(value.device_mesh), self.encode(value.placements)
+        )
+
+    def axes(self, group: dist.ProcessGroup) -> list[str]:
+        span = self.groups.span(group)
+        if not span.axes:
+            raise UsageError(f"cannot save a collective over {span}, which is no slice of the mesh")
+        return list(span.axes)
+
+    def number(self, dims: list[tuple[str, list[str]]]) -> int:
+        if dims not in self.meshes:
+            self.meshes.append(dims)
+        return self.meshes.index(dims)
+
+    def mesh(self, mesh: DeviceMesh) -> int:
+        mesh = getattr(mesh, "real_obj", mesh)
+        return self.number(
+            [
+                (name, [name] if name in self.groups.sizes else self.axes(mesh.get_group(dim)))
+                for dim, name in enumerate(mesh.mesh_dim_names or self.groups.sizes)
+            ]
+        )
+
+    def encode(self, value: Any, numbers: dict[fx.Node, Any] | None = None) -> Any:
+        def other(item: Any) -> Any:
+            item = getattr(item, "real_obj", item)
+            if isinstance(item, fx.Node) and numbers is not None:
+                return numbers[item]
+            if isinstance(item, DeviceMesh):
+                return {"mesh": self.mesh(item)}
+            if isinstance(item, dist.ProcessGroup):
+                axes = self.axes(item)
+                return {"group": self.number([("_".join(axes), axes)])}
+            raise UsageError(f"cannot save a graph with a constant of type {type(item).__name__}")
+
+        return encode(value, other)
+
+    def graph(self, module: fx.GraphModule) -> int:
+        inputs = module.graph.find_nodes(op="placeholder")
+        numbers: dict[fx.Node, Any] = {node: {"node": i} for i, node in enumerate(inputs)}
+        nodes: list[schema.Node] = []
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                held = get_attr(module, node.target)
+                is_graph = isinstance(held, fx.GraphModule)
+                if not isinstance(
+                    held, pytree.TreeSpec
+                ):  # Its user, flat_apply, says what is wrong.
+                    numbers[node] = {"graph": self.graph(held)} if is_graph else self.encode(held)
+            elif node.op == "call_function":
+                numbers[node] = {"node": len(inputs) + len(nodes)}
+                nodes.append(self.node(node, numbers))
+        output = self.encode(module.graph.output_node().args[0], numbers)
+        self.graphs.append(schema.Graph(len(inputs), nodes, output))
+        return len(self.graphs) - 1
+
+    def node(self, node: fx.Node, numbers: dict[fx.Node, Any]) -> schema.Node:
+        op, args, kwargs = encode_op(node.target), list(node.args), dict(node.kwargs)
+        if role_of(node.target) is not None:
+            bound = bind(node.target, args, kwargs)
+            if isinstance(name := bound.get("group_name"), str):
+                group = resolve_process_group(name)
+                formals = [formal.name for formal in node.target._schema.arguments]
+                given = {**dict(zip(formals, args, strict=False)), **kwargs}
+                args, kwargs = (
+                    [],
+                    {k: v for k, v in given.items() if v is not None} | {"group_name": group},
+                )
+        encoded = {name: self.encode(value, numbers) for name, value in kwargs.items()}
+        for name, value in kwargs.items():
+            # The file follows its mesh to whatever device that is on when it is loaded.
+            if isinstance(value, torch.device) and value.type in ("meta", self.root.device_type):
+                encoded[name] = {"device": "mesh"}
+        return schema.Node(op, self.encode(args, numbers), encoded)

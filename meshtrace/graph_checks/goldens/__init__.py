@@ -1,0 +1,1 @@
+"""Goldens: their text, their files, and how two of them differ."""

@@ -1,0 +1,84 @@
+"""Compare two goldens."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from meshtrace.graph_checks.goldens.changes import Change, find_changes
+from meshtrace.graph_checks.goldens.golden_format import Golden, Section
+from meshtrace.ir import Collective
+from meshtrace.ir.finding import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class MeshChanged(Problem):
+    old: Mapping[str, int]
+    new: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class RanksNotTraced(Problem):
+    """The old side has a schedule of their own for these ranks, and the new side lacks them."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class OnlyOnOneSide(Problem):
+    """A program that only one of two saved traces has."""
+
+    file: str
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleChanged(Problem):
+    changes: Sequence[Change]
+    old: Sequence[Collective]
+    new: Sequence[Collective]
+    old_mesh: Mapping[str, int]
+    new_mesh: Mapping[str, int]
+    ranks: tuple[int, ...]
+    #: Whether other ranks have another schedule, on either side.
+    ranks_differ: bool
+
+
+def compare(old: Golden, new: Golden) -> list[Problem]:
+    problems: list[Problem] = []
+    if list(old.mesh.items()) != list(new.mesh.items()):
+        problems.append(MeshChanged(old.mesh, new.mesh))
+    differ = len(old.sections) > 1 or len(new.sections) > 1
+    for before, after, ranks in _pair_sections(old.sections, new.sections):
+        if after is None:
+            problems.append(RanksNotTraced(ranks))
+        elif changes := find_changes(before.collectives, after.collectives):
+            sides = (before.collectives, after.collectives)
+            problems.append(ScheduleChanged(changes, *sides, old.mesh, new.mesh, ranks, differ))
+    return problems
+
+
+def _pair_sections(
+    old: Sequence[Section], new: Sequence[Section]
+) -> Iterator[tuple[Section, Section | None, tuple[int, ...]]]:
+    """Pair by rank. A rank that only one side lists needs an equal schedule on the other."""
+
+    def signatures(section: Section) -> list[object]:
+        return [call.signature for call in section.collectives]
+
+    unvisited = dict(enumerate(old))
+    for after in new:
+        paired = False
+        for index, before in enumerate(old):
+            if before.ranks is None or after.ranks is None:
+                shared = before.ranks or after.ranks or ()
+            elif not (shared := tuple(sorted(set(before.ranks).intersection(after.ranks)))):
+                continue
+            paired = True
+            unvisited.pop(index, None)
+            yield before, after, shared
+        if not paired:
+            wanted = signatures(after)
+            index = next((i for i, s in enumerate(old) if signatures(s) == wanted), 0)
+            if signatures(old[index]) == wanted:
+                unvisited.pop(index, None)
+            yield old[index], after, after.ranks or ()
+    for before in unvisited.values():
+        yield before, None, before.ranks or ()

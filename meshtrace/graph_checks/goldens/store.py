@@ -1,0 +1,162 @@
+"""Goldens on disk: where they lie, and what a check or an update does with them.
+
+``<golden folder>/<stem of the program's or test's file>/<name>.golden`` holds the collectives.
+Graphs add a kind before the suffix, and a variant for one torch version adds ``.torch2.16``.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar, get_args
+
+from meshtrace.errors import FormatError
+from meshtrace.graph_checks.goldens.diff import compare
+from meshtrace.graph_checks.goldens.golden_format import Golden, read_golden
+from meshtrace.graph_checks.goldens.graph_goldens import (
+    GraphGolden,
+    compare_graphs,
+    read_graph_golden,
+)
+from meshtrace.ir import Trace
+from meshtrace.ir.files import safe_name
+from meshtrace.ir.finding import Problem
+from meshtrace.ir.traces import GraphKind
+
+SUFFIX = ".golden"
+GRAPH_KINDS: tuple[str, ...] = get_args(GraphKind)
+_ENDING = re.compile(rf"(\.({'|'.join(GRAPH_KINDS)}))?(\.torch\d+\.\d+)?\{SUFFIX}$")
+T = TypeVar("T", Golden, GraphGolden)
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """The goldens of one program or test."""
+
+    folder: Path
+    name: str
+
+    @classmethod
+    def of(cls, golden_dir: Path, origin: str | None, name: str) -> "Slot":
+        # A name must not end like a kind or a variant, or it would pass for another's file.
+        clear = name if _ENDING.sub("", name + SUFFIX) == name else f"{name} "
+        return cls(golden_dir / safe_name(origin or "programs"), safe_name(clear))
+
+    @classmethod
+    def owning(cls, path: Path) -> "Slot":
+        return cls(path.parent, _ENDING.sub("", path.name))
+
+    def path(self, kind: str | None = None, torch: str | None = None) -> Path:
+        parts = [self.name, kind, torch and f"torch{safe_name(torch)}"]
+        return self.folder / (".".join(filter(None, parts)) + SUFFIX)
+
+    def current(self, kind: str | None, torch: str | None) -> Path:
+        variant = self.path(kind, torch)
+        return variant if variant.exists() else self.path(kind)
+
+    @property
+    def key(self) -> str:
+        """Equal for slots that would be one file where case is ignored."""
+        return str(self.path().resolve()).casefold()
+
+
+@dataclass(frozen=True, slots=True)
+class GoldenMissing(Problem):
+    path: Path
+
+
+def check_goldens(trace: Trace, slot: Slot, *, graphs: bool) -> list[Problem]:
+    problems: list[Problem] = []
+    for kind in (None, *(GRAPH_KINDS if graphs else ())):
+        path = slot.current(kind, trace.torch)
+        if not path.exists():
+            if not (kind and GraphGolden.of(trace, kind).is_empty):
+                return [*problems, GoldenMissing(path)]
+        elif kind is None:
+            problems += compare(read_golden(path), Golden.of(trace, keep_ranks=True))
+        else:
+            problems += compare_graphs(read_graph_golden(path), GraphGolden.of(trace, kind), kind)
+    return problems
+
+
+@dataclass(slots=True)
+class Update:
+    """What must be written, or deleted for None, for a trace to pass."""
+
+    #: Whether to keep the shared files, and write ones for this torch where they differ.
+    variant: bool = False
+    files: dict[Path, str | None] = field(default_factory=dict)
+
+    def plan(self, trace: Trace, slot: Slot, *, graphs: bool) -> None:
+        """Files that already compare equal stay as they are, with their comments."""
+        traced = Golden.of(trace, keep_ranks=True)
+        self._plan_file(
+            slot.path(),
+            slot.path(None, trace.torch),
+            Golden.of(trace).text(),
+            read_golden,
+            same=lambda old: not compare(old, traced),
+            keep=lambda old: self.variant,
+        )
+        for kind in GRAPH_KINDS if graphs else ():
+            self._plan_graphs(GraphGolden.of(trace, kind), slot, kind)
+
+    def _plan_graphs(self, new: GraphGolden, slot: Slot, kind: str) -> None:
+        if new.is_empty and not slot.current(kind, new.torch).exists():
+            return
+        self._plan_file(
+            slot.path(kind),
+            slot.path(kind, new.torch),
+            new.text(),
+            read_graph_golden,
+            same=lambda old: old.statements() == new.statements(),
+            keep=lambda old: self.variant or old.torch not in (None, new.torch),
+        )
+
+    def _plan_file(
+        self,
+        shared: Path,
+        variant: Path,
+        text: str,
+        read: Callable[[Path], T],
+        same: Callable[[T], bool],
+        keep: Callable[[T], bool],
+    ) -> None:
+        def load(path: Path) -> T | None:
+            try:
+                return read(path)
+            except FormatError:
+                return None
+
+        old = load(shared)
+        has_variant = variant != shared and variant.exists()
+        if old is not None and same(old):
+            if has_variant:
+                self.files[variant] = None
+        elif has_variant:
+            if (old_variant := load(variant)) is None or not same(old_variant):
+                self.files[variant] = text
+        else:
+            self.files[variant if old is not None and keep(old) else shared] = text
+
+
+def unused_goldens(folders: Iterable[Path], in_use: Callable[[Slot], bool]) -> list[Path]:
+    paths = (path for folder in set(folders) for path in folder.glob(f"*{SUFFIX}"))
+    return sorted(path for path in paths if path.is_file() and not in_use(Slot.owning(path)))
+
+
+def python_files(roots: Iterable[Path]) -> Iterator[Path]:
+    for root in dict.fromkeys(root.resolve() for root in roots):
+        for folder, children, names in os.walk(root):
+            children[:] = [] if "pyvenv.cfg" in names else [c for c in children if c[0] != "."]
+            yield from (Path(folder, name) for name in names if name.endswith(".py"))
+
+
+def orphan_folders(golden_dir: Path, roots: Iterable[Path]) -> list[Path]:
+    """Folders of goldens for which no Python file of that name is left under any of ``roots``."""
+    orphans = {path.name: path for path in golden_dir.glob("*") if path.is_dir()}
+    files = python_files(roots)
+    while orphans and (file := next(files, None)):
+        orphans.pop(safe_name(file.stem), None)
+    return sorted(orphans.values())

@@ -1,0 +1,34 @@
+"""What all kinds of output have in common."""
+
+import sys
+from abc import ABC, abstractmethod
+
+from meshtrace.errors import MeshtraceError
+from meshtrace.ir.words import one_line
+from meshtrace.reports.results import Note, Result, Traced
+
+
+def print_error(error: MeshtraceError) -> None:
+    print("\n".join(map(one_line, f"meshtrace: {error}".split("\n"))), file=sys.stderr)
+
+
+class Output(ABC):
+    def show(self, result: Result) -> None:
+        if isinstance(result, Traced):
+            self.traced(result)
+        elif isinstance(result, Note):
+            self.note(result)
+        else:
+            self.error(result)
+
+    @abstractmethod
+    def traced(self, result: Traced) -> None: ...
+
+    @abstractmethod
+    def note(self, note: Note) -> None: ...
+
+    def error(self, error: MeshtraceError) -> None:
+        print_error(error)
+
+    def close(self) -> None:  # noqa: B027
+        """Called once, after the last result."""

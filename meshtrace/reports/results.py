@@ -1,0 +1,87 @@
+"""What a command has to show, piece by piece. Each kind of output takes all of these."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from meshtrace.errors import MeshtraceError
+from meshtrace.ir import Trace
+from meshtrace.ir.words import plural
+from meshtrace.tracing.doctor import Diagnosis
+
+
+@dataclass(frozen=True, slots=True)
+class Traced:
+    """A trace, and how much of it to show: all, its findings and a verdict, or its findings."""
+
+    trace: Trace
+    show: Literal["schedule", "verdict", "findings"]
+    #: Whether an update will write its goldens.
+    is_updated: bool = False
+
+    @property
+    def verdict(self) -> str:
+        return "FAILED" if self.trace.errors else "changed" if self.is_updated else "ok"
+
+
+class Note:
+    """A line or a few for a person, which a program that reads the output has no need of."""
+
+    __slots__ = ()
+
+    def lines(self) -> Iterator[str]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class FileChanged(Note):
+    path: Path
+    is_deleted: bool = False
+
+    def lines(self) -> Iterator[str]:
+        yield f"{'deleted' if self.is_deleted else 'wrote'} {self.path}"
+
+
+@dataclass(frozen=True, slots=True)
+class UnusedGoldens(Note):
+    paths: Sequence[Path]
+
+    def lines(self) -> Iterator[str]:
+        yield f"{plural(len(self.paths), 'unused golden')}; --prune deletes them:"
+        yield from (f"  {path}" for path in self.paths)
+
+
+class GoldensLeftAlone(Note):
+    def lines(self) -> Iterator[str]:
+        yield "No golden was changed, because the run failed."
+
+
+class NoDifference(Note):
+    def lines(self) -> Iterator[str]:
+        yield "no change"
+
+
+@dataclass(frozen=True, slots=True)
+class TorchSupport(Note):
+    meshtrace: str
+    torch: str
+    warning: str | None
+
+    def lines(self) -> Iterator[str]:
+        yield f"meshtrace {self.meshtrace}; {self.warning or f'torch {self.torch} is supported'}"
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosed(Note):
+    diagnosis: Diagnosis
+
+    def lines(self) -> Iterator[str]:
+        each = self.diagnosis
+        yield f"{each.status:<8}{each.name}: {each.fault}"
+        if each.status != "absent":
+            yield f"{'':<10}{'use ' * (each.status == 'present')}{each.remedy}"
+
+
+#: An error among the results concerns one target, and the command goes on with the others.
+Result = Traced | Note | MeshtraceError

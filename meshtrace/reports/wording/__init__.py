@@ -1,0 +1,14 @@
+"""The words for each kind of Problem. Checks give data, and only this package phrases it."""
+
+from collections.abc import Iterable
+
+from meshtrace.ir.finding import Finding, Problem, merge_findings
+from meshtrace.reports.wording import agreement, goldens, lints, numbers, ranks
+from meshtrace.reports.wording.base import word
+
+__all__ = ["agreement", "findings_of", "goldens", "lints", "numbers", "ranks", "word"]
+
+
+def findings_of(problems: Iterable[Problem]) -> tuple[Finding, ...]:
+    """Problems that read alike on several ranks become one finding."""
+    return merge_findings(map(word, problems))

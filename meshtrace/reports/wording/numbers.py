@@ -1,0 +1,59 @@
+"""``wrong-value`` and ``wrong-gradient``."""
+
+from collections import defaultdict
+
+from meshtrace.ir import Finding
+from meshtrace.ir.finding import Problem
+from meshtrace.ir.words import name_ranks, plural
+from meshtrace.reports.wording.base import word
+from meshtrace.tracing.verifier import WrongNumbers
+from meshtrace.worker.verifying.tasks import Difference, Quantity
+
+_MAX_ROWS = 4
+_NAMES = {"output": "{}", "gradient": "the gradient of {}", "weight": "{} after the step"}
+
+
+def _name(quantity: Quantity) -> str:
+    return _NAMES[quantity.kind].format(quantity.name)
+
+
+def _extent(difference: Difference) -> str:
+    tolerance = f"rtol {difference.tolerance.rtol:g}, atol {difference.tolerance.atol:.2g}"
+    rounding = "; near enough to be 16-bit rounding, for which raise rtol and atol"
+    share = f"{difference.wrong:,} of {difference.total:,} values ({tolerance})"
+    return share + rounding * difference.may_be_rounding
+
+
+def _blame(problem: WrongNumbers) -> str:
+    if problem.backend == "eager":
+        return "This was the eager distributed run, so the fault is in the sharding."
+    if isinstance(problem.when_eager, Problem):
+        code = word(problem.when_eager).code
+        return f"The eager distributed run fails ({code}), so it cannot tell."
+    if problem.when_eager == "wrong":
+        return "The eager distributed run is wrong too, so the fault is in the sharding."
+    return (
+        f"The eager distributed run is right, so the fault is the compiler's ({problem.backend})."
+    )
+
+
+@word.register
+def wrong_numbers(problem: WrongNumbers) -> Finding:
+    alike: dict[Difference, list[int]] = defaultdict(list)
+    for rank, difference in problem.by_rank.items():
+        alike[difference].append(rank)
+    lines = [f"{_name(problem.quantity)} is wrong on {name_ranks(sorted(problem.by_rank))}"]
+    for row, each in enumerate(sorted(alike, key=lambda each: each.index or ())[:_MAX_ROWS]):
+        where = "" if each.index is None else f"at {list(each.index)} "
+        values = f"it is {each.got or 'missing'}; the reference has {each.expected}"
+        lines.append(f"  {name_ranks(alike[each])}: {where}{values}")
+        if row == 0 and each.index is not None:
+            lines.append(f"    wrong there: {_extent(each)}")
+    if problem.random_gradients:
+        lines.append("  It is right for all-ones output gradients, and wrong for random ones.")
+    lines.append(f"  {_blame(problem)}")
+    if others := problem.others:
+        more = plural(len(others), "more tensor")
+        lines.append(f"  {more} wrong, starting with {_name(others[0])}.")
+    code = "wrong-gradient" if problem.quantity.kind == "gradient" else "wrong-value"
+    return Finding.of(code, "\n".join(lines), ranks=problem.by_rank, source=problem.source)

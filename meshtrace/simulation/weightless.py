@@ -1,0 +1,167 @@
+"""Run a program on tensors that have shapes and no data.
+
+This is FakeTensorMode, entered for one op at a time. Left on, it would tell torch.distributed
+that a compiler is tracing, which makes eager code wait at once on every collective and skip
+DTensor's caches: no longer the job that the user runs.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.weak import WeakIdKeyDictionary
+
+from meshtrace._torch import frames, patches
+from meshtrace._torch.c10d import WRAP_PENDING, AsyncCollectiveTensor, FakeWork
+from meshtrace._torch.comm_ops import communicates, role_of
+from meshtrace._torch.dispatch import (
+    PIN_MEMORY,
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    disable_current_modes,
+    fake_mode_is_on,
+    tree_map_only,
+)
+from meshtrace._torch.modes import (
+    Args,
+    Kwargs,
+    LocalMode,
+    in_new_threads,
+    operands,
+)
+from meshtrace.simulation.shortcuts import quick_fake
+
+_CPU = torch.device("cpu")
+_LARGEST_CONSTANT = 8192
+
+
+class _Fakes(FakeTensorMode):
+    def may_turn_const(self, tensor: torch.Tensor) -> bool:
+        """Also keep the values of short integer tensors, such as a list of ranks."""
+        if isinstance(tensor, FakeTensor) or tensor.is_meta or tensor.is_sparse:
+            return False
+        return bool(tensor.numel() <= (1 if tensor.is_floating_point() else _LARGEST_CONSTANT))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_Fakes":
+        return self  # A copied module's tensors must mix with the original's.
+
+
+class _Weightless(LocalMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fakes = _Fakes(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+        self.off_meta_copies = WeakIdKeyDictionary()
+        self.quick = patches.QUICK_FAKES.is_wanted()
+
+    def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        if fake_mode_is_on():
+            return op(*args, **kwargs)
+        tensors = operands(args, kwargs)
+        if all(not isinstance(t, FakeTensor) or t.constant is not None for t in tensors):
+            if _called_for_bookkeeping():
+                args, kwargs = tree_map_only(FakeTensor, lambda t: t.constant, (args, kwargs))
+                return op(*args, **kwargs)
+            if op.overloadpacket is torch.ops.aten.arange:
+                return self.arange(op, args, kwargs)
+        if getattr(kwargs.get("device"), "type", "cpu") != "cpu":
+            kwargs = {**kwargs, "device": _CPU}
+        if any(type(t) is not FakeTensor and t.is_meta for t in tensors):
+            args, kwargs = tree_map_only(torch.Tensor, self.off_meta, (args, kwargs))
+            if op is torch.ops.aten.lift_fresh.default:
+                return args[0]
+        if op is WRAP_PENDING:
+            return AsyncCollectiveTensor(args[0])  # Its fake kernel would lose the wait.
+        if op is PIN_MEMORY:  # It has no fake kernel.
+            op, args, kwargs = torch.ops.aten.clone.default, args[:1], {}
+        if role_of(op) == "wait":
+            return args[0]
+        if communicates(op):
+            # What the peers would have sent is not known, so no result may keep a value.
+            for tensor in tensors:
+                self.forget_value(tensor)
+            if op.namespace == "c10d":
+                return _in_place_result(op, args)
+        if self.quick and (result := quick_fake(self.fakes, op, args, kwargs)) is not None:
+            return result
+        with self.fakes:
+            return op(*args, **kwargs)
+
+    def arange(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        kwargs = {**kwargs, "device": _CPU} if "out" not in kwargs else kwargs
+        with self.fakes:
+            fake = op(*args, **kwargs)
+        known = "out" not in kwargs and all(type(arg) is int for arg in args)
+        if not known or fake.is_floating_point() or fake.numel() > _LARGEST_CONSTANT:
+            return fake
+        values = op(*args, **kwargs)
+        with self.fakes:
+            return torch.ops.aten.lift_fresh.default(values)
+
+    def forget_value(self, tensor: torch.Tensor) -> None:
+        if isinstance(tensor, FakeTensor) and tensor.constant is not None:
+            self.fakes.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
+            tensor.constant = None
+
+    def swapping(self, swap: Callable[..., None]) -> Callable[..., None]:
+        """``Module.to`` swaps fake parameters, which the fake mode's own weak references forbid."""
+
+        def swap_tensors(*pair: torch.Tensor) -> None:
+            self.fakes.fake_tensor_converter.tensor_memo.clear()
+            for tensor in pair:
+                self.forget_value(tensor)
+            swap(*pair)
+
+        return swap_tensors
+
+    def off_meta(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A meta tensor stands for one that the job has on its device."""
+        if type(tensor) is FakeTensor or not tensor.is_meta:
+            return tensor
+        if tensor not in self.off_meta_copies:
+            with self.fakes:
+                self.off_meta_copies[tensor] = torch.empty_strided(
+                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU
+                )
+        return self.off_meta_copies[tensor]
+
+
+def _called_for_bookkeeping() -> bool:
+    caller = frames.caller_of_op()
+    return caller is not None and any(part.runs(caller) for part in frames.BOOKKEEPING)
+
+
+def _in_place_result(op: OpOverload, args: Args) -> object:
+    """A c10d op returns its first argument and a Work, only the Work, or nothing."""
+    returns = len(op._schema.returns)
+    work = FakeWork().boxed()
+    return (args[0], work) if returns == 2 else work if returns else None
+
+
+def _unchanged(tensor: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+    return tensor
+
+
+def _copying_real(original: Callable[..., object]) -> Callable[..., object]:
+    """A real tensor, such as a mesh's ranks, is copied by storage, which a fake cannot take."""
+
+    def __deepcopy__(tensor: torch.Tensor, memo: dict[int, object]) -> object:
+        with disable_current_modes() if type(tensor) is torch.Tensor else nullcontext():
+            return original(tensor, memo)
+
+    return __deepcopy__
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
+    """Inside the block, every new tensor is fake and on the CPU, whatever device was asked for."""
+    mode = _Weightless()
+    with (
+        patches.SWAP_FAKES.applied(mode.swapping),
+        patches.SKIP_TRUNC_NORMAL.applied(lambda _: _unchanged),
+        patches.COPY_REAL.applied(_copying_real),
+        in_new_threads(mode),
+        mode,
+    ):
+        yield

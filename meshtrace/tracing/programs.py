@@ -1,0 +1,155 @@
+"""A program: how to build one training step on a mesh, and how to trace it."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, get_args
+
+from meshtrace.errors import UsageError, require_one_of
+from meshtrace.ir.budget import Budget, Policy
+from meshtrace.ir.trace_json import MAX_WORLD
+from meshtrace.worker.workloads import Builder, CompileMode, Device, Outline, StepWorkload, Tensors
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_COMPILE_OPTIONS = ("dynamic", "fullgraph", "backend", "mode", "options")
+_EXPORT_OPTIONS = ("strict", "dynamic_shapes")
+
+
+def check_mesh(mesh: object) -> None:
+    example = 'such as mesh={"dp": 2, "tp": 4}'
+    if not isinstance(mesh, Mapping) or not mesh:
+        raise UsageError(f"mesh must map axis names to sizes, {example}; got {mesh!r}")
+    for axis, size in mesh.items():
+        if not isinstance(axis, str) or not axis:
+            raise UsageError(f"a mesh axis needs a name, {example}; got {axis!r}")
+        if type(size) is not int or size < 1:
+            raise UsageError(f"mesh axis {axis!r} needs a whole size of 1 or more; got {size!r}")
+    if (world := math.prod(mesh.values())) > MAX_WORLD:
+        raise UsageError(f"the mesh has {world:,} ranks; the limit is {MAX_WORLD:,}")
+
+
+def check_tolerance(rtol: object, atol: object) -> None:
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+            raise UsageError(f"{name} must be a number of 0 or more; got {value!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Program(StepWorkload):
+    """Made by :func:`program`. Calling it calls the builder."""
+
+    allow: Sequence[str] = ()
+    forbid: Sequence[str] = ()
+    budgets: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_mesh(self.mesh)
+        for budget in map(Budget.parse, self.policy.check().budgets):
+            if budget.axis is not None:
+                require_one_of("mesh axis", budget.axis, self.mesh)
+        check_tolerance(self.rtol, self.atol)
+        require_one_of("compile mode", self.compile, get_args(CompileMode))
+        require_one_of("value for tensors", self.tensors, get_args(Tensors))
+        require_one_of("device", self.device, get_args(Device))
+        if not isinstance(self.compile_options, Mapping):
+            raise UsageError('compile_options must be a dict, such as {"dynamic": True}')
+        for option in self.compile_options:
+            valid = _EXPORT_OPTIONS if self.compile == "export" else _COMPILE_OPTIONS
+            require_one_of(f"option for compile={self.compile!r}:", option, valid)
+        if not isinstance(self.backward, bool):
+            raise UsageError(f"backward must be True or False; got {self.backward!r}")
+        if self.reference is not None and not callable(self.reference):
+            raise UsageError("reference must be a function that returns (fn, args)")
+
+    @property
+    def policy(self) -> Policy:
+        given = {"allow": self.allow, "forbid": self.forbid, "budgets": self.budgets}
+        return Policy(**{k: (v,) if isinstance(v, str) else tuple(v) for k, v in given.items()})
+
+    def __call__(self, mesh: "DeviceMesh") -> tuple[Any, ...]:
+        return self.build(mesh)
+
+    def with_options(self, **options: Any) -> Self:
+        """A copy with other options. ``mesh`` may resize some axes and leave the rest."""
+        if "mesh" in options:
+            check_mesh(options["mesh"])
+            for axis in options["mesh"]:
+                require_one_of(f"axis of {self.name}'s mesh", axis, self.mesh)
+            options["mesh"] = {**self.mesh, **options["mesh"]}
+        if (options.get("compile", self.compile) == "export") != (self.compile == "export"):
+            options.setdefault("compile_options", {})  # The two take different options.
+        return dataclasses.replace(self, **options)
+
+    def outline(self, origin: str | None = None) -> Outline:
+        origin = origin or Path(self.file).stem
+        return Outline(self.name, origin, self.file, self.line, dict(self.mesh), self.policy)
+
+
+def program(
+    mesh: Mapping[str, int] | None = None,
+    *,
+    compile: CompileMode = "whole",
+    compile_options: Mapping[str, Any] | None = None,
+    backward: bool = True,
+    tensors: Tensors = "fake",
+    device: Device = "cpu",
+    reference: Callable[[], tuple[Any, ...]] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    allow: Sequence[str] = (),
+    forbid: Sequence[str] = (),
+    budgets: Sequence[str] = (),
+) -> Callable[[Builder], Program]:
+    """Mark a builder: a function of a DeviceMesh that returns ``(fn, args[, kwargs])``.
+
+    The builder runs once on each rank, identically seeded. The step that is traced is
+    ``fn(*args, **kwargs)`` and its backward. docs/programs.md describes the options.
+    """
+    if mesh is None or callable(mesh):
+        raise UsageError('a program needs a mesh: write @meshtrace.program(mesh={"tp": 2})')
+    check_mesh(mesh)
+
+    def mark(build: Builder) -> Program:
+        inner = inspect.unwrap(getattr(build, "func", build))
+        name = getattr(inner, "__name__", type(inner).__name__)
+        try:
+            inspect.signature(build).bind("mesh")
+        except TypeError:
+            raise UsageError(
+                f"a program is a function of one argument: write `def {name}(mesh):`"
+            ) from None
+        code = getattr(inner, "__code__", None)
+        return Program(
+            build,
+            name,
+            file=code.co_filename if code else name,
+            line=code.co_firstlineno if code else 1,
+            mesh=dict(mesh),
+            compile=compile,
+            compile_options={} if compile_options is None else compile_options,
+            backward=backward,
+            tensors=tensors,
+            device=device,
+            reference=reference,
+            rtol=rtol,
+            atol=atol,
+            allow=allow,
+            forbid=forbid,
+            budgets=budgets,
+        )
+
+    return mark
+
+
+def require_program(value: object) -> Program:
+    if not isinstance(value, Program):
+        raise UsageError(
+            f"expected a program, got {type(value).__name__}: decorate the builder with "
+            '@meshtrace.program(mesh={"tp": 2}), and pass it without calling it'
+        )
+    return value

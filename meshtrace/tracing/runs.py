@@ -1,0 +1,71 @@
+"""Joining what the ranks of one workload sent back."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from meshtrace._torch.frames import source_name
+from meshtrace.ir import Trace
+from meshtrace.ir.finding import Problem, merge_findings
+from meshtrace.ir.traces import merge_graphs, merge_schedules
+from meshtrace.worker.failures import Failure
+from meshtrace.worker.tasks import RankTrace
+from meshtrace.worker.workloads import Outline
+
+
+@dataclass(frozen=True, slots=True)
+class RanksFailed(Problem):
+    #: Empty for the single process that runs the reference of ``verify``.
+    ranks: tuple[int, ...]
+    failure: Failure
+    source: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """A trace, and what went wrong while it was made."""
+
+    trace: Trace
+    problems: tuple[Problem, ...] = ()
+
+    def with_problems(self, *problems: Problem) -> "Run":
+        return Run(self.trace, (*self.problems, *problems))
+
+
+def failed_alike(failures: Mapping[int, Failure], fallback_source: str | None) -> list[RanksFailed]:
+    ranks: dict[Failure, list[int]] = defaultdict(list)
+    for number, failure in sorted(failures.items()):
+        ranks[failure].append(number)
+    return [
+        RanksFailed(tuple(numbers), failure, failure.source or fallback_source)
+        for failure, numbers in ranks.items()
+    ]
+
+
+def assemble(
+    outline: Outline, results: Mapping[int, RankTrace], failures: Mapping[int, Failure]
+) -> Run:
+    source = source_name(outline.file, outline.line)
+    seen = dict(sorted(results.items()))
+    trace = Trace(
+        program=outline.name,
+        origin=outline.origin,
+        source=source,
+        torch=next((rank.torch for rank in seen.values()), None),
+        mesh=outline.mesh,
+        traced_ranks=tuple(sorted({*results, *failures})),
+        policy=outline.policy,
+        schedules=tuple(
+            msgspec.structs.replace(schedule, modules=seen[schedule.ranks[0]].modules)
+            for schedule in merge_schedules({n: rank.collectives for n, rank in seen.items()})
+        ),
+        findings=merge_findings(
+            msgspec.structs.replace(finding, ranks=(number,))
+            for number, rank in seen.items()
+            for finding in rank.findings
+        ),
+        graphs=merge_graphs(graph for rank in seen.values() for graph in rank.graphs),
+    )
+    return Run(trace, tuple(failed_alike(failures, source)))

@@ -1,0 +1,117 @@
+"""``verify``: run the reference, then the ranks, and gather what they found to be wrong."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal
+
+import msgspec
+
+from meshtrace.ir.finding import Problem
+from meshtrace.tracing.real_ranks import RealRanks
+from meshtrace.tracing.runs import RanksFailed, Run
+from meshtrace.worker.packing import Packed
+from meshtrace.worker.tasks import Backend
+from meshtrace.worker.verifying.tasks import (
+    CompareRank,
+    Difference,
+    Quantity,
+    Reference,
+    RunReference,
+    Tolerance,
+)
+from meshtrace.worker.workloads import Outline
+
+_MAX_PROBLEMS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class WrongNumbers(Problem):
+    quantity: Quantity
+    by_rank: Mapping[int, Difference]
+    backend: Backend
+    #: How it is without the compiler, or what kept that run from telling.
+    when_eager: Literal["right", "wrong"] | Problem
+    #: Whether it takes random output gradients to show.
+    random_gradients: bool
+    source: str | None
+    #: Further wrong quantities, for which there is no room.
+    others: tuple[Quantity, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class _Compared:
+    run: Run
+    wrong: Mapping[Quantity, Mapping[int, Difference]] = field(default_factory=dict)
+    has_backward: bool = False
+
+
+@dataclass(frozen=True)
+class Verifier:
+    ranks: RealRanks
+    backend: Backend
+    tolerance: Tolerance
+    random_gradients: bool = False
+
+    def verify(self, outline: Outline) -> Run:
+        self.ranks.require_room(outline, with_reference=True)
+        run, has_backward = self._verify_once(outline)
+        if run.problems or not has_backward:
+            return run
+        again, _ = replace(self, random_gradients=True)._verify_once(outline)
+        return run.with_problems(*again.problems)
+
+    def _verify_once(self, outline: Outline) -> tuple[Run, bool]:
+        single = replace(outline, mesh=dict.fromkeys(outline.mesh, 1))
+        task = partial(RunReference, outline.name, self.random_gradients)
+        alone, references = self.ranks.perform(single, task)
+        if alone.problems:
+            # The ranks come first: the same fault in them is the one to show, with its ranks.
+            run = self._compare(outline, self.backend, Packed(pickle.dumps({}))).run
+            own = (
+                replace(p, ranks=()) if isinstance(p, RanksFailed) else p for p in alone.problems
+            )
+            return run if run.problems else run.with_problems(*own), False
+
+        compared = self._compare(outline, self.backend, references[0])
+        eager = compared
+        if compared.wrong and self.backend != "eager":
+            eager = self._compare(outline, "eager", references[0])
+        problems = [
+            WrongNumbers(
+                quantity,
+                by_rank,
+                self.backend,
+                next(iter(eager.run.problems), None)
+                or ("wrong" if quantity in eager.wrong else "right"),
+                self.random_gradients,
+                compared.run.trace.source,
+            )
+            for quantity, by_rank in compared.wrong.items()
+        ]
+        if others := tuple(problem.quantity for problem in problems[_MAX_PROBLEMS:]):
+            problems[_MAX_PROBLEMS - 1 :] = [replace(problems[_MAX_PROBLEMS - 1], others=others)]
+        return compared.run.with_problems(*problems), compared.has_backward
+
+    def _compare(self, outline: Outline, backend: Backend, reference: Reference) -> _Compared:
+        task = partial(
+            CompareRank, outline.name, self.random_gradients, backend, reference, self.tolerance
+        )
+        run, results = self.ranks.perform(outline, task)
+        if run.problems:
+            return _Compared(run)
+        wrong: dict[Quantity, dict[int, Difference]] = defaultdict(dict)
+        for rank, result in enumerate(results):
+            for quantity, difference in result.differences.items():
+                wrong[quantity][rank] = difference
+        compared = {quantity for result in results for quantity in result.compared}
+        for rank, result in enumerate(results):
+            for quantity in (each for each in result.absent if each not in compared):
+                wrong[quantity][rank] = Difference(None, "a value")
+        if not compared and not wrong:
+            nothing = Difference("empty", "nothing either, so nothing was compared")
+            wrong[Quantity("output", "output")] = dict.fromkeys(range(len(results)), nothing)
+        trace = msgspec.structs.replace(run.trace, torch=results[0].torch)
+        return _Compared(Run(trace), wrong, any(result.has_backward for result in results))

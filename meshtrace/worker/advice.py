@@ -1,0 +1,67 @@
+"""What to do about errors whose own message does not say."""
+
+import re
+from collections.abc import Iterable
+
+from meshtrace._torch.frames import DTENSOR_DECOMPOSITIONS
+
+_ADVICE = {
+    r"DataDependentOutputException|DynamicOutputShapeException|GuardOnDataDependentSymNode"
+    r"|\.numpy\(\) is not supported for tensor subclasses|data pointer of .*FakeTensor"
+    r"|unsupported format string passed to (Sym|FakeTensor)|valid indices \(got Sym": (
+        "This code reads a tensor's value, and the tensors of a trace are fake: they have none. "
+        'Pass in what the value decides, or set tensors="real" on the program. '
+        "If the value comes from a collective, trace with --real."
+    ),
+    r"Attempted to set the storage of a tensor on device|data is not allocated yet": (
+        "This code needs a tensor's memory, as the *_object collectives do, and the tensors of a "
+        "trace are fake. Trace it on gloo, with --real."
+    ),
+    r"sourceRank\(\) may only be called": "A fake peer cannot tell who sent; trace with --real.",
+    r"Mixing fake modes": (
+        "torch cannot carry a fake tensor from one compiled region to the next here, as happens "
+        "after a graph break that follows a row-parallel embedding. Remove the break, or "
+        "redistribute the embedding's partial result before it."
+    ),
+    r"Tensor' object has no attribute '_local_tensor'": (
+        "If a compiled region is given the pending result of a collective, as after a row-parallel "
+        "embedding, torch hands back a gradient of the wrong type. Pass x.clone(), which "
+        'waits, or use compile="whole".'
+    ),
+    r"Node tangents_\d+ was invalid, but is output": (
+        "torch fails so when an op has run eagerly on one slice of a mesh and is then compiled on "
+        'an equal one. Slice once, as in tp = mesh["tp"], and use that everywhere.'
+    ),
+    r"_scaled_dot_product_flash_attention_for_cpu": (
+        'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program; '
+        "on real ranks, use torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+    ),
+    r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver": (
+        'No rank has a GPU. Set device="cuda" on the program, or take the device from the mesh.'
+    ),
+    r"does not have a sharding strategy": "meshtrace.sharding.register_rule can give the op one.",
+    r"PREMUL_SUM with Gloo": (
+        "gloo has no such reduction. On FSDP modules, set_force_sum_reduction_for_comms(True) "
+        "avoids it; or give the data-parallel axis the size 1 with --mesh."
+    ),
+    r"comm\.cpp|reducer\.cpp": "DistributedDataParallel needs real peers; trace with --real.",
+    r"Trying to backward through the graph a second time": (
+        "If the step runs its own backward, set backward=False on the program."
+    ),
+}
+
+
+def advice_for(errors: Iterable[BaseException]) -> str | None:
+    """For an exception and those that led to it. torch tells its faults apart by text alone."""
+    text = "\n".join(f"{type(error).__name__}: {error}" for error in errors)
+    return next((advice for sign, advice in _ADVICE.items() if re.search(sign, text)), None)
+
+
+def advice_for_stack(files: Iterable[str]) -> str | None:
+    """For a rank that was stopped in these files."""
+    if not any(map(DTENSOR_DECOMPOSITIONS.holds, files)):
+        return None
+    return (
+        "DTensor has no rule for this op, and is trying every placement of its parts. For "
+        'attention set device="cuda" on the program; otherwise see sharding.register_rule.'
+    )

@@ -1,0 +1,116 @@
+"""Sending the user's functions and values to another process of ours."""
+
+import functools
+import importlib
+import io
+import marshal
+import pickle
+import sys
+import threading
+import types
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from meshtrace.errors import UsageError
+
+T = TypeVar("T", covariant=True)
+V = TypeVar("V")
+
+#: cloudpickle's registry is global.
+_lock = threading.Lock()
+_OP_TYPES = ("_OpNamespace", "OpOverloadPacket", "OpOverload")
+
+
+@dataclass(frozen=True, slots=True)
+class Packed(Generic[T]):
+    """A pickled value, which can pass through a process that could not load it."""
+
+    data: bytes
+
+    def unpack(self) -> T:
+        return pickle.loads(self.data)
+
+
+def _find_op(name: str) -> object:
+    """``aten = torch.ops.aten`` is a common global, and does not pickle."""
+    return functools.reduce(getattr, name.split("."), importlib.import_module("torch").ops)
+
+
+class _Globals(dict[str, Any]):
+    """The globals of a module that is sent by value. In the loader they become a module again."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _module_globals, (dict(self),)
+
+
+def _module_globals(initial: dict[str, Any]) -> dict[str, Any]:
+    # Dynamo finds a function's globals by importing the module of that name.
+    module = sys.modules[initial["__name__"]] = types.ModuleType(initial["__name__"])
+    vars(module).update(initial)
+    return vars(module)
+
+
+def pack(value: V, *, with_globals: bool = True) -> Packed[V]:
+    """Pickle a value, with the code of modules that the other process could not import.
+
+    ``with_globals`` makes those modules importable there, which Dynamo needs.
+    """
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name
+                return marshal.loads, (marshal.dumps(obj),)
+            if type(obj).__module__ == "torch._ops" and type(obj).__name__ in _OP_TYPES:
+                return _find_op, (
+                    getattr(obj, "name", "") if isinstance(obj, types.ModuleType) else str(obj),
+                )
+            return super().reducer_override(obj)
+
+    with _lock:
+        return Packed(_pack(value, Pickler, with_globals))
+
+
+def _pack(value: object, pickler_class: type, with_globals: bool) -> bytes:
+    import cloudpickle
+
+    registered = cloudpickle.list_registry_pickle_by_value()
+    by_value = [
+        module
+        for name, module in list(sys.modules.items())
+        if name not in registered and _cannot_be_imported(name, module)
+    ]
+    for module in by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        data = io.BytesIO()
+        pickler = pickler_class(data)
+        for module in (sys.modules["__main__"], *by_value) if with_globals else ():
+            pickler.globals_ref[id(vars(module))] = _Globals()
+        pickler.dump(value)
+        return data.getvalue()
+    except Exception as error:
+        raise UsageError(
+            f"cannot send this to the ranks, which are other processes: {error}. "
+            "Create that object inside the function instead of capturing it."
+        ) from None
+    finally:
+        for module in by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _cannot_be_imported(name: str, module: object) -> bool:
+    """A test module, which pytest loads in its own way, or any other loaded by path."""
+    spec = vars(module).get("__spec__") if type(module) is types.ModuleType else None
+    if spec is None or spec.name != name or not str(spec.origin).endswith(".py"):
+        return False
+    if "-packages" in spec.origin or name.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    if name.partition(".")[0] in ("meshtrace", "torch"):
+        return False
+    if type(spec.loader).__name__ == "AssertionRewritingHook":
+        return True
+    parent = sys.modules.get(name.rpartition(".")[0])
+    finders = (f for f in sys.meta_path if type(f).__name__ != "AssertionRewritingHook")
+    found = (finder.find_spec(name, getattr(parent, "__path__", None)) for finder in finders)
+    return getattr(next(filter(None, found), None), "origin", None) != spec.origin

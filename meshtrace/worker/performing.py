@@ -1,0 +1,38 @@
+"""Where a task finds the function that performs it."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import singledispatch
+from typing import Any, TypeVar
+
+from meshtrace.worker.protocol import Activity, JournalLine
+from meshtrace.worker.tasks import Task
+
+T = TypeVar("T")
+
+
+@dataclass
+class Process:
+    """What a task can use of the process that it runs in. A rank inherits its loader's."""
+
+    #: The user's workloads and functions, by name.
+    loaded: dict[str, object] = field(default_factory=dict)
+    #: Where real ranks meet; None if the loader was started for fake ones.
+    store_socket: socket.socket | None = None
+    send: Callable[[Activity | JournalLine], None] = lambda message: None
+
+    def say(self, activity: str, *, waits_for_peers: bool = False) -> None:
+        """Tell the caller what this rank is doing now."""
+        self.send(Activity(activity, waits_for_peers))
+
+    def find(self, name: str, kind: type[T]) -> T:
+        value = self.loaded[name]
+        assert isinstance(value, kind)
+        return value
+
+
+@singledispatch
+def perform(task: Task[Any], process: Process) -> object:
+    """``processes.warm_up`` imports the modules that register with this."""
+    raise NotImplementedError(f"nothing performs {type(task).__name__}")

@@ -1,0 +1,1 @@
+"""The far ends of the processes that ``tracing.processes`` starts."""

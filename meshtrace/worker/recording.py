@@ -1,0 +1,82 @@
+"""``meshtrace.record``: watching a step of the user's own job, on their cluster."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshtrace._torch.groups import axis_sizes
+from meshtrace._torch.version import format_version, require_supported_torch, torch_version
+from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.ir import Finding
+from meshtrace.ir.journal import Entry, Journal
+from meshtrace.ir.recording import RECORD_FORMAT, Header
+from meshtrace.worker import worlds
+from meshtrace.worker.failures import Raised
+from meshtrace.worker.session import Session
+
+#: A later block in this process goes on where the last one for that file stopped.
+_journals: dict[Path, Journal] = {}
+_RUN = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
+
+
+@contextmanager
+def record(folder: str | os.PathLike[str], mesh: DeviceMesh, name: str = "step") -> Iterator[None]:
+    """Write this rank's collectives to a file in ``folder`` as they start; see ``meshtrace merge``.
+
+    It communicates nothing itself and leaves the compiler alone. ``name`` names the golden.
+    """
+    require_supported_torch()
+    if not isinstance(mesh, DeviceMesh):
+        raise UsageError(
+            f"record takes a folder and the job's DeviceMesh, not a {type(mesh).__name__}"
+        )
+    if any(journal.sink for journal in _journals.values()):
+        raise UsageError("meshtrace.record is already recording in this process")
+    root = mesh._get_root_mesh()
+    order = tuple(root.mesh.flatten().tolist())
+    if sorted(order) != list(range(dist.get_world_size())):
+        raise UsageError(
+            f"record needs a mesh of all {dist.get_world_size()} ranks, or a slice of one; "
+            f"this one has {len(order)}"
+        )
+    header = Header(
+        format=RECORD_FORMAT,
+        rank=dist.get_rank(),
+        program=name,
+        origin=Path(sys.argv[0]).stem or "job",
+        torch=format_version(torch_version()),
+        mesh=axis_sizes(root),
+        mesh_ranks=None if list(order) == sorted(order) else order,
+        run=" ".join(os.environ.get(variable, "") for variable in _RUN),
+    )
+    path = Path(folder, f"rank-{header.rank:05}.jsonl").absolute()
+    resumed = path in _journals and path.exists()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("ab" if resumed else "wb", buffering=0)
+    except OSError as error:
+        raise MeshtraceError(f"cannot write {path}: {error.strerror}") from None
+
+    journal = _journals[path] = _journals[path] if resumed else Journal()
+    session = Session(worlds.CLUSTER, root, journal)
+    with file:
+        if not resumed:
+            file.write(msgspec.json.encode(header) + b"\n")
+        journal.sink = file.write
+        try:
+            journal.add(Entry(finished=False))
+            with session.entered(), session.step():
+                yield
+        except Exception as error:
+            raised = Raised.of(error)
+            message = f"rank {header.rank} raised {raised}"
+            journal.add(Entry(finding=Finding.of("rank-failed", message, source=raised.source)))
+            raise
+        finally:
+            journal.sink = None

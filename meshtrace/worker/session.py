@@ -1,0 +1,67 @@
+"""One rank in one world. This is the only place where watching and standing in are joined."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshtrace._torch.patching import together
+from meshtrace.capture.capturing import Capture
+from meshtrace.capture.stream import Stream
+from meshtrace.ir.journal import Journal
+from meshtrace.simulation.peers import Meeting, fake_peers, gloo_peers
+from meshtrace.worker.compiler import Compiler
+from meshtrace.worker.performing import Process
+from meshtrace.worker.tasks import Seat
+from meshtrace.worker.worlds import World
+
+
+@contextmanager
+def seated(seat: Seat, process: Process) -> Iterator[DeviceMesh]:
+    """Join the rank's peers, and give the mesh of them all."""
+    if seat.timeout is None:
+        peers = fake_peers(seat.mesh, seat.rank)
+    else:
+        assert process.store_socket is not None
+        process.say("meeting its peers", waits_for_peers=True)
+        peers = gloo_peers(seat.mesh, seat.rank, Meeting(process.store_socket, seat.timeout))
+    with peers as mesh:
+        process.say("starting")
+        yield mesh
+
+
+class Session:
+    """``building`` and ``step`` go inside ``entered``, in this order."""
+
+    def __init__(
+        self,
+        world: World,
+        mesh: DeviceMesh,
+        journal: Journal,
+        *,
+        source: str | None = None,
+        say: Callable[[str], None] = lambda activity: None,
+    ) -> None:
+        """``source`` is the line to blame where no frame of the user's is running."""
+        self.world, self.mesh, self.say = world, mesh, say
+        self.stream = Stream(mesh, journal, source)
+        self.compiler = Compiler(self.stream, has_weights=world.has_weights, say=say)
+        self._capture = Capture(self.stream, world.observers)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            # Capture comes first, so that in a new thread its mode lies on top of the stand-ins'.
+            stack.enter_context(self._capture.installed(threads=self.world.follows_threads))
+            for stand_in in self.world.stand_ins:
+                stack.enter_context(stand_in())
+            if self.world.replaces_compiler:
+                stack.enter_context(self.compiler.installed())
+            yield
+
+    def building(self) -> AbstractContextManager[None]:
+        self.say("building")
+        return together(self._capture.building(), *(each() for each in self.world.while_building))
+
+    def step(self) -> AbstractContextManager[None]:
+        return together(*(each() for each in self.world.while_stepping), self._capture.step())

@@ -1,0 +1,102 @@
+"""The requests that the caller sends to its forks, and their results.
+
+A task is plain data, so the caller can make one without torch. The module that does the work
+registers a function for its type with ``performing.perform``.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+from meshtrace.ir import Collective, Finding, Graph
+from meshtrace.worker.packing import Packed
+from meshtrace.worker.workloads import Outline
+
+Result = TypeVar("Result")
+
+
+class Task(Generic[Result]):
+    """A request whose answer is a ``Result``."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place among its peers."""
+
+    mesh: Mapping[str, int]
+    rank: int
+    #: How long to wait for real peers; None where they are fake.
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class LoadFile(Task[list[Outline]]):
+    """Run a file, and keep its workloads, or only the one with ``name``."""
+
+    path: Path
+    name: str | None
+    options: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class LoadPacked(Task[None]):
+    """Keep a workload or a function of the caller's under ``name``."""
+
+    name: str
+    value: Packed[object]
+
+
+@dataclass(frozen=True)
+class AskTorchRelease(Task[str]):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankTrace:
+    """What one rank saw."""
+
+    torch: str
+    collectives: tuple[Collective, ...]
+    graphs: tuple[Graph, ...]
+    findings: tuple[Finding, ...]
+    modules: tuple[str, ...]
+    #: The first line that asked for its position, and the axes along which any did.
+    rank_read: str | None
+    axes_read: tuple[str, ...]
+    #: Ranks whose shards have other sizes, or that are in groups of their own.
+    other_ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TraceRank(Task[RankTrace]):
+    name: str
+    seat: Seat
+
+
+@dataclass(frozen=True)
+class MeasureWeights(Task[int]):
+    """Find the bytes of a program's weights and inputs, unsharded, without allocating them."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class CallFunction(Task[Packed[Result]]):
+    """Call a loaded function of the mesh on a real rank."""
+
+    name: str
+    seat: Seat
+
+
+@dataclass(frozen=True)
+class RunProbe(Task[bool | str]):
+    """Run the function of this name in ``probes`` on a real rank."""
+
+    name: str
+    seat: Seat
+
+
+#: Makes the same request of each rank.
+ForEachSeat = Callable[[Seat], Task[Result]]
+Backend = Literal["eager", "aot_eager", "inductor"]

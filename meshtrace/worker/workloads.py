@@ -1,0 +1,75 @@
+"""What runs on a rank. ``tracing`` has the classes that users make these with."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from meshtrace.ir.budget import Policy
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+CompileMode = Literal["whole", "blocks", "manual", "export"]
+Tensors = Literal["fake", "real"]
+Device = Literal["cpu", "cuda"]
+Builder = Callable[["DeviceMesh"], tuple[Any, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """What the calling process must know of a workload. It holds none of the user's objects."""
+
+    name: str
+    #: The stem of its file, which names the folder of its goldens.
+    origin: str
+    file: str
+    line: int
+    mesh: dict[str, int]
+    policy: Policy
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(self.mesh.values())
+
+
+class Workload(ABC):
+    """Anything that can be traced. Each kind registers with ``running.run_workload``."""
+
+    name: str
+    #: With ``device``, what the workload asks of the world that it runs in.
+    tensors: Tensors
+    device: Device
+
+    @abstractmethod
+    def outline(self, origin: str | None = None) -> Outline: ...
+
+    @abstractmethod
+    def with_options(self, **options: Any) -> Self: ...
+
+    def _home(self) -> str | None:
+        """The module that defines it, where that is known."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class StepWorkload(Workload, ABC):
+    """The part of a program that a rank needs: a builder of one step, and how to run that."""
+
+    build: Builder
+    name: str
+    file: str
+    line: int
+    mesh: Mapping[str, int]
+    compile: CompileMode = "whole"
+    compile_options: Mapping[str, Any] = field(default_factory=dict)
+    backward: bool = True
+    tensors: Tensors = "fake"
+    device: Device = "cpu"
+    reference: Callable[[], tuple[Any, ...]] | None = None
+    rtol: float | None = None
+    atol: float | None = None
+
+    def _home(self) -> str | None:
+        return getattr(self.build, "__module__", None)

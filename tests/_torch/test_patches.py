@@ -1,0 +1,154 @@
+"""Each patch is still needed: when one of these fails, torch has caught up and it can go."""
+
+import copy
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor
+
+import meshtrace
+from examples import basics
+from meshtrace.simulation.weightless import weightless
+from tests.builders import ROOT, codes
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def breaks_and_recompiles(mesh):
+    @torch.compile(backend="eager")
+    def step(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    return (lambda: [step(torch.ones(size)) for size in (2, 3)]), ()
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def cast(mesh):
+    scales = torch.nn.ParameterList([torch.tensor(1.0)]).double()
+    return (lambda: scales[0] * 2), ()
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def initialised(mesh):
+    return torch.nn.init.trunc_normal_, (torch.empty(4),)
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def threaded(mesh):
+    return (lambda: ThreadPoolExecutor(1).submit(dist.all_reduce, torch.ones(2)).result()), ()
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def library_op(mesh):
+    class Syncer:
+        def sync(self, x):
+            dist.all_reduce(x)
+            return x
+
+    syncer, library = Syncer(), torch.library.Library("tests", "DEF")
+    library.define("summed(Tensor x) -> Tensor")
+    library.impl("summed", lambda x: syncer.sync(x.clone()), "CPU")
+    library.impl("summed", torch.empty_like, "Meta")
+    return (lambda _=library: torch.ops.tests.summed(torch.ones(2))), ()
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def copied(mesh):
+    return copy.deepcopy, (mesh,)
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def waited(mesh):
+    return (lambda: dist.all_reduce(torch.ones(2), async_op=True).wait()), ()
+
+
+@meshtrace.program({"tp": 2}, compile="manual")
+def logged(mesh):
+    return (lambda x: print(x.sum().full_tensor())), (
+        basics.put(torch.ones(2), mesh, basics.Shard(0)),
+    )
+
+
+CASES = {
+    "printed-fakes": (logged, lambda trace: not trace.findings),
+    "node-causes": (basics.implicit_gather, lambda trace: bool(trace.collectives()[0].cause)),
+    "work-waits": (waited, lambda trace: trace.collectives()[0].wait == 0),
+    "copy-real": (copied, lambda trace: not trace.errors),
+    "skip-trunc-normal": (initialised, lambda trace: not trace.errors),
+    "threads": (threaded, lambda trace: not trace.errors and len(trace.collectives()) == 1),
+    "custom-kernels": (library_op, lambda trace: len(trace.collectives()) == 1),
+    "capture-backend": (basics.mesh_input, lambda trace: bool(trace.graphs)),
+    "graph-breaks": (breaks_and_recompiles, lambda trace: "graph-break" in codes(trace)),
+    "recompiles": (breaks_and_recompiles, lambda trace: "recompile" in codes(trace)),
+    "autograd-sites": (basics.tp_mlp, lambda trace: trace.collectives()[-1].module == "0"),
+    "swap-fakes": (cast, lambda trace: not trace.errors),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_stock_torch_falls_short_without(name, monkeypatch):
+    program, works = CASES[name]
+    assert works(meshtrace.trace(program, [0]))
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
+    assert not works(meshtrace.trace(program, [0]))
+
+
+@pytest.mark.parametrize("program", [basics.fsdp_and_tp, breaks_and_recompiles])
+def test_shortcuts_change_no_trace(program, monkeypatch):
+    quick = meshtrace.trace(program, [0])
+    skipped = ["quick-fakes", "unread-graph-text", "plain-guards"]
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", ",".join(skipped))
+    assert quick.graphs and not quick.errors and meshtrace.trace(program, [0]) == quick
+
+
+def test_quick_fakes_have_the_layouts_and_aliases_of_real_tensors():
+    def layouts():
+        base = torch.empty(6, 4, 2, 3)
+        empties = [torch.empty(0, 3), torch.empty(()), torch.empty_strided((2, 3), (7, 2))]
+        last = base.to(memory_format=torch.channels_last)
+        for x in (
+            base,
+            base.transpose(0, 2),
+            base[1:, ::2],
+            base[:1].expand_as(base),
+            last,
+            *empties,
+        ):
+            parts = x.split(4) if x.ndim else ()
+            for y in (x.detach(), x.clone(), x.contiguous(), x.half(), *parts):
+                shared = y.untyped_storage() is x.untyped_storage()
+                yield y.shape, y.stride(), y.storage_offset(), y.dtype, y.device, shared
+
+    with weightless():
+        assert isinstance(torch.empty(2).clone(), FakeTensor)
+        fake = list(layouts())
+    assert fake == list(layouts())
+
+
+def test_a_trace_loads_none_of_inductors_kernels():
+    script = (
+        "import sys; from meshtrace.worker.processes.warm_up import warm_up; warm_up();"
+        "print('torch._inductor.lowering' in sys.modules);"
+        "print(len(sys.modules['torch._inductor.pattern_matcher'].select_decomp_table()) > 100)"
+    )
+    for skipped, loaded in (("", False), ("late-inductor", True)):
+        environment = os.environ | {"MESHTRACE_SKIP_PATCHES": skipped}
+        printed = subprocess.check_output(
+            [sys.executable, "-c", script], env=environment, text=True
+        )
+        assert printed.split() == [str(loaded), "True"]
+
+
+def test_every_patch_is_documented_and_tested():
+    source = "".join(path.read_text() for path in (ROOT / "meshtrace").rglob("*.py"))
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    names = set(re.findall(r'\b(?:patch|is_skipped)\(\s*"([a-z-]+)"', source))
+    listed = re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/patches.md").read_text())
+    assert names == set(listed)
+    assert [name for name in names if f'"{name}"' not in tests] == []

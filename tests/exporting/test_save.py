@@ -1,0 +1,170 @@
+import json
+import zipfile
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as offsets
+
+import meshtrace
+from meshtrace import FormatError, UsageError
+from meshtrace.simulation.peers import make_mesh
+from tests.builders import ROOT
+from tests.exporting import cases
+from tests.exporting.cases import CASES, IDS, ONE_D, Lambda, assert_right, put
+
+SAMPLE = ROOT / "tests/samples/program-1.mtp"
+
+
+def save_from_a_fake_rank(build, sizes, path, tensors="real"):
+    @meshtrace.program(sizes, compile="manual", tensors=tensors)
+    def saver(mesh):
+        case = build(mesh)
+        program = meshtrace.export(case.module, (case.inputs[0],), None, False, case.dynamic_shapes)
+        meshtrace.save(program, path)
+        return (lambda: None), ()
+
+    return meshtrace.trace(saver, [saver.outline().world_size - 1])
+
+
+def load_and_compare(build, sizes, path):
+    def on_rank(_):
+        for _ in range(3):
+            dist.new_group()  # so that the mesh below has other group names
+        mesh = make_mesh(sizes)
+        case = build(mesh)
+        assert_right(case, meshtrace.load(path, mesh, case.module.state_dict()))
+        return True
+
+    assert all(meshtrace.run(on_rank, sizes, timeout=240))
+
+
+@pytest.mark.parametrize(("build", "sizes"), CASES, ids=IDS)
+def test_one_ranks_file_is_right_on_every_rank(build, sizes, tmp_path):
+    trace = save_from_a_fake_rank(build, sizes, tmp_path / "p")
+    assert not trace.errors, str(trace)
+    load_and_compare(build, sizes, tmp_path / "p")
+
+
+def test_a_rank_without_weights_can_write_it(tmp_path):
+    assert not save_from_a_fake_rank(cases.mlp, ONE_D, tmp_path / "p", "fake").errors
+    assert zipfile.ZipFile(tmp_path / "p").namelist() == ["program.json"]
+    load_and_compare(cases.mlp, ONE_D, tmp_path / "p")
+
+
+def test_the_sample_of_format_1_still_runs():
+    load_and_compare(cases.mlp, ONE_D, SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("forward", "strict", "reason"),
+    [
+        (lambda self, x: self.rows * dist.get_rank(), False, "asks for its rank"),
+        (
+            lambda self, x: self.rows * self.rows.device_mesh.get_local_rank(),
+            True,
+            "asks for its rank",
+        ),
+        (lambda self, x: x.repeat(len(self.rows.to_local())), False, "this rank's uneven shard"),
+        (lambda self, x: x * (1 / (self.rows.to_local() + 1).shape[0]), True, "uneven shard"),
+        (lambda self, x: x + self.rows._local_tensor, True, "one rank's shard"),
+        (
+            lambda self, x: x + offsets(self.rows.shape, self.rows.device_mesh, [Shard(0)])[1][0],
+            True,
+            "asks for its rank",
+        ),
+    ],
+)
+def test_what_differs_by_rank_is_refused(forward, strict, reason, tmp_path):
+    def on_rank(mesh):
+        module = Lambda(forward, rows=put(torch.ones(5), mesh, Shard(0)))
+        with pytest.raises(UsageError) as error:
+            meshtrace.save(
+                meshtrace.export(module, (torch.ones(1),), strict=strict), tmp_path / "p"
+            )
+        return str(error.value)
+
+    assert all(reason in text for text in meshtrace.run(on_rank, ONE_D))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_rank_read_is_seen_only_through_its_patch(tmp_path, monkeypatch):
+    def on_rank(mesh):
+        module = Lambda(
+            lambda self, x: self.rows * dist.get_rank(), rows=put(torch.ones(2), mesh, Shard(0))
+        )
+        meshtrace.save(meshtrace.export(module, (torch.ones(1),)), tmp_path / "p")
+
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "rank-reads")
+    meshtrace.run(on_rank, ONE_D)
+    assert (tmp_path / "p").exists()
+
+
+def test_assumptions_about_dynamic_sizes_are_kept(tmp_path):
+    def on_rank(mesh):
+        module = Lambda(
+            lambda self, x: self.rows.full_tensor().sum() + x * (2 if x.shape[0] % 2 == 0 else 3),
+            rows=put(torch.ones(2), mesh, Shard(0)),
+        )
+        program = meshtrace.export(
+            module, (torch.ones(4),), dynamic_shapes=({0: torch.export.Dim.AUTO},)
+        )
+        meshtrace.save(program, path := tmp_path / str(dist.get_rank()))
+        loaded = meshtrace.load(path, mesh, module.state_dict())
+        with pytest.raises(RuntimeError, match="exported for sizes with"):
+            loaded(torch.ones(3))
+        return loaded(torch.ones(6)).tolist()
+
+    assert meshtrace.run(on_rank, ONE_D) == [[4] * 6] * 2
+
+
+def test_what_does_not_fit_is_named(mesh):
+    tp = mesh["tp"]
+    state = cases.mlp(mesh).module.state_dict()
+    with pytest.raises(
+        UsageError, match="saved for the mesh tp=2, and this mesh is pp=2 dp=2 tp=2"
+    ):
+        meshtrace.load(SAMPLE, mesh, state)
+    wrong = {
+        "0.weight": put(torch.ones(6, 4), tp, Replicate()),
+        "0.bias": torch.ones(3),
+        "2.weight": put(torch.ones(4, 8), tp, Shard(1)),
+    }
+    with pytest.raises(UsageError) as error:
+        meshtrace.load(SAMPLE, tp, wrong)
+    assert str(error.value).splitlines() == [
+        "the state dict does not fit the saved program:",
+        "  0.weight must be a DTensor with (Shard(dim=0),) on tp=2, and has (Replicate(),) on tp=2",
+        "  0.bias must be a DTensor with (Shard(dim=0),) on tp=2, and is a plain tensor",
+        "  2.weight must be float32[4, 6], and is float32[4, 8]",
+        "  2.bias is missing",
+    ]
+    module = meshtrace.load(SAMPLE, tp, state)
+    assert isinstance(module, nn.Module) and module.state_dict().keys() == state.keys()
+    with pytest.raises(UsageError, match=r"must be float32\[3, 4\], and is float32\[9, 4\]"):
+        module(torch.ones(9, 4))
+    with pytest.raises(meshtrace.MeshtraceError, match="for inference"):
+        module(torch.ones(3, 4, requires_grad=True)).sum().backward()
+
+
+def test_a_damaged_file_is_refused(mesh, tmp_path):
+    tp, data = mesh["tp"], SAMPLE.read_bytes()
+    state = cases.mlp(mesh).module.state_dict()
+    for damaged in (b"", data[:200], data[:100] + bytes([data[100] ^ 1]) + data[101:]):
+        (tmp_path / "p").write_bytes(damaged)
+        with pytest.raises(FormatError, match="damaged"):
+            meshtrace.load(tmp_path / "p", tp, state)
+
+    text = json.dumps(json.loads(zipfile.ZipFile(SAMPLE).read("program.json")))
+    for old, new, cause in [
+        ('"format": 1', '"format": 2', "newer than this meshtrace"),
+        ("aten::gelu.default", "os.getcwd", "does not have the op 'os.getcwd'"),
+        ("aten::gelu.default", "aten::from_file.default", "does not have the op"),
+        ('{"node": 4}', '{"node": 400}', "damaged"),
+    ]:
+        with zipfile.ZipFile(tmp_path / "p", "w") as archive:
+            archive.writestr("program.json", text.replace(old, new))
+        with pytest.raises(FormatError, match=cause):
+            meshtrace.load(tmp_path / "p", tp, state)
