@@ -8,7 +8,7 @@ TESTS ?= tests
 # uv installs no bytecode, and without it every import of torch takes ten seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint goldens setup
+.PHONY: demo check test lint goldens docs setup
 
 demo: setup
 	$(BIN)/meshtrace trace examples/basics.py::fsdp_and_tp
@@ -30,15 +30,19 @@ goldens: setup
 	$(BIN)/meshtrace check examples --update --prune
 	$(BIN)/meshtrace check examples/exported.py examples/basics.py::mesh_input --update --graphs
 
+docs: setup
+	$(BIN)/python tools/write_patches.py
+	$(BIN)/python tools/write_reference.py
+
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 ifeq ($(TORCH),$(DEFAULT_TORCH))
-	$(BIN)/pip install --quiet "torch==$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install --quiet -c constraints.txt "torch==$(TORCH)" -e ".[dev]"
 else
 	# uv links torch's several GB of CUDA libraries from its cache, and takes seconds the next time.
-	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python "torch==$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install --quiet -c constraints.txt uv
+	$(BIN)/uv pip install --quiet -c constraints.txt --python $(BIN)/python "torch==$(TORCH)" -e ".[dev]"
 endif
 	touch $@

@@ -55,9 +55,9 @@ def medians(commands, rounds):
     return {name: (median(t for t, _ in r), max(mb for _, mb in r)) for name, r in runs.items()}
 
 
-def show(results, mine, other, target):
+def show(results, mine, other):
     (ours, peak), (theirs, _) = results[mine], results[other]
-    times = f"{ours:5.1f} s / {theirs:5.1f} s = {ours / theirs:.2f} (at most {target})"
+    times = f"{ours:5.1f} s / {theirs:5.1f} s = {ours / theirs:.2f}"
     print(f"{mine + ' / ' + other:<42}{times}, {peak} MB", flush=True)
 
 
@@ -82,15 +82,15 @@ with tempfile.TemporaryDirectory() as folder:
         "one": (*check, f"{folder}/small1.py"),
     }
     results = medians(quick, 5)
-    show(results, "--ranks 0", "script, blocks", 0.85)
-    show(results, "126 layers at 405B", "default", 1.3)
-    show(results, "world of 8,192", "default", 1.2)
-    show(results, "20 small programs", "one", 3)
+    show(results, "--ranks 0", "script, blocks")
+    show(results, "126 layers at 405B", "default")
+    show(results, "world of 8,192", "default")
+    show(results, "20 small programs", "one")
     if "--no-whole" not in sys.argv:
         slow = {
             "--compile whole": (*trace, LLAMA, "--ranks", 0, "--compile", "whole"),
             "script, whole": ("tools/handwritten.py", "whole"),
         }
         results |= medians(slow, 1)
-        show(results, "default", "script, whole", 0.2)
-        show(results, "--compile whole", "script, whole", 0.8)
+        show(results, "default", "script, whole")
+        show(results, "--compile whole", "script, whole")

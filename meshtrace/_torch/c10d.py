@@ -7,9 +7,8 @@ from torch._C._distributed_c10d import FakeWork
 from torch.distributed import distributed_c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import _resolve_process_group as resolve_process_group
 
-__all__ = ["AsyncCollectiveTensor", "FakeWork", "resolve_process_group"]
+__all__ = ["AsyncCollectiveTensor", "FakeWork"]
 
 _functional = torch.ops._c10d_functional
 ALL_GATHER = _functional.all_gather_into_tensor.default
@@ -23,8 +22,13 @@ def world() -> distributed_c10d._World:
     return distributed_c10d._world
 
 
-def group_of_ranks(ranks: list[int], tag: str) -> dist.ProcessGroup | str:
-    return funcol._resolve_group(ranks, tag)
+def resolve_process_group(name: str) -> dist.ProcessGroup:
+    return distributed_c10d._resolve_process_group(distributed_c10d.GroupName(name))
+
+
+def group_of_ranks(ranks: list[int], tag: str) -> dist.ProcessGroup:
+    group = funcol._resolve_group(ranks, tag)
+    return resolve_process_group(group) if isinstance(group, str) else group
 
 
 def axis_group_name(mesh: DeviceMesh, axis: int) -> str:

@@ -199,7 +199,7 @@ def _reduction(kind: Kind, bound: Mapping[str, Any]) -> str | None:
     op = _first(bound, "reduce_op", "reduceOp", "red_op")
     if op is None or isinstance(op, str):
         return (op or "sum").lower()
-    return _REDUCTIONS[int(op.op() if isinstance(op, torch.ScriptObject) else op.op)]
+    return _REDUCTIONS[int(op.op() if callable(op.op) else op.op)]
 
 
 def _shapes(tensors: Sequence[torch.Tensor]) -> list[Shaped]:

@@ -86,8 +86,8 @@ class RankReads:
         )
         file, line = file_of(asking), asking.f_lineno
         if frames.DYNAMO_VARIABLES.runs(asking):
-            compiled = TracingContext.extract_stack()
-            compiled = [each for each in compiled if not frames.SHARD_OFFSETS.holds(each.filename)]
+            stack = TracingContext.extract_stack()
+            compiled = [each for each in stack if not frames.SHARD_OFFSETS.holds(each.filename)]
             if compiled:
                 file, line = compiled[-1].filename, compiled[-1].lineno or 1
         if frames.is_user_file(file):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from traceback import FrameSummary
 from types import CodeType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -102,7 +103,7 @@ class CallReturned(Event):
     """The op has returned, which for an asynchronous one does not mean that it is done."""
 
     call: CallStarted
-    result: object
+    result: Any
 
 
 @dataclass(slots=True)

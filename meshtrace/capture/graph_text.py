@@ -62,7 +62,7 @@ class _Printer:
         value = node.meta.get("val", node.meta.get("example_value"))
         head = f"{indent}{self.names[node]}"
         if node.op == "get_attr":
-            held = get_attr(module, node.target)
+            held = get_attr(module, str(node.target))
             if isinstance(held, fx.GraphModule):
                 return [f"{head} = subgraph", *self.graph(held, indent + "  "), f"{indent}end"]
             return [f"{head}: {self.type_of(held)} = constant"]
@@ -83,7 +83,12 @@ class _Printer:
         return f"{'.' if node.op == 'call_method' else ''}{format_name(name)}"
 
     def arguments(self, node: fx.Node) -> list[str]:
-        names = [a.name for a in node.target._schema.arguments] if role_of(node.target) else []
+        op = node.target
+        names = (
+            [a.name for a in op._schema.arguments]
+            if isinstance(op, OpOverload) and role_of(op)
+            else []
+        )
 
         def text(name: str | None, value: object) -> str:
             if name == "group_name" and isinstance(value, str):

@@ -146,7 +146,7 @@ def node_may_communicate(node: fx.Node) -> bool:
     if not isinstance(node.target, HigherOrderOperator):
         return isinstance(node.target, OpOverload) and may_communicate(node.target)
     return any(
-        may_communicate(getattr(node.graph.owning_module, arg.target, None))
+        may_communicate(getattr(node.graph.owning_module, str(arg.target), None))
         if isinstance(arg, fx.Node) and arg.op == "get_attr"
         else isinstance(arg, OpOverload) and may_communicate(arg)
         for arg in tree_leaves((node.args, node.kwargs))

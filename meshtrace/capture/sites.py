@@ -132,7 +132,7 @@ class Sites:
 
     def of_autograd_node(self) -> Site:
         node = current_autograd_node()
-        stack = None if node is None else node.metadata.get("traceback_")
+        stack = None if node is None else node.metadata.get("traceback_")  # type: ignore[attr-defined]
         return stack.site if isinstance(stack, _Stack) else Site()
 
     @contextmanager

@@ -41,7 +41,23 @@ def check_tolerance(rtol: object, atol: object) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Program(StepWorkload):
-    """Made by :func:`program`. Calling it calls the builder."""
+    """A builder of one training step, with the options of ``@meshtrace.program``.
+
+    Calling it calls the builder, so one program can be built from another.
+
+    Attributes:
+        build: The function of the mesh.
+        name: Its name, which also names its golden.
+        file: The file that defines it.
+        line: The line in that file.
+        mesh: As given to ``meshtrace.program``, like the rest: ``compile``, ``compile_options``,
+            ``backward``, ``tensors``, ``device``, ``reference``, ``rtol``, ``atol``, ``allow``,
+            ``forbid`` and ``budgets``.
+
+    Example:
+        >>> tp_mlp.name, tp_mlp.mesh, tp_mlp.compile
+        ('tp_mlp', {'dp': 2, 'tp': 2}, 'whole')
+    """
 
     allow: Sequence[str] = ()
     forbid: Sequence[str] = ()
@@ -68,6 +84,12 @@ class Program(StepWorkload):
 
     @property
     def policy(self) -> Policy:
+        """``allow``, ``forbid`` and ``budgets`` together.
+
+        Example:
+            >>> tp_mlp.with_options(forbid="recompile").policy.forbid
+            ('recompile',)
+        """
         given = {"allow": self.allow, "forbid": self.forbid, "budgets": self.budgets}
         return Policy(**{k: (v,) if isinstance(v, str) else tuple(v) for k, v in given.items()})
 
@@ -75,7 +97,15 @@ class Program(StepWorkload):
         return self.build(mesh)
 
     def with_options(self, **options: Any) -> Self:
-        """A copy with other options. ``mesh`` may resize some axes and leave the rest."""
+        """A copy with other options.
+
+        Args:
+            options: Any of the attributes. ``mesh`` may resize some axes and leave the rest.
+
+        Example:
+            >>> tp_mlp.with_options(mesh={"tp": 8}, compile="manual").mesh
+            {'dp': 2, 'tp': 8}
+        """
         if "mesh" in options:
             check_mesh(options["mesh"])
             for axis in options["mesh"]:
@@ -86,6 +116,15 @@ class Program(StepWorkload):
         return dataclasses.replace(self, **options)
 
     def outline(self, origin: str | None = None) -> Outline:
+        """The program's name, place, mesh and policy, without any object of the user's.
+
+        Args:
+            origin: The name of its folder of goldens; by default the stem of its file.
+
+        Example:
+            >>> tp_mlp.outline().origin, tp_mlp.outline().world_size
+            ('basics', 4)
+        """
         origin = origin or Path(self.file).stem
         return Outline(self.name, origin, self.file, self.line, dict(self.mesh), self.policy)
 
@@ -108,7 +147,32 @@ def program(
     """Mark a builder: a function of a DeviceMesh that returns ``(fn, args[, kwargs])``.
 
     The builder runs once on each rank, identically seeded. The step that is traced is
-    ``fn(*args, **kwargs)`` and its backward. docs/programs.md describes the options.
+    ``fn(*args, **kwargs)`` and its backward.
+
+    Args:
+        mesh: Axis names to sizes. Ranks are laid out row-major.
+        compile: What to compile: the ``"whole"`` step, its ``"blocks"``, only what it compiles
+            itself (``"manual"``), or its ``"export"``.
+        compile_options: Passed to ``torch.compile``, or to ``meshtrace.export``.
+        backward: Whether to add a backward from all-ones gradients of the outputs.
+        tensors: ``"fake"`` for shapes without data, or ``"real"`` for code that reads values.
+        device: ``"cpu"``, or ``"cuda"`` for the collectives that GPUs would run.
+        reference: For ``verify``, a function that returns the step of a single process.
+        rtol: For ``verify``, the relative tolerance.
+        atol: For ``verify``, the absolute tolerance.
+        allow: Warnings to leave out.
+        forbid: Warnings to make errors.
+        budgets: Rules such as ``"at most 2 GiB over tp"``.
+
+    Returns:
+        A decorator that makes a Program.
+
+    Example:
+        >>> @meshtrace.program(mesh={"dp": 8}, compile="manual")
+        ... def summed(mesh):
+        ...     return torch.distributed.all_reduce, (torch.ones(4),)
+        >>> print(meshtrace.trace(summed).collectives()[0])
+        all_reduce(sum) dp  f32[4] -> f32[4]
     """
     if mesh is None or callable(mesh):
         raise UsageError('a program needs a mesh: write @meshtrace.program(mesh={"tp": 2})')

@@ -47,6 +47,11 @@ class _Compared:
     wrong: Mapping[Quantity, Mapping[int, Difference]] = field(default_factory=dict)
     has_backward: bool = False
 
+    def verdict_on(self, quantity: Quantity) -> Literal["right", "wrong"] | Problem:
+        if self.run.problems:
+            return self.run.problems[0]
+        return "wrong" if quantity in self.wrong else "right"
+
 
 @dataclass(frozen=True)
 class Verifier:
@@ -84,8 +89,7 @@ class Verifier:
                 quantity,
                 by_rank,
                 self.backend,
-                next(iter(eager.run.problems), None)
-                or ("wrong" if quantity in eager.wrong else "right"),
+                eager.verdict_on(quantity),
                 self.random_gradients,
                 compared.run.trace.source,
             )

@@ -50,7 +50,7 @@ class Compiler:
             chosen = output.compiler_fn
             if not output.export:
                 with_aot = getattr(chosen, "__name__", "") != "eager"
-                output.compiler_fn = partial(self._compile, output.root_tx.f_code, with_aot)
+                output.compiler_fn = partial(self._compile, output.root_tx.f_code, with_aot)  # type: ignore[assignment]
             try:
                 return original(output, module, inputs)
             finally:

@@ -29,7 +29,16 @@ _RUN = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
 def record(folder: str | os.PathLike[str], mesh: DeviceMesh, name: str = "step") -> Iterator[None]:
     """Write this rank's collectives to a file in ``folder`` as they start; see ``meshtrace merge``.
 
-    It communicates nothing itself and leaves the compiler alone. ``name`` names the golden.
+    It communicates nothing itself and leaves the compiler alone.
+
+    Args:
+        folder: Where to write. A second block in one process adds to its file.
+        mesh: The job's mesh, or a slice of it. Its axes name the groups.
+        name: The name of the trace, and so of its golden.
+
+    Example:
+        >>> with meshtrace.record("records", mesh):
+        ...     torch.distributed.barrier(mesh.get_group("tp"))
     """
     require_supported_torch()
     if not isinstance(mesh, DeviceMesh):

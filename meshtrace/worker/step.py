@@ -61,7 +61,9 @@ class Step:
         """The modules and tensors that the step holds or is given, each with a name."""
         seen: dict[int, object] = {}
 
-        def visit(name: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
+        def visit(
+            name: str, value: object, depth: int
+        ) -> Iterator[tuple[str, nn.Module | torch.Tensor]]:
             if id(value) in seen or depth > 6:
                 return
             seen[id(value)] = value

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 import meshtrace
 from examples import basics
+from meshtrace._torch import patches
 from meshtrace.simulation.weightless import weightless
 from tests.builders import ROOT, codes
 
@@ -145,10 +146,10 @@ def test_a_trace_loads_none_of_inductors_kernels():
         assert printed.split() == [str(loaded), "True"]
 
 
-def test_every_patch_is_documented_and_tested():
+def test_every_patch_is_used_and_tested():
     source = "".join(path.read_text() for path in (ROOT / "meshtrace").rglob("*.py"))
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    names = set(re.findall(r'\b(?:patch|is_skipped)\(\s*"([a-z-]+)"', source))
+    used = {getattr(patches, name).name for name in re.findall(r"\bpatches\.([A-Z_]+)\b", source)}
     listed = re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/patches.md").read_text())
-    assert names == set(listed)
-    assert [name for name in names if f'"{name}"' not in tests] == []
+    assert used == set(listed) == set(patches.REGISTRY)
+    assert [name for name in used if f'"{name}"' not in tests] == []

@@ -189,7 +189,7 @@ def _repeated_nodes(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
             seen.clear()
         elif node.target is torch.ops.aten.view.default and _keeps_shape(node):
-            numbers[node] = numbers[node.args[0]]
+            numbers[node] = numbers[node.all_input_nodes[0]]
         elif judged or _moves(node.target):
             key = f"{node.target}{fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__)}"
             numbers[node] = seen.setdefault(key, node)
@@ -199,5 +199,7 @@ def _repeated_nodes(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 
 def _keeps_shape(node: fx.Node) -> bool:
-    before, after = (getattr(each.meta.get("val"), "shape", each) for each in (node.args[0], node))
+    before, after = (
+        getattr(each.meta.get("val"), "shape", each) for each in (node.all_input_nodes[0], node)
+    )
     return str(before) == str(after)

@@ -47,6 +47,10 @@ def plain(value: object) -> object:
         return torch.as_tensor(value)
     if not torch.is_tensor(value):
         return value if isinstance(value, bool | int | float | str | None) else NotImplemented
+    return _plain_tensor(value)
+
+
+def _plain_tensor(value: torch.Tensor) -> torch.Tensor:
     value = value.full_tensor() if isinstance(value, DTensor) else value
     value = value.wait() if hasattr(value, "wait") else value
     return value.detach().to_dense().clone()
@@ -92,7 +96,7 @@ def compare(
         got = plain(got)
     if _type(got) != _type(expected):
         return Difference(None if got is None else _type(got), _type(expected))
-    if not torch.is_tensor(got):
+    if not (isinstance(got, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return None
     rtol, atol = _tolerance(expected, rtol, atol)
     shape, places = expected.shape, torch.arange(expected.numel()).view(expected.shape)
@@ -108,7 +112,7 @@ def compare(
                 for whole in (expected, places)
             )
             got = got.to_local()
-    got = plain(got)
+    got = _plain_tensor(got)
     if got.numel() == expected.numel() == 0:
         return None
     if got.shape != expected.shape:
