@@ -2,7 +2,10 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from meshtrace.ir import Finding
 
 
 class MeshtraceError(Exception):
@@ -42,7 +45,7 @@ def require_one_of(what: str, value: object, valid: Iterable[str]) -> None:
 class RankError(MeshtraceError, RuntimeError):
     """A rank of ``meshtrace.run`` failed or hung. ``findings`` names the culprits."""
 
-    def __init__(self, findings: Sequence[Any]) -> None:
+    def __init__(self, findings: Sequence["Finding"]) -> None:
         super().__init__(findings)
         self.findings = tuple(findings)
 

@@ -1,10 +1,70 @@
-"""Private names of torch.export and FX."""
+"""Private names of torch.export and FX, and the looks inside torch that the probes need."""
+
+from collections.abc import Callable
+from typing import NoReturn
 
 import torch._higher_order_ops.wrap  # noqa: F401  It registers ops that a saved graph may call.
+from torch._functorch import aot_autograd
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor._ops import utils as strategy_utils
 from torch.export.unflatten import _assign_attr as assign_attr
 from torch.export.unflatten import _AttrKind as AttrKind
 from torch.fx.graph_module import _get_attr as get_attr
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from meshtrace._torch.layers import wrapped_attribute
+
 __all__ = ["AttrKind", "PythonReferenceAnalysis", "assign_attr", "get_attr", "sympy_interp"]
+
+concatenate_meshes = DeviceMesh._concatenate
+
+
+class _StopCompiling(BaseException):
+    """It is no Exception, so that it gets past torch's handlers."""
+
+
+def graph_cache_key(compile_and_run: Callable[[], object]) -> str | None:
+    """The key that a compilation looks up in AOTAutograd's disk cache; None if it does not look.
+
+    The compilation is stopped as soon as the answer is known.
+    """
+
+    def look_up(key: str, *args: object, **kwargs: object) -> NoReturn:
+        raise _StopCompiling(key)
+
+    def trace(*args: object, **kwargs: object) -> NoReturn:
+        raise _StopCompiling(None)
+
+    try:
+        with (
+            wrapped_attribute(AOTAutogradCache, "_lookup", lambda _: look_up),
+            wrapped_attribute(aot_autograd, "create_aot_state", lambda _: trace),
+        ):
+            compile_and_run()
+    except _StopCompiling as stop:
+        return stop.args[0]
+    raise RuntimeError("the function ran without reaching AOTAutograd")
+
+
+def count_collectives(mesh: DeviceMesh) -> int:
+    """How many collectives the group of a one-axis gloo mesh has run."""
+    return mesh.get_group()._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+
+def count_priced_plans(run: Callable[[], object]) -> int:
+    """How often DTensor's sharding rules price a redistribution during a call."""
+    count = 0
+
+    def counting(price: Callable[..., float]) -> Callable[..., float]:
+        def redistribute_cost(*specs: object) -> float:
+            nonlocal count
+            count += 1
+            return price(*specs)
+
+        return redistribute_cost
+
+    with wrapped_attribute(strategy_utils, "redistribute_cost", counting):
+        run()
+    return count

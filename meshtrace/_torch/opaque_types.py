@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch._library import opaque_object
@@ -17,9 +17,16 @@ _TYP = {"reference": "symbolic", "value": "constant"} if _RENAMED else {}
 ReferenceBase: type = DeviceMesh.__mro__[1]
 
 
-def info_of(cls: type) -> Any:
+def info_of(cls: type) -> opaque_object._OpaqueTypeInfo | None:
     """torch's record for a class or its nearest registered base, or None."""
     return opaque_object._resolve_opaque_type_info(cls)
+
+
+def registered_info(cls: type) -> opaque_object._OpaqueTypeInfo:
+    """torch's record for a class that is known to be registered."""
+    info = info_of(cls)
+    assert info is not None, f"{cls.__qualname__} is not an opaque type"
+    return info
 
 
 def kind_of(cls: type) -> Kind | None:
@@ -30,11 +37,11 @@ def kind_of(cls: type) -> Kind | None:
 
 
 @contextmanager
-def registered(cls: type, kind: Kind, **options: Any) -> Iterator[None]:
+def registered(cls: type, kind: Kind, **options: object) -> Iterator[None]:
     """Register inside the block, and put back what was there before."""
     before = opaque_object._OPAQUE_TYPES.get(cls)
-    register = (
-        opaque_object.register_custom_class if _RENAMED else opaque_object.register_opaque_type
+    register = getattr(
+        opaque_object, "register_custom_class" if _RENAMED else "register_opaque_type"
     )
     try:
         register(cls, typ=_TYP.get(kind, kind), **options)
@@ -42,13 +49,13 @@ def registered(cls: type, kind: Kind, **options: Any) -> Iterator[None]:
         # The last step tells C++ the name, and fails if that knows it; the rest is done by then.
         if "already registered" not in str(error):
             raise
-    name = info_of(cls).class_name
+    name = registered_info(cls).class_name
     try:
         yield
     finally:
         if before is not None:
             opaque_object._OPAQUE_TYPES[cls] = opaque_object._OPAQUE_TYPES_BY_NAME[name] = before
         else:  # Only 2.16 has a function for this.
-            torch._C._unregister_opaque_type(name)
+            torch._C._unregister_opaque_type(name)  # type: ignore[attr-defined]
             opaque_object._OPAQUE_TYPES.pop(cls, None)
             opaque_object._OPAQUE_TYPES_BY_NAME.pop(name, None)

@@ -33,18 +33,18 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
 
 
 class _Function(nn.Module):
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., object]) -> None:
         super().__init__()
         self.fn = fn
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return self.fn(*args, **kwargs)
 
 
 def export(
-    module: nn.Module | Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
+    module: nn.Module | Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object] | None = None,
     strict: bool = False,
     dynamic_shapes: Any = None,
 ) -> ExportedProgram:

@@ -33,7 +33,7 @@ _HIGHER_ORDER = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "cond", "wh
 _REFUSED = ("from_file", "save")
 
 
-def encode_op(op: Any) -> str:
+def encode_op(op: object) -> str:
     if isinstance(op, OpOverload):
         return f"{op.namespace}::{op.__name__}"
     if isinstance(op, HigherOrderOperator) and op.name() in _HIGHER_ORDER:
@@ -46,7 +46,7 @@ def encode_op(op: Any) -> str:
     raise UsageError(f"cannot save a graph that calls {getattr(op, '__name__', op)}")
 
 
-def decode_op(name: str) -> Callable[..., Any]:
+def decode_op(name: str) -> Callable[..., object]:
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     if name in _FUNCTIONS:
@@ -61,7 +61,7 @@ def decode_op(name: str) -> Callable[..., Any]:
     raise LookupError(f"the op {name!r}; if it is a custom op, import its module first")
 
 
-def encode(value: Any, other: Callable[[Any], Any]) -> Any:
+def encode(value: Any, other: Callable[[object], object]) -> Any:
     """``other`` takes what needs context: nodes, meshes and groups."""
     cls = type(value)
     if value is None or cls in (bool, str) or (cls is int and abs(value) < 1 << 63):
@@ -86,8 +86,8 @@ def encode(value: Any, other: Callable[[Any], Any]) -> Any:
     return other(value)
 
 
-def decode(data: Any, device: torch.device, other: Callable[[str, Any], Any]) -> Any:
-    def inner(item: Any) -> Any:
+def decode(data: Any, device: torch.device, other: Callable[[str, int], object]) -> Any:
+    def inner(item: object) -> Any:
         return decode(item, device, other)
 
     if isinstance(data, list):

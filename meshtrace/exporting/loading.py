@@ -3,9 +3,9 @@
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshtrace._torch.dispatch import pytree
-from meshtrace._torch.exports import AttrKind, assign_attr
+from meshtrace._torch.exports import AttrKind, assign_attr, concatenate_meshes
 from meshtrace._torch.groups import axis_sizes
 from meshtrace.errors import FormatError, MeshtraceError, UsageError
 from meshtrace.exporting import schema
@@ -63,7 +63,7 @@ def _bind_meshes(program: schema.Program, mesh: DeviceMesh) -> list[DeviceMesh]:
         if all(len(axes) == 1 for _, axes in dims):
             return part_of([axes[0] for _, axes in dims])
         parts = [part_of(axes)._flatten(name) for name, axes in dims]
-        return parts[0] if len(parts) == 1 else DeviceMesh._concatenate(parts)
+        return parts[0] if len(parts) == 1 else concatenate_meshes(parts)
 
     return [bind(dims) for dims in program.meshes] or [mesh]
 
@@ -78,11 +78,16 @@ class _Reader:
         self.check_sizes, self.run = self.graphs[0], self.graphs[-1]
         self.in_spec, self.out_spec = map(_tree_spec, (program.in_spec, program.out_spec))
 
-    def decode(self, data: Any, nodes: list[fx.Node] | None = None) -> Any:
-        def other(tag: str, number: int) -> Any:
+    def decode(self, data: object, nodes: list[fx.Node] | None = None) -> Any:
+        def other(tag: str, number: int) -> object:
             if tag == "group":
                 return self.meshes[number].get_group().group_name
-            return {"node": nodes or [], "graph": self.graphs, "mesh": self.meshes}[tag][number]
+            tables: dict[str, Sequence[object]] = {
+                "node": nodes or [],
+                "graph": self.graphs,
+                "mesh": self.meshes,
+            }
+            return tables[tag][number]
 
         return decode(data, self.device, other)
 
@@ -97,7 +102,7 @@ class _Reader:
             nodes.append(graph.create_node("call_function", decode_op(node.op), args, kwargs, "v"))
         graph.output(self.decode(saved.output, nodes))
 
-        def run(*inputs: Any) -> Any:
+        def run(*inputs: object) -> object:
             interpreter = fx.Interpreter(nn.Module(), graph=graph)
             interpreter.extra_traceback = False
             return interpreter.run(*inputs, enable_io_processing=False)
@@ -128,19 +133,19 @@ class _Reader:
         flat = (
             torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
         )
-        value = flat.reshape(saved.tensor.shape).to(self.device)
+        value = flat.reshape(cast(list[int], saved.tensor.shape)).to(self.device)
         if saved.tensor.mesh is None:
             return value
         return DTensor.from_local(value, self.meshes[saved.tensor.mesh])
 
-    def mismatch(self, saved: schema.Input, value: Any) -> str | None:
+    def mismatch(self, saved: schema.Input, value: object) -> str | None:
         """What is wrong with a weight or an argument, if anything."""
         wanted, name = saved.tensor, saved.name
         if wanted is None:
             baked = value if saved.value == {"any": None} else self.decode(saved.value)
             same = not torch.is_tensor(value) and value == baked
             return None if same else f"{name} was exported as {baked!r}, and is {value!r}"
-        if not torch.is_tensor(value):
+        if not isinstance(value, torch.Tensor):
             return f"{name} must be a tensor, and is a {type(value).__name__}"
         if wanted.mesh is None and isinstance(value, DTensor):
             return f"{name} must be a plain tensor, and is a DTensor"
@@ -160,8 +165,8 @@ class _Reader:
         return f"{name} is on the meta device, so it has no values" if value.is_meta else None
 
 
-def _fits(shape: torch.Size, wanted: list[Any]) -> bool:
-    def fits(size: int, rule: Any) -> bool:
+def _fits(shape: torch.Size, wanted: Sequence[schema.Size]) -> bool:
+    def fits(size: int, rule: schema.Size) -> bool:
         if isinstance(rule, tuple):
             # Export assumes 2 or more while it traces, but does not hold its callers to that.
             return (rule[0] <= 2 or size >= rule[0]) and (rule[1] is None or size <= rule[1])
@@ -199,7 +204,7 @@ class LoadedProgram(nn.Module):
                 )
         self.register_forward_hook(refuse_gradients)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         reader = self._reader
         positional, named = reader.in_spec.children()
         if set(kwargs) == set(named.context):

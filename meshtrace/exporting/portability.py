@@ -4,7 +4,7 @@ DTensor ops are. What is not: code that asked for its rank, and sizes read from 
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -29,9 +29,9 @@ def uneven_shards(program: ExportedProgram) -> Iterator[tuple[fx.Node, list[int]
     """Plain tensors that are a shard of an unevenly split DTensor, with the uneven dimensions."""
     for node in all_nodes(program.graph_module):
         if str(node.target) == "meshtrace.to_local.default":
-            shard, whole = node, node.args[0].meta["val"]
+            shard, whole = node, node.all_input_nodes[0].meta["val"]
         elif str(node.target) == "meshtrace.from_local.default":
-            shard, whole = node.args[0], node.meta["val"]
+            shard, whole = node.all_input_nodes[0], node.meta["val"]
         else:
             continue
         if dims := list(uneven_dims(whole._spec)):
@@ -46,7 +46,13 @@ class UnevenSizeReads(TorchFunctionMode):
         self.sources: list[str] = []
         self._derived = WeakIdKeyDictionary()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = func(*args, **kwargs or {})
         if str(func) == "meshtrace.to_local.default" and uneven_dims(args[0]._spec):
             self._derived[result] = True

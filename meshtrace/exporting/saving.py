@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import GroupName
 from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
 from meshtrace._torch.c10d import resolve_process_group
 from meshtrace._torch.comm_ops import bind, role_of
-from meshtrace._torch.dispatch import is_fake, pytree, unset_fake_temporarily
+from meshtrace._torch.dispatch import OpOverload, is_fake, pytree, unset_fake_temporarily
 from meshtrace._torch.exports import get_attr
 from meshtrace._torch.groups import Groups
 from meshtrace._torch.version import format_version, torch_version
@@ -94,13 +95,14 @@ class _Writer:
             *specs,
         )
 
-    def input(self, spec: Any, node: fx.Node, index: int) -> schema.Input:
+    def input(self, spec: InputSpec, node: fx.Node, index: int) -> schema.Input:
         value = node.meta.get("val")
         if spec.kind is InputKind.USER_INPUT:
             if torch.is_tensor(value):
                 return schema.Input("argument", node.name, tensor=self.tensor(node))
             baked = {"any": None} if isinstance(value, torch.SymInt) else self.encode(value)
             return schema.Input("argument", node.name, value=baked)
+        assert spec.target is not None, "every input but the user's names a piece of state"
         held = state_of(self.exported, spec.target)
         if not torch.is_tensor(held):
             raise UsageError(f"cannot save the constant {spec.target}, a {type(held).__name__}")
@@ -118,7 +120,7 @@ class _Writer:
 
     def tensor(self, node: fx.Node) -> schema.Tensor:
         value = node.meta["val"]
-        shape: list[Any] = [
+        shape: list[schema.Size] = [
             None
             if dim in self.uneven.get(node, ())
             else size
@@ -153,8 +155,8 @@ class _Writer:
             ]
         )
 
-    def encode(self, value: Any, numbers: dict[fx.Node, Any] | None = None) -> Any:
-        def other(item: Any) -> Any:
+    def encode(self, value: object, numbers: dict[fx.Node, object] | None = None) -> Any:
+        def other(item: object) -> object:
             item = getattr(item, "real_obj", item)
             if isinstance(item, fx.Node) and numbers is not None:
                 return numbers[item]
@@ -169,7 +171,7 @@ class _Writer:
 
     def graph(self, module: fx.GraphModule) -> int:
         inputs = module.graph.find_nodes(op="placeholder")
-        numbers: dict[fx.Node, Any] = {node: {"node": i} for i, node in enumerate(inputs)}
+        numbers: dict[fx.Node, object] = {node: {"node": i} for i, node in enumerate(inputs)}
         nodes: list[schema.Node] = []
         for node in module.graph.nodes:
             if node.op == "get_attr":
@@ -186,12 +188,13 @@ class _Writer:
         self.graphs.append(schema.Graph(len(inputs), nodes, output))
         return len(self.graphs) - 1
 
-    def node(self, node: fx.Node, numbers: dict[fx.Node, Any]) -> schema.Node:
-        op, args, kwargs = encode_op(node.target), list(node.args), dict(node.kwargs)
-        if role_of(node.target) is not None:
+    def node(self, node: fx.Node, numbers: dict[fx.Node, object]) -> schema.Node:
+        op, args = encode_op(node.target), list(node.args)
+        kwargs: dict[str, object] = dict(node.kwargs)
+        if isinstance(node.target, OpOverload) and role_of(node.target) is not None:
             bound = bind(node.target, args, kwargs)
             if isinstance(name := bound.get("group_name"), str):
-                group = resolve_process_group(name)
+                group = resolve_process_group(GroupName(name))
                 formals = [formal.name for formal in node.target._schema.arguments]
                 given = {**dict(zip(formals, args, strict=False)), **kwargs}
                 args, kwargs = (

@@ -16,12 +16,13 @@ from meshtrace.ir.trace_json import newer_format
 PROGRAM_FORMAT = 1
 MAX_BYTES = 4 << 30
 _INDEX = "program.json"
+#: A pair is the range of a dynamic size, and None a size that differs between ranks.
+Size = int | tuple[int, int | None] | None
 
 
 class Tensor(msgspec.Struct, frozen=True):
     dtype: str
-    #: A pair is the range of a dynamic size, and None a size that differs between ranks.
-    shape: list[int | tuple[int, int | None] | None]
+    shape: list[Size]
     #: For a DTensor: an index into ``Program.meshes``, and the encoded placements.
     mesh: int | None = None
     placements: Any = None

@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 _lock = threading.RLock()
 
 
-def _keep(_: object) -> Callable[[Any, Any], Any]:
+def _keep(_: object) -> Callable[[T, object], T]:
     return lambda self, memo: self
 
 

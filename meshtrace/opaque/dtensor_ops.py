@@ -6,23 +6,24 @@ through DTensor itself when the program is called, on whichever rank calls it.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement
 
 from meshtrace._torch import patches
-from meshtrace._torch.dispatch import DisableTorchFunction, export_is_tracing
+from meshtrace._torch.dispatch import DisableTorchFunction, OpOverload, export_is_tracing
 from meshtrace._torch.dtensor import (
     DTensorSpec,
     TensorMeta,
     compute_global_tensor_info,
     op_handlers,
 )
-from meshtrace._torch.opaque_types import info_of
+from meshtrace._torch.opaque_types import registered_info
 from meshtrace._torch.patching import together
 from meshtrace.errors import MeshtraceError
 
@@ -36,11 +37,17 @@ def _from_local(
     shape: Sequence[int] | None = None,
     stride: Sequence[int] | None = None,
 ) -> DTensor:
-    sizes = {} if shape is None else {"shape": torch.Size(shape), "stride": tuple(stride or ())}
-    return DTensor.from_local(local, spec.mesh, spec.placements, run_check=check, **sizes)
+    return DTensor.from_local(
+        local,
+        spec.mesh,
+        spec.placements,
+        run_check=check,
+        shape=None if shape is None else torch.Size(shape),
+        stride=None if shape is None else tuple(stride or ()),
+    )
 
 
-def _method(tensor: DTensor, name: str) -> Any:
+def _method(tensor: DTensor, name: str) -> Callable[..., Any]:
     """Skips what a subclass of DTensorBase overrides: the graph holds that already."""
     return getattr(tensor, f"_base_{name}", None) or getattr(tensor, name)
 
@@ -51,7 +58,7 @@ def _redistribute(tensor: DTensor, spec: DTensorSpec, dtype: torch.dtype | None 
 
 def _role(placement: Placement) -> object:
     """Masked partials are never equal from one call to the next."""
-    return (type(placement), placement.reduce_op) if placement.is_partial() else placement
+    return (type(placement), placement.reduce_op) if isinstance(placement, Partial) else placement
 
 
 def _to_local(tensor: DTensor, spec: DTensorSpec) -> torch.Tensor:
@@ -74,7 +81,7 @@ _OPS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
 KERNELS = {name: kernel for name, (_, kernel) in _OPS.items()}
 
 
-def refuse_backward(*_: Any) -> NoReturn:
+def refuse_backward(*_: object) -> NoReturn:
     raise MeshtraceError(
         "an exported distributed program is for inference: export drops hooks and custom "
         "backward functions, so its gradients could be wrong. Call it under torch.no_grad(), "
@@ -83,7 +90,7 @@ def refuse_backward(*_: Any) -> NoReturn:
 
 
 def _without_backward(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def run(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def run(*args: object, **kwargs: object) -> torch.Tensor:
         result = kernel(*args, **kwargs)
         if result.grad_fn is not None:
             result.grad_fn.register_prehook(refuse_backward)
@@ -92,7 +99,12 @@ def _without_backward(kernel: Callable[..., torch.Tensor]) -> Callable[..., torc
     return run
 
 
-def _handle(kernel: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
+def _handle(
+    kernel: Callable[..., torch.Tensor],
+    op: OpOverload,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> torch.Tensor:
     return kernel(*args, **kwargs)
 
 
@@ -103,14 +115,20 @@ def _define() -> None:
         _library = torch.library.Library("meshtrace", "DEF")
         for name, (arguments, kernel) in _OPS.items():
             _library.define(
-                f"{name}({arguments.format(info_of(DTensorSpec).class_name)}) -> Tensor"
+                f"{name}({arguments.format(registered_info(DTensorSpec).class_name)}) -> Tensor"
             )
             _library.impl(name, _without_backward(kernel), "CompositeImplicitAutograd")
             # Under inference_mode the op reaches DTensor whole, which has no rule for it.
             op_handlers()[getattr(torch.ops.meshtrace, name).default] = partial(_handle, kernel)
 
 
-def _spec(mesh: Any, placements: Any, shape: Any, stride: Any, dtype: torch.dtype) -> DTensorSpec:
+def _spec(
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    shape: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype,
+) -> DTensorSpec:
     """Sizes are left out if one is symbolic; the tensor has them when the graph runs."""
     static = all(type(size) is int for size in (*shape, *stride))
     meta = TensorMeta(torch.Size(shape), tuple(stride), dtype) if static else None
@@ -118,17 +136,27 @@ def _spec(mesh: Any, placements: Any, shape: Any, stride: Any, dtype: torch.dtyp
 
 
 def _record_from_local(
-    local: torch.Tensor, mesh: Any, placements: Any, check: bool, shape: Any, stride: Any, *_: Any
+    local: torch.Tensor,
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    check: bool,
+    shape: Sequence[int] | None,
+    stride: Sequence[int] | None,
+    *_: object,
 ) -> DTensor:
+    given = (list(shape), list(stride or ())) if shape else ()
     with DisableTorchFunction():
-        layout = (shape, stride) if shape else compute_global_tensor_info(local, mesh, placements)
+        layout = given or compute_global_tensor_info(local, mesh, placements)
     spec = _spec(mesh, placements, layout[0], layout[1], local.dtype)
-    given = (list(shape), list(stride)) if shape else ()
     return torch.ops.meshtrace.from_local.default(local, spec, check, *given)
 
 
 def _record_redistribute(
-    tensor: DTensor, mesh: Any, placements: Any, _: bool, dtypes: dict[str, Any]
+    tensor: DTensor,
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    _: bool,
+    dtypes: Mapping[str, torch.dtype],
 ) -> DTensor:
     dtype, source = dtypes["op_dtype"], tensor._spec
     spec = _spec(mesh, placements, source.shape, source.stride, dtype)
@@ -136,16 +164,16 @@ def _record_redistribute(
     return torch.ops.meshtrace.redistribute.default(tensor, spec, *cast)
 
 
-def _record_to_local(tensor: DTensor, *_: Any, **__: Any) -> torch.Tensor:
+def _record_to_local(tensor: DTensor, *_: object, **__: object) -> torch.Tensor:
     own = tensor._spec
     spec = _spec(own.mesh, own.placements, own.shape, own.stride, tensor.dtype)
     return torch.ops.meshtrace.to_local.default(tensor, spec)
 
 
-def _keeping_partials(snapshot: Callable[..., Any]) -> Callable[..., Any]:
+def _keeping_partials(snapshot: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """The tracer detaches each result, which on 2.16 reduces a masked partial and uses it up."""
 
-    def snapshot_fake(value: Any, *args: Any, **kwargs: Any) -> Any:
+    def snapshot_fake(value: Any, *args: object, **kwargs: object) -> torch.Tensor:
         known = type(value) is DTensor or (isinstance(value, DTensor) and hasattr(value, "_like"))
         if not known or not any(p.is_partial() for p in value.placements):
             return snapshot(value, *args, **kwargs)
@@ -162,8 +190,10 @@ def recording_dtensor_calls() -> Iterator[None]:
     _define()
     thread = threading.get_ident()
 
-    def through(record: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def through(
+        record: Callable[..., object], original: Callable[..., object]
+    ) -> Callable[..., object]:
+        def call(*args: object, **kwargs: object) -> object:
             # DTensor also calls these inside some ops, and there they must run as they are.
             is_exported = threading.get_ident() == thread and export_is_tracing()
             return (record if is_exported else original)(*args, **kwargs)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
 from meshtrace._torch import patches
 from meshtrace._torch.dispatch import tree_leaves
-from meshtrace._torch.dtensor import DTensorSpec
+from meshtrace._torch.dtensor import DTensorSpec, OpSchema, OutputSharding, ShardingPropagator
+
+_Propagate = Callable[[ShardingPropagator, OpSchema], OutputSharding]
 
 
 def planning_without_guards() -> AbstractContextManager[None]:
@@ -17,14 +18,14 @@ def planning_without_guards() -> AbstractContextManager[None]:
     runs. Inputs that are sharded along a dynamic size keep all their guards.
     """
 
-    def wrap(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def propagate(propagator: Any, schema: Any) -> Any:
+    def wrap(original: _Propagate) -> _Propagate:
+        def propagate(propagator: ShardingPropagator, schema: OpSchema) -> OutputSharding:
             leaves = tree_leaves((schema.args_schema, schema.kwargs_schema))
             specs = [leaf for leaf in leaves if isinstance(leaf, DTensorSpec) and leaf.tensor_meta]
             dynamic = [
                 (size, any(getattr(placement, "dim", None) == dim for placement in spec.placements))
                 for spec in specs
-                for dim, size in enumerate(spec.shape)
+                for dim, size in enumerate[int | torch.SymInt](spec.shape)
                 if isinstance(size, torch.SymInt)
             ]
             if not dynamic or any(is_sharded for _, is_sharded in dynamic):

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch.distributed as dist
+from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -13,7 +13,7 @@ from meshtrace._torch.compiler import BypassAOTAutogradCache
 from meshtrace._torch.dtensor import DTensorSpec
 
 
-def _is_distributed(node: Any) -> bool:
+def _is_distributed(node: fx.Node) -> bool:
     value = node.meta.get("example_value")
     return isinstance(getattr(value, "real_obj", value), DTensor | DeviceMesh | dist.ProcessGroup)
 
@@ -25,9 +25,9 @@ def bypassing_graph_cache() -> AbstractContextManager[None]:
     other's. Inductor's own cache is keyed on the AOT graph, and stays in use.
     """
 
-    def wrap(original: Callable[[Any], None]) -> Callable[[Any], None]:
-        def check_cacheable(module: Any) -> None:
-            graphs = (part.graph for part in module.modules() if hasattr(part, "graph"))
+    def wrap(original: Callable[[fx.GraphModule], None]) -> Callable[[fx.GraphModule], None]:
+        def check_cacheable(module: fx.GraphModule) -> None:
+            graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
             if any(_is_distributed(node) for graph in graphs for node in graph.nodes):
                 raise BypassAOTAutogradCache("the graph differs between ranks")
             original(module)
@@ -44,7 +44,7 @@ def specs_stay_traceable() -> AbstractContextManager[None]:
     hashed for a guard.
     """
 
-    def wrap(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def wrap(original: Callable[[type], bool]) -> Callable[[type], bool]:
         return lambda cls: cls is not DTensorSpec and original(cls)
 
     return patches.TRACEABLE_SPECS.applied(wrap)

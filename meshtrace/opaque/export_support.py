@@ -1,7 +1,7 @@
 """Let torch.export take DTensors, and keep its result from giving silently wrong numbers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,15 +28,15 @@ from meshtrace.opaque.lowering import (
 
 class _NoBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: object, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+    def backward(ctx: object, gradient: torch.Tensor) -> torch.Tensor:
         refuse_backward()
 
 
-def refuse_gradients(module: torch.nn.Module, args: Any, output: Any) -> Any:
+def refuse_gradients(module: torch.nn.Module, args: object, output: object) -> object:
     """A forward hook after which a backward raises."""
     return pytree.tree_map_only(
         torch.Tensor, lambda t: _NoBackward.apply(t) if t.requires_grad else t, output
@@ -52,7 +52,9 @@ class DistributedProgram(ExportedProgram):
         module.register_forward_pre_hook(self._check_placements, with_kwargs=True)
         return module
 
-    def _check_placements(self, module: fx.GraphModule, args: Any, kwargs: Any) -> None:
+    def _check_placements(
+        self, module: fx.GraphModule, args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> None:
         ordered = {name: kwargs.get(name) for name in self.call_spec.in_spec.child(1).context}
         inputs = [node for spec, node in placeholders(self) if not spec.target]
         for node, given in zip(inputs, pytree.tree_leaves((args, ordered)), strict=False):
@@ -85,7 +87,12 @@ def _ordering(original: Callable[..., None]) -> Callable[..., None]:
     """Strict export numbers the graph's inputs as if no mesh stood between them."""
 
     def __init__(
-        self: Any, module: Any, inputs: list[Any], dims: Any, order: Any, *rest: Any
+        self: object,
+        module: fx.GraphModule,
+        inputs: list[object],
+        dims: object,
+        order: dict[int, int],
+        *rest: Any,
     ) -> None:
         nodes = module.graph.find_nodes(op="placeholder")
         for position, source in enumerate(rest[2].values()):
@@ -98,9 +105,9 @@ def _ordering(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def exporting_dtensors() -> AbstractContextManager[None]:
-    def recording(original: Callable[..., Any]) -> Callable[..., Any]:
+    def recording(original: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(original)
-        def to_aten(*args: Any, **kwargs: Any) -> Any:
+        def to_aten(*args: object, **kwargs: object) -> object:
             with recording_dtensor_calls():
                 return original(*args, **kwargs)
 
@@ -108,7 +115,7 @@ def exporting_dtensors() -> AbstractContextManager[None]:
 
     def guarding(original: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
         @functools.wraps(original)
-        def export(*args: Any, **kwargs: Any) -> ExportedProgram:
+        def export(*args: object, **kwargs: object) -> ExportedProgram:
             with planning_without_guards():
                 program = original(*args, **kwargs)
             if _is_distributed(program):

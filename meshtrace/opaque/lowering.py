@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 from torch.distributed.tensor import DTensor
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from meshtrace._torch.compiler import detect_fake_mode
@@ -27,7 +27,7 @@ def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
             yield from part.graph.nodes
 
 
-def placeholders(program: ExportedProgram) -> list[tuple[Any, fx.Node]]:
+def placeholders(program: ExportedProgram) -> list[tuple[InputSpec, fx.Node]]:
     nodes = program.graph.find_nodes(op="placeholder")
     return list(zip(program.graph_signature.input_specs, nodes, strict=True))
 
@@ -36,7 +36,7 @@ def state_of(program: ExportedProgram, name: str) -> Any:
     return program.state_dict[name] if name in program.state_dict else program.constants[name]
 
 
-def user_outputs(program: ExportedProgram, outputs: Sequence[Any]) -> list[Any]:
+def user_outputs(program: ExportedProgram, outputs: Sequence[object]) -> list[object]:
     specs = zip(program.graph_signature.output_specs, outputs, strict=True)
     return [output for spec, output in specs if spec.kind is OutputKind.USER_OUTPUT]
 
@@ -55,7 +55,7 @@ def _local_graph(program: ExportedProgram, values: Sequence[Any]) -> fx.GraphMod
     """Trace on the program's own fake inputs, so that its symbolic sizes stay symbolic."""
     traced = [index for index, value in enumerate(values) if torch.is_tensor(value)]
 
-    def run(*shards: torch.Tensor) -> list[Any]:
+    def run(*shards: torch.Tensor) -> list[object]:
         inputs = list(values)
         for index, shard in zip(traced, shards, strict=True):
             like = values[index]
@@ -71,7 +71,9 @@ def _local_graph(program: ExportedProgram, values: Sequence[Any]) -> fx.GraphMod
         return [out.to_local() if isinstance(out, DTensor) else out for out in outputs]
 
     shards = [_local(values[index]) for index in traced]
-    with detect_fake_mode(shards), torch.no_grad(), planning_without_guards():
+    fake_mode = detect_fake_mode(shards)
+    assert fake_mode is not None, "an exported program's inputs are fake tensors"
+    with fake_mode, torch.no_grad(), planning_without_guards():
         graph = make_fx(run)(*shards)
     graph.graph.eliminate_dead_code()
     graph.recompile()
@@ -86,14 +88,16 @@ class _Local(nn.Module):
         self.local_graph, self._out_spec = graph, program.call_spec.out_spec
         self._names = [spec.target for spec, _ in placeholders(program) if spec.target]
         for spec, _ in placeholders(program):
+            if not spec.target:
+                continue
             if spec.kind is InputKind.PARAMETER:
                 shard = nn.Parameter(_local(state_of(program, spec.target)), requires_grad=False)
                 assign_attr(shard, self, spec.target, AttrKind.PARAMETER)
-            elif spec.target:
+            else:
                 shard = _local(state_of(program, spec.target))
                 assign_attr(shard, self, spec.target, AttrKind.BUFFER, bool(spec.persistent))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         state = [get_attr(self, name) for name in self._names]
         inputs = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
         return pytree.tree_unflatten(self.local_graph(*state, *inputs), self._out_spec)
@@ -101,9 +105,8 @@ class _Local(nn.Module):
 
 def size_range(size: torch.SymInt) -> tuple[int, int | None]:
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
-    return max(int(bounds.lower), 0), int(bounds.upper) if math.isfinite(
-        float(bounds.upper)
-    ) else None
+    upper = int(bounds.upper) if math.isfinite(float(bounds.upper)) else None
+    return max(int(bounds.lower), 0), upper
 
 
 def lower(program: ExportedProgram) -> ExportedProgram:
@@ -135,8 +138,7 @@ def lower(program: ExportedProgram) -> ExportedProgram:
             dynamic[example] = {
                 dim: Dim.AUTO(min=low, max=high) for dim, (low, high) in ranges.items()
             }
-    lowered = torch.export.export(
-        module, args, kwargs, dynamic_shapes=dynamic if len(dynamic) else None
-    )
+    shapes = dynamic if len(dynamic) else None
+    lowered = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)  # type: ignore[arg-type]
     lowered.graph_module.meta[LOWERED] = True
     return lowered

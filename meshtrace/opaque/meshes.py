@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -54,7 +54,7 @@ class _Table:
         self.tracking = False
         #: By id, since equal meshes must stay apart. The oldest comes first.
         self.meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
-        self.found: dict[tuple[Any, ...], Callable[[], DeviceMesh | None]] = {}
+        self.found: dict[tuple[object, ...], Callable[[], DeviceMesh | None]] = {}
 
     def add(self, mesh: DeviceMesh) -> None:
         self.meshes[id(mesh)] = mesh
@@ -77,7 +77,7 @@ def tracking_meshes() -> Iterator[None]:
     """Without this, each look-up has to search the heap."""
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
-        def __init__(mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
+        def __init__(mesh: DeviceMesh, *args: object, **kwargs: object) -> None:
             original(mesh, *args, **kwargs)
             _table.add(mesh)
 
@@ -134,7 +134,7 @@ def live_mesh(
     """The mesh that an FX repr describes. It never makes a process group."""
     key = (device, ranks, shape, names, part)
     remembered = _table.found.get(key)
-    mesh = remembered and remembered()
+    mesh = remembered() if remembered else None
     if mesh is not None and _has_live_groups(mesh):
         return mesh
 

@@ -12,7 +12,13 @@ from meshtrace._torch import opaque_types, patches
 from meshtrace._torch.compiler import reset_code_caches
 from meshtrace._torch.dispatch import pytree
 from meshtrace._torch.dtensor import DTensorSpec
-from meshtrace._torch.opaque_types import MemberType, ReferenceBase, info_of, kind_of, registered
+from meshtrace._torch.opaque_types import (
+    MemberType,
+    ReferenceBase,
+    kind_of,
+    registered,
+    registered_info,
+)
 from meshtrace._torch.version import require_supported_torch
 from meshtrace.errors import UsageError, require_one_of
 from meshtrace.opaque.dynamo_support import bypassing_graph_cache, specs_stay_traceable
@@ -29,7 +35,7 @@ _undo = ExitStack()
 _installed: set[str] = set()
 
 
-def _once(part: str, contexts: Callable[[], Iterable[AbstractContextManager[Any]]]) -> None:
+def _once(part: str, contexts: Callable[[], Iterable[AbstractContextManager[None]]]) -> None:
     with _lock:
         if part in _installed:
             return
@@ -50,7 +56,7 @@ def install_mesh_identity() -> None:
 def install() -> None:
     """Register DeviceMesh and DTensorSpec, and let torch.export take DTensors. Idempotent."""
 
-    def contexts() -> Iterable[AbstractContextManager[Any]]:
+    def contexts() -> Iterable[AbstractContextManager[None]]:
         _require_spec_is_free()
         yield patches.FX_REPRS.applied(lambda _: lambda self: fx_repr(self))
         if kind_of(DTensorSpec) is None and patches.SPEC_VALUE.is_wanted():
@@ -75,11 +81,13 @@ def uninstall() -> None:
 def _guarding_groups() -> AbstractContextManager[None]:
     if not patches.GROUP_GUARD.is_wanted():
         return nullcontext()
-    stock = info_of(DeviceMesh)
+    stock = registered_info(DeviceMesh)
+    stock_guard = stock.guard_fn
+    assert stock_guard is not None, "torch guards on a mesh's ranks and names"
     return registered(
         DeviceMesh,
         "reference",
-        guard_fn=lambda mesh: [*stock.guard_fn(mesh), group_names(mesh)],
+        guard_fn=lambda mesh: [*stock_guard(mesh), group_names(mesh)],
         members=stock.members,
         reconstruct_fn=stock.reconstruct_fn,
     )
@@ -101,7 +109,7 @@ def _require_spec_is_free() -> None:
         )
 
 
-def _member_types(members: Members) -> dict[str, Any]:
+def _member_types(members: Members) -> dict[str, object]:
     if isinstance(members, str):
         members = [members]
     ways = dict(members) if isinstance(members, Mapping) else dict.fromkeys(members, "real")
@@ -112,7 +120,7 @@ def _member_types(members: Members) -> dict[str, Any]:
     return {name: types.get(way, way) for name, way in ways.items()}
 
 
-def _register(cls: type, kind: opaque_types.Kind, **options: Any) -> None:
+def _register(cls: type, kind: opaque_types.Kind, **options: object) -> None:
     if cls in pytree.SUPPORTED_NODES:
         raise UsageError(f"{cls.__qualname__} is a pytree node; remove that registration first")
     if kind_of(cls) not in (None, kind):
@@ -127,7 +135,7 @@ def _require_own_class(cls: object) -> None:
 
 
 def register_reference(
-    cls: C, *, guard: Callable[[Any], Sequence[Any]] | None = None, members: Members = ()
+    cls: C, *, guard: Callable[[Any], Sequence[object]] | None = None, members: Members = ()
 ) -> C:
     """Make instances inputs of compiled graphs. Code recompiles when ``guard(obj)`` changes."""
     _require_own_class(cls)
@@ -136,12 +144,12 @@ def register_reference(
             f"a reference type must derive from meshtrace.opaque.ReferenceBase: "
             f"write `class {cls.__name__}(meshtrace.opaque.ReferenceBase)`"
         )
-    guard_fn = guard and (lambda obj: list(guard(obj)))
+    guard_fn = None if guard is None else lambda obj: list(guard(obj))
     _register(cls, "reference", guard_fn=guard_fn, members=_member_types(members))
     return cls
 
 
-def register_value(cls: C, *, members: Members = (), examples: Iterable[Any] = ()) -> C:
+def register_value(cls: C, *, members: Members = (), examples: Iterable[object] = ()) -> C:
     """Make instances constants of graphs, written by their ``__fx_repr__``.
 
     Equality, hash and repr are checked on each example now, and on every instance that FX writes.
@@ -157,8 +165,8 @@ def register_value(cls: C, *, members: Members = (), examples: Iterable[Any] = (
     for example in examples:
         _check_round_trip(example, *fx_repr(example))
 
-    def checked(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def __fx_repr__(self: Any) -> Any:
+    def checked(original: Callable[[object], object]) -> Callable[[object], object]:
+        def __fx_repr__(self: object) -> object:
             result = original(self)
             if isinstance(result, tuple) and len(result) == 2:
                 _check_round_trip(self, *result)
@@ -171,7 +179,7 @@ def register_value(cls: C, *, members: Members = (), examples: Iterable[Any] = (
     return cls
 
 
-def _check_round_trip(value: Any, source: str, names: dict[str, Any]) -> None:
+def _check_round_trip(value: object, source: str, names: Mapping[str, object]) -> None:
     what = f"the FX repr of {type(value).__qualname__}, {source!r},"
     for name, held in names.items():
         if name != "torch" and str(getattr(held, "__module__", "")).startswith("torch."):

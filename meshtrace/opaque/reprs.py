@@ -49,13 +49,13 @@ def mask_buffer(number: int) -> MaskBuffer:
     return _buffers.setdefault(number, MaskBuffer())
 
 
-def fx_repr(obj: Any) -> tuple[str, dict[str, Any]]:
+def fx_repr(obj: object) -> tuple[str, dict[str, object]]:
     """``(source, globals)`` such that ``eval(source, {"torch": torch, **globals}) == obj``."""
-    names: dict[str, Any] = {}
+    names: dict[str, object] = {}
     return _source(obj, names), names
 
 
-def fields_of(obj: Any) -> dict[str, Any]:
+def fields_of(obj: object) -> dict[str, object]:
     """A spec's shard order is given only where it is not what the placements imply."""
     fields = {name: getattr(obj, name) for name in FIELDS[type(obj)]}
     if type(obj) is DTensorSpec:
@@ -69,7 +69,7 @@ def fields_of(obj: Any) -> dict[str, Any]:
     return fields
 
 
-def _source(obj: Any, names: dict[str, Any]) -> str:
+def _source(obj: Any, names: dict[str, object]) -> str:
     cls = type(obj)
     if cls in FIELDS:
         fields = fields_of(obj).items()
@@ -104,7 +104,7 @@ def _source(obj: Any, names: dict[str, Any]) -> str:
     return _own_source(obj, names)
 
 
-def _own_source(obj: Any, names: dict[str, Any]) -> str:
+def _own_source(obj: Any, names: dict[str, object]) -> str:
     cls = type(obj)
     author = next((base for base in cls.__mro__ if "__fx_repr__" in vars(base)), None)
     # A placement that inherits torch's repr would come back as its base class.

@@ -3,11 +3,10 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
 
 from meshtrace._torch.compiler import reset_code_caches
 from meshtrace._torch.version import require_supported_torch
-from meshtrace.sharding.rules import Rows, registered_rule
+from meshtrace.sharding.rules import Op, Rows, registered_rule
 from meshtrace.sharding.search import plan_search
 from meshtrace.sharding.views import view_rules
 
@@ -16,7 +15,7 @@ _rules = ExitStack()
 _parts: dict[str, ExitStack] = {}
 
 
-def register_rule(op: Any, rows: Rows, *, replace: bool = False) -> None:
+def register_rule(op: Op, rows: Rows, *, replace: bool = False) -> None:
     """Tell DTensor how an op may be sharded along one mesh axis, until ``uninstall()``.
 
     ``rows`` are strings such as ``"S(1), S(0) -> P"``, inputs first, or a function of the op's

@@ -9,11 +9,12 @@ communication exactly when each mesh mode lands, at the same stride, inside one 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.fx.experimental.symbolic_shapes import guard_or_false as known
 
-Size = Any  # an int or a SymInt
+#: A size may also be a SymInt, which torch's own annotations write as int.
+Size = int
 Shape = tuple[Size, ...]
 
 

@@ -3,14 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from meshtrace._torch.dispatch import pytree
+from meshtrace._torch.dispatch import OpOverload, pytree
 from meshtrace.errors import UsageError
 from meshtrace.sharding.rows import Entry, Row
-from meshtrace.sharding.rules import Rows, Rule, TensorInfo, active, is_foreach, overload_of
+from meshtrace.sharding.rules import Op, Rows, Rule, TensorInfo, active, is_foreach, overload_of
 
 _REPLICATE = Entry("R")
 _PARTIALS = [Entry("P", reduction=name) for name in ("sum", "avg", "max", "min")]
@@ -22,6 +21,8 @@ _JOIN: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "product": torch.mul,
 }
 _MAX_CANDIDATES = 5000
+#: For each way to split the inputs and for each output, the results of the two halves.
+_Trials = list[list[tuple[torch.Tensor, ...]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +80,7 @@ def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
     )
 
 
-def _joins_to(parts: Sequence[Any], entry: Entry, expected: Any) -> bool:
+def _joins_to(parts: Sequence[torch.Tensor], entry: Entry, expected: torch.Tensor | None) -> bool:
     if expected is None or entry.kind == "_":
         return expected is None and entry.kind == "_"
     if entry.kind == "S":
@@ -94,7 +95,7 @@ def _joins_to(parts: Sequence[Any], entry: Entry, expected: Any) -> bool:
 
 
 class _Experiment:
-    def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> None:
         self.op = op
         self.leaves, self.structure = pytree.tree_flatten((tuple(args), kwargs))
         self.tensors = [leaf.detach() for leaf in self.leaves if torch.is_tensor(leaf)]
@@ -106,7 +107,7 @@ class _Experiment:
         self.only_mutates = not op._schema.returns and not is_foreach(op)
         self.expected = self.call(self.tensors)
 
-    def call(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    def call(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         copies = [tensor.clone() for tensor in tensors]
         fresh = iter(copies)
         leaves = [next(fresh) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
@@ -120,7 +121,7 @@ class _Experiment:
         pairs = zip(self.tensors, inputs, strict=True)
         return all(entry.kind != "S" or tensor.shape[entry.dim] > 1 for tensor, entry in pairs)
 
-    def outputs(self, inputs: Sequence[Entry]) -> list[list[tuple[Any, ...]]]:
+    def outputs(self, inputs: Sequence[Entry]) -> _Trials:
         """For each of a few ways to split, each output's two parts."""
         noise = torch.Generator().manual_seed(0)
         trials = []
@@ -131,7 +132,7 @@ class _Experiment:
             trials.append(list(zip(*map(self.call, zip(*halves, strict=True)), strict=True)))
         return trials
 
-    def holds(self, trials: list[list[tuple[Any, ...]]], index: int, entry: Entry) -> bool:
+    def holds(self, trials: _Trials, index: int, entry: Entry) -> bool:
         return all(_joins_to(trial[index], entry, self.expected[index]) for trial in trials)
 
     def fault(self, row: Row) -> str | None:
@@ -145,7 +146,7 @@ class _Experiment:
                 return f"output {index} is {truth or 'in no placement'}, not {entry}"
         return None
 
-    def placement_of(self, trials: list[list[tuple[Any, ...]]], index: int) -> Entry | None:
+    def placement_of(self, trials: _Trials, index: int) -> Entry | None:
         dims = range(getattr(self.expected[index], "ndim", 0))
         candidates = (Entry("_"), _REPLICATE, *(Entry("S", dim) for dim in dims), *_PARTIALS)
         return next((entry for entry in candidates if self.holds(trials, index, entry)), None)
@@ -179,7 +180,7 @@ class _Experiment:
 
 
 def check_rule(
-    op: Any, *sample_args: Any, rows: Rows | None = None, **sample_kwargs: Any
+    op: Op, *sample_args: object, rows: Rows | None = None, **sample_kwargs: object
 ) -> RuleReport:
     """Check the op's registered rule, or ``rows``, on plain sample tensors of varied values."""
     op = overload_of(op)

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import overload
 
 import torch
-from torch.distributed.tensor import Partial, Replicate
+from torch.distributed.tensor import Partial, Placement, Replicate
 
 from meshtrace._torch import patches
 from meshtrace._torch.dispatch import (
@@ -32,6 +32,8 @@ from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
 from meshtrace.sharding.rows import Entry, Row, parse_row, row_error
 
+#: An overload, a packet that has a default overload, or what ``torch.library.custom_op`` made.
+Op = OpOverload | OpOverloadPacket | torch.library.CustomOpDef
 Rows = Iterable[str] | Callable[..., Iterable[str]]
 _TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
 _KEY_TABLES = ("op_to_schema_info", "op_to_schema_info_for_single_dim_strategy")
@@ -51,11 +53,15 @@ class TensorInfo:
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self, dim: None = None) -> torch.Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
 
 
-def overload_of(op: Any) -> OpOverload:
+def overload_of(op: object) -> OpOverload:
     op = getattr(op, "_opoverload", op)
     if isinstance(op, OpOverloadPacket):
         if "default" not in op.overloads():
@@ -68,7 +74,7 @@ def overload_of(op: Any) -> OpOverload:
     return op
 
 
-def is_foreach(op: Any) -> bool:
+def is_foreach(op: OpOverload) -> bool:
     """torch applies the rule of such an op to each element of its lists."""
     return bool(op.name().startswith(("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_")))
 
@@ -98,7 +104,7 @@ class Rule:
                 problem = f"{self.op} has {wanted} tensor {side} here, and this row has {got}"
                 raise row_error(text, column, problem)
 
-    def _texts(self, given: Mapping[str, Any]) -> Iterable[str]:
+    def _texts(self, given: Mapping[str, object]) -> Iterable[str]:
         """A function gets every positional argument, and the keyword-only ones that it names."""
         if not callable(self.rows):
             return self.rows
@@ -110,7 +116,7 @@ class Rule:
         positional = (given[each.name] for each in formals if not each.kwarg_only)
         return self.rows(*positional, **{name: given[name] for name in named})
 
-    def rows_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Row]:
+    def rows_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Row]:
         """For a call whose tensors are TensorInfos. Inputs' dimensions are made positive."""
         formals = self.op._schema.arguments
         given = {each.name: each.default_value for each in formals}
@@ -136,8 +142,8 @@ class Rule:
         return rows
 
     def strategies(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> list[list[Any]]:
+        self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> list[list[Placement | ShardingPlaceholder | None]]:
         """As torch wants them: outputs first. It adds the all-replicate row itself."""
         args, kwargs = tree_map_only(
             TensorMeta,
@@ -151,7 +157,7 @@ class Rule:
         ]
 
 
-def _placement(entry: Entry) -> Any:
+def _placement(entry: Entry) -> Placement | ShardingPlaceholder | None:
     if entry.kind == "S":
         return ShardingPlaceholder(entry.dim)
     return {"R": Replicate(), "P": Partial(entry.reduction), "_": None}[entry.kind]
@@ -182,7 +188,7 @@ def _require_usable(op: OpOverload, replacing: bool) -> None:
 
 
 @contextmanager
-def registered_rule(op: Any, rows: Rows, *, replacing: bool) -> Iterator[None]:
+def registered_rule(op: Op, rows: Rows, *, replacing: bool) -> Iterator[None]:
     op = overload_of(op)
     _require_usable(op, replacing)
     rule, prop = Rule(op, rows), propagator()
@@ -195,10 +201,10 @@ def registered_rule(op: Any, rows: Rows, *, replacing: bool) -> Iterator[None]:
     }
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
-        def register_op_strategy(overload: Any, *args: Any, **kwargs: Any) -> None:
-            if overload is op:
+        def register_op_strategy(other: OpOverload, *args: object, **kwargs: object) -> None:
+            if other is op:
                 raise UsageError(f"{op} has a rule from meshtrace, so it cannot take this one")
-            original(overload, *args, **kwargs)
+            original(other, *args, **kwargs)
 
         return register_op_strategy
 

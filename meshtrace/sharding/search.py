@@ -13,12 +13,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
 from meshtrace._torch import patches
 from meshtrace._torch.dtensor import (
     DTensorSpec,
     MeshTopoInfo,
+    OpSchema,
+    OpSpec,
     OpStrategy,
     StridedShard,
     cheapest_redistribution_is_forced,
@@ -30,16 +33,19 @@ from meshtrace._torch.dtensor import (
 
 #: Keeps a bound below the cost that it bounds, whichever way each was rounded.
 _ROUNDING = 1 - 1e-9
+#: The number of the row that is chosen for each mesh axis so far.
 _Choice = tuple[int, ...]
+#: The placements of an op's outputs and then of its inputs, along one mesh axis.
+_Row = Sequence[Placement | None]
 
 
 class _OneRowPerAxis:
     """Stands in for the rows. torch iterates them once for each axis, and gets that axis's row."""
 
-    def __init__(self, rows: Sequence[Any]) -> None:
+    def __init__(self, rows: Sequence[_Row]) -> None:
         self._rows = iter(rows)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[_Row]:
         return itertools.islice(self._rows, 1)
 
 
@@ -50,10 +56,10 @@ def _is_strided(placements: Sequence[Placement]) -> bool:
 class _Search:
     def __init__(
         self,
-        mesh: Any,
-        schema: Any,
-        rows: Sequence[Any],
-        expand: Callable[[Any], OpStrategy],
+        mesh: DeviceMesh,
+        schema: OpSchema,
+        rows: Sequence[_Row],
+        expand: Callable[[_OneRowPerAxis], OpStrategy],
         options: dict[str, Any],
     ) -> None:
         self.mesh, self.rows, self.expand = mesh, rows, expand
@@ -77,7 +83,7 @@ class _Search:
         ]
         self._prices: list[dict[tuple[Placement, ...], float]] = [{} for _ in self.sources]
 
-    def plan(self, choice: _Choice) -> Any:
+    def plan(self, choice: _Choice) -> OpSpec | None:
         """torch's plan for one combination, or None if torch rules it out."""
         try:
             plans = self.expand(_OneRowPerAxis([self.rows[number] for number in choice])).strategies
@@ -91,12 +97,16 @@ class _Search:
         for source, known, target in zip(self.sources, self._prices, wanted, strict=True):
             if target not in known:
                 flag = self.as_order if _is_strided(target) else None
-                spec = DTensorSpec(self.mesh, target, source.tensor_meta, None, flag)
+                spec = DTensorSpec(
+                    self.mesh, target, source.tensor_meta, use_strided_shard_as_shard_order=flag
+                )
                 known[target] = redistribute_cost(source, spec)
             parts.append(known[target])
         return sum(parts)
 
-    def bound(self, source: DTensorSpec, axis: int, target: Placement, topology: Any) -> float:
+    def bound(
+        self, source: DTensorSpec, axis: int, target: Placement, topology: MeshTopoInfo
+    ) -> float:
         """The least that moving one input to ``target`` along one axis can add to the price."""
         own = source.placements[axis]
         if own == target or source.is_replicated():
@@ -119,7 +129,7 @@ class _Search:
         gigabytes = spec_to_bytes(source) / source.num_shards / cuts / 1024**3
         return float(placement_transition_cost(own, target, topology, axis, gigabytes)[0])
 
-    def cheapest(self) -> tuple[_Choice, Any] | None:
+    def cheapest(self) -> tuple[_Choice, OpSpec] | None:
         """The first combination of the lowest price."""
         topology = MeshTopoInfo.build_from_mesh(self.mesh)
         bounds = [
@@ -154,7 +164,7 @@ class _Search:
                     self.plan(choice)  # torch prices only what it allows, and raises for the same.
         return None
 
-    def last_unmoved(self) -> tuple[_Choice, Any] | None:
+    def last_unmoved(self) -> tuple[_Choice, OpSpec] | None:
         """Among free plans torch prefers the last that leaves the arguments as they are."""
         unmoved = [
             [
@@ -175,7 +185,9 @@ class _Search:
         return None
 
 
-def _can_search(mesh: Any, schema: Any, rows: Sequence[Any], options: dict[str, Any]) -> bool:
+def _can_search(
+    mesh: DeviceMesh, schema: OpSchema, rows: Sequence[_Row], options: dict[str, Any]
+) -> bool:
     """Not with symbolic sizes, whose prices cannot be ordered without guards."""
     inputs = schema.args_strategy + schema.kwargs_strategy
     specs = [plan.output_spec for each in inputs for plan in each.strategies]
@@ -190,7 +202,9 @@ def _can_search(mesh: Any, schema: Any, rows: Sequence[Any], options: dict[str, 
 
 
 def searching(original: Callable[..., OpStrategy]) -> Callable[..., OpStrategy]:
-    def expand(mesh: Any, schema: Any, rows: Sequence[Any], **options: Any) -> OpStrategy:
+    def expand(
+        mesh: DeviceMesh, schema: OpSchema, rows: Sequence[_Row], **options: Any
+    ) -> OpStrategy:
         if _can_search(mesh, schema, rows, options):
             search = _Search(
                 mesh, schema, rows, lambda r: original(mesh, schema, r, **options), options

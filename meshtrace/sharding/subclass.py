@@ -13,14 +13,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from meshtrace._torch import patches
-from meshtrace._torch.compiler import install_guard
+from meshtrace._torch.compiler import Guard, GuardBuilder, VariableBuilder, install_guard
 from meshtrace._torch.dispatch import OpOverload, export_is_tracing, return_and_correct_aliasing
-from meshtrace._torch.dtensor import OutputSharding, op_handlers, stock_dispatcher
+from meshtrace._torch.dtensor import OpDispatcher, OutputSharding, op_handlers, stock_dispatcher
 from meshtrace.errors import UsageError
 
 __all__ = ["DTensorBase"]
 
 T = TypeVar("T", bound="DTensorBase")
+D = TypeVar("D", bound=DTensor)
 State = Mapping[str, Any]
 
 _RULE_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
@@ -29,11 +30,11 @@ _classes: "weakref.WeakValueDictionary[str, type[DTensorBase]]" = weakref.WeakVa
 _for_good = ExitStack()
 
 
-def _state(tensor: DTensor) -> dict[str, Any]:
+def _state(tensor: torch.Tensor) -> dict[str, object]:
     return {name: getattr(tensor, name) for name in getattr(type(tensor), "declared_state", ())}
 
 
-def _wrap(tensor: DTensor, cls: Any, state: State, requires_grad: bool | None = None) -> Any:
+def _wrap(tensor: DTensor, cls: type[D], state: State, requires_grad: bool | None = None) -> D:
     """The same shard and spec as a ``cls``, unknown to autograd."""
     local = tensor._local_tensor
     wanted = local.requires_grad if requires_grad is None else requires_grad
@@ -43,19 +44,19 @@ def _wrap(tensor: DTensor, cls: Any, state: State, requires_grad: bool | None = 
     return result
 
 
-def _retype(tensor: DTensor, cls: type, state: State) -> DTensor:
+def _retype(tensor: torch.Tensor, cls: type[D], state: State) -> D:
     for name in _state(tensor):
         vars(tensor).pop(name, None)
     tensor.__class__ = cls
     vars(tensor).update(state)
-    return tensor
+    return tensor  # type: ignore[return-value]
 
 
 class _Cast(torch.autograd.Function):
     """``view`` is for a source that the user still holds: autograd must know of the shared data."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, cls: type, state: State, view: bool) -> Any:
+    def forward(ctx: Any, tensor: DTensor, cls: type[DTensor], state: State, view: bool) -> DTensor:
         ctx.source = type(tensor), _state(tensor)
         ctx.set_materialize_grads(False)
         if view:
@@ -63,11 +64,11 @@ class _Cast(torch.autograd.Function):
         return _wrap(tensor, cls, state)
 
     @staticmethod
-    def backward(ctx: Any, gradient: DTensor | None) -> Any:
+    def backward(ctx: Any, gradient: DTensor | None) -> tuple[DTensor | None, None, None, None]:
         return None if gradient is None else _cast(gradient, *ctx.source), None, None, None
 
 
-def _cast(tensor: DTensor, cls: Any, state: State, *, view: bool = False) -> Any:
+def _cast(tensor: DTensor, cls: type[D], state: State, *, view: bool = False) -> D:
     """A differentiable change of type. The gradient gets the type and state of ``tensor``."""
     if not export_is_tracing():
         view = view and not torch.is_inference_mode_enabled()  # DTensor's views can fail there.
@@ -76,7 +77,7 @@ def _cast(tensor: DTensor, cls: Any, state: State, *, view: bool = False) -> Any
         return _Cast.apply(tensor, cls, state, view)
     # Export keeps redistribute and to_local as ops, whose kernels take a subclass.
     if cls is DTensor:
-        return tensor
+        return tensor  # type: ignore[return-value]
     text = repr(dict(state))
     try:
         literal = ast.literal_eval(text) == state
@@ -87,10 +88,10 @@ def _cast(tensor: DTensor, cls: Any, state: State, *, view: bool = False) -> Any
             f"cannot export a {cls.__name__} made in forward with the state {text}: "
             "use strings, numbers, None and tuples of them"
         )
-    return _export_op()(tensor, cls._export_name, text)
+    return _export_op()(tensor, cls._export_name, text)  # type: ignore[attr-defined]
 
 
-def _as_subclass(tensor: DTensor, name: str, state: str) -> Any:
+def _as_subclass(tensor: DTensor, name: str, state: str) -> DTensor:
     if not name:
         return _Cast.apply(tensor, DTensor, {}, False)
     if name not in _classes:
@@ -114,8 +115,8 @@ def _export_op() -> OpOverload:
 def _guard_state() -> None:
     """Dynamo guards a DTensor's type and spec only, and a graph has the state baked in."""
 
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        def wrap_tensor(self: Any, value: torch.Tensor) -> Any:
+    def wrap(original: Callable[..., object]) -> Callable[..., object]:
+        def wrap_tensor(self: VariableBuilder, value: torch.Tensor) -> object:
             if isinstance(value, DTensorBase) and value.declared_state:
                 install_guard(self.source.make_guard(_state_match))
             return original(self, value)
@@ -125,7 +126,7 @@ def _guard_state() -> None:
     _for_good.enter_context(patches.SUBCLASS_STATE.applied(wrap))
 
 
-def _state_match(builder: Any, guard: Any) -> None:
+def _state_match(builder: GuardBuilder, guard: Guard) -> None:
     expected = _state(builder.get(guard))
     builder.get_guard_manager(guard).add_lambda_guard(
         lambda tensor: _state(tensor) == expected,
@@ -148,7 +149,7 @@ class _Context(tuple[Any, ...]):
     __hash__ = tuple.__hash__
 
 
-def _map(fn: Callable[[Any], Any], value: Any) -> Any:
+def _map(fn: Callable[[DTensor], DTensor], value: Any) -> Any:
     if isinstance(value, DTensor):
         return fn(value)
     if type(value) in (list, tuple):
@@ -166,9 +167,11 @@ def _out_of_place(func: OpOverload) -> OpOverload | None:
     return view if view is not None and view.is_view else None
 
 
-def _run(dispatcher: Any, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(
+    dispatcher: OpDispatcher, func: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Any:
     """Run an op on plain DTensors. torch's C++ path knows only DTensor's own dispatcher."""
-    stock: Any = stock_dispatcher()
+    stock = stock_dispatcher()
     if dispatcher is stock:
         return func(*args, **kwargs)
     if func in dispatcher._custom_op_handlers:
@@ -189,6 +192,7 @@ def _run(dispatcher: Any, func: OpOverload, args: tuple[Any, ...], kwargs: dict[
     call.output_sharding = plan
     local = dispatcher._dispatch_get_local_results_slow_path(func, args, call)
     mesh, schema = call.compute_mesh, call.schema
+    assert schema is not None, "unwrap_to_op_info fills it in"
     in_place, out = schema.is_inplace_op(), schema.is_out_variant_op()
     here = mesh._is_current_rank_part_of_mesh()
     if in_place or out or func is torch.ops.aten.equal.default:
@@ -209,7 +213,7 @@ class DTensorBase(DTensor):
     _export_name: ClassVar[str]
     _cast_in_graph: ClassVar[Callable[..., Any]]
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if isinstance(cls.declared_state, str):
             raise UsageError(f"declared_state is a tuple of names: ({cls.declared_state!r},)")
@@ -228,7 +232,7 @@ class DTensorBase(DTensor):
         _classes[cls._export_name] = cls
 
         # Dynamo cannot pass a class to a graph node, so each class has a function of its own.
-        def as_subclass(tensor: DTensor, view: bool, /, **given: Any) -> Any:
+        def as_subclass(tensor: DTensor, view: bool, /, **given: object) -> DTensor:
             return _cast(tensor, cls, cls._complete_state(tensor, given), view=view)
 
         cls._cast_in_graph = staticmethod(torch.compiler.allow_in_graph(as_subclass))
@@ -249,7 +253,7 @@ class DTensorBase(DTensor):
         return {name: known.get(name, getattr(cls, name)) for name in cls.declared_state}
 
     @classmethod
-    def from_dtensor(cls: type[T], tensor: DTensor, /, **state: Any) -> T:
+    def from_dtensor(cls: type[T], tensor: DTensor, /, **state: object) -> T:
         """``tensor`` as this class. It shares its shard, and gradients flow back to it."""
         return cls._from_dtensor(tensor, state, view=True)
 
@@ -307,10 +311,10 @@ class DTensorBase(DTensor):
         return _state(next((t for t in operands if isinstance(t, cls)), operands[0]))
 
     @classmethod
-    def __torch_dispatch__(
-        cls, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        originals: dict[int, Any] = {}
+        originals: dict[int, DTensor] = {}
         plains: dict[int, DTensor] = {}
         operands: list[DTensorBase] = []
 
@@ -379,14 +383,18 @@ class DTensorBase(DTensor):
 
     @classmethod
     def __tensor_unflatten__(
-        cls, inner_tensors: Any, flatten_spec: Any, outer_size: Any, outer_stride: Any
-    ) -> Any:
+        cls: type[T],
+        inner_tensors: Mapping[str, object],
+        flatten_spec: _Context,
+        outer_size: Sequence[int],
+        outer_stride: Sequence[int],
+    ) -> T:
         plain = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec, outer_size, outer_stride)
         return _wrap(plain, cls, flatten_spec.state, plain.requires_grad)
 
     def __coerce_same_metadata_as_tangent__(
-        self, flatten_spec: Any, expected_type: Any = None
-    ) -> Any:
+        self, flatten_spec: tuple[Any, ...], expected_type: type | None = None
+    ) -> DTensor | None:
         cls = expected_type or type(self)
         if cls is not DTensor and not issubclass(cls, DTensorBase):
             return None
@@ -397,7 +405,7 @@ class DTensorBase(DTensor):
         key = (super()._stable_hash_for_caching(), self._export_name, _state(self))
         return hashlib.sha256(repr(key).encode()).hexdigest()
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         fields = super().__repr__().removeprefix("DTensor(").removesuffix(")")
         state = "".join(f", {name}={value!r}" for name, value in _state(self).items())
         return f"{type(self).__name__}({fields}{state})"

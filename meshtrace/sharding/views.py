@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
@@ -18,6 +18,7 @@ from meshtrace._torch.dtensor import (
     OpSpec,
     OpStrategy,
     StridedShard,
+    TensorMeta,
     forget_decisions,
     forget_redistribution_plans,
     propagator,
@@ -68,9 +69,7 @@ def _strategies() -> AbstractContextManager[None]:
 
 
 def _strategy(schema: OpSchema) -> OpStrategy:
-    source: Any
-    sizes: Any
-    source, sizes = schema.args_schema[:2]
+    source, sizes = cast(tuple[OpStrategy, Sequence[int]], schema.args_schema[:2])
     options = []
     for option in source.strategies:
         spec = option.output_spec
@@ -103,12 +102,14 @@ def _placements(layout: Layout, source: DTensorSpec) -> tuple[Placement, ...]:
     return tuple(map(placement, layout, source.placements))
 
 
-def _spec(like: DTensorSpec, placements: tuple[Placement, ...], meta: Any) -> DTensorSpec:
+def _spec(
+    like: DTensorSpec, placements: tuple[Placement, ...], meta: TensorMeta | None
+) -> DTensorSpec:
     """A spec whose strided shards mean what they say, rather than an order of mesh axes."""
     return DTensorSpec(like.mesh, placements, meta, use_strided_shard_as_shard_order=False)
 
 
-def _resolved(sizes: Sequence[Any], old: Shape) -> Shape:
+def _resolved(sizes: Sequence[int], old: Shape) -> Shape:
     return tuple(infer_size(tuple(sizes), math.prod(old)))
 
 
@@ -130,7 +131,9 @@ def _fits(placements: tuple[Placement, ...], mesh: tuple[int, ...], old: Shape, 
 _fits_cached = functools.lru_cache(4096)(_fits)
 
 
-def _view_shape(tensor: DTensor, *args: Any, size: Any = None, dtype: Any = None) -> Any:
+def _view_shape(
+    tensor: DTensor, *args: Any, size: Sequence[int] | None = None, dtype: torch.dtype | None = None
+) -> Sequence[int]:
     if len(args) == 1 and isinstance(args[0], Sequence):
         return args[0]
     if dtype is not None or (args and isinstance(args[0], torch.dtype)):
@@ -138,11 +141,11 @@ def _view_shape(tensor: DTensor, *args: Any, size: Any = None, dtype: Any = None
     return args if size is None else size
 
 
-def _view_as_shape(tensor: DTensor, other: torch.Tensor) -> Any:
+def _view_as_shape(tensor: DTensor, other: torch.Tensor) -> Sequence[int]:
     return other.shape
 
 
-def _unflatten_shape(tensor: DTensor, dim: int, sizes: Sequence[Any]) -> Any:
+def _unflatten_shape(tensor: DTensor, dim: int, sizes: Sequence[int]) -> Sequence[int]:
     if not -tensor.ndim <= dim < tensor.ndim:
         return tensor.shape
     dim %= tensor.ndim
@@ -152,7 +155,7 @@ def _unflatten_shape(tensor: DTensor, dim: int, sizes: Sequence[Any]) -> Any:
 def _strict(shape_of: _Function) -> Callable[[_Function], _Function]:
     def wrap(original: _Function) -> _Function:
         @functools.wraps(original)
-        def method(self: DTensor, *args: Any, **kwargs: Any) -> Any:
+        def method(self: DTensor, *args: object, **kwargs: object) -> torch.Tensor:
             new = tuple(shape_of(self, *args, **kwargs))
             if not _stays(self, new):
                 # A strided shard comes from an earlier view, as in x.view(-1).view(a, b). Such a
@@ -174,7 +177,7 @@ def _strict(shape_of: _Function) -> Callable[[_Function], _Function]:
 
 def _copying(original: _Function) -> _Function:
     @functools.wraps(original)
-    def method(self: DTensor, *args: Any, **kwargs: Any) -> Any:
+    def method(self: DTensor, *args: object, **kwargs: object) -> torch.Tensor:
         result = original(self, *args, **kwargs)
         # Autograd takes the result for an alias, and would charge writes into it to the input.
         return result if _stays(self, tuple(result.shape)) else result.clone()
@@ -189,7 +192,7 @@ def _planner(original: _Function) -> _Function:
             or strides_as_shard_order(spec.placements, spec.mesh) is None
         )
 
-    def plan(source: DTensorSpec, target: DTensorSpec, *args: Any, **kwargs: Any) -> Any:
+    def plan(source: DTensorSpec, target: DTensorSpec, *args: object, **kwargs: object) -> object:
         # When it fails to read strides as an order of mesh axes, torch plans as if there were none.
         if is_no_order(source) or is_no_order(target):
             source, target = (
@@ -201,13 +204,18 @@ def _planner(original: _Function) -> _Function:
     return plan
 
 
-def _is_literal(flattened: Any) -> bool:
+def _is_literal(flattened: tuple[Any, ...]) -> bool:
     placements, _, shard_order, *_ = flattened
     return shard_order is not None and any(isinstance(p, StridedShard) for p in placements)
 
 
 def _unflatten(original: _Function) -> _Function:
-    def unflatten(inner: Any, flattened: Any, outer_size: Any, outer_stride: Any) -> Any:
+    def unflatten(
+        inner: Mapping[str, object],
+        flattened: tuple[Any, ...] | None,
+        outer_size: Sequence[int],
+        outer_stride: Sequence[int],
+    ) -> DTensor:
         if flattened is None or not _is_literal(flattened):
             return original(inner, flattened, outer_size, outer_stride)
         placements, meta, _, *rest = flattened

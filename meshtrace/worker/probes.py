@@ -9,7 +9,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from meshtrace import opaque
+from meshtrace._torch.dtensor import NormPartial, register_single_dim_strategy
+from meshtrace._torch.exports import count_collectives, count_priced_plans, graph_cache_key
 from meshtrace._torch.version import torch_release
 from meshtrace.opaque.meshes import group_names
 from meshtrace.worker.performing import Process, perform
@@ -39,7 +41,7 @@ def run_probe(task: RunProbe, process: Process) -> object:
     return call_on_mesh(globals()[task.name], task.seat, process)
 
 
-def _fails(action: Callable[[], Any]) -> bool:
+def _fails(action: Callable[[], object]) -> bool:
     try:
         action()
     except Exception:
@@ -50,6 +52,11 @@ def _fails(action: Callable[[], Any]) -> bool:
 def _install_without(*patches: str) -> None:
     os.environ["MESHTRACE_SKIP_PATCHES"] = ",".join(patches)
     opaque.install()
+
+
+def _dtensor(result: torch.Tensor) -> DTensor:
+    """The result of an op on DTensors, which torch annotates as a plain tensor."""
+    return cast(DTensor, result)
 
 
 def _twin(mesh: DeviceMesh) -> DeviceMesh:
@@ -67,35 +74,23 @@ def _gather(x: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 def compiled_wrong_group(mesh: DeviceMesh) -> bool:
     gather, twin = torch.compile(_gather, backend="aot_eager"), _twin(mesh)
     gather(torch.ones(1), mesh)
-    before = twin.get_group()._get_sequence_number_for_group()
+    before = count_collectives(twin)
     gather(torch.ones(1), twin)
-    return bool(twin.get_group()._get_sequence_number_for_group() == before)
+    return bool(count_collectives(twin) == before)
 
 
 def eager_wrong_group(mesh: DeviceMesh) -> bool:
     twin = _twin(mesh)
     _, second = (DTensor.from_local(torch.ones(1), each, [Shard(0)]) * 2 for each in (mesh, twin))
-    return group_names(second.device_mesh) != group_names(twin)
+    return group_names(_dtensor(second).device_mesh) != group_names(twin)
 
 
 def shared_graph_cache(mesh: DeviceMesh) -> bool | str:
-    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-
-    keys: list[str] = []
-
-    def look_up(key: str, *_: Any, **__: Any) -> None:
-        keys.append(key)
-        raise KeyboardInterrupt  # The key is all we want, and this gets past torch's handlers.
-
-    AOTAutogradCache._lookup = staticmethod(look_up)
     shard = DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
+    whole, add = DTensor.from_local(torch.ones(4), mesh), torch.compile(lambda a, b: a + b)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
-        try:
-            torch.compile(lambda a, b: a + b)(shard, DTensor.from_local(torch.ones(4), mesh))
-        except KeyboardInterrupt:
-            return keys[0]
-    return False
+        return graph_cache_key(lambda: add(shard, whole)) or False
 
 
 def mesh_copy(mesh: DeviceMesh) -> bool:
@@ -106,9 +101,7 @@ def mesh_copy(mesh: DeviceMesh) -> bool:
 
 
 def placement_reprs(mesh: DeviceMesh) -> bool:
-    from torch.distributed.tensor._ops._math_ops import _NormPartial
-
-    source, names = _NormPartial(3).__fx_repr__()
+    source, names = NormPartial(3).__fx_repr__()
     return type(eval(source, {"torch": torch, **names})) is Partial
 
 
@@ -144,7 +137,7 @@ def export_without_state(mesh: DeviceMesh) -> bool:
     class Gather(nn.Module):
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             rows = DTensor.from_local(x, mesh, [Shard(0)])
-            return (rows * 2).redistribute(mesh, [Replicate()]).to_local()
+            return _dtensor(rows * 2).redistribute(mesh, [Replicate()]).to_local()
 
     return _exports_wrongly(Gather(), torch.ones(2), strict=True, decompose=False)
 
@@ -167,20 +160,20 @@ def view_scrambles(mesh: DeviceMesh) -> bool:
     columns = distribute_tensor(whole, mesh, [Shard(1)])
     return _fails(
         lambda: torch.testing.assert_close(
-            columns.view(24).view(6, 4).full_tensor(), whole.view(6, 4)
+            _dtensor(columns.view(24).view(6, 4)).full_tensor(), whole.view(6, 4)
         )
     )
 
 
 def rule_ignores_scalars(mesh: DeviceMesh) -> bool:
-    from torch.distributed.tensor._ops.single_dim_strategy import register_single_dim_strategy
-
     @torch.library.custom_op("meshtrace_probe::along", mutates_args=())
     def along(x: torch.Tensor, dim: int) -> torch.Tensor:
         return x.cumsum(dim)
 
     along.register_fake(lambda x, dim: torch.empty_like(x))
-    register_single_dim_strategy(along._opoverload)(lambda op, args, _: [[Shard(1 - args[1])] * 2])
+    register_single_dim_strategy(along._opoverload)(
+        lambda op, args, _: [[Shard(1 - cast(int, args[1]))] * 2]
+    )
     rows = DTensor.from_local(torch.ones(2, 2), mesh, [Shard(0)])
     return bool(along(rows, 1).placements == along(rows, 0).placements)
 
@@ -189,18 +182,15 @@ def rule_is_ignored(mesh: DeviceMesh) -> bool:
     from torch.distributed.tensor.experimental import register_sharding
 
     register_sharding(torch.ops.aten.sin.default)(lambda x: [([Replicate()], [Replicate()])])
-    return bool(DTensor.from_local(torch.ones(2), mesh, [Shard(0)]).sin().placements[0].is_shard())
+    return (
+        _dtensor(DTensor.from_local(torch.ones(2), mesh, [Shard(0)]).sin()).placements[0].is_shard()
+    )
 
 
 def plans_enumerated(mesh: DeviceMesh) -> bool:
-    from torch.distributed.tensor._ops import utils
-
-    priced, price = list[object](), utils.redistribute_cost
-    utils.redistribute_cost = lambda *specs: price(*(priced.append(specs) or specs))  # type: ignore[func-returns-value]
     grid = mesh._unflatten(0, (2, 1, 1), ("a", "b", "c"))
     rows = DTensor.from_local(torch.ones(4, 8), grid, [Shard(0), Replicate(), Replicate()])
-    rows @ rows
-    return len(priced) > 200
+    return count_priced_plans(lambda: rows @ rows) > 200
 
 
 def subclass_is_lost(mesh: DeviceMesh) -> bool:
