@@ -9,15 +9,36 @@ if TYPE_CHECKING:
 
 
 class MeshtraceError(Exception):
-    """meshtrace could not do what was asked. The command line exits with status 2."""
+    """meshtrace could not do what was asked. The command line exits with status 2.
+
+    Example:
+        >>> issubclass(meshtrace.UsageError, meshtrace.MeshtraceError)
+        True
+    """
 
 
 class UsageError(MeshtraceError, ValueError):
-    """A bad argument, option or program definition."""
+    """A bad argument, option or program definition. It is also a ValueError.
+
+    Example:
+        >>> trace.collectives(axis="tpp")
+        Traceback (most recent call last):
+        meshtrace.errors.UsageError: unknown mesh axis 'tpp'; choose from dp, tp. Did you mean 'tp'?
+    """
 
 
 class FormatError(MeshtraceError, ValueError):
-    """A golden, trace or saved program that cannot be read."""
+    """A golden, trace or saved program that cannot be read. It is also a ValueError.
+
+    Attributes:
+        path: The file.
+        line: The line at fault, or None if it is the file as a whole.
+        cause: What is wrong.
+
+    Example:
+        >>> print(meshtrace.FormatError("step.json", 3, "not UTF-8 text"))
+        step.json:3: not UTF-8 text
+    """
 
     def __init__(self, path: object, line: int | None, cause: str) -> None:
         super().__init__(path, line, cause)
@@ -43,7 +64,18 @@ def require_one_of(what: str, value: object, valid: Iterable[str]) -> None:
 
 
 class RankError(MeshtraceError, RuntimeError):
-    """A rank of ``meshtrace.run`` failed or hung. ``findings`` names the culprits."""
+    """A rank of ``meshtrace.run`` failed or hung. It is also a RuntimeError.
+
+    Attributes:
+        findings: One for each failure. They name the ranks at fault, and not their waiting peers.
+
+    Example:
+        >>> try:
+        ...     meshtrace.run(lambda mesh: 1 / mesh.get_rank(), {"tp": 2})
+        ... except meshtrace.RankError as error:
+        ...     print([(finding.code, finding.ranks) for finding in error.findings])
+        [('rank-failed', (0,))]
+    """
 
     def __init__(self, findings: Sequence["Finding"]) -> None:
         super().__init__(findings)

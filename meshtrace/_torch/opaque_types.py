@@ -30,6 +30,18 @@ def registered_info(cls: type) -> opaque_object._OpaqueTypeInfo:
 
 
 def kind_of(cls: type) -> Kind | None:
+    """Tell how a class is registered with torch as an opaque type.
+
+    Args:
+        cls: Any class. It counts as registered if one of its bases is.
+
+    Returns:
+        ``"reference"``, ``"value"``, or None if it is not opaque.
+
+    Example:
+        >>> meshtrace.opaque.kind_of(type(mesh)), meshtrace.opaque.kind_of(int)
+        ('reference', None)
+    """
     info = info_of(cls)
     if info is None:
         return None

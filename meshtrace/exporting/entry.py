@@ -25,6 +25,18 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     """``torch.compile``, right for equal meshes with different groups and for shared disk caches.
 
     The guard and the cache rule are installed for the process, until ``opaque.uninstall()``.
+
+    Args:
+        fn: The function or module. Without it, the result is a decorator.
+        **options: Passed on to ``torch.compile``.
+
+    Returns:
+        What ``torch.compile`` returns.
+
+    Example:
+        >>> scale = meshtrace.compile(lambda x, mesh: x * mesh.size(), backend="eager")
+        >>> scale(torch.ones(2), mesh["tp"])
+        tensor([2., 2.])
     """
     if fn is None:
         return functools.partial(compile, **options)
@@ -48,7 +60,28 @@ def export(
     strict: bool = False,
     dynamic_shapes: Any = None,
 ) -> ExportedProgram:
-    """``torch.export.export`` for a module that uses DTensors. It calls ``opaque.install()``."""
+    """``torch.export.export`` for a module that uses DTensors. It calls ``opaque.install()``.
+
+    Args:
+        module: A module or a function.
+        args: Example positional arguments.
+        kwargs: Example keyword arguments.
+        strict: Whether to trace with Dynamo.
+        dynamic_shapes: As for ``torch.export.export``. It needs a module.
+
+    Returns:
+        The program. If it is distributed it is for inference, and a backward through it raises.
+
+    Raises:
+        UsageError: If the module is under FSDP, whose hooks export cannot trace.
+
+    Example:
+        >>> from torch.distributed.tensor import DTensor, Shard
+        >>> rows = DTensor.from_local(torch.ones(2), mesh["tp"], [Shard(0)])
+        >>> program = meshtrace.export(lambda x: x.full_tensor(), (rows,))
+        >>> [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+        ['meshtrace.redistribute.default', 'meshtrace.to_local.default']
+    """
     if not isinstance(args, tuple | list):
         raise UsageError("args must be a tuple; one argument needs its comma: export(module, (x,))")
     if not isinstance(module, nn.Module):
@@ -75,7 +108,25 @@ def export(
 
 
 def lower(program: ExportedProgram) -> ExportedProgram:
-    """This rank's program in plain ATen ops and collectives, on local shards."""
+    """Turn an exported program into this rank's plain ATen ops and collectives.
+
+    Args:
+        program: What ``meshtrace.export`` returned.
+
+    Returns:
+        A program whose state, inputs and outputs are local shards. One that holds no DTensor is
+        returned as it is.
+
+    Raises:
+        UsageError: If an input is sharded along a dynamic size.
+
+    Example:
+        >>> from torch.distributed.tensor import DTensor, Shard
+        >>> rows = DTensor.from_local(torch.ones(2), mesh["tp"], [Shard(0)])
+        >>> lowered = meshtrace.lower(meshtrace.export(lambda x: x.full_tensor(), (rows,)))
+        >>> "all_gather_into_tensor" in lowered.graph_module.code
+        True
+    """
     install()
     lowered = lowering.lower(program)
     lowered.__class__ = DistributedProgram if lowered is not program else type(program)

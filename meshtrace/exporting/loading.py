@@ -26,10 +26,27 @@ from meshtrace.opaque.meshes import group_names
 def load(
     path: str | os.PathLike[str], mesh: DeviceMesh, state_dict: Mapping[str, torch.Tensor]
 ) -> nn.Module:
-    """The module that ``save`` wrote, on this rank of ``mesh``, with the weights of ``state_dict``.
+    """Load what ``meshtrace.save`` wrote. Call it on every rank.
 
-    Call it on every rank. ``state_dict`` is as the original module's own: DTensors where that had
-    DTensors. The tensors are used as they are, not copied.
+    Args:
+        path: The file.
+        mesh: A mesh with the saved axis names and sizes, or the part of it that the program uses.
+        state_dict: As the original module's own, with DTensors where that had DTensors. The
+            tensors are used as they are, not copied.
+
+    Returns:
+        A module for inference on this rank.
+
+    Raises:
+        FormatError: If the file is damaged, or needs an op that this process does not have.
+        UsageError: If the mesh or the state dict does not fit.
+
+    Example:
+        >>> from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+        >>> layer = parallelize_module(torch.nn.Linear(4, 6), mesh["tp"], ColwiseParallel())
+        >>> meshtrace.save(meshtrace.export(layer, (torch.ones(1, 4),)), "layer.mtp")
+        >>> meshtrace.load("layer.mtp", mesh, layer.state_dict())(torch.ones(1, 4)).shape
+        torch.Size([1, 3])
     """
     if not isinstance(mesh, DeviceMesh) or not isinstance(state_dict, Mapping):
         raise UsageError("load takes a path, a DeviceMesh and a state dict, in that order")

@@ -33,7 +33,18 @@ def save(
 ) -> None:
     """Write one file for all ranks, with no weights in it. Any one rank can, a fake one too.
 
-    ``mesh`` is needed only by a program that holds no DTensor to take it from.
+    Args:
+        exported: What ``meshtrace.export`` returned.
+        path: The file to write.
+        mesh: Needed only by a program that holds no DTensor to take the mesh from.
+
+    Raises:
+        UsageError: If the graph is right for this rank only, or holds what cannot be saved.
+
+    Example:
+        >>> from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+        >>> layer = parallelize_module(torch.nn.Linear(4, 6), mesh["tp"], ColwiseParallel())
+        >>> meshtrace.save(meshtrace.export(layer, (torch.ones(1, 4),)), "layer.mtp")
     """
     if not isinstance(exported, ExportedProgram):
         raise UsageError(

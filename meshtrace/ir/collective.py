@@ -55,28 +55,69 @@ class TensorType(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Cause(msgspec.Struct, frozen=True):
-    """Why a collective is there."""
+    """Why a collective is there.
+
+    Attributes:
+        kind: ``explicit`` if code asked for a redistribution, ``implicit`` if an op needed one,
+            ``gradient`` for the backward of one, and ``direct`` for a call that bypasses DTensor.
+        op: The op that forced it, the call that asked for it, or what it is the backward of.
+        change: Such as ``tp: Shard(0) -> Replicate``, for each axis that changes.
+        argument: For an implicit one, which argument of the op had to change.
+        by: For a direct one, ``"user"`` or the library that made the call.
+        recomputed: Whether this is a forward collective that runs again in backward.
+        cpu_fallback: Whether this all_gather stands in, on a CPU mesh, for the all_to_all that
+            GPUs would run.
+
+    Example:
+        >>> cause = trace.collectives()[0].cause
+        >>> cause.kind, cause.change
+        ('explicit', 'tp: Partial -> Replicate')
+    """
 
     kind: Literal["explicit", "implicit", "gradient", "direct"]
-    #: The op that forced it, the call that asked for it, or what it is the backward of.
     op: str | None = None
-    #: Such as ``tp: Shard(0) -> Replicate``, for each axis that changes.
     change: str | None = None
-    #: For an implicit one: which argument of the op had to change.
     argument: str | None = None
-    #: For a direct one: "user", or the library that made the call.
     by: str | None = None
-    #: Whether this is a forward collective that runs again in backward.
     recomputed: bool = False
-    #: Whether this all_gather stands in, on a CPU mesh, for the all_to_all that GPUs would run.
     cpu_fallback: bool = False
 
 
 class Collective(msgspec.Struct, frozen=True, kw_only=True):
-    """One call. Nothing in it names the calling rank, so ranks that agree have equal values."""
+    """One call. Nothing in it names the calling rank, so ranks that agree have equal values.
+
+    Attributes:
+        kind: Such as ``all_gather``, ``all_reduce`` or ``send``.
+        axes: The mesh axes that the group spans; empty for a group outside the mesh.
+        phase: ``forward`` or ``backward``.
+        compiled: Whether the call is part of a compiled graph.
+        reduce: The reduction, such as ``sum``, if the call makes one.
+        inputs: The ``dtype`` and ``shape`` of each local tensor that goes in.
+        outputs: The same for each that comes out.
+        module: The name of the module that it ran in.
+        source: The user's line, as ``file:line``.
+        cause: Why it is there.
+        ranks: The global ranks of a group outside the mesh, in group order.
+        root: The root of a rooted collective, as a position within the group.
+        peer: The other end of a send or recv, as a position within the group. A recv from any
+            rank has none.
+        tag: The tag of a send or recv.
+        splits: For an uneven all_to_all, the rows sent to each member and received from each.
+        channel: Tells apart process groups of the same ranks, in the order that they were made.
+        wait: How many later calls the rank starts before it waits for this one; None if it
+            never waits.
+        unused: Whether nothing reads the result.
+        repeats: How many calls back the same value was sent over the same group.
+
+    Example:
+        >>> call = trace.collectives()[0]
+        >>> print(call)
+        all_reduce(sum) tp  f32[4,8] -> f32[4,8]
+        >>> call.phase, call.module, call.group, call.group_size(trace.mesh)
+        ('forward', '2', ('tp',), 2)
+    """
 
     kind: Kind
-    #: The mesh axes that the group spans; empty for a group outside the mesh.
     axes: tuple[str, ...]
     phase: Phase = "forward"
     compiled: bool = False
@@ -86,21 +127,14 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
     module: str | None = None
     source: str | None = None
     cause: Cause | None = None
-    #: The global ranks of a group outside the mesh, in group order.
     ranks: tuple[int, ...] | None = None
-    #: Positions within the group, not global ranks. A recv from any rank has no peer.
     root: int | None = None
     peer: int | None = None
     tag: int = 0
-    #: For an uneven all_to_all: the rows sent to each member, and the rows received from each.
     splits: tuple[tuple[int | None, ...], tuple[int | None, ...]] | None = None
-    #: Tells apart process groups of the very same ranks, in the order that they were made.
     channel: int = 0
-    #: How many later calls the rank starts before it waits for this one; None if it never does.
     wait: int | None = 0
-    #: Whether nothing reads the result.
     unused: bool = False
-    #: How many calls back the same value was sent over the same group.
     repeats: int | None = None
 
     @property
@@ -120,9 +154,15 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def group(self) -> tuple[str, ...] | tuple[int, ...]:
+        """The mesh axes that the group spans, or its ranks if it is outside the mesh."""
         return self.axes if self.ranks is None else self.ranks
 
     def group_size(self, mesh: Mapping[str, int]) -> int:
+        """How many ranks take part.
+
+        Args:
+            mesh: Axis names to sizes, as in ``Trace.mesh``.
+        """
         if self.ranks is not None:
             return len(self.ranks)
         return math.prod(mesh[axis] for axis in self.axes)

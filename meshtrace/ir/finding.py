@@ -38,7 +38,20 @@ class Problem:
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
-    """The first line of ``message`` stands alone; further lines give the detail."""
+    """Something that a check has to say about a program.
+
+    Attributes:
+        code: Names the check, such as ``deadlock`` or ``implicit-redistribute``.
+        severity: ``error`` or ``warning``.
+        ranks: The ranks that it concerns.
+        message: The first line stands alone; further lines give the detail.
+        source: The user's line, as ``file:line``.
+
+    Example:
+        >>> finding = meshtrace.Finding.of("unwaited", "nothing waits for it", ranks=[1, 0])
+        >>> finding.severity, finding.ranks, str(finding)
+        ('warning', (0, 1), 'unwaited  nothing waits for it')
+    """
 
     code: str
     severity: Literal["error", "warning"]
@@ -50,7 +63,14 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     def of(
         cls, code: str, message: str, *, ranks: Iterable[int] = (), source: str | None = None
     ) -> "Finding":
-        """A finding with its code's usual severity."""
+        """Make a finding with its code's usual severity.
+
+        Args:
+            code: Names the check. Any code but those of meshtrace's warnings makes an error.
+            message: What was found.
+            ranks: The ranks that it concerns, in any order.
+            source: The user's line, as ``file:line``.
+        """
         return cls(
             code=code,
             severity="warning" if code in WARNING_CODES else "error",

@@ -25,7 +25,13 @@ def module_matcher(pattern: str) -> re.Pattern[str]:
 
 
 class Selection(list[Collective]):
-    """A list of collectives that prints them, so that a failed assertion shows what ran."""
+    """A list of collectives that prints them, so that a failed assertion shows what ran.
+
+    Example:
+        >>> calls = trace.collectives()
+        >>> len(calls), calls.bytes, calls.costs.by("axis")
+        (2, 256, {('tp',): Cost(calls=2, bytes=256)})
+    """
 
     def __init__(
         self,
@@ -43,7 +49,21 @@ class Selection(list[Collective]):
         phase: str | None = None,
         module: str | None = None,
     ) -> "Selection":
-        """Filter further. A misspelt filter is an error, since it would match nothing."""
+        """Filter further.
+
+        Args:
+            kind: Such as ``"all_gather"``.
+            axis: A mesh axis that the group spans.
+            phase: ``"forward"`` or ``"backward"``.
+            module: A module and all below it; ``*`` stands for one part of a name.
+
+        Raises:
+            UsageError: If a filter is misspelt, since it would match nothing.
+
+        Example:
+            >>> len(trace.collectives().where(phase="backward"))
+            1
+        """
         for what, value, valid in (
             ("kind", kind, KINDS),
             ("mesh axis", axis, self.mesh),
@@ -70,6 +90,7 @@ class Selection(list[Collective]):
 
     @property
     def costs(self) -> Costs:
+        """The calls and bytes: in ``total``, and ``by()`` axis, kind, phase or module."""
         return Costs(self, self.mesh)
 
     @property
@@ -78,17 +99,45 @@ class Selection(list[Collective]):
         return self.costs.total.bytes
 
     def assert_budget(self, rule: str) -> None:
-        """Such as ``"at most 2 GiB"`` or ``"exactly 2 in each layer"``, of these collectives."""
+        """Assert that these collectives keep to a budget.
+
+        Args:
+            rule: Such as ``"at most 2 GiB"`` or ``"exactly 2 in each layer"``.
+
+        Raises:
+            AssertionError: If they do not. It lists the collectives.
+
+        Example:
+            >>> trace.collectives(axis="tp").assert_budget("at most 1 KiB")
+        """
         __tracebackhide__ = True
         if breaches := [text for text, _ in self.breaches(Budget.parse(rule))]:
             raise AssertionError("\n".join(breaches))
 
     def assert_none(self) -> None:
+        """Assert that there are no collectives, and list them if there are.
+
+        Example:
+            >>> trace.collectives(axis="dp").assert_none()
+        """
         __tracebackhide__ = True
         self.assert_budget("no collectives")
 
     def breaches(self, budget: Budget) -> Iterator[tuple[str, str | None]]:
-        """A message and a line for each way in which these collectives break a budget."""
+        """Find the ways in which these collectives break a budget.
+
+        Args:
+            budget: A parsed rule, as in ``Trace.policy.budgets``.
+
+        Yields:
+            A message and the user's line for each.
+
+        Example:
+            >>> from meshtrace.ir.budget import Budget
+            >>> [(message, line)] = trace.collectives().breaches(Budget.parse("at most 1"))
+            >>> message.splitlines()[0]
+            '"at most 1" does not hold: found 2'
+        """
         known = (*self.modules, *dict.fromkeys(call.module or "" for call in self))
         for what, name, fits in (
             ("mesh axis", budget.axis, budget.axis in self.mesh),

@@ -42,7 +42,24 @@ def write_traces(traces: Iterable[Trace], path: Path) -> None:
 
 
 def read_traces(path: Path) -> list[Trace]:
-    """Read a saved trace. Objects may also be spread over lines, as a formatter leaves them."""
+    """Read the traces that ``meshtrace trace -o`` or ``meshtrace merge -o`` saved.
+
+    Args:
+        path: A file of JSON objects, one a line or spread over lines as a formatter leaves them.
+
+    Returns:
+        The traces, in the file's order.
+
+    Raises:
+        FormatError: If the file is missing, damaged or of a newer format.
+
+    Example:
+        >>> import msgspec, pathlib
+        >>> path = pathlib.Path("step.json")
+        >>> _ = path.write_bytes(msgspec.json.encode(trace))
+        >>> meshtrace.read_traces(path) == [trace]
+        True
+    """
     traces = []
     for line, value in _objects(read_text(path, MAX_TRACE_BYTES), path):
         version = value.get("format") if isinstance(value, dict) else None

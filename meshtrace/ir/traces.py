@@ -19,10 +19,21 @@ GraphKind = Literal["dynamo", "aot_forward", "aot_backward", "export"]
 
 
 class Graph(msgspec.Struct, frozen=True, kw_only=True):
-    """The normalised text of one graph, subgraphs included."""
+    """The normalised text of one graph, subgraphs included.
+
+    Attributes:
+        kind: ``dynamo``, ``aot_forward``, ``aot_backward`` or ``export``.
+        region: Compiled regions count from 0 on each rank, in the order that they were compiled.
+        ranks: The traced ranks that have this text.
+        source: The user's line at which the region starts.
+        text: The graph, which ``str()`` also gives.
+
+    Example:
+        >>> sorted({graph.kind for graph in trace.graphs})
+        ['aot_backward', 'aot_forward', 'dynamo']
+    """
 
     kind: GraphKind
-    #: Compiled regions count from 0 on each rank, in the order that they were compiled.
     region: int
     ranks: tuple[int, ...]
     source: str | None = None
@@ -44,39 +55,71 @@ class Schedule(msgspec.Struct, frozen=True):
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
+    """All that is known about one step of one program. ``str()`` lists its collectives.
+
+    Attributes:
+        format: The version of the format in which a trace is saved.
+        program: The program's name.
+        origin: The stem of the program's file, which names the folder of its goldens.
+        source: The line that defines the program.
+        torch: The version of torch that ran it.
+        mesh: Axis names to sizes.
+        mesh_ranks: The rank at each place of the mesh, if they are not in order.
+        traced_ranks: The ranks that were run.
+        schedules: The ``collectives`` of each set of ``ranks`` that agree. A rank that failed
+            has none.
+        findings: The errors and warnings.
+        policy: What the program allows, forbids and budgets, so that a saved trace is judged alike.
+        graphs: The compiled graphs; None when they were not kept.
+
+    Example:
+        >>> trace.program, trace.mesh, trace.world_size, trace.errors
+        ('tp_mlp', {'dp': 2, 'tp': 2}, 4, ())
+    """
+
     format: int = TRACE_FORMAT
     program: str
-    #: The stem of the program's file, which names the folder of its goldens.
     origin: str | None = None
-    #: The line that defines the program.
     source: str | None = None
     torch: str | None = None
     mesh: dict[str, int]
-    #: The rank at each place of the mesh, if they are not in order.
     mesh_ranks: tuple[int, ...] | None = None
     traced_ranks: tuple[int, ...]
-    #: A rank that failed has no schedule.
     schedules: tuple[Schedule, ...]
     findings: tuple[Finding, ...] = ()
-    #: The program's own, kept so that a saved trace is judged alike.
     policy: Policy = Policy()
-    #: None when the graphs were not kept.
     graphs: tuple[Graph, ...] | None = None
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the mesh, traced or not."""
         return math.prod(self.mesh.values())
 
     @property
     def errors(self) -> tuple[Finding, ...]:
+        """The findings whose severity is ``error``."""
         return tuple(finding for finding in self.findings if finding.severity == "error")
 
     def with_findings(self, findings: Iterable[Finding]) -> "Trace":
-        """A copy with more findings. Those that it has already are not added again."""
+        """Make a copy with more findings.
+
+        Args:
+            findings: What to add. Those that the trace has already are not added again.
+
+        Example:
+            >>> len(trace.with_findings([meshtrace.Finding.of("budget", "too much")] * 2).errors)
+            1
+        """
         merged = tuple(dict.fromkeys((*self.findings, *findings)))
         return msgspec.structs.replace(self, findings=merged)
 
     def without_graphs(self) -> "Trace":
+        """Make a copy that keeps no graphs.
+
+        Example:
+            >>> trace.without_graphs().graphs is None
+            True
+        """
         return msgspec.structs.replace(self, graphs=None)
 
     def collectives(
@@ -88,10 +131,24 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         *,
         rank: int | None = None,
     ) -> Selection:
-        """The collectives of one rank that pass every filter, in run order.
+        """Select the collectives of one rank.
 
-        ``module`` takes a module and all below it; ``*`` stands for one part of a name.
-        ``rank`` defaults to the lowest traced rank.
+        Args:
+            kind: Such as ``"all_gather"``.
+            axis: A mesh axis that the group spans.
+            phase: ``"forward"`` or ``"backward"``.
+            module: A module and all below it; ``*`` stands for one part of a name.
+            rank: A traced rank; by default the lowest.
+
+        Returns:
+            Those that pass every filter, in run order.
+
+        Raises:
+            UsageError: If a filter is misspelt, or the rank was not traced or failed.
+
+        Example:
+            >>> [call.phase for call in trace.collectives("all_reduce", "tp", rank=3)]
+            ['forward', 'backward']
         """
         wanted = min(self.traced_ranks, default=0) if rank is None else rank
         for schedule in self.schedules:

@@ -19,10 +19,20 @@ def _keep(_: object) -> Callable[[T, object], T]:
 
 
 def deepcopy(obj: T) -> T:
-    """Copy a spec, an op schema or a whole module, but share its meshes and process groups.
+    """Copy deeply, but share meshes and process groups.
 
     ``copy.deepcopy`` duplicates a mesh, and the duplicate never learns of meshes that are
     flattened later: it reduces over two axes with two all_reduces, and fails under make_fx.
+
+    Args:
+        obj: Anything, such as a spec, an op schema or a whole module.
+
+    Returns:
+        The copy.
+
+    Example:
+        >>> meshtrace.opaque.deepcopy({"mesh": mesh})["mesh"] is mesh
+        True
     """
     with (
         _lock,

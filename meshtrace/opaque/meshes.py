@@ -15,7 +15,15 @@ from meshtrace.errors import MeshtraceError
 
 
 class MeshLookupError(MeshtraceError, LookupError):
-    """No live mesh fits a description, or several do."""
+    """No live mesh fits a description, or several do. It is a MeshtraceError and a LookupError.
+
+    Example:
+        >>> try:
+        ...     meshtrace.opaque.live_mesh("cpu", range(3), (3,), ("ep",))
+        ... except meshtrace.opaque.MeshLookupError as error:
+        ...     print(str(error).partition(" fits")[0])
+        no mesh in this process
+    """
 
 
 class Description(NamedTuple):
@@ -131,7 +139,25 @@ def live_mesh(
     names: tuple[str, ...] | None,
     part: tuple[tuple[str, int], ...] | None = None,
 ) -> DeviceMesh:
-    """The mesh that an FX repr describes. It never makes a process group."""
+    """Find the mesh that an FX repr describes. It never makes a process group.
+
+    Args:
+        device: The device type.
+        ranks: The ranks of the root mesh, flattened, as a range or a tuple.
+        shape: The shape of the root mesh.
+        names: The axis names of the root mesh.
+        part: The axis names and sizes of a submesh; None for the root mesh itself.
+
+    Returns:
+        The mesh, which for a submesh is the slice that holds this rank.
+
+    Raises:
+        MeshLookupError: If no mesh fits, or several with different process groups do.
+
+    Example:
+        >>> meshtrace.opaque.live_mesh("cpu", range(8), (2, 2, 2), ("pp", "dp", "tp")) == mesh
+        True
+    """
     key = (device, ranks, shape, names, part)
     remembered = _table.found.get(key)
     mesh = remembered() if remembered else None

@@ -54,7 +54,17 @@ def install_mesh_identity() -> None:
 
 
 def install() -> None:
-    """Register DeviceMesh and DTensorSpec, and let torch.export take DTensors. Idempotent."""
+    """Register DeviceMesh and DTensorSpec, and let torch.export take DTensors. Idempotent.
+
+    Raises:
+        UsageError: If DTensorSpec is already a pytree node or an opaque reference type.
+
+    Example:
+        >>> meshtrace.opaque.install()
+        >>> spec = torch.distributed.tensor.ones(2, device_mesh=mesh)._spec
+        >>> meshtrace.opaque.kind_of(type(spec))
+        'value'
+    """
 
     def contexts() -> Iterable[AbstractContextManager[None]]:
         _require_spec_is_free()
@@ -70,7 +80,12 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Restore torch, and drop the types registered here. Exported programs need them to run."""
+    """Restore torch, and drop the types registered here. Exported programs need them to run.
+
+    Example:
+        >>> meshtrace.opaque.install()
+        >>> meshtrace.opaque.uninstall()
+    """
     with _lock:
         _undo.close()
         if _installed:
@@ -137,7 +152,24 @@ def _require_own_class(cls: object) -> None:
 def register_reference(
     cls: C, *, guard: Callable[[Any], Sequence[object]] | None = None, members: Members = ()
 ) -> C:
-    """Make instances inputs of compiled graphs. Code recompiles when ``guard(obj)`` changes."""
+    """Make instances of a class inputs of compiled graphs, until ``uninstall()``.
+
+    Args:
+        cls: A class of your own that derives from ``ReferenceBase``.
+        guard: Takes an instance and gives a list. Code recompiles when that list changes.
+        members: The names that compiled code may read from the real object, or a mapping of
+            names to ``"real"`` or ``"inline"``, which traces into the member.
+
+    Returns:
+        The class, so that this works as a decorator.
+
+    Example:
+        >>> class Knob(meshtrace.opaque.ReferenceBase):
+        ...     level = 2
+        >>> _ = meshtrace.opaque.register_reference(Knob, members=["level"])
+        >>> torch.compile(lambda x, knob: x * knob.level, backend="eager")(torch.ones(1), Knob())
+        tensor([2.])
+    """
     _require_own_class(cls)
     if not isinstance(cls, type(ReferenceBase)):
         raise UsageError(
@@ -150,9 +182,30 @@ def register_reference(
 
 
 def register_value(cls: C, *, members: Members = (), examples: Iterable[object] = ()) -> C:
-    """Make instances constants of graphs, written by their ``__fx_repr__``.
+    """Make instances of a class constants of graphs, until ``uninstall()``.
 
-    Equality, hash and repr are checked on each example now, and on every instance that FX writes.
+    Args:
+        cls: A class of your own with ``__eq__``, ``__hash__``, and an ``__fx_repr__`` that
+            returns ``(source, globals)``.
+        members: As for ``register_reference``.
+        examples: Instances whose equality, hash and repr are checked now. Every instance that FX
+            writes is checked then.
+
+    Returns:
+        The class, so that this works as a decorator.
+
+    Raises:
+        UsageError: If a method is missing, or an example does not come back equal from its repr.
+
+    Example:
+        >>> import dataclasses
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Scale:
+        ...     factor: int
+        ...     def __fx_repr__(self):
+        ...         return f"Scale({self.factor})", {"Scale": Scale}
+        >>> meshtrace.opaque.kind_of(meshtrace.opaque.register_value(Scale, examples=[Scale(2)]))
+        'value'
     """
     _require_own_class(cls)
     for method, lacking, why in (

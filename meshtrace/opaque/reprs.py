@@ -50,7 +50,22 @@ def mask_buffer(number: int) -> MaskBuffer:
 
 
 def fx_repr(obj: object) -> tuple[str, dict[str, object]]:
-    """``(source, globals)`` such that ``eval(source, {"torch": torch, **globals}) == obj``."""
+    """Write a value as source text that evaluates to an equal value.
+
+    Args:
+        obj: A spec, a placement, a mesh, an object with ``__fx_repr__``, or a tuple or list of
+            these and of plain constants.
+
+    Returns:
+        ``(source, globals)`` such that ``eval(source, {"torch": torch, **globals}) == obj``.
+
+    Raises:
+        UsageError: If the value has no FX repr, or holds a symbolic size.
+
+    Example:
+        >>> meshtrace.opaque.fx_repr(torch.distributed.tensor.Shard(1))
+        ('torch.distributed.tensor.Shard(dim=1)', {})
+    """
     names: dict[str, object] = {}
     return _source(obj, names), names
 

@@ -27,15 +27,26 @@ _Trials = list[list[tuple[torch.Tensor, ...]]]
 
 @dataclass(frozen=True, slots=True)
 class RuleReport:
-    """True if there are rows, and each was tried and is right, so it can be asserted."""
+    """What ``check_rule`` found. It is true if there are rows and each was tried and is right.
+
+    Attributes:
+        op: The op's name.
+        right: The rows that hold.
+        wrong: Each wrong row, and what went wrong.
+        untried: The rows that these samples are too small to try.
+        missing: The rows that hold for these samples, and that the rule lacks.
+
+    Example:
+        >>> x = torch.arange(1.0, 5.0)
+        >>> report = meshtrace.sharding.check_rule(torch.ops.aten.sum, x, rows=["S(0) -> R"])
+        >>> bool(report), report.wrong
+        (False, {'S(0) -> R': 'output 0 is P, not R'})
+    """
 
     op: str
     right: list[str]
-    #: Each wrong row, and what went wrong.
     wrong: dict[str, str]
-    #: Rows that these samples are too small to try.
     untried: list[str]
-    #: Rows that hold for these samples, and that the rule lacks.
     missing: list[str]
 
     def __bool__(self) -> bool:
@@ -182,7 +193,21 @@ class _Experiment:
 def check_rule(
     op: Op, *sample_args: object, rows: Rows | None = None, **sample_kwargs: object
 ) -> RuleReport:
-    """Check the op's registered rule, or ``rows``, on plain sample tensors of varied values."""
+    """Try a rule in this process: split the samples, run the op on each part, and compare.
+
+    Args:
+        op: An ATen op or a custom op.
+        *sample_args: The op's arguments, with plain tensors of varied values.
+        rows: The rows to check; by default those from ``register_rule``.
+        **sample_kwargs: The op's keyword arguments.
+
+    Returns:
+        A report, which can be asserted.
+
+    Example:
+        >>> a, b = torch.randn(4, 6), torch.randn(6, 8)
+        >>> assert meshtrace.sharding.check_rule(torch.ops.aten.mm, a, b, rows=["S(1), S(0) -> P"])
+    """
     op = overload_of(op)
     rule = active.get(op) or Rule(op, ()) if rows is None else Rule(op, rows)
     args, kwargs = sample_args, sample_kwargs

@@ -41,16 +41,28 @@ _KEY_TABLES = ("op_to_schema_info", "op_to_schema_info_for_single_dim_strategy")
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
-    """What a rule's function is given in place of a tensor: the whole tensor's metadata."""
+    """What a rule's function is given in place of a tensor.
+
+    Attributes:
+        shape: The shape of the whole tensor, not of a shard.
+        dtype: Its dtype.
+
+    Example:
+        >>> info = meshtrace.sharding.TensorInfo(torch.Size([4, 8]), torch.float32)
+        >>> info.dim(), info.size(-1)
+        (2, 8)
+    """
 
     shape: torch.Size
     dtype: torch.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     def dim(self) -> int:
+        """The number of dimensions, as ``Tensor.dim`` gives it."""
         return self.ndim
 
     @overload
@@ -58,6 +70,11 @@ class TensorInfo:
     @overload
     def size(self, dim: int) -> int: ...
     def size(self, dim: int | None = None) -> torch.Size | int:
+        """The shape, or one size of it.
+
+        Args:
+            dim: The dimension whose size is wanted; None for the whole shape.
+        """
         return self.shape if dim is None else self.shape[dim]
 
 

@@ -205,8 +205,24 @@ def _run(
 class DTensorBase(DTensor):
     """Subclass this in place of DTensor, and results and gradients are of your class.
 
-    ``declared_state`` names the attributes that go with them. Each has a default on the class,
-    and hashable values that are not tensors.
+    Attributes:
+        declared_state: The names of the attributes that go with results and gradients. Each has
+            a default on the class, and hashable values that are not tensors.
+
+    Example:
+        >>> from torch.distributed.tensor import Replicate, Shard
+        >>> class Tagged(meshtrace.sharding.DTensorBase):
+        ...     declared_state = ("tag",)
+        ...     tag = None
+        >>> x = Tagged.from_local(torch.ones(2), mesh["tp"], [Shard(0)], tag="a")
+        >>> (x + 1).tag, x.redistribute(placements=[Replicate()]).tag
+        ('a', 'a')
+        >>> x.to_local().shape, x.full_tensor().shape
+        (torch.Size([2]), torch.Size([4]))
+        >>> Tagged.from_dtensor(x.to_dtensor(), tag="b").tag
+        'b'
+        >>> Tagged.merge_state(torch.ops.aten.neg.default, [x])
+        {'tag': 'a'}
     """
 
     declared_state: ClassVar[tuple[str, ...]] = ()
@@ -254,7 +270,13 @@ class DTensorBase(DTensor):
 
     @classmethod
     def from_dtensor(cls: type[T], tensor: DTensor, /, **state: object) -> T:
-        """``tensor`` as this class. It shares its shard, and gradients flow back to it."""
+        """Make a tensor of this class that shares a DTensor's shard.
+
+        Args:
+            tensor: Any DTensor. Gradients flow back to it.
+            **state: Values for the declared state. The rest is the tensor's own, or else the
+                class's defaults.
+        """
         return cls._from_dtensor(tensor, state, view=True)
 
     @classmethod
@@ -275,7 +297,14 @@ class DTensorBase(DTensor):
         placements: Sequence[Placement] | None = None,
         **options: Any,
     ) -> T:
-        """``DTensor.from_local``, with the declared state as further keywords."""
+        """``DTensor.from_local``, giving a tensor of this class.
+
+        Args:
+            local_tensor: This rank's shard.
+            device_mesh: The mesh; by default the current one.
+            placements: One for each mesh axis; by default all are Replicate.
+            **options: Values for the declared state, and the keywords of ``DTensor.from_local``.
+        """
         state = {name: options.pop(name) for name in cls.declared_state if name in options}
         plain = DTensor.from_local(local_tensor, device_mesh, placements, **options)
         return cls._from_dtensor(plain, state, view=False)
@@ -287,12 +316,23 @@ class DTensorBase(DTensor):
         return _cast(self, DTensor, {}, view=True)
 
     def redistribute(self: T, *args: Any, **kwargs: Any) -> T:
+        """``DTensor.redistribute``, keeping the class and the state.
+
+        Args:
+            *args: Passed on.
+            **kwargs: Passed on.
+        """
         moved = DTensor.redistribute(_cast(self, DTensor, {}), *args, **kwargs)
         if isinstance(moved, type(self)):
             return moved
         return _cast(moved, type(self), _state(self))
 
     def to_local(self, **kwargs: Any) -> torch.Tensor:
+        """``DTensor.to_local``, whose gradient comes back with the class and the state.
+
+        Args:
+            **kwargs: Passed on.
+        """
         plain = _cast(self, DTensor, {})
         if getattr(self, "_is_param", False):
             plain._is_param = True
@@ -302,12 +342,25 @@ class DTensorBase(DTensor):
     _base_redistribute, _base_to_local = redistribute, to_local
 
     def full_tensor(self, **kwargs: Any) -> torch.Tensor:
+        """Gather the whole tensor through this class's ``redistribute``.
+
+        Args:
+            **kwargs: Passed on to ``DTensor.to_local``, such as ``grad_placements``.
+        """
         whole = self.redistribute(placements=[Replicate()] * self.device_mesh.ndim)
         return DTensor.to_local(_cast(whole, DTensor, {}), **kwargs)
 
     @classmethod
     def merge_state(cls, func: OpOverload, operands: Sequence["DTensorBase"]) -> State:
-        """The state of an op's results: that of its first operand of this class."""
+        """Decide the state of an op's results. Override it to combine the operands' states.
+
+        Args:
+            func: The op.
+            operands: Its arguments that are DTensorBase tensors, in order.
+
+        Returns:
+            Names to values; by default the state of the first operand of this class.
+        """
         return _state(next((t for t in operands if isinstance(t, cls)), operands[0]))
 
     @classmethod
