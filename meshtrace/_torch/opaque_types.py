@@ -58,7 +58,8 @@ def registered(cls: type, kind: Kind, **options: object) -> Iterator[None]:
     try:
         register(cls, typ=_TYP.get(kind, kind), **options)
     except RuntimeError as error:
-        # The last step tells C++ the name, and fails if that knows it; the rest is done by then.
+        # torch's last step gives the name to its C++ side, which refuses a name that it knows.
+        # The Python side of the registration is complete by then.
         if "already registered" not in str(error):
             raise
     name = registered_info(cls).class_name
@@ -67,7 +68,7 @@ def registered(cls: type, kind: Kind, **options: object) -> Iterator[None]:
     finally:
         if before is not None:
             opaque_object._OPAQUE_TYPES[cls] = opaque_object._OPAQUE_TYPES_BY_NAME[name] = before
-        else:  # Only 2.16 has a function for this.
+        else:  # Before 2.16, torch has no function that removes a registration.
             torch._C._unregister_opaque_type(name)  # type: ignore[attr-defined]
             opaque_object._OPAQUE_TYPES.pop(cls, None)
             opaque_object._OPAQUE_TYPES_BY_NAME.pop(name, None)

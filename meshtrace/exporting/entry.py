@@ -44,7 +44,7 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     return torch.compile(fn, **options)
 
 
-class _Function(nn.Module):
+class _FunctionModule(nn.Module):
     def __init__(self, fn: Callable[..., object]) -> None:
         super().__init__()
         self.fn = fn
@@ -87,7 +87,7 @@ def export(
     if not isinstance(module, nn.Module):
         if dynamic_shapes is not None:
             raise UsageError("dynamic_shapes needs an nn.Module; wrap the function in one")
-        module = _Function(module)
+        module = _FunctionModule(module)
     if any(hasattr(part, "_get_fsdp_state") for part in module.modules()):
         raise UsageError(
             "FSDP gathers its parameters in hooks, which export cannot trace. "
@@ -101,7 +101,8 @@ def export(
     with ranks.watching(), nullcontext() if strict else sizes:
         program = run(strict=strict)
     if strict and any(uneven_shards(program)):
-        with sizes:  # Dynamo reads sizes without calling anything.
+        # Dynamo reads sizes without a call that could be watched, so they take a second export.
+        with sizes:
             run(strict=False)
     note_rank_dependence(program, [*ranks.sources], sizes.sources)
     return program

@@ -16,7 +16,7 @@ from meshtrace.opaque.reprs import FIELDS, fields_of
 
 _CLASSES = {cls.__name__: cls for cls in FIELDS}
 _ENUMS = (torch.dtype, torch.layout, torch.memory_format)
-_ON_SIZES = {
+_SIZE_FUNCTIONS = {
     operator: "getitem add sub mul floordiv truediv mod pow neg pos abs eq ne lt le gt ge and_ or_ "
     "not_ lshift rshift",
     math: "ceil floor trunc",
@@ -25,12 +25,12 @@ _ON_SIZES = {
 }
 _FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module, names in _ON_SIZES.items()
+    for module, names in _SIZE_FUNCTIONS.items()
     for name in names.split()
 }
 _HIGHER_ORDER = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "cond", "while_loop")
-#: The ATen ops that touch files.
-_REFUSED = ("from_file", "save")
+#: These ATen ops touch files, so a saved graph may not call them.
+_FILE_OPS = ("from_file", "save")
 
 
 def encode_op(op: object) -> str:
@@ -56,39 +56,39 @@ def decode_op(name: str) -> Callable[..., object]:
     if namespace == "higher_order" and rest in _HIGHER_ORDER:
         return getattr(torch.ops.higher_order, rest)
     schemas = schemas_of_operator(f"{namespace}::{packet}") if packet else []
-    if packet not in _REFUSED and any((s.overload_name or "default") == overload for s in schemas):
+    if packet not in _FILE_OPS and any((s.overload_name or "default") == overload for s in schemas):
         return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
     raise LookupError(f"the op {name!r}; if it is a custom op, import its module first")
 
 
-def encode(value: Any, other: Callable[[object], object]) -> Any:
-    """``other`` takes what needs context: nodes, meshes and groups."""
+def encode(value: Any, fallback: Callable[[object], object]) -> Any:
+    """The value as JSON data. ``fallback`` encodes what needs context: nodes, meshes and groups."""
     cls = type(value)
     if value is None or cls in (bool, str) or (cls is int and abs(value) < 1 << 63):
         return value
     if cls in (int, float):
         return {cls.__name__: repr(value)}
     if cls is complex:
-        return {"complex": encode([value.real, value.imag], other)}
+        return {"complex": encode([value.real, value.imag], fallback)}
     if isinstance(value, _ENUMS):
         return {"torch": str(value).removeprefix("torch.")}
     if cls is torch.device:
         return {"device": value.type}
     if cls in FIELDS:
-        return {cls.__name__: {k: encode(v, other) for k, v in fields_of(value).items()}}
+        return {cls.__name__: {k: encode(v, fallback) for k, v in fields_of(value).items()}}
     if cls is MaskBuffer:
         return None
     if isinstance(value, list | tuple):
-        items = [encode(item, other) for item in value]
+        items = [encode(item, fallback) for item in value]
         return (
             items if isinstance(value, list) else {"size" if cls is torch.Size else "tuple": items}
         )
-    return other(value)
+    return fallback(value)
 
 
-def decode(data: Any, device: torch.device, other: Callable[[str, int], object]) -> Any:
+def decode(data: Any, device: torch.device, fallback: Callable[[str, int], object]) -> Any:
     def inner(item: object) -> Any:
-        return decode(item, device, other)
+        return decode(item, device, fallback)
 
     if isinstance(data, list):
         return list(map(inner, data))
@@ -107,4 +107,4 @@ def decode(data: Any, device: torch.device, other: Callable[[str, int], object])
         return (tuple if tag == "tuple" else torch.Size)(inner(content))
     if tag in _CLASSES:
         return _CLASSES[tag](**{name: inner(field) for name, field in content.items()})
-    return other(tag, content)
+    return fallback(tag, content)

@@ -96,7 +96,7 @@ class _Reader:
         self.in_spec, self.out_spec = map(_tree_spec, (program.in_spec, program.out_spec))
 
     def decode(self, data: object, nodes: list[fx.Node] | None = None) -> Any:
-        def other(tag: str, number: int) -> object:
+        def look_up(tag: str, number: int) -> object:
             if tag == "group":
                 return self.meshes[number].get_group().group_name
             tables: dict[str, Sequence[object]] = {
@@ -106,7 +106,7 @@ class _Reader:
             }
             return tables[tag][number]
 
-        return decode(data, self.device, other)
+        return decode(data, self.device, look_up)
 
     def graph(self, saved: schema.Graph) -> Callable[..., Any]:
         graph = fx.Graph()
@@ -159,9 +159,9 @@ class _Reader:
         """What is wrong with a weight or an argument, if anything."""
         wanted, name = saved.tensor, saved.name
         if wanted is None:
-            baked = value if saved.value == {"any": None} else self.decode(saved.value)
-            same = not torch.is_tensor(value) and value == baked
-            return None if same else f"{name} was exported as {baked!r}, and is {value!r}"
+            exported = value if saved.value == {"any": None} else self.decode(saved.value)
+            same = not torch.is_tensor(value) and value == exported
+            return None if same else f"{name} was exported as {exported!r}, and is {value!r}"
         if not isinstance(value, torch.Tensor):
             return f"{name} must be a tensor, and is a {type(value).__name__}"
         if wanted.mesh is None and isinstance(value, DTensor):

@@ -152,14 +152,14 @@ class _Writer:
             raise UsageError(f"cannot save a collective over {span}, which is no slice of the mesh")
         return list(span.axes)
 
-    def number(self, dims: list[tuple[str, list[str]]]) -> int:
+    def mesh_index(self, dims: list[tuple[str, list[str]]]) -> int:
         if dims not in self.meshes:
             self.meshes.append(dims)
         return self.meshes.index(dims)
 
     def mesh(self, mesh: DeviceMesh) -> int:
         mesh = getattr(mesh, "real_obj", mesh)
-        return self.number(
+        return self.mesh_index(
             [
                 (name, [name] if name in self.groups.sizes else self.axes(mesh.get_group(dim)))
                 for dim, name in enumerate(mesh.mesh_dim_names or self.groups.sizes)
@@ -167,7 +167,7 @@ class _Writer:
         )
 
     def encode(self, value: object, numbers: dict[fx.Node, object] | None = None) -> Any:
-        def other(item: object) -> object:
+        def encode_reference(item: object) -> object:
             item = getattr(item, "real_obj", item)
             if isinstance(item, fx.Node) and numbers is not None:
                 return numbers[item]
@@ -175,10 +175,10 @@ class _Writer:
                 return {"mesh": self.mesh(item)}
             if isinstance(item, dist.ProcessGroup):
                 axes = self.axes(item)
-                return {"group": self.number([("_".join(axes), axes)])}
+                return {"group": self.mesh_index([("_".join(axes), axes)])}
             raise UsageError(f"cannot save a graph with a constant of type {type(item).__name__}")
 
-        return encode(value, other)
+        return encode(value, encode_reference)
 
     def graph(self, module: fx.GraphModule) -> int:
         inputs = module.graph.find_nodes(op="placeholder")
@@ -188,9 +188,8 @@ class _Writer:
             if node.op == "get_attr":
                 held = get_attr(module, node.target)
                 is_graph = isinstance(held, fx.GraphModule)
-                if not isinstance(
-                    held, pytree.TreeSpec
-                ):  # Its user, flat_apply, says what is wrong.
+                # A TreeSpec is passed only to flat_apply, which is refused with a clearer message.
+                if not isinstance(held, pytree.TreeSpec):
                     numbers[node] = {"graph": self.graph(held)} if is_graph else self.encode(held)
             elif node.op == "call_function":
                 numbers[node] = {"node": len(inputs) + len(nodes)}

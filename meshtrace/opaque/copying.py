@@ -14,7 +14,7 @@ T = TypeVar("T")
 _lock = threading.RLock()
 
 
-def _keep(_: object) -> Callable[[T, object], T]:
+def _copy_is_self(_: object) -> Callable[[T, object], T]:
     return lambda self, memo: self
 
 
@@ -36,7 +36,7 @@ def deepcopy(obj: T) -> T:
     """
     with (
         _lock,
-        patches.KEEP_MESHES.applied(_keep),
+        patches.KEEP_MESHES.applied(_copy_is_self),
         unset_fake_temporarily(),
         disable_proxy_modes_tracing(),
     ):

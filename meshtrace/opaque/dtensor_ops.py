@@ -47,25 +47,25 @@ def _from_local(
     )
 
 
-def _method(tensor: DTensor, name: str) -> Callable[..., Any]:
-    """Skips what a subclass of DTensorBase overrides: the graph holds that already."""
+def _base_method(tensor: DTensor, name: str) -> Callable[..., Any]:
+    """The method without a DTensorBase subclass's override, whose ops are in the graph already."""
     return getattr(tensor, f"_base_{name}", None) or getattr(tensor, name)
 
 
 def _redistribute(tensor: DTensor, spec: DTensorSpec, dtype: torch.dtype | None = None) -> DTensor:
-    return _method(tensor, "redistribute")(spec.mesh, spec.placements, forward_dtype=dtype)
+    return _base_method(tensor, "redistribute")(spec.mesh, spec.placements, forward_dtype=dtype)
 
 
-def _role(placement: Placement) -> object:
-    """Masked partials are never equal from one call to the next."""
+def _comparable(placement: Placement) -> object:
+    """What to compare a placement by, since masked partials of two calls are never equal."""
     return (type(placement), placement.reduce_op) if isinstance(placement, Partial) else placement
 
 
 def _to_local(tensor: DTensor, spec: DTensorSpec) -> torch.Tensor:
     # With other sizes DTensor may have chosen another plan, and what follows relies on this one.
-    if list(map(_role, tensor.placements)) != list(map(_role, spec.placements)):
+    if list(map(_comparable, tensor.placements)) != list(map(_comparable, spec.placements)):
         tensor = _redistribute(tensor, spec)
-    return _method(tensor, "to_local")()
+    return _base_method(tensor, "to_local")()
 
 
 _OPS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
@@ -99,7 +99,7 @@ def _without_backward(kernel: Callable[..., torch.Tensor]) -> Callable[..., torc
     return run
 
 
-def _handle(
+def _call_kernel(
     kernel: Callable[..., torch.Tensor],
     op: OpOverload,
     args: Sequence[object],
@@ -108,8 +108,8 @@ def _handle(
     return kernel(*args, **kwargs)
 
 
-def _define() -> None:
-    """For good: a graph that holds an op must not outlive it."""
+def _define_ops() -> None:
+    """The ops are never removed, because an exported graph may still refer to them."""
     global _library
     if _library is None:
         _library = torch.library.Library("meshtrace", "DEF")
@@ -119,10 +119,12 @@ def _define() -> None:
             )
             _library.impl(name, _without_backward(kernel), "CompositeImplicitAutograd")
             # Under inference_mode the op reaches DTensor whole, which has no rule for it.
-            op_handlers()[getattr(torch.ops.meshtrace, name).default] = partial(_handle, kernel)
+            op_handlers()[getattr(torch.ops.meshtrace, name).default] = partial(
+                _call_kernel, kernel
+            )
 
 
-def _spec(
+def _constant_spec(
     mesh: DeviceMesh,
     placements: Sequence[Placement],
     shape: Sequence[int],
@@ -147,7 +149,7 @@ def _record_from_local(
     given = (list(shape), list(stride or ())) if shape else ()
     with DisableTorchFunction():
         layout = given or compute_global_tensor_info(local, mesh, placements)
-    spec = _spec(mesh, placements, layout[0], layout[1], local.dtype)
+    spec = _constant_spec(mesh, placements, layout[0], layout[1], local.dtype)
     return torch.ops.meshtrace.from_local.default(local, spec, check, *given)
 
 
@@ -159,23 +161,28 @@ def _record_redistribute(
     dtypes: Mapping[str, torch.dtype],
 ) -> DTensor:
     dtype, source = dtypes["op_dtype"], tensor._spec
-    spec = _spec(mesh, placements, source.shape, source.stride, dtype)
+    spec = _constant_spec(mesh, placements, source.shape, source.stride, dtype)
     cast = () if dtype == tensor.dtype else (dtype,)
     return torch.ops.meshtrace.redistribute.default(tensor, spec, *cast)
 
 
 def _record_to_local(tensor: DTensor, *_: object, **__: object) -> torch.Tensor:
     own = tensor._spec
-    spec = _spec(own.mesh, own.placements, own.shape, own.stride, tensor.dtype)
+    spec = _constant_spec(own.mesh, own.placements, own.shape, own.stride, tensor.dtype)
     return torch.ops.meshtrace.to_local.default(tensor, spec)
 
 
 def _keeping_partials(snapshot: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """The tracer detaches each result, which on 2.16 reduces a masked partial and uses it up."""
+    """Keep the tracer from detaching a partial DTensor, as it does with each result.
+
+    On torch 2.16 that would reduce a masked partial, whose mask can be used only once.
+    """
 
     def snapshot_fake(value: Any, *args: object, **kwargs: object) -> torch.Tensor:
-        known = type(value) is DTensor or (isinstance(value, DTensor) and hasattr(value, "_like"))
-        if not known or not any(p.is_partial() for p in value.placements):
+        can_rebuild = type(value) is DTensor or (
+            isinstance(value, DTensor) and hasattr(value, "_like")
+        )
+        if not can_rebuild or not any(p.is_partial() for p in value.placements):
             return snapshot(value, *args, **kwargs)
         local = snapshot(value._local_tensor, *args, **kwargs)
         plain = torch.Tensor._dtensor__new__(DTensor, local, value._spec, requires_grad=False)
@@ -187,10 +194,10 @@ def _keeping_partials(snapshot: Callable[..., torch.Tensor]) -> Callable[..., to
 @contextmanager
 def recording_dtensor_calls() -> Iterator[None]:
     """Inside the block, DTensor's three autograd functions are called as these ops."""
-    _define()
+    _define_ops()
     thread = threading.get_ident()
 
-    def through(
+    def while_exporting(
         record: Callable[..., object], original: Callable[..., object]
     ) -> Callable[..., object]:
         def call(*args: object, **kwargs: object) -> object:
@@ -203,10 +210,10 @@ def recording_dtensor_calls() -> Iterator[None]:
     patch = patches.EXPORT_OPS
     with together(
         patch.applied_at("proxy_tensor.snapshot_fake", _keeping_partials),
-        patch.applied_at("_FromTorchTensor.apply", partial(through, _record_from_local)),
-        patch.applied_at("Redistribute.apply", partial(through, _record_redistribute)),
-        patch.applied_at("_ToTorchTensor.apply", partial(through, _record_to_local)),
+        patch.applied_at("_FromTorchTensor.apply", partial(while_exporting, _record_from_local)),
+        patch.applied_at("Redistribute.apply", partial(while_exporting, _record_redistribute)),
+        patch.applied_at("_ToTorchTensor.apply", partial(while_exporting, _record_to_local)),
         # Under no_grad this method skips its autograd function.
-        patch.applied_at("DTensor.to_local", partial(through, _record_to_local)),
+        patch.applied_at("DTensor.to_local", partial(while_exporting, _record_to_local)),
     ):
         yield

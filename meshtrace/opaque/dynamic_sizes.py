@@ -13,9 +13,12 @@ _Propagate = Callable[[ShardingPropagator, OpSchema], OutputSharding]
 
 
 def planning_without_guards() -> AbstractContextManager[None]:
-    """To price the plans that it rejects, DTensor asks whether the batch is odd, and export
-    refuses a program that asked. The plan that it takes still guards on what it needs when it
-    runs. Inputs that are sharded along a dynamic size keep all their guards.
+    """Inside the block, choosing a sharding plan adds no guards on dynamic sizes.
+
+    To price the plans that it rejects, DTensor asks questions such as whether the batch is odd.
+    Each becomes a guard, and export refuses guards that narrow a size's declared range. The chosen
+    plan still adds the guards that it needs when it runs. An op with an input that is sharded
+    along a dynamic size keeps all its guards.
     """
 
     def wrap(original: _Propagate) -> _Propagate:

@@ -83,7 +83,7 @@ def _is_distributed(program: ExportedProgram) -> bool:
     )
 
 
-def _ordering(original: Callable[..., None]) -> Callable[..., None]:
+def _correcting_input_order(original: Callable[..., None]) -> Callable[..., None]:
     """Strict export numbers the graph's inputs as if no mesh stood between them."""
 
     def __init__(
@@ -95,7 +95,8 @@ def _ordering(original: Callable[..., None]) -> Callable[..., None]:
         *rest: Any,
     ) -> None:
         nodes = module.graph.find_nodes(op="placeholder")
-        for position, source in enumerate(rest[2].values()):
+        input_sources = rest[2]
+        for position, source in enumerate(input_sources.values()):
             if isinstance(source, GetItemSource) and order.get(source.index, position) != position:
                 order[source.index] = position
                 inputs[source.index] = nodes[position].meta["example_value"]
@@ -125,7 +126,7 @@ def exporting_dtensors() -> AbstractContextManager[None]:
         return export
 
     return together(
-        patches.EXPORT_INPUT_ORDER.applied(_ordering),
+        patches.EXPORT_INPUT_ORDER.applied(_correcting_input_order),
         patches.EXPORT_OPS.applied_at("_export_to_aten_ir_make_fx", recording),
         patches.EXPORT_GUARDS.applied(guarding),
     )

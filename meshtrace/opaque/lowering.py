@@ -47,7 +47,7 @@ def takes_or_gives_dtensors(program: ExportedProgram) -> bool:
     return any(isinstance(node.meta.get("val"), DTensor) for node in ends)
 
 
-def _local(value: Any) -> Any:
+def _local_shard(value: Any) -> Any:
     return value._local_tensor.detach() if isinstance(value, DTensor) else value
 
 
@@ -58,19 +58,20 @@ def _local_graph(program: ExportedProgram, values: Sequence[Any]) -> fx.GraphMod
     def run(*shards: torch.Tensor) -> list[object]:
         inputs = list(values)
         for index, shard in zip(traced, shards, strict=True):
-            like = values[index]
-            if not isinstance(like, DTensor):
+            example = values[index]
+            if not isinstance(example, DTensor):
                 inputs[index] = shard
-            elif all(isinstance(size, int) for size in like.shape):
-                inputs[index] = DTensor(shard, like._spec, requires_grad=False)
+            elif all(isinstance(size, int) for size in example.shape):
+                inputs[index] = DTensor(shard, example._spec, requires_grad=False)
             else:  # The graph can only know a dynamic size from the shard.
-                inputs[index] = DTensor.from_local(shard, like.device_mesh, like.placements)
-            if hasattr(like, "_like"):  # A DTensorBase, whose dispatch may change what ops do.
-                inputs[index] = like._like(inputs[index])
+                inputs[index] = DTensor.from_local(shard, example.device_mesh, example.placements)
+            # A DTensorBase subclass keeps its class, since its dispatch may change what ops do.
+            if hasattr(example, "_like"):
+                inputs[index] = example._like(inputs[index])
         outputs = user_outputs(program, fx.Interpreter(program.graph_module).run(*inputs))
         return [out.to_local() if isinstance(out, DTensor) else out for out in outputs]
 
-    shards = [_local(values[index]) for index in traced]
+    shards = [_local_shard(values[index]) for index in traced]
     fake_mode = detect_fake_mode(shards)
     assert fake_mode is not None, "an exported program's inputs are fake tensors"
     with fake_mode, torch.no_grad(), planning_without_guards():
@@ -80,7 +81,7 @@ def _local_graph(program: ExportedProgram, values: Sequence[Any]) -> fx.GraphMod
     return graph
 
 
-class _Local(nn.Module):
+class _LocalModule(nn.Module):
     """Calls a flat graph with the state names and the signature of its program."""
 
     def __init__(self, program: ExportedProgram, graph: fx.GraphModule) -> None:
@@ -91,10 +92,12 @@ class _Local(nn.Module):
             if not spec.target:
                 continue
             if spec.kind is InputKind.PARAMETER:
-                shard = nn.Parameter(_local(state_of(program, spec.target)), requires_grad=False)
+                shard = nn.Parameter(
+                    _local_shard(state_of(program, spec.target)), requires_grad=False
+                )
                 assign_attr(shard, self, spec.target, AttrKind.PARAMETER)
             else:
-                shard = _local(state_of(program, spec.target))
+                shard = _local_shard(state_of(program, spec.target))
                 assign_attr(shard, self, spec.target, AttrKind.BUFFER, bool(spec.persistent))
 
     def forward(self, *args: object, **kwargs: object) -> object:
@@ -127,12 +130,12 @@ def lower(program: ExportedProgram) -> ExportedProgram:
                 "cannot lower an input that is sharded along a dynamic size: a shard does not tell "
                 "the whole size. Pass the local tensor, and call DTensor.from_local in forward."
             )
-    module = _Local(program, _local_graph(program, values))
-    args, kwargs = pytree.tree_map(_local, program.example_inputs)
+    module = _LocalModule(program, _local_graph(program, values))
+    args, kwargs = pytree.tree_map(_local_shard, program.example_inputs)
     examples = pytree.tree_leaves((args, kwargs))
     dynamic = ShapesCollection()
     for example, value in zip(examples, values[len(values) - len(examples) :], strict=True):
-        sizes = enumerate(_local(value).shape if torch.is_tensor(value) else ())
+        sizes = enumerate(_local_shard(value).shape if torch.is_tensor(value) else ())
         ranges = {dim: size_range(size) for dim, size in sizes if not isinstance(size, int)}
         if ranges := {dim: r for dim, r in ranges.items() if r[0] != r[1]}:
             dynamic[example] = {

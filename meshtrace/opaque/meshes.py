@@ -57,19 +57,19 @@ def group_names(mesh: DeviceMesh) -> tuple[str, ...]:
     return tuple(getattr(mesh, "_dim_group_names", ()))
 
 
-class _Table:
+class _LiveMeshes:
     def __init__(self) -> None:
         self.tracking = False
-        #: By id, since equal meshes must stay apart. The oldest comes first.
+        #: The meshes are keyed by id, since equal ones must stay apart. The oldest comes first.
         self.meshes: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()
-        self.found: dict[tuple[object, ...], Callable[[], DeviceMesh | None]] = {}
+        self.lookups: dict[tuple[object, ...], Callable[[], DeviceMesh | None]] = {}
 
     def add(self, mesh: DeviceMesh) -> None:
         self.meshes[id(mesh)] = mesh
         root = mesh._root_mesh
         # A plain slice has its root's groups, so it cannot make an earlier answer ambiguous.
         if root is None or not set(mesh.mesh_dim_names or ()) <= set(root.mesh_dim_names or ()):
-            self.found.clear()
+            self.lookups.clear()
 
     def scan(self) -> None:
         for value in gc.get_objects():
@@ -77,32 +77,32 @@ class _Table:
                 self.add(value)
 
 
-_table = _Table()
+_live = _LiveMeshes()
 
 
 @contextmanager
 def tracking_meshes() -> Iterator[None]:
-    """Without this, each look-up has to search the heap."""
+    """Inside the block, new meshes are noted, so that a look-up need not search the heap."""
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
         def __init__(mesh: DeviceMesh, *args: object, **kwargs: object) -> None:
             original(mesh, *args, **kwargs)
-            _table.add(mesh)
+            _live.add(mesh)
 
         return __init__
 
     with patches.LIVE_MESHES.applied(wrap):
-        _table.scan()
-        _table.tracking = True
+        _live.scan()
+        _live.tracking = True
         try:
             yield
         finally:
-            _table.tracking = False
-            _table.found.clear()
+            _live.tracking = False
+            _live.lookups.clear()
 
 
 def _has_live_groups(mesh: DeviceMesh) -> bool:
-    """torch's caches keep a mesh long after its process groups were destroyed."""
+    """Whether the mesh is still usable. torch's caches keep it after its groups are destroyed."""
     groups = (mesh._root_mesh or mesh)._pg_registry
     return all(groups[name] in world().pg_names for name in group_names(mesh) if name in groups)
 
@@ -112,7 +112,7 @@ def _candidates(wanted: Description) -> dict[tuple[str, ...], DeviceMesh]:
     found: dict[tuple[str, ...], list[DeviceMesh]] = defaultdict(list)
     roots = []
     axes = tuple(name for name, _ in wanted.part or ())
-    for mesh in list(_table.meshes.values()):
+    for mesh in list(_live.meshes.values()):
         description = Description.of(mesh)
         if not _has_live_groups(mesh) or description[:4] != wanted[:4]:
             continue
@@ -124,7 +124,7 @@ def _candidates(wanted: Description) -> dict[tuple[str, ...], DeviceMesh]:
         if Description.of(part) == wanted:
             found[group_names(part)].append(part)
     if len(found) > 1:
-        found.pop((), None)  # a mesh made with no groups at all
+        found.pop((), None)  # A mesh that was made without process groups gives way.
     # A copy lacks the meshes that were flattened after it was made.
     return {
         groups: max(meshes, key=lambda mesh: len(mesh._get_root_mesh()._flatten_mapping))
@@ -159,15 +159,15 @@ def live_mesh(
         True
     """
     key = (device, ranks, shape, names, part)
-    remembered = _table.found.get(key)
+    remembered = _live.lookups.get(key)
     mesh = remembered() if remembered else None
     if mesh is not None and _has_live_groups(mesh):
         return mesh
 
     wanted = Description(*key)
-    if not _table.tracking:
-        _table.scan()
-    existing = set(_table.meshes)
+    if not _live.tracking:
+        _live.scan()
+    existing = set(_live.meshes)
     if len(_candidates(wanted)) > 1:
         gc.collect()  # One of them may be garbage that waits in a cycle.
     fitting = _candidates(wanted)
@@ -183,7 +183,7 @@ def live_mesh(
             "Give them different axis names, or use one mesh throughout."
         )
     (mesh,) = fitting.values()
-    if _table.tracking:
-        # A slice that we had to make has no other owner.
-        _table.found[key] = weakref.ref(mesh) if id(mesh) in existing else lambda: mesh
+    if _live.tracking:
+        # A slice that this look-up made has no other owner, so it is held strongly.
+        _live.lookups[key] = weakref.ref(mesh) if id(mesh) in existing else lambda: mesh
     return mesh

@@ -35,7 +35,9 @@ _undo = ExitStack()
 _installed: set[str] = set()
 
 
-def _once(part: str, contexts: Callable[[], Iterable[AbstractContextManager[None]]]) -> None:
+def _install_once(
+    part: str, contexts: Callable[[], Iterable[AbstractContextManager[None]]]
+) -> None:
     with _lock:
         if part in _installed:
             return
@@ -50,7 +52,7 @@ def _once(part: str, contexts: Callable[[], Iterable[AbstractContextManager[None
 
 def install_mesh_identity() -> None:
     """The part of ``install`` that torch.compile needs."""
-    _once("mesh", lambda: (_guarding_groups(), bypassing_graph_cache()))
+    _install_once("mesh", lambda: (_guarding_groups(), bypassing_graph_cache()))
 
 
 def install() -> None:
@@ -67,7 +69,7 @@ def install() -> None:
     """
 
     def contexts() -> Iterable[AbstractContextManager[None]]:
-        _require_spec_is_free()
+        _require_spec_can_be_a_value()
         yield patches.FX_REPRS.applied(lambda _: lambda self: fx_repr(self))
         if kind_of(DTensorSpec) is None and patches.SPEC_VALUE.is_wanted():
             yield registered(DTensorSpec, "value")
@@ -75,7 +77,7 @@ def install() -> None:
         yield tracking_meshes()
         yield exporting_dtensors()
 
-    _once("spec", contexts)
+    _install_once("spec", contexts)
     install_mesh_identity()
 
 
@@ -108,7 +110,7 @@ def _guarding_groups() -> AbstractContextManager[None]:
     )
 
 
-def _require_spec_is_free() -> None:
+def _require_spec_can_be_a_value() -> None:
     if DTensorSpec in pytree.SUPPORTED_NODES:
         raise UsageError(
             "DTensorSpec is registered as a pytree node, and a type cannot be both that and "

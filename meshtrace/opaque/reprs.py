@@ -116,14 +116,16 @@ def _source(obj: Any, names: dict[str, object]) -> str:
         return f"float('{obj}')"
     if obj is None or cls in (bool, int, float, str, torch.dtype):
         return repr(obj)
-    return _own_source(obj, names)
+    return _source_from_method(obj, names)
 
 
-def _own_source(obj: Any, names: dict[str, object]) -> str:
+def _source_from_method(obj: Any, names: dict[str, object]) -> str:
     cls = type(obj)
-    author = next((base for base in cls.__mro__ if "__fx_repr__" in vars(base)), None)
+    defining_class = next((base for base in cls.__mro__ if "__fx_repr__" in vars(base)), None)
     # A placement that inherits torch's repr would come back as its base class.
-    if author is None or (author is not cls and author.__module__.startswith("torch.")):
+    if defining_class is None or (
+        defining_class is not cls and defining_class.__module__.startswith("torch.")
+    ):
         raise UsageError(
             f"{cls.__qualname__} has no FX repr. Give it a method "
             "__fx_repr__(self) that returns (source, globals)."

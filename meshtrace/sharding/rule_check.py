@@ -13,7 +13,7 @@ from meshtrace.sharding.rules import Op, Rows, Rule, TensorInfo, active, is_fore
 
 _REPLICATE = Entry("R")
 _PARTIALS = [Entry("P", reduction=name) for name in ("sum", "avg", "max", "min")]
-_JOIN: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+_REDUCERS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
     "avg": lambda a, b: (a + b) / 2,
     "max": torch.maximum,
@@ -74,20 +74,22 @@ def _split(tensor: torch.Tensor, entry: Entry, noise: torch.Generator) -> Sequen
         return tensor * 2, tensor / 2
     if entry.reduction in ("sum", "avg"):
         return tensor - shift, shift if entry.reduction == "sum" else tensor + shift
-    worse = tensor - shift if entry.reduction == "max" else tensor + shift
+    losing = tensor - shift if entry.reduction == "max" else tensor + shift
     first = torch.rand(tensor.shape, generator=noise) < 0.5
-    return torch.where(first, tensor, worse), torch.where(first, worse, tensor)
+    return torch.where(first, tensor, losing), torch.where(first, losing, tensor)
 
 
 def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    slack = 1e-4 if expected.dtype.to_real().itemsize >= 4 else 3e-2
+    tolerance = 1e-4 if expected.dtype.to_real().itemsize >= 4 else 3e-2
     if got.shape != expected.shape:
         return False
     if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return bool((got == expected).all())
     scale = float(expected.abs().nan_to_num(0, 0, 0).mean())
     return bool(
-        torch.allclose(got, expected, rtol=slack, atol=slack * scale + 1e-30, equal_nan=True)
+        torch.allclose(
+            got, expected, rtol=tolerance, atol=tolerance * scale + 1e-30, equal_nan=True
+        )
     )
 
 
@@ -102,7 +104,7 @@ def _joins_to(parts: Sequence[torch.Tensor], entry: Entry, expected: torch.Tenso
     if expected.is_complex() and entry.reduction in ("max", "min"):
         return False
     same_shape = parts[0].shape == parts[1].shape
-    return same_shape and _close(_JOIN[entry.reduction](*parts), expected)
+    return same_shape and _close(_REDUCERS[entry.reduction](*parts), expected)
 
 
 class _Experiment:
@@ -217,18 +219,18 @@ def check_rule(
     if is_foreach(op):
         args = tuple(arg[:1] if isinstance(arg, list | tuple) else arg for arg in args)
         described = tuple(arg[0] if isinstance(arg, list | tuple) else arg for arg in args)
-    own = rule.rows_for(
+    rule_rows = rule.rows_for(
         *pytree.tree_map_only(
             torch.Tensor, lambda t: TensorInfo(t.shape, t.dtype), (described, kwargs)
         )
     )
     experiment = _Experiment(op, args, kwargs)
-    faults = {row: experiment.fault(row) for row in own if experiment.can_split(row.inputs)}
+    faults = {row: experiment.fault(row) for row in rule_rows if experiment.can_split(row.inputs)}
     covered = {row.inputs for row, fault in faults.items() if fault is None}
     return RuleReport(
         str(op),
         right=[str(row) for row, fault in faults.items() if fault is None],
         wrong={str(row): fault for row, fault in faults.items() if fault},
-        untried=[str(row) for row in own if row not in faults],
+        untried=[str(row) for row in rule_rows if row not in faults],
         missing=[str(row) for row in experiment.valid_rows() if row.inputs not in covered],
     )

@@ -35,8 +35,8 @@ from meshtrace.sharding.rows import Entry, Row, parse_row, row_error
 #: An overload, a packet that has a default overload, or what ``torch.library.custom_op`` made.
 Op = OpOverload | OpOverloadPacket | torch.library.CustomOpDef
 Rows = Iterable[str] | Callable[..., Iterable[str]]
-_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
-_KEY_TABLES = ("op_to_schema_info", "op_to_schema_info_for_single_dim_strategy")
+_RULE_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
+_CACHE_KEY_TABLES = ("op_to_schema_info", "op_to_schema_info_for_single_dim_strategy")
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +134,7 @@ class Rule:
         return self.rows(*positional, **{name: given[name] for name in named})
 
     def rows_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Row]:
-        """For a call whose tensors are TensorInfos. Inputs' dimensions are made positive."""
+        """The rows that apply to a call whose tensors are TensorInfos, with no negative dims."""
         formals = self.op._schema.arguments
         given = {each.name: each.default_value for each in formals}
         given |= dict(zip(given, args, strict=False)) | dict(kwargs)
@@ -161,7 +161,7 @@ class Rule:
     def strategies(
         self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> list[list[Placement | ShardingPlaceholder | None]]:
-        """As torch wants them: outputs first. It adds the all-replicate row itself."""
+        """The rows in torch's form, with outputs first. torch adds the all-replicate row itself."""
         args, kwargs = tree_map_only(
             TensorMeta,
             lambda meta: TensorInfo(meta.shape, meta.dtype),
@@ -197,7 +197,7 @@ def _require_usable(op: OpOverload, replacing: bool) -> None:
         raise UsageError(
             f"{op} returns a list of tensors, which a single-axis rule cannot describe"
         )
-    if not replacing and any(op in getattr(propagator(), table) for table in _TABLES):
+    if not replacing and any(op in getattr(propagator(), table) for table in _RULE_TABLES):
         whose = "one of yours" if op in active else "torch's, or from register_sharding"
         raise UsageError(
             f"{op} has a sharding rule already ({whose}); pass replace=True to replace it"
@@ -208,11 +208,11 @@ def _require_usable(op: OpOverload, replacing: bool) -> None:
 def registered_rule(op: Op, rows: Rows, *, replacing: bool) -> Iterator[None]:
     op = overload_of(op)
     _require_usable(op, replacing)
-    rule, prop = Rule(op, rows), propagator()
+    rule, stock = Rule(op, rows), propagator()
     # Left to itself, torch keys its cache on no scalar, and reuses dim=0's decision for dim=1.
     keywords = [each.name for each in op._schema.arguments if each.kwarg_only]
     key = RuntimeSchemaInfo(0, keywords, needs_pytree=rule.has_lists)
-    entries = dict.fromkeys((*_TABLES, *_KEY_TABLES), ABSENT) | {
+    entries = dict.fromkeys((*_RULE_TABLES, *_CACHE_KEY_TABLES), ABSENT) | {
         "op_single_dim_strategy_funcs": SingleDimStrategyInfo(rule.strategies),
         "op_to_schema_info_for_single_dim_strategy": key,
     }
@@ -228,7 +228,7 @@ def registered_rule(op: Op, rows: Rows, *, replacing: bool) -> Iterator[None]:
     try:
         with together(
             replaced_entry(active, op, rule),
-            *(replaced_entry(getattr(prop, table), op, entry) for table, entry in entries.items()),
+            *(replaced_entry(getattr(stock, table), op, entry) for table, entry in entries.items()),
             patches.ONE_RULE.applied(wrap),
         ):
             forget_decisions()

@@ -71,7 +71,9 @@ class _Search:
         self.targets = [[each for each in row[first_input:] if each is not None] for row in rows]
         strided = (source for source in self.sources if _is_strided(source.placements))
         #: What torch takes a strided shard in a target to mean: an order of shards, or not.
-        self.as_order = next((source.use_strided_shard_as_shard_order for source in strided), None)
+        self.strides_are_order = next(
+            (source.use_strided_shard_as_shard_order for source in strided), None
+        )
         self.allowed = [
             [
                 number
@@ -94,14 +96,14 @@ class _Search:
     def price(self, choice: _Choice) -> float:
         parts = []
         wanted = zip(*(self.targets[number] for number in choice), strict=True)
-        for source, known, target in zip(self.sources, self._prices, wanted, strict=True):
-            if target not in known:
-                flag = self.as_order if _is_strided(target) else None
+        for source, prices, target in zip(self.sources, self._prices, wanted, strict=True):
+            if target not in prices:
+                is_order = self.strides_are_order if _is_strided(target) else None
                 spec = DTensorSpec(
-                    self.mesh, target, source.tensor_meta, use_strided_shard_as_shard_order=flag
+                    self.mesh, target, source.tensor_meta, use_strided_shard_as_shard_order=is_order
                 )
-                known[target] = redistribute_cost(source, spec)
-            parts.append(known[target])
+                prices[target] = redistribute_cost(source, spec)
+            parts.append(prices[target])
         return sum(parts)
 
     def bound(
@@ -112,11 +114,12 @@ class _Search:
         if own == target or source.is_replicated():
             return 0.0
         if source.shard_order is None or (
-            isinstance(target, StridedShard) and self.as_order is not False
+            isinstance(target, StridedShard) and self.strides_are_order is not False
         ):
             return math.inf
         greedy = (
-            DTensorSpec.is_default_device_order(source.shard_order) and self.as_order is not False
+            DTensorSpec.is_default_device_order(source.shard_order)
+            and self.strides_are_order is not False
         )
         if not greedy or cheapest_redistribution_is_forced():
             return 0.0  # torch's other planner may take any route.
@@ -144,7 +147,7 @@ class _Search:
             for axis, numbers in enumerate(self.allowed)
         ]
         least = [min(each.values(), default=math.inf) for each in bounds]
-        to_come = [sum(least[axis + 1 :]) for axis in range(len(bounds))]
+        least_remaining = [sum(least[axis + 1 :]) for axis in range(len(bounds))]
         # Entries are (key, choice, bound so far); the last is None once the key is the true price.
         heap: list[tuple[float, _Choice, float | None]] = [(0.0, (), 0.0)]
         while heap:
@@ -155,13 +158,19 @@ class _Search:
                     return choice, plan
             elif axis < len(bounds):
                 for number, bound in bounds[axis].items():
-                    entry = (so_far + bound + to_come[axis], (*choice, number), so_far + bound)
+                    entry = (
+                        so_far + bound + least_remaining[axis],
+                        (*choice, number),
+                        so_far + bound,
+                    )
                     heapq.heappush(heap, entry)
             else:
                 try:
                     heapq.heappush(heap, (self.price(choice), choice, None))
                 except (AssertionError, RuntimeError, ValueError):
-                    self.plan(choice)  # torch prices only what it allows, and raises for the same.
+                    # torch prices only the plans that it allows. Expanding this one drops it if
+                    # torch would, and otherwise meets the error where torch would meet it.
+                    self.plan(choice)
         return None
 
     def last_unmoved(self) -> tuple[_Choice, OpSpec] | None:
@@ -188,7 +197,7 @@ class _Search:
 def _can_search(
     mesh: DeviceMesh, schema: OpSchema, rows: Sequence[_Row], options: dict[str, Any]
 ) -> bool:
-    """Not with symbolic sizes, whose prices cannot be ordered without guards."""
+    """Whether the search applies. Prices of symbolic sizes cannot be ordered without guards."""
     inputs = schema.args_strategy + schema.kwargs_strategy
     specs = [plan.output_spec for each in inputs for plan in each.strategies]
     first_input = options.get("input_index", 1)
@@ -209,12 +218,14 @@ def searching(original: Callable[..., OpStrategy]) -> Callable[..., OpStrategy]:
             search = _Search(
                 mesh, schema, rows, lambda r: original(mesh, schema, r, **options), options
             )
-            # Both go back, in order, since torch chooses differently for a foreach op's elements.
+            # The cheapest plan and the last free one are both returned, in enumeration order,
+            # because torch breaks their tie differently for the elements of a foreach op.
             if cheapest := search.cheapest():
                 free = search.price(cheapest[0]) == 0
                 found = dict(filter(None, [cheapest, search.last_unmoved() if free else None]))
                 return OpStrategy([found[choice] for choice in sorted(found)])
-        return original(mesh, schema, rows, **options)  # With no plan at all, torch says why.
+        # If the search found no plan, torch's enumeration raises the error that explains why.
+        return original(mesh, schema, rows, **options)
 
     return expand
 

@@ -1,9 +1,7 @@
 """A base for DTensor subclasses that keep their type and state. See docs/subclasses.md."""
 
-import ast
 import functools
 import hashlib
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, TypeVar
@@ -15,128 +13,50 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from meshtrace._torch import patches
 from meshtrace._torch.compiler import Guard, GuardBuilder, VariableBuilder, install_guard
 from meshtrace._torch.dispatch import OpOverload, export_is_tracing, return_and_correct_aliasing
-from meshtrace._torch.dtensor import OpDispatcher, OutputSharding, op_handlers, stock_dispatcher
 from meshtrace.errors import UsageError
+from meshtrace.sharding.casts import (
+    State,
+    cast_to,
+    export_op,
+    exportable_classes,
+    state_of,
+    wrap_as,
+)
+from meshtrace.sharding.dispatching import run_with
 
 __all__ = ["DTensorBase"]
 
 T = TypeVar("T", bound="DTensorBase")
-D = TypeVar("D", bound=DTensor)
-State = Mapping[str, Any]
-
-_RULE_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
-_SCHEMA_TABLES = ("op_to_schema_info", "op_to_schema_info_for_single_dim_strategy")
-_classes: "weakref.WeakValueDictionary[str, type[DTensorBase]]" = weakref.WeakValueDictionary()
-_for_good = ExitStack()
-
-
-def _state(tensor: torch.Tensor) -> dict[str, object]:
-    return {name: getattr(tensor, name) for name in getattr(type(tensor), "declared_state", ())}
-
-
-def _wrap(tensor: DTensor, cls: type[D], state: State, requires_grad: bool | None = None) -> D:
-    """The same shard and spec as a ``cls``, unknown to autograd."""
-    local = tensor._local_tensor
-    wanted = local.requires_grad if requires_grad is None else requires_grad
-    # Not the constructor: export records DTensor.__init__ in its graph.
-    result = torch.Tensor._dtensor__new__(cls, local, tensor._spec, requires_grad=wanted)
-    vars(result).update(state)
-    return result
-
-
-def _retype(tensor: torch.Tensor, cls: type[D], state: State) -> D:
-    for name in _state(tensor):
-        vars(tensor).pop(name, None)
-    tensor.__class__ = cls
-    vars(tensor).update(state)
-    return tensor  # type: ignore[return-value]
-
-
-class _Cast(torch.autograd.Function):
-    """``view`` is for a source that the user still holds: autograd must know of the shared data."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: DTensor, cls: type[DTensor], state: State, view: bool) -> DTensor:
-        ctx.source = type(tensor), _state(tensor)
-        ctx.set_materialize_grads(False)
-        if view:
-            return _retype(torch.ops.aten.alias(tensor), cls, state)
-        return _wrap(tensor, cls, state)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: DTensor | None) -> tuple[DTensor | None, None, None, None]:
-        return None if gradient is None else _cast(gradient, *ctx.source), None, None, None
-
-
-def _cast(tensor: DTensor, cls: type[D], state: State, *, view: bool = False) -> D:
-    """A differentiable change of type. The gradient gets the type and state of ``tensor``."""
-    if not export_is_tracing():
-        view = view and not torch.is_inference_mode_enabled()  # DTensor's views can fail there.
-        if view and not (tensor.requires_grad and torch.is_grad_enabled()):
-            return _retype(tensor.detach(), cls, state)
-        return _Cast.apply(tensor, cls, state, view)
-    # Export keeps redistribute and to_local as ops, whose kernels take a subclass.
-    if cls is DTensor:
-        return tensor  # type: ignore[return-value]
-    text = repr(dict(state))
-    try:
-        literal = ast.literal_eval(text) == state
-    except (ValueError, SyntaxError):
-        literal = False
-    if not literal:
-        raise UsageError(
-            f"cannot export a {cls.__name__} made in forward with the state {text}: "
-            "use strings, numbers, None and tuples of them"
-        )
-    return _export_op()(tensor, cls._export_name, text)  # type: ignore[attr-defined]
-
-
-def _as_subclass(tensor: DTensor, name: str, state: str) -> DTensor:
-    if not name:
-        return _Cast.apply(tensor, DTensor, {}, False)
-    if name not in _classes:
-        raise UsageError(f"this program uses the DTensor subclass {name}; import it first")
-    return _Cast.apply(tensor, _classes[name], ast.literal_eval(state), False)
+#: Holds the guard patch, which must last as long as the classes that need it.
+_permanent_patches = ExitStack()
 
 
 @functools.cache
-def _export_op() -> OpOverload:
-    library = torch.library.Library("meshtrace", "FRAGMENT")
-    _for_good.callback(lambda: library)  # The op goes when its library is collected.
-    library.define("as_subclass(Tensor tensor, str name, str state) -> Tensor")
-    library.impl("as_subclass", _as_subclass, "CompositeImplicitAutograd")
-    op = torch.ops.meshtrace.as_subclass.default
-    # Under inference_mode the op reaches DTensor whole, which has no rule for it.
-    op_handlers()[op] = lambda _, args, kw: _as_subclass(*args, **kw)
-    return op
-
-
-@functools.cache
-def _guard_state() -> None:
+def _install_state_guard() -> None:
     """Dynamo guards a DTensor's type and spec only, and a graph has the state baked in."""
 
     def wrap(original: Callable[..., object]) -> Callable[..., object]:
         def wrap_tensor(self: VariableBuilder, value: torch.Tensor) -> object:
             if isinstance(value, DTensorBase) and value.declared_state:
-                install_guard(self.source.make_guard(_state_match))
+                install_guard(self.source.make_guard(_add_state_guard))
             return original(self, value)
 
         return wrap_tensor
 
-    _for_good.enter_context(patches.SUBCLASS_STATE.applied(wrap))
+    _permanent_patches.enter_context(patches.SUBCLASS_STATE.applied(wrap))
 
 
-def _state_match(builder: GuardBuilder, guard: Guard) -> None:
-    expected = _state(builder.get(guard))
+def _add_state_guard(builder: GuardBuilder, guard: Guard) -> None:
+    expected = state_of(builder.get(guard))
     builder.get_guard_manager(guard).add_lambda_guard(
-        lambda tensor: _state(tensor) == expected,
+        lambda tensor: state_of(tensor) == expected,
         [f"the declared state of {guard.name} == {expected!r}"],
         guard.user_stack,
     )
 
 
-class _Context(tuple[Any, ...]):
-    """Dynamo insists on DTensor's four items, so the state rides beside them."""
+class _FlattenContext(tuple[Any, ...]):
+    """DTensor's flatten context, with the state as an attribute: Dynamo requires four items."""
 
     state: State
 
@@ -149,11 +69,11 @@ class _Context(tuple[Any, ...]):
     __hash__ = tuple.__hash__
 
 
-def _map(fn: Callable[[DTensor], DTensor], value: Any) -> Any:
+def _map_dtensors(fn: Callable[[DTensor], DTensor], value: Any) -> Any:
     if isinstance(value, DTensor):
         return fn(value)
     if type(value) in (list, tuple):
-        return type(value)([_map(fn, item) for item in value])
+        return type(value)([_map_dtensors(fn, item) for item in value])
     return value
 
 
@@ -165,41 +85,6 @@ def _out_of_place(func: OpOverload) -> OpOverload | None:
     packet = getattr(torch.ops.aten, func.overloadpacket.__name__.removesuffix("_"), None)
     view = getattr(packet, func._overloadname, None)
     return view if view is not None and view.is_view else None
-
-
-def _run(
-    dispatcher: OpDispatcher, func: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]
-) -> Any:
-    """Run an op on plain DTensors. torch's C++ path knows only DTensor's own dispatcher."""
-    stock = stock_dispatcher()
-    if dispatcher is stock:
-        return func(*args, **kwargs)
-    if func in dispatcher._custom_op_handlers:
-        return dispatcher._custom_op_handlers[func](func, args, kwargs)
-    own, planner = dispatcher.sharding_propagator, dispatcher
-    # A new OpDispatcher has no rules at all: torch registers them with DTensor's.
-    if not any(func in getattr(own, table) for table in _RULE_TABLES):
-        if func in stock._custom_op_handlers:
-            return stock._custom_op_handlers[func](func, args, kwargs)
-        planner = stock
-        for table in _SCHEMA_TABLES:
-            if (info := getattr(stock.sharding_propagator, table).get(func)) is not None:
-                getattr(own, table)[func] = info
-    call = dispatcher.unwrap_to_op_info(func, args, kwargs)
-    plan = planner._propagate_op_sharding_dispatch_slow_path(func, args, kwargs, call, True)
-    if not isinstance(plan, OutputSharding):  # The op was decomposed, and this is its result.
-        return plan
-    call.output_sharding = plan
-    local = dispatcher._dispatch_get_local_results_slow_path(func, args, call)
-    mesh, schema = call.compute_mesh, call.schema
-    assert schema is not None, "unwrap_to_op_info fills it in"
-    in_place, out = schema.is_inplace_op(), schema.is_out_variant_op()
-    here = mesh._is_current_rank_part_of_mesh()
-    if in_place or out or func is torch.ops.aten.equal.default:
-        return dispatcher._dispatch_fast_path_python_tail(
-            func, args, kwargs, mesh, plan, local, here, in_place, out
-        )
-    return dispatcher.wrap(local, plan.output_spec)
 
 
 class DTensorBase(DTensor):
@@ -241,15 +126,15 @@ class DTensorBase(DTensor):
             if not hasattr(cls, name):
                 raise UsageError(f"{cls.__name__} declares {name!r}, so give it a class default")
         if cls.declared_state:
-            _guard_state()
+            _install_state_guard()
         cls._export_name = f"{cls.__module__}.{cls.__qualname__}"
-        while cls._export_name in _classes:
+        while cls._export_name in exportable_classes:
             cls._export_name += "'"
-        _classes[cls._export_name] = cls
+        exportable_classes[cls._export_name] = cls
 
         # Dynamo cannot pass a class to a graph node, so each class has a function of its own.
         def as_subclass(tensor: DTensor, view: bool, /, **given: object) -> DTensor:
-            return _cast(tensor, cls, cls._complete_state(tensor, given), view=view)
+            return cast_to(tensor, cls, cls._complete_state(tensor, given), view=view)
 
         cls._cast_in_graph = staticmethod(torch.compiler.allow_in_graph(as_subclass))
 
@@ -265,7 +150,7 @@ class DTensorBase(DTensor):
                     f"the state {name!r} must be hashable and no tensor, "
                     f"and is a {type(value).__name__}"
                 )
-        known = {**_state(source), **given}
+        known = {**state_of(source), **given}
         return {name: known.get(name, getattr(cls, name)) for name in cls.declared_state}
 
     @classmethod
@@ -312,8 +197,8 @@ class DTensorBase(DTensor):
     def to_dtensor(self) -> DTensor:
         """This tensor as a plain DTensor. It shares its shard, and gradients flow back."""
         if export_is_tracing():
-            return _export_op()(self, "", "{}")
-        return _cast(self, DTensor, {}, view=True)
+            return export_op()(self, "", "{}")
+        return cast_to(self, DTensor, {}, view=True)
 
     def redistribute(self: T, *args: Any, **kwargs: Any) -> T:
         """``DTensor.redistribute``, keeping the class and the state.
@@ -322,10 +207,10 @@ class DTensorBase(DTensor):
             *args: Passed on.
             **kwargs: Passed on.
         """
-        moved = DTensor.redistribute(_cast(self, DTensor, {}), *args, **kwargs)
+        moved = DTensor.redistribute(cast_to(self, DTensor, {}), *args, **kwargs)
         if isinstance(moved, type(self)):
             return moved
-        return _cast(moved, type(self), _state(self))
+        return cast_to(moved, type(self), state_of(self))
 
     def to_local(self, **kwargs: Any) -> torch.Tensor:
         """``DTensor.to_local``, whose gradient comes back with the class and the state.
@@ -333,12 +218,12 @@ class DTensorBase(DTensor):
         Args:
             **kwargs: Passed on.
         """
-        plain = _cast(self, DTensor, {})
+        plain = cast_to(self, DTensor, {})
         if getattr(self, "_is_param", False):
             plain._is_param = True
         return DTensor.to_local(plain, **kwargs)
 
-    # The ops of an exported program call these two.
+    # The ops of an exported program call these names, to get past a subclass's overrides.
     _base_redistribute, _base_to_local = redistribute, to_local
 
     def full_tensor(self, **kwargs: Any) -> torch.Tensor:
@@ -348,7 +233,7 @@ class DTensorBase(DTensor):
             **kwargs: Passed on to ``DTensor.to_local``, such as ``grad_placements``.
         """
         whole = self.redistribute(placements=[Replicate()] * self.device_mesh.ndim)
-        return DTensor.to_local(_cast(whole, DTensor, {}), **kwargs)
+        return DTensor.to_local(cast_to(whole, DTensor, {}), **kwargs)
 
     @classmethod
     def merge_state(cls, func: OpOverload, operands: Sequence["DTensorBase"]) -> State:
@@ -361,7 +246,7 @@ class DTensorBase(DTensor):
         Returns:
             Names to values; by default the state of the first operand of this class.
         """
-        return _state(next((t for t in operands if isinstance(t, cls)), operands[0]))
+        return state_of(next((t for t in operands if isinstance(t, cls)), operands[0]))
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -380,23 +265,23 @@ class DTensorBase(DTensor):
                             f"{func} got a {cls.__name__} and a {type(tensor).__name__}; "
                             "convert one with from_dtensor or to_dtensor"
                         )
-                    plain = _wrap(tensor, DTensor, {})
+                    plain = wrap_as(tensor, DTensor, {})
                 plains[id(tensor)], originals[id(plain)] = plain, tensor
             if isinstance(tensor, DTensorBase):
                 operands.append(tensor)
             return plains[id(tensor)]
 
         args, kwargs = tuple(args), kwargs or {}
-        plain_args = _map(unwrap, args)
-        plain_kwargs = {name: _map(unwrap, value) for name, value in kwargs.items()}
+        plain_args = _map_dtensors(unwrap, args)
+        plain_kwargs = {name: _map_dtensors(unwrap, value) for name, value in kwargs.items()}
 
         # DTensor's own squeeze_ can leave a stale spec, and reshapes a shard that others share.
         if (view := _out_of_place(func)) is not None:
-            viewed = _run(cls._op_dispatcher, view, plain_args, plain_kwargs)
+            viewed = run_with(cls._op_dispatcher, view, plain_args, plain_kwargs)
             args[0]._local_tensor, args[0]._spec = viewed._local_tensor, viewed._spec
             return return_and_correct_aliasing(func, args, kwargs, args[0])
 
-        result = _run(cls._op_dispatcher, func, plain_args, plain_kwargs)
+        result = run_with(cls._op_dispatcher, func, plain_args, plain_kwargs)
         mutable = func._schema.is_mutable
         if mutable:
             for plain in plains.values():
@@ -404,14 +289,14 @@ class DTensorBase(DTensor):
                 original._local_tensor, original._spec = plain._local_tensor, plain._spec
 
         def rewrap(value: Any, sources: Sequence[DTensorBase]) -> Any:
-            def one(tensor: DTensor) -> DTensor:
+            def rewrap_one(tensor: DTensor) -> DTensor:
                 if mutable and id(tensor) in originals:
                     return originals[id(tensor)]
                 if type(tensor) is not DTensor or not sources:
                     return tensor
-                return _wrap(tensor, cls, cls.merge_state(func, sources))
+                return wrap_as(tensor, cls, cls.merge_state(func, sources))
 
-            return _map(one, value)
+            return _map_dtensors(rewrap_one, value)
 
         if isinstance(result, list | tuple) and func.__name__.startswith("_foreach_"):
             columns = [a if isinstance(a, list | tuple) else [a] * len(result) for a in args]
@@ -426,24 +311,24 @@ class DTensorBase(DTensor):
 
     def _like(self: T, plain: DTensor) -> T:
         """meshtrace.opaque calls this where it rebuilds a DTensor from its shard."""
-        return _wrap(plain, type(self), _state(self))
+        return wrap_as(plain, type(self), state_of(self))
 
-    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
+    def __tensor_flatten__(self) -> tuple[list[str], _FlattenContext]:
         names, items = super().__tensor_flatten__()
-        context = _Context(items)
-        context.state = _state(self)
+        context = _FlattenContext(items)
+        context.state = state_of(self)
         return names, context
 
     @classmethod
     def __tensor_unflatten__(
         cls: type[T],
         inner_tensors: Mapping[str, object],
-        flatten_spec: _Context,
+        flatten_spec: _FlattenContext,
         outer_size: Sequence[int],
         outer_stride: Sequence[int],
     ) -> T:
         plain = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec, outer_size, outer_stride)
-        return _wrap(plain, cls, flatten_spec.state, plain.requires_grad)
+        return wrap_as(plain, cls, flatten_spec.state, plain.requires_grad)
 
     def __coerce_same_metadata_as_tangent__(
         self, flatten_spec: tuple[Any, ...], expected_type: type | None = None
@@ -452,13 +337,13 @@ class DTensorBase(DTensor):
         if cls is not DTensor and not issubclass(cls, DTensorBase):
             return None
         moved = self.redistribute(self.device_mesh, flatten_spec[0])
-        return _cast(moved, cls, getattr(flatten_spec, "state", {}))
+        return cast_to(moved, cls, getattr(flatten_spec, "state", {}))
 
     def _stable_hash_for_caching(self) -> str:
-        key = (super()._stable_hash_for_caching(), self._export_name, _state(self))
+        key = (super()._stable_hash_for_caching(), self._export_name, state_of(self))
         return hashlib.sha256(repr(key).encode()).hexdigest()
 
     def __repr__(self) -> str:  # type: ignore[override]
         fields = super().__repr__().removeprefix("DTensor(").removesuffix(")")
-        state = "".join(f", {name}={value!r}" for name, value in _state(self).items())
+        state = "".join(f", {name}={value!r}" for name, value in state_of(self).items())
         return f"{type(self).__name__}({fields}{state})"

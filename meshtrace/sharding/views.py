@@ -39,14 +39,14 @@ def view_rules() -> AbstractContextManager[None]:
     return together(
         _fresh_caches(),
         _strategies(),
-        # reshape, and the backward of every view, reach DTensor as aten.view. So that op must be
-        # free to move data, and only the methods can tell who was promised an alias.
-        patches.VIEW_REFUSES_TO_MOVE.applied_at("view", _strict(_view_shape)),
-        patches.VIEW_REFUSES_TO_MOVE.applied_at("view_as", _strict(_view_as_shape)),
-        patches.VIEW_REFUSES_TO_MOVE.applied_at("unflatten", _strict(_unflatten_shape)),
-        patches.MOVED_RESHAPE_IS_A_COPY.applied(_copying),
-        patches.STRIDED_REDISTRIBUTE.applied(_planner),
-        patches.STRIDED_GRAPH_OUTPUT.applied(_unflatten),
+        # reshape, and the backward of every view, reach DTensor as aten.view, so that op must be
+        # free to move data. The methods that promise an alias therefore make the check themselves.
+        patches.VIEW_REFUSES_TO_MOVE.applied_at("view", _refusing_to_move(_view_shape)),
+        patches.VIEW_REFUSES_TO_MOVE.applied_at("view_as", _refusing_to_move(_view_as_shape)),
+        patches.VIEW_REFUSES_TO_MOVE.applied_at("unflatten", _refusing_to_move(_unflatten_shape)),
+        patches.MOVED_RESHAPE_IS_A_COPY.applied(_copying_if_moved),
+        patches.STRIDED_REDISTRIBUTE.applied(_planning_with_literal_strides),
+        patches.STRIDED_GRAPH_OUTPUT.applied(_keeping_literal_strides),
     )
 
 
@@ -74,11 +74,11 @@ def _strategy(schema: OpSchema) -> OpStrategy:
     for option in source.strategies:
         spec = option.output_spec
         layout, old = _layout(spec.placements), tuple(spec.shape)
-        before, after = cheapest(layout, spec.mesh.shape, old, _resolved(sizes, old))
+        before, after = cheapest(layout, spec.mesh.shape, old, _inferred_shape(sizes, old))
         moved = before is not layout
         # An equal spec with another shard_order would be redistributed, so reuse the very one.
-        wanted = _spec(spec, _placements(before, spec), spec.tensor_meta) if moved else spec
-        result = _spec(spec, _placements(after, spec), None)
+        wanted = _literal_spec(spec, _placements(before, spec), spec.tensor_meta) if moved else spec
+        result = _literal_spec(spec, _placements(after, spec), None)
         options.append(OpSpec(result, (wanted,), [[float(moved)] * len(source.strategies)]))
     return OpStrategy(options)
 
@@ -102,33 +102,35 @@ def _placements(layout: Layout, source: DTensorSpec) -> tuple[Placement, ...]:
     return tuple(map(placement, layout, source.placements))
 
 
-def _spec(
+def _literal_spec(
     like: DTensorSpec, placements: tuple[Placement, ...], meta: TensorMeta | None
 ) -> DTensorSpec:
     """A spec whose strided shards mean what they say, rather than an order of mesh axes."""
     return DTensorSpec(like.mesh, placements, meta, use_strided_shard_as_shard_order=False)
 
 
-def _resolved(sizes: Sequence[int], old: Shape) -> Shape:
+def _inferred_shape(sizes: Sequence[int], old: Shape) -> Shape:
     return tuple(infer_size(tuple(sizes), math.prod(old)))
 
 
-def _stays(tensor: DTensor, new: Shape) -> bool:
+def _needs_no_move(tensor: DTensor, new: Shape) -> bool:
     old = tuple(tensor.shape)
     static = all(type(size) is int for size in (*old, *new))
-    fits = _fits_cached if static else _fits
-    return fits(tensor.placements, tuple(tensor.device_mesh.shape), old, new)
+    has_route = _has_route_cached if static else _has_route
+    return has_route(tensor.placements, tuple(tensor.device_mesh.shape), old, new)
 
 
-def _fits(placements: tuple[Placement, ...], mesh: tuple[int, ...], old: Shape, new: Shape) -> bool:
+def _has_route(
+    placements: tuple[Placement, ...], mesh: tuple[int, ...], old: Shape, new: Shape
+) -> bool:
     try:
-        new = _resolved(new, old)
+        new = _inferred_shape(new, old)
     except (RuntimeError, TypeError, ValueError):
-        return True  # not a shape of this tensor at all: torch has the better message
+        return True  # The tensor cannot take this shape at all, and torch's own error says so.
     return route(_layout(placements), mesh, old, new) is not None
 
 
-_fits_cached = functools.lru_cache(4096)(_fits)
+_has_route_cached = functools.lru_cache(4096)(_has_route)
 
 
 def _view_shape(
@@ -152,12 +154,12 @@ def _unflatten_shape(tensor: DTensor, dim: int, sizes: Sequence[int]) -> Sequenc
     return (*tensor.shape[:dim], *sizes, *tensor.shape[dim + 1 :])
 
 
-def _strict(shape_of: _Function) -> Callable[[_Function], _Function]:
+def _refusing_to_move(shape_of: _Function) -> Callable[[_Function], _Function]:
     def wrap(original: _Function) -> _Function:
         @functools.wraps(original)
         def method(self: DTensor, *args: object, **kwargs: object) -> torch.Tensor:
             new = tuple(shape_of(self, *args, **kwargs))
-            if not _stays(self, new):
+            if not _needs_no_move(self, new):
                 # A strided shard comes from an earlier view, as in x.view(-1).view(a, b). Such a
                 # chain is a reshape, and refusing it would break code that stock torch accepts.
                 if any(isinstance(placement, StridedShard) for placement in self.placements):
@@ -175,18 +177,18 @@ def _strict(shape_of: _Function) -> Callable[[_Function], _Function]:
     return wrap
 
 
-def _copying(original: _Function) -> _Function:
+def _copying_if_moved(original: _Function) -> _Function:
     @functools.wraps(original)
     def method(self: DTensor, *args: object, **kwargs: object) -> torch.Tensor:
         result = original(self, *args, **kwargs)
         # Autograd takes the result for an alias, and would charge writes into it to the input.
-        return result if _stays(self, tuple(result.shape)) else result.clone()
+        return result if _needs_no_move(self, tuple(result.shape)) else result.clone()
 
     return method
 
 
-def _planner(original: _Function) -> _Function:
-    def is_no_order(spec: DTensorSpec) -> bool:
+def _planning_with_literal_strides(original: _Function) -> _Function:
+    def has_strides_that_are_no_order(spec: DTensorSpec) -> bool:
         return any(isinstance(p, StridedShard) for p in spec.placements) and (
             not spec.use_strided_shard_as_shard_order
             or strides_as_shard_order(spec.placements, spec.mesh) is None
@@ -194,9 +196,11 @@ def _planner(original: _Function) -> _Function:
 
     def plan(source: DTensorSpec, target: DTensorSpec, *args: object, **kwargs: object) -> object:
         # When it fails to read strides as an order of mesh axes, torch plans as if there were none.
-        if is_no_order(source) or is_no_order(target):
+        if has_strides_that_are_no_order(source) or has_strides_that_are_no_order(target):
             source, target = (
-                _spec(s, s.placements, s.tensor_meta) if s.use_strided_shard_as_shard_order else s
+                _literal_spec(s, s.placements, s.tensor_meta)
+                if s.use_strided_shard_as_shard_order
+                else s
                 for s in (source, target)
             )
         return original(source, target, *args, **kwargs)
@@ -204,23 +208,23 @@ def _planner(original: _Function) -> _Function:
     return plan
 
 
-def _is_literal(flattened: tuple[Any, ...]) -> bool:
+def _has_literal_strides(flattened: tuple[Any, ...]) -> bool:
     placements, _, shard_order, *_ = flattened
     return shard_order is not None and any(isinstance(p, StridedShard) for p in placements)
 
 
-def _unflatten(original: _Function) -> _Function:
+def _keeping_literal_strides(original: _Function) -> _Function:
     def unflatten(
         inner: Mapping[str, object],
         flattened: tuple[Any, ...] | None,
         outer_size: Sequence[int],
         outer_stride: Sequence[int],
     ) -> DTensor:
-        if flattened is None or not _is_literal(flattened):
+        if flattened is None or not _has_literal_strides(flattened):
             return original(inner, flattened, outer_size, outer_stride)
         placements, meta, _, *rest = flattened
         tensor = original(inner, (placements, meta, None, *rest), outer_size, outer_stride)
-        tensor._spec = _spec(tensor._spec, placements, tensor._spec.tensor_meta)
+        tensor._spec = _literal_spec(tensor._spec, placements, tensor._spec.tensor_meta)
         return tensor
 
     return unflatten
