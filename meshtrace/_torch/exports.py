@@ -1,5 +1,6 @@
 """Private names of torch.export and FX, and the looks inside torch that the probes need."""
 
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -46,6 +47,29 @@ def graph_cache_key(compile_and_run: Callable[[], object]) -> str | None:
     except _StopCompiling as stop:
         return stop.args[0]
     raise RuntimeError("the function ran without reaching AOTAutograd")
+
+
+def _raised_in(error: Exception, *functions: str) -> bool:
+    """Whether the innermost frame of an error's traceback is one of these functions of torch."""
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    return f"{frame.f_globals['__name__']}.{frame.f_code.co_name}" in functions
+
+
+def export_rejected_an_argument(error: Exception) -> bool:
+    """Whether export met a constructor argument, such as a spec, that no graph can hold."""
+    return _raised_in(error, "torch._higher_order_ops.flat_apply.to_graphable")
+
+
+def export_lost_a_mask(error: Exception) -> bool:
+    """Whether the mask of an embedding's partial result leaked out of export, or was used up."""
+    is_missing = _raised_in(error, "torch.distributed.tensor.placement_types._reduce_value")
+    # torch raises a plain RuntimeError for the leak, so only the message identifies it.
+    return is_missing or "fake tensor in the exported program constant" in str(error)
+
+
+def dynamo_failed_on_a_member(error: Exception) -> bool:
+    """Whether Dynamo failed to find where an object's property comes from."""
+    return _raised_in(error, "torch._dynamo.variables.user_defined.get_source_by_walking_mro")
 
 
 def count_collectives(mesh: DeviceMesh) -> int:

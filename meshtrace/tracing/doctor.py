@@ -49,12 +49,19 @@ class Diagnosis:
     name: str
     status: Literal["present", "absent", "unknown"]
     fault: str
-    #: For an unknown status: why the probe failed.
+    #: The way round the fault or, if the status is unknown, why the probe failed.
     remedy: str
 
 
+def saw_the_fault(first: bool | str, second: bool | str) -> bool:
+    """Judge a probe by its results on the two ranks. Text shows the fault if both got the same."""
+    if isinstance(first, str) or isinstance(second, str):
+        return first == second
+    return first or second
+
+
 class Doctor(Loader[str]):
-    """``result`` is torch's version."""
+    """Runs the probes in workers. Its ``result`` is the version of the torch that they loaded."""
 
     def __init__(self, progress: Progress) -> None:
         super().__init__(AskTorchRelease(), label="torch", progress=progress, for_real_ranks=True)
@@ -71,6 +78,5 @@ class Doctor(Loader[str]):
                 why = failure.cause.partition("\n")[0]
                 yield Diagnosis(label, "unknown", fault, f"the probe {failure.kind}: {why}")
                 continue
-            first, second = teams.results_of(ranks)
-            present = first == second if isinstance(first, str) else first or second
+            present = saw_the_fault(*teams.results_of(ranks))
             yield Diagnosis(label, "present" if present else "absent", fault, remedy)

@@ -1,6 +1,5 @@
 """Exported programs on real gloo ranks, against a single-process model."""
 
-import contextlib
 import subprocess
 import sys
 
@@ -27,6 +26,7 @@ def test_export_and_its_lowering_give_the_right_numbers(build, mesh, strict):
 
         lowered = meshtrace.lower(program)
         targets = {str(node.target) for node in lowered.graph.nodes if node.op == "call_function"}
+        assert targets
         assert not any("meshtrace" in name or "flat_apply" in name for name in targets)
         assert not any(isinstance(weight, DTensor) for weight in lowered.state_dict.values())
         if isinstance(x, DTensor):
@@ -101,9 +101,6 @@ def test_strict_export_with_a_mesh_between_its_inputs(monkeypatch):
 
     assert meshtrace.run(on_rank, ONE_D) == [[2, 3, 4, 5]] * 2
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "export-input-order")
-    with (
-        pytest.raises(meshtrace.RankError)
-        if torch_version() < (2, 14)
-        else contextlib.suppress(meshtrace.RankError)
-    ):
-        meshtrace.run(on_rank, ONE_D)
+    if torch_version() < (2, 14):
+        with pytest.raises(meshtrace.RankError):
+            meshtrace.run(on_rank, ONE_D)

@@ -40,8 +40,16 @@ def test_install_is_idempotent_and_uninstall_restores_torch():
         assert snapshot() == before
 
 
-@pytest.mark.parametrize("name", ["spec-value", "fx-reprs", "live-meshes", "keep-meshes"])
-def test_each_part_is_needed(name, mesh, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "symptom"),
+    [
+        ("spec-value", SyntaxError),
+        ("fx-reprs", TypeError),
+        ("live-meshes", opaque.MeshLookupError),
+        ("keep-meshes", ()),
+    ],
+)
+def test_each_part_is_needed(name, symptom, mesh, monkeypatch):
     def works():
         try:
             opaque.install()
@@ -50,7 +58,7 @@ def test_each_part_is_needed(name, mesh, monkeypatch):
             graph.output(spec)
             found = torch.fx.GraphModule(torch.nn.Module(), graph)().mesh
             return opaque.deepcopy(spec).mesh is spec.mesh is found
-        except Exception:
+        except symptom:
             return False
         finally:
             opaque.uninstall()

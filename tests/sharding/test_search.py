@@ -12,7 +12,7 @@ from torch.distributed.tensor._ops import utils
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from meshtrace._torch.dtensor import propagator
-from meshtrace.sharding.search import plan_search
+from meshtrace.sharding.search import _Search, plan_search
 
 aten = torch.ops.aten
 LISTS = RuntimeSchemaInfo(1, needs_pytree=True)
@@ -62,7 +62,9 @@ def decision(schema):
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_the_same_choice_as_enumeration(mesh, name):
+def test_the_same_choice_as_enumeration(mesh, name, monkeypatch):
+    found, cheapest = [], _Search.cheapest
+    monkeypatch.setattr(_Search, "cheapest", lambda self: found.append(cheapest(self)) or found[-1])
     rng = random.Random(name)
     grids = [[8], [2, 4], [4, 2], [1, 8], [2, 2, 2]]
     meshes = [DeviceMesh("cpu", torch.arange(8).view(grid)) for grid in grids]
@@ -72,6 +74,8 @@ def test_the_same_choice_as_enumeration(mesh, name):
         # Equal sizes make ties, small ones unshardable plans, and large ones bandwidth matter.
         sizes = [rng.choice([2, 64, 64, 4096, 30000]) for _ in range(3)]
         op, args = OPS[name](lambda *shape, grid=grid: random_spec(rng, grid, shape), *sizes)
+        if op not in propagator().op_single_dim_strategy_funcs:
+            pytest.skip(f"this torch has no single-axis rule for {op}, so the search is not used")
         schema = OpSchema(op, args, {}, LISTS if isinstance(args[0], list) else None)
         stock = decision(schema)
         with plan_search():
@@ -80,6 +84,7 @@ def test_the_same_choice_as_enumeration(mesh, name):
             decided += 1
             assert ours == stock, schema
     assert decided > 15
+    assert any(found), "the search chose no plan, so enumeration was compared with itself"
 
 
 @pytest.mark.parametrize(("skip", "few"), [("", True), ("plan-search", False)])
@@ -93,5 +98,5 @@ def test_it_prices_few_plans(mesh, skip, few, monkeypatch):
     meta = TensorMeta(torch.Size([64, 64]), (64, 1), torch.float32)
     spec = DTensorSpec(mesh, (Shard(0), Shard(1), Partial()), meta)
     with plan_search():
-        decision(OpSchema(aten.mm.default, (spec, spec), {}))
-    assert (len(priced) < 100) == few
+        propagator().propagate_op_sharding_non_cached(OpSchema(aten.mm.default, (spec, spec), {}))
+    assert priced and (len(priced) < 100) == few

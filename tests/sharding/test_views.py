@@ -102,7 +102,6 @@ def test_table_of_owners(grid):
             assert (routed is not None) == (table in possible), (old, layout, new)
             assert routed is None or tables[new][routed] == table, (old, layout, new)
             seen[routed is not None] += 1
-    print(grid, dict(seen))
     assert seen[True] and seen[False]
 
 
