@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 from torch.distributed.tensor import DTensor
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from meshtrace._torch.compiler import detect_fake_mode
@@ -27,7 +27,7 @@ def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
             yield from part.graph.nodes
 
 
-def placeholders(program: ExportedProgram) -> list[tuple[Any, fx.Node]]:
+def placeholders(program: ExportedProgram) -> list[tuple[InputSpec, fx.Node]]:
     nodes = program.graph.find_nodes(op="placeholder")
     return list(zip(program.graph_signature.input_specs, nodes, strict=True))
 
@@ -36,7 +36,7 @@ def state_of(program: ExportedProgram, name: str) -> Any:
     return program.state_dict[name] if name in program.state_dict else program.constants[name]
 
 
-def user_outputs(program: ExportedProgram, outputs: Sequence[Any]) -> list[Any]:
+def user_outputs(program: ExportedProgram, outputs: Sequence[object]) -> list[object]:
     specs = zip(program.graph_signature.output_specs, outputs, strict=True)
     return [output for spec, output in specs if spec.kind is OutputKind.USER_OUTPUT]
 
@@ -47,7 +47,7 @@ def takes_or_gives_dtensors(program: ExportedProgram) -> bool:
     return any(isinstance(node.meta.get("val"), DTensor) for node in ends)
 
 
-def _local(value: Any) -> Any:
+def _local_shard(value: Any) -> Any:
     return value._local_tensor.detach() if isinstance(value, DTensor) else value
 
 
@@ -55,30 +55,33 @@ def _local_graph(program: ExportedProgram, values: Sequence[Any]) -> fx.GraphMod
     """Trace on the program's own fake inputs, so that its symbolic sizes stay symbolic."""
     traced = [index for index, value in enumerate(values) if torch.is_tensor(value)]
 
-    def run(*shards: torch.Tensor) -> list[Any]:
+    def run(*shards: torch.Tensor) -> list[object]:
         inputs = list(values)
         for index, shard in zip(traced, shards, strict=True):
-            like = values[index]
-            if not isinstance(like, DTensor):
+            example = values[index]
+            if not isinstance(example, DTensor):
                 inputs[index] = shard
-            elif all(isinstance(size, int) for size in like.shape):
-                inputs[index] = DTensor(shard, like._spec, requires_grad=False)
+            elif all(isinstance(size, int) for size in example.shape):
+                inputs[index] = DTensor(shard, example._spec, requires_grad=False)
             else:  # The graph can only know a dynamic size from the shard.
-                inputs[index] = DTensor.from_local(shard, like.device_mesh, like.placements)
-            if hasattr(like, "_like"):  # A DTensorBase, whose dispatch may change what ops do.
-                inputs[index] = like._like(inputs[index])
+                inputs[index] = DTensor.from_local(shard, example.device_mesh, example.placements)
+            # A DTensorBase subclass keeps its class, since its dispatch may change what ops do.
+            if hasattr(example, "_like"):
+                inputs[index] = example._like(inputs[index])
         outputs = user_outputs(program, fx.Interpreter(program.graph_module).run(*inputs))
         return [out.to_local() if isinstance(out, DTensor) else out for out in outputs]
 
-    shards = [_local(values[index]) for index in traced]
-    with detect_fake_mode(shards), torch.no_grad(), planning_without_guards():
+    shards = [_local_shard(values[index]) for index in traced]
+    fake_mode = detect_fake_mode(shards)
+    assert fake_mode is not None, "an exported program's inputs are fake tensors"
+    with fake_mode, torch.no_grad(), planning_without_guards():
         graph = make_fx(run)(*shards)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph
 
 
-class _Local(nn.Module):
+class _LocalModule(nn.Module):
     """Calls a flat graph with the state names and the signature of its program."""
 
     def __init__(self, program: ExportedProgram, graph: fx.GraphModule) -> None:
@@ -86,14 +89,18 @@ class _Local(nn.Module):
         self.local_graph, self._out_spec = graph, program.call_spec.out_spec
         self._names = [spec.target for spec, _ in placeholders(program) if spec.target]
         for spec, _ in placeholders(program):
+            if not spec.target:
+                continue
             if spec.kind is InputKind.PARAMETER:
-                shard = nn.Parameter(_local(state_of(program, spec.target)), requires_grad=False)
+                shard = nn.Parameter(
+                    _local_shard(state_of(program, spec.target)), requires_grad=False
+                )
                 assign_attr(shard, self, spec.target, AttrKind.PARAMETER)
-            elif spec.target:
-                shard = _local(state_of(program, spec.target))
+            else:
+                shard = _local_shard(state_of(program, spec.target))
                 assign_attr(shard, self, spec.target, AttrKind.BUFFER, bool(spec.persistent))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         state = [get_attr(self, name) for name in self._names]
         inputs = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
         return pytree.tree_unflatten(self.local_graph(*state, *inputs), self._out_spec)
@@ -101,9 +108,8 @@ class _Local(nn.Module):
 
 def size_range(size: torch.SymInt) -> tuple[int, int | None]:
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
-    return max(int(bounds.lower), 0), int(bounds.upper) if math.isfinite(
-        float(bounds.upper)
-    ) else None
+    upper = int(bounds.upper) if math.isfinite(float(bounds.upper)) else None
+    return max(int(bounds.lower), 0), upper
 
 
 def lower(program: ExportedProgram) -> ExportedProgram:
@@ -124,19 +130,18 @@ def lower(program: ExportedProgram) -> ExportedProgram:
                 "cannot lower an input that is sharded along a dynamic size: a shard does not tell "
                 "the whole size. Pass the local tensor, and call DTensor.from_local in forward."
             )
-    module = _Local(program, _local_graph(program, values))
-    args, kwargs = pytree.tree_map(_local, program.example_inputs)
+    module = _LocalModule(program, _local_graph(program, values))
+    args, kwargs = pytree.tree_map(_local_shard, program.example_inputs)
     examples = pytree.tree_leaves((args, kwargs))
     dynamic = ShapesCollection()
     for example, value in zip(examples, values[len(values) - len(examples) :], strict=True):
-        sizes = enumerate(_local(value).shape if torch.is_tensor(value) else ())
+        sizes = enumerate(_local_shard(value).shape if torch.is_tensor(value) else ())
         ranges = {dim: size_range(size) for dim, size in sizes if not isinstance(size, int)}
         if ranges := {dim: r for dim, r in ranges.items() if r[0] != r[1]}:
             dynamic[example] = {
                 dim: Dim.AUTO(min=low, max=high) for dim, (low, high) in ranges.items()
             }
-    lowered = torch.export.export(
-        module, args, kwargs, dynamic_shapes=dynamic if len(dynamic) else None
-    )
+    shapes = dynamic if len(dynamic) else None
+    lowered = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)  # type: ignore[arg-type]
     lowered.graph_module.meta[LOWERED] = True
     return lowered

@@ -49,13 +49,28 @@ def mask_buffer(number: int) -> MaskBuffer:
     return _buffers.setdefault(number, MaskBuffer())
 
 
-def fx_repr(obj: Any) -> tuple[str, dict[str, Any]]:
-    """``(source, globals)`` such that ``eval(source, {"torch": torch, **globals}) == obj``."""
-    names: dict[str, Any] = {}
+def fx_repr(obj: object) -> tuple[str, dict[str, object]]:
+    """Write a value as source text that evaluates to an equal value.
+
+    Args:
+        obj: A spec, a placement, a mesh, an object with ``__fx_repr__``, or a tuple or list of
+            these and of plain constants.
+
+    Returns:
+        ``(source, globals)`` such that ``eval(source, {"torch": torch, **globals}) == obj``.
+
+    Raises:
+        UsageError: If the value has no FX repr, or holds a symbolic size.
+
+    Example:
+        >>> meshtrace.opaque.fx_repr(torch.distributed.tensor.Shard(1))
+        ('torch.distributed.tensor.Shard(dim=1)', {})
+    """
+    names: dict[str, object] = {}
     return _source(obj, names), names
 
 
-def fields_of(obj: Any) -> dict[str, Any]:
+def fields_of(obj: object) -> dict[str, object]:
     """A spec's shard order is given only where it is not what the placements imply."""
     fields = {name: getattr(obj, name) for name in FIELDS[type(obj)]}
     if type(obj) is DTensorSpec:
@@ -69,7 +84,7 @@ def fields_of(obj: Any) -> dict[str, Any]:
     return fields
 
 
-def _source(obj: Any, names: dict[str, Any]) -> str:
+def _source(obj: Any, names: dict[str, object]) -> str:
     cls = type(obj)
     if cls in FIELDS:
         fields = fields_of(obj).items()
@@ -101,14 +116,16 @@ def _source(obj: Any, names: dict[str, Any]) -> str:
         return f"float('{obj}')"
     if obj is None or cls in (bool, int, float, str, torch.dtype):
         return repr(obj)
-    return _own_source(obj, names)
+    return _source_from_method(obj, names)
 
 
-def _own_source(obj: Any, names: dict[str, Any]) -> str:
+def _source_from_method(obj: Any, names: dict[str, object]) -> str:
     cls = type(obj)
-    author = next((base for base in cls.__mro__ if "__fx_repr__" in vars(base)), None)
+    defining_class = next((base for base in cls.__mro__ if "__fx_repr__" in vars(base)), None)
     # A placement that inherits torch's repr would come back as its base class.
-    if author is None or (author is not cls and author.__module__.startswith("torch.")):
+    if defining_class is None or (
+        defining_class is not cls and defining_class.__module__.startswith("torch.")
+    ):
         raise UsageError(
             f"{cls.__qualname__} has no FX repr. Give it a method "
             "__fx_repr__(self) that returns (source, globals)."

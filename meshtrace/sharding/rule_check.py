@@ -3,18 +3,17 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from meshtrace._torch.dispatch import pytree
+from meshtrace._torch.dispatch import OpOverload, pytree
 from meshtrace.errors import UsageError
 from meshtrace.sharding.rows import Entry, Row
-from meshtrace.sharding.rules import Rows, Rule, TensorInfo, active, is_foreach, overload_of
+from meshtrace.sharding.rules import Op, Rows, Rule, TensorInfo, active, is_foreach, overload_of
 
 _REPLICATE = Entry("R")
 _PARTIALS = [Entry("P", reduction=name) for name in ("sum", "avg", "max", "min")]
-_JOIN: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+_REDUCERS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
     "avg": lambda a, b: (a + b) / 2,
     "max": torch.maximum,
@@ -22,19 +21,32 @@ _JOIN: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "product": torch.mul,
 }
 _MAX_CANDIDATES = 5000
+#: For each way to split the inputs and for each output, the results of the two halves.
+_Trials = list[list[tuple[torch.Tensor, ...]]]
 
 
 @dataclass(frozen=True, slots=True)
 class RuleReport:
-    """True if there are rows, and each was tried and is right, so it can be asserted."""
+    """What ``check_rule`` found. It is true if there are rows and each was tried and is right.
+
+    Attributes:
+        op: The op's name.
+        right: The rows that hold.
+        wrong: Each wrong row, and what went wrong.
+        untried: The rows that these samples are too small to try.
+        missing: The rows that hold for these samples, and that the rule lacks.
+
+    Example:
+        >>> x = torch.arange(1.0, 5.0)
+        >>> report = meshtrace.sharding.check_rule(torch.ops.aten.sum, x, rows=["S(0) -> R"])
+        >>> bool(report), report.wrong
+        (False, {'S(0) -> R': 'output 0 is P, not R'})
+    """
 
     op: str
     right: list[str]
-    #: Each wrong row, and what went wrong.
     wrong: dict[str, str]
-    #: Rows that these samples are too small to try.
     untried: list[str]
-    #: Rows that hold for these samples, and that the rule lacks.
     missing: list[str]
 
     def __bool__(self) -> bool:
@@ -62,24 +74,26 @@ def _split(tensor: torch.Tensor, entry: Entry, noise: torch.Generator) -> Sequen
         return tensor * 2, tensor / 2
     if entry.reduction in ("sum", "avg"):
         return tensor - shift, shift if entry.reduction == "sum" else tensor + shift
-    worse = tensor - shift if entry.reduction == "max" else tensor + shift
+    losing = tensor - shift if entry.reduction == "max" else tensor + shift
     first = torch.rand(tensor.shape, generator=noise) < 0.5
-    return torch.where(first, tensor, worse), torch.where(first, worse, tensor)
+    return torch.where(first, tensor, losing), torch.where(first, losing, tensor)
 
 
 def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    slack = 1e-4 if expected.dtype.to_real().itemsize >= 4 else 3e-2
+    tolerance = 1e-4 if expected.dtype.to_real().itemsize >= 4 else 3e-2
     if got.shape != expected.shape:
         return False
     if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return bool((got == expected).all())
     scale = float(expected.abs().nan_to_num(0, 0, 0).mean())
     return bool(
-        torch.allclose(got, expected, rtol=slack, atol=slack * scale + 1e-30, equal_nan=True)
+        torch.allclose(
+            got, expected, rtol=tolerance, atol=tolerance * scale + 1e-30, equal_nan=True
+        )
     )
 
 
-def _joins_to(parts: Sequence[Any], entry: Entry, expected: Any) -> bool:
+def _joins_to(parts: Sequence[torch.Tensor], entry: Entry, expected: torch.Tensor | None) -> bool:
     if expected is None or entry.kind == "_":
         return expected is None and entry.kind == "_"
     if entry.kind == "S":
@@ -90,11 +104,11 @@ def _joins_to(parts: Sequence[Any], entry: Entry, expected: Any) -> bool:
     if expected.is_complex() and entry.reduction in ("max", "min"):
         return False
     same_shape = parts[0].shape == parts[1].shape
-    return same_shape and _close(_JOIN[entry.reduction](*parts), expected)
+    return same_shape and _close(_REDUCERS[entry.reduction](*parts), expected)
 
 
 class _Experiment:
-    def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> None:
         self.op = op
         self.leaves, self.structure = pytree.tree_flatten((tuple(args), kwargs))
         self.tensors = [leaf.detach() for leaf in self.leaves if torch.is_tensor(leaf)]
@@ -106,7 +120,7 @@ class _Experiment:
         self.only_mutates = not op._schema.returns and not is_foreach(op)
         self.expected = self.call(self.tensors)
 
-    def call(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    def call(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         copies = [tensor.clone() for tensor in tensors]
         fresh = iter(copies)
         leaves = [next(fresh) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
@@ -120,7 +134,7 @@ class _Experiment:
         pairs = zip(self.tensors, inputs, strict=True)
         return all(entry.kind != "S" or tensor.shape[entry.dim] > 1 for tensor, entry in pairs)
 
-    def outputs(self, inputs: Sequence[Entry]) -> list[list[tuple[Any, ...]]]:
+    def outputs(self, inputs: Sequence[Entry]) -> _Trials:
         """For each of a few ways to split, each output's two parts."""
         noise = torch.Generator().manual_seed(0)
         trials = []
@@ -131,7 +145,7 @@ class _Experiment:
             trials.append(list(zip(*map(self.call, zip(*halves, strict=True)), strict=True)))
         return trials
 
-    def holds(self, trials: list[list[tuple[Any, ...]]], index: int, entry: Entry) -> bool:
+    def holds(self, trials: _Trials, index: int, entry: Entry) -> bool:
         return all(_joins_to(trial[index], entry, self.expected[index]) for trial in trials)
 
     def fault(self, row: Row) -> str | None:
@@ -145,7 +159,7 @@ class _Experiment:
                 return f"output {index} is {truth or 'in no placement'}, not {entry}"
         return None
 
-    def placement_of(self, trials: list[list[tuple[Any, ...]]], index: int) -> Entry | None:
+    def placement_of(self, trials: _Trials, index: int) -> Entry | None:
         dims = range(getattr(self.expected[index], "ndim", 0))
         candidates = (Entry("_"), _REPLICATE, *(Entry("S", dim) for dim in dims), *_PARTIALS)
         return next((entry for entry in candidates if self.holds(trials, index, entry)), None)
@@ -179,9 +193,23 @@ class _Experiment:
 
 
 def check_rule(
-    op: Any, *sample_args: Any, rows: Rows | None = None, **sample_kwargs: Any
+    op: Op, *sample_args: object, rows: Rows | None = None, **sample_kwargs: object
 ) -> RuleReport:
-    """Check the op's registered rule, or ``rows``, on plain sample tensors of varied values."""
+    """Try a rule in this process: split the samples, run the op on each part, and compare.
+
+    Args:
+        op: An ATen op or a custom op.
+        *sample_args: The op's arguments, with plain tensors of varied values.
+        rows: The rows to check; by default those from ``register_rule``.
+        **sample_kwargs: The op's keyword arguments.
+
+    Returns:
+        A report, which can be asserted.
+
+    Example:
+        >>> a, b = torch.randn(4, 6), torch.randn(6, 8)
+        >>> assert meshtrace.sharding.check_rule(torch.ops.aten.mm, a, b, rows=["S(1), S(0) -> P"])
+    """
     op = overload_of(op)
     rule = active.get(op) or Rule(op, ()) if rows is None else Rule(op, rows)
     args, kwargs = sample_args, sample_kwargs
@@ -191,18 +219,18 @@ def check_rule(
     if is_foreach(op):
         args = tuple(arg[:1] if isinstance(arg, list | tuple) else arg for arg in args)
         described = tuple(arg[0] if isinstance(arg, list | tuple) else arg for arg in args)
-    own = rule.rows_for(
+    rule_rows = rule.rows_for(
         *pytree.tree_map_only(
             torch.Tensor, lambda t: TensorInfo(t.shape, t.dtype), (described, kwargs)
         )
     )
     experiment = _Experiment(op, args, kwargs)
-    faults = {row: experiment.fault(row) for row in own if experiment.can_split(row.inputs)}
+    faults = {row: experiment.fault(row) for row in rule_rows if experiment.can_split(row.inputs)}
     covered = {row.inputs for row, fault in faults.items() if fault is None}
     return RuleReport(
         str(op),
         right=[str(row) for row, fault in faults.items() if fault is None],
         wrong={str(row): fault for row, fault in faults.items() if fault},
-        untried=[str(row) for row in own if row not in faults],
+        untried=[str(row) for row in rule_rows if row not in faults],
         missing=[str(row) for row in experiment.valid_rows() if row.inputs not in covered],
     )

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import overload
 
 import torch
-from torch.distributed.tensor import Partial, Replicate
+from torch.distributed.tensor import Partial, Placement, Replicate
 
 from meshtrace._torch import patches
 from meshtrace._torch.dispatch import (
@@ -32,30 +32,53 @@ from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
 from meshtrace.sharding.rows import Entry, Row, parse_row, row_error
 
+#: An overload, a packet that has a default overload, or what ``torch.library.custom_op`` made.
+Op = OpOverload | OpOverloadPacket | torch.library.CustomOpDef
 Rows = Iterable[str] | Callable[..., Iterable[str]]
-_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
-_KEY_TABLES = ("op_to_schema_info", "op_to_schema_info_for_single_dim_strategy")
+_RULE_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
+_CACHE_KEY_TABLES = ("op_to_schema_info", "op_to_schema_info_for_single_dim_strategy")
 
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
-    """What a rule's function is given in place of a tensor: the whole tensor's metadata."""
+    """What a rule's function is given in place of a tensor.
+
+    Attributes:
+        shape: The shape of the whole tensor, not of a shard.
+        dtype: Its dtype.
+
+    Example:
+        >>> info = meshtrace.sharding.TensorInfo(torch.Size([4, 8]), torch.float32)
+        >>> info.dim(), info.size(-1)
+        (2, 8)
+    """
 
     shape: torch.Size
     dtype: torch.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     def dim(self) -> int:
+        """The number of dimensions, as ``Tensor.dim`` gives it."""
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:
+    @overload
+    def size(self, dim: None = None) -> torch.Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        """The shape, or one size of it.
+
+        Args:
+            dim: The dimension whose size is wanted; None for the whole shape.
+        """
         return self.shape if dim is None else self.shape[dim]
 
 
-def overload_of(op: Any) -> OpOverload:
+def overload_of(op: object) -> OpOverload:
     op = getattr(op, "_opoverload", op)
     if isinstance(op, OpOverloadPacket):
         if "default" not in op.overloads():
@@ -68,7 +91,7 @@ def overload_of(op: Any) -> OpOverload:
     return op
 
 
-def is_foreach(op: Any) -> bool:
+def is_foreach(op: OpOverload) -> bool:
     """torch applies the rule of such an op to each element of its lists."""
     return bool(op.name().startswith(("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_")))
 
@@ -98,7 +121,7 @@ class Rule:
                 problem = f"{self.op} has {wanted} tensor {side} here, and this row has {got}"
                 raise row_error(text, column, problem)
 
-    def _texts(self, given: Mapping[str, Any]) -> Iterable[str]:
+    def _texts(self, given: Mapping[str, object]) -> Iterable[str]:
         """A function gets every positional argument, and the keyword-only ones that it names."""
         if not callable(self.rows):
             return self.rows
@@ -110,8 +133,8 @@ class Rule:
         positional = (given[each.name] for each in formals if not each.kwarg_only)
         return self.rows(*positional, **{name: given[name] for name in named})
 
-    def rows_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Row]:
-        """For a call whose tensors are TensorInfos. Inputs' dimensions are made positive."""
+    def rows_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Row]:
+        """The rows that apply to a call whose tensors are TensorInfos, with no negative dims."""
         formals = self.op._schema.arguments
         given = {each.name: each.default_value for each in formals}
         given |= dict(zip(given, args, strict=False)) | dict(kwargs)
@@ -136,9 +159,9 @@ class Rule:
         return rows
 
     def strategies(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> list[list[Any]]:
-        """As torch wants them: outputs first. It adds the all-replicate row itself."""
+        self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> list[list[Placement | ShardingPlaceholder | None]]:
+        """The rows in torch's form, with outputs first. torch adds the all-replicate row itself."""
         args, kwargs = tree_map_only(
             TensorMeta,
             lambda meta: TensorInfo(meta.shape, meta.dtype),
@@ -151,7 +174,7 @@ class Rule:
         ]
 
 
-def _placement(entry: Entry) -> Any:
+def _placement(entry: Entry) -> Placement | ShardingPlaceholder | None:
     if entry.kind == "S":
         return ShardingPlaceholder(entry.dim)
     return {"R": Replicate(), "P": Partial(entry.reduction), "_": None}[entry.kind]
@@ -174,7 +197,7 @@ def _require_usable(op: OpOverload, replacing: bool) -> None:
         raise UsageError(
             f"{op} returns a list of tensors, which a single-axis rule cannot describe"
         )
-    if not replacing and any(op in getattr(propagator(), table) for table in _TABLES):
+    if not replacing and any(op in getattr(propagator(), table) for table in _RULE_TABLES):
         whose = "one of yours" if op in active else "torch's, or from register_sharding"
         raise UsageError(
             f"{op} has a sharding rule already ({whose}); pass replace=True to replace it"
@@ -182,30 +205,30 @@ def _require_usable(op: OpOverload, replacing: bool) -> None:
 
 
 @contextmanager
-def registered_rule(op: Any, rows: Rows, *, replacing: bool) -> Iterator[None]:
+def registered_rule(op: Op, rows: Rows, *, replacing: bool) -> Iterator[None]:
     op = overload_of(op)
     _require_usable(op, replacing)
-    rule, prop = Rule(op, rows), propagator()
+    rule, stock = Rule(op, rows), propagator()
     # Left to itself, torch keys its cache on no scalar, and reuses dim=0's decision for dim=1.
     keywords = [each.name for each in op._schema.arguments if each.kwarg_only]
     key = RuntimeSchemaInfo(0, keywords, needs_pytree=rule.has_lists)
-    entries = dict.fromkeys((*_TABLES, *_KEY_TABLES), ABSENT) | {
+    entries = dict.fromkeys((*_RULE_TABLES, *_CACHE_KEY_TABLES), ABSENT) | {
         "op_single_dim_strategy_funcs": SingleDimStrategyInfo(rule.strategies),
         "op_to_schema_info_for_single_dim_strategy": key,
     }
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
-        def register_op_strategy(overload: Any, *args: Any, **kwargs: Any) -> None:
-            if overload is op:
+        def register_op_strategy(other: OpOverload, *args: object, **kwargs: object) -> None:
+            if other is op:
                 raise UsageError(f"{op} has a rule from meshtrace, so it cannot take this one")
-            original(overload, *args, **kwargs)
+            original(other, *args, **kwargs)
 
         return register_op_strategy
 
     try:
         with together(
             replaced_entry(active, op, rule),
-            *(replaced_entry(getattr(prop, table), op, entry) for table, entry in entries.items()),
+            *(replaced_entry(getattr(stock, table), op, entry) for table, entry in entries.items()),
             patches.ONE_RULE.applied(wrap),
         ):
             forget_decisions()

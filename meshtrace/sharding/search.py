@@ -13,12 +13,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
 from meshtrace._torch import patches
 from meshtrace._torch.dtensor import (
     DTensorSpec,
     MeshTopoInfo,
+    OpSchema,
+    OpSpec,
     OpStrategy,
     StridedShard,
     cheapest_redistribution_is_forced,
@@ -30,16 +33,19 @@ from meshtrace._torch.dtensor import (
 
 #: Keeps a bound below the cost that it bounds, whichever way each was rounded.
 _ROUNDING = 1 - 1e-9
+#: The number of the row that is chosen for each mesh axis so far.
 _Choice = tuple[int, ...]
+#: The placements of an op's outputs and then of its inputs, along one mesh axis.
+_Row = Sequence[Placement | None]
 
 
 class _OneRowPerAxis:
     """Stands in for the rows. torch iterates them once for each axis, and gets that axis's row."""
 
-    def __init__(self, rows: Sequence[Any]) -> None:
+    def __init__(self, rows: Sequence[_Row]) -> None:
         self._rows = iter(rows)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[_Row]:
         return itertools.islice(self._rows, 1)
 
 
@@ -50,10 +56,10 @@ def _is_strided(placements: Sequence[Placement]) -> bool:
 class _Search:
     def __init__(
         self,
-        mesh: Any,
-        schema: Any,
-        rows: Sequence[Any],
-        expand: Callable[[Any], OpStrategy],
+        mesh: DeviceMesh,
+        schema: OpSchema,
+        rows: Sequence[_Row],
+        expand: Callable[[_OneRowPerAxis], OpStrategy],
         options: dict[str, Any],
     ) -> None:
         self.mesh, self.rows, self.expand = mesh, rows, expand
@@ -65,7 +71,9 @@ class _Search:
         self.targets = [[each for each in row[first_input:] if each is not None] for row in rows]
         strided = (source for source in self.sources if _is_strided(source.placements))
         #: What torch takes a strided shard in a target to mean: an order of shards, or not.
-        self.as_order = next((source.use_strided_shard_as_shard_order for source in strided), None)
+        self.strides_are_order = next(
+            (source.use_strided_shard_as_shard_order for source in strided), None
+        )
         self.allowed = [
             [
                 number
@@ -77,7 +85,7 @@ class _Search:
         ]
         self._prices: list[dict[tuple[Placement, ...], float]] = [{} for _ in self.sources]
 
-    def plan(self, choice: _Choice) -> Any:
+    def plan(self, choice: _Choice) -> OpSpec | None:
         """torch's plan for one combination, or None if torch rules it out."""
         try:
             plans = self.expand(_OneRowPerAxis([self.rows[number] for number in choice])).strategies
@@ -88,25 +96,30 @@ class _Search:
     def price(self, choice: _Choice) -> float:
         parts = []
         wanted = zip(*(self.targets[number] for number in choice), strict=True)
-        for source, known, target in zip(self.sources, self._prices, wanted, strict=True):
-            if target not in known:
-                flag = self.as_order if _is_strided(target) else None
-                spec = DTensorSpec(self.mesh, target, source.tensor_meta, None, flag)
-                known[target] = redistribute_cost(source, spec)
-            parts.append(known[target])
+        for source, prices, target in zip(self.sources, self._prices, wanted, strict=True):
+            if target not in prices:
+                is_order = self.strides_are_order if _is_strided(target) else None
+                spec = DTensorSpec(
+                    self.mesh, target, source.tensor_meta, use_strided_shard_as_shard_order=is_order
+                )
+                prices[target] = redistribute_cost(source, spec)
+            parts.append(prices[target])
         return sum(parts)
 
-    def bound(self, source: DTensorSpec, axis: int, target: Placement, topology: Any) -> float:
+    def bound(
+        self, source: DTensorSpec, axis: int, target: Placement, topology: MeshTopoInfo
+    ) -> float:
         """The least that moving one input to ``target`` along one axis can add to the price."""
         own = source.placements[axis]
         if own == target or source.is_replicated():
             return 0.0
         if source.shard_order is None or (
-            isinstance(target, StridedShard) and self.as_order is not False
+            isinstance(target, StridedShard) and self.strides_are_order is not False
         ):
             return math.inf
         greedy = (
-            DTensorSpec.is_default_device_order(source.shard_order) and self.as_order is not False
+            DTensorSpec.is_default_device_order(source.shard_order)
+            and self.strides_are_order is not False
         )
         if not greedy or cheapest_redistribution_is_forced():
             return 0.0  # torch's other planner may take any route.
@@ -119,7 +132,7 @@ class _Search:
         gigabytes = spec_to_bytes(source) / source.num_shards / cuts / 1024**3
         return float(placement_transition_cost(own, target, topology, axis, gigabytes)[0])
 
-    def cheapest(self) -> tuple[_Choice, Any] | None:
+    def cheapest(self) -> tuple[_Choice, OpSpec] | None:
         """The first combination of the lowest price."""
         topology = MeshTopoInfo.build_from_mesh(self.mesh)
         bounds = [
@@ -134,7 +147,7 @@ class _Search:
             for axis, numbers in enumerate(self.allowed)
         ]
         least = [min(each.values(), default=math.inf) for each in bounds]
-        to_come = [sum(least[axis + 1 :]) for axis in range(len(bounds))]
+        least_remaining = [sum(least[axis + 1 :]) for axis in range(len(bounds))]
         # Entries are (key, choice, bound so far); the last is None once the key is the true price.
         heap: list[tuple[float, _Choice, float | None]] = [(0.0, (), 0.0)]
         while heap:
@@ -145,16 +158,22 @@ class _Search:
                     return choice, plan
             elif axis < len(bounds):
                 for number, bound in bounds[axis].items():
-                    entry = (so_far + bound + to_come[axis], (*choice, number), so_far + bound)
+                    entry = (
+                        so_far + bound + least_remaining[axis],
+                        (*choice, number),
+                        so_far + bound,
+                    )
                     heapq.heappush(heap, entry)
             else:
                 try:
                     heapq.heappush(heap, (self.price(choice), choice, None))
                 except (AssertionError, RuntimeError, ValueError):
-                    self.plan(choice)  # torch prices only what it allows, and raises for the same.
+                    # torch prices only the plans that it allows. Expanding this one drops it if
+                    # torch would, and otherwise meets the error where torch would meet it.
+                    self.plan(choice)
         return None
 
-    def last_unmoved(self) -> tuple[_Choice, Any] | None:
+    def last_unmoved(self) -> tuple[_Choice, OpSpec] | None:
         """Among free plans torch prefers the last that leaves the arguments as they are."""
         unmoved = [
             [
@@ -175,8 +194,10 @@ class _Search:
         return None
 
 
-def _can_search(mesh: Any, schema: Any, rows: Sequence[Any], options: dict[str, Any]) -> bool:
-    """Not with symbolic sizes, whose prices cannot be ordered without guards."""
+def _can_search(
+    mesh: DeviceMesh, schema: OpSchema, rows: Sequence[_Row], options: dict[str, Any]
+) -> bool:
+    """Whether the search applies. Prices of symbolic sizes cannot be ordered without guards."""
     inputs = schema.args_strategy + schema.kwargs_strategy
     specs = [plan.output_spec for each in inputs for plan in each.strategies]
     first_input = options.get("input_index", 1)
@@ -190,17 +211,21 @@ def _can_search(mesh: Any, schema: Any, rows: Sequence[Any], options: dict[str, 
 
 
 def searching(original: Callable[..., OpStrategy]) -> Callable[..., OpStrategy]:
-    def expand(mesh: Any, schema: Any, rows: Sequence[Any], **options: Any) -> OpStrategy:
+    def expand(
+        mesh: DeviceMesh, schema: OpSchema, rows: Sequence[_Row], **options: Any
+    ) -> OpStrategy:
         if _can_search(mesh, schema, rows, options):
             search = _Search(
                 mesh, schema, rows, lambda r: original(mesh, schema, r, **options), options
             )
-            # Both go back, in order, since torch chooses differently for a foreach op's elements.
+            # The cheapest plan and the last free one are both returned, in enumeration order,
+            # because torch breaks their tie differently for the elements of a foreach op.
             if cheapest := search.cheapest():
                 free = search.price(cheapest[0]) == 0
                 found = dict(filter(None, [cheapest, search.last_unmoved() if free else None]))
                 return OpStrategy([found[choice] for choice in sorted(found)])
-        return original(mesh, schema, rows, **options)  # With no plan at all, torch says why.
+        # If the search found no plan, torch's enumeration raises the error that explains why.
+        return original(mesh, schema, rows, **options)
 
     return expand
 
