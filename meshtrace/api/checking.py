@@ -10,16 +10,13 @@ from meshtrace.api.running import Runner
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import Target, defines_programs, find_targets
 from meshtrace.errors import MeshtraceError, UsageError
-from meshtrace.graph_checks.goldens.store import (
-    Slot,
-    Update,
-    orphan_folders,
-    python_files,
-    unused_goldens,
-)
+from meshtrace.graph_checks.goldens.owners import Owner
+from meshtrace.graph_checks.goldens.pruning import Survey, python_files
+from meshtrace.graph_checks.goldens.store import Slot, Update
 from meshtrace.ir import Trace
 from meshtrace.ir.files import write_files
 from meshtrace.reports.results import (
+    DoubtfulGoldens,
     FileChanged,
     GoldensLeftAlone,
     Result,
@@ -44,8 +41,8 @@ def check_targets(
 ) -> Iterator[Result]:
     """No file changes unless every workload has run and has no error."""
     targets = find_targets(request.targets)
-    checker, failed = _Checker(request, settings), False
-    for each in Runner(settings, progress).of_targets(targets):
+    runner, checker, failed = Runner(settings, progress), _Checker(request, settings), False
+    for each in runner.of_targets(targets):
         try:
             result = each if isinstance(each, MeshtraceError) else checker.check(*each)
         except MeshtraceError as error:
@@ -55,13 +52,25 @@ def check_targets(
     if failed:
         yield from [GoldensLeftAlone()] * (request.update or request.prune)
         return
+    golden_dir = settings.golden_dir
     folders = [Path(name) for name in request.targets if Path(name).is_dir()]
-    unused = _unused(settings.golden_dir, targets, folders, checker.claims)
-    changes = checker.update.files | dict.fromkeys(unused if request.prune else ())
+    others = (Slot.of(golden_dir, target.path.stem, name).key for target, name in runner.passed_over)
+    in_use = {*checker.claims, *others}
+    unused = Survey(
+        golden_dir,
+        "program",
+        [target.path for target in targets if target.name is None and not target.is_saved],
+        folders,
+        lambda: filter(defines_programs, python_files([*folders, golden_dir.parent, Path()])),
+        lambda slot: slot.key in in_use,
+    ).unused()
+    changes = checker.update.files | dict.fromkeys(unused.gone if request.prune else ())
     write_files(changes)
     yield from (FileChanged(path, is_deleted=text is None) for path, text in changes.items())
-    if unused and not request.prune:
-        yield UnusedGoldens(unused)
+    if unused.gone and not request.prune:
+        yield UnusedGoldens(unused.gone)
+    if unused.doubtful and request.prune:
+        yield DoubtfulGoldens(unused.doubtful)
 
 
 class _Checker:
@@ -86,29 +95,8 @@ class _Checker:
             graphs=self.settings.graphs,
             accept=shlex.join(["meshtrace", "check", name, *self.request.flags, "--update"]),
             update=self.update if self.request.update else None,
+            owner=Owner("trace" if target.is_saved else "program", target.path),
         )
         return Traced(trace.without_graphs(), "verdict", len(self.update.files) > planned)
 
 
-def _unused(
-    golden_dir: Path, targets: Sequence[Target], folders: Sequence[Path], claimed: Container[str]
-) -> list[Path]:
-    """Goldens that no workload claims, among those that this run can speak for."""
-    whole = {target.path.resolve() for target in targets if target.name is None}
-
-    def has_namesake(target: Target, folder: Path) -> bool:
-        """Files of one name share a folder of goldens, so all of them must have been run."""
-        return bool(unused_goldens([folder], lambda slot: slot.key in claimed)) and any(
-            path.name == target.path.name and path.resolve() not in whole and defines_programs(path)
-            for path in python_files([golden_dir.parent, Path()])
-        )
-
-    owners = [
-        folder
-        for target in targets
-        if target.name is None and not target.is_saved
-        if not has_namesake(target, folder := Slot.of(golden_dir, target.path.stem, "-").folder)
-    ]
-    if folders:
-        owners += orphan_folders(golden_dir, [*folders, golden_dir.parent, Path()])
-    return unused_goldens(owners, lambda slot: slot.key in claimed)

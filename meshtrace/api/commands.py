@@ -11,8 +11,9 @@ from meshtrace.api.settings import Settings
 from meshtrace.api.targets import find_targets
 from meshtrace.errors import MeshtraceError
 from meshtrace.ir.trace_json import write_traces
+from meshtrace.records.attempts import attempts
 from meshtrace.records.merging import merge_records
-from meshtrace.reports.results import Diagnosed, FileChanged, Result, TorchSupport, Traced
+from meshtrace.reports.results import Restarted, Diagnosed, FileChanged, Result, TorchSupport, Traced
 from meshtrace.tracing.doctor import Doctor
 from meshtrace.tracing.processes.client import Progress
 
@@ -47,10 +48,12 @@ def merge_folder(
     folder: Path, output: Path, settings: Settings, progress: Progress
 ) -> Iterator[Result]:
     trace, problems = merge_records(folder)
-    trace = review(trace, settings.policy_for(trace.policy), problems)
+    trace = review(trace, settings.policies_for(trace.policy), problems)
     write_traces([trace], output)
     yield Traced(trace, "verdict")
     yield FileChanged(output)
+    if later := list(attempts(folder).values())[1:]:
+        yield Restarted([paths[0].parent for paths in later])
 
 
 def diagnose_torch(settings: Settings, progress: Progress) -> Iterator[Result]:

@@ -19,8 +19,8 @@ def assert_inline(trace: Trace | Program, expected: str) -> None:
 
     Args:
         trace: A trace, or a program to trace.
-        expected: The golden without its first line, as a triple-quoted string. A run with
-            ``EXPECTTEST_ACCEPT=1`` rewrites it.
+        expected: The golden, as a triple-quoted string; without a header it has format 1. A run
+            with ``EXPECTTEST_ACCEPT=1`` rewrites it.
 
     Raises:
         AssertionError: If the trace has an error finding, or communicates otherwise.
@@ -41,11 +41,11 @@ def assert_inline(trace: Trace | Program, expected: str) -> None:
         raise AssertionError(findings_text(trace))
     explanation = ""
     with contextlib.suppress(FormatError):
-        old = parse_golden(expected, header=False)
+        old = parse_golden(expected, needs_header=False)
         if not (changes := compare(old, Golden.of(trace, keep_ranks=True))):
             return
         explanation = findings_text(trace.with_findings(findings_of(changes))) + "\n\n"
     try:
-        expecttest.assert_expected_inline(Golden.of(trace).body(comments=False), expected, skip=1)
+        expecttest.assert_expected_inline(Golden.of(trace).text(comments=False), expected, skip=1)
     except AssertionError as error:
         raise AssertionError(f"{explanation}{error}") from None

@@ -10,9 +10,8 @@ from meshtrace.api.running import Runner
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import find_targets
 from meshtrace.errors import FormatError, MeshtraceError
-from meshtrace.graph_checks.goldens.diff import compare
-from meshtrace.graph_checks.goldens.golden_format import Golden, read_golden
-from meshtrace.graph_checks.goldens.store import Slot
+import msgspec
+from meshtrace.graph_checks.goldens.store import Slot, check_goldens
 from meshtrace.graph_checks.policies import is_complete
 from meshtrace.ir import Finding, Trace
 from meshtrace.ir.files import write_files
@@ -35,18 +34,20 @@ def write_report(
         changes = _changes(trace, settings.golden_dir)
         sections.append(section(trace, len(sections), changes, _SourceLines(found.path.parent)))
         names.append(trace.program)
-        yield Traced(trace.without_graphs(), "verdict")
+        # Failing on a golden is for ``check`` to do.
+        warnings = (msgspec.structs.replace(each, severity="warning") for each in changes or ())
+        yield Traced(trace.without_graphs().with_findings(warnings), "verdict", bool(changes))
     if sections:
         write_files({output: page(sections, ", ".join(names))})
         yield FileChanged(output)
 
 
 def _changes(trace: Trace, golden_dir: Path) -> list[Finding] | None:
-    path = Slot.of(golden_dir, trace.origin, trace.program).current(None, trace.torch)
-    if not path.exists() or not is_complete(trace):
+    slot = Slot.of(golden_dir, trace.origin, trace.program)
+    if not slot.current(None, trace.torch).exists() or not is_complete(trace):
         return None
     try:
-        return list(findings_of(compare(read_golden(path), Golden.of(trace, keep_ranks=True))))
+        return list(findings_of(check_goldens(trace, slot, graphs=False)))
     except FormatError as error:
         return [Finding.of("golden-changed", f"the golden cannot be read: {error}")]
 

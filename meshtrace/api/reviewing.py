@@ -6,35 +6,35 @@ import msgspec
 
 from meshtrace.errors import FormatError
 from meshtrace.graph_checks.agreement import check_agreement
+from meshtrace.graph_checks.goldens.owners import Owner
 from meshtrace.graph_checks.goldens.store import Slot, Update, check_goldens
 from meshtrace.graph_checks.lints import LintCode, lint
-from meshtrace.graph_checks.policies import apply_policy, check_budgets, is_complete
+from meshtrace.graph_checks.policies import Policies, check_budgets, is_complete, judged
 from meshtrace.ir import Trace
-from meshtrace.ir.budget import Policy
-from meshtrace.ir.finding import Problem
-from meshtrace.reports.wording import findings_of
+from meshtrace.ir.finding import Problem, merge_findings, merge_modules
+from meshtrace.reports.wording import findings_of, word
 from meshtrace.reports.wording.goldens import with_way_to_accept
 
 #: Worked out afresh for a saved trace, whose policy may have changed since.
 _RECOMPUTED = (*get_args(LintCode), "budget")
 
 
-def review(trace: Trace, policy: Policy, problems: tuple[Problem, ...] = ()) -> Trace:
+def review(trace: Trace, policies: Policies, problems: tuple[Problem, ...] = ()) -> Trace:
     """The trace with all its findings. ``problems`` are what went wrong while it was made."""
     kept = (finding for finding in trace.findings if finding.code not in _RECOMPUTED)
     trace = msgspec.structs.replace(trace, findings=(*findings_of(problems), *kept))
-    found: list[Problem] = []
-    if not any(finding.code in ("rank-mismatch", "deadlock") for finding in trace.findings):
-        found += check_agreement(trace)
-    found += lint(trace)
+    findings = list(policies.applied_to(trace.findings))
+    if not any(finding.code in ("rank-mismatch", "deadlock") for finding in findings):
+        findings += findings_of(check_agreement(trace))
+    lints = (judged(word(each), each.verdict) for each in lint(trace, policies))
+    findings += merge_findings(finding for kept in lints for finding in kept)
     if is_complete(trace):
-        found += check_budgets(trace, policy)
-    findings = apply_policy((*trace.findings, *findings_of(found)), policy)
-    return msgspec.structs.replace(trace, findings=tuple(dict.fromkeys(findings)))
+        findings += findings_of(check_budgets(trace, policies))
+    return msgspec.structs.replace(trace, findings=merge_modules(findings))
 
 
 def hold_against_goldens(
-    trace: Trace, slot: Slot, *, graphs: bool, accept: str, update: Update | None
+    trace: Trace, slot: Slot, *, graphs: bool, accept: str, update: Update | None, owner: Owner
 ) -> Trace:
     """Add a finding for each difference or, given an ``update``, plan there what to write.
 
@@ -42,7 +42,7 @@ def hold_against_goldens(
     """
     if update is not None:
         if not trace.errors:
-            update.plan(trace, slot, graphs=graphs)
+            update.plan(trace, slot, graphs=graphs, owner=owner)
         return trace
     if not is_complete(trace):
         return trace

@@ -1,7 +1,7 @@
 """From targets or a program object to reviewed traces, on the ranks that the settings ask for."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from meshtrace.api.reviewing import review
@@ -25,6 +25,8 @@ class Runner:
     progress: Progress
     #: Whether to compare numbers with a reference, and not only to trace.
     verifies: bool = False
+    #: Workloads that a file holds under an imported or second name, and that only ``::name`` runs.
+    passed_over: list[tuple[Target, str]] = field(default_factory=list)
 
     def of_targets(
         self, targets: Sequence[Target]
@@ -55,7 +57,7 @@ class Runner:
         return self.verifies or self.settings.given.real
 
     def _reviewed(self, run: Run) -> Trace:
-        return review(run.trace, self.settings.policy_for(run.trace.policy), run.problems)
+        return review(run.trace, self.settings.policies_for(run.trace.policy), run.problems)
 
     def _loader(self, task: Task[Result], label: str) -> Loader[Result]:
         return Loader(task, label=label, progress=self.progress, for_real_ranks=self._is_real)
@@ -71,12 +73,14 @@ class Runner:
             yield from map(Run, target.saved())
             return
         with self._loader(LoadFile(path, target.name, overrides), str(path)) as loader:
-            if not loader.result and not target.optional:
+            outlines, other_names = loader.result
+            self.passed_over.extend((target, name) for name in other_names)
+            if not outlines and not target.optional:
                 raise UsageError(
                     f"{path} has no program. Decorate a top-level function of the mesh "
                     'with @meshtrace.program(mesh={"tp": 2}).'
                 )
-            yield from self._runs(loader, loader.result)
+            yield from self._runs(loader, outlines)
 
     def _runs(self, loader: Loader[Any], outlines: Sequence[Outline]) -> Iterator[Run | UsageError]:
         settings = self.settings

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, TypeVar, cast, get_args
 import msgspec
 
 from meshtrace.errors import FormatError, UsageError, require_one_of
+from meshtrace.graph_checks.policies import Policies
 from meshtrace.ir.budget import Policy
 from meshtrace.tracing.choosing import Ranks
 from meshtrace.tracing.programs import check_tolerance
@@ -29,6 +30,7 @@ class Given:
     graphs: bool | None = None
     ranks: Ranks | None = None
     real: bool = False
+    verbose: bool = False
     timeout: float | None = None
     backend: str | None = None
     rtol: float | None = None
@@ -51,9 +53,9 @@ class Settings:
     tolerance: Tolerance
     file_policy: Policy
 
-    def policy_for(self, own: Policy) -> Policy:
+    def policies_for(self, own: Policy) -> Policies:
         """The caller's rules override a workload's own, and those override the file's."""
-        return self.given.policy.over(own.over(self.file_policy))
+        return Policies(self.given.policy, own, self.file_policy)
 
 
 def resolve(given: Given) -> Settings:

@@ -55,6 +55,7 @@ def trace(
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
+    verbose: opt.Verbose = False,
     format: opt.Format = None,
 ) -> None:
     """Show a step's collectives and findings."""
@@ -66,6 +67,7 @@ def trace(
         graphs=graphs or None,
         policy=opt.policy(forbid, allow),
         timeout=timeout,
+        verbose=verbose,
         format=format,
     )
     invoke(partial(trace_target, target, output), given)
@@ -89,6 +91,7 @@ def check(
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
+    verbose: opt.Verbose = False,
     format: opt.Format = None,
 ) -> None:
     """Compare collectives with their goldens."""
@@ -114,6 +117,7 @@ def check(
         graphs=graphs or None,
         policy=opt.policy(forbid, allow),
         timeout=timeout,
+        verbose=verbose,
         format=format,
     )
     invoke(partial(check_targets, request), given)
@@ -146,6 +150,7 @@ def verify(
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
+    verbose: opt.Verbose = False,
     format: opt.Format = None,
 ) -> None:
     """Run on gloo ranks, and compare values and gradients with a single process."""
@@ -156,6 +161,7 @@ def verify(
         overrides=opt.program_overrides(mesh, compile),
         policy=opt.policy(forbid, allow),
         timeout=timeout,
+        verbose=verbose,
         format=format,
     )
     invoke(partial(verify_targets, targets), given)
@@ -185,6 +191,7 @@ def report(
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
+    verbose: opt.Verbose = False,
     format: opt.Format = None,
 ) -> None:
     """Write one self-contained HTML page about a step."""
@@ -197,6 +204,7 @@ def report(
         real=real,
         policy=opt.policy(forbid, allow),
         timeout=timeout,
+        verbose=verbose,
         format=format,
     )
     invoke(partial(write_report, target, output), given)

@@ -1,7 +1,10 @@
 """What every command does with its results: show them, and end with the right exit status."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack
+from functools import partial
 from typing import NoReturn
 
 import typer
@@ -21,12 +24,26 @@ _OUTPUTS: dict[str, type[Output]] = {"text": Terminal, "json": JsonLines, "githu
 def invoke(command: Callable[[Settings, ProgressLine], Iterator[Result]], given: Given) -> NoReturn:
     """The status is 1 for an error finding, and 2 if something could not be run."""
     settings, status = resolve(given), 0
-    with closing(_OUTPUTS[settings.format]()) as output, ProgressLine() as progress:
+    output = _OUTPUTS[settings.format](verbose=given.verbose)
+    with ExitStack() as stack:
+        stack.callback(_printing, output.close)
+        progress = stack.enter_context(ProgressLine())
         for result in command(settings, progress):
             progress.clear()
-            output.show(result)
+            _printing(partial(output.show, result))
             if isinstance(result, MeshtraceError):
                 status = 2
             elif isinstance(result, Traced) and result.trace.errors:
                 status = max(status, 1)
     raise typer.Exit(status)
+
+
+def _printing(action: Callable[[], None]) -> None:
+    try:
+        action()
+    except BrokenPipeError:
+        raise  # The reader has seen enough, and typer ends quietly.
+    except OSError as error:
+        # Python would try again to write what is buffered when it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise MeshtraceError(f"cannot write the output: {error.strerror}") from None

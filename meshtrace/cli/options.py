@@ -14,6 +14,7 @@ from meshtrace.tracing.choosing import Ranks
 from meshtrace.tracing.programs import check_mesh
 from meshtrace.worker.workloads import CompileMode, Device
 
+_RULE_HELP = "CODE, 'CODE in MODULE' or 'CODE at FILE'."
 _TARGET_HELP = "file.py, file.py::name, a folder of program files, or a saved trace (.json)."
 
 Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)]
@@ -33,16 +34,19 @@ Compile = Annotated[
 ]
 DeviceName = Annotated[str | None, typer.Option("--device", help="Override the device: cpu, cuda.")]
 Forbid = Annotated[
-    list[str] | None, typer.Option("--forbid", metavar="CODE", help="Make a warning an error.")
+    list[str] | None, typer.Option("--forbid", metavar="RULE", help=f"Make a warning an error: {_RULE_HELP}")
 ]
 Allow = Annotated[
-    list[str] | None, typer.Option("--allow", metavar="CODE", help="Leave a warning out.")
+    list[str] | None, typer.Option("--allow", metavar="RULE", help=f"Leave a warning out: {_RULE_HELP}")
 ]
 Timeout = Annotated[
     float | None, typer.Option("--timeout", metavar="S", help="Seconds that a rank may take.")
 ]
 Real = Annotated[
     bool, typer.Option("--real", help="Run on gloo, for communication that depends on values.")
+]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", help="For a rank that failed, show all that torch said.")
 ]
 GoldenDir = Annotated[
     str | None,
@@ -55,7 +59,13 @@ def split_commas(values: Sequence[str] | None) -> list[str]:
 
 
 def policy(forbid: Sequence[str] | None, allow: Sequence[str] | None) -> Policy:
-    return Policy(allow=tuple(split_commas(allow)), forbid=tuple(split_commas(forbid)))
+    return Policy(allow=_rules(allow), forbid=_rules(forbid))
+
+
+def _rules(values: Sequence[str] | None) -> tuple[str, ...]:
+    """Commas or spaces part rules, but the words of a scope stay with their code."""
+    rule = r"[^,\s]+(?:\s+(?:in|at)\s+[^,\s]+)*"
+    return tuple(found for value in values or () for found in re.findall(rule, value))
 
 
 def parse_ranks(text: str | None) -> Ranks | None:

@@ -1,13 +1,10 @@
-"""Replay the ranks' schedules against each other: ``rank-mismatch`` and ``deadlock``.
-
-A rank starts its calls in order, and stops at a wait until every party has started the matching
-call. A send waits for its recv, as it does on NCCL and gloo for all but tiny messages.
-"""
+"""Whether the ranks' schedules fit each other: first call by call, and then in their order."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from meshtrace.graph_checks.deadlocks import find_deadlock
 from meshtrace.graph_checks.matching import Aspect, Queue, disagreement, find_queues
 from meshtrace.ir import Collective, Schedule, Trace
 from meshtrace.ir.finding import Problem
@@ -26,12 +23,6 @@ class Mismatch(Problem):
     calls: Sequence[tuple[Collective | None, set[int]]]
 
 
-@dataclass(frozen=True, slots=True)
-class Deadlock(Problem):
-    #: Each rank waits in its call for the next rank, and the last one for the first.
-    circle: Mapping[int, Collective]
-
-
 def check_agreement(trace: Trace) -> Sequence[Problem]:
     if len(trace.schedules) <= 1 and all(
         _is_symmetric(call) for schedule in trace.schedules for call in set(schedule.collectives)
@@ -39,7 +30,7 @@ def check_agreement(trace: Trace) -> Sequence[Problem]:
         return []
     schedules = {rank: schedule for schedule in trace.schedules for rank in schedule.ranks}
     queues = find_queues(trace)
-    return _mismatches(queues, schedules) or _deadlock(queues, schedules)
+    return _mismatches(queues, schedules) or find_deadlock(queues, schedules, from_start=not trace.recorded)
 
 
 def _is_symmetric(call: Collective) -> bool:
@@ -100,79 +91,3 @@ def _calls_at(
     }
 
 
-@dataclass(slots=True, eq=False)
-class _Meeting:
-    queue: Queue
-    number: int
-    absent: int
-    sleepers: list[int] = field(default_factory=list)
-
-
-def _deadlock(queues: Iterable[Queue], schedules: dict[int, Schedule]) -> list[Deadlock]:
-    meetings: dict[int, list[_Meeting | None]] = {
-        rank: [None] * len(schedule.collectives) for rank, schedule in schedules.items()
-    }
-    for queue in queues:
-        count = max(map(len, queue.calls.values()))
-        shared = [_Meeting(queue, number, len(queue.calls)) for number in range(count)]
-        for (rank, _), positions in queue.calls.items():
-            for position, meeting in zip(positions, shared, strict=False):
-                meetings[rank][position] = meeting
-
-    started = dict.fromkeys(schedules, 0)
-    #: For each rank and count of started calls: the calls that it then waits for.
-    due: dict[int, dict[int, list[int]]] = {rank: defaultdict(list) for rank in schedules}
-    blocked: dict[int, tuple[int, _Meeting]] = {}
-    ready = deque(schedules)
-    while ready:
-        rank = ready.popleft()
-        blocked.pop(rank, None)
-        calls, mine, waits = schedules[rank].collectives, meetings[rank], due[rank]
-        while True:
-            position = started[rank]
-            waiting = waits.pop(position, [])
-            while waiting and not ((last := mine[waiting[-1]]) and last.absent):
-                waiting.pop()
-            if waiting and last:
-                waits[position], blocked[rank] = waiting, (waiting[-1], last)
-                last.sleepers.append(rank)
-                break
-            if position == len(calls):
-                break
-            started[rank] += 1
-            if (wait := calls[position].wait) is not None:
-                waits[min(position + 1 + wait, len(calls))].append(position)
-            if own := mine[position]:
-                own.absent -= 1
-                if not own.absent:
-                    ready.extend(own.sleepers)
-
-    def awaited(rank: int) -> list[int]:
-        meeting = blocked[rank][1]
-        return [
-            peer
-            for (peer, _), positions in meeting.queue.calls.items()
-            if meeting.number >= len(positions) or positions[meeting.number] >= started[peer]
-        ]
-
-    circle = _find_circle({rank: [p for p in awaited(rank) if p in blocked] for rank in blocked})
-    stuck = {rank: schedules[rank].collectives[blocked[rank][0]] for rank in circle}
-    return [Deadlock(stuck)] if stuck else []
-
-
-def _find_circle(edges: dict[int, list[int]]) -> list[int]:
-    """Ranks that wait only for one that is still at work lead nowhere, and are passed over."""
-    dead_ends: set[int] = set()
-    for start in sorted(edges):
-        path = {start: iter(edges[start])}
-        while path:
-            rank = next(reversed(path))
-            peer = next((p for p in path[rank] if p not in dead_ends), None)
-            if peer is None:
-                dead_ends.add(rank)
-                del path[rank]
-            elif peer in path:
-                return list(path)[list(path).index(peer) :]
-            else:
-                path[peer] = iter(edges[peer])
-    return []

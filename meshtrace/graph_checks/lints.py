@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from meshtrace.graph_checks.policies import Policies, Verdict
 from meshtrace.ir import Collective, Schedule, Trace
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.notation import place_of
@@ -24,6 +25,7 @@ class Lint(Problem):
     mesh: Mapping[str, int]
     #: For a duplicate: the line of the call that it repeats.
     first_sent_at: str | None
+    verdict: Verdict
 
 
 def _suspects(
@@ -31,30 +33,34 @@ def _suspects(
 ) -> Iterator[tuple[LintCode, str | None, Collective]]:
     for index, call in enumerate(schedule.collectives):
         cause = call.cause
+        # FSDP gathers again and ahead of need by design, and pipeline stages only synchronise.
+        is_managed = cause is not None and cause.by in ("FSDP", "pipelining")
+        if call.wait is None and schedule.finished and not is_managed:
+            yield "unwaited", None, call
         if cause and cause.recomputed:
-            continue  # Its first run has been judged already.
+            continue  # For all else, its first run has been judged already.
         if cause and cause.cpu_fallback:
             yield "cpu-fallback", None, call
         if cause and cause.kind == "implicit":
             yield "implicit-redistribute", None, call
-        if cause and cause.by in ("FSDP", "pipelining"):
-            continue  # FSDP gathers again and ahead of need by design, and stages only synchronise.
+        if is_managed:
+            continue
         if call.unused and place_of(call) not in read_elsewhere:
             yield "dead-collective", None, call
         if call.repeats and call.repeats <= index:
             yield "duplicate-collective", schedule.collectives[index - call.repeats].source, call
-        if call.wait is None and schedule.finished:
-            yield "unwaited", None, call
 
 
-def lint(trace: Trace) -> Iterator[Lint]:
+def lint(trace: Trace, policies: Policies) -> Iterator[Lint]:
+    """Layers for which the policies decide differently are told apart."""
     for schedule in trace.schedules:
         # A result that one rank logs is not waste on the others.
         has_unused = any(call.unused for call in schedule.collectives)
         others = [other for other in trace.schedules if has_unused and other is not schedule]
         read = {place_of(c) for other in others for c in other.collectives if not c.unused}
-        places: dict[tuple[LintCode, str | None, Hashable], list[Collective]] = defaultdict(list)
+        places = defaultdict[tuple[LintCode, str | None, Verdict, Hashable], list[Collective]](list)
         for code, first_sent_at, call in _suspects(schedule, read):
-            places[code, first_sent_at, place_of(call)].append(call)
-        for (code, first_sent_at, _), calls in places.items():
-            yield Lint(code, calls, schedule.ranks, trace.mesh, first_sent_at)
+            verdict = policies.verdict(code, call.module, call.source)
+            places[code, first_sent_at, verdict, place_of(call)].append(call)
+        for (code, first_sent_at, verdict, _), calls in places.items():
+            yield Lint(code, calls, schedule.ranks, trace.mesh, first_sent_at, verdict)

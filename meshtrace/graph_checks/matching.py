@@ -1,8 +1,8 @@
 """Which calls of different ranks are meant to meet, and whether they fit each other.
 
 The n-th collective of each member of a group meets the n-th of the others. The n-th send from one
-rank to another, with one tag, meets the n-th such recv. A rank that was not traced is taken to
-do what its peers need.
+rank to another meets the n-th recv: on gloo among those with its tag, and on NCCL among those on
+its communicator. A rank that was not traced is taken to do what its peers need.
 """
 
 import math
@@ -32,9 +32,20 @@ class Queue:
     """The calls that must pair up, in order: a group's collectives, or one direction of a link."""
 
     group: tuple[int, ...]
+    #: Equal for the queues of one process group.
+    communicator: Hashable
     #: For each traced party, the positions of its calls in its schedule. A party is a rank; on a
     #: link it is the rank and "send" or "recv", since a rank may send to itself.
     calls: dict[tuple[int, str], list[int]] = field(default_factory=dict)
+
+
+def has_own_communicator(call: Collective) -> bool:
+    """By default, NCCL makes a communicator for each pair that transfers outside a batch."""
+    return call.backend == "nccl" and call.kind in ("send", "recv") and call.batch is None
+
+
+def _lane(call: Collective) -> int:
+    return call.tag if call.backend == "gloo" else has_own_communicator(call)
 
 
 def find_queues(trace: Trace) -> list[Queue]:
@@ -47,27 +58,27 @@ def find_queues(trace: Trace) -> list[Queue]:
     for schedule in trace.schedules:
         lanes: dict[Hashable, list[int]] = defaultdict(list)
         for index, call in enumerate(schedule.collectives):
-            link = (call.kind, call.peer, call.tag) if call.kind in ("send", "recv") else None
-            lanes[call.group, call.channel, link].append(index)
+            link = (call.kind, call.peer, _lane(call)) if call.kind in ("send", "recv") else None
+            lanes[call.group, call.channel, call.backend, link].append(index)
         for rank in schedule.ranks:
             for positions in lanes.values():
                 call = schedule.collectives[positions[0]]
                 group = call.ranks or layout.slice(call.axes, rank)
                 if id(group) not in numbers:  # Hashing a large group for each member is quadratic.
                     numbers[id(group)] = groups.setdefault(group, len(groups))
-                communicator = (numbers[id(group)], call.channel)
+                communicator = (numbers[id(group)], call.channel, call.backend == "gloo")
                 if call.kind not in ("send", "recv"):
                     key, me = communicator, (rank, "")
                     parties: Iterator[tuple[int, str]] = ((member, "") for member in group)
                 elif call.peer is None:
-                    any_source.add((communicator, rank, call.tag))
+                    any_source.add((communicator, rank, _lane(call)))
                     continue
                 else:
                     ends = (rank, group[call.peer])[:: 1 if call.kind == "send" else -1]
-                    key, me = (communicator, ends[1], call.tag, ends[0]), (rank, call.kind)  # type: ignore[assignment]
+                    key, me = (communicator, ends[1], _lane(call), ends[0]), (rank, call.kind)  # type: ignore[assignment]
                     parties = zip(ends, ("send", "recv"), strict=True)
                 if key not in queues:
-                    queues[key] = Queue(group, {p: [] for p in parties if p[0] in traced})
+                    queues[key] = Queue(group, communicator, {p: [] for p in parties if p[0] in traced})
                 known = queues[key].calls.get(me)
                 queues[key].calls[me] = sorted(known + positions) if known else positions
     # Which send a recv from any rank takes is a race, so such links are not judged.

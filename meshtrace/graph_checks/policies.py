@@ -1,14 +1,19 @@
-"""What a policy asks of a trace: its budgets, and which warnings count."""
+"""What policies ask of a trace: their budgets, and which warnings count."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 
 from meshtrace.ir import Finding, Trace
 from meshtrace.ir.budget import Budget, Policy
 from meshtrace.ir.finding import Problem
+from meshtrace.ir.modules import module_matcher
+from meshtrace.ir.rules import Rule
 from meshtrace.ir.selection import Selection
+
+Verdict = Literal["allow", "forbid"] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,21 +24,62 @@ class BudgetBroken(Problem):
     source: str | None
 
 
-def check_budgets(trace: Trace, policy: Policy) -> Iterator[BudgetBroken]:
-    for budget in map(Budget.parse, policy.budgets):
+@dataclass(frozen=True, slots=True)
+class Uncheckable(Problem):
+    """A budget or a ``forbid`` that would pass only because it is about something else."""
+
+    rule: str
+    because: Literal["no such module", "axis of two meshes"]
+    name: str
+    source: str | None
+
+
+class Policies:
+    """Several policies, the strongest first."""
+
+    def __init__(self, *policies: Policy) -> None:
+        self.budgets = [Budget.parse(text) for policy in policies for text in policy.budgets]
+        self._rules: list[Sequence[tuple[Rule, Verdict]]] = [
+            [
+                *((Rule.parse(text), "forbid") for text in policy.forbid),
+                *((Rule.parse(text), "allow") for text in policy.allow),
+            ]
+            for policy in policies
+        ]
+
+    def verdict(self, code: str, module: str | None, source: str | None) -> Verdict:
+        """The first policy that speaks of a finding decides, by its narrowest rule."""
+        for rules in self._rules:
+            if fitting := [each for each in rules if each[0].covers(code, module, source)]:
+                return max(fitting, key=lambda each: each[0].narrowness)[1]
+        return None
+
+    def applied_to(self, findings: Iterable[Finding]) -> Iterator[Finding]:
+        for each in findings:
+            yield from judged(each, self.verdict(each.code, each.module, each.source))
+
+
+def judged(finding: Finding, verdict: Verdict) -> list[Finding]:
+    if verdict == "forbid":
+        return [msgspec.structs.replace(finding, severity="error")]
+    return [] if verdict == "allow" else [finding]
+
+
+def check_budgets(trace: Trace, policies: Policies) -> Iterator[Problem]:
+    disputed = {axis for each in trace.schedules for axis in each.disputed_axes}
+    for budget in policies.budgets:
+        if budget.axis in disputed:
+            yield Uncheckable(budget.text, "axis of two meshes", budget.axis, trace.source)
+            continue
         for schedule in trace.schedules:
             calls = Selection(schedule.collectives, trace.mesh, schedule.modules)
             for breach, source in calls.breaches(budget):
                 yield BudgetBroken(breach, schedule.ranks, source or trace.source)
-
-
-def apply_policy(findings: Iterable[Finding], policy: Policy) -> Iterator[Finding]:
-    """Drop the warnings that are allowed, and make errors of those that are forbidden."""
-    for finding in findings:
-        if finding.code in policy.forbid:
-            yield msgspec.structs.replace(finding, severity="error")
-        elif finding.code not in policy.allow:
-            yield finding
+    # Only the program's own rules are held to its modules, as the others serve many programs.
+    modules = {name for schedule in trace.schedules for name in schedule.modules}
+    for text in trace.policy.forbid:
+        if (name := Rule.parse(text).module) and not any(map(module_matcher(name).match, modules)):
+            yield Uncheckable(text, "no such module", name, trace.source)
 
 
 def is_complete(trace: Trace) -> bool:

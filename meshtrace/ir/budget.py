@@ -8,6 +8,7 @@ import msgspec
 from meshtrace.errors import UsageError, require_one_of
 from meshtrace.ir.collective import KINDS, PHASES
 from meshtrace.ir.finding import ERROR_CODES, WARNING_CODES
+from meshtrace.ir.rules import Rule
 
 _UNITS = {
     "B": 1,
@@ -78,17 +79,9 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     forbid: tuple[str, ...] = ()
     budgets: tuple[str, ...] = ()
 
-    def over(self, weaker: "Policy") -> "Policy":
-        """Both together. Where they disagree about a warning, this one wins."""
-        return Policy(
-            allow=(*self.allow, *(code for code in weaker.allow if code not in self.forbid)),
-            forbid=(*self.forbid, *(code for code in weaker.forbid if code not in self.allow)),
-            budgets=(*self.budgets, *weaker.budgets),
-        )
-
     def check(self) -> "Policy":
-        for code in (*self.allow, *(code for code in self.forbid if code not in ERROR_CODES)):
-            require_one_of("warning", code, WARNING_CODES)
+        for text in (*self.allow, *(text for text in self.forbid if text not in ERROR_CODES)):
+            require_one_of("warning", Rule.parse(text).code, WARNING_CODES)
         for text in self.budgets:
             Budget.parse(text)
         return self

@@ -23,6 +23,8 @@ Kind = Literal[
     "recv",
 ]
 Phase = Literal["forward", "backward"]
+#: Whose rules decide how calls meet. An eager NCCL group made its one communicator up front.
+Backend = Literal["gloo", "nccl", "nccl-eager"]
 KINDS: tuple[str, ...] = get_args(Kind)
 PHASES: tuple[str, ...] = get_args(Phase)
 SHORT_DTYPES = {
@@ -41,6 +43,8 @@ class TensorType(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int | str, ...]
     #: Only with symbolic sizes: the shape in the traced step, None where it depends on data.
     values: tuple[int | None, ...] | None = None
+    #: Only with sizes that depend on data: the most that each can be, where that is known.
+    bounds: tuple[int | None, ...] | None = None
 
     @property
     def sizes(self) -> tuple[int | None, ...]:
@@ -106,6 +110,11 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
         channel: Tells apart process groups of the same ranks, in the order that they were made.
         wait: How many later calls the rank starts before it waits for this one; None if it
             never waits.
+        asynchronous: Whether the caller asked for a handle, as with ``async_op=True`` or ``isend``.
+        batch: For a transfer in a batch, whether it ``starts`` the batch or ``joins`` it.
+        scale: The factor of a premul_sum, or that by which FSDP scales a sum.
+        position: For an uneven all_to_all, this rank's position, whose share it does not send.
+        backend: Whose rules the call follows: ``gloo``, ``nccl`` or ``nccl-eager``.
         unused: Whether nothing reads the result.
         repeats: How many calls back the same value was sent over the same group.
 
@@ -134,22 +143,39 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
     splits: tuple[tuple[int | None, ...], tuple[int | None, ...]] | None = None
     channel: int = 0
     wait: int | None = 0
+    asynchronous: bool = False
+    batch: Literal["starts", "joins"] | None = None
+    scale: float | None = None
+    position: int | None = None
+    backend: Backend = "gloo"
     unused: bool = False
     repeats: int | None = None
 
     @property
     def signature(self) -> Hashable:
-        """What a golden compares: the communication, and nothing about where it came from."""
+        """What a golden compares, besides the wait: nothing about where the call came from."""
         return (
             self.phase,
             self.kind,
             self.group,
+            self.manner,
+            self.splits,
+            self.position,
+            tuple((tensor.dtype, tensor.sizes, tensor.bounds) for tensor in self.inputs),
+            tuple((tensor.dtype, tensor.sizes, tensor.bounds) for tensor in self.outputs),
+        )
+
+    @property
+    def manner(self) -> Hashable:
+        """The part of the signature that says how the call is made, whatever its sizes."""
+        return (
             self.reduce,
+            self.scale,
             self.root,
             self.peer,
-            self.splits,
-            tuple((tensor.dtype, tensor.sizes) for tensor in self.inputs),
-            tuple((tensor.dtype, tensor.sizes) for tensor in self.outputs),
+            self.tag if self.backend == "gloo" else 0,
+            self.asynchronous,
+            self.batch,
         )
 
     @property
@@ -176,10 +202,12 @@ def format_group(call: Collective) -> str:
 
 
 def format_tensor(tensor: TensorType) -> str:
-    sizes = (
-        str(size) if isinstance(size, int) or value is None else f"{size}={value}"
-        for size, value in zip(tensor.shape, tensor.sizes, strict=True)
-    )
+    def text(size: int | str, value: int | None, bound: int | None) -> str:
+        if isinstance(size, str) and value is not None:
+            return f"{size}={value}"
+        return str(size) if bound is None else f"{size}<={bound}"
+
+    sizes = map(text, tensor.shape, tensor.sizes, tensor.bounds or itertools.repeat(None))
     return f"{SHORT_DTYPES.get(tensor.dtype, tensor.dtype)}[{','.join(sizes)}]"
 
 
@@ -199,6 +227,19 @@ def format_call(call: Collective) -> str:
         sides = (",".join("?" if n is None else str(n) for n in side) for side in call.splits)
         words.append(f"splits={'/'.join(sides)}")
     return " ".join(words)
+
+
+def format_in_full(call: Collective, *more: str) -> str:
+    """With the words after the tensors, which say how the call is made."""
+    words = [
+        f"own={call.position}" * (call.position is not None),
+        f"scale={call.scale}" * (call.scale is not None),
+        f"tag={call.tag}" * (call.tag != 0 and call.backend == "gloo"),
+        {"starts": "batch", "joins": "+batch", None: ""}[call.batch],
+        "async" * call.asynchronous,
+        *more,
+    ]
+    return f"{call}  {' '.join(filter(None, words))}".rstrip()
 
 
 def format_payload(call: Collective) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from meshtrace.errors import require_one_of
 from meshtrace.ir.collective import Collective, TensorType, format_group
-from meshtrace.ir.notation import module_pattern
+from meshtrace.ir.modules import module_labels
 
 
 @cache
@@ -34,6 +34,8 @@ def bytes_sent(call: Collective, mesh: Mapping[str, int]) -> int | None:
     size, members = total_bytes(call.inputs), call.group_size(mesh)
     if size is None or call.kind == "send":
         return size
+    if call.kind == "all_to_all" and call.position is not None:
+        return _uneven_bytes(call, size, call.position)
     if call.kind == "all_gather":
         return size * (members - 1)
     if call.kind == "all_reduce":
@@ -41,6 +43,16 @@ def bytes_sent(call: Collective, mesh: Mapping[str, int]) -> int | None:
     if call.kind == "scatter":
         return size * (members - 1) // members**2
     return size * (members - 1) // members
+
+
+def _uneven_bytes(call: Collective, size: int, position: int) -> int | None:
+    """All that an all_to_all is given, less the share that stays on this rank."""
+    if call.splits is None:
+        return size - (total_bytes(call.inputs[position : position + 1]) or 0)
+    rows = [count for count in call.splits[0] if count is not None]
+    if len(rows) < len(call.splits[0]):
+        return None
+    return size - size * sum(rows[position : position + 1]) // (sum(rows) or 1)
 
 
 def format_bytes(count: int, *, signed: bool = False) -> str:
@@ -64,7 +76,7 @@ _KEYS: dict[str, Callable[[Collective], str]] = {
     "axis": format_group,
     "kind": lambda call: call.kind,
     "phase": lambda call: call.phase,
-    "module": lambda call: module_pattern(call.module),
+    "module": lambda call: call.module or "",
 }
 
 
@@ -84,11 +96,18 @@ class Costs:
         for key in keys:
             require_one_of("way to sum", key, _KEYS)
         sums: dict[tuple[str, ...], Cost] = {}
+        labels = self._module_labels() if "module" in keys else {}
         for call, count, size in self._sums:
-            names = tuple(_KEYS[key](call) for key in keys)
+            values = ((key, _KEYS[key](call)) for key in keys)
+            names = tuple(labels[value] if key == "module" else value for key, value in values)
             before = sums.get(names, Cost(0, 0))
             sums[names] = Cost(before.calls + count, before.bytes + count * (size or 0))
         return dict(sorted(sums.items(), key=lambda item: -item[1].bytes))
+
+    def _module_labels(self) -> dict[str, str]:
+        return module_labels(
+            (call.module or "", (call.signature, count)) for call, count, _ in self._sums
+        )
 
 
 def bytes_by_group(calls: Iterable[Collective], mesh: Mapping[str, int]) -> Counter[str]:

@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from meshtrace.ir.modules import common_module
+
 ERROR_CODES = (
     "golden-changed",
     "golden-missing",
@@ -15,6 +17,8 @@ ERROR_CODES = (
     "rank-timeout",
     "wrong-value",
     "wrong-gradient",
+    "not-compared",
+    "invalid-call",
     "budget",
 )
 WARNING_CODES = (
@@ -28,6 +32,8 @@ WARNING_CODES = (
     "wrong-group",
     "mesh-copy",
     "cpu-fallback",
+    "other-mesh",
+    "unseen-kernel",
 )
 
 
@@ -46,6 +52,8 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
         ranks: The ranks that it concerns.
         message: The first line stands alone; further lines give the detail.
         source: The user's line, as ``file:line``.
+        module: The module that it is about, if it is about one.
+        internals: What torch itself said, which ``--verbose`` shows.
 
     Example:
         >>> finding = meshtrace.Finding.of("unwaited", "nothing waits for it", ranks=[1, 0])
@@ -58,6 +66,8 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     ranks: tuple[int, ...] = ()
     message: str
     source: str | None = None
+    module: str | None = None
+    internals: str | None = None
 
     @classmethod
     def of(
@@ -91,4 +101,16 @@ def merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(
         msgspec.structs.replace(finding, ranks=tuple(sorted(members)))
         for finding, members in ranks.items()
+    )
+
+
+def merge_modules(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Join findings that differ only in their modules, as those of a model's layers do."""
+    modules: dict[Finding, list[str]] = {}
+    for finding in findings:
+        alike = modules.setdefault(msgspec.structs.replace(finding, module=None), [])
+        alike += [] if finding.module is None else [finding.module]
+    return tuple(
+        msgspec.structs.replace(finding, module=common_module(names) if names else None)
+        for finding, names in modules.items()
     )

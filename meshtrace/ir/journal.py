@@ -17,6 +17,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     call: Collective | None = None
     #: The index of a call for which the rank now starts to wait.
     wait: int | None = None
+    #: With ``wait``: how many calls had started by then, if that is not all so far.
+    started: int | None = None
     #: The index of a call whose result nothing has read.
     unused: int | None = None
     #: The index of a call, and that of an earlier one that sent the same value.
@@ -39,7 +41,8 @@ class Journal:
         if entry.call is not None:
             self.collectives.append(entry.call)
         if entry.wait is not None:
-            self._amend(entry.wait, wait=len(self.collectives) - entry.wait - 1)
+            started = len(self.collectives) if entry.started is None else entry.started
+            self._amend(entry.wait, wait=max(started - entry.wait - 1, 0))
         if entry.unused is not None:
             self._amend(entry.unused, unused=True)
         if entry.repeats is not None:

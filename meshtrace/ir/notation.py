@@ -1,26 +1,24 @@
 """How schedules, and the origins of their calls, are written, in goldens and in messages."""
 
-import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import lru_cache
+from typing import NamedTuple, TypeVar
 
-from meshtrace.ir.collective import Cause, Collective
+from meshtrace.ir.collective import Cause, Collective, format_in_full
+from meshtrace.ir.modules import common_module, module_pattern
 from meshtrace.ir.folding import Line, Repeat, fold, lines_of
 from meshtrace.ir.words import one_line
 
 
-@lru_cache(maxsize=1 << 16)
-def module_pattern(module: str | None) -> str:
-    """A module's name with its indices starred, which is the same in every layer."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", module or "")
+class WaitLine(NamedTuple):
+    """The place in a golden at which a rank waits for a call that it started earlier."""
+
+    phase: str
+    #: Which of the pending calls it is, counting from the oldest.
+    number: int
+    module: None = None
 
 
-def common_module(modules: Iterable[str | None]) -> str:
-    """One name for several modules, with a star where they differ."""
-    names = [name.split(".") for name in dict.fromkeys(module or "" for module in modules)]
-    return ".".join(
-        parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*names, strict=False)
-    )
+Item = TypeVar("Item", bound=Collective | WaitLine)
 
 
 def format_cause(cause: Cause | None) -> str:
@@ -53,23 +51,28 @@ def place_of(call: Collective) -> Hashable:
     return (call.signature, call.source, module_pattern(call.module), call.cause)
 
 
-def fold_schedule(calls: Sequence[Collective]) -> list[Line[Collective] | Repeat[Collective]]:
-    """Fold along the model's layers first, so that a repeat starts where a layer does."""
-    return fold(
-        calls,
-        lambda call: (call.signature, module_pattern(call.module)),
-        lambda call: call.signature,
-    )
+def _statement(item: Collective | WaitLine) -> str:
+    if isinstance(item, WaitLine):
+        return "wait" if item.number == 1 else f"wait {item.number}"
+    if item.wait is None:
+        return format_in_full(item, "unwaited")
+    return format_in_full(item, "deferred" * bool(item.wait and not item.asynchronous))
 
 
-def format_schedule(calls: Sequence[Collective], *, comments: bool = True) -> list[str]:
-    """The folded lines of a schedule, as a golden has them."""
+def format_schedule(items: Sequence[Collective | WaitLine], *, comments: bool = True) -> list[str]:
+    """The folded lines of a golden. A repeat starts where a layer does, if that is possible."""
 
-    def describe(same: Sequence[Collective]) -> list[str]:
-        comment = one_line(common_module(call.module for call in same)) if comments else ""
-        return [f"{same[0]}  # {comment}".rstrip() if comment else str(same[0])]
+    def meaning(item: Collective | WaitLine) -> Hashable:
+        if isinstance(item, WaitLine):
+            return item
+        return item.signature, item.wait is None, item.asynchronous or bool(item.wait)
 
-    return _layout(fold_schedule(calls), describe)
+    def describe(same: Sequence[Collective | WaitLine]) -> list[str]:
+        comment = one_line(common_module(item.module for item in same)) if comments else ""
+        return [f"{_statement(same[0])}  # {comment}".rstrip() if comment else _statement(same[0])]
+
+    folded = fold(items, lambda item: (meaning(item), module_pattern(item.module)), meaning)
+    return _layout(folded, describe)
 
 
 def explain_schedule(calls: Sequence[Collective]) -> list[str]:
@@ -77,19 +80,19 @@ def explain_schedule(calls: Sequence[Collective]) -> list[str]:
 
     def describe(same: Sequence[Collective]) -> list[str]:
         origin = format_origin(same, "\n").splitlines()
-        return [str(same[0]), *(f"    {line}" for line in origin)]
+        return [format_in_full(same[0]), *(f"    {line}" for line in origin)]
 
     return _layout(fold(calls, place_of), describe)
 
 
 def _layout(
-    folded: Sequence[Line[Collective] | Repeat[Collective]],
-    describe: Callable[[Sequence[Collective]], list[str]],
+    folded: Sequence[Line[Item] | Repeat[Item]],
+    describe: Callable[[Sequence[Item]], list[str]],
 ) -> list[str]:
     lines: list[str] = []
-    phase = None
+    phase: str | None = None
 
-    def write(nodes: Sequence[Line[Collective] | Repeat[Collective]], indent: str) -> None:
+    def write(nodes: Sequence[Line[Item] | Repeat[Item]], indent: str) -> None:
         nonlocal phase
         for node in nodes:
             phases = {line.items[0].phase for line in lines_of([node])}

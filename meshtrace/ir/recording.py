@@ -3,6 +3,8 @@
 import msgspec
 
 RECORD_FORMAT = 1
+#: The folder, within the one that was given, for each attempt of a job but its first.
+RESTART_FOLDER = "restart-{}"
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -15,3 +17,6 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     mesh_ranks: tuple[int, ...] | None
     #: What the launcher tells all ranks of one run alike, to catch files left by another.
     run: str
+    #: The keys of ``mesh`` in their order, which a tool that sorts keys would lose.
+    axes: tuple[str, ...] | None = None
+    golden_format: int = 1

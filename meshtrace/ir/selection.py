@@ -7,21 +7,12 @@ from meshtrace.errors import require_one_of
 from meshtrace.ir.budget import Budget
 from meshtrace.ir.collective import KINDS, PHASES, Collective
 from meshtrace.ir.cost import Costs, format_bytes
-from meshtrace.ir.notation import explain_schedule, module_pattern
+from meshtrace.ir.notation import explain_schedule
+from meshtrace.ir.modules import module_matcher, module_pattern
 
 #: A layer is the outermost module whose name ends in a number.
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
 _MAX_LINES = 60
-
-
-def module_matcher(pattern: str) -> re.Pattern[str]:
-    """Matches the modules that ``pattern`` names, and those below them.
-
-    >>> module_matcher("layers.*").match("layers.3.mlp")[0]
-    'layers.3'
-    """
-    body = "[^.]*".join(map(re.escape, pattern.split("*")))
-    return re.compile(body + r"(?=\.|$)" if pattern else "")
 
 
 class Selection(list[Collective]):

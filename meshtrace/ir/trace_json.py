@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -23,6 +24,7 @@ SYMBOL = r"[A-Za-z0-9_*+/%()?;.-]{1,200}"
 
 def encode(trace: Trace) -> str:
     document = msgspec.structs.asdict(trace)
+    document["axes"] = list(trace.mesh)  # A tool that sorts keys would lose their order.
     document["schedules"] = [
         {**msgspec.structs.asdict(schedule), "cost": _cost(Costs(schedule.collectives, trace.mesh))}
         for schedule in trace.schedules
@@ -62,13 +64,12 @@ def read_traces(path: Path) -> list[Trace]:
     """
     traces = []
     for line, value in _objects(read_text(path, MAX_TRACE_BYTES), path):
-        version = value.get("format") if isinstance(value, dict) else None
-        if not isinstance(version, int):
+        if not isinstance(value, dict) or not isinstance(version := value.get("format"), int):
             raise FormatError(path, line, 'not a meshtrace trace: it has no "format" number')
         if version != TRACE_FORMAT:
             raise FormatError(path, line, newer_format("trace", version, TRACE_FORMAT))
         try:
-            trace = msgspec.convert(value, Trace)
+            trace = msgspec.convert({"golden_format": 1} | with_ordered_mesh(value), Trace)
             _validate(trace)
         except ValueError as error:
             raise FormatError(path, line, f"not a valid trace: {error}") from None
@@ -78,10 +79,20 @@ def read_traces(path: Path) -> list[Trace]:
     return traces
 
 
+def with_ordered_mesh(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a trace or a record's header, with ``mesh`` in the order of ``axes``."""
+    axes, mesh = msgspec.convert(fields.get("axes"), list[str] | None), fields.get("mesh")
+    if axes is None or not isinstance(mesh, dict):
+        return fields
+    if sorted(axes) != sorted(mesh):
+        raise ValueError('"axes" must list each axis of "mesh" once')
+    return fields | {"mesh": {axis: mesh[axis] for axis in axes}}
+
+
 def newer_format(what: str, version: int, known: int) -> str:
     return (
         f"{what} format {version} is {'newer than' if version > known else 'unknown to'} this "
-        f"meshtrace, which reads format {known}; upgrade meshtrace"
+        f"meshtrace, which reads up to format {known}; upgrade meshtrace"
     )
 
 
@@ -117,9 +128,11 @@ def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
         raise ValueError("a collective needs distinct axes or distinct ranks")
     if call.ranks and not 0 <= min(call.ranks) <= max(call.ranks) < math.prod(mesh.values()):
         raise ValueError("a group has a rank outside the mesh")
-    for position in (call.root, call.peer):
+    for position in (call.root, call.peer, call.position):
         if position is not None and not 0 <= position < call.group_size(mesh):
             raise ValueError(f"root or peer {position} is outside its group")
+    if not math.isfinite(call.scale or 0):
+        raise ValueError("a scale must be a finite number")
     if (call.wait or 0) < 0:
         raise ValueError("a collective cannot be waited for before it starts")
     tensors = (*call.inputs, *call.outputs)
@@ -127,7 +140,8 @@ def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
         if not re.fullmatch(WORD, word):
             raise ValueError(f"{word!r} is not a dtype or a reduction")
     for tensor in tensors:
-        if len(tensor.sizes) != len(tensor.shape) or not all(
+        bounds = tensor.bounds or tensor.sizes
+        if not len(tensor.sizes) == len(bounds) == len(tensor.shape) or not all(
             0 <= size < 1 << 63 if isinstance(size, int) else re.fullmatch(SYMBOL, size)
             for size in tensor.shape
         ):

@@ -15,6 +15,7 @@ from meshtrace.ir.selection import Selection
 from meshtrace.ir.words import format_mesh, format_ranks
 
 TRACE_FORMAT = 1
+GOLDEN_FORMAT = 2
 GraphKind = Literal["dynamo", "aot_forward", "aot_backward", "export"]
 
 
@@ -52,6 +53,8 @@ class Schedule(msgspec.Struct, frozen=True):
     finished: bool = True
     #: The names of these ranks' modules, those with no collective too.
     modules: tuple[str, ...] = ()
+    #: Axes whose names a mesh of the model's own gives to other ranks.
+    disputed_axes: tuple[str, ...] = ()
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,6 +62,8 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
 
     Attributes:
         format: The version of the format in which a trace is saved.
+        golden_format: The newest format of golden whose facts it holds; 1 in older files.
+        recorded: Whether it is of a block in a real job, before which other calls may have run.
         program: The program's name.
         origin: The stem of the program's file, which names the folder of its goldens.
         source: The line that defines the program.
@@ -78,6 +83,8 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     """
 
     format: int = TRACE_FORMAT
+    golden_format: int = GOLDEN_FORMAT
+    recorded: bool = False
     program: str
     origin: str | None = None
     source: str | None = None

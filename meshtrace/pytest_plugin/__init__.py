@@ -1,5 +1,9 @@
-"""The ``golden`` fixture. pytest loads this in every run, so it imports next to nothing."""
+"""The ``meshtrace_golden`` fixture. pytest loads this in every run, so it imports next to nothing.
 
+The short names, ``golden`` and ``--golden-...``, are ours only where no other plugin has them.
+"""
+
+from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import pytest
@@ -10,17 +14,37 @@ if TYPE_CHECKING:
     from meshtrace.pytest_plugin.fixture import GoldenFixture
 
 _LEDGER = pytest.StashKey[Ledger]()
+_FLAGS = {
+    "update": "write meshtrace goldens",
+    "prune": "delete unused meshtrace goldens",
+    "variant": "with an update: write for this torch version alone",
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("meshtrace")
-    group.addoption("--golden-update", action="store_true", help="write meshtrace goldens")
-    group.addoption("--golden-prune", action="store_true", help="delete unused meshtrace goldens")
-    group.addoption(
-        "--golden-variant",
-        action="store_true",
-        help="with --golden-update: write for this torch version alone",
-    )
+    for name, text in _FLAGS.items():
+        parser.getgroup("meshtrace").addoption(f"--meshtrace-{name}", action="store_true", help=text)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(parser: pytest.Parser) -> Generator[None, object, object]:
+    """Once this is over, every plugin and conftest that can add a flag has done so."""
+    result = yield
+    _add_short_flags(parser)
+    return result
+
+
+def _add_short_flags(parser: pytest.Parser) -> None:
+    taken = {
+        name
+        for group in (*parser._groups, parser._anonymous)
+        for option in group.options
+        for name in option.names()
+    }
+    for name in _FLAGS:
+        if (short := f"--golden-{name}") not in taken:
+            dest, text = f"meshtrace_{name}", f"the same as --meshtrace-{name}"
+            parser.getgroup("meshtrace").addoption(short, action="store_true", dest=dest, help=text)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -28,9 +52,33 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(config.stash[_LEDGER], "meshtrace-ledger")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """A conftest's own ``golden`` overrides ours as usual, and may build on it."""
+    manager = session.config.pluginmanager
+    others = (plugin for name, plugin in manager.list_name_plugin() if not name.endswith(".py"))
+    if not any(map(_has_golden_fixture, others)):
+        manager.register(_ShortName(), "meshtrace-golden")
+
+
+def _has_golden_fixture(plugin: object) -> bool:
+    members = vars(type(plugin)) | getattr(plugin, "__dict__", {})
+    return "golden" in members or any(
+        type(member) is type(meshtrace_golden) and getattr(member, "name", None) == "golden"
+        for member in members.values()
+    )
+
+
 @pytest.fixture
-def golden(request: pytest.FixtureRequest) -> "GoldenFixture":
-    """``golden.check(program)`` compares a program's collectives with this test's golden."""
+def meshtrace_golden(request: pytest.FixtureRequest) -> "GoldenFixture":
+    """``meshtrace_golden.check(program)`` compares a program's collectives with a golden."""
     from meshtrace.pytest_plugin.fixture import GoldenFixture
 
     return GoldenFixture(request.node, request.config.stash[_LEDGER])
+
+
+class _ShortName:
+    @pytest.fixture
+    def golden(self, meshtrace_golden: "GoldenFixture") -> "GoldenFixture":
+        """The same as ``meshtrace_golden``."""
+        return meshtrace_golden

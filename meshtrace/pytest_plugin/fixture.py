@@ -10,9 +10,10 @@ from meshtrace.api.programs import run_program
 from meshtrace.api.reviewing import hold_against_goldens
 from meshtrace.api.settings import Given, resolve
 from meshtrace.errors import MeshtraceError
+from meshtrace.graph_checks.goldens.owners import Owner
 from meshtrace.graph_checks.goldens.store import Slot, Update
 from meshtrace.ir import Trace
-from meshtrace.pytest_plugin.ledger import Ledger, golden_dir, stem_of_test
+from meshtrace.pytest_plugin.ledger import Ledger, golden_dir, stem_of_test, flag
 from meshtrace.reports.text import findings_text
 from meshtrace.tracing.choosing import Ranks
 from meshtrace.tracing.programs import Program
@@ -79,13 +80,14 @@ class GoldenFixture:
         slot = Slot.of(settings.golden_dir, path.stem, name or self._name(trace))
         self._ledger.claim(self._item, slot)
         test = f"{os.path.relpath(path)}::{self._item.nodeid.partition('::')[2]}"
-        update = Update(variant=options.golden_variant)
+        update = Update(variant=options.meshtrace_variant)
         trace = hold_against_goldens(
             trace,
             slot,
             graphs=settings.graphs,
-            accept=shlex.join(["pytest", test, "--golden-update"]),
-            update=update if options.golden_update else None,
+            accept=shlex.join(["pytest", test, flag(self._item.config, "update")]),
+            update=update if options.meshtrace_update else None,
+            owner=Owner("test", path),
         )
         self._ledger.stage(self._item, update.files)
         return trace

@@ -7,6 +7,7 @@ process writes or deletes goldens, once the run is over, and only if the run was
 import os
 from collections import defaultdict
 from collections.abc import Generator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,13 @@ def golden_dir(test_file: Path) -> Path:
     return test_file.parent / "golden_graphs"
 
 
+def flag(config: pytest.Config, name: str) -> str:
+    """The short flag for "update" or "prune", unless another plugin has it."""
+    ours = config._parser.getgroup("meshtrace").options
+    is_ours = any(f"--golden-{name}" in option.names() for option in ours)
+    return f"--golden-{name}" if is_ours else f"--meshtrace-{name}"
+
+
 def stem_of_test(item: pytest.Item) -> str:
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return ".".join([*classes, item.name])
@@ -35,6 +43,8 @@ class Ledger:
         self.broken_files: set[str] = set()
         self.passed: set[str] = set()
         self.not_passed: set[str] = set()
+        #: Tests with a subtest that was skipped, and that may have had a golden.
+        self.partly_run: set[str] = set()
         self.claims: dict[str, dict[str, str]] = defaultdict(dict)
         self.staged: dict[str, dict[str, str | None]] = {}
         self.notes: list[str] = []
@@ -76,7 +86,9 @@ class Ledger:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not report.passed:
+        if report.skipped and hasattr(report, "context"):  # Only a subtest's report has one.
+            self.partly_run.add(report.nodeid)
+        elif not report.passed:
             self.not_passed.add(report.nodeid)
         elif report.when == "call":
             self.passed.add(report.nodeid)
@@ -89,7 +101,7 @@ class Ledger:
         options = self.config.option
         if hasattr(self.config, "workerinput") or options.collectonly:
             return
-        if not (self.claims or options.golden_prune):
+        if not (self.claims or options.meshtrace_prune):
             return
         from meshtrace.errors import MeshtraceError
 
@@ -100,7 +112,7 @@ class Ledger:
                 self._finish(failed=exitstatus != pytest.ExitCode.OK)
             except MeshtraceError as error:
                 errors.append(str(error))
-        elif options.golden_update or options.golden_prune:
+        elif options.meshtrace_update or options.meshtrace_prune:
             self.notes.append("No golden was changed, because the run did not finish well.")
         if errors:
             self.notes[:0] = [f"ERROR: {error}" for error in errors]
@@ -116,11 +128,11 @@ class Ledger:
             if test in good
             for path, text in files.items()
         }
-        unused = self._unused(good)
-        if self.config.option.golden_prune and not failed:
+        unused = self._unused(good - self.partly_run)
+        if self.config.option.meshtrace_prune and not failed:
             changes.update(dict.fromkeys(unused))
         else:
-            hint = "--golden-prune deletes it in a run that passes"
+            hint = f"{flag(self.config, 'prune')} deletes it in a run that passes"
             self.notes += [f"unused: {os.path.relpath(path)} ({hint})" for path in unused]
         write_files(changes)
         self.notes += [
@@ -129,30 +141,36 @@ class Ledger:
         ]
 
     def _unused(self, good: set[str]) -> list[Path]:
-        from meshtrace.graph_checks.goldens.store import Slot, orphan_folders, unused_goldens
+        from meshtrace.graph_checks.goldens.pruning import Survey
+        from meshtrace.graph_checks.goldens.store import Slot
 
         if self.config.getoption("lf", False):
             return []  # --last-failed hides the other tests before anyone sees them.
-        partial = {
+        in_part = {
             self._absolute(arg.partition("::")[0]) for arg in self.config.args if "::" in arg
         }
         whole = {
             Path(file): tests
             for file, tests in self.collected.items()
-            if file not in self.broken_files and Path(file) not in partial
+            if file not in self.broken_files and Path(file) not in in_part
         }
-        unused: list[Path] = []
-        for file, tests in whole.items():
-            idle = [stem for stem, test in tests.items() if test not in good]
+        idle = {
+            Slot.of(golden_dir(file), file.stem, "-").folder: [
+                stem for stem, test in tests.items() if test not in good
+            ]
+            for file, tests in whole.items()
+        }
 
-            def in_use(slot: Slot, idle: list[str] = idle) -> bool:
-                return slot.key in self.claims or any(_may_own(stem, slot) for stem in idle)
+        def is_in_use(slot: Slot) -> bool:
+            stems = idle.get(slot.folder, ())
+            return slot.key in self.claims or any(_may_own(stem, slot) for stem in stems)
 
-            unused += unused_goldens([Slot.of(golden_dir(file), file.stem, "-").folder], in_use)
         folders = [path for path in map(self._absolute, self.config.args) if path.is_dir()]
-        for root in {golden_dir(file) for file in whole if any(f in file.parents for f in folders)}:
-            orphans = orphan_folders(root, [root.parent, self.config.rootpath])
-            unused += unused_goldens(orphans, lambda _: False)
+        unused: list[Path] = []
+        for root in {golden_dir(file) for file in whole}:
+            files = [file for file in whole if golden_dir(file) == root]
+            beside = partial(root.parent.glob, "*.py")
+            unused += Survey(root, "test", files, folders, beside, is_in_use).unused().gone
         return sorted(unused)
 
     def _absolute(self, argument: str) -> Path:

@@ -9,12 +9,13 @@ from pathlib import Path
 import msgspec
 
 from meshtrace._torch.gloo_errors import says_a_peer_is_gone
+from meshtrace.records.attempts import attempts
 from meshtrace.errors import FormatError, UsageError
 from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.finding import Problem, merge_findings
 from meshtrace.ir.journal import Entry, Journal, decode_entry
 from meshtrace.ir.recording import RECORD_FORMAT, Header
-from meshtrace.ir.trace_json import newer_format, validate_collective, validate_mesh
+from meshtrace.ir.trace_json import with_ordered_mesh, newer_format, validate_collective, validate_mesh
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +34,10 @@ class CutShort(Problem):
 
 
 def merge_records(folder: Path) -> tuple[Trace, tuple[Problem, ...]]:
+    """Of a job that was restarted this takes the first attempt, which is the one that failed."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder; give the one that meshtrace.record wrote to")
-    paths = sorted(folder.rglob("rank-*.jsonl"))
+    paths = next(iter(attempts(folder).values()), [])
     first: tuple[Path, Header] | None = None
     seen: dict[int, Path] = {}
     #: Most ranks write the very same bytes, which are read once.
@@ -85,6 +87,8 @@ def merge_records(folder: Path) -> tuple[Trace, tuple[Problem, ...]]:
     if problems or len(victims) < len(raised):
         findings = [finding for finding in findings if finding not in victims]
     trace = Trace(
+        golden_format=header.golden_format,
+        recorded=True,
         program=header.program,
         origin=header.origin,
         torch=header.torch,
@@ -102,7 +106,7 @@ def _read_header(line: bytes, path: Path) -> Header:
         fields = msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"), type=dict)
         if isinstance(version := fields.get("format"), int) and version != RECORD_FORMAT:
             raise ValueError(newer_format("record", version, RECORD_FORMAT))
-        header = msgspec.convert(fields, Header)
+        header = msgspec.convert(with_ordered_mesh(fields), Header)
         validate_mesh(header.mesh, header.mesh_ranks)
         if not 0 <= header.rank < math.prod(header.mesh.values()):
             raise ValueError(f"rank {header.rank} is outside the mesh")

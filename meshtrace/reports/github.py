@@ -10,48 +10,23 @@ from meshtrace.errors import MeshtraceError
 from meshtrace.ir import Finding, Trace
 from meshtrace.ir.cost import bytes_by_group, format_bytes
 from meshtrace.reports import text
+from meshtrace.ir.words import one_line
+from meshtrace.reports.annotations import Annotation, most_useful_first
 from meshtrace.reports.terminal import Terminal
 
 #: GitHub drops a summary of more than 1 MiB.
 _MAX_SUMMARY = 900_000
 
 
-def _data(value: str) -> str:
-    return value.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
-
-
-def _property(value: str) -> str:
-    return _data(value).replace(":", "%3A").replace(",", "%2C")
-
-
-def _place(sources: Iterable[str | None]) -> dict[str, str]:
-    """The first line that is in the repository: GitHub can show no other."""
-    root = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
-    for source in filter(None, sources):
-        file, _, line = source.rpartition(":")
-        if line.isdigit() and os.path.isfile(file) and root in Path(file).resolve().parents:
-            return {"file": Path(file).resolve().relative_to(root).as_posix(), "line": line}
-    return {}
-
-
-def annotation(finding: Finding, trace: Trace) -> str:
-    fields = {
-        **_place([finding.source, trace.source]),
-        "title": f"{finding.code} in {trace.program}",
-    }
-    properties = ",".join(f"{key}={_property(value)}" for key, value in fields.items())
-    message = "\n".join(text.finding_lines(finding, trace))
-    return f"::{finding.severity} {properties}::{_data(message)}"
-
-
 def _escaped(value: str) -> str:
     """For an HTML block of Markdown, which a blank line would end."""
-    return html.escape(value).replace("\n", "&#10;")
+    return "&#10;".join(html.escape(one_line(line)) for line in value.split("\n"))
 
 
 class GitHub(Terminal):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, verbose: bool = False) -> None:
+        super().__init__(verbose=verbose)
+        self.annotations: list[Annotation] = []
         self.traces: list[Trace] = []
         self.errors: list[str] = []
 
@@ -63,15 +38,17 @@ class GitHub(Terminal):
     def findings(self, trace: Trace, width: int | None = None) -> None:
         super().findings(trace, width)
         self.traces.append(trace)
-        for finding in trace.findings:
-            print(annotation(finding, trace), flush=True)
+        self.annotations += (Annotation.of(finding, trace) for finding in trace.findings)
 
     def error(self, error: MeshtraceError) -> None:
         super().error(error)
         self.errors.append(str(error))
-        print(f"::error title=meshtrace::{_data(str(error))}", flush=True)
+        lines = str(error).split("\n")
+        self.annotations.append(Annotation("error", None, {"title": "meshtrace"}, lines))
 
     def close(self) -> None:
+        for annotation in most_useful_first(self.annotations):
+            print(annotation, flush=True)
         if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
             return
         try:

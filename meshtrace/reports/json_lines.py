@@ -11,7 +11,8 @@ from meshtrace.reports.results import Diagnosed, Note, TorchSupport, Traced
 
 
 class JsonLines(Output):
-    def __init__(self) -> None:
+    def __init__(self, *, verbose: bool = False) -> None:
+        super().__init__(verbose=verbose)
         self._torch: str | None = None
         self._faults: list[dict[str, str]] = []
 
@@ -27,4 +28,4 @@ class JsonLines(Output):
 
     def close(self) -> None:
         if self._torch is not None:
-            print(json.dumps({"format": 1, "torch": self._torch, "faults": self._faults}))
+            print(json.dumps({"format": 1, "torch": self._torch, "faults": self._faults}), flush=True)

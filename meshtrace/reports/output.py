@@ -13,6 +13,9 @@ def print_error(error: MeshtraceError) -> None:
 
 
 class Output(ABC):
+    def __init__(self, *, verbose: bool = False) -> None:
+        self.verbose = verbose
+
     def show(self, result: Result) -> None:
         if isinstance(result, Traced):
             self.traced(result)

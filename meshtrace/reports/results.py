@@ -17,12 +17,12 @@ class Traced:
 
     trace: Trace
     show: Literal["schedule", "verdict", "findings"]
-    #: Whether an update will write its goldens.
-    is_updated: bool = False
+    #: Whether its goldens differ, where that is no error: in an update, or in a report.
+    is_changed: bool = False
 
     @property
     def verdict(self) -> str:
-        return "FAILED" if self.trace.errors else "changed" if self.is_updated else "ok"
+        return "FAILED" if self.trace.errors else "changed" if self.is_changed else "ok"
 
 
 class Note:
@@ -50,6 +50,25 @@ class UnusedGoldens(Note):
     def lines(self) -> Iterator[str]:
         yield f"{plural(len(self.paths), 'unused golden')}; --prune deletes them:"
         yield from (f"  {path}" for path in self.paths)
+
+
+@dataclass(frozen=True, slots=True)
+class DoubtfulGoldens(Note):
+    paths: Sequence[Path]
+
+    def lines(self) -> Iterator[str]:
+        count = plural(len(self.paths), "golden")
+        yield f"kept {count} whose program was not found here, and may live elsewhere:"
+        yield from (f"  {path}" for path in self.paths)
+
+
+@dataclass(frozen=True, slots=True)
+class Restarted(Note):
+    folders: Sequence[Path]
+
+    def lines(self) -> Iterator[str]:
+        yield "That is the job's first attempt. It was restarted; to see a later one, merge:"
+        yield from (f"  {folder}" for folder in self.folders)
 
 
 class GoldensLeftAlone(Note):

@@ -23,7 +23,8 @@ _STYLES = {
 class Terminal(Output):
     """Users' text goes in as ``Text``, never as markup."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, verbose: bool = False) -> None:
+        super().__init__(verbose=verbose)
         self.console = Console(soft_wrap=True, highlight=False, emoji=False, markup=False)
         self.coloured = self.console.is_terminal and not self.console.no_color
 
@@ -44,7 +45,11 @@ class Terminal(Output):
         for finding in trace.findings:
             colour = "red" if finding.severity == "error" else "yellow"
             lines = text.finding_lines(finding, trace)
+            if finding.internals and not self.verbose:
+                lines.append("  --verbose shows all that torch said.")
             self.lines(text.wrapped(lines, width) if width else lines, f"bold {colour}")
+            if finding.internals and self.verbose:
+                self.lines(f"  {one_line(line)}" for line in finding.internals.split("\n"))
 
     def traced(self, result: Traced) -> None:
         trace = result.trace
@@ -57,7 +62,7 @@ class Terminal(Output):
             return
         self.findings(trace)
         if result.show == "verdict":
-            colour = "red" if trace.errors else "green"
+            colour = {"ok": "green", "changed": "yellow"}.get(result.verdict, "red")
             self.lines([text.status_line(trace, result.verdict)], f"bold {colour}")
 
     def note(self, note: Note) -> None:

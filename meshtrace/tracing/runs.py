@@ -58,7 +58,7 @@ def assemble(
         traced_ranks=tuple(sorted({*results, *failures})),
         policy=outline.policy,
         schedules=tuple(
-            msgspec.structs.replace(schedule, modules=seen[schedule.ranks[0]].modules)
+            msgspec.structs.replace(schedule, modules=seen[schedule.ranks[0]].modules, disputed_axes=seen[schedule.ranks[0]].disputed_axes)
             for schedule in merge_schedules({n: rank.collectives for n, rank in seen.items()})
         ),
         findings=merge_findings(

@@ -7,7 +7,7 @@ registers a function for its type with ``performing.perform``.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from meshtrace.ir import Collective, Finding, Graph
 from meshtrace.worker.packing import Packed
@@ -30,8 +30,14 @@ class Seat:
     timeout: float | None = None
 
 
+class LoadedFile(NamedTuple):
+    outlines: list[Outline]
+    #: The names of workloads that the file holds, and that were not chosen.
+    other_names: list[str]
+
+
 @dataclass(frozen=True)
-class LoadFile(Task[list[Outline]]):
+class LoadFile(Task[LoadedFile]):
     """Run a file, and keep its workloads, or only the one with ``name``."""
 
     path: Path
@@ -61,6 +67,7 @@ class RankTrace:
     graphs: tuple[Graph, ...]
     findings: tuple[Finding, ...]
     modules: tuple[str, ...]
+    disputed_axes: tuple[str, ...]
     #: The first line that asked for its position, and the axes along which any did.
     rank_read: str | None
     axes_read: tuple[str, ...]

@@ -2,11 +2,15 @@
 
 This is Myers' O(ND) difference algorithm. Where it departs: after ``_MAX_EDITS`` edits it keeps
 the path that got furthest and starts again from there, so that time stays linear in the input.
+A sequence that dwarfs the other is not worth even that, and is matched greedily.
 """
 
+import bisect
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 _MAX_EDITS = 128
+_LARGE_SURPLUS = 10_000
 
 
 def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[tuple[int, int]]:
@@ -22,9 +26,24 @@ def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[tuple[int, i
     b = [shared[new[index]] for index in new_places]
     pairs: list[tuple[int, int]] = []
     x = y = 0
+    if len(a) > 2 * len(b) + _LARGE_SURPLUS:
+        return [(old_places[i], new_places[j]) for j, i in _greedy(b, a)]
+    if len(b) > 2 * len(a) + _LARGE_SURPLUS:
+        return [(old_places[i], new_places[j]) for i, j in _greedy(a, b)]
     while x < len(a) and y < len(b):
         x, y = _advance(a, b, x, y, pairs)
     return [(old_places[i], new_places[j]) for i, j in pairs]
+
+
+def _greedy(short: list[int], long: list[int]) -> list[tuple[int, int]]:
+    places: dict[int, list[int]] = defaultdict(list)
+    for index, item in enumerate(long):
+        places[item].append(index)
+    pairs: list[tuple[int, int]] = []
+    for index, item in enumerate(short):
+        after = bisect.bisect_right(places[item], pairs[-1][1] if pairs else -1)
+        pairs += ((index, place) for place in places[item][after : after + 1])
+    return pairs
 
 
 #: A run of matches on one diagonal: where it starts and ends in ``a``, and the run before it.

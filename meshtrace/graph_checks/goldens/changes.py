@@ -3,13 +3,17 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from fractions import Fraction
+from typing import Literal, NamedTuple
 
 from meshtrace.graph_checks.goldens.align import align
+from meshtrace.graph_checks.goldens.waits import moved_waits
 from meshtrace.ir import Collective
-from meshtrace.ir.notation import module_pattern, place_of
+from meshtrace.ir.cost import total_bytes
+from meshtrace.ir.modules import module_pattern
+from meshtrace.ir.notation import place_of
 
-Verb = Literal["added", "removed", "resized", "moved", "changed", "reordered"]
+Verb = Literal["added", "removed", "resized", "moved", "changed", "reordered", "wait moved"]
 _Pairs = list[tuple[int, int]]
 
 
@@ -21,33 +25,81 @@ class Change:
     places: list[tuple[int | None, int | None]]
 
 
-@dataclass(frozen=True, slots=True)
-class _Unmatched:
-    index: int
+class _Facts(NamedTuple):
+    """What is compared of a call, with numbers in place of values that are slow to hash."""
+
+    signature: int
+    place: int
+    #: The signature together with the module.
+    anchor: int
+    role: int
+    group: int
+    module: str
+
+
+class _Unmatched(NamedTuple):
+    position: int
     #: Counts the matches before it: equal on both sides where one call took another's place.
     gap: int
-    call: Collective
+    facts: _Facts
+
+
+def _facts_of(*sides: Sequence[Collective]) -> list[list[_Facts]]:
+    """A repeat in a golden unfolds to the same objects again, and each is looked at once."""
+    numbers: dict[Hashable, int] = {}
+    known: dict[int, _Facts] = {}
+
+    def number(value: Hashable) -> int:
+        return numbers.setdefault(value, len(numbers))
+
+    def facts(call: Collective) -> _Facts:
+        signature, module = number(call.signature), module_pattern(call.module)
+        others = (place_of(call), (signature, module), (call.phase, call.kind), call.group)
+        place, anchor, role, group = map(number, others)
+        known[id(call)] = _Facts(signature, place, anchor, role, group, module)
+        return known[id(call)]
+
+    return [[known.get(id(call)) or facts(call) for call in side] for side in sides]
 
 
 def find_changes(old: Sequence[Collective], new: Sequence[Collective]) -> list[Change]:
-    """Empty exactly when the two have equal signatures in the same order.
+    """Empty exactly when the two have equal signatures in the same order, and wait alike.
 
     A model repeats a few signatures many times, so many alignments are equally short, and most
     blame the wrong line. Module names pick the right one. They are only a hint (they may have
     been renamed, or be comments that someone edited), so the shorter account wins.
     """
-    before, after = [call.signature for call in old], [call.signature for call in new]
+    facts = _facts_of(old, new)
+    before, after = ([each.signature for each in side] for side in facts)
     if before == after:
-        return []
-    anchors = align(*([(c.signature, module_pattern(c.module)) for c in s] for s in (old, new)))
-    accounts = [
-        _explain(old, new, _refine(before, after, anchors)),
-        _explain(old, new, align(before, after)),
-    ]
+        alignments = [list(zip(range(len(old)), range(len(new)), strict=True))]
+    else:
+        anchors = align(*([each.anchor for each in side] for side in facts))
+        alignments = [_refine(before, after, anchors)]
+        alignments += [plain] if (plain := align(before, after)) != alignments[0] else []
+    accounts = (_explain(old, new, facts, pairs) for pairs in alignments)
     return min(accounts, key=lambda changes: (sum(len(c.places) for c in changes), len(changes)))
 
 
-def _refine(before: list[Hashable], after: list[Hashable], anchors: _Pairs) -> _Pairs:
+def common_factor(
+    changes: Sequence[Change], old: Sequence[Collective], new: Sequence[Collective]
+) -> Fraction | None:
+    """The factor by which the bytes of every call grew, if several changes are nothing but that."""
+    factors = set()
+    for change in changes:
+        i, j = change.places[0]
+        if change.verb != "resized" or i is None or j is None:
+            return None
+        sides = zip((old[i].inputs, old[i].outputs), (new[j].inputs, new[j].outputs), strict=True)
+        for before, after in ((a, b) for a, b in sides if a or b):
+            sizes = total_bytes(before), total_bytes(after)
+            if not (sizes[0] and sizes[1]) or {t.dtype for t in before} != {t.dtype for t in after}:
+                return None
+            factors.add(Fraction(sizes[1], sizes[0]))
+    return min(factors) if len(changes) > 1 and len(factors) == 1 and factors != {1} else None
+
+
+def _refine(before: list[int], after: list[int], anchors: _Pairs) -> _Pairs:
     """Also match what lies between the anchors."""
     pairs: _Pairs = []
     x = y = 0
@@ -59,23 +111,19 @@ def _refine(before: list[Hashable], after: list[Hashable], anchors: _Pairs) -> _
     return pairs[:-1]
 
 
-def _unmatched(calls: Sequence[Collective], matched: set[int]) -> list[_Unmatched]:
-    missing = [index for index in range(len(calls)) if index not in matched]
-    return [_Unmatched(index, index - n, calls[index]) for n, index in enumerate(missing)]
+def _unmatched(facts: Sequence[_Facts], matched: set[int]) -> list[_Unmatched]:
+    missing = [index for index in range(len(facts)) if index not in matched]
+    return [_Unmatched(index, index - n, facts[index]) for n, index in enumerate(missing)]
 
 
-def _role(item: _Unmatched) -> Hashable:
-    return (item.call.phase, item.call.kind)
-
-
-#: Ways to see that a removed and an added call are the same call, strictest first.
+#: Ways to see that a removed and an added call are the same call, strictest first. None is no way.
 _SAME_CALL: tuple[Callable[[_Unmatched], Hashable], ...] = (
-    lambda item: (item.call.signature, module_pattern(item.call.module)),
-    lambda item: item.call.signature,
-    lambda item: (_role(item), item.gap, item.call.group, module_pattern(item.call.module)),
-    lambda item: (_role(item), item.gap, item.call.group),
-    lambda item: (_role(item), item.gap),
-    lambda item: (_role(item), module_pattern(item.call.module) or object()),
+    lambda item: item.facts.anchor,
+    lambda item: item.facts.signature,
+    lambda item: (item.facts.role, item.gap, item.facts.group, item.facts.module),
+    lambda item: (item.facts.role, item.gap, item.facts.group),
+    lambda item: (item.facts.role, item.gap),
+    lambda item: (item.facts.role, item.facts.module) if item.facts.module else None,
 )
 
 
@@ -84,37 +132,43 @@ def _verb(old: Collective, new: Collective) -> Verb:
         return "reordered"
     if old.group != new.group:
         return "moved"
-    if (old.reduce, old.root, old.peer) != (new.reduce, new.root, new.peer):
-        return "changed"
-    return "resized"
+    return "resized" if old.manner == new.manner else "changed"
 
 
-def _explain(old: Sequence[Collective], new: Sequence[Collective], pairs: _Pairs) -> list[Change]:
-    removed = _unmatched(old, {i for i, _ in pairs})
-    added = _unmatched(new, {j for _, j in pairs})
-    edits: list[tuple[Verb, _Unmatched | None, _Unmatched | None]] = []
+def _pair_up(
+    removed: list[_Unmatched], added: list[_Unmatched]
+) -> list[tuple[_Unmatched | None, _Unmatched | None]]:
+    edits: list[tuple[_Unmatched | None, _Unmatched | None]] = []
     for key in _SAME_CALL:
+        if not (removed and added):
+            break
         waiting: dict[Hashable, deque[_Unmatched]] = defaultdict(deque)
         for item in removed:
             waiting[key(item)].append(item)
-        left = []
-        for item in added:
-            if queue := waiting.get(key(item)):
-                partner = queue.popleft()
-                edits.append((_verb(partner.call, item.call), partner, item))
-            else:
-                left.append(item)
-        added = left
-        removed = sorted((item for q in waiting.values() for item in q), key=lambda i: i.index)
-    edits += [("removed", item, None) for item in removed]
-    edits += [("added", None, item) for item in added]
-    edits.sort(key=lambda e: (e[2].gap, 1, e[2].index) if e[2] else (e[1] and e[1].gap, 0, 0))
+        waiting.pop(None, None)
+        partners = {item.position: q.popleft() for item in added if (q := waiting.get(key(item)))}
+        edits += ((partners[item.position], item) for item in added if item.position in partners)
+        taken = {item.position for item in partners.values()}
+        added = [item for item in added if item.position not in partners]
+        removed = [item for item in removed if item.position not in taken]
+    return [*edits, *((item, None) for item in removed), *((None, item) for item in added)]
 
+
+def _explain(
+    old: Sequence[Collective], new: Sequence[Collective], facts: list[list[_Facts]], pairs: _Pairs
+) -> list[Change]:
+    edits = _pair_up(
+        _unmatched(facts[0], {i for i, _ in pairs}), _unmatched(facts[1], {j for _, j in pairs})
+    )
+    edits.sort(key=lambda e: (e[1].gap, e[1].position) if e[1] else (e[0] and e[0].gap, -1))
     changes: dict[Hashable, Change] = {}
-    for verb, before, after in edits:
-        calls = [item.call for item in (before, after) if item]
-        where = place_of(calls[-1])
-        same = (verb, *(call.signature for call in calls), where)
-        places = (before.index if before else None, after.index if after else None)
-        changes.setdefault(same, Change(verb, [])).places.append(places)
+    for before, after in edits:
+        i, j = (None if item is None else item.position for item in (before, after))
+        same = (before and (before.facts.signature if after else before.facts.place), after and after.facts.place)
+        if same not in changes:
+            verb = "added" if i is None else "removed" if j is None else _verb(old[i], new[j])
+            changes[same] = Change(verb, [])
+        changes[same].places.append((i, j))
+    for i, j in moved_waits(old, new, pairs):
+        changes.setdefault(facts[1][j].place, Change("wait moved", [])).places.append((i, j))
     return list(changes.values())

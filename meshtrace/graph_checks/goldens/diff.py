@@ -42,6 +42,8 @@ class ScheduleChanged(Problem):
 
 
 def compare(old: Golden, new: Golden) -> list[Problem]:
+    """The two are compared on the facts that both of their formats hold."""
+    old, new = old.in_format(new.format), new.in_format(old.format)
     problems: list[Problem] = []
     if list(old.mesh.items()) != list(new.mesh.items()):
         problems.append(MeshChanged(old.mesh, new.mesh))

@@ -15,6 +15,8 @@ from meshtrace.ir import KINDS, PHASES, Collective, TensorType, Trace
 from meshtrace.ir.collective import SHORT_DTYPES
 from meshtrace.ir.files import read_text
 from meshtrace.ir.notation import format_schedule
+from meshtrace.ir.traces import GOLDEN_FORMAT
+from meshtrace.graph_checks.goldens.waits import PENDING, without_wait_lines, wait_points, with_wait_lines
 from meshtrace.ir.trace_json import (
     MAX_WORLD,
     SYMBOL,
@@ -25,7 +27,6 @@ from meshtrace.ir.trace_json import (
 )
 from meshtrace.ir.words import format_mesh, format_ranks
 
-GOLDEN_FORMAT = 1
 MAX_BYTES = 64 << 20
 MAX_NESTING = 64
 MAX_REPEAT = 1_000_000
@@ -34,10 +35,10 @@ MAX_ITEMS = 10_000_000
 
 _LONG_DTYPES = {short: long for long, short in SHORT_DTYPES.items()}
 _NUMBER = r"[0-9]{1,19}"
-_HEADER = re.compile(rf"#\s*meshtrace\s+golden\s+({_NUMBER})\s*(?:#.*)?")
+HEADER = re.compile(rf"^[ \t]*#\s*meshtrace\s+golden\s+({_NUMBER})(?=[ \t]*(#|$))", re.MULTILINE)
 _CALL = re.compile(rf"(\w+)(?:\(({WORD})\))?")
 _TENSOR = re.compile(rf"(?:({_NUMBER})\*)?({WORD})\[([^\]]*)\]")
-_SIZE = re.compile(rf"({SYMBOL})(?:=({_NUMBER}))?")
+_SIZE = re.compile(rf"({SYMBOL})(?:=({_NUMBER})|<=({_NUMBER}))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,20 +54,30 @@ class Golden:
 
     mesh: dict[str, int]
     sections: tuple[Section, ...]
+    format: int = GOLDEN_FORMAT
 
     @classmethod
     def of(cls, trace: Trace, *, keep_ranks: bool = False) -> "Golden":
         """Merge the ranks of a trace that communicate alike."""
         merged: dict[Hashable, Section] = {}
+        version = min(max(trace.golden_format, 1), GOLDEN_FORMAT)
         for schedule in trace.schedules:
-            key = tuple(call.signature for call in schedule.collectives)
-            first = merged.get(key, Section((), schedule.collectives))
+            calls = _in_format(schedule.collectives, version)
+            key = (tuple(call.signature for call in calls), tuple(wait_points(calls)))
+            first = merged.get(key, Section((), calls))
             ranks = tuple(sorted((*(first.ranks or ()), *schedule.ranks)))
             merged[key] = Section(ranks, first.collectives)
         sections = tuple(merged.values())
         if len(sections) == 1 and not keep_ranks:
             sections = (Section(None, sections[0].collectives),)
-        return cls(trace.mesh, sections)
+        return cls(trace.mesh, sections, version)
+
+    def in_format(self, version: int) -> "Golden":
+        """Without the facts that an older format cannot hold."""
+        if version >= self.format:
+            return self
+        sections = (Section(s.ranks, _in_format(s.collectives, version)) for s in self.sections)
+        return Golden(self.mesh, tuple(sections), version)
 
     def body(self, *, comments: bool = True) -> str:
         lines = [f"mesh {format_mesh(self.mesh)}"]
@@ -74,19 +85,45 @@ class Golden:
             lines.append("")
             if section.ranks is not None:
                 lines.append(f"ranks {format_ranks(section.ranks)}")
-            lines += format_schedule(section.collectives, comments=comments)
+            lines += format_schedule(list(with_wait_lines(section.collectives)), comments=comments)
         return "\n".join(lines) + "\n"
 
-    def text(self) -> str:
-        return f"# meshtrace golden {GOLDEN_FORMAT}\n{self.body()}"
+    def text(self, *, comments: bool = True) -> str:
+        return f"# meshtrace golden {self.format}\n{self.body(comments=comments)}"
+
+
+def _in_format(calls: tuple[Collective, ...], version: int) -> tuple[Collective, ...]:
+    """Format 1 has no waits, batches, tags, scales, own shares or bounds."""
+    if version > 1:
+        return calls
+
+    def unbounded(tensors: tuple[TensorType, ...]) -> tuple[TensorType, ...]:
+        return tuple(msgspec.structs.replace(tensor, bounds=None) for tensor in tensors)
+
+    plain = {
+        key: msgspec.structs.replace(
+            call,
+            inputs=unbounded(call.inputs),
+            outputs=unbounded(call.outputs),
+            wait=0,
+            asynchronous=False,
+            batch=None,
+            tag=0,
+            scale=None,
+            position=None,
+        )
+        for key, call in {id(call): call for call in calls}.items()
+    }
+    return tuple(plain[id(call)] for call in calls)
 
 
 def read_golden(path: Path) -> Golden:
     return parse_golden(read_text(path, MAX_BYTES), path)
 
 
-def parse_golden(text: str, path: object = "<golden>", *, header: bool = True) -> Golden:
-    parser = _Parser(versioned=not header)
+def parse_golden(text: str, path: object = "<golden>", *, needs_header: bool = True) -> Golden:
+    """Where no header is needed, a text without one has format 1."""
+    parser = _Parser(needs_header)
     number = 0
     try:
         for number, line in enumerate(text.rstrip().split("\n"), 1):
@@ -109,13 +146,15 @@ class _OpenRepeat:
 class _Parser:
     """Reads line by line. Indentation means nothing; a phase holds until the next is named."""
 
-    def __init__(self, versioned: bool) -> None:
-        self.versioned = versioned
+    def __init__(self, needs_header: bool) -> None:
+        self.needs_header = needs_header
+        self.format: int | None = None
         self.mesh: dict[str, int] | None = None
         self.sections: list[Section] = []
         self.ranks: tuple[int, ...] | None = None
         self.listed_ranks: set[int] = set()
-        self.calls: list[Collective] = []
+        #: The calls of this section, unfolded. A number stands for a `wait` line.
+        self.calls: list[Collective | int] = []
         self.said_empty = False
         self.phase: str | None = None
         self.open_repeats: list[_OpenRepeat] = []
@@ -123,15 +162,16 @@ class _Parser:
         self.parsed: dict[tuple[str, str], Collective] = {}
 
     def feed(self, line: str, number: int) -> None:
-        if not self.versioned and (header := _HEADER.fullmatch(line)):
-            if int(header[1]) != GOLDEN_FORMAT:
-                raise ValueError(newer_format("golden", int(header[1]), GOLDEN_FORMAT))
-            self.versioned = True
+        if self.format is None and (header := HEADER.match(line)):
+            self.format = int(header[1])
+            if not 1 <= self.format <= GOLDEN_FORMAT:
+                raise ValueError(newer_format("golden", self.format, GOLDEN_FORMAT))
         statement, _, comment = line.partition("#")
         if not (words := statement.split()):
             return
-        if not self.versioned:
-            raise ValueError(f"not a golden: expected `# meshtrace golden {GOLDEN_FORMAT}` first")
+        if self.format is None and self.needs_header:
+            raise ValueError("not a golden: expected `# meshtrace golden 1` or a later format first")
+        self.format = self.format or 1
         keyword, rest = words[0], words[1:]
         if self.mesh is None:
             self.mesh = _parse_mesh(keyword, rest)
@@ -143,6 +183,11 @@ class _Parser:
             self.start_section("".join(rest), math.prod(self.mesh.values()))
         elif keyword == "repeat":
             self.start_repeat(" ".join(rest), number)
+        elif keyword == "wait" and self.format > 1:
+            if not re.fullmatch(r"[1-9][0-9]{0,8}", which := " ".join(rest) or "1"):
+                raise ValueError(f"`wait` takes a number from 1, or none; not {which[:40]!r}")
+            self.count(1)
+            self.calls.append(int(which))
         elif words == ["end"]:
             self.end_repeat()
         else:
@@ -170,7 +215,7 @@ class _Parser:
     def end_section(self) -> None:
         if self.said_empty == bool(self.calls):
             raise ValueError("a schedule needs either collectives or the line `no collectives`")
-        self.sections.append(Section(self.ranks, tuple(self.calls)))
+        self.sections.append(Section(self.ranks, without_wait_lines(self.calls)))
         self.calls, self.said_empty, self.phase = [], False, None
 
     def start_repeat(self, count: str, line: int) -> None:
@@ -222,10 +267,14 @@ class _Parser:
             elif tensor := _TENSOR.fullmatch(word):
                 self.count(copies := int(tensor[1] or 1))
                 sides[-1] += [_parse_tensor(tensor[2], tensor[3])] * copies
+            elif self.format != 1 and (manner := _parse_manner(word)):
+                fields |= manner
             else:
                 raise ValueError(f"expected a tensor such as f32[4,8], not {word[:40]!r}")
         if sides[1:] == [[]]:
             raise ValueError("expected a tensor after `->`")
+        if fields.get("asynchronous"):
+            fields.setdefault("wait", PENDING)
         outputs = tuple(sides[1]) if len(sides) > 1 else ()
         return Collective(inputs=tuple(sides[0]), outputs=outputs, **fields)
 
@@ -244,7 +293,7 @@ class _Parser:
         if self.mesh is None:
             raise ValueError("not a golden: it has no `mesh` line")
         self.end_section()
-        return Golden(self.mesh, tuple(self.sections))
+        return Golden(self.mesh, tuple(self.sections), self.format or 1)
 
 
 def _parse_mesh(keyword: str, words: list[str]) -> dict[str, int]:
@@ -256,6 +305,22 @@ def _parse_mesh(keyword: str, words: list[str]) -> dict[str, int]:
     return mesh
 
 
+def _parse_manner(word: str) -> dict[str, object]:
+    """The fields for a word after the tensors; none if it is no such word."""
+    if number := re.fullmatch(rf"(tag|own)=(-?{_NUMBER})", word):
+        return {"tag" if number[1] == "tag" else "position": int(number[2])}
+    if scale := re.fullmatch(r"scale=(-?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?)", word):
+        return {"scale": float(scale[1])}
+    flags: dict[str, dict[str, object]] = {
+        "async": {"asynchronous": True},
+        "deferred": {"wait": PENDING},
+        "unwaited": {"wait": None},
+        "batch": {"batch": "starts"},
+        "+batch": {"batch": "joins"},
+    }
+    return flags.get(word, {})
+
+
 def _parse_splits(text: str) -> tuple[int | None, ...]:
     if not all(re.fullmatch(rf"\?|{_NUMBER}", part) for part in text.split(",")):
         raise ValueError(f"expected splits such as 1,2/2,1, not {text[:40]!r}")
@@ -265,6 +330,7 @@ def _parse_splits(text: str) -> tuple[int | None, ...]:
 def _parse_tensor(dtype: str, text: str) -> TensorType:
     shape: list[int | str] = []
     values: list[int | None] = []
+    bounds: dict[int, int] = {}
     for part in text.split(",") if text else ():
         if re.fullmatch(_NUMBER, part):
             shape.append(int(part))
@@ -272,9 +338,10 @@ def _parse_tensor(dtype: str, text: str) -> TensorType:
         elif (size := _SIZE.fullmatch(part)) and re.search(r"[su]\d|\?", part):
             shape.append(size[1])
             values.append(int(size[2]) if size[2] else None)
+            bounds |= {len(shape) - 1: int(size[3])} if size[3] else {}
         else:
             raise ValueError(f"{part[:40]!r} is not a size")
     symbolic = any(isinstance(size, str) for size in shape)
     return TensorType(
-        _LONG_DTYPES.get(dtype, dtype), tuple(shape), tuple(values) if symbolic else None
+        _LONG_DTYPES.get(dtype, dtype), tuple(shape), tuple(values) if symbolic else None, tuple(map(bounds.get, range(len(shape)))) if bounds else None
     )

@@ -13,14 +13,16 @@ from typing import TypeVar, get_args
 
 from meshtrace.errors import FormatError
 from meshtrace.graph_checks.goldens.diff import compare
-from meshtrace.graph_checks.goldens.golden_format import Golden, read_golden
+from meshtrace.graph_checks.goldens.golden_format import MAX_BYTES, Golden, parse_golden, read_golden
+from meshtrace.graph_checks.goldens.owners import OWNER_LINE, Owner, owner_in
+from meshtrace.graph_checks.goldens.golden_format import HEADER
 from meshtrace.graph_checks.goldens.graph_goldens import (
     GraphGolden,
     compare_graphs,
     read_graph_golden,
 )
 from meshtrace.ir import Trace
-from meshtrace.ir.files import safe_name
+from meshtrace.ir.files import read_text, safe_name
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.traces import GraphKind
 
@@ -88,17 +90,24 @@ class Update:
     variant: bool = False
     files: dict[Path, str | None] = field(default_factory=dict)
 
-    def plan(self, trace: Trace, slot: Slot, *, graphs: bool) -> None:
-        """Files that already compare equal stay as they are, with their comments."""
+    def plan(self, trace: Trace, slot: Slot, *, graphs: bool, owner: Owner | None = None) -> None:
+        """A golden that passes keeps its comments, and gets the newest format and its owner."""
         traced = Golden.of(trace, keep_ranks=True)
+        shared, variant = slot.path(), slot.path(None, trace.torch)
+        text = Golden.of(trace).text()
         self._plan_file(
-            slot.path(),
-            slot.path(None, trace.torch),
-            Golden.of(trace).text(),
+            shared,
+            variant,
+            _with_owner(text, owner, shared),
             read_golden,
             same=lambda old: not compare(old, traced),
             keep=lambda old: self.variant,
         )
+        current = variant if self.files.get(variant, variant.exists()) else shared
+        if current not in self.files:
+            old = read_text(current, MAX_BYTES)
+            if (new := _with_owner(_upgraded(old, text, traced), owner, current)) != old:
+                self.files[current] = new
         for kind in GRAPH_KINDS if graphs else ():
             self._plan_graphs(GraphGolden.of(trace, kind), slot, kind)
 
@@ -141,22 +150,25 @@ class Update:
             self.files[variant if old is not None and keep(old) else shared] = text
 
 
-def unused_goldens(folders: Iterable[Path], in_use: Callable[[Slot], bool]) -> list[Path]:
-    paths = (path for folder in set(folders) for path in folder.glob(f"*{SUFFIX}"))
-    return sorted(path for path in paths if path.is_file() and not in_use(Slot.owning(path)))
+def _upgraded(old: str, fresh: str, traced: Golden) -> str:
+    """The text of a golden that passes, in the format of the trace if that is newer."""
+    if parse_golden(old).format >= traced.format:
+        return old
+    header, body = fresh.split("\n", 1)
+    relabelled = HEADER.sub(header, old, count=1)
+    if not compare(parse_golden(relabelled), traced):
+        return relabelled
+    comments = (line.strip() for line in old.split("\n") if line.lstrip().startswith("#"))
+    return "\n".join([header, *(line for line in comments if not HEADER.match(line)), body])
 
 
-def python_files(roots: Iterable[Path]) -> Iterator[Path]:
-    for root in dict.fromkeys(root.resolve() for root in roots):
-        for folder, children, names in os.walk(root):
-            children[:] = [] if "pyvenv.cfg" in names else [c for c in children if c[0] != "."]
-            yield from (Path(folder, name) for name in names if name.endswith(".py"))
-
-
-def orphan_folders(golden_dir: Path, roots: Iterable[Path]) -> list[Path]:
-    """Folders of goldens for which no Python file of that name is left under any of ``roots``."""
-    orphans = {path.name: path for path in golden_dir.glob("*") if path.is_dir()}
-    files = python_files(roots)
-    while orphans and (file := next(files, None)):
-        orphans.pop(safe_name(file.stem), None)
-    return sorted(orphans.values())
+def _with_owner(text: str, owner: Owner | None, golden: Path) -> str:
+    """A saved trace does not take a golden over from its program."""
+    if owner is None or (owner.kind == "trace" and owner_in(text, golden)):
+        return text
+    if OWNER_LINE.search(text):
+        return OWNER_LINE.sub(lambda _: owner.line(golden), text, count=1)
+    header = HEADER.search(text)
+    assert header is not None
+    end = text.index("\n", header.end()) + 1
+    return text[:end] + owner.line(golden) + text[end:]

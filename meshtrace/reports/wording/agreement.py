@@ -2,15 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 
-from meshtrace.graph_checks.agreement import Deadlock, Mismatch
+from meshtrace.graph_checks.agreement import Mismatch
+from meshtrace.graph_checks.deadlocks import Deadlock
 from meshtrace.graph_checks.matching import SplitsDiffer
 from meshtrace.ir import Collective, Finding
-from meshtrace.ir.collective import format_group
+from meshtrace.ir.collective import format_group, format_in_full
 from meshtrace.ir.notation import format_origin
 from meshtrace.ir.words import name_ranks, plural
 from meshtrace.reports.wording.base import word
 
 _MAX_ROWS = 8
+_NCCL_MATCHING = (
+    "  NCCL has no tags: transfers meet in their order, and one in a batch meets only another "
+    "in a batch."
+)
+_NCCL_QUEUES = (
+    "  On NCCL a call runs only after those before it on its communicator. Transfers that must "
+    "run together go in one batch_isend_irecv."
+)
 
 
 def _table(rows: Iterable[tuple[Sequence[int], Sequence[str]]]) -> list[str]:
@@ -27,7 +36,7 @@ def _table(rows: Iterable[tuple[Sequence[int], Sequence[str]]]) -> list[str]:
 
 
 def _shown(call: Collective, before: str = "") -> tuple[str, str]:
-    return f"{before}{call.phase} {call}", format_origin([call])
+    return f"{before}{call.phase} {format_in_full(call)}", format_origin([call])
 
 
 @word.register
@@ -40,6 +49,7 @@ def mismatch(problem: Mismatch) -> Finding:
     else:
         what = f"ranks differ in {aspect}" if aspect else "a rank is missing"
     noun = "transfer" if first.kind in ("send", "recv") else "call"
+    hints += [_NCCL_MATCHING] * (noun == "transfer" and first.backend != "gloo")
     headline = f"{what} at {noun} {problem.number + 1} over {format_group(first)}"
     ended = [f"no matching call: it ends after {plural(problem.number, 'call')} here"]
     rows = ((sorted(ranks), _shown(call) if call else ended) for call, ranks in problem.calls)
@@ -53,13 +63,14 @@ def mismatch(problem: Mismatch) -> Finding:
 
 @word.register
 def deadlock(problem: Deadlock) -> Finding:
-    ranks = list(problem.circle)
+    ranks, calls = zip(*problem.circle, strict=True)
     rows = (
-        ([rank], _shown(problem.circle[rank], f"waits for rank {peer} in "))
-        for rank, peer in zip(ranks, [*ranks[1:], ranks[0]], strict=True)
+        ([rank], _shown(call, f"waits for rank {peer} in "))
+        for rank, call, peer in zip(ranks, calls, [*ranks[1:], ranks[0]], strict=True)
     )
-    headline = f"{name_ranks(sorted(ranks))} wait for each other in a circle"
-    if len(ranks) == 1:
+    headline = f"{name_ranks(sorted(set(ranks)))} wait for each other in a circle"
+    if len(set(ranks)) == 1:
         headline = f"rank {ranks[0]} waits for itself"
-    message = "\n".join([headline, *_table(rows)])
-    return Finding.of("deadlock", message, ranks=ranks, source=problem.circle[ranks[0]].source)
+    is_queued = any(call.backend != "gloo" and call.kind in ("send", "recv") for call in calls)
+    message = "\n".join([headline, *_table(rows), *[_NCCL_QUEUES] * is_queued])
+    return Finding.of("deadlock", message, ranks=set(ranks), source=calls[0].source)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from meshtrace.graph_checks.goldens.changes import Change
+from meshtrace.graph_checks.goldens.changes import Change, common_factor
 from meshtrace.graph_checks.goldens.diff import (
     MeshChanged,
     OnlyOnOneSide,
@@ -15,7 +15,7 @@ from meshtrace.graph_checks.goldens.diff import (
 from meshtrace.graph_checks.goldens.graph_goldens import GraphChanged
 from meshtrace.graph_checks.goldens.store import GoldenMissing
 from meshtrace.ir import Collective, Finding
-from meshtrace.ir.collective import format_call
+from meshtrace.ir.collective import format_call, format_in_full
 from meshtrace.ir.cost import bytes_by_group, format_bytes
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.notation import format_origin
@@ -24,7 +24,7 @@ from meshtrace.reports.wording.base import word
 
 _MAX_CHANGES = 40
 _MAX_GRAPH_LINES = 60
-_PAST_TENSE = {"moved": "moved to another axis"}
+_PAST_TENSE = {"moved": "moved to another axis", "wait moved": "waited for at another point"}
 
 
 def with_way_to_accept(problems: Sequence[Problem], command: str) -> list[Finding]:
@@ -79,8 +79,12 @@ def graph_changed(problem: GraphChanged) -> Finding:
 @word.register
 def schedule_changed(problem: ScheduleChanged) -> Finding:
     changes, ranks, sides = problem.changes, problem.ranks, (problem.old, problem.new)
-    totals = _totals(changes) + _byte_change(sides[0], problem.old_mesh, sides[1], problem.new_mesh)
+    factor = common_factor(changes, *sides)
+    scaled = f", all by a factor of {float(factor):.4g}" if factor else ""
+    totals = _totals(changes) + scaled + _byte_change(sides[0], problem.old_mesh, sides[1], problem.new_mesh)
     lines = [f"on {name_ranks(ranks)}, {totals}" if problem.ranks_differ and ranks else totals]
+    if factor:
+        return Finding.of("golden-changed", lines[0], ranks=ranks)
     for change in changes[:_MAX_CHANGES]:
         lines += _describe(change, *sides)
     if len(changes) > _MAX_CHANGES:
@@ -112,7 +116,7 @@ def _byte_change(
         for group, count in change.items()
         if count
     ]
-    if any(tensor.numel is None for call in (*old, *new) for tensor in call.inputs):
+    if any(tensor.numel is None for call in {*old, *new} for tensor in call.inputs):
         parts.append("not counting sizes that depend on data")
     return ", " + ", ".join(parts or ["the same bytes a step"])
 
@@ -124,18 +128,29 @@ def _calls(
     return [old[i or 0] if j is None else new[j] for i, j in change.places]
 
 
+def _waited(calls: Sequence[Collective], index: int) -> str:
+    if (wait := calls[index].wait) is None:
+        return "never waited for"
+    if not (later := calls[index + 1 : index + 1 + wait]):
+        return "waited for before the next call"
+    return f"waited for {plural(len(later), 'call')} later, after {format_call(later[-1])}"
+
+
 def _describe(change: Change, old: Sequence[Collective], new: Sequence[Collective]) -> list[str]:
     calls = _calls(change, old, new)
     i, j = change.places[0]
     notes = [f"times {len(calls):,}"] if len(calls) > 1 else []
     if i is None or j is None:
-        lines = [f"{'+' if i is None else '-'} {calls[0]}"]
+        lines = [f"{'+' if i is None else '-'} {format_in_full(calls[0])}"]
+    elif change.verb == "wait moved":
+        lines = [f"~ {format_in_full(calls[0])}"]
+        notes.insert(0, f"it was {_waited(old, i)}, and is {_waited(new, j)}")
     elif change.verb == "reordered":
         place = f"after {format_call(new[j - 1])}" if j else "first"
-        lines = [f"~ {calls[0]}"]
+        lines = [f"~ {format_in_full(calls[0])}"]
         notes.insert(0, f"reordered: was number {i + 1}, is number {j + 1}, {place}")
     else:
-        lines = [f"- {old[i]}", f"+ {new[j]}"]
+        lines = [f"- {format_in_full(old[i])}", f"+ {format_in_full(new[j])}"]
         notes.insert(0, _PAST_TENSE.get(change.verb, change.verb))
     if notes:
         lines[-1] += f"  ({', '.join(notes)})"

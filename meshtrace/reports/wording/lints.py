@@ -1,7 +1,9 @@
 """The warnings about single collectives, and ``budget``."""
 
 from meshtrace.graph_checks.lints import Lint
-from meshtrace.graph_checks.policies import BudgetBroken
+from meshtrace.graph_checks.policies import BudgetBroken, Uncheckable
+from meshtrace.ir.modules import common_module
+import msgspec
 from meshtrace.ir import Finding
 from meshtrace.ir.collective import format_call
 from meshtrace.ir.cost import bytes_sent, format_bytes
@@ -34,6 +36,10 @@ _TEXTS = {
         "Wait on its handle or its result, or drop async_op=True.",
     ),
 }
+_REPLAY_REMEDY = (
+    "Checkpointing replays it, and the replay stops as soon as it has what backward needs. Wait "
+    "right after the call, or pass early_stop=False to checkpoint."
+)
 
 
 @word.register
@@ -50,7 +56,20 @@ def lint(problem: Lint) -> Finding:
         f"    {format_origin(calls)}",
         f"  {remedy}",
     ]
-    return Finding.of(problem.code, "\n".join(lines), ranks=problem.ranks, source=first.source)
+    if problem.code == "unwaited" and first.cause and first.cause.recomputed:
+        lines[-1] = f"  {_REPLAY_REMEDY}"
+    finding = Finding.of(problem.code, "\n".join(lines), ranks=problem.ranks, source=first.source)
+    return msgspec.structs.replace(finding, module=common_module(call.module for call in calls))
+
+
+@word.register
+def uncheckable(problem: Uncheckable) -> Finding:
+    why = {
+        "no such module": f"there is no module {problem.name!r}",
+        "axis of two meshes": f"the model has a mesh of its own, whose {problem.name!r} is not "
+        "the program's",
+    }[problem.because]
+    return Finding.of("budget", f'"{problem.rule}" cannot be checked: {why}', source=problem.source)
 
 
 @word.register

@@ -1,0 +1,48 @@
+"""An entry of ``allow`` or ``forbid``: a finding's code, and where it applies."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from meshtrace.errors import UsageError
+from meshtrace.ir.modules import module_matcher
+
+_RULE = re.compile(r"(\S+)(?: in (\S+))?(?: at (.+?)(?::(\d{1,9}))?)?")
+
+
+class Rule(NamedTuple):
+    code: str
+    module: str | None = None
+    file: str | None = None
+    line: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Rule":
+        """
+        >>> Rule.parse("recompile in layers.* at model.py:41")
+        Rule(code='recompile', module='layers.*', file='model.py', line='41')
+        """
+        rule = _RULE.fullmatch(" ".join(text.split())) if isinstance(text, str) else None
+        if not rule or " in " in (rule[3] or ""):
+            raise UsageError(
+                f"cannot read the rule {text!r}; write a warning's code, and then `in MODULE`, "
+                "`at FILE` or `at FILE:LINE`, such as 'recompile in layers.* at model.py'"
+            )
+        return cls(*rule.groups())
+
+    @property
+    def narrowness(self) -> int:
+        """Of two rules that both apply, the one with the higher number wins."""
+        depth = self.module.count(".") + 1 if self.module else 0
+        return depth + bool(self.file) + bool(self.line)
+
+    def covers(self, code: str, module: str | None, source: str | None) -> bool:
+        """A file may be given by the end of its path, by a pattern, or by a folder above it."""
+        if code != self.code or not module_matcher(self.module or "").match(module or ""):
+            return False
+        if self.file is None:
+            return True
+        file, _, line = (source or "").rpartition(":")
+        wanted = self.file.removeprefix("./").strip("/")
+        is_there = any(fnmatchcase(f"/{file}", f"*/{wanted}{below}") for below in ("", "/*"))
+        return is_there and self.line in (None, line)
