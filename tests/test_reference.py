@@ -62,7 +62,9 @@ def test_the_example_runs(entry, trace, mesh, tmp_path, monkeypatch):
     example = doctest.DocTestParser().get_doctest(entry.docstring, names, entry.name, None, 0)
     report = []
     try:
-        result = doctest.DocTestRunner(verbose=False).run(example, out=report.append)
+        # Dynamo keeps names in the globals of the code that it compiled, and deletes them later.
+        runner = doctest.DocTestRunner(verbose=False)
+        result = runner.run(example, out=report.append, clear_globs=False)
     finally:
         meshtrace.opaque.uninstall()
         meshtrace.sharding.uninstall()
