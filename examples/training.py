@@ -114,14 +114,9 @@ def pipeline(mesh):
     return step, (x, target)
 
 
-@meshtrace.program(
-    mesh={"dp": 2, "tp": 2}, compile="blocks", backward=False, allow=["implicit-redistribute"]
-)
+@meshtrace.program(mesh={"dp": 2, "tp": 2}, compile="blocks", backward=False)
 def whole_step(mesh):
-    """Forward, backward, gradient clipping and the optimizer, with FSDP and tensor parallelism.
-
-    The total norm needs an all_reduce, which DTensor adds by itself; hence the allowed warning.
-    """
+    """Forward, backward, gradient clipping and the optimizer, with FSDP and tensor parallelism."""
     plan = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
     model = sharded(parallelize_module(Model(), mesh["tp"], plan), mesh["dp"])
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)

@@ -1,5 +1,8 @@
 """Private names of process groups and of the functional collectives."""
 
+import re
+from collections.abc import Iterable
+
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
@@ -7,6 +10,7 @@ from torch._C._distributed_c10d import FakeWork
 from torch.distributed import distributed_c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = ["AsyncCollectiveTensor", "FakeWork"]
 
@@ -15,6 +19,38 @@ ALL_GATHER = _functional.all_gather_into_tensor.default
 REDUCE_SCATTER = _functional.reduce_scatter_tensor.default
 #: Turns a pending result into an AsyncCollectiveTensor.
 WRAP_PENDING = _functional._wrap_tensor_autograd.default
+#: The methods of ProcessGroup that start a call, and give its Work.
+GROUP_METHODS = frozenset(
+    name
+    for name in vars(dist.ProcessGroup)
+    if re.search("reduce|gather|scatter|all_?to_?all|broadcast|barrier|send|recv", name)
+)
+
+
+def gloo_call_counts() -> dict[dist.ProcessGroup, int]:
+    """How many calls each group's gloo backend has counted so far."""
+    counts = {}
+    for group in list(world().pg_group_ranks):
+        if isinstance(group, dist.ProcessGroup) and torch.device("cpu") in group._device_types:
+            backend = group._get_backend(torch.device("cpu"))
+            if isinstance(backend, dist.ProcessGroupGloo):
+                counts[group] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
+
+
+def premul_factor(reduce_op: object, callers_values: Iterable[object]) -> float | None:
+    """Up to torch 2.13 the op's own argument hides it, and only the caller still has it."""
+    if isinstance(reduce_op, torch.ScriptObject) and hasattr(dist.ReduceOp, "unbox"):
+        reduce_op = dist.ReduceOp.unbox(reduce_op)
+    for value in (reduce_op, *callers_values):
+        is_options = type(value).__module__ == dist.ReduceOp.__module__
+        op = getattr(value, "reduceOp", value) if is_options else value
+        if isinstance(op, dist.ReduceOp) and op == dist.ReduceOp.PREMUL_SUM:
+            factor = op.__getstate__()[1]  # type: ignore[index]
+            factor = getattr(factor, "constant", factor)
+            with _disable_current_modes():
+                return None if factor is None else float(factor)
+    return None
 
 
 def world() -> distributed_c10d._World:

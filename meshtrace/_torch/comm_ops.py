@@ -101,6 +101,11 @@ ROLES: dict[str, Role] = {
     for name in names.split()
 }
 
+#: The ops that take a list with a tensor for each rank, where the others take one large tensor.
+WITH_A_TENSOR_FOR_EACH_RANK = tuple(
+    f"c10d::{name}_"
+    for name in ("allgather", "allgather_coalesced", "reduce_scatter", "gather", "scatter")
+)
 _INPUTS = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "self", "shard")
 _MORE_INPUTS = ("tensor", "tensors", "A", "symm_buffer", "in_tile", "in_tiles")
 _OUTPUTS = ("output", "outputs", "output_tensor", "output_tensors", "output_lists", "out")
@@ -191,6 +196,13 @@ def group_of(bound: Mapping[str, Any]) -> dist.ProcessGroup:
     if isinstance(group, str):
         return resolve_process_group(group)
     return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
+
+
+def gloo_calls(op: OpOverload, bound: Mapping[str, Any]) -> int:
+    """By how much an op raises the count of a gloo group, which runs some ops as several calls."""
+    if op._schema.name == "c10d::monitored_barrier_":
+        return 2
+    return len(input_tensors(bound)) if role_of(op) in ("reduce_scatter", "batch") else 1
 
 
 def _reduction(kind: Kind, bound: Mapping[str, Any]) -> str | None:

@@ -7,6 +7,7 @@ process printed, and loads no torch.
 
 import enum
 import importlib.util
+import itertools
 import os
 import re
 import sys
@@ -131,6 +132,11 @@ RECOMPUTATION = (
     Part("torch.utils.checkpoint", "CheckpointFunction.backward"),
     Part("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator", is_prefix=True),
 )
+FSDP_REDUCTION = Part("torch.distributed.fsdp._fully_shard._fsdp_collectives", "foreach_reduce")
+BLOCKING_CALLS = (Part(C10D.module, "send"), Part(C10D.module, "recv"))
+BATCH = Part(C10D.module, "batch_isend_irecv")
+FUTURES = Part("torch.futures")
+CLIPPING = Part("torch.nn.utils.clip_grad")
 REDISTRIBUTE_SHARD = Part(f"{_TENSOR}._redistribute", "redistribute_local_tensor")
 REDISTRIBUTE_ARGUMENTS = Part(f"{_TENSOR}._dispatch", "OpDispatcher.redistribute_local_args")
 SHARD_TO_SHARD = Part(f"{_TENSOR}._collective_utils", "shard_dim_alltoall")
@@ -166,9 +172,20 @@ LIBRARIES = {
 #: The functions that pass a question about the rank on to a lower one.
 RANK_ACCESSORS = (
     Part(C10D.module, "get_rank"),
+    Part(C10D.module, "get_node_local_rank"),
+    Part("torch.distributed.device_mesh", "DeviceMesh.mesh"),
+    Part("torch.distributed.device_mesh", "DeviceMesh._get_mesh_tensor_from_full_mesh"),
+    Part("torch.distributed._local_tensor", "maybe_run_for_local_tensor", is_prefix=True),
     Part("torch.distributed.device_mesh", "DeviceMesh.get_rank"),
     Part("torch.distributed.device_mesh", "DeviceMesh.get_local_rank"),
     SHARD_OFFSETS,
+)
+#: The parts that ask for the rank, and still communicate alike on all. Any other may not.
+ALIKE_ON_ALL_RANKS = (
+    *(Part(f"torch.{name}") for name in ("_", "compiler", "export", "fx", "nn", "utils._")),
+    *(Part(f"torch.distributed.{name}") for name in ("_", "c10d_logger", "device_mesh", "fsdp")),
+    C10D,
+    DTENSOR,
 )
 #: Code whose tensors are bookkeeping, which it must be able to read or must keep on meta.
 BOOKKEEPING = (
@@ -176,6 +193,7 @@ BOOKKEEPING = (
     Part("torch.distributed._mesh_layout"),
     Part("torch.distributed._ops.device_mesh"),
     DTENSOR_DECOMPOSITIONS,
+    SHARD_OFFSETS,
 )
 #: Code that only hands an op on, from its caller to a dispatch mode or a kernel.
 PLUMBING = (
@@ -209,6 +227,21 @@ def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def torchs_callers() -> Iterator[FrameType]:
+    """The frames between the op that is being dispatched and the user's code."""
+    return itertools.takewhile(lambda frame: not is_user_file(file_of(frame)), outwards())
+
+
+def passes_a_poll_on(file: str) -> bool:
+    return is_plumbing(file) or FUTURES.holds(file)
+
+
+def lists_a_mapping(frame: FrameType) -> bool:
+    """Whether this is the standard library going through all items of a mapping."""
+    is_pythons = owner_of(file_of(frame)) is Owner.PYTHON
+    return is_pythons and frame.f_code.co_name in ("__iter__", "copy", "__or__")
 
 
 def caller_of_op() -> FrameType | None:

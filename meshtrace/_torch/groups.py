@@ -17,6 +17,8 @@ class Span:
     ranks: tuple[int, ...] | None
     size: int
     channel: int
+    #: If another mesh made the group for an axis that has one of our names, and other ranks.
+    own_axis: str | None = None
 
     def __str__(self) -> str:
         return format_group_of(self.axes, self.ranks)
@@ -42,8 +44,17 @@ class Groups:
             known = dist.distributed_c10d._world.pg_group_ranks
             twins = [pg.group_name for pg, members in known.items() if tuple(members) == ranks]
             channel = twins.index(group.group_name)
-            self._spans[group.group_name] = Span(axes, None if axes else ranks, len(ranks), channel)
+            own_axis = self._disputed_name(group, axes)
+            axes = () if own_axis else axes
+            span = Span(axes, None if axes else ranks, len(ranks), channel, own_axis)
+            self._spans[group.group_name] = span
         return self._spans[group.group_name]
+
+    def _disputed_name(self, group: dist.ProcessGroup, axes: tuple[str, ...]) -> str | None:
+        # A DeviceMesh describes each group that it makes by the name of its axis.
+        kind, _, name = group.group_desc.partition("_")
+        is_ours_too = kind == "mesh" and name in self.sizes and group.size() > 1
+        return name if is_ours_too and axes != (name,) else None
 
     def axes_reached(self, group: dist.ProcessGroup) -> tuple[str, ...]:
         """The axes along which the members differ, even if they fill no slice."""

@@ -13,6 +13,7 @@ _DTENSOR = f"{_TENSOR}:DTensor"
 _PROPAGATOR = f"{_DTENSOR}._op_dispatcher.sharding_propagator"
 _MESH = "torch.distributed.device_mesh:DeviceMesh"
 _C10D = "torch.distributed.distributed_c10d"
+_WORK = "torch.distributed:Work"
 _PIPELINING = "torch.distributed.pipelining"
 _AOT = "torch._functorch._aot_autograd"
 _OPAQUE_TYPES = Target("torch._library.opaque_object", "_OPAQUE_TYPES")
@@ -65,10 +66,21 @@ WORK_WAITS = _declare(
     Scope.WATCHING,
     [
         Target("torch._C._distributed_c10d:FakeWork", "wait"),
-        *_each("torch.distributed:Work", "wait", "get_future", "is_completed"),
+        *_each(_WORK, "wait", "synchronize", "block_current_stream", "is_completed"),
+        *_each(_WORK, "get_future", "get_future_result"),
+        *_each("torch._C:Future", "wait", "done", "then", "add_done_callback"),
+        Target("torch._C", "_collect_all"),
+        *_each("torch.distributed:ProcessGroup", "_start_coalescing", "_end_coalescing"),
         Target("torch.distributed._functional_collectives:AsyncCollectiveTensor", "trigger_wait"),
     ],
     "Tells when an asynchronous call is waited for.",
+)
+BENEATH_MODES = _declare(
+    "beneath-modes",
+    Scope.WATCHING,
+    _each("torch._C:DispatchKey", "BackendSelect"),
+    "Gives each communication op a kernel that sees it where dispatch modes are off: under "
+    "`no_dispatch`, in a custom op's kernel, and on other threads.",
 )
 
 CAPTURE_BACKEND = _declare(
@@ -114,7 +126,10 @@ RANK_READS = _declare(
     [
         Target("torch.distributed:ProcessGroup", "rank"),
         *_each(_MESH, "get_coordinate", "_sym_get_coordinate"),
+        Target("torch._C._distributed_c10d:Backend", "rank"),
+        Target(f"{_C10D}:_World", "pg_group_ranks"),
         Target(_C10D, "_new_group_with_tag"),
+        Target(_DTENSOR, "to_local"),
         Target("os:_Environ", "__getitem__"),
     ],
     "Notices code that asks for its rank. It is in force during `meshtrace.export` too.",
@@ -161,6 +176,37 @@ PIPELINE_VOTE = _declare(
     "Stages read the result of a vote, which fake peers do not cast. From torch 2.14 they skip "
     "the vote on a fake backend, so the trace would lack calls that a real job makes.",
 )
+SIDE_GROUPS = _declare(
+    "side-groups",
+    Scope.STANDING_IN,
+    _each(_C10D, "_new_process_group_helper"),
+    "A new group that names its backend would look for real peers, or for GPUs.",
+)
+FAKE_POLLS = _declare(
+    "fake-polls",
+    Scope.STANDING_IN,
+    [Target(_WORK, "is_completed"), Target("torch._C._distributed_c10d:FakeWork", "wait")],
+    "A fake call is never done on torch 2.13, so polling it hangs. Later it is done at once, so "
+    "a loop that polls it could not be told from a single look.",
+)
+LOADER_WORKERS = _declare(
+    "loader-workers",
+    Scope.STANDING_IN,
+    _each("torch.utils.data:DataLoader", "_get_iterator"),
+    "Fake tensors cannot be sent between processes, so the rank loads its batches itself.",
+)
+FAKE_TANGENTS = _declare(
+    "fake-tangents",
+    Scope.STANDING_IN,
+    _each(f"{_AOT}.runtime_wrappers:AOTDispatchAutograd", "process_runtime_tangent"),
+    "It checks no fake gradient, so one of the wrong type fails later, without torch's advice.",
+)
+CAUSAL_MASK = _declare(
+    "causal-mask",
+    Scope.STANDING_IN,
+    _each("torch:ops.aten", "_scaled_dot_product_attention_math"),
+    "With `is_causal=True` the unfused kernel, which stands in for the GPU's, fails on DTensors.",
+)
 GROUP_TIMEOUT = _declare(
     "group-timeout",
     Scope.STANDING_IN,
@@ -204,7 +250,8 @@ CUDA_ATTENTION = _declare(
     "cuda-attention",
     Scope.GPUS,
     _each(_PROPAGATOR, "op_single_dim_strategy_funcs"),
-    "The CPU's attention kernel has no sharding rule, and the GPU's kernels do.",
+    "The CPU's attention kernel has no sharding rule, and the GPU's kernels do. This also holds on "
+    "gloo ranks.",
 )
 CUDA_NAMES = _declare(
     "cuda-names",

@@ -1,7 +1,7 @@
 """``meshtrace check``: many workloads against their goldens, and the goldens that none uses."""
 
 import shlex
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,7 +54,9 @@ def check_targets(
         return
     golden_dir = settings.golden_dir
     folders = [Path(name) for name in request.targets if Path(name).is_dir()]
-    others = (Slot.of(golden_dir, target.path.stem, name).key for target, name in runner.passed_over)
+    others = (
+        Slot.of(golden_dir, target.path.stem, name).key for target, name in runner.passed_over
+    )
     in_use = {*checker.claims, *others}
     unused = Survey(
         golden_dir,
@@ -98,5 +100,3 @@ class _Checker:
             owner=Owner("trace" if target.is_saved else "program", target.path),
         )
         return Traced(trace.without_graphs(), "verdict", len(self.update.files) > planned)
-
-

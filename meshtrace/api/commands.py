@@ -13,7 +13,14 @@ from meshtrace.errors import MeshtraceError
 from meshtrace.ir.trace_json import write_traces
 from meshtrace.records.attempts import attempts
 from meshtrace.records.merging import merge_records
-from meshtrace.reports.results import Restarted, Diagnosed, FileChanged, Result, TorchSupport, Traced
+from meshtrace.reports.results import (
+    Diagnosed,
+    FileChanged,
+    Restarted,
+    Result,
+    TorchSupport,
+    Traced,
+)
 from meshtrace.tracing.doctor import Doctor
 from meshtrace.tracing.processes.client import Progress
 

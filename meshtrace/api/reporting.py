@@ -6,11 +6,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from meshtrace.api.running import Runner
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import find_targets
 from meshtrace.errors import FormatError, MeshtraceError
-import msgspec
 from meshtrace.graph_checks.goldens.store import Slot, check_goldens
 from meshtrace.graph_checks.policies import is_complete
 from meshtrace.ir import Finding, Trace

@@ -1,17 +1,21 @@
 """Describing a communication op as the collectives of a schedule."""
 
+from typing import Literal
+
 import msgspec
+import torch.distributed as dist
 from torch import fx
 
 from meshtrace._torch import comm_ops
 from meshtrace._torch.comm_ops import Message, Shaped
 from meshtrace._torch.dispatch import OpOverload, in_backward
 from meshtrace._torch.modes import Args, Kwargs
+from meshtrace.capture import manners
 from meshtrace.capture.causes import cause_here
 from meshtrace.capture.events import CallStarted
 from meshtrace.capture.sites import in_compiled_code, is_recomputing
 from meshtrace.capture.stream import Stream
-from meshtrace.capture.symbols import Symbols, constant_size
+from meshtrace.capture.symbols import Symbols, constant_size, upper_bound
 from meshtrace.ir import Collective, TensorType
 
 
@@ -19,8 +23,9 @@ class CallReader:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._symbols = Symbols()
+        self._batches = manners.Batches()
 
-    def read(self, op: OpOverload, args: Args, kwargs: Kwargs) -> CallStarted:
+    def read(self, op: OpOverload, args: Args, kwargs: Kwargs, *, is_hidden: bool) -> CallStarted:
         stream, arguments = self._stream, comm_ops.bind(op, args, kwargs)
         group = comm_ops.group_of(arguments)
         span, site, running = stream.groups.span(group), stream.site(), stream.under_way.node
@@ -33,6 +38,9 @@ class CallReader:
         if cause and in_backward() and is_recomputing():
             cause = msgspec.structs.replace(cause, recomputed=True)
         compiled = running is not None or in_compiled_code()
+        backend = manners.backend_of(group, comm_ops.input_tensors(arguments), stream.fake_backend)
+        asynchronous = manners.asked_for_a_handle(op, arguments)
+        batches = self._batch_places(op, group, len(actual))
         collectives = [
             Collective(
                 kind=message.kind,
@@ -47,18 +55,33 @@ class CallReader:
                 reduce=message.reduce,
                 inputs=tuple(map(self._tensor_type, message.inputs, in_graph.inputs)),
                 outputs=tuple(map(self._tensor_type, message.outputs, in_graph.outputs)),
-                root=message.root,
-                peer=message.peer,
+                root=_within(span.size, message.root),
+                peer=_within(span.size, message.peer),
                 tag=message.tag,
                 splits=_uneven_splits(message),
+                position=group.rank() if _is_uneven(message) else None,
+                scale=manners.scale_of(message.reduce, arguments),
+                asynchronous=asynchronous,
+                batch=batch,
+                backend=backend,
                 wait=None if comm_ops.is_asynchronous(op, arguments) else 0,
             )
-            for message, in_graph in zip(actual, symbolic, strict=True)
+            for message, in_graph, batch in zip(actual, symbolic, batches, strict=True)
         ]
         start = len(stream.notes.journal.collectives)
         indices = range(start, start + len(collectives))
         redistribution = stream.under_way.redistribution
-        return CallStarted(op, arguments, group, collectives, indices, site, node, redistribution)
+        return CallStarted(
+            op, arguments, group, collectives, indices, site, node, redistribution, is_hidden
+        )
+
+    def _batch_places(
+        self, op: OpOverload, group: dist.ProcessGroup, count: int
+    ) -> list[Literal["starts", "joins"] | None]:
+        if (role := comm_ops.role_of(op)) in ("send", "recv"):
+            return [self._batches.place(group)]
+        self._batches.end()
+        return ["joins" if n else "starts" for n in range(count)] if role == "batch" else [None]
 
     def _tensor_type(self, actual: Shaped, in_graph: Shaped) -> TensorType:
         values = tuple(map(constant_size, actual.shape))
@@ -67,7 +90,24 @@ class CallReader:
             for size, value in zip(in_graph.shape, values, strict=True)
         )
         dtype = str(actual.dtype).removeprefix("torch.")
-        return TensorType(dtype, shape, None if shape == values else values)
+        bounds = tuple(
+            None if value is not None else upper_bound(*sizes)
+            for value, *sizes in zip(values, actual.shape, in_graph.shape, strict=True)
+        )
+        is_bounded = any(bound is not None for bound in bounds)
+        return TensorType(
+            dtype, shape, None if shape == values else values, bounds if is_bounded else None
+        )
+
+
+def _within(members: int, position: int | None) -> int | None:
+    """A position outside the group is an ``invalid-call``, and has no place in a schedule."""
+    return position if position is not None and 0 <= position < members else None
+
+
+def _is_uneven(message: Message) -> bool:
+    shapes = {str(tensor.shape) for tensor in message.inputs}
+    return message.kind == "all_to_all" and (len(shapes) > 1 or bool(_uneven_splits(message)))
 
 
 def _uneven_splits(

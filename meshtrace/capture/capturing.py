@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from meshtrace._torch.kernels import intercepting_collectives
 from meshtrace._torch.modes import in_new_threads
 from meshtrace._torch.patching import together
 from meshtrace.capture.dispatching import WatchingMode
-from meshtrace.capture.events import Redistribution, ValueRead
+from meshtrace.capture.events import Redistribution, StepStarted, ValueRead
 from meshtrace.capture.redistributes import watching_redistributes
 from meshtrace.capture.stream import Observer, Stream
 from meshtrace.capture.value_reads import watching_value_reads
@@ -37,9 +38,15 @@ class Capture:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        with self.stream.sites.marking_autograd_nodes(), self._waits.watching(), self._mode:
+        with (
+            self.stream.sites.marking_autograd_nodes(),
+            self._waits.watching(),
+            intercepting_collectives(self._mode.run_unseen),
+            self._mode,
+        ):
             self.stream.in_step = True
             try:
+                self.stream.emit(StepStarted())
                 yield
                 self._waits.finish()
                 for observer in self._observers:

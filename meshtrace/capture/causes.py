@@ -93,6 +93,9 @@ def _cause(stack: Sequence[FrameType]) -> Cause | None:
     op = _forcing_op(stack)
     op_name = None if op is None else str(op)
 
+    # The total norm of sharded gradients has to be reduced, so nobody is surprised by that.
+    if _innermost(stack, frames.CLIPPING):
+        return Cause("direct", op_name, change, by="gradient clipping")
     if op is not None and (asking := _innermost(stack, frames.REDISTRIBUTE_ARGUMENTS)):
         return Cause("implicit", op_name, change, argument=_argument(op, asking))
     for frame in reversed(stack):

@@ -14,11 +14,12 @@ from meshtrace.capture.stream import Stream
 
 def watching_compiles(stream: Stream) -> AbstractContextManager[None]:
     def see_breaks(original: Callable[..., None]) -> Callable[..., None]:
-        def log_graph_break(tx: object, code_options: object, reason: str, exc: Any) -> None:
+        def log_graph_break(tx: Any, code_options: object, reason: str, exc: Any) -> None:
             if stream.in_step and not exc.logged:
                 stack = getattr(exc, "real_stack", None) or TracingContext.extract_stack()
                 kind = getattr(exc, "gb_type", None) or str(exc).split("\n")[0]
-                stream.emit(GraphBroke(kind, stack))
+                inlined = [path for path, _ in tx.output.current_tx.nn_module_stack.values()]
+                stream.emit(GraphBroke(kind, stack, inlined[-1] if inlined else None))
             original(tx, code_options, reason, exc)
 
         return log_graph_break

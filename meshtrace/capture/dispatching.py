@@ -1,6 +1,8 @@
 """The dispatch mode that turns every op of the step into events."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -13,8 +15,8 @@ from meshtrace._torch.dispatch import (
     fake_mode_is_on,
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
-from meshtrace.capture import hidden_calls
 from meshtrace.capture.calls import CallReader
+from meshtrace.capture.custom_ops import Communicates, CustomOps
 from meshtrace.capture.events import (
     CallReturned,
     ModuleEntered,
@@ -24,6 +26,7 @@ from meshtrace.capture.events import (
     TensorsConsumed,
     ValueRead,
 )
+from meshtrace.capture.higher_order import run_higher_order
 from meshtrace.capture.module_calls import ModuleCalls
 from meshtrace.capture.stream import Stream
 from meshtrace.capture.waits import Waits
@@ -32,6 +35,8 @@ from meshtrace.capture.waits import Waits
 class _Current(threading.local):
     #: Set while we call an op on subclasses ourselves, until it comes back to this mode.
     lowering = False
+    #: Set while a communication op runs, whose own inner calls are not calls of the step.
+    communicating = False
 
 
 def _is_being_traced() -> bool:
@@ -46,7 +51,9 @@ class WatchingMode(LocalMode):
         self._waits = waits
         self._calls = CallReader(stream)
         self._modules = ModuleCalls(stream) if stream.is_heard(ModuleEntered) else None
+        self._custom_ops = CustomOps(self, stream)
         self._current = _Current()
+        self._journal_lock = threading.RLock()
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         stream = self.stream
@@ -55,22 +62,70 @@ class WatchingMode(LocalMode):
         if self._modules:
             self._modules.announce()
         role = comm_ops.role_of(op)
-        if role in (None, "unknown") and hidden_calls.kernel_communicates(op):
-            return hidden_calls.run_kernel(self, stream, op, args, kwargs)
+        if role in (None, "unknown") and (
+            kernel := self._custom_ops.kernel_to_run(op, args, kwargs)
+        ):
+            return self._custom_ops.run(op, kernel, args, kwargs)
         if role in ("unknown", "one-sided"):
-            why = "reaches into a peer's memory" if role == "one-sided" else "is not known to us"
-            stream.report("unknown-collective", f"{op} {why}, so the schedule is incomplete")
-        elif comm_ops.communicates(op):
-            stream.emit(call := self._calls.read(op, args, kwargs))
-            result = op(*args, **kwargs)
-            stream.emit(CallReturned(call, result))
-            return result
-        elif role == "wait":
-            self._waits.wait_for(operands(args, kwargs))
-        elif op is READ_SCALAR:
+            return self._run_unknown(op, args, kwargs, is_one_sided=role == "one-sided")
+        if role not in (None, "local"):
+            return self._communicate(
+                op, args, kwargs, partial(op, *args, **kwargs), is_hidden=False
+            )
+        if op is READ_SCALAR:
             stream.emit(ValueRead(args[0]))
         result = op(*args, **kwargs)
         stream.emit(OpRan(op, args, kwargs, result))
+        return result
+
+    def _run_unknown(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, *, is_one_sided: bool
+    ) -> object:
+        """An op that takes a group is understood if its kernel makes calls that we do know."""
+        calls = self.stream.notes.journal.collectives
+        before = len(calls)
+        try:
+            result = op(*args, **kwargs)
+        finally:
+            if is_one_sided or len(calls) == before:
+                why = "reaches into a peer's memory" if is_one_sided else "is not known to us"
+                self.stream.report(
+                    "unknown-collective", f"{op} {why}, so the schedule is incomplete"
+                )
+        self.stream.emit(OpRan(op, args, kwargs, result))
+        return result
+
+    def run_unseen(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, run: Callable[[], object]
+    ) -> object:
+        """For a communication op on its way to the backend, which this mode may have missed."""
+        if self._current.communicating or not self.stream.in_step:
+            return run()
+        return self._communicate(op, args, kwargs, run, is_hidden=True)
+
+    def _communicate(
+        self,
+        op: OpOverload,
+        args: Args,
+        kwargs: Kwargs,
+        run: Callable[[], object],
+        *,
+        is_hidden: bool,
+    ) -> object:
+        stream, call = self.stream, None
+        if stream.under_way.is_trial:
+            raise Communicates
+        if comm_ops.role_of(op) == "wait":
+            self._waits.wait_for(operands(args, kwargs))
+        else:
+            with self._journal_lock:
+                stream.emit(call := self._calls.read(op, args, kwargs, is_hidden=is_hidden))
+        outer, self._current.communicating = self._current.communicating, True
+        try:
+            result = run()
+        finally:
+            self._current.communicating = outer
+        stream.emit(CallReturned(call, result) if call else OpRan(op, args, kwargs, result))
         return result
 
     def run_wrapped(
@@ -92,4 +147,4 @@ class WatchingMode(LocalMode):
     def run_higher_order(self, op: HigherOrderOperator, args: Args, kwargs: Kwargs) -> object:
         if self.stream.in_step:
             self.stream.emit(TensorsConsumed(operands(args, kwargs)))
-        return hidden_calls.run_higher_order(self, self.stream, op, args, kwargs)
+        return run_higher_order(self, self.stream, op, args, kwargs)

@@ -96,6 +96,8 @@ class CallStarted(Event):
     #: The graph node that this op is, if it is one.
     node: RunningNode | None
     redistribution: Redistribution | None
+    #: Whether dispatch modes were off, so that the ops around it are not seen either.
+    is_hidden: bool
 
 
 @dataclass(slots=True)
@@ -111,6 +113,12 @@ class Waited(Event):
     """The rank starts to wait for the asynchronous collective at this place in its schedule."""
 
     index: int
+    #: For a wait that is known only in hindsight: how many calls had started by then.
+    started: int | None = None
+
+
+class StepStarted(Event):
+    pass
 
 
 @dataclass(slots=True)
@@ -147,6 +155,8 @@ class RegionEntered(Event):
 class GraphBroke(Event):
     reason: str
     stack: Sequence[FrameSummary]
+    #: The path from the compiled frame to the module that broke it, such as ``L['self'].mlp``.
+    module_path: str | None
 
 
 @dataclass(slots=True)

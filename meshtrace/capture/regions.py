@@ -13,7 +13,7 @@ from meshtrace._torch.frames import frame_running, last_user_line, printed_frame
 from meshtrace._torch.modes import operands
 from meshtrace.capture.causes import NODE_KEY
 from meshtrace.capture.events import RegionEntered, RunningNode, TensorsConsumed
-from meshtrace.capture.hidden_calls import node_may_communicate
+from meshtrace.capture.higher_order import node_may_communicate
 from meshtrace.capture.sites import Region, RegionCall
 from meshtrace.capture.stream import Stream
 from meshtrace.ir import Cause

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
+import msgspec
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -15,6 +16,7 @@ from meshtrace._torch.groups import Groups
 from meshtrace.capture.events import Event, Redistribution, RunningNode
 from meshtrace.capture.sites import Site, Sites
 from meshtrace.ir import Finding, Graph
+from meshtrace.ir.collective import Backend
 from meshtrace.ir.journal import Entry, Journal
 
 E = TypeVar("E", bound=Event)
@@ -33,18 +35,32 @@ class Notes:
     rank_read: str | None = None
     #: Whether any op gave floats of 16 bits or fewer, as under autocast.
     mixed_precision: bool = False
+    #: Axes whose names another mesh gives to other ranks.
+    disputed_axes: list[str] = field(default_factory=list)
 
 
 class _UnderWay(threading.local):
     node: RunningNode | None = None
     redistribution: Redistribution | None = None
+    #: Whether a custom op's kernel is being tried out, which is no part of the step.
+    is_trial = False
 
 
 class Stream:
     """Hands each event to those who listen for its type, and tells them where the rank is."""
 
-    def __init__(self, mesh: DeviceMesh, journal: Journal, fallback_source: str | None) -> None:
-        self.mesh = mesh
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        journal: Journal,
+        fallback_source: str | None,
+        *,
+        has_weights: bool,
+        fake_backend: Backend,
+    ) -> None:
+        self.mesh, self.has_weights = mesh, has_weights
+        #: The backend that fake groups stand in for.
+        self.fake_backend = fake_backend
         self.rank = dist.get_rank()
         self.groups = Groups(mesh)
         self.sites = Sites(fallback_source)
@@ -62,7 +78,7 @@ class Stream:
         return bool(self._handlers[kind])
 
     def emit(self, event: Event) -> None:
-        for handle in self._handlers[type(event)]:
+        for handle in () if self.under_way.is_trial else self._handlers[type(event)]:
             handle(event)
 
     def ask_for_subclass_results(self) -> None:
@@ -73,11 +89,15 @@ class Stream:
         """The module and the line of the user's that the rank is at."""
         return self.under_way.node.site if self.under_way.node else self.sites.here()
 
-    def report(self, code: str, message: str, source: str | None = None) -> None:
-        """Add a finding about the step, by default at the line that is running."""
-        if self.in_step:
+    def report(
+        self, code: str, message: str, source: str | None = None, module: str | None = None
+    ) -> None:
+        """Add a finding about the step, by default at the line and module that are running."""
+        if self.in_step and not self.under_way.is_trial:
+            site = self.site()
             # It names no rank, so that ranks that agree write the same journal.
-            finding = Finding.of(code, message, source=source or self.site().source)
+            finding = Finding.of(code, message, source=source or site.source)
+            finding = msgspec.structs.replace(finding, module=module or site.module)
             self.notes.journal.add(Entry(finding=finding))
 
 

@@ -1,20 +1,42 @@
-"""Finding the moment at which a rank waits for each collective that it started."""
+"""Finding the moment at which a rank waits for each collective that it started.
 
-from collections.abc import Callable, Iterable, Sequence
+A functional collective is known by its result's storage. Any other is known by its handles: its
+Work, the futures made from that, and the Work of the coalesced block that it is in.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from meshtrace._torch import frames, patches
-from meshtrace._torch.c10d import WRAP_PENDING, AsyncCollectiveTensor, world
+from meshtrace._torch.c10d import GROUP_METHODS, WRAP_PENDING, AsyncCollectiveTensor
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import FakeTensor, disable_dynamo, storage_of
-from meshtrace._torch.layers import Wrap
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import CallReturned, OpRan, Waited
 from meshtrace.capture.stream import Stream
+
+Method = Callable[..., object]
+
+
+@dataclass(slots=True)
+class _Handle:
+    #: It is held so that its id is not given to another object.
+    value: object
+    indices: Sequence[int]
+    #: The instruction that last asked whether it is done, and the calls started by then.
+    last_poll: Hashable = None
+
+
+class _Callbacks(threading.local):
+    #: Whether a future's callback is running. What that waits for does not hold up the step.
+    running = False
 
 
 class Waits:
@@ -23,42 +45,121 @@ class Waits:
         self._by_storage: dict[StorageWeakRef, list[int]] = {}
         #: Results inside an AsyncCollectiveTensor, which waits for whoever uses it after the step.
         self._self_waiting: set[StorageWeakRef] = set()
-        self._by_work: dict[int, tuple[dist.Work, Sequence[int]]] = {}
-        #: Calls whose wait is in C++ or in a future, where we cannot see it.
-        self._handed_over: list[int] = []
+        self._handles: dict[int, _Handle] = {}
+        #: For each group inside a coalesced block, the calls of that block.
+        self._coalescing: dict[dist.ProcessGroup, list[int]] = {}
+        #: Calls that count as waited for if no wait is seen, because C++ or a callback may do it,
+        #: or because one look found them done. With each, the calls started by then, if known.
+        self._presumed: dict[int, int | None] = {}
+        self._callbacks = _Callbacks()
         stream.listen(CallReturned, self._see_call)
         stream.listen(OpRan, self._see_op)
 
     def watching(self) -> AbstractContextManager[None]:
-        def seeing(note: Callable[[Sequence[int]], None]) -> Wrap:
-            def wrap(original: Callable[..., object]) -> Callable[..., object]:
-                @disable_dynamo
-                def method(work: dist.Work, *args: object, **kwargs: object) -> object:
-                    note(self._by_work.pop(id(work), (None, ()))[1])
-                    return original(work, *args, **kwargs)
-
-                return method
-
-            return wrap
-
-        def seeing_trigger(original: Callable[..., object]) -> Callable[..., object]:
-            """AOT waits for a region's inputs while it compiles, when no dispatch mode is on."""
-
-            @disable_dynamo
-            def trigger_wait(tensor: AsyncCollectiveTensor) -> object:
-                if type(tensor.elem) in (torch.Tensor, FakeTensor):
-                    self.wait_for([tensor.elem])
-                return original(tensor)
-
-            return trigger_wait
-
-        patch = patches.WORK_WAITS
+        wrappers = {
+            "wait": self._blocking,
+            "synchronize": self._blocking,
+            "block_current_stream": self._blocking,
+            "is_completed": self._polling,
+            "done": self._polling,
+            "get_future": self._deriving,
+            "get_future_result": self._deriving,
+            "_collect_all": self._deriving,
+            "then": self._calling_back,
+            "add_done_callback": self._calling_back,
+            "_start_coalescing": self._opening,
+            "_end_coalescing": self._closing,
+            "trigger_wait": self._triggering,
+        }
         return together(
-            patch.applied_at("trigger_wait", seeing_trigger),
-            patch.applied_at("wait", seeing(self._wait)),
-            patch.applied_at("get_future", seeing(self._handed_over.extend)),
-            patch.applied_at("is_completed", seeing(self._handed_over.extend)),
+            *(
+                patches.WORK_WAITS.applied_at(name, lambda old, new=wrap: disable_dynamo(new(old)))  # type: ignore[misc]
+                for name, wrap in wrappers.items()
+            )
         )
+
+    def _blocking(self, original: Method) -> Method:
+        def method(handle: object, *args: object, **kwargs: object) -> object:
+            if not self._callbacks.running and (known := self._handles.pop(id(handle), None)):
+                self._wait(known.indices)
+            return original(handle, *args, **kwargs)
+
+        return method
+
+    def _polling(self, original: Method) -> Method:
+        """Asking once is no wait. Asking again from one place, with no call between, is one."""
+
+        def method(handle: object) -> object:
+            is_done, known = original(handle), self._handles.get(id(handle))
+            if known and not self._callbacks.running:
+                stack = frames.outwards(sys._getframe(1))
+                asker = next(f for f in stack if not frames.passes_a_poll_on(frames.file_of(f)))
+                started = len(self._stream.notes.journal.collectives)
+                poll, earlier = (asker.f_code, asker.f_lineno, started), known.last_poll
+                known.last_poll = poll
+                # A loop's test is compiled twice, so the line tells the place, not the offset.
+                if poll == earlier:
+                    self._wait(known.indices)
+                elif is_done:
+                    for index in known.indices:
+                        self._presumed[index] = self._presumed.get(index) or started
+            return is_done
+
+        return method
+
+    def _deriving(self, original: Method) -> Method:
+        def method(given: object, *args: object, **kwargs: object) -> object:
+            result = original(given, *args, **kwargs)
+            sources = given if isinstance(given, list | tuple) else [given]
+            known = filter(None, (self._handles.get(id(each)) for each in sources))
+            if indices := [index for each in known for index in each.indices]:
+                self._presumed |= dict.fromkeys(set(indices) - self._presumed.keys())
+                self._hold(result, indices)
+            return result
+
+        return method
+
+    def _calling_back(self, original: Method) -> Method:
+        def method(future: object, callback: Callable[[object], object]) -> object:
+            def marked(done: object) -> object:
+                outer, self._callbacks.running = self._callbacks.running, True
+                try:
+                    return callback(done)
+                finally:
+                    self._callbacks.running = outer
+
+            return self._deriving(original)(future, marked)
+
+        return method
+
+    def _opening(self, original: Method) -> Method:
+        def method(group: dist.ProcessGroup, *args: object, **kwargs: object) -> object:
+            self._coalescing[group] = []
+            return original(group, *args, **kwargs)
+
+        return method
+
+    def _closing(self, original: Method) -> Method:
+        def method(group: dist.ProcessGroup, *args: object, **kwargs: object) -> object:
+            work = original(group, *args, **kwargs)
+            self._hold(work, self._coalescing.pop(group, ()))
+            return work
+
+        return method
+
+    def _triggering(self, original: Method) -> Method:
+        """AOT waits for a region's inputs while it compiles, when no dispatch mode is on."""
+
+        def trigger_wait(tensor: AsyncCollectiveTensor) -> object:
+            if type(tensor.elem) in (torch.Tensor, FakeTensor):
+                self.wait_for([tensor.elem])
+            return original(tensor)
+
+        return trigger_wait
+
+    def _hold(self, handle: object, indices: Sequence[int]) -> None:
+        if handle is not None:
+            self._handles[id(handle)] = _Handle(handle, indices)
 
     def _see_call(self, event: CallReturned) -> None:
         call, result = event.call, event.result
@@ -69,11 +170,14 @@ class Waits:
             each = indices if len(indices) == len(tensors) else [indices[0]] * len(tensors)
             for tensor, index in zip(tensors, each, strict=True):
                 self._by_storage.setdefault(storage_of(tensor), []).append(index)
-        elif world().pg_coalesce_state or not _python_gets_the_work():
-            self._handed_over += call.indices
-        else:
-            work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
-            self._by_work[id(work)] = (work, call.indices)
+            return
+        self._coalescing.get(call.group, []).extend(call.indices)
+        # Inside a coalesced block, NCCL gives no Work for a call.
+        if (boxed := result[-1] if isinstance(result, tuple) else result) is not None:
+            if _python_gets_the_work():
+                self._hold(dist.Work.unbox(boxed), call.indices)
+            else:
+                self._presumed |= dict.fromkeys(call.indices)
 
     def _see_op(self, event: OpRan) -> None:
         if event.op is WRAP_PENDING and (storage := storage_of(event.args[0])) in self._by_storage:
@@ -87,15 +191,20 @@ class Waits:
         for storage, indices in self._by_storage.items():
             if storage in self._self_waiting and not storage.expired():
                 self._wait(indices)
-        self._wait(self._handed_over)
+        for index, started in sorted(self._presumed.items()):
+            self._wait([index], started)
 
-    def _wait(self, indices: Iterable[int]) -> None:
+    def _wait(self, indices: Iterable[int], started: int | None = None) -> None:
         for index in indices:
             if self._stream.notes.journal.collectives[index].wait is None:
-                self._stream.emit(Waited(index))
+                self._stream.emit(Waited(index, started))
 
 
 def _python_gets_the_work() -> bool:
-    """DDP's reducer, for one, keeps the Work in C++."""
+    """It does if Python called a method of the group. DDP's reducer keeps its own in C++."""
     caller = frames.caller_of_op()
-    return caller is not None and frames.C10D.runs(caller)
+    return caller is not None and (
+        frames.C10D.runs(caller)
+        or not GROUP_METHODS.isdisjoint(caller.f_code.co_names)
+        or frames.is_user_file(frames.file_of(caller))
+    )

@@ -34,10 +34,12 @@ Compile = Annotated[
 ]
 DeviceName = Annotated[str | None, typer.Option("--device", help="Override the device: cpu, cuda.")]
 Forbid = Annotated[
-    list[str] | None, typer.Option("--forbid", metavar="RULE", help=f"Make a warning an error: {_RULE_HELP}")
+    list[str] | None,
+    typer.Option("--forbid", metavar="RULE", help=f"Make a warning an error: {_RULE_HELP}"),
 ]
 Allow = Annotated[
-    list[str] | None, typer.Option("--allow", metavar="RULE", help=f"Leave a warning out: {_RULE_HELP}")
+    list[str] | None,
+    typer.Option("--allow", metavar="RULE", help=f"Leave a warning out: {_RULE_HELP}"),
 ]
 Timeout = Annotated[
     float | None, typer.Option("--timeout", metavar="S", help="Seconds that a rank may take.")

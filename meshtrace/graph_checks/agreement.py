@@ -1,8 +1,7 @@
 """Whether the ranks' schedules fit each other: first call by call, and then in their order."""
 
-from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 
 from meshtrace.graph_checks.deadlocks import find_deadlock
 from meshtrace.graph_checks.matching import Aspect, Queue, disagreement, find_queues
@@ -30,7 +29,9 @@ def check_agreement(trace: Trace) -> Sequence[Problem]:
         return []
     schedules = {rank: schedule for schedule in trace.schedules for rank in schedule.ranks}
     queues = find_queues(trace)
-    return _mismatches(queues, schedules) or find_deadlock(queues, schedules, from_start=not trace.recorded)
+    return _mismatches(queues, schedules) or find_deadlock(
+        queues, schedules, from_start=not trace.recorded
+    )
 
 
 def _is_symmetric(call: Collective) -> bool:
@@ -89,5 +90,3 @@ def _calls_at(
         for party in parties
         if number < len(queue.calls[party])
     }
-
-

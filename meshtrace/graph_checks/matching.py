@@ -78,7 +78,9 @@ def find_queues(trace: Trace) -> list[Queue]:
                     key, me = (communicator, ends[1], _lane(call), ends[0]), (rank, call.kind)  # type: ignore[assignment]
                     parties = zip(ends, ("send", "recv"), strict=True)
                 if key not in queues:
-                    queues[key] = Queue(group, communicator, {p: [] for p in parties if p[0] in traced})
+                    queues[key] = Queue(
+                        group, communicator, {p: [] for p in parties if p[0] in traced}
+                    )
                 known = queues[key].calls.get(me)
                 queues[key].calls[me] = sorted(known + positions) if known else positions
     # Which send a recv from any rank takes is a race, so such links are not judged.

@@ -1,11 +1,11 @@
 """How schedules, and the origins of their calls, are written, in goldens and in messages."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 from meshtrace.ir.collective import Cause, Collective, format_in_full
-from meshtrace.ir.modules import common_module, module_pattern
 from meshtrace.ir.folding import Line, Repeat, fold, lines_of
+from meshtrace.ir.modules import common_module, module_pattern
 from meshtrace.ir.words import one_line
 
 

@@ -7,8 +7,8 @@ from meshtrace.errors import require_one_of
 from meshtrace.ir.budget import Budget
 from meshtrace.ir.collective import KINDS, PHASES, Collective
 from meshtrace.ir.cost import Costs, format_bytes
-from meshtrace.ir.notation import explain_schedule
 from meshtrace.ir.modules import module_matcher, module_pattern
+from meshtrace.ir.notation import explain_schedule
 
 #: A layer is the outermost module whose name ends in a number.
 _LAYER = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")

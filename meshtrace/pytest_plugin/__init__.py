@@ -23,7 +23,9 @@ _FLAGS = {
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     for name, text in _FLAGS.items():
-        parser.getgroup("meshtrace").addoption(f"--meshtrace-{name}", action="store_true", help=text)
+        parser.getgroup("meshtrace").addoption(
+            f"--meshtrace-{name}", action="store_true", help=text
+        )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,7 +13,7 @@ from meshtrace.errors import MeshtraceError
 from meshtrace.graph_checks.goldens.owners import Owner
 from meshtrace.graph_checks.goldens.store import Slot, Update
 from meshtrace.ir import Trace
-from meshtrace.pytest_plugin.ledger import Ledger, golden_dir, stem_of_test, flag
+from meshtrace.pytest_plugin.ledger import Ledger, flag, golden_dir, stem_of_test
 from meshtrace.reports.text import findings_text
 from meshtrace.tracing.choosing import Ranks
 from meshtrace.tracing.programs import Program

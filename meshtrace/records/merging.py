@@ -9,13 +9,18 @@ from pathlib import Path
 import msgspec
 
 from meshtrace._torch.gloo_errors import says_a_peer_is_gone
-from meshtrace.records.attempts import attempts
 from meshtrace.errors import FormatError, UsageError
 from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.finding import Problem, merge_findings
 from meshtrace.ir.journal import Entry, Journal, decode_entry
 from meshtrace.ir.recording import RECORD_FORMAT, Header
-from meshtrace.ir.trace_json import with_ordered_mesh, newer_format, validate_collective, validate_mesh
+from meshtrace.ir.trace_json import (
+    newer_format,
+    validate_collective,
+    validate_mesh,
+    with_ordered_mesh,
+)
+from meshtrace.records.attempts import attempts
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,13 +4,12 @@ import html
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from meshtrace.errors import MeshtraceError
-from meshtrace.ir import Finding, Trace
+from meshtrace.ir import Trace
 from meshtrace.ir.cost import bytes_by_group, format_bytes
-from meshtrace.reports import text
 from meshtrace.ir.words import one_line
+from meshtrace.reports import text
 from meshtrace.reports.annotations import Annotation, most_useful_first
 from meshtrace.reports.terminal import Terminal
 

@@ -28,4 +28,6 @@ class JsonLines(Output):
 
     def close(self) -> None:
         if self._torch is not None:
-            print(json.dumps({"format": 1, "torch": self._torch, "faults": self._faults}), flush=True)
+            print(
+                json.dumps({"format": 1, "torch": self._torch, "faults": self._faults}), flush=True
+            )

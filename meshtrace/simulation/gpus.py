@@ -9,18 +9,13 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate
 from torch.overrides import TorchFunctionMode
 
 from meshtrace._torch import patches
 from meshtrace._torch.c10d import axis_group_name
-from meshtrace._torch.dispatch import OpOverload, allow_cuda_devices
+from meshtrace._torch.dispatch import allow_cuda_devices
 from meshtrace._torch.dtensor import (
     SHARD_DIM_ALL_TO_ALL,
-    ShardingPlaceholder,
-    forget_decisions,
-    propagator,
-    register_single_dim_strategy,
 )
 from meshtrace._torch.modes import Args, Kwargs
 from meshtrace._torch.patching import together
@@ -70,42 +65,6 @@ class BuildingOnCpu(TorchFunctionMode):
         return func(*map(on_cpu, args), **{k: on_cpu(v) for k, v in (kwargs or {}).items()})
 
 
-def _attention_rows(outputs: int, activations: int) -> Callable[..., list[list[object]]]:
-    """By batch or by head, as the GPU kernels' rules have it. A mask may be broadcast."""
-
-    def rows(op: OpOverload, args: Args, kwargs: Kwargs) -> list[list[object]]:
-        masks = [kwargs["attn_mask"]] if kwargs.get("attn_mask") is not None else []
-        return [
-            [ShardingPlaceholder(dim)] * (outputs + activations)
-            + [
-                ShardingPlaceholder(dim) if len(m.shape) == 4 and m.shape[dim] > 1 else Replicate()
-                for m in masks
-            ]
-            for dim in (1, 0)
-        ]
-
-    return rows
-
-
-@contextmanager
-def _attention_rules() -> Iterator[None]:
-    aten, prop = torch.ops.aten, propagator()
-    shapes = {
-        aten._scaled_dot_product_flash_attention_for_cpu.default: (2, 3),
-        aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (3, 6),
-    }
-    known = {*prop.op_strategy_funcs, *prop.op_single_dim_strategy_funcs}
-    added = [op for op in shapes if op not in known] if patches.CUDA_ATTENTION.is_wanted() else []
-    for op in added:
-        register_single_dim_strategy(op)(_attention_rows(*shapes[op]))
-    try:
-        yield
-    finally:
-        for op in added:
-            del prop.op_single_dim_strategy_funcs[op]
-        forget_decisions()
-
-
 @contextmanager
 def as_cuda() -> Iterator[None]:
     with together(
@@ -114,7 +73,6 @@ def as_cuda() -> Iterator[None]:
         # With these, device="cuda" reaches the dispatcher, where it is turned into the CPU.
         patches.CUDA_NAMES.applied_at("_lazy_init", lambda _: lambda: None),
         meshes_on_cpu(),
-        _attention_rules(),
     ):
         allow_cuda_devices()
         yield

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshtrace._torch import patches
 from meshtrace._torch.c10d import init_fake_process_group
+from meshtrace.simulation.fake_backend import groups_on, works_that_finish
 from meshtrace.simulation.gpus import meshes_on_cpu
 
 #: The caller enforces the time limit and names the culprit; gloo's own is only a backstop.
@@ -32,16 +33,17 @@ def make_mesh(sizes: Mapping[str, int]) -> DeviceMesh:
     return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
-def _set_launcher_variables(rank: int, world_size: int) -> None:
+def set_launcher_variables(rank: int, world_size: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
 
 
 @contextmanager
 def fake_peers(sizes: Mapping[str, int], rank: int) -> Iterator[DeviceMesh]:
     world_size = math.prod(sizes.values())
-    _set_launcher_variables(rank, world_size)
+    set_launcher_variables(rank, world_size)
     init_fake_process_group(rank, world_size)
-    yield make_mesh(sizes)
+    with groups_on("fake"), works_that_finish():
+        yield make_mesh(sizes)
 
 
 @contextmanager
@@ -58,10 +60,10 @@ def gloo_peers(sizes: Mapping[str, int], rank: int, meeting: Meeting) -> Iterato
         master_listen_fd=meeting.socket.fileno() if rank == 0 else None,
     )
     world_size = math.prod(sizes.values())
-    _set_launcher_variables(rank, world_size)
+    set_launcher_variables(rank, world_size)
     with patches.GROUP_TIMEOUT.applied(lambda _: limit):
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=world_size, timeout=limit
         )
-        with meshes_on_cpu():
+        with meshes_on_cpu(), groups_on("gloo"):
             yield make_mesh(sizes)

@@ -5,11 +5,13 @@ that a compiler is tracing, which makes eager code wait at once on every collect
 DTensor's caches: no longer the job that the user runs.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch import frames, patches
@@ -153,6 +155,28 @@ def _copying_real(original: Callable[..., object]) -> Callable[..., object]:
     return __deepcopy__
 
 
+def _without_workers(original: Callable[[DataLoader[object]], object]) -> Callable[..., object]:
+    def _get_iterator(loader: DataLoader[object]) -> object:
+        alone = copy.copy(loader)
+        vars(alone).update(num_workers=0, timeout=0)
+        return original(alone)
+
+    return _get_iterator
+
+
+def _checking_fakes(original: Callable[..., object]) -> Callable[..., object]:
+    def process_runtime_tangent(
+        tangent: object, meta: object, *args: object, **kwargs: object
+    ) -> object:
+        is_wrong = type(tangent) is FakeTensor and hasattr(meta, "original_subclass_type")
+        if is_wrong and not fake_mode_is_on():
+            with disable_current_modes():
+                tangent = torch.empty(0)  # torch refuses a real one, and says what to do.
+        return original(tangent, meta, *args, **kwargs)
+
+    return process_runtime_tangent
+
+
 @contextmanager
 def weightless() -> Iterator[None]:
     """Inside the block, every new tensor is fake and on the CPU, whatever device was asked for."""
@@ -161,6 +185,8 @@ def weightless() -> Iterator[None]:
         patches.SWAP_FAKES.applied(mode.swapping),
         patches.SKIP_TRUNC_NORMAL.applied(lambda _: _unchanged),
         patches.COPY_REAL.applied(_copying_real),
+        patches.LOADER_WORKERS.applied(_without_workers),
+        patches.FAKE_TANGENTS.applied(_checking_fakes),
         in_new_threads(mode),
         mode,
     ):

@@ -11,7 +11,7 @@ import msgspec
 from meshtrace.errors import UsageError
 from meshtrace.ir import Trace
 from meshtrace.ir.cost import format_bytes
-from meshtrace.ir.finding import Problem
+from meshtrace.ir.finding import Problem, merge_findings
 from meshtrace.ir.traces import merge_schedules
 from meshtrace.tracing.processes import teams
 from meshtrace.tracing.processes.client import Loader, Progress
@@ -100,7 +100,14 @@ def _trace_so_far(outline: Outline, ranks: Sequence[Rank[Any]]) -> Trace:
         unfinished={number for number, journal in journals.items() if not journal.finished},
     )
     empty = assemble(outline, {}, {}).trace
-    return msgspec.structs.replace(empty, traced_ranks=tuple(journals), schedules=schedules)
+    findings = merge_findings(
+        msgspec.structs.replace(finding, ranks=(number,))
+        for number, journal in journals.items()
+        for finding in journal.findings
+    )
+    return msgspec.structs.replace(
+        empty, traced_ranks=tuple(journals), schedules=schedules, findings=findings
+    )
 
 
 def call_on_real_ranks(

@@ -1,7 +1,7 @@
 """Joining what the ranks of one workload sent back."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -35,12 +35,13 @@ class Run:
 
 
 def failed_alike(failures: Mapping[int, Failure], fallback_source: str | None) -> list[RanksFailed]:
-    ranks: dict[Failure, list[int]] = defaultdict(list)
+    """One problem for each fault, with the failure of the lowest rank that met it."""
+    ranks: dict[Hashable, list[int]] = defaultdict(list)
     for number, failure in sorted(failures.items()):
-        ranks[failure].append(number)
+        ranks[failure.fault].append(number)
+    firsts = ((tuple(numbers), failures[numbers[0]]) for numbers in ranks.values())
     return [
-        RanksFailed(tuple(numbers), failure, failure.source or fallback_source)
-        for failure, numbers in ranks.items()
+        RanksFailed(numbers, first, first.source or fallback_source) for numbers, first in firsts
     ]
 
 
@@ -58,7 +59,11 @@ def assemble(
         traced_ranks=tuple(sorted({*results, *failures})),
         policy=outline.policy,
         schedules=tuple(
-            msgspec.structs.replace(schedule, modules=seen[schedule.ranks[0]].modules, disputed_axes=seen[schedule.ranks[0]].disputed_axes)
+            msgspec.structs.replace(
+                schedule,
+                modules=seen[schedule.ranks[0]].modules,
+                disputed_axes=seen[schedule.ranks[0]].disputed_axes,
+            )
             for schedule in merge_schedules({n: rank.collectives for n, rank in seen.items()})
         ),
         findings=merge_findings(

@@ -25,6 +25,15 @@ from meshtrace.worker.verifying.tasks import (
 from meshtrace.worker.workloads import Outline
 
 _MAX_PROBLEMS = 10
+_RUNS_WITH_OTHER_ROUNDING = 2
+
+
+@dataclass(frozen=True, slots=True)
+class NotFinite(Problem):
+    """Both sides have NaN, so that their being equal shows nothing."""
+
+    quantities: tuple[Quantity, ...]
+    source: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +55,7 @@ class _Compared:
     run: Run
     wrong: Mapping[Quantity, Mapping[int, Difference]] = field(default_factory=dict)
     has_backward: bool = False
+    not_finite: tuple[Quantity, ...] = ()
 
     def verdict_on(self, quantity: Quantity) -> Literal["right", "wrong"] | Problem:
         if self.run.problems:
@@ -80,10 +90,15 @@ class Verifier:
             )
             return run if run.problems else run.with_problems(*own), False
 
-        compared = self._compare(outline, self.backend, references[0])
+        (reference,) = references
+        compared = self._compare(outline, self.backend, reference)
+        differences = (each for by_rank in compared.wrong.values() for each in by_rank.values())
+        if self.tolerance.atol is None and any(each.index is not None for each in differences):
+            reference = self._with_noise(single, reference)
+            compared = self._compare(outline, self.backend, reference)
         eager = compared
         if compared.wrong and self.backend != "eager":
-            eager = self._compare(outline, "eager", references[0])
+            eager = self._compare(outline, "eager", reference)
         problems = [
             WrongNumbers(
                 quantity,
@@ -97,7 +112,23 @@ class Verifier:
         ]
         if others := tuple(problem.quantity for problem in problems[_MAX_PROBLEMS:]):
             problems[_MAX_PROBLEMS - 1 :] = [replace(problems[_MAX_PROBLEMS - 1], others=others)]
-        return compared.run.with_problems(*problems), compared.has_backward
+        run = compared.run.with_problems(*problems)
+        if compared.not_finite:
+            run = run.with_problems(NotFinite(compared.not_finite, run.trace.source))
+        return run, compared.has_backward
+
+    def _with_noise(self, single: Outline, reference: Reference) -> Reference:
+        """A step that fails with other rounding tells nothing, and so excuses nothing."""
+        for seed in range(_RUNS_WITH_OTHER_ROUNDING):
+            task = partial(
+                RunReference,
+                single.name,
+                self.random_gradients,
+                earlier=reference,
+                rounding_seed=seed,
+            )
+            reference = next(iter(self.ranks.perform(single, task)[1]), reference)
+        return reference
 
     def _compare(self, outline: Outline, backend: Backend, reference: Reference) -> _Compared:
         task = partial(
@@ -118,4 +149,6 @@ class Verifier:
             nothing = Difference("empty", "nothing either, so nothing was compared")
             wrong[Quantity("output", "output")] = dict.fromkeys(range(len(results)), nothing)
         trace = msgspec.structs.replace(run.trace, torch=results[0].torch)
-        return _Compared(Run(trace), wrong, any(result.has_backward for result in results))
+        has_backward = any(result.has_backward for result in results)
+        not_finite = {q: None for result in results for q in result.not_finite if q not in wrong}
+        return _Compared(Run(trace), wrong, has_backward, tuple(not_finite))

@@ -33,8 +33,7 @@ _ADVICE = {
         'an equal one. Slice once, as in tp = mesh["tp"], and use that everywhere.'
     ),
     r"_scaled_dot_product_flash_attention_for_cpu": (
-        'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program; '
-        "on real ranks, use torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+        'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program.'
     ),
     r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver": (
         'No rank has a GPU. Set device="cuda" on the program, or take the device from the mesh.'

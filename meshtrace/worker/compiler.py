@@ -15,7 +15,7 @@ from meshtrace._torch.dtensor import mesh_of
 from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.capture.compiles import watching_compiles
 from meshtrace.capture.events import GraphCompiled
-from meshtrace.capture.hidden_calls import node_may_communicate
+from meshtrace.capture.higher_order import node_may_communicate
 from meshtrace.capture.regions import GraphRunner, call_region
 from meshtrace.capture.sites import Region
 from meshtrace.capture.stream import Stream

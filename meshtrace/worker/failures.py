@@ -1,15 +1,36 @@
 """How a rank can fail, as data that it or the caller works out."""
 
+import ast
+import contextlib
+import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from traceback import FrameSummary
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from meshtrace._torch.frames import Owner, is_user_file, last_user_line, owner_of
+from meshtrace._torch.frames import Owner, is_user_file, last_user_line, owner_of, package_of
 from meshtrace._torch.gloo_errors import comes_from_gloo, says_a_peer_is_gone
 from meshtrace.errors import MeshtraceError
 from meshtrace.worker.advice import advice_for
+
+#: From here on, a message of torch's is for its own developers.
+_FOR_DEVELOPERS = re.compile(
+    r"\n\s*(Sharding propagation failed|Developer debug context|from user code|While executing"
+    r"|Set TORCHDYNAMO_VERBOSE|For more (debug|info|details)|This error (occurred in|is also more)"
+    r"|Exception raised from|Potential framework code culprit)"
+)
+#: Dynamo quotes the error of an op that it ran on fake tensors.
+_QUOTED = re.compile(r"Dynamo failed to run FX node.*?: got (\w+)\((['\"].*['\"])\)$", re.MULTILINE)
+_MAX_LINES, _MAX_WIDTH = 8, 300
+_MAX_LIBRARY_FRAMES = 2
+
+
+class Diagnosis(NamedTuple):
+    """What went wrong in the user's terms, and what to do."""
+
+    cause: str
+    fix: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,40 +39,46 @@ class Raised:
 
     #: Its type and first line.
     summary: str
-    traceback: tuple[str, ...]
+    #: The user's frames, and the rest of the message.
+    detail: tuple[str, ...]
     #: The user's line that it came from.
     source: str | None
+    #: The whole traceback, if torch is in it.
+    internals: str | None
 
     @classmethod
     def of(cls, error: BaseException) -> "Raised":
-        lines: list[str] = []
-        for link in reversed(_chain(error)):
-            if lines:
-                lines.append("which led to:")
-            if stack := format_frames(_frames(link)):
-                lines += ["Traceback (most recent call last):", *stack]
-            whole = "".join(traceback.format_exception_only(link))
-            lines += whole.partition("Set TORCHDYNAMO_VERBOSE=1")[0].rstrip().splitlines()
-        first_line = next(iter(str(error).strip().splitlines()), "")
-        summary = f"{type(error).__name__}: {first_line[:200]}".removesuffix(": ")
-        return cls(summary, tuple(lines), last_user_line(_frames(error)))
+        detail: list[str] = []
+        # torch's own chains only say one thing several times.
+        for link in reversed(chain(error)[1:]):
+            if _is_users(link):
+                detail += [*_traceback(link), *_message(link), "which led to:"]
+        summary, *rest = _message(error)
+        detail += [*_traceback(error), *rest]
+        frames = _frames(error)
+        is_torchs = any(owner_of(frame.filename) is Owner.TORCH for frame in frames[-1:])
+        whole = "".join(traceback.format_exception(error)).rstrip() if is_torchs else None
+        return cls(summary, tuple(detail), last_user_line(frames), whole)
 
     def __str__(self) -> str:
-        return "\n".join([self.summary, *(f"  {line}" for line in self.traceback)])
+        return "\n".join([self.summary, *(f"  {line}" for line in self.detail)])
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """Why a rank gave no result. Ranks that failed alike have equal values."""
+    """Why a rank gave no result."""
 
     #: ``refused`` is an error of ours; ``raised`` is any other exception.
     kind: Literal["refused", "raised", "died", "timed out"]
-    #: The exception, how the process ended, or the time limit.
+    #: The exception's first line, our message, how the process ended, or the time limit.
     cause: str
     source: str | None = None
-    #: For a rank that died or timed out: the printed frames that it was at.
-    stack: tuple[str, ...] = ()
+    #: The printed frames that the rank was at, and the rest of an exception's message.
+    detail: tuple[str, ...] = ()
+    #: The cause in the user's terms, where we can tell it better than the exception does.
+    explanation: str | None = None
     advice: str | None = None
+    internals: str | None = None
     #: Whether the rank only found that another one had gone, and whether gloo raised at all.
     peer_is_gone: bool = False
     from_gloo: bool = False
@@ -59,27 +86,68 @@ class Failure:
     all_waited_for: tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException, diagnosis: Diagnosis | None = None) -> "Failure":
         raised = Raised.of(error)
         if isinstance(error, MeshtraceError):
             return cls("refused", str(error), raised.source)
         return cls(
             "raised",
-            str(raised),
+            raised.summary,
             raised.source,
-            advice=advice_for(_chain(error)),
+            raised.detail,
+            explanation=diagnosis.cause if diagnosis else None,
+            advice=diagnosis.fix if diagnosis else advice_for(chain(error)),
+            internals=raised.internals,
             peer_is_gone=says_a_peer_is_gone(raised.summary),
             from_gloo=comes_from_gloo(raised.summary),
         )
+
+    @property
+    def fault(self) -> Hashable:
+        """Equal for ranks that met one fault, even if its message has their own sizes in it."""
+        if self.kind != "raised":
+            return self
+        return self.source, self.explanation or re.sub(r"0x[0-9a-f]+|\d+", "", self.cause)
 
 
 def format_frames(frames: Iterable[FrameSummary]) -> list[str]:
     """The user's frames, and the innermost one if that is torch's."""
     stack = list(frames)
-    shown = [frame for frame in stack if is_user_file(frame.filename)]
-    if stack and owner_of(stack[-1].filename) is Owner.TORCH:
-        shown.append(stack[-1])
-    return "".join(traceback.StackSummary.from_list(shown).format()).splitlines()
+    is_torchs = bool(stack) and owner_of(stack[-1].filename) is Owner.TORCH
+    return _printed([*(f for f in stack if is_user_file(f.filename)), *stack[-1:] * is_torchs])
+
+
+def _printed(frames: Iterable[FrameSummary]) -> list[str]:
+    plain = [(frame.filename, frame.lineno or 1, frame.name, frame.line) for frame in frames]
+    return "".join(traceback.StackSummary.from_list(plain).format()).splitlines()
+
+
+def _traceback(error: BaseException) -> list[str]:
+    """The user's own frames, and the last few of the libraries that they called."""
+    frames = [frame for frame in _frames(error) if is_user_file(frame.filename)]
+    first_kept = len(frames) - _MAX_LIBRARY_FRAMES
+    shown = [f for n, f in enumerate(frames) if n >= first_kept or not package_of(f.filename)]
+    return ["Traceback (most recent call last):", *_printed(shown)] if shown else []
+
+
+def _message(error: BaseException) -> list[str]:
+    name, text = type(error).__name__, str(error)
+    if isinstance(error, SyntaxError):
+        *place, last = "".join(traceback.format_exception_only(error)).splitlines()
+        return [last, *place]
+    if quoted := _QUOTED.search(text):
+        with contextlib.suppress(ValueError, SyntaxError):
+            name, text = quoted[1], str(ast.literal_eval(quoted[2]))
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if not _is_users(error):
+        lines = _FOR_DEVELOPERS.split("\n".join(lines))[0].splitlines()[:_MAX_LINES]
+        lines = [line if len(line) < _MAX_WIDTH else f"{line[:_MAX_WIDTH]}..." for line in lines]
+    return [": ".join([name, *lines[:1]]), *lines[1:]]
+
+
+def _is_users(error: BaseException) -> bool:
+    last = traceback.extract_tb(error.__traceback__)[-1:]
+    return any(is_user_file(frame.filename) for frame in last)
 
 
 def _frames(error: BaseException) -> list[FrameSummary]:
@@ -88,11 +156,11 @@ def _frames(error: BaseException) -> list[FrameSummary]:
     return [*traceback.extract_tb(error.__traceback__), *compiled]
 
 
-def _chain(error: BaseException) -> list[BaseException]:
+def chain(error: BaseException) -> list[BaseException]:
     """From ``error`` back to what first went wrong."""
-    chain: list[BaseException] = []
+    links: list[BaseException] = []
     link: BaseException | None = error
-    while link is not None and link not in chain:
-        chain.append(link)
+    while link is not None and link not in links:
+        links.append(link)
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
-    return chain
+    return links

@@ -1,25 +1,37 @@
 """Getting the user's workloads into a loader process: from a file, or from the caller."""
 
 import importlib
+import inspect
+import math
 import sys
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
+from meshtrace._torch.frames import is_user_file, package_of
+from meshtrace._torch.rank_reads import RankReads
 from meshtrace.errors import MeshtraceError, UsageError, not_one_of
+from meshtrace.simulation.peers import set_launcher_variables
 from meshtrace.worker.failures import Raised
-from meshtrace.worker.performing import Process, perform
-from meshtrace.worker.tasks import LoadFile, LoadPacked
-from meshtrace.worker.workloads import Outline, Workload
+from meshtrace.worker.performing import Process, Reloading, perform
+from meshtrace.worker.tasks import LoadedFile, LoadFile, LoadPacked, Seat, Task
+from meshtrace.worker.workloads import Workload
+
+T = TypeVar("T")
 
 
 @perform.register
-def load_file(task: LoadFile, process: Process) -> list[Outline]:
+def load_file(task: LoadFile, process: Process) -> LoadedFile:
     path, name = task.path, task.name
     try:
-        module = _run_file(path.resolve())
+        with _noticing_rank_reads(task, process):
+            module = _run_file(path.resolve())
     except (Exception, SystemExit) as error:
         raise MeshtraceError(f"cannot load {path}: {Raised.of(error)}") from None
     found = {key: value for key, value in vars(module).items() if isinstance(value, Workload)}
+    names = list(found)
     if name is None:
         # A workload with two names goes by the first.
         own = {id(w): key for key, w in reversed(found.items()) if not _is_imported(w, module)}
@@ -32,15 +44,47 @@ def load_file(task: LoadFile, process: Process) -> list[Outline]:
         raise UsageError(f"{path}: {not_one_of('program', name, found)}")
     chosen = {key: value.with_options(name=key, **task.options) for key, value in found.items()}
     process.loaded.update(chosen)
-    return [workload.outline(path.stem) for workload in chosen.values()]
+    outlines = [workload.outline(path.stem) for workload in chosen.values()]
+    return LoadedFile(outlines, [each for each in names if each not in chosen])
 
 
 @perform.register
 def load_packed(task: LoadPacked, process: Process) -> None:
     try:
-        process.loaded[task.name] = task.value.unpack()
+        with _noticing_rank_reads(task, process):
+            process.loaded[task.name] = task.value.unpack()
     except Exception as error:
         raise MeshtraceError(f"the ranks cannot load {task.name}: {Raised.of(error)}") from None
+
+
+def loaded_on(seat: Seat, process: Process, name: str, kind: type[T]) -> T:
+    """What the loader holds under a name, loaded anew if importing it depends on the rank."""
+    if (reloading := process.reloading) is not None:
+        set_launcher_variables(seat.rank, math.prod(seat.mesh.values()))
+        for module in reloading.modules:
+            del sys.modules[module]
+        perform(reloading.task, process)
+    return process.find(name, kind)
+
+
+@contextmanager
+def _noticing_rank_reads(task: Task[Any], process: Process) -> Iterator[None]:
+    """Installed packages are not loaded again, so what they read counts for nothing."""
+
+    def is_own(file: object) -> bool:
+        return isinstance(file, str) and is_user_file(file) and not package_of(file)
+
+    before, reads = set(sys.modules), RankReads()
+    with reads.watching_environment():
+        yield
+    if sources := [source for source, file in reads.sources.items() if is_own(file)]:
+        new = {name: sys.modules[name] for name in sys.modules.keys() - before}
+        own = [
+            name
+            for name, module in new.items()
+            if is_own(inspect.getattr_static(module, "__file__", None))
+        ]
+        process.reloading = Reloading(task, own, sources[0])
 
 
 def _is_imported(workload: Workload, module: types.ModuleType) -> bool:

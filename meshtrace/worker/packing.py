@@ -1,5 +1,6 @@
 """Sending the user's functions and values to another process of ours."""
 
+import enum
 import functools
 import importlib
 import io
@@ -8,8 +9,9 @@ import pickle
 import sys
 import threading
 import types
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Generic, TypeVar, cast
 
 from meshtrace.errors import UsageError
 
@@ -43,6 +45,62 @@ class _Globals(dict[str, Any]):
         return _module_globals, (dict(self),)
 
 
+class _ImportedGlobals(dict[str, Any]):
+    """The globals of a module that the other process imports for itself."""
+
+    def __init__(self, module: str) -> None:
+        self.module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _imported_globals, (self.module,)
+
+
+def _imported_globals(module: str) -> dict[str, Any]:
+    return vars(importlib.import_module(module))
+
+
+@dataclass
+class _ChangedGlobals:
+    """Settings that a function reads. Those that the caller has changed go into its module."""
+
+    module: str
+    values: dict[str, object]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _changed_globals, (self.module, self.values)
+
+
+#: Whether a global differs from what importing gives, decided once. A rank that imports the
+#: module again may rightly get another value than its loader did.
+_is_changed: dict[tuple[str, str], bool] = {}
+
+
+def _changed_globals(module: str, values: dict[str, object]) -> dict[str, object]:
+    fresh = _imported_globals(module)
+
+    def differs(name: str) -> bool:
+        return name not in fresh or not _is_plain(fresh[name]) or fresh[name] != values[name]
+
+    return {k: v for k, v in values.items() if _is_changed.setdefault((module, k), differs(k))}
+
+
+def _is_plain(value: object, depth: int = 8) -> bool:
+    """Whether this is data that equality tells all about."""
+    parts: Iterable[object]
+    if type(value) is dict:
+        parts = value.items()
+    elif type(value) in (tuple, list, set, frozenset):
+        parts = cast(Iterable[object], value)
+    elif (
+        is_dataclass(value) and type(value).__eq__ is not object.__eq__ and type(value) is not type
+    ):
+        parts = (getattr(value, field.name, None) for field in fields(value))
+    else:
+        is_dtype = type(value).__module__ == "torch" and type(value).__name__ == "dtype"
+        return is_dtype or isinstance(value, str | bytes | int | float | enum.Enum | None)
+    return depth > 0 and all(_is_plain(part, depth - 1) for part in parts)
+
+
 def _module_globals(initial: dict[str, Any]) -> dict[str, Any]:
     # Dynamo finds a function's globals by importing the module of that name.
     module = sys.modules[initial["__name__"]] = types.ModuleType(initial["__name__"])
@@ -65,7 +123,26 @@ def pack(value: V, *, with_globals: bool = True) -> Packed[V]:
                 return _find_op, (
                     getattr(obj, "name", "") if isinstance(obj, types.ModuleType) else str(obj),
                 )
+            if isinstance(obj, types.FunctionType) and (home := self.importable(obj.__globals__)):
+                return self.in_own_module(obj, home)
             return super().reducer_override(obj)
+
+        def importable(self, namespace: dict[str, Any]) -> str | None:
+            name = namespace.get("__name__")
+            is_module = getattr(sys.modules.get(name or ""), "__dict__", None) is namespace
+            by_value = ("__main__", *cloudpickle.list_registry_pickle_by_value())
+            is_sent = any(f"{name}.".startswith(f"{each}.") for each in by_value)
+            return name if is_module and not is_sent else None
+
+        def in_own_module(self, function: types.FunctionType, home: str) -> Any:
+            """A builder goes by value, and cloudpickle would give it globals of its own."""
+            self.globals_ref.setdefault(id(function.__globals__), _ImportedGlobals(home))
+            reduced = super().reducer_override(function)
+            if reduced is not NotImplemented:
+                slots = reduced[2][1]
+                plain = {k: v for k, v in slots["__globals__"].items() if _is_plain(v)}
+                slots["__globals__"] = _ChangedGlobals(home, plain)
+            return reduced
 
     with _lock:
         return Packed(_pack(value, Pickler, with_globals))

@@ -12,12 +12,23 @@ from meshtrace.worker.tasks import Task
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Reloading:
+    """For user's code that reads its rank while it is imported, and so must run on each rank."""
+
+    task: Task[Any]
+    #: The modules of the user's that loading brought in, and the line that read the rank.
+    modules: list[str]
+    source: str
+
+
 @dataclass
 class Process:
     """What a task can use of the process that it runs in. A rank inherits its loader's."""
 
     #: The user's workloads and functions, by name.
     loaded: dict[str, object] = field(default_factory=dict)
+    reloading: Reloading | None = None
     #: Where real ranks meet; None if the loader was started for fake ones.
     store_socket: socket.socket | None = None
     send: Callable[[Activity | JournalLine], None] = lambda message: None

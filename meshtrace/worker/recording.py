@@ -1,5 +1,6 @@
 """``meshtrace.record``: watching a step of the user's own job, on their cluster."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from meshtrace._torch.version import format_version, require_supported_torch, to
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.ir import Finding
 from meshtrace.ir.journal import Entry, Journal
-from meshtrace.ir.recording import RECORD_FORMAT, Header
+from meshtrace.ir.recording import RECORD_FORMAT, RESTART_FOLDER, Header
+from meshtrace.ir.traces import GOLDEN_FORMAT
 from meshtrace.worker import worlds
 from meshtrace.worker.failures import Raised
 from meshtrace.worker.session import Session
@@ -23,6 +25,7 @@ from meshtrace.worker.session import Session
 #: A later block in this process goes on where the last one for that file stopped.
 _journals: dict[Path, Journal] = {}
 _RUN = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
+_RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
 
 @contextmanager
@@ -32,7 +35,8 @@ def record(folder: str | os.PathLike[str], mesh: DeviceMesh, name: str = "step")
     It communicates nothing itself and leaves the compiler alone.
 
     Args:
-        folder: Where to write. A second block in one process adds to its file.
+        folder: Where to write. A second block in one process adds to its file, and a job
+            that its launcher restarted writes to ``restart-N`` inside it.
         mesh: The job's mesh, or a slice of it. Its axes name the groups.
         name: The name of the trace, and so of its golden.
 
@@ -62,12 +66,19 @@ def record(folder: str | os.PathLike[str], mesh: DeviceMesh, name: str = "step")
         torch=format_version(torch_version()),
         mesh=axis_sizes(root),
         mesh_ranks=None if list(order) == sorted(order) else order,
+        axes=tuple(axis_sizes(root)),
+        golden_format=GOLDEN_FORMAT,
         run=" ".join(os.environ.get(variable, "") for variable in _RUN),
     )
+    restarts = (os.environ.get(variable, "") for variable in _RESTART_COUNTS)
+    if count := sum(int(text) for text in restarts if text.isdecimal()):
+        folder = Path(folder, RESTART_FOLDER.format(count))
     path = Path(folder, f"rank-{header.rank:05}.jsonl").absolute()
     resumed = path in _journals and path.exists()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not resumed:
+            _keep_if_unfinished(path)
         file = path.open("ab" if resumed else "wb", buffering=0)
     except OSError as error:
         raise MeshtraceError(f"cannot write {path}: {error.strerror}") from None
@@ -85,7 +96,15 @@ def record(folder: str | os.PathLike[str], mesh: DeviceMesh, name: str = "step")
         except Exception as error:
             raised = Raised.of(error)
             message = f"rank {header.rank} raised {raised}"
-            journal.add(Entry(finding=Finding.of("rank-failed", message, source=raised.source)))
+            finding = Finding.of("rank-failed", message, source=raised.source)
+            journal.add(Entry(finding=msgspec.structs.replace(finding, internals=raised.internals)))
             raise
         finally:
             journal.sink = None
+
+
+def _keep_if_unfinished(path: Path) -> None:
+    """The record of a crash is the one that matters, so a later run only moves it aside."""
+    if path.exists() and not path.read_bytes().rstrip().endswith(b'"finished":true}'):
+        names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))

@@ -13,6 +13,7 @@ from meshtrace.errors import UsageError
 from meshtrace.ir.journal import Journal
 from meshtrace.simulation.weightless import weightless
 from meshtrace.worker import worlds
+from meshtrace.worker.loading import loaded_on
 from meshtrace.worker.packing import Packed, pack
 from meshtrace.worker.performing import Process, perform
 from meshtrace.worker.protocol import JournalLine
@@ -49,7 +50,8 @@ def run_program(program: StepWorkload, session: Session, seat: Seat) -> None:
         session.say("exporting")
         forward = session.compiler.exported(step.exported(program), step.args, step.kwargs)
     else:
-        forward = step.compiled(program, "aot_eager")
+        is_eager = program.compile_options.get("backend") == "eager"
+        forward = step.compiled(program, "eager" if is_eager else "aot_eager")
     session.say("running the forward")
     with session.step():
         outputs = forward()
@@ -60,12 +62,15 @@ def run_program(program: StepWorkload, session: Session, seat: Seat) -> None:
 
 @perform.register
 def trace_rank(task: TraceRank, process: Process) -> RankTrace:
-    workload = process.find(task.name, Workload)  # type: ignore[type-abstract]
+    workload = loaded_on(task.seat, process, task.name, Workload)  # type: ignore[type-abstract]
     choose = worlds.fake_tracing if task.seat.timeout is None else worlds.gloo_tracing
     with seated(task.seat, process) as mesh:
         session = open_session(choose(workload), workload, mesh, task.seat, process)
         with session.entered():
             run_workload(workload, session, task.seat)
+    if process.reloading is not None:
+        session.stream.notes.axes_read += task.seat.mesh
+        session.stream.notes.rank_read = process.reloading.source
     return rank_trace(session)
 
 
@@ -77,6 +82,7 @@ def rank_trace(session: Session) -> RankTrace:
         graphs=tuple(notes.graphs),
         findings=tuple(notes.journal.findings),
         modules=session.stream.sites.modules,
+        disputed_axes=tuple(notes.disputed_axes),
         rank_read=notes.rank_read,
         axes_read=tuple(dict.fromkeys(notes.axes_read)),
         other_ranks=tuple(dict.fromkeys(notes.other_ranks)),
@@ -103,7 +109,7 @@ def call_on_mesh(function: Callable[[DeviceMesh], object], seat: Seat, process: 
 
 @perform.register(CallFunction)
 def call_function(task: CallFunction[object], process: Process) -> Packed[object]:
-    function = process.loaded[task.name]
+    function = loaded_on(task.seat, process, task.name, object)
     assert callable(function)
     result = call_on_mesh(function, task.seat, process)
     try:

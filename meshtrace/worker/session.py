@@ -44,7 +44,9 @@ class Session:
     ) -> None:
         """``source`` is the line to blame where no frame of the user's is running."""
         self.world, self.mesh, self.say = world, mesh, say
-        self.stream = Stream(mesh, journal, source)
+        self.stream = Stream(
+            mesh, journal, source, has_weights=world.has_weights, fake_backend=world.fake_backend
+        )
         self.compiler = Compiler(self.stream, has_weights=world.has_weights, say=say)
         self._capture = Capture(self.stream, world.observers)
 

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from meshtrace.capture.observers.call_counts import CallCounts
 from meshtrace.capture.observers.compile_warnings import CompileWarnings
 from meshtrace.capture.observers.graphs import Graphs
+from meshtrace.capture.observers.invalid_calls import InvalidCalls
 from meshtrace.capture.observers.mesh_copies import MeshCopies
+from meshtrace.capture.observers.other_meshes import OtherMeshes
 from meshtrace.capture.observers.precision import Precision
 from meshtrace.capture.observers.rank_dependence import RankDependence
 from meshtrace.capture.observers.schedule import ScheduleWriter
@@ -18,6 +21,8 @@ from meshtrace.capture.observers.uneven_shards import UnevenShards
 from meshtrace.capture.observers.waste import Waste
 from meshtrace.capture.observers.wrong_groups import WrongGroups
 from meshtrace.capture.stream import Observer
+from meshtrace.ir.collective import Backend
+from meshtrace.simulation.attention import attention_rules, causal_math_attention
 from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda
 from meshtrace.simulation.pipelines import stages_without_peers
 from meshtrace.simulation.shortcuts import quick_compiles
@@ -27,10 +32,11 @@ from meshtrace.worker.workloads import Workload
 Observers = tuple[type[Observer], ...]
 StandIns = tuple[Callable[[], AbstractContextManager[object]], ...]
 
+_EVERYWHERE: Observers = (ScheduleWriter, InvalidCalls, CallCounts)
 #: These are cheap, and need no view into compiled graphs.
-RECORDING: Observers = (ScheduleWriter, MeshCopies, WrongGroups)
+RECORDING: Observers = (*_EVERYWHERE, MeshCopies, WrongGroups, OtherMeshes)
 TRACING: Observers = (*RECORDING, Waste, UnevenShards, RankDependence, Graphs, CompileWarnings)
-VERIFYING: Observers = (ScheduleWriter, Precision)
+VERIFYING: Observers = (*_EVERYWHERE, Precision)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,18 +53,31 @@ class World:
     replaces_compiler: bool = False
     #: Whether threads that the workload starts are watched too.
     follows_threads: bool = False
+    #: The backend whose rules hold among fake peers.
+    fake_backend: Backend = "gloo"
 
 
 #: The user's own job, which we only watch.
 CLUSTER = World(observers=RECORDING)
-#: Real peers and the compiler that was asked for, so that the numbers are the job's.
-GLOO_VERIFYING = World(observers=VERIFYING)
+
+
+def _attention(workload: Workload) -> StandIns:
+    return causal_math_attention, *[attention_rules] * (workload.device == "cuda")
+
+
+def gloo_verifying(workload: Workload) -> World:
+    """Real peers and the compiler that was asked for, so that the numbers are the job's."""
+    return World(
+        observers=VERIFYING,
+        stand_ins=_attention(workload),
+        while_building=(BuildingOnCpu,) * (workload.device == "cuda"),
+    )
 
 
 def gloo_tracing(workload: Workload) -> World:
     return World(
         observers=TRACING,
-        stand_ins=(quick_compiles,),
+        stand_ins=(*_attention(workload), quick_compiles),
         while_building=(BuildingOnCpu,) * (workload.device == "cuda"),
         replaces_compiler=True,
         follows_threads=True,
@@ -69,11 +88,17 @@ def fake_tracing(workload: Workload) -> World:
     has_gpus, has_weights = workload.device == "cuda", workload.tensors == "real"
     return World(
         observers=TRACING,
-        stand_ins=(*[as_cuda] * has_gpus, *[weightless] * (not has_weights), quick_compiles),
+        stand_ins=(
+            *[as_cuda] * has_gpus,
+            *[weightless] * (not has_weights),
+            *_attention(workload),
+            quick_compiles,
+        ),
         # Pipelining is patched only once it is imported, which the builder may be the first to do.
         while_building=(stages_without_peers, *[BuildingOnCpu] * has_gpus),
         while_stepping=(stages_without_peers,),
         has_weights=has_weights,
+        fake_backend="nccl" if has_gpus else "gloo",
         replaces_compiler=True,
         follows_threads=True,
     )

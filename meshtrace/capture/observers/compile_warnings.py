@@ -4,18 +4,28 @@ import re
 
 from meshtrace._torch.frames import is_user_file, last_user_line
 from meshtrace.capture.events import GraphBroke, Recompiled
+from meshtrace.capture.sites import clean_name
 from meshtrace.capture.stream import Observer
 
 #: A guard's text starts with a compile id and holds object ids, which differ from rank to rank.
 _NOISE = re.compile(r"^\S+: |\s*#.*|,? ?\b\d{9,}\b")
+#: A model's first block gets an input without a gradient. That costs one more compile, and no edit
+#: of the user's could avoid it.
+_ONCE_IN_EVERY_MODEL = re.compile("requires_grad mismatch")
 
 
 class CompileWarnings(Observer):
     def on_graph_break(self, event: GraphBroke) -> None:
-        self.stream.report("graph-break", event.reason, last_user_line(event.stack))
+        inner = re.sub(r"^L\['\w+'\]|\._modules", "", event.module_path or "")
+        parts = [self.stream.site().module or "", *re.findall(r"\w+", inner)]
+        module = clean_name(".".join(parts))
+        self.stream.report("graph-break", event.reason, last_user_line(event.stack), module)
 
     def on_recompile(self, event: Recompiled) -> None:
-        reason = _NOISE.sub("", next(iter(event.reasons), "").split("\n")[0])
+        reasons = [_NOISE.sub("", reason.split("\n")[0]) for reason in event.reasons]
+        if any(map(_ONCE_IN_EVERY_MODEL.search, reasons)):
+            return
+        reason = next(iter(reasons), "")
         if "__dtensor_spec_" in reason:
             reason = "a DTensor's placements or shape changed"
         name = event.code.co_name if is_user_file(event.code.co_filename) else "a module"

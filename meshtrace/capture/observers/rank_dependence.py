@@ -14,16 +14,22 @@ class RankDependence(Observer):
         self._reads = RankReads()
 
     def installed(self) -> AbstractContextManager[None]:
-        return self._reads.watching()
-
-    def building(self) -> AbstractContextManager[None]:
-        return together(self._reads.watching_environment(), self._reads.watching_new_groups())
+        reads = self._reads
+        return together(
+            reads.watching(),
+            reads.watching_environment(),
+            reads.watching_new_groups(),
+            reads.watching_shards(),
+        )
 
     def finish(self) -> None:
         reads, notes = self._reads, self.stream.notes
         notes.rank_read = next(iter(reads.sources), None)
+        groups = self.stream.groups
         for group in reads.groups:
-            notes.axes_read += self.stream.groups.axes_reached(group)
+            notes.axes_read += groups.sizes if group is None else groups.axes_reached(group)
+        for group in reads.member_lists:
+            notes.axes_read += groups.sizes.keys() - set(groups.axes_reached(group))
         # Groups that divide the whole world evenly, as a flattened mesh's do, set no rank apart.
         counts, world_size = Counter(map(len, reads.made)), self.stream.mesh.size()
         notes.other_ranks += (

@@ -11,4 +11,4 @@ class ScheduleWriter(Observer):
             self.stream.notes.journal.add(Entry(call=collective))
 
     def on_wait(self, event: Waited) -> None:
-        self.stream.notes.journal.add(Entry(wait=event.index))
+        self.stream.notes.journal.add(Entry(wait=event.index, started=event.started))

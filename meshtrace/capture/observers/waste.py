@@ -100,6 +100,8 @@ class Waste(Observer):
 
     def on_call(self, event: CallStarted) -> None:
         index = event.indices[0]
+        if event.is_hidden:
+            return
         if event.node is None:
             first = self._earlier_send(event)
         elif (graph := event.node.aot_graph) is not None:
@@ -126,7 +128,7 @@ class Waste(Observer):
         # Real values can be read behind the dispatcher's back, by tolist() or numpy().
         is_implicit = collective.cause is not None and collective.cause.kind == "implicit"
         is_followed = is_implicit or all(isinstance(tensor, FakeTensor) for tensor in outputs)
-        if collective.kind in _JUDGED and is_followed and call.node is None:
+        if collective.kind in _JUDGED and is_followed and call.node is None and not call.is_hidden:
             self._unread.add(call.indices[0])
             for storage in _storages(outputs):
                 self._holding.setdefault(storage, set()).add(call.indices[0])

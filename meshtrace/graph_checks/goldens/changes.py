@@ -164,7 +164,10 @@ def _explain(
     changes: dict[Hashable, Change] = {}
     for before, after in edits:
         i, j = (None if item is None else item.position for item in (before, after))
-        same = (before and (before.facts.signature if after else before.facts.place), after and after.facts.place)
+        same = (
+            before and (before.facts.signature if after else before.facts.place),
+            after and after.facts.place,
+        )
         if same not in changes:
             verb = "added" if i is None else "removed" if j is None else _verb(old[i], new[j])
             changes[same] = Change(verb, [])

@@ -11,12 +11,16 @@ from urllib.parse import unquote
 import msgspec
 
 from meshtrace.errors import FormatError, not_one_of
+from meshtrace.graph_checks.goldens.waits import (
+    PENDING,
+    wait_points,
+    with_wait_lines,
+    without_wait_lines,
+)
 from meshtrace.ir import KINDS, PHASES, Collective, TensorType, Trace
 from meshtrace.ir.collective import SHORT_DTYPES
 from meshtrace.ir.files import read_text
 from meshtrace.ir.notation import format_schedule
-from meshtrace.ir.traces import GOLDEN_FORMAT
-from meshtrace.graph_checks.goldens.waits import PENDING, without_wait_lines, wait_points, with_wait_lines
 from meshtrace.ir.trace_json import (
     MAX_WORLD,
     SYMBOL,
@@ -25,6 +29,7 @@ from meshtrace.ir.trace_json import (
     validate_collective,
     validate_mesh,
 )
+from meshtrace.ir.traces import GOLDEN_FORMAT
 from meshtrace.ir.words import format_mesh, format_ranks
 
 MAX_BYTES = 64 << 20
@@ -170,7 +175,9 @@ class _Parser:
         if not (words := statement.split()):
             return
         if self.format is None and self.needs_header:
-            raise ValueError("not a golden: expected `# meshtrace golden 1` or a later format first")
+            raise ValueError(
+                "not a golden: expected `# meshtrace golden 1` or a later format first"
+            )
         self.format = self.format or 1
         keyword, rest = words[0], words[1:]
         if self.mesh is None:
@@ -343,5 +350,8 @@ def _parse_tensor(dtype: str, text: str) -> TensorType:
             raise ValueError(f"{part[:40]!r} is not a size")
     symbolic = any(isinstance(size, str) for size in shape)
     return TensorType(
-        _LONG_DTYPES.get(dtype, dtype), tuple(shape), tuple(values) if symbolic else None, tuple(map(bounds.get, range(len(shape)))) if bounds else None
+        _LONG_DTYPES.get(dtype, dtype),
+        tuple(shape),
+        tuple(values) if symbolic else None,
+        tuple(map(bounds.get, range(len(shape)))) if bounds else None,
     )

@@ -4,23 +4,27 @@
 Graphs add a kind before the suffix, and a variant for one torch version adds ``.torch2.16``.
 """
 
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, get_args
 
 from meshtrace.errors import FormatError
 from meshtrace.graph_checks.goldens.diff import compare
-from meshtrace.graph_checks.goldens.golden_format import MAX_BYTES, Golden, parse_golden, read_golden
-from meshtrace.graph_checks.goldens.owners import OWNER_LINE, Owner, owner_in
-from meshtrace.graph_checks.goldens.golden_format import HEADER
+from meshtrace.graph_checks.goldens.golden_format import (
+    HEADER,
+    MAX_BYTES,
+    Golden,
+    parse_golden,
+    read_golden,
+)
 from meshtrace.graph_checks.goldens.graph_goldens import (
     GraphGolden,
     compare_graphs,
     read_graph_golden,
 )
+from meshtrace.graph_checks.goldens.owners import OWNER_LINE, Owner, owner_in
 from meshtrace.ir import Trace
 from meshtrace.ir.files import read_text, safe_name
 from meshtrace.ir.finding import Problem

@@ -81,7 +81,11 @@ def schedule_changed(problem: ScheduleChanged) -> Finding:
     changes, ranks, sides = problem.changes, problem.ranks, (problem.old, problem.new)
     factor = common_factor(changes, *sides)
     scaled = f", all by a factor of {float(factor):.4g}" if factor else ""
-    totals = _totals(changes) + scaled + _byte_change(sides[0], problem.old_mesh, sides[1], problem.new_mesh)
+    totals = (
+        _totals(changes)
+        + scaled
+        + _byte_change(sides[0], problem.old_mesh, sides[1], problem.new_mesh)
+    )
     lines = [f"on {name_ranks(ranks)}, {totals}" if problem.ranks_differ and ranks else totals]
     if factor:
         return Finding.of("golden-changed", lines[0], ranks=ranks)

@@ -1,12 +1,13 @@
 """The warnings about single collectives, and ``budget``."""
 
+import msgspec
+
 from meshtrace.graph_checks.lints import Lint
 from meshtrace.graph_checks.policies import BudgetBroken, Uncheckable
-from meshtrace.ir.modules import common_module
-import msgspec
 from meshtrace.ir import Finding
 from meshtrace.ir.collective import format_call
 from meshtrace.ir.cost import bytes_sent, format_bytes
+from meshtrace.ir.modules import common_module
 from meshtrace.ir.notation import format_origin
 from meshtrace.reports.wording.base import word
 

@@ -1,4 +1,4 @@
-"""``wrong-value`` and ``wrong-gradient``."""
+"""``wrong-value``, ``wrong-gradient`` and ``not-compared``."""
 
 from collections import defaultdict
 
@@ -6,15 +6,32 @@ from meshtrace.ir import Finding
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.words import name_ranks, plural
 from meshtrace.reports.wording.base import word
-from meshtrace.tracing.verifier import WrongNumbers
+from meshtrace.tracing.verifier import NotFinite, WrongNumbers
 from meshtrace.worker.verifying.tasks import Difference, Quantity
 
 _MAX_ROWS = 4
-_NAMES = {"output": "{}", "gradient": "the gradient of {}", "weight": "{} after the step"}
+_NAMES = {
+    "output": "{}",
+    "gradient": "the gradient of {}",
+    "weight": "{} after the step",
+    "buffer": "the buffer {}",
+}
 
 
 def _name(quantity: Quantity) -> str:
-    return _NAMES[quantity.kind].format(quantity.name)
+    when = f" at optimizer step {quantity.step}" if quantity.step else ""
+    return _NAMES[quantity.kind].format(quantity.name) + when
+
+
+@word.register
+def not_finite(problem: NotFinite) -> Finding:
+    first, *others = problem.quantities
+    more = f", like {plural(len(others), 'more tensor')}" if others else ""
+    message = (
+        f"{_name(first)} is NaN or infinite on the ranks and in the reference{more}\n"
+        "  That would hide any fault. Give the step inputs for which it stays finite."
+    )
+    return Finding.of("not-compared", message, source=problem.source)
 
 
 def _extent(difference: Difference) -> str:

@@ -1,5 +1,7 @@
 """Ranks that failed, left no record, or were not all traced."""
 
+import msgspec
+
 from meshtrace.ir import Finding
 from meshtrace.ir.notation import format_origin
 from meshtrace.ir.words import format_ranks, name_ranks
@@ -21,17 +23,21 @@ def failed(problem: RanksFailed) -> Finding:
     failure = problem.failure
     who = name_ranks(problem.ranks) if problem.ranks else "the reference"
     lines = [f"{who} {_VERBS[failure.kind]}{failure.cause}"]
-    if failure.stack:
-        lines += ["  It was at:", *(f"  {line}" for line in failure.stack)]
+    if failure.explanation:
+        lines = [f"{who} failed: {failure.explanation}", f"  {failure.cause}"]
+    if failure.detail and failure.kind != "raised":
+        lines.append("  It was at:")
+    lines += (f"  {line}" for line in failure.detail)
     if failure.advice:
-        lines.append(failure.advice)
+        lines.append(f"  {failure.advice}")
     if (ended := failure.all_waited_for) is not None:
         absent = f"; these ended without joining it: {format_ranks(ended)}" if ended else ""
         lines.append(f"  It waits for a peer, as does every rank that is still running{absent}.")
     if not problem.ranks:
         lines.append("  Unless reference= is given, that is this program on a mesh of one rank.")
     code = "rank-timeout" if failure.kind == "timed out" else "rank-failed"
-    return Finding.of(code, "\n".join(lines), ranks=problem.ranks, source=problem.source)
+    finding = Finding.of(code, "\n".join(lines), ranks=problem.ranks, source=problem.source)
+    return msgspec.structs.replace(finding, internals=failure.internals)
 
 
 @word.register

@@ -60,7 +60,7 @@ class Rank(Generic[Result]):
             kind,
             cause,
             frames.last_user_line(stack),
-            stack=tuple(format_frames(stack)),
+            detail=tuple(format_frames(stack)),
             advice=advice_for_stack(frame.filename for frame in stack),
         )
 

@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from meshtrace.errors import MeshtraceError
-from meshtrace.worker.failures import Failure
+from meshtrace.worker.failures import Diagnosis, Failure
 from meshtrace.worker.performing import Process, perform
 from meshtrace.worker.processes.forker import Forker
 from meshtrace.worker.processes.warm_up import warm_up
@@ -44,7 +44,7 @@ def _serve_loader(server_failure: MeshtraceError | None, channel: Connection) ->
     if server_failure is not None:
         channel.send(server_failure)
         return
-    from meshtrace.capture.hidden_calls import remembering_kernels
+    from meshtrace.capture.custom_ops import remembering_kernels
 
     process = Process()
     if request.for_real_ranks:
@@ -91,6 +91,15 @@ def _serve_rank(process: Process, channel: Connection) -> None:
     try:
         outcome: Done | Failure = Done(perform(task, process))
     except BaseException as error:
-        outcome = Failure.of(error)
+        outcome = Failure.of(error, _diagnosis(error))
     send(outcome)
     channel.recv()  # Peers may still need this process; the caller ends it.
+
+
+def _diagnosis(error: BaseException) -> Diagnosis | None:
+    from meshtrace.worker.diagnoses import diagnose
+
+    try:
+        return diagnose(error)
+    except Exception:
+        return None  # The rank's objects may be half built, and its own error is what counts.

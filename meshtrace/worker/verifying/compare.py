@@ -3,23 +3,95 @@
 Shards are never gathered: the gather is among the things that might be wrong.
 """
 
-import numpy
+from dataclasses import dataclass
+
 import torch
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from meshtrace.worker.verifying.results import plain, plain_tensor
+from meshtrace.worker.verifying.rounding import allowance
 from meshtrace.worker.verifying.tasks import Difference, Tolerance
 
-#: By dtype: rtol, the share of the reference's scale that is added to atol, and atol.
+#: By dtype: rtol, and the share of the reference's scale that is atol.
 TOLERANCES = {
-    torch.float64: (1e-9, 1e-10, 1e-12),
-    torch.float32: (1e-4, 1e-5, 1e-6),
-    torch.float16: (5e-3, 2e-3, 1e-5),
-    torch.bfloat16: (3e-2, 1.6e-2, 1e-5),
+    torch.float64: (1e-9, 1e-10),
+    torch.float32: (1e-4, 1e-5),
+    torch.float16: (5e-3, 2e-3),
+    torch.bfloat16: (3e-2, 1.6e-2),
 }
-_NARROW = (0.25, 0.125, 1e-5)
+_NARROW = (0.25, 0.125)
+#: A weight is stored with so many times its epsilon in error, however small its update.
+_STORAGE_ERROR = 2
 
 
-def without_partials(tensor: DTensor) -> DTensor:
+@dataclass
+class Expected:
+    value: object
+    #: For a weight or a buffer that the step changed: what it was before.
+    before: torch.Tensor | None = None
+    #: How far other rounding has moved each element, once that has been measured.
+    moved: torch.Tensor | None = None
+    #: Whether the reference computed in 16 bits, where even sound values move by percents.
+    is_coarse: bool = False
+
+
+def as_tensor(value: object) -> torch.Tensor | None:
+    """Floating-point values, in a dtype that is wide enough to subtract them."""
+    if isinstance(value, float):
+        return torch.tensor(value, dtype=torch.float64)
+    if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
+        return value.float() if value.itemsize < 4 else value
+    return None
+
+
+def shows_nothing(expected: Expected) -> bool:
+    """NaN equals NaN whatever went before. Some infinities, as in a mask, are values like any."""
+    values = as_tensor(expected.value)
+    if values is None or not values.numel():
+        return False
+    return bool(values.isnan().any() or not values.isfinite().any())
+
+
+def _scale(sizes: torch.Tensor) -> float:
+    """A few huge values, such as those of a mask, must not excuse an error in the rest."""
+    sizes = sizes[sizes > 0]
+    if not len(sizes):
+        return 0.0
+    return float(min(sizes.max(), 100 * sizes.kthvalue(len(sizes) // 8 + 1).values))
+
+
+def _limits(
+    expected: Expected, values: torch.Tensor, given: Tolerance
+) -> tuple[torch.Tensor, Tolerance]:
+    """How far each element may be off, and the tolerance to tell the user."""
+    # A Python float most likely came out of a float32 tensor.
+    dtype = getattr(expected.value, "dtype", torch.float32).to_real()
+    relative, share = TOLERANCES.get(dtype, _NARROW)
+    sizes, info = values.abs().nan_to_num(0, 0, 0), torch.finfo(dtype)
+    extra = torch.zeros_like(sizes)
+    before = as_tensor(expected.before)
+    is_update = before is not None and before.shape == values.shape and given == Tolerance()
+    if before is not None and is_update:
+        extra, sizes = (
+            _STORAGE_ERROR * info.eps * sizes,
+            (values - before).abs().nan_to_num(0, 0, 0),
+        )
+    rtol = relative if given.rtol is None else given.rtol
+    # Below the smallest normal number, a dtype has only whole steps of one size.
+    atol = share * _scale(sizes) + 4 * info.tiny * info.eps if given.atol is None else given.atol
+    if expected.moved is not None and given.atol is None:
+        only_noise = expected.is_coarse and not is_update
+        extra = extra + allowance(sizes, expected.moved, only_noise=only_noise)
+    return rtol * sizes + atol + extra, Tolerance(rtol, atol)
+
+
+def _type(value: object) -> str:
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+
+def _without_partials(tensor: DTensor) -> DTensor:
     """One axis at a time, which keeps to the plainest all_reduce."""
     for dim, placement in enumerate(tensor.placements):
         if placement.is_partial():
@@ -28,117 +100,50 @@ def without_partials(tensor: DTensor) -> DTensor:
     return tensor
 
 
-def random_gradient(output: torch.Tensor) -> torch.Tensor:
-    """All ones would hide shards in the wrong order, and any error before a softmax."""
-    whole = (
-        torch.rand(output.shape, generator=torch.Generator().manual_seed(0))
-        .add(0.5)
-        .to(output.dtype)
-    )
-    if not isinstance(output, DTensor):
-        return whole
-    placements = [Replicate() if each.is_partial() else each for each in output.placements]
-    return distribute_tensor(whole, output.device_mesh, placements, src_data_rank=None)
-
-
-def plain(value: object) -> object:
-    """A reference's value, in a form that another process can load."""
-    if isinstance(value, numpy.ndarray | numpy.number) and value.dtype.kind in "biufc":
-        return torch.as_tensor(value)
-    if not torch.is_tensor(value):
-        return value if isinstance(value, bool | int | float | str | None) else NotImplemented
-    return _plain_tensor(value)
-
-
-def _plain_tensor(value: torch.Tensor) -> torch.Tensor:
-    value = value.full_tensor() if isinstance(value, DTensor) else value
-    value = value.wait() if hasattr(value, "wait") else value
-    return value.detach().to_dense().clone()
-
-
-def _tolerance(
-    expected: torch.Tensor, rtol: float | None, atol: float | None
-) -> tuple[float, float]:
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return rtol or 0.0, atol or 0.0
-    relative, share, floor = TOLERANCES.get(expected.dtype.to_real(), _NARROW)
-    sizes = _widened(expected).abs().nan_to_num(0, 0, 0)
-    sizes = sizes[sizes > 0]
-    # A few huge values, such as those of a mask, must not excuse an error in the rest.
-    scale = (
-        float(min(sizes.max(), 100 * sizes.kthvalue(len(sizes) // 8 + 1).values))
-        if len(sizes)
-        else 0.0
-    )
-    return relative if rtol is None else rtol, floor + share * scale if atol is None else atol
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
-
-
-def _type(value: object) -> str:
-    if not torch.is_tensor(value):
-        return repr(value)
-    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-
-
-def compare(
-    got: object, expected: object, tolerance: Tolerance, *, mixed: bool = False
-) -> Difference | None:
-    """``mixed`` says that the step computed in 16 bits or fewer somewhere."""
-    rtol, atol = tolerance.rtol, tolerance.atol
-    if isinstance(got, float) and isinstance(expected, float):
-        # It most likely came out of a float32 tensor.
-        rtol = TOLERANCES[torch.float32][0] if rtol is None else rtol
-        got, expected = torch.tensor([got, expected], dtype=torch.float64)
-    elif not torch.is_tensor(got):
-        got = plain(got)
-    if _type(got) != _type(expected):
-        return Difference(None if got is None else _type(got), _type(expected))
-    if not (isinstance(got, torch.Tensor) and isinstance(expected, torch.Tensor)):
-        return None
-    rtol, atol = _tolerance(expected, rtol, atol)
-    shape, places = expected.shape, torch.arange(expected.numel()).view(expected.shape)
+def _own_parts(got: torch.Tensor, *wholes: torch.Tensor) -> list[torch.Tensor]:
+    """This rank's part of ``got``, and the same part of each whole tensor."""
     if isinstance(got, DTensor):
-        got = without_partials(got)
-        if got._spec.shard_order and not got._spec.is_default_device_order(got._spec.shard_order):
-            got = got.full_tensor()
-        else:
-            expected, places = (
-                distribute_tensor(
-                    whole, got.device_mesh, got.placements, src_data_rank=None
-                ).to_local()
-                for whole in (expected, places)
-            )
-            got = got.to_local()
-    got = _plain_tensor(got)
-    if got.numel() == expected.numel() == 0:
+        got = _without_partials(got)
+        order = got._spec.shard_order
+        if not order or got._spec.is_default_device_order(order):
+            mesh, placements = got.device_mesh, got.placements
+            parts = (distribute_tensor(w, mesh, placements, src_data_rank=None) for w in wholes)
+            return [plain_tensor(each.to_local()) for each in (got, *parts)]
+    return [plain_tensor(got), *wholes]
+
+
+def compare(got: object, expected: Expected, given: Tolerance, *, mixed: bool) -> Difference | None:
+    """``mixed`` says that the step computed in 16 bits or fewer somewhere."""
+    got, wanted = got if isinstance(got, torch.Tensor) else plain(got), expected.value
+    if isinstance(got, float) and isinstance(wanted, float):
+        got, wanted = as_tensor(got), as_tensor(wanted)
+    if _type(got) != _type(wanted):
+        return Difference(None if got is None else _type(got), _type(wanted))
+    if not (isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor)):
         return None
-    if got.shape != expected.shape:
-        return Difference(f"a shard {_type(got)}", f"a shard {_type(expected)}")
-    got, expected = _widened(got), _widened(expected)
-    if got.is_floating_point() or got.is_complex() or rtol or atol:
-        wrong = ~torch.isclose(got, expected, rtol=rtol, atol=atol, equal_nan=True)
+    if (values := as_tensor(wanted)) is not None:
+        limits, tolerance = _limits(expected, values, given)
     else:
-        wrong = got != expected
+        tolerance = Tolerance(given.rtol or 0.0, given.atol or 0.0)
+        limits = (given.rtol or 0.0) * wanted.double().abs() + (given.atol or 0.0)
+    shape, numbers = wanted.shape, torch.arange(wanted.numel()).view(wanted.shape)
+    got, wanted, limits, places = _own_parts(got, wanted, limits, numbers)
+    if got.numel() == wanted.numel() == 0:
+        return None
+    if got.shape != wanted.shape:
+        return Difference(f"a shard {_type(got)}", f"a shard {_type(wanted)}")
+    wide = torch.complex128 if got.is_complex() else torch.float64
+    a, b = got.to(wide), wanted.to(wide)
+    is_equal = (a == b) | (a.isnan() & b.isnan()) if values is not None else got == wanted
+    wrong = ~(is_equal | ((limits > 0) & ((a - b).abs() <= limits)))
     if not wrong.any():
         return None
     first = places[wrong].argmin()
     index = tuple(int(i) for i in torch.unravel_index(places[wrong][first], shape)) if shape else ()
-    values = (each[wrong][first].item() for each in (got, expected))
-    shown = [f"{value:.7g}" if isinstance(value, float) else str(value) for value in values]
-    may_be_rounding = (
-        mixed
-        and got.dtype is torch.float32
-        and bool((got - expected).abs().max() < 0.02 * expected.abs().max())
-    )
+    pair = (each[wrong][first].item() for each in ((got, wanted) if values is None else (a, b)))
+    ours, theirs = (f"{value:.7g}" if isinstance(value, float) else str(value) for value in pair)
+    is_near = bool((a - b).abs().max() < 0.02 * b.abs().max())
+    may_be_rounding = mixed and got.itemsize <= 4 and values is not None and is_near
     return Difference(
-        shown[0],
-        shown[1],
-        index,
-        int(wrong.sum()),
-        wrong.numel(),
-        Tolerance(rtol, atol),
-        may_be_rounding,
+        ours, theirs, index, int(wrong.sum()), wrong.numel(), tolerance, may_be_rounding
     )

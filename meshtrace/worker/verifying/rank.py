@@ -1,19 +1,32 @@
 """What the reference's process and each rank do for ``verify``."""
 
 import pickle
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import cast
 
 import torch
 
 from meshtrace._torch.version import format_version, torch_version
-from meshtrace.capture.sites import clean_name
+from meshtrace.ir.journal import Journal
 from meshtrace.worker import worlds
+from meshtrace.worker.loading import loaded_on
 from meshtrace.worker.packing import Packed
 from meshtrace.worker.performing import Process, perform
 from meshtrace.worker.running import open_session
-from meshtrace.worker.session import seated
-from meshtrace.worker.step import Step, named_leaves, output_leaves, run_backward, seed
-from meshtrace.worker.verifying.compare import compare, plain, random_gradient
+from meshtrace.worker.session import Session, seated
+from meshtrace.worker.step import Step
+from meshtrace.worker.verifying.compare import Expected, as_tensor, compare, shows_nothing
+from meshtrace.worker.verifying.results import (
+    Results,
+    differentiable,
+    plain,
+    plain_tensor,
+    run_step,
+)
+from meshtrace.worker.verifying.rounding import OtherRounding
 from meshtrace.worker.verifying.tasks import (
     CompareRank,
     Comparison,
@@ -25,116 +38,155 @@ from meshtrace.worker.verifying.tasks import (
 )
 from meshtrace.worker.workloads import StepWorkload
 
-Results = Mapping[Quantity, object]
-
-
-def _differentiable(step: Step) -> dict[str, torch.Tensor]:
-    """Inputs, parameters and captured tensors that take a gradient, by name."""
-    named = [leaf for name, value in step.named_arguments() for leaf in named_leaves(name, value)]
-    for prefix, root in step.modules().items():
-        named += [(clean_name(name), weight) for name, weight in root.named_parameters(prefix)]
-    found: dict[int, tuple[str, torch.Tensor]] = {}
-    for name, value in (*named, *step.reachable()):
-        if isinstance(value, torch.Tensor) and (
-            value.requires_grad or isinstance(value, torch.nn.Parameter)
-        ):
-            found.setdefault(id(value), (name, value))
-    return dict(found.values())
-
-
-def _results(
-    step: Step, program: StepWorkload, backend: str | None, random_gradients: bool
-) -> Results:
-    """Run the step. With no backend, even the program's own torch.compile calls run eagerly."""
-    step.require_values()
-    watched = _differentiable(step)
-    for tensor in watched.values():
-        if not tensor.is_leaf:
-            tensor.retain_grad()
-    run = step.compiled(program, backend)
-    forced = backend if program.compile == "manual" else None
-    seed()
-    with torch.compiler.set_stance("default" if backend else "force_eager", force_backend=forced):
-        outputs = run()
-        if program.backward and program.compile != "export":
-            run_backward(outputs, random_gradient if random_gradients else torch.ones_like)
-    results = {Quantity("output", name): value for name, value in output_leaves(outputs)}
-    if program.compile != "export":
-        # FSDP swaps its parameters while it runs, and may not have swapped them all back.
-        now = _differentiable(step)
-        for name, tensor in watched.items():
-            gradient = now.get(name, tensor).grad if tensor.grad is None else tensor.grad
-            results[Quantity("gradient", name)] = gradient
-            # A step that runs its own backward may have run an optimizer too.
-            if not program.backward and isinstance(tensor, torch.nn.Parameter):
-                results[Quantity("weight", name)] = now.get(name, tensor)
-    return results
+_Reference = Mapping[Quantity, Expected]
+#: A value that other rounding moves by more than so many epsilons of the step's largest number has
+#: crossed a tie or a threshold. That is no noise, and excuses nothing.
+_MOST_NOISE = 1e4
+_STATE = ("weight", "buffer")
 
 
 @perform.register
 def run_reference(task: RunReference, process: Process) -> Reference:
-    program = process.find(task.name, StepWorkload)  # type: ignore[type-abstract]
+    program = loaded_on(task.seat, process, task.name, StepWorkload)  # type: ignore[type-abstract]
     with seated(task.seat, process) as mesh:
-        process.say("running the reference")
-        step = (
-            Step.build(program.reference) if program.reference else Step.build(program.build, mesh)
-        )
-        results = _results(step, program, None, task.random_gradients)
-        values = {quantity: plain(value) for quantity, value in results.items()}
-    return Packed(pickle.dumps({q: v for q, v in values.items() if v is not NotImplemented}))
+        session = Session(replace(worlds.gloo_verifying(program), observers=()), mesh, Journal())
+        with session.entered():
+            with session.building():
+                builder, given = (
+                    (program.reference, ()) if program.reference else (program.build, (mesh,))
+                )
+                step = Step.build(builder, *given)
+            process.say("running the reference")
+            rounding = OtherRounding(task.rounding_seed, differentiable(step).values())
+            with rounding if task.earlier else nullcontext():
+                results = run_step(
+                    step, program, None, random_gradients=task.random_gradients, is_reference=True
+                )
+        reference = {
+            quantity: Expected(
+                value,
+                plain_tensor(results.before[quantity]) if results.has_changed(quantity) else None,
+            )
+            for quantity, each in results.values.items()
+            if (value := plain(each)) is not NotImplemented
+        }
+        if task.earlier:
+            earlier = cast(_Reference, task.earlier.unpack())
+            inputs = map(plain_tensor, step.tensors().values())
+            reference = _with_movement(earlier, reference, inputs, rounding.epsilon)
+    return Packed(pickle.dumps(reference))
 
 
-def _pair(results: Results, reference: Results) -> dict[Quantity, Quantity]:
-    """Ours for each of the reference's. Gradients left over on both sides pair by order."""
-    pairs = {quantity: quantity for quantity in reference if quantity in results}
-    theirs, ours = (
-        [quantity for quantity in side if quantity not in pairs and quantity.kind == "gradient"]
-        for side in (reference, results)
+def _with_movement(
+    reference: _Reference, shaken: _Reference, inputs: Iterable[torch.Tensor], epsilon: float
+) -> dict[Quantity, Expected]:
+    numbers = map(as_tensor, (*inputs, *(each.value for each in reference.values())))
+    sizes = (
+        each.abs().nan_to_num(0, 0, 0) for each in numbers if each is not None and each.numel()
     )
-    pairs |= dict(zip(theirs, ours, strict=True)) if len(theirs) == len(ours) else {}
+    most = _MOST_NOISE * epsilon * max((float(each.max()) for each in sizes), default=0)
+    measured = dict(reference)
+    for quantity, expected in reference.items():
+        usual, other = (
+            as_tensor(expected.value),
+            as_tensor(getattr(shaken.get(quantity), "value", None)),
+        )
+        if usual is None or other is None or usual.shape != other.shape:
+            continue
+        moved = (usual - other).abs().nan_to_num(0, 0, 0)
+        # Adam turns a gradient that is noise into an update of full size.
+        moved = moved if quantity.kind == "weight" else moved * (moved <= most)
+        moved = moved if expected.moved is None else torch.maximum(moved, expected.moved)
+        is_coarse = epsilon > torch.finfo(torch.float32).eps
+        measured[quantity] = replace(expected, moved=moved, is_coarse=is_coarse)
+    return measured
+
+
+def _pair(results: Results, reference: _Reference) -> dict[Quantity, Quantity]:
+    """Ours for each of the reference's. Those of a kind left over on both sides pair by order."""
+    pairs = {quantity: quantity for quantity in reference if quantity in results.values}
+    left: dict[object, tuple[list[Quantity], list[Quantity]]] = defaultdict(lambda: ([], []))
+    for side, quantities in enumerate((reference, results.values)):
+        for each in quantities:
+            if each not in pairs and each.kind != "output":
+                left[each.kind, each.step][side].append(each)
+    for theirs, ours in left.values():
+        pairs |= dict(zip(theirs, ours, strict=True)) if len(theirs) == len(ours) else {}
     # A pipeline stage returns nothing; a missing gradient, though, is a wrong one.
     return {
         their: our
         for their, our in pairs.items()
-        if results[our] is not None or reference[their] is None or our.kind == "gradient"
+        if results.values[our] is not None or reference[their].value is None or our.kind != "output"
     }
 
 
 @perform.register
 def compare_rank(task: CompareRank, process: Process) -> Comparison:
-    program = process.find(task.name, StepWorkload)  # type: ignore[type-abstract]
+    program = loaded_on(task.seat, process, task.name, StepWorkload)  # type: ignore[type-abstract]
     backend = None if task.backend == "eager" else task.backend
     with seated(task.seat, process) as mesh:
-        session = open_session(worlds.GLOO_VERIFYING, program, mesh, task.seat, process)
+        session = open_session(worlds.gloo_verifying(program), program, mesh, task.seat, process)
         with session.entered():
             with session.building():
                 step = Step.build(program.build, mesh)
             session.stream.sites.name_modules(step.modules())
             process.say(f"running under {task.backend}")
             with session.step():
-                results = _results(step, program, backend, task.random_gradients)
-
+                results = run_step(
+                    step,
+                    program,
+                    backend,
+                    random_gradients=task.random_gradients,
+                    is_reference=False,
+                )
         process.say("comparing")
-        reference = task.reference.unpack()
         tolerance = Tolerance(
             program.rtol if task.tolerance.rtol is None else task.tolerance.rtol,
             program.atol if task.tolerance.atol is None else task.tolerance.atol,
         )
-        pairs, mixed = _pair(results, reference), session.stream.notes.mixed_precision
+        reference = cast(_Reference, task.reference.unpack())
         with torch.no_grad():
-            found = {
-                theirs: compare(results[ours], reference[theirs], tolerance, mixed=mixed)
-                for theirs, ours in pairs.items()
-            }
-    paired = set(pairs.values())
-    for ours, value in results.items():
-        if ours not in paired and torch.is_tensor(value):
+            return _compare_all(program, results, reference, tolerance, session)
+
+
+def _compare_all(
+    program: StepWorkload,
+    results: Results,
+    reference: _Reference,
+    tolerance: Tolerance,
+    session: Session,
+) -> Comparison:
+    def matters(theirs: Quantity, ours: Quantity | None) -> bool:
+        """State that neither side changed is only an input. Its effect shows in the rest."""
+        if theirs.kind not in _STATE or reference[theirs].before is not None:
+            return True
+        # A step that runs its own backward may be one in which only the ranks update a weight.
+        may_update = theirs.kind == "weight" and not program.backward
+        return ours is not None and (may_update or results.has_changed(ours))
+
+    all_pairs, mixed = _pair(results, reference), session.stream.notes.mixed_precision
+    pairs = {theirs: ours for theirs, ours in all_pairs.items() if matters(theirs, ours)}
+    found = {
+        theirs: compare(results.values[ours], reference[theirs], tolerance, mixed=mixed)
+        for theirs, ours in pairs.items()
+    }
+    paired = set(all_pairs.values())
+    for ours, value in results.values.items():
+        if ours not in paired and torch.is_tensor(value) and ours.kind not in _STATE:
             found[ours] = Difference("present", "no tensor of this name")
-    gradients = [value for quantity, value in results.items() if quantity.kind == "gradient"]
+    compared = [quantity for quantity in pairs if reference[quantity].value is not None]
+    gradients = [value for each, value in results.values.items() if each.kind == "gradient"]
     return Comparison(
         format_version(torch_version()),
-        compared=[quantity for quantity in pairs if reference[quantity] is not None],
-        absent=[q for q, value in reference.items() if q not in pairs and value is not None],
+        compared=compared,
+        absent=[
+            quantity
+            for quantity, expected in reference.items()
+            if quantity not in all_pairs and expected.value is not None and matters(quantity, None)
+        ],
+        not_finite=[
+            each for each in compared if not found[each] and shows_nothing(reference[each])
+        ],
         has_backward=program.backward and any(value is not None for value in gradients),
         differences={quantity: each for quantity, each in found.items() if each is not None},
     )

@@ -11,9 +11,11 @@ from meshtrace.worker.tasks import Backend, Seat, Task
 class Quantity(NamedTuple):
     """Something that a step computes."""
 
-    kind: Literal["output", "gradient", "weight"]
+    kind: Literal["output", "gradient", "weight", "buffer"]
     #: The path within the outputs, or the name of the input or parameter.
     name: str
+    #: For a gradient that an optimizer took: at which of its steps, from 1.
+    step: int = 0
 
 
 Reference = Packed[Mapping[Quantity, object]]
@@ -48,6 +50,8 @@ class Comparison:
     compared: list[Quantity]
     #: The rest of them. A pipeline stage rightly lacks some.
     absent: list[Quantity]
+    #: Those that are equal on both sides only because both are NaN, or all infinite.
+    not_finite: list[Quantity]
     #: Whether a backward from other output gradients would tell more.
     has_backward: bool
     differences: dict[Quantity, Difference]
@@ -59,6 +63,9 @@ class RunReference(Task[Reference]):
     #: Whether the backward starts from random gradients instead of ones.
     random_gradients: bool
     seat: Seat
+    #: Given an earlier result, the step runs with other rounding, and adds how far values moved.
+    earlier: Reference | None = None
+    rounding_seed: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,184 @@
+"""Collectives inside the kernels of custom ops.
+
+With real tensors a kernel runs, and its collectives are seen like any others. With fake tensors
+only the op's fake implementation would run, so we find out by running the kernel ourselves: on
+copies of the fakes and, if it needs data, on real tensors with made-up values.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Literal
+
+import torch
+
+from meshtrace._torch import frames, patches
+from meshtrace._torch.comm_ops import NAMESPACES
+from meshtrace._torch.dispatch import (
+    OPDEFS,
+    VALUE_NEEDED,
+    OpOverload,
+    disable_current_modes,
+    forbid_data_pointer,
+    has_cpu_kernel,
+    tree_map_only,
+)
+from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
+from meshtrace.capture.kernel_names import names_a_collective
+from meshtrace.capture.stream import Stream
+
+Kernel = Callable[..., object]
+#: A kernel is tried on real tensors only if its operands take no more than this.
+_MAX_TRIAL_BYTES = 64 << 20
+_TRIAL_VALUES = (0, 1, -1)
+
+#: Kernels that the user's code gave to ``Library.impl``, by op and dispatch key.
+_registered: dict[str, dict[str | None, Kernel]] = {}
+
+
+class Communicates(BaseException):
+    """Ends a trial at its first collective. A kernel's own ``except Exception`` lets it pass."""
+
+
+def remembering_kernels() -> AbstractContextManager[None]:
+    """The dispatcher does not give a Python kernel back."""
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        def impl(
+            library: torch.library.Library,
+            op_name: str | OpOverload,
+            fn: Kernel,
+            dispatch_key: str = "",
+            **options: object,
+        ) -> None:
+            original(library, op_name, fn, dispatch_key, **options)
+            if frames.is_user_file(_file_of(fn)) and not options.get("with_keyset"):
+                name = op_name if isinstance(op_name, str) else op_name.name()
+                name = name if "::" in name else f"{library.ns}::{name}"
+                _registered.setdefault(name, {})[dispatch_key or library.dispatch_key] = fn
+
+        return impl
+
+    return patches.CUSTOM_KERNELS.applied(wrap)
+
+
+def _file_of(kernel: Kernel) -> str:
+    """Of a function, or of what a partial or a callable object runs."""
+    function = inspect.unwrap(getattr(kernel, "func", kernel))
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return code.co_filename if code else "<built-in>"
+
+
+@cache
+def python_kernel(op: OpOverload) -> Kernel | None:
+    """None for torch's own ops too, unless they are from its distributed package."""
+    if op.namespace in NAMESPACES:
+        return None
+    kernels = dict(_registered.get(op.name(), {}))
+    if definition := OPDEFS.get(op.name()):
+        # Each is a wrapper, whose closure holds the function that was registered.
+        for device, wrapper in definition._backend_fns.items():
+            kernels[device] = inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals["fn"]
+    keys = ("cpu", "CPU", None, "CompositeExplicitAutograd", "cuda", "CUDA")
+    kernel = next((kernels[key] for key in keys if key in kernels), None)
+    module = frames.torch_module(file := _file_of(kernel)) if kernel else ""
+    return None if module and not frames.DISTRIBUTED.holds(file) else kernel
+
+
+class CustomOps:
+    def __init__(self, mode: LocalMode, stream: Stream) -> None:
+        self._mode, self._stream = mode, stream
+        self._on_real_tensors: dict[Hashable, Literal["communicates", "silent", "fails"]] = {}
+
+    def kernel_to_run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Kernel | None:
+        """The kernel, if we must run it in the op's place to see what it sends."""
+        if (kernel := python_kernel(op)) is None:
+            return None
+        if self._stream.has_weights:
+            on_cpu = all(tensor.is_cpu for tensor in operands(args, kwargs))
+            return kernel if on_cpu and not has_cpu_kernel(op) else None
+        if self._stream.under_way.is_trial:
+            return kernel
+        try:
+            copies = tree_map_only(torch.Tensor, _without_data, (args, kwargs))
+            with self._trial(), self._mode:
+                kernel(*copies[0], **copies[1])
+        except Communicates:
+            return kernel
+        except Exception as error:
+            self._report_unrunnable(op, kernel, args, kwargs, error)
+        return None
+
+    def run(self, op: OpOverload, kernel: Kernel, args: Args, kwargs: Kwargs) -> object:
+        try:
+            with self._mode:
+                return kernel(*args, **kwargs)
+        except Exception as error:
+            if self._stream.has_weights or self._stream.under_way.is_trial:
+                raise
+            self._report_incomplete(op, error)
+            return op(*args, **kwargs)
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        self._stream.under_way.is_trial = True
+        try:
+            yield
+        finally:
+            self._stream.under_way.is_trial = False
+
+    def _report_incomplete(self, op: OpOverload, error: Exception) -> None:
+        self._stream.report(
+            "unknown-collective",
+            f"{op} communicates, and its kernel does not run on fake tensors "
+            f'({type(error).__name__}). Set tensors="real" on the program.',
+        )
+
+    def _report_unrunnable(
+        self, op: OpOverload, kernel: Kernel, args: Args, kwargs: Kwargs, error: Exception
+    ) -> None:
+        key = (op, str(tree_map_only(torch.Tensor, lambda t: (t.dtype, t.shape), (args, kwargs))))
+        if key not in self._on_real_tensors:
+            self._on_real_tensors[key] = self._try_on_real_tensors(kernel, args, kwargs)
+        outcome = self._on_real_tensors[key]
+        if outcome == "communicates" or names_a_collective(kernel):
+            self._report_incomplete(op, error)
+        elif outcome == "fails" or isinstance(error, VALUE_NEEDED):
+            why = "cannot run here" if outcome == "fails" else "decides by its tensors' values"
+            self._stream.report(
+                "unseen-kernel",
+                f"the kernel of {op} {why} ({type(error).__name__}), so a collective in it could "
+                'be missing\n  Set tensors="real" on the program, or allow this if it has none.',
+            )
+
+    def _try_on_real_tensors(
+        self, kernel: Kernel, args: Args, kwargs: Kwargs
+    ) -> Literal["communicates", "silent", "fails"]:
+        sizes = [tensor.numel() * tensor.itemsize for tensor in operands(args, kwargs)]
+        if not all(isinstance(size, int) for size in sizes) or sum(sizes) > _MAX_TRIAL_BYTES:
+            return "fails"
+        has_finished = False
+        for value in _TRIAL_VALUES:
+            try:
+                with self._trial(), disable_current_modes(), torch.random.fork_rng(devices=[]):
+                    filled = tree_map_only(torch.Tensor, _filler(value), (args, kwargs))
+                    kernel(*filled[0], **filled[1])
+                has_finished = True
+            except Communicates:
+                return "communicates"
+            except Exception:
+                continue  # It may well refuse made-up values of one kind.
+        return "silent" if has_finished else "fails"
+
+
+def _without_data(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on which native code fails, where it would otherwise read from address 0."""
+    return forbid_data_pointer(tensor.clone())
+
+
+def _filler(value: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    # Integers are often indices, which must not be negative.
+    return lambda like: torch.full(
+        like.shape, value if like.is_floating_point() else abs(value), dtype=like.dtype
+    )
