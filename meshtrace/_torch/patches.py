@@ -195,6 +195,12 @@ LOADER_WORKERS = _declare(
     _each("torch.utils.data:DataLoader", "_get_iterator"),
     "Fake tensors cannot be sent between processes, so the rank loads its batches itself.",
 )
+STORAGE_BYTES = _declare(
+    "storage-bytes",
+    Scope.STANDING_IN,
+    _each("torch:UntypedStorage", "__getitem__"),
+    "It reads a byte through a new tensor, which would be fake. Loading weights does that.",
+)
 FAKE_TANGENTS = _declare(
     "fake-tangents",
     Scope.STANDING_IN,

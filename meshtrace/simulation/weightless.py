@@ -6,8 +6,10 @@ DTensor's caches: no longer the job that the user runs.
 """
 
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -39,7 +41,34 @@ _CPU = torch.device("cpu")
 _LARGEST_CONSTANT = 8192
 
 
+class _PerThread(threading.local):
+    in_kernel = False
+
+
 class _Fakes(FakeTensorMode):
+    """torch's mode is made for one thread, and loaders of weights use several."""
+
+    _turn = threading.RLock()
+    _thread = _PerThread()
+
+    @property
+    def in_kernel_invocation(self) -> bool:
+        return self._thread.in_kernel
+
+    @in_kernel_invocation.setter
+    def in_kernel_invocation(self, value: bool) -> None:
+        self._thread.in_kernel = value
+
+    def __enter__(self) -> "_Fakes":
+        self._turn.acquire()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            super().__exit__(*error)
+        finally:
+            self._turn.release()
+
     def may_turn_const(self, tensor: torch.Tensor) -> bool:
         """Also keep the values of short integer tensors, such as a list of ranks."""
         if isinstance(tensor, FakeTensor) or tensor.is_meta or tensor.is_sparse:
@@ -77,6 +106,8 @@ class _Weightless(LocalMode):
             return AsyncCollectiveTensor(args[0])  # Its fake kernel would lose the wait.
         if op is PIN_MEMORY:  # It has no fake kernel.
             op, args, kwargs = torch.ops.aten.clone.default, args[:1], {}
+        if op.overloadpacket is torch.ops.aten.set_ and any(map(_has_bytes, args)):
+            return self.set_from_bytes(op, args, kwargs)
         if role_of(op) == "wait":
             return args[0]
         if communicates(op):
@@ -100,6 +131,20 @@ class _Weightless(LocalMode):
         values = op(*args, **kwargs)
         with self.fakes:
             return torch.ops.aten.lift_fresh.default(values)
+
+    def set_from_bytes(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        """``torch.load`` puts a file's bytes under a new tensor. Ours takes only their size."""
+        tensor, storage, *layout = args
+        if not isinstance(tensor, FakeTensor):
+            return op(*args, **kwargs)
+        real = op(torch.empty(0, dtype=tensor.dtype), storage, *layout, **kwargs)
+        self.forget_value(tensor)
+        with self.fakes:
+            op(tensor, torch.UntypedStorage(storage.nbytes(), device="meta"), *layout, **kwargs)
+        if self.fakes.may_turn_const(real):
+            tensor.constant = real.clone()
+            self.fakes.fake_tensor_converter.add_constant_storage_mapping(tensor)
+        return tensor
 
     def forget_value(self, tensor: torch.Tensor) -> None:
         if isinstance(tensor, FakeTensor) and tensor.constant is not None:
@@ -134,6 +179,10 @@ def _called_for_bookkeeping() -> bool:
     return caller is not None and any(part.runs(caller) for part in frames.BOOKKEEPING)
 
 
+def _has_bytes(value: object) -> bool:
+    return isinstance(value, torch.UntypedStorage) and value.device.type != "meta"
+
+
 def _in_place_result(op: OpOverload, args: Args) -> object:
     """A c10d op returns its first argument and a Work, only the Work, or nothing."""
     returns = len(op._schema.returns)
@@ -153,6 +202,14 @@ def _copying_real(original: Callable[..., object]) -> Callable[..., object]:
             return original(tensor, memo)
 
     return __deepcopy__
+
+
+def _without_modes(original: Callable[..., object]) -> Callable[..., object]:
+    def __getitem__(storage: torch.UntypedStorage, index: object) -> object:
+        with disable_current_modes():
+            return original(storage, index)
+
+    return __getitem__
 
 
 def _without_workers(original: Callable[[DataLoader[object]], object]) -> Callable[..., object]:
@@ -186,6 +243,7 @@ def weightless() -> Iterator[None]:
         patches.SKIP_TRUNC_NORMAL.applied(lambda _: _unchanged),
         patches.COPY_REAL.applied(_copying_real),
         patches.LOADER_WORKERS.applied(_without_workers),
+        patches.STORAGE_BYTES.applied(_without_modes),
         patches.FAKE_TANGENTS.applied(_checking_fakes),
         in_new_threads(mode),
         mode,

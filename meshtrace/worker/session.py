@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from meshtrace._torch.echoes import without_echoes
 from meshtrace._torch.patching import together
 from meshtrace.capture.capturing import Capture
 from meshtrace.capture.stream import Stream
@@ -25,7 +26,7 @@ def seated(seat: Seat, process: Process) -> Iterator[DeviceMesh]:
         assert process.store_socket is not None
         process.say("meeting its peers", waits_for_peers=True)
         peers = gloo_peers(seat.mesh, seat.rank, Meeting(process.store_socket, seat.timeout))
-    with peers as mesh:
+    with peers as mesh, without_echoes():
         process.say("starting")
         yield mesh
 
