@@ -22,10 +22,11 @@ from meshtrace.tracing.programs import Program
 class GoldenFixture:
     """Compares programs with goldens that lie beside the test's file.
 
-    Example::
+    A test gets it as ``meshtrace_golden``, and as ``golden`` unless another plugin has that name.
 
-        def test_step(golden):
-            golden.check(tp_mlp)
+    Example:
+        >>> def test_step(golden):
+        ...     golden.check(tp_mlp)
     """
 
     def __init__(self, item: pytest.Item, ledger: Ledger) -> None:
@@ -52,10 +53,9 @@ class GoldenFixture:
         Returns:
             The trace, for further assertions.
 
-        Example::
-
-            def test_step(golden):
-                golden.check(tp_mlp).collectives(kind="all_gather").assert_none()
+        Example:
+            >>> def test_step(golden):
+            ...     golden.check(tp_mlp).collectives(kind="all_gather").assert_none()
         """
         __tracebackhide__ = True
         try:

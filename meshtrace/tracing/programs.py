@@ -50,9 +50,8 @@ class Program(StepWorkload):
         name: Its name, which also names its golden.
         file: The file that defines it.
         line: The line in that file.
-        mesh: As given to ``meshtrace.program``, like the rest: ``compile``, ``compile_options``,
-            ``backward``, ``tensors``, ``device``, ``reference``, ``rtol``, ``atol``, ``allow``,
-            ``forbid`` and ``budgets``.
+        mesh, compile, compile_options, backward, tensors, device: As given to ``program``.
+        reference, rtol, atol, allow, forbid, budgets: Likewise.
 
     Example:
         >>> tp_mlp.name, tp_mlp.mesh, tp_mlp.compile
@@ -160,8 +159,8 @@ def program(
         reference: For ``verify``, a function that returns the step of a single process.
         rtol: For ``verify``, the relative tolerance.
         atol: For ``verify``, the absolute tolerance.
-        allow: Warnings to leave out.
-        forbid: Warnings to make errors.
+        allow: Warnings to leave out, as ``CODE``, ``CODE in MODULE`` or ``CODE at FILE:LINE``.
+        forbid: Warnings to make errors, in the same forms.
         budgets: Rules such as ``"at most 2 GiB over tp"``.
 
     Returns:
