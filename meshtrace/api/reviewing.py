@@ -17,6 +17,8 @@ from meshtrace.reports.wording.goldens import with_way_to_accept
 
 #: Worked out afresh for a saved trace, whose policy may have changed since.
 _RECOMPUTED = (*get_args(LintCode), "budget")
+#: With one of these, a replay would only find the same fault again.
+_SETTLE_AGREEMENT = ("rank-mismatch", "deadlock", "invalid-call")
 
 
 def review(trace: Trace, policies: Policies, problems: tuple[Problem, ...] = ()) -> Trace:
@@ -24,7 +26,7 @@ def review(trace: Trace, policies: Policies, problems: tuple[Problem, ...] = ())
     kept = (finding for finding in trace.findings if finding.code not in _RECOMPUTED)
     trace = msgspec.structs.replace(trace, findings=(*findings_of(problems), *kept))
     findings = list(policies.applied_to(trace.findings))
-    if not any(finding.code in ("rank-mismatch", "deadlock") for finding in findings):
+    if not any(finding.code in _SETTLE_AGREEMENT for finding in findings):
         findings += findings_of(check_agreement(trace))
     lints = (judged(word(each), each.verdict) for each in lint(trace, policies))
     findings += merge_findings(finding for kept in lints for finding in kept)

@@ -21,16 +21,22 @@ _FLAGS = {
 }
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     for name, text in _FLAGS.items():
         parser.getgroup("meshtrace").addoption(
             f"--meshtrace-{name}", action="store_true", help=text
         )
+    if pluginmanager._conftest_plugins:  # A conftest loads us, too late for the hook below.
+        _add_short_fixture(pluginmanager)
+        _add_short_flags(parser)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_load_initial_conftests(parser: pytest.Parser) -> Generator[None, object, object]:
-    """Once this is over, every plugin and conftest that can add a flag has done so."""
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser
+) -> Generator[None, object, object]:
+    """The fixture comes before the conftests, which may override it; the flags come after them."""
+    _add_short_fixture(early_config.pluginmanager)
     result = yield
     _add_short_flags(parser)
     return result
@@ -54,12 +60,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(config.stash[_LEDGER], "meshtrace-ledger")
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_sessionstart(session: pytest.Session) -> None:
-    """A conftest's own ``golden`` overrides ours as usual, and may build on it."""
-    manager = session.config.pluginmanager
-    others = (plugin for name, plugin in manager.list_name_plugin() if not name.endswith(".py"))
-    if not any(map(_has_golden_fixture, others)):
+def _add_short_fixture(manager: pytest.PytestPluginManager) -> None:
+    if not any(map(_has_golden_fixture, manager.get_plugins())):
         manager.register(_ShortName(), "meshtrace-golden")
 
 

@@ -6,6 +6,7 @@ import importlib
 import io
 import marshal
 import pickle
+import pkgutil
 import sys
 import threading
 import types
@@ -36,6 +37,16 @@ class Packed(Generic[T]):
 def _find_op(name: str) -> object:
     """``aten = torch.ops.aten`` is a common global, and does not pickle."""
     return functools.reduce(getattr, name.split("."), importlib.import_module("torch").ops)
+
+
+def _name_of_native(value: object) -> str | None:
+    """For what cloudpickle would try to copy: ``torch._dynamo.config``, or ``SDPBackend``."""
+    if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+        return f"{value.__name__}:" if sys.modules.get(value.__name__) is value else None
+    if type(value).__name__ == "pybind11_type":
+        members = getattr(sys.modules.get(value.__module__), "__dict__", {}).items()
+        return next((f"{value.__module__}:{name}" for name, each in members if each is value), None)
+    return None
 
 
 class _Globals(dict[str, Any]):
@@ -123,6 +134,8 @@ def pack(value: V, *, with_globals: bool = True) -> Packed[V]:
                 return _find_op, (
                     getattr(obj, "name", "") if isinstance(obj, types.ModuleType) else str(obj),
                 )
+            if name := _name_of_native(obj):
+                return pkgutil.resolve_name, (name,)
             if isinstance(obj, types.FunctionType) and (home := self.importable(obj.__globals__)):
                 return self.in_own_module(obj, home)
             return super().reducer_override(obj)

@@ -31,8 +31,8 @@ def qualnames(code):
 
 @pytest.mark.parametrize("part", sorted(PARTS, key=str), ids=lambda part: f"{part[0]}:{part[1]}")
 def test_each_part_is_in_this_torch(part):
-    module = importlib.import_module(part.module.removesuffix("."))
-    assert part.module.endswith(".") or part.holds(module.__file__)
+    module = importlib.import_module(part.module.removesuffix("_").removesuffix("."))
+    assert part.module.endswith((".", "._")) or part.holds(module.__file__)
     if part.qualname:
         names = set(qualnames(compile(inspect.getsource(module), "", "exec")))
         assert any(

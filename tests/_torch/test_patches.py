@@ -16,7 +16,9 @@ import meshtrace
 from examples import basics
 from meshtrace._torch import patches
 from meshtrace.simulation.weightless import weightless
+from tests import messages, silent
 from tests.builders import ROOT, codes
+from tests.simulation.test_stand_ins import attention
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
@@ -76,7 +78,22 @@ def logged(mesh):
     )
 
 
+@meshtrace.program({"tp": 2}, compile="manual")
+def loaded(mesh):
+    storage = torch.UntypedStorage(4)
+    return (lambda: storage[0]), ()
+
+
+def is_quiet(trace):
+    return not trace.findings
+
+
 CASES = {
+    "beneath-modes": (silent.under_no_dispatch, lambda trace: len(trace.collectives()) == 1),
+    "loader-workers": (silent.loader_with_worker, is_quiet),
+    "storage-bytes": (loaded, is_quiet),
+    "causal-mask": (attention(unfused=True), is_quiet),
+    "fake-tangents": (messages.unused_compiled_output, lambda trace: "is unused" in str(trace)),
     "printed-fakes": (logged, lambda trace: not trace.findings),
     "node-causes": (basics.implicit_gather, lambda trace: bool(trace.collectives()[0].cause)),
     "work-waits": (waited, lambda trace: trace.collectives()[0].wait == 0),
@@ -98,6 +115,16 @@ def test_stock_torch_falls_short_without(name, monkeypatch):
     assert works(meshtrace.trace(program, [0]))
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
     assert not works(meshtrace.trace(program, [0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "program"),
+    [("side-groups", silent.gloo_side_group), ("fake-polls", silent.crossed_polling)],
+)
+def test_a_fake_rank_would_hang_or_miss_a_hang_without(name, program, monkeypatch):
+    right = codes(meshtrace.trace(program))
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
+    assert codes(meshtrace.trace(program, timeout=4)) != right
 
 
 @pytest.mark.parametrize("program", [basics.fsdp_and_tp, breaks_and_recompiles])

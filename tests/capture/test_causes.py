@@ -98,7 +98,7 @@ def test_the_examples():
     assert finding.code == "implicit-redistribute" and "aten.cumsum" in finding.message
     assert "cumsum" in line_of(finding.source)
     assert not meshtrace.trace(basics.tp_mlp).findings
-    assert codes(meshtrace.trace(basics.fsdp_and_tp)) == ["recompile"]
+    assert not meshtrace.trace(basics.fsdp_and_tp).findings
     for mode in ("whole", "manual"):
         program = faults.write_into_sharded_slice.with_options(compile=mode)
         assert "dead-collective" in codes(meshtrace.trace(program))

@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
+import meshtrace
 from tests.builders import ROOT
 
 SAMPLE = ROOT / "tests/samples/record-1"
@@ -104,3 +107,35 @@ def test_imperfect_records(cli, records, edit, code, words):
     file.write_text(edit(file.read_text()), newline="")
     result = cli("merge", records, "-o", "t.json")
     assert result.code == code and words in result.out + result.err
+
+
+def test_coalesced_sends_are_waited_for(cli, tmp_path):
+    def job(mesh):
+        peer = 1 - dist.get_rank()
+        with meshtrace.record(tmp_path / "records", mesh):
+            ops = [dist.P2POp(op, torch.ones(2), peer) for op in (dist.isend, dist.irecv)]
+            for work in dist.batch_isend_irecv(ops):
+                work.wait()
+
+    meshtrace.run(job, {"pp": 2})
+    (trace,) = cli("merge", "records", "-o", "t.json", "--format", "json").json
+    calls = trace["schedules"][0]["collectives"]
+    assert [(c["batch"], c["wait"]) for c in calls] == [("starts", 1), ("joins", 0)]
+    assert trace["findings"] == []
+
+
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_a_restart_keeps_the_record_of_the_crash(cli, tmp_path, is_counted):
+    def job(mesh, attempt):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(attempt * is_counted)
+        with meshtrace.record(tmp_path / "records", mesh):
+            dist.barrier() if attempt else os._exit(1)
+
+    with pytest.raises(meshtrace.RankError):
+        meshtrace.run(lambda mesh: job(mesh, 0), {"dp": 1})
+    crash = Path("records/rank-00000.jsonl").read_bytes()
+    meshtrace.run(lambda mesh: job(mesh, 1), {"dp": 1})
+    kept = "records/rank-00000.jsonl" if is_counted else "records/rank-00000.jsonl.1"
+    assert Path(kept).read_bytes() == crash
+    assert cli("merge", "records", "-o", "t.json").code == is_counted
+    assert cli("merge", "records/restart-1" if is_counted else "records", "-o", "t.json").code == 0

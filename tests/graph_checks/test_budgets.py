@@ -3,6 +3,7 @@ import pytest
 
 from meshtrace import UsageError
 from meshtrace.api.reviewing import review
+from meshtrace.graph_checks.policies import Policies
 from meshtrace.ir import Cause, TensorType
 from meshtrace.ir.budget import Policy
 from tests.builders import call, codes, trace_of
@@ -29,7 +30,7 @@ TRACE = trace_of([call("all_gather", "dp", phase="backward"), *LAYERS])
     ],
 )
 def test_rules(rule, complaint):
-    errors = review(TRACE, Policy(budgets=(rule,))).errors
+    errors = review(TRACE, Policies(Policy(budgets=(rule,)))).errors
     assert [complaint in finding.message for finding in errors] == ([True] if complaint else [])
 
 
@@ -38,12 +39,12 @@ def test_rules(rule, complaint):
 )
 def test_bad_rules(rule):
     with pytest.raises(UsageError):
-        Policy(budgets=(rule,)).check()
+        Policies(Policy(budgets=(rule,))).check()
 
 
 def test_unknown_sizes_do_not_pass_for_zero():
     trace = trace_of([call(inputs=(TensorType("float32", ("u0",), (None,)),))])
-    assert codes(review(trace, Policy(budgets=("at most 1 GiB",)))) == ["budget"]
+    assert codes(review(trace, Policies(Policy(budgets=("at most 1 GiB",))))) == ["budget"]
 
 
 def test_a_failed_assertion_prints_the_collectives():

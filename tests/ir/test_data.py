@@ -7,13 +7,13 @@ from hypothesis import given
 
 from meshtrace import FormatError, MeshtraceError, UsageError, read_traces
 from meshtrace.graph_checks.goldens import align
-from meshtrace.ir import budget, cost, layout, selection, words
+from meshtrace.ir import budget, cost, layout, modules, rules, words
 from meshtrace.ir.files import safe_name, write_files
 from meshtrace.ir.trace_json import encode, write_traces
 from tests.builders import MESH, ROOT, call, schedules, trace_of
 
 
-@pytest.mark.parametrize("module", [align, budget, cost, layout, selection, words])
+@pytest.mark.parametrize("module", [align, budget, cost, layout, modules, rules, words])
 def test_doctests(module):
     result = doctest.testmod(module)
     assert result.attempted and not result.failed

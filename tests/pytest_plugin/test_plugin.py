@@ -120,3 +120,46 @@ def test_inline_compares_by_meaning():
     meshtrace.assert_inline(trace, expected)
     with pytest.raises(AssertionError, match="1 collective resized"):
         meshtrace.assert_inline(trace, expected.replace("4,8", "2,8", 2))
+
+
+OTHER_PLUGIN = """
+import pytest
+def pytest_addoption(parser): parser.addoption("--golden-update", action="store_true")
+@pytest.fixture
+def golden(): return "theirs"
+"""
+
+
+@pytest.mark.parametrize("loads", ["first", "last", "as a conftest"])
+def test_beside_a_plugin_with_the_same_names(run, pytester, monkeypatch, loads):
+    pytester.makepyfile(**{"conftest" if loads == "as a conftest" else "other": OTHER_PLUGIN})
+    flags = ["-p", "other"] if loads == "first" else []
+    if loads == "last":
+        monkeypatch.setenv("PYTEST_PLUGINS", "other")
+    suite = """
+def test_a(golden, meshtrace_golden):
+    assert golden == "theirs"
+    meshtrace_golden.check(made())
+"""
+    result = run(*flags, "--golden-update", suite=suite)
+    result.stdout.fnmatch_lines(["*::test_a --meshtrace-update"])
+    assert run.goldens() == []
+    run(*flags, "--meshtrace-update").assert_outcomes(passed=1)
+    assert run.goldens() == ["test_a.golden"]
+
+
+@pytest.mark.parametrize(("ending", "written"), [("skip", ["test_a.golden"]), ("fail", [])])
+def test_only_a_failed_subtest_blocks_an_update(run, ending, written):
+    suite = f"""
+def test_a(golden, subtests):
+    golden.check(made())
+    with subtests.test(): pytest.{ending}("no")
+"""
+    run("--golden-update", suite=suite)
+    assert run.goldens() == written
+
+
+def test_loaded_by_a_conftest(run, pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    pytester.makeconftest("pytest_plugins = ['meshtrace.pytest_plugin']")
+    run("--golden-update", suite=SUITE).assert_outcomes(passed=5)

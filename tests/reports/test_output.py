@@ -1,8 +1,11 @@
+import json
 import os
 import shutil
 import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -120,3 +123,74 @@ def test_the_report(cli, saved, browser, tmp_path):
         "aten.cumsum needs",
     ):
         assert words in dom.text
+
+
+def commands_in(text):
+    return [line for line in text.splitlines() if line.startswith("::")]
+
+
+def test_the_annotations_that_github_shows_are_the_most_useful(cli):
+    many = [Finding.of("wrong-value", f"{n}" + "x" * 5000) for n in range(12)]
+    write_traces([trace_of([], findings=(*many, Finding.of("rank-failed", "!")))], Path("t.json"))
+    commands = commands_in(cli("trace", "t.json", "--format", "github").out)
+    assert "rank-failed" in commands[0]
+    assert max(len(unquote(each.split("::", 2)[2])) for each in commands) == 4096
+
+
+def test_no_control_character_gets_out(cli, write, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
+    nasty = "a\x1b[2J\x07\r::error::b"
+    write("broken.py", f"raise ImportError({nasty!r})")
+    write_traces([trace_of([call()], program=nasty)], Path("t.json"))
+    results = [cli("check", target) for target in ("broken.py", "t.json")]
+    text = (
+        "".join(each.out + each.err for each in results) + Path("summary.md").read_bytes().decode()
+    )
+    assert "[2J" in text and not set(text) & set("\x1b\x07\r")
+    assert len(commands_in(text)) == 2
+
+
+def test_report_does_not_say_ok_of_a_changed_golden(cli):
+    write_traces([trace_of([call()])], Path("t.json"))
+    cli("check", "t.json", "--update")
+    assert cli("report", "t.json", "-o", "r.html").out.startswith("ok")
+    write_traces([trace_of([call(size=2)])], Path("t.json"))
+    out = cli("report", "t.json", "-o", "r.html").out
+    assert "changed" in out and "ok " not in out
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="only Linux has this device")
+@pytest.mark.parametrize("form", ["text", "json", "github"])
+def test_a_full_disk_is_a_message(saved, form):
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "meshtrace", "trace", saved, "--format", form]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
+    assert "No space left" in result.stderr
+
+
+def test_sorting_a_traces_keys_keeps_its_axes_in_order(cli):
+    write_traces([trace_of([call()], {"tp": 2, "dp": 4})], Path("t.json"))
+    Path("s.json").write_text(json.dumps(json.loads(Path("t.json").read_text()), sort_keys=True))
+    assert "mesh tp=2 dp=4" in cli("trace", "s.json").out
+    assert cli("diff", "t.json", "s.json").code == 0
+
+
+def test_sizes_that_all_change_by_one_factor_are_one_line(cli):
+    for name, factor in (("a.json", 1), ("b.json", 2)):
+        calls = [call(size=n * factor, module=f"m{n}") for n in range(1, 9)]
+        write_traces([trace_of(calls)], Path(name))
+    out = cli("diff", "a.json", "b.json").out
+    assert len(out.splitlines()) <= 3 and "8 collectives resized" in out, out
+
+
+def test_children_of_a_sequential_keep_their_numbers(cli):
+    calls = [
+        call(kind, module=f"blocks.{layer}.{child}")
+        for layer in range(8)
+        for child, kind in ((0, "all_gather"), (2, "reduce_scatter"))
+    ]
+    write_traces([trace_of(calls)], Path("t.json"))
+    out = cli("trace", "t.json").out
+    assert "blocks.*.0" in out and "blocks.*.2" in out and "*.*" not in out

@@ -97,3 +97,45 @@ def test_a_member_of_a_partial_group_is_traced():
         return (lambda: outside or dist.barrier()), ()
 
     assert codes(meshtrace.trace(program)) == ["rank-mismatch"]
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda mesh: dist.get_process_group_ranks(mesh.get_group("tp"))[0] // 2,
+        lambda mesh: dist.get_global_rank(mesh.get_group("tp"), 0) // 2,
+        lambda mesh: int(os.getenv("LOCAL_RANK")) // 2,
+        lambda mesh: int(dict(os.environ)["RANK"]) // 2,
+        lambda mesh: mesh.get_rank() // 2,
+        lambda mesh: int(put(torch.arange(4), mesh["dp"], Shard(0)).to_local()),
+    ],
+)
+def test_each_way_of_learning_a_rank(ask):
+    @meshtrace.program({"dp": 4, "tp": 2}, compile="manual", tensors="real")
+    def program(mesh):
+        return (lambda: ask(mesh) == 1 or dist.barrier(mesh.get_group("dp"))), ()
+
+    assert codes(meshtrace.trace(program)) == ["rank-mismatch"]
+
+
+def test_a_rank_read_in_compiled_code():
+    @meshtrace.program({"dp": 4})
+    def program(mesh):
+        def step(x):
+            return funcol.all_reduce(x, "max" if os.environ["RANK"] == "1" else "sum", mesh) + 1
+
+        return step, (torch.ones(2),)
+
+    assert codes(meshtrace.trace(program)) == ["rank-mismatch"]
+
+
+def test_a_rank_read_while_the_file_is_imported(cli, write):
+    text = """
+        import os
+        RANK = int(os.environ.get("RANK", 0))
+
+        @meshtrace.program({"dp": 4}, compile="manual")
+        def step(mesh):
+            return (lambda: RANK == 1 or dist.barrier()), ()
+    """
+    assert "rank-mismatch" in cli("trace", write("job.py", text)).out

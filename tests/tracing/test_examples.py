@@ -83,9 +83,7 @@ def test_llama(cli):
         [0, 511],
         [0, 7, 511],
     ]  # FSDP is uneven
-    assert {finding["code"] for trace in result.json for finding in trace["findings"]} <= {
-        "recompile"
-    }
+    assert [trace["findings"] for trace in result.json] == [[], []]
     assert (
         Counter(
             (c["phase"], c["kind"], c["module"], c["cause"]["kind"], c["cause"]["by"]) for c in fsdp

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Literal, NamedTuple
 
 from meshtrace.graph_checks.goldens.align import align
-from meshtrace.graph_checks.goldens.waits import moved_waits
+from meshtrace.graph_checks.goldens.waits import moved_waits, wait_points
 from meshtrace.ir import Collective
 from meshtrace.ir.cost import total_bytes
 from meshtrace.ir.modules import module_pattern
@@ -71,6 +71,8 @@ def find_changes(old: Sequence[Collective], new: Sequence[Collective]) -> list[C
     """
     facts = _facts_of(old, new)
     before, after = ([each.signature for each in side] for side in facts)
+    if before != after and (scaled := _scaled_in_place(old, new, facts)):
+        return scaled
     if before == after:
         alignments = [list(zip(range(len(old)), range(len(new)), strict=True))]
     else:
@@ -97,6 +99,25 @@ def common_factor(
                 return None
             factors.add(Fraction(sizes[1], sizes[0]))
     return min(factors) if len(changes) > 1 and len(factors) == 1 and factors != {1} else None
+
+
+def _scaled_in_place(
+    old: Sequence[Collective], new: Sequence[Collective], facts: list[list[_Facts]]
+) -> list[Change] | None:
+    """A doubled call may equal a later one of before, which would mislead any alignment."""
+    if len(old) != len(new):
+        return None
+    changes: dict[Hashable, Change] = {}
+    for index, (before, after) in enumerate(zip(*facts, strict=True)):
+        if (before.role, before.group) != (after.role, after.group):
+            return None
+        if before.signature != after.signature:
+            if (key := (before.signature, after.place)) not in changes:
+                changes[key] = Change(_verb(old[index], new[index]), [])
+            changes[key].places.append((index, index))
+    found = list(changes.values())
+    is_scaled = common_factor(found, old, new) and wait_points(old) == wait_points(new)
+    return found if is_scaled else None
 
 
 def _refine(before: list[int], after: list[int], anchors: _Pairs) -> _Pairs:

@@ -57,6 +57,20 @@ def test_odd_names_stay_text():
     assert parse_golden(text).sections[0].collectives[0].axes == (axis,)
 
 
+def test_the_sample_of_format_2_opens_whole():
+    path = ROOT / "tests/samples/collectives-2.golden"
+    golden = read_golden(path)
+    assert [call.wait for call in golden.sections[0].collectives] == [4, 1, 0, 1, None]
+    assert golden.body() == path.read_text().split("\n", 2)[2]
+
+
+@pytest.mark.parametrize("file", ["basics.py", "training.py::expert_parallel"])
+def test_goldens_that_format_1_wrote_still_pass(cli, file):
+    goldens = ROOT / "tests/samples/goldens-1"
+    result = cli("check", ROOT / "examples" / file, "--golden-dir", goldens)
+    assert result.code == 0, result.out
+
+
 def test_the_samples_of_format_1_open_whole():
     golden = read_golden(SAMPLE)
     assert [(s.ranks, len(s.collectives)) for s in golden.sections] == [((0, 1, 2), 13), ((7,), 0)]
@@ -88,8 +102,11 @@ def test_spelling_does_not_count(tmp_path, respell):
     [
         ("", 1, "no `mesh` line"),
         ("mesh tp=2\n", 1, "expected `# meshtrace golden 1`"),
-        ("# meshtrace golden 2\n", 1, "format 2 is newer than this meshtrace"),
+        ("# meshtrace golden 3\n", 1, "format 3 is newer than this meshtrace"),
         ("# meshtrace golden 1\nmesh tp=2 tp=2\n", 2, "each axis once"),
+        (HEAD + "all_reduce(sum) tp f32[4] async", 4, "expected a tensor"),
+        (HEAD.replace("1", "2") + LINE + "wait", 5, "no pending call"),
+        (HEAD.replace("1", "2") + "barrier tp async", 4, "needs a `wait` line"),
         (HEAD, 3, "either collectives or"),
         (HEAD + "<<<<<<< HEAD\n", 4, "merge conflict"),
         (HEAD + "allreduce tp\n", 4, "Did you mean 'all_reduce'"),

@@ -1,0 +1,82 @@
+"""Collectives that no dispatch mode is told of."""
+
+from functools import partial
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._mode_utils import no_dispatch
+
+import meshtrace
+from tests.builders import codes
+
+TABLE = {"sum": dist.all_reduce}
+
+
+def of_kernel(body, **options):
+    @meshtrace.program({"tp": 2}, **{"compile": "manual"} | options)
+    def program(mesh):
+        @torch.library.custom_op("tests::op", mutates_args=())
+        def op(x: torch.Tensor) -> torch.Tensor:
+            body(y := x.clone())
+            return y
+
+        op.register_fake(torch.empty_like)
+        return (lambda x: op(x)), (torch.ones(2),)
+
+    return program
+
+
+def hidden(x):
+    with no_dispatch():
+        TABLE["sum"](x)
+
+
+def after_numpy(x):
+    numpy.sort(x.numpy())
+    TABLE["sum"](x)
+
+
+def if_large(x):
+    if x.sum() > 100:
+        TABLE["sum"](x)
+
+
+@pytest.mark.parametrize("compile", ["manual", "whole"])
+@pytest.mark.parametrize(
+    "body", [lambda x: TABLE["sum"](x), partial(dist.all_reduce, op=dist.ReduceOp.MAX)]
+)
+def test_a_call_behind_a_table_or_a_partial(body, compile):
+    trace = meshtrace.trace(of_kernel(body, compile=compile))
+    assert (codes(trace), len(trace.collectives())) == ([], 1)
+
+
+@pytest.mark.parametrize("body", [hidden, after_numpy])
+def test_a_kernel_that_needs_data_is_never_passed_over(body):
+    trace = meshtrace.trace(of_kernel(body))
+    assert len(trace.collectives()) == 1 or codes(trace) == ["unknown-collective"]
+    for real in (False, True):
+        trace = meshtrace.trace(of_kernel(body, tensors="real"), real=real)
+        assert (codes(trace), len(trace.collectives())) == ([], 1)
+
+
+def test_a_kernel_that_decides_by_values_gets_a_finding():
+    assert codes(meshtrace.trace(of_kernel(if_large))) == ["unknown-collective"]
+    assert codes(meshtrace.trace(of_kernel(lambda x: x.sum() > 100 and x))) == ["unseen-kernel"]
+
+
+@pytest.mark.parametrize("body", [torch.Tensor.sin_, lambda x: numpy.sort(x.numpy())])
+def test_kernels_that_only_compute_are_quiet(body):
+    trace = meshtrace.trace(of_kernel(body))
+    assert (codes(trace), len(trace.collectives())) == ([], 0)
+
+
+def test_gloos_count_shows_a_call_past_the_dispatcher():
+    @meshtrace.program({"tp": 2}, compile="manual")
+    def program(mesh):
+        backend = mesh.get_group()._get_backend(torch.device("cpu"))
+        return (lambda x: backend.allreduce([x]).wait() and None), (torch.ones(2),)
+
+    (error,) = meshtrace.trace(program, real=True).errors
+    assert error.code == "unknown-collective" and "1 more call over tp" in error.message
