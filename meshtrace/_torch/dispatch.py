@@ -11,14 +11,12 @@ from torch._ops import (
 )
 from torch._prims_common import infer_size
 from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
     FakeTensor,
     FakeTensorMode,
     in_kernel_invocation_manager,
     is_fake,
     unset_fake_temporarily,
 )
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
@@ -57,8 +55,6 @@ READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 MATH_ATTENTION = torch.ops.aten._scaled_dot_product_attention_math.default
-#: What fake tensors raise when Python needs one of their values.
-VALUE_NEEDED = (DataDependentOutputException, GuardOnDataDependentSymNode)
 
 
 def has_cpu_kernel(op: OpOverload) -> bool:

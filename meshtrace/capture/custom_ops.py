@@ -17,7 +17,6 @@ from meshtrace._torch import frames, patches
 from meshtrace._torch.comm_ops import NAMESPACES
 from meshtrace._torch.dispatch import (
     OPDEFS,
-    VALUE_NEEDED,
     OpOverload,
     disable_current_modes,
     forbid_data_pointer,
@@ -25,7 +24,7 @@ from meshtrace._torch.dispatch import (
     tree_map_only,
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
-from meshtrace.capture.kernel_names import names_a_collective
+from meshtrace.capture.kernel_names import names_a_collective, only_computes
 from meshtrace.capture.stream import Stream
 
 Kernel = Callable[..., object]
@@ -138,14 +137,16 @@ class CustomOps:
     def _report_unrunnable(
         self, op: OpOverload, kernel: Kernel, args: Args, kwargs: Kwargs, error: Exception
     ) -> None:
+        if only_computes(kernel):
+            return
         key = (op, str(tree_map_only(torch.Tensor, lambda t: (t.dtype, t.shape), (args, kwargs))))
         if key not in self._on_real_tensors:
             self._on_real_tensors[key] = self._try_on_real_tensors(kernel, args, kwargs)
         outcome = self._on_real_tensors[key]
         if outcome == "communicates" or names_a_collective(kernel):
             self._report_incomplete(op, error)
-        elif outcome == "fails" or isinstance(error, VALUE_NEEDED):
-            why = "cannot run here" if outcome == "fails" else "decides by its tensors' values"
+        else:
+            why = "cannot run here" if outcome == "fails" else "needs its tensors' values"
             self._stream.report(
                 "unseen-kernel",
                 f"the kernel of {op} {why} ({type(error).__name__}), so a collective in it could "

@@ -1,10 +1,13 @@
-"""Reading a kernel for the names of collectives, as a last resort where it cannot be run."""
+"""Reading what a kernel names, as a last resort where it cannot be run with its true values."""
 
+import contextlib
+import dis
 import inspect
 import re
+import sys
 from collections.abc import Callable
-from functools import cache
-from types import CodeType
+from functools import cache, partial
+from types import CodeType, FunctionType
 from typing import Any
 
 from meshtrace._torch.frames import DISTRIBUTED, is_user_file
@@ -15,6 +18,13 @@ _COLLECTIVE_NAME = re.compile(
 )
 #: Tensors have methods of these names too, so they count only for torch.distributed's functions.
 _AMBIGUOUS_NAMES = ("gather", "scatter", "reduce")
+_ARITHMETIC = ("torch", "numpy", "scipy")
+#: By these names, code that is otherwise harmless can get at any other.
+_WAYS_OUT = {
+    *("distributed", "_distributed_c10d", "ops", "_ops", "library", "_library", "modules"),
+    *("getattr", "eval", "exec", "globals", "vars", "__import__", "importlib", "ctypes"),
+    *("collections", "types", "weakref", "queue", "contextvars", "_contextvars", "_thread"),
+}
 
 
 @cache
@@ -46,6 +56,59 @@ def names_a_collective(kernel: Callable[..., object]) -> bool:
         pending += (item for each in values if type(each) is dict for item in each.values())
         pending += values
     return False
+
+
+@cache
+def only_computes(kernel: Callable[..., object]) -> bool:
+    """Whether all that it can reach is arithmetic or data, whichever way it branches."""
+    pending: list[Any] = [kernel]
+    seen: dict[int, object] = {}
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if type(value) in (dict, list, tuple, set, frozenset):
+            pending += value.values() if type(value) is dict else value
+        elif type(value) is partial:
+            pending += [value.func, value.args, value.keywords]
+        elif inspect.isfunction(value) and not _is_harmless(value.__globals__.get("__name__")):
+            names = _names_in(value.__code__)
+            if names & _WAYS_OUT or _imports_in(value.__code__):
+                return False
+            pending += (value.__globals__.get(name) for name in names)
+            pending += [value.__defaults__, value.__kwdefaults__, _closure(value)]
+        elif inspect.isfunction(value):
+            pending += [_closure(value)]  # A decorator's, which holds what it wraps.
+        elif not _is_harmless(_home(value)):
+            return False
+    return True
+
+
+def _home(value: object) -> str | None:
+    if inspect.ismodule(value):
+        return value.__name__
+    is_named = inspect.isclass(value) or inspect.isroutine(value)
+    return getattr(value if is_named else type(value), "__module__", None)
+
+
+def _is_harmless(module: str | None) -> bool:
+    package, *inner = (module or "").split(".")
+    is_known = package in _ARITHMETIC or package in sys.stdlib_module_names
+    return is_known and not _WAYS_OUT & {package, *inner}
+
+
+def _closure(function: FunctionType) -> list[object]:
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It has not been set yet.
+            values.append(cell.cell_contents)
+    return values
+
+
+def _imports_in(code: CodeType) -> bool:
+    imports = (each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME")
+    inner = (const for const in code.co_consts if isinstance(const, CodeType))
+    return not all(map(_is_harmless, imports)) or any(map(_imports_in, inner))
 
 
 def _names_in(code: CodeType) -> set[str]:

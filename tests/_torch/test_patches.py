@@ -80,7 +80,7 @@ def logged(mesh):
 
 @meshtrace.program({"tp": 2}, compile="manual")
 def loaded(mesh):
-    storage = torch.UntypedStorage(4)
+    storage = torch.UntypedStorage(1 << 20)
     return (lambda: storage[0]), ()
 
 

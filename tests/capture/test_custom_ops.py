@@ -63,10 +63,13 @@ def test_a_kernel_that_needs_data_is_never_passed_over(body):
 
 def test_a_kernel_that_decides_by_values_gets_a_finding():
     assert codes(meshtrace.trace(of_kernel(if_large))) == ["unknown-collective"]
-    assert codes(meshtrace.trace(of_kernel(lambda x: x.sum() > 100 and x))) == ["unseen-kernel"]
+    by_name = of_kernel(lambda x: x.numpy().sum() > 100 and getattr(dist, "all" + "_reduce")(x))
+    assert codes(meshtrace.trace(by_name)) == ["unseen-kernel"]
 
 
-@pytest.mark.parametrize("body", [torch.Tensor.sin_, lambda x: numpy.sort(x.numpy())])
+@pytest.mark.parametrize(
+    "body", [torch.Tensor.sin_, lambda x: numpy.sort(x.numpy()), lambda x: x.sum() > 1 and x.neg_()]
+)
 def test_kernels_that_only_compute_are_quiet(body):
     trace = meshtrace.trace(of_kernel(body))
     assert (codes(trace), len(trace.collectives())) == ([], 0)

@@ -9,9 +9,9 @@ from meshtrace.capture.stream import Observer
 
 #: A guard's text starts with a compile id and holds object ids, which differ from rank to rank.
 _NOISE = re.compile(r"^\S+: |\s*#.*|,? ?\b\d{9,}\b")
-#: A model's first block gets an input without a gradient. That costs one more compile, and no edit
-#: of the user's could avoid it.
-_ONCE_IN_EVERY_MODEL = re.compile("requires_grad mismatch")
+#: A model's first block gets an input without a gradient, or one whose collective is pending. That
+#: costs one more compile, and is no fault of the user's.
+_ONCE_IN_EVERY_MODEL = re.compile("requires_grad mismatch|check_type_id.*AsyncCollectiveTensor")
 
 
 class CompileWarnings(Observer):
