@@ -43,6 +43,7 @@ __all__ = [
 ]
 
 DispatchKey = torch._C.DispatchKey
+CPU_KEYS = torch._C.DispatchKeySet(DispatchKey.CPU)
 DisableTorchFunction = torch._C.DisableTorchFunction
 #: A decorator for our functions that may be called where Dynamo would compile them.
 disable_dynamo = torch._disable_dynamo

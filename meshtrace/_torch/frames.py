@@ -107,6 +107,7 @@ class Part(NamedTuple):
 _TENSOR = "torch.distributed.tensor"
 DISTRIBUTED = Part("torch.distributed.")
 C10D = Part("torch.distributed.distributed_c10d")
+C10D_API = (C10D, Part("torch.distributed.c10d_logger"))
 DTENSOR = Part(_TENSOR)
 DTENSOR_DECOMPOSITIONS = Part(f"{_TENSOR}._decompositions")
 SHARD_OFFSETS = Part(f"{_TENSOR}._utils")

@@ -38,8 +38,9 @@ class RankReads:
         self.groups: dict[dist.ProcessGroup | None, None] = {}
         #: The groups whose members they learnt.
         self.member_lists: dict[dist.ProcessGroup, None] = {}
-        #: The members of each group that was made.
+        #: The members of each group that was made through a mesh, and of each other one.
         self.made: list[list[int]] = []
+        self.made_by_user: list[list[int]] = []
 
     def watching(self) -> AbstractContextManager[None]:
         def wrap(original: Callable[..., object]) -> Callable[..., object]:
@@ -71,7 +72,13 @@ class RankReads:
                 ranks: Iterable[int] | None = None, *args: object, **kwargs: object
             ) -> object:
                 if ranks is not None:
-                    self.made.append(sorted(ranks))
+                    callers = (file_of(each) for each in outwards(sys._getframe(1)))
+                    caller = next(
+                        f for f in callers if not any(p.holds(f) for p in frames.C10D_API)
+                    )
+                    (self.made_by_user if frames.is_user_file(caller) else self.made).append(
+                        sorted(ranks)
+                    )
                 return original(ranks, *args, **kwargs)
 
             return new_group
@@ -116,8 +123,10 @@ class RankReads:
         if isinstance(owner, DeviceMesh):
             names_the_read = any("get_coordinate" in name for name in frame.f_code.co_names)
             # Otherwise DTensor's C++ dispatch asked, on behalf of an op in this frame.
-            if names_the_read or frames.DYNAMO.runs(frame):
-                self._note(frame, self.groups, map(owner.get_group, range(owner.ndim)))
+            if names_the_read or frames.DYNAMO.runs(frame) or frames.SHARD_OFFSETS.runs(frame):
+                is_member = owner._coordinate_on_dim is not None
+                groups = map(owner.get_group, range(owner.ndim)) if is_member else [None]
+                self._note(frame, self.groups, groups)
         elif frame.f_code is dist.get_rank.__code__:
             self._note(frame, self.groups, [frame.f_locals["group"]])
         else:
@@ -168,4 +177,5 @@ def _asker(frame: FrameType) -> tuple[str, int]:
 
 
 def _passes_on(file: str) -> bool:
-    return frames.SHARD_OFFSETS.holds(file) or owner_of(file) in (Owner.PYTHON, Owner.MESHTRACE)
+    is_helper = frames.SHARD_OFFSETS.holds(file) or frames.DYNAMO.holds(file)
+    return is_helper or owner_of(file) in (Owner.PYTHON, Owner.MESHTRACE)

@@ -8,7 +8,7 @@ copies of the fakes and, if it needs data, on real tensors with made-up values.
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import torch
@@ -16,6 +16,7 @@ import torch
 from meshtrace._torch import frames, patches
 from meshtrace._torch.comm_ops import NAMESPACES
 from meshtrace._torch.dispatch import (
+    CPU_KEYS,
     OPDEFS,
     OpOverload,
     disable_current_modes,
@@ -24,13 +25,14 @@ from meshtrace._torch.dispatch import (
     tree_map_only,
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
-from meshtrace.capture.kernel_names import names_a_collective, only_computes
+from meshtrace.capture.kernel_names import names_a_collective, only_computes, turns_modes_off
 from meshtrace.capture.stream import Stream
 
 Kernel = Callable[..., object]
 #: A kernel is tried on real tensors only if its operands take no more than this.
 _MAX_TRIAL_BYTES = 64 << 20
 _TRIAL_VALUES = (0, 1, -1)
+_FOR_ANY_DEVICE = (None, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 #: Kernels that the user's code gave to ``Library.impl``, by op and dispatch key.
 _registered: dict[str, dict[str | None, Kernel]] = {}
@@ -52,7 +54,8 @@ def remembering_kernels() -> AbstractContextManager[None]:
             **options: object,
         ) -> None:
             original(library, op_name, fn, dispatch_key, **options)
-            if frames.is_user_file(_file_of(fn)) and not options.get("with_keyset"):
+            if frames.is_user_file(_file_of(fn := _without_torchs_wrapper(fn))):
+                fn = partial(fn, CPU_KEYS) if options.get("with_keyset") else fn
                 name = op_name if isinstance(op_name, str) else op_name.name()
                 name = name if "::" in name else f"{library.ns}::{name}"
                 _registered.setdefault(name, {})[dispatch_key or library.dispatch_key] = fn
@@ -60,6 +63,13 @@ def remembering_kernels() -> AbstractContextManager[None]:
         return impl
 
     return patches.CUSTOM_KERNELS.applied(wrap)
+
+
+def _without_torchs_wrapper(kernel: Kernel) -> Kernel:
+    """``register_kernel`` registers a function of its own, whose closure holds the user's."""
+    inner = inspect.unwrap(kernel)
+    is_torchs = inspect.isfunction(inner) and frames.torch_module(inner.__code__.co_filename)
+    return inspect.getclosurevars(inner).nonlocals.get("func", kernel) if is_torchs else kernel
 
 
 def _file_of(kernel: Kernel) -> str:
@@ -70,7 +80,7 @@ def _file_of(kernel: Kernel) -> str:
 
 
 @cache
-def python_kernel(op: OpOverload) -> Kernel | None:
+def python_kernel(op: OpOverload, on_gpus: bool = False) -> Kernel | None:
     """None for torch's own ops too, unless they are from its distributed package."""
     if op.namespace in NAMESPACES:
         return None
@@ -79,7 +89,7 @@ def python_kernel(op: OpOverload) -> Kernel | None:
         # Each is a wrapper, whose closure holds the function that was registered.
         for device, wrapper in definition._backend_fns.items():
             kernels[device] = inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals["fn"]
-    keys = ("cpu", "CPU", None, "CompositeExplicitAutograd", "cuda", "CUDA")
+    keys = ("cpu", "CPU", *_FOR_ANY_DEVICE, "cuda", "CUDA")[:: -1 if on_gpus else 1]
     kernel = next((kernels[key] for key in keys if key in kernels), None)
     module = frames.torch_module(file := _file_of(kernel)) if kernel else ""
     return None if module and not frames.DISTRIBUTED.holds(file) else kernel
@@ -92,11 +102,14 @@ class CustomOps:
 
     def kernel_to_run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Kernel | None:
         """The kernel, if we must run it in the op's place to see what it sends."""
-        if (kernel := python_kernel(op)) is None:
+        if (kernel := python_kernel(op, self._stream.fake_backend != "gloo")) is None:
             return None
         if self._stream.has_weights:
             on_cpu = all(tensor.is_cpu for tensor in operands(args, kwargs))
             return kernel if on_cpu and not has_cpu_kernel(op) else None
+        if turns_modes_off(kernel):  # Native code would then read the fakes' missing memory.
+            self._report_unrunnable(op, kernel, args, kwargs, "no_dispatch")
+            return None
         if self._stream.under_way.is_trial:
             return kernel
         try:
@@ -106,36 +119,42 @@ class CustomOps:
         except Communicates:
             return kernel
         except Exception as error:
-            self._report_unrunnable(op, kernel, args, kwargs, error)
+            self._report_unrunnable(op, kernel, args, kwargs, type(error).__name__)
         return None
 
     def run(self, op: OpOverload, kernel: Kernel, args: Args, kwargs: Kwargs) -> object:
+        calls = self._stream.notes.journal.collectives
+        was_tried = not (self._stream.has_weights or self._stream.under_way.is_trial)
+        before = len(calls)
         try:
             with self._mode:
-                return kernel(*args, **kwargs)
+                result = kernel(*args, **kwargs)
         except Exception as error:
-            if self._stream.has_weights or self._stream.under_way.is_trial:
+            if not was_tried:
                 raise
-            self._report_incomplete(op, error)
+            self._report_incomplete(op, type(error).__name__)
             return op(*args, **kwargs)
+        if was_tried and len(calls) == before:
+            self._report_incomplete(op, "it keeps state between calls")
+        return result
 
     @contextmanager
     def _trial(self) -> Iterator[None]:
-        self._stream.under_way.is_trial = True
+        outer, self._stream.under_way.is_trial = self._stream.under_way.is_trial, True
         try:
             yield
         finally:
-            self._stream.under_way.is_trial = False
+            self._stream.under_way.is_trial = outer
 
-    def _report_incomplete(self, op: OpOverload, error: Exception) -> None:
+    def _report_incomplete(self, op: OpOverload, obstacle: str) -> None:
         self._stream.report(
             "unknown-collective",
             f"{op} communicates, and its kernel does not run on fake tensors "
-            f'({type(error).__name__}). Set tensors="real" on the program.',
+            f'({obstacle}). Set tensors="real" on the program.',
         )
 
     def _report_unrunnable(
-        self, op: OpOverload, kernel: Kernel, args: Args, kwargs: Kwargs, error: Exception
+        self, op: OpOverload, kernel: Kernel, args: Args, kwargs: Kwargs, obstacle: str
     ) -> None:
         if only_computes(kernel):
             return
@@ -144,12 +163,12 @@ class CustomOps:
             self._on_real_tensors[key] = self._try_on_real_tensors(kernel, args, kwargs)
         outcome = self._on_real_tensors[key]
         if outcome == "communicates" or names_a_collective(kernel):
-            self._report_incomplete(op, error)
+            self._report_incomplete(op, obstacle)
         else:
             why = "cannot run here" if outcome == "fails" else "needs its tensors' values"
             self._stream.report(
                 "unseen-kernel",
-                f"the kernel of {op} {why} ({type(error).__name__}), so a collective in it could "
+                f"the kernel of {op} {why} ({obstacle}), so a collective in it could "
                 'be missing\n  Set tensors="real" on the program, or allow this if it has none.',
             )
 

@@ -5,9 +5,9 @@ import dis
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from meshtrace._torch.frames import DISTRIBUTED, is_user_file
@@ -30,32 +30,42 @@ _WAYS_OUT = {
 @cache
 def names_a_collective(kernel: Callable[..., object]) -> bool:
     """Whether it, or a function that it names, names one. A no proves nothing."""
+    for code in _reached_from(kernel):
+        if DISTRIBUTED.holds(code.co_filename):
+            if code.co_name in _AMBIGUOUS_NAMES or _COLLECTIVE_NAME.fullmatch(code.co_name):
+                return True
+        elif is_user_file(code.co_filename) and any(
+            map(_COLLECTIVE_NAME.fullmatch, _names_in(code))
+        ):
+            return True
+    return False
+
+
+@cache
+def turns_modes_off(kernel: Callable[..., object]) -> bool:
+    users = (code for code in _reached_from(kernel) if is_user_file(code.co_filename))
+    return any(_names_in(code) & {"no_dispatch", "_DisableTorchDispatch"} for code in users)
+
+
+def _reached_from(kernel: Callable[..., object]) -> Iterator[CodeType]:
+    """Its code, and that of the functions which the user's code among these names."""
     pending: list[Any] = [kernel]
     seen = set()
     while pending:
         value = pending.pop()
-        function = inspect.unwrap(getattr(value, "__func__", getattr(value, "func", value)))
+        value = value.func if isinstance(value, partial) else value
+        value = value.__func__ if isinstance(value, MethodType | staticmethod) else value
+        function = inspect.unwrap(value) if inspect.isfunction(value) else None
         if not inspect.isfunction(function) or function in seen:
             continue
         seen.add(function)
-        file, name = function.__code__.co_filename, function.__name__
-        if DISTRIBUTED.holds(file) and (
-            name in _AMBIGUOUS_NAMES or _COLLECTIVE_NAME.fullmatch(name)
-        ):
-            return True
-        if not is_user_file(file):
-            continue
-        names = _names_in(function.__code__)
-        if any(map(_COLLECTIVE_NAME.fullmatch, names)):
-            return True
-        values = [
-            *inspect.getclosurevars(function).nonlocals.values(),
-            *(function.__globals__.get(name) for name in names),
-        ]
-        pending += (inspect.getattr_static(each, name, None) for each in values for name in names)
-        pending += (item for each in values if type(each) is dict for item in each.values())
-        pending += values
-    return False
+        yield function.__code__
+        if is_user_file(function.__code__.co_filename):
+            names = _names_in(function.__code__)
+            values = [*_closure(function), *(function.__globals__.get(name) for name in names)]
+            pending += (inspect.getattr_static(v, name, None) for v in values for name in names)
+            pending += (item for each in values if type(each) is dict for item in each.values())
+            pending += values
 
 
 @cache

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from meshtrace._torch import frames, patches
 from meshtrace._torch.c10d import GROUP_METHODS, WRAP_PENDING, AsyncCollectiveTensor
 from meshtrace._torch.comm_ops import tensors_in
-from meshtrace._torch.dispatch import FakeTensor, disable_dynamo, storage_of
+from meshtrace._torch.dispatch import FakeTensor, disable_dynamo, in_backward, storage_of
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import CallReturned, OpRan, Waited
 from meshtrace.capture.stream import Stream
@@ -32,11 +32,14 @@ class _Handle:
     indices: Sequence[int]
     #: The instruction that last asked whether it is done, and the calls started by then.
     last_poll: Hashable = None
+    thread: int = field(default_factory=threading.get_ident)
 
 
 class _Callbacks(threading.local):
     #: Whether a future's callback is running. What that waits for does not hold up the step.
     running = False
+    #: The calls whose end it follows.
+    after: Sequence[int] = ()
 
 
 class Waits:
@@ -67,6 +70,8 @@ class Waits:
             "_collect_all": self._deriving,
             "then": self._calling_back,
             "add_done_callback": self._calling_back,
+            "set_result": self._relaying,
+            "set": self._relaying,
             "_start_coalescing": self._opening,
             "_end_coalescing": self._closing,
             "trigger_wait": self._triggering,
@@ -81,7 +86,10 @@ class Waits:
     def _blocking(self, original: Method) -> Method:
         def method(handle: object, *args: object, **kwargs: object) -> object:
             if not self._callbacks.running and (known := self._handles.pop(id(handle), None)):
-                self._wait(known.indices)
+                if _is_helper_thread() and known.thread != threading.get_ident():
+                    self._presumed |= dict.fromkeys(known.indices)
+                else:
+                    self._wait(known.indices)
             return original(handle, *args, **kwargs)
 
         return method
@@ -121,14 +129,27 @@ class Waits:
 
     def _calling_back(self, original: Method) -> Method:
         def method(future: object, callback: Callable[[object], object]) -> object:
+            known, state = self._handles.get(id(future)), self._callbacks
+
             def marked(done: object) -> object:
-                outer, self._callbacks.running = self._callbacks.running, True
+                outer = state.running, state.after
+                state.running, state.after = True, known.indices if known else ()
                 try:
                     return callback(done)
                 finally:
-                    self._callbacks.running = outer
+                    state.running, state.after = outer
 
             return self._deriving(original)(future, marked)
+
+        return method
+
+    def _relaying(self, original: Method) -> Method:
+        """What a callback completes, a future or an event, stands for the callback's calls."""
+
+        def method(handle: object, *args: object) -> object:
+            if self._callbacks.after:
+                self._hold(handle, self._callbacks.after)
+            return original(handle, *args)
 
         return method
 
@@ -198,6 +219,11 @@ class Waits:
         for index in indices:
             if self._stream.notes.journal.collectives[index].wait is None:
                 self._stream.emit(Waited(index, started))
+
+
+def _is_helper_thread() -> bool:
+    """Its wait does not hold up the step. On GPUs, that of autograd's own thread does."""
+    return threading.current_thread() is not threading.main_thread() and not in_backward()
 
 
 def _python_gets_the_work() -> bool:

@@ -60,10 +60,14 @@ def write_files(changes: Mapping[Path, str | bytes | None]) -> None:
             target = path.resolve()
             if target.is_dir():
                 raise MeshtraceError(f"cannot write {path}: it is a folder")
+            data = content.encode() if isinstance(content, str) else content
+            if path.exists() and not path.is_file():
+                path.write_bytes(data)  # A device or a pipe is written to, never replaced.
+                continue
             target.parent.mkdir(parents=True, exist_ok=True)
             staged[target] = draft = target.with_name(f".{os.urandom(6).hex()}.tmp")
             with draft.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
+                file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():

@@ -1,5 +1,6 @@
 """An entry of ``allow`` or ``forbid``: a finding's code, and where it applies."""
 
+import os
 import re
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class Rule(NamedTuple):
         if self.file is None:
             return True
         file, _, line = (source or "").rpartition(":")
+        file = os.path.abspath(file) if os.path.isabs(self.file) else file
         wanted = self.file.removeprefix("./").strip("/")
         is_there = any(fnmatchcase(f"/{file}", f"*/{wanted}{below}") for below in ("", "/*"))
         return is_there and self.line in (None, line)

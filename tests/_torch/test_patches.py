@@ -117,14 +117,28 @@ def test_stock_torch_falls_short_without(name, monkeypatch):
     assert not works(meshtrace.trace(program, [0]))
 
 
+@meshtrace.program({"tp": 2}, compile="manual")
+def polled(mesh):
+    def step():
+        work = dist.all_reduce(torch.ones(2), async_op=True)
+        while not work.is_completed():
+            pass
+        dist.barrier()
+        work.wait()
+
+    return step, ()
+
+
 @pytest.mark.parametrize(
-    ("name", "program"),
-    [("side-groups", silent.gloo_side_group), ("fake-polls", silent.crossed_polling)],
+    ("name", "program"), [("side-groups", silent.gloo_side_group), ("fake-polls", polled)]
 )
-def test_a_fake_rank_would_hang_or_miss_a_hang_without(name, program, monkeypatch):
-    right = codes(meshtrace.trace(program))
+def test_a_fake_rank_would_hang_or_miss_a_wait_without(name, program, monkeypatch):
+    def works(trace):
+        return not trace.errors and trace.collectives()[0].wait == 0
+
+    assert works(meshtrace.trace(program))
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
-    assert codes(meshtrace.trace(program, timeout=4)) != right
+    assert not works(meshtrace.trace(program, timeout=4))
 
 
 @pytest.mark.parametrize("program", [basics.fsdp_and_tp, breaks_and_recompiles])

@@ -75,6 +75,50 @@ def test_kernels_that_only_compute_are_quiet(body):
     assert (codes(trace), len(trace.collectives())) == ([], 0)
 
 
+def test_computing_with_modes_off_is_quiet():
+    def body(x):
+        with no_dispatch():
+            x.clone()
+
+    assert not meshtrace.trace(of_kernel(body), timeout=20).findings
+
+
+def test_a_kernel_that_communicates_only_once_is_not_used_up_by_its_trial():
+    calls = []
+    once = of_kernel(lambda x: calls.append(1) or len(calls) > 1 or TABLE["sum"](x))
+    assert codes(meshtrace.trace(once)) == ["unknown-collective"]
+
+
+def summed(x):
+    TABLE["sum"](y := x.clone())
+    return y
+
+
+REGISTER = {
+    "register_kernel": lambda library: torch.library.register_kernel("tests::op", "cpu", summed),
+    "keyset": lambda library: library.impl("op", lambda _, x: summed(x), "CPU", with_keyset=True),
+    "composite": lambda library: library.impl("op", summed),
+    "only on GPUs": lambda library: [
+        library.impl("op", kernel, key) for kernel, key in ((torch.clone, "CPU"), (summed, "CUDA"))
+    ],
+}
+
+
+@pytest.mark.parametrize("how", REGISTER)
+def test_each_way_of_registering_a_kernel(how):
+    @meshtrace.program({"tp": 2}, device="cuda" if "GPU" in how else "cpu")
+    def program(mesh):
+        library = torch.library.Library("tests", "DEF")
+        library.define("op(Tensor x) -> Tensor")
+        REGISTER[how](library)
+        if how != "composite":
+            library.impl("op", torch.empty_like, "Meta")
+        return (lambda x, _=library: torch.ops.tests.op(x) * 2), (torch.ones(2),)
+
+    trace = meshtrace.trace(program)
+    assert (codes(trace), len(trace.collectives())) == ([], 1)
+
+
 def test_gloos_count_shows_a_call_past_the_dispatcher():
     @meshtrace.program({"tp": 2}, compile="manual")
     def program(mesh):

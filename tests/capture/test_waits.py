@@ -1,5 +1,7 @@
 """Each way of waiting, and calls that no backend could run."""
 
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -35,7 +37,22 @@ def coalesced(x, group):
     manager.wait()
 
 
+def relayed(x, group):
+    later = torch.futures.Future()
+    started(x, group).get_future().then(lambda _: later.set_result(1))
+    later.wait()
+
+
+def by_an_event(x, group):
+    event = threading.Event()
+    started(x, group).get_future().add_done_callback(lambda _: event.set())
+    event.wait()
+
+
 WAYS = {
+    "relayed": relayed,
+    "event": by_an_event,
+    "jit": lambda x, group: torch.jit.wait(started(x, group).get_future()),
     "polling": silent.poll,
     "polling a future": poll_a_future,
     "future": lambda x, group: started(x, group).get_future().wait(),
@@ -58,6 +75,17 @@ def test_each_way_of_waiting_blocks(way, is_crossed):
     assert codes(meshtrace.trace(program, timeout=30)) == ["deadlock"] * is_crossed
     if not is_crossed:
         assert codes(meshtrace.trace(program, real=True, timeout=30)) == []
+
+
+def test_a_wait_on_a_helper_thread_does_not_hold_up_the_rank():
+    def step(x):
+        helper = threading.Thread(target=started(x, None).wait)
+        helper.start()
+        helper.join()
+        dist.barrier()
+
+    trace = meshtrace.trace(manual(step))
+    assert trace.collectives()[0].wait == 1 and not trace.findings
 
 
 def test_one_look_is_no_wait():
@@ -90,6 +118,9 @@ SIZED = {
     "gather into one": lambda x, n: dist.all_gather_into_tensor(torch.empty(8 + n), x),
     "gather into a list": lambda x, n: dist.all_gather([torch.empty(4) for _ in range(2 + n)], x),
     "scatter from one": lambda x, n: dist.reduce_scatter_tensor(torch.empty(2 + n), x),
+    "gather at a root": lambda x, n: dist.gather(
+        x, None if dist.get_rank() else [torch.empty(4), torch.empty(4 + n)]
+    ),
     "all to all": lambda x, n: dist.all_to_all_single(torch.empty(4 + n), x),
     "splits": lambda x, n: dist.all_to_all_single(torch.empty(4), x, [2, 2], [2, 2 + n]),
     "functional": lambda x, n: (

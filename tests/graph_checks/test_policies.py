@@ -5,7 +5,7 @@ from examples import basics
 from meshtrace import UsageError
 from meshtrace.graph_checks.policies import Policies
 from meshtrace.ir.budget import Policy
-from tests.builders import codes
+from tests.builders import ROOT, codes
 
 PLACE = ("layers.3.mlp.up", "src/models/moe.py:41")
 
@@ -21,13 +21,15 @@ PLACE = ("layers.3.mlp.up", "src/models/moe.py:41")
         ("at moe.py", True),
         ("at oe.py", False),
         ("at src/", True),
+        (f"at {ROOT}/src/models/moe.py", True),
         ("at models/*.py:41", True),
         ("at moe.py:4", False),
         ("in layers at moe.py:41", True),
         ("in head at moe.py:41", False),
     ],
 )
-def test_scopes(scope, covers):
+def test_scopes(scope, covers, monkeypatch):
+    monkeypatch.chdir(ROOT)
     policies = Policies(Policy(allow=(f"recompile {scope}",)))
     assert policies.verdict("recompile", *PLACE) == ("allow" if covers else None)
     assert policies.verdict("graph-break", *PLACE) is None

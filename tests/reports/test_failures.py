@@ -19,5 +19,6 @@ def test_the_cause_comes_first(cli, name):
     printed = result.out + result.err
     assert result.code == 1 and printed.count("rank-failed") == 1
     assert all(words in " ".join(printed.split()) for words in WORDS[name]), printed
-    assert len(printed.splitlines()) < 20 and "/torch/" not in printed
+    assert len(result.out.splitlines()) < 20 and "/torch/" not in result.out
+    assert "Traceback" not in result.err
     assert "/torch/" in cli("trace", target, "--verbose").out

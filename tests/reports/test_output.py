@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -160,14 +161,29 @@ def test_report_does_not_say_ok_of_a_changed_golden(cli):
     assert "changed" in out and "ok " not in out
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="only Linux has this device")
 @pytest.mark.parametrize("form", ["text", "json", "github"])
-def test_a_full_disk_is_a_message(saved, form):
-    with open("/dev/full", "w") as full:
-        command = [sys.executable, "-m", "meshtrace", "trace", saved, "--format", form]
-        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+def test_output_that_cannot_be_written_is_a_message(saved, form):
+    with open("out.txt", "w") as out:
+        result = subprocess.run(
+            [sys.executable, "-m", "meshtrace", "trace", saved, "--format", form],
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)),
+        )
     assert result.returncode == 2 and len(result.stderr.splitlines()) == 1
-    assert "No space left" in result.stderr
+    assert "File too large" in result.stderr
+
+
+def test_a_pipe_is_written_to_and_not_replaced(cli, saved):
+    os.mkfifo("pipe")
+    reader = subprocess.Popen(["cat", "pipe"], stdout=open("read.json", "w"))  # noqa: SIM115
+    try:
+        assert cli("trace", saved, "-o", "pipe").code == 0 and Path("pipe").is_fifo()
+        reader.wait(20)
+    finally:
+        reader.kill()
+    assert cli("diff", saved, "read.json").code == 0
 
 
 def test_sorting_a_traces_keys_keeps_its_axes_in_order(cli):

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DeviceMesh, Shard
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 import meshtrace
 from examples.basics import parallel_mlp, put
@@ -107,6 +108,9 @@ def test_a_member_of_a_partial_group_is_traced():
         lambda mesh: int(os.getenv("LOCAL_RANK")) // 2,
         lambda mesh: int(dict(os.environ)["RANK"]) // 2,
         lambda mesh: mesh.get_rank() // 2,
+        lambda mesh: compute_local_shape_and_global_offset((4,), mesh["dp"], [Shard(0)])[1][0],
+        lambda mesh: DeviceMesh("cpu", [2, 3]).get_coordinate() is not None,
+        lambda mesh: (dist.new_group([0, 1, 6, 7]), dist.new_group([2, 3, 4, 5]))[0] == -100,
         lambda mesh: int(put(torch.arange(4), mesh["dp"], Shard(0)).to_local()),
     ],
 )
@@ -118,11 +122,14 @@ def test_each_way_of_learning_a_rank(ask):
     assert codes(meshtrace.trace(program)) == ["rank-mismatch"]
 
 
-def test_a_rank_read_in_compiled_code():
+@pytest.mark.parametrize(
+    "read", [lambda: os.environ["RANK"], lambda: os.environ.get("RANK"), lambda: os.getenv("RANK")]
+)
+def test_a_rank_read_in_compiled_code(read):
     @meshtrace.program({"dp": 4})
     def program(mesh):
         def step(x):
-            return funcol.all_reduce(x, "max" if os.environ["RANK"] == "1" else "sum", mesh) + 1
+            return funcol.all_reduce(x, "max" if read() == "1" else "sum", mesh) + 1
 
         return step, (torch.ones(2),)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -114,3 +114,43 @@ def test_noise_in_one_gradient_excuses_no_other(factor):
 
     messages = [error.message.split("\n")[0] for error in meshtrace.verify(program, "eager").errors]
     assert messages == ["the gradient of weight is wrong on ranks 0,1"] * (factor != 1)
+
+
+def test_an_rtol_of_ones_own_applies_to_the_update_too():
+    errors = meshtrace.verify(silent.small_update_without_all_reduce, "eager", rtol=1e-3).errors
+    assert [error.code for error in errors] == ["wrong-gradient", "wrong-value"]
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_gradients_of_master_weights(reduces):
+    @meshtrace.program({"dp": 2}, compile="manual", backward=False)
+    def program(mesh):
+        layer = nn.Linear(2, 1, bias=False).bfloat16()
+        master = layer.weight.detach().float()
+
+        def step(rows):
+            layer(rows.to_local()).sum().backward()
+            master.grad, layer.weight.grad = layer.weight.grad.float(), None
+            if reduces:
+                dist.all_reduce(master.grad)
+            torch.optim.SGD([master], 1e-6).step()
+
+        return step, (put(ramp(2, 2).bfloat16(), mesh, Shard(0)),)
+
+    assert codes(meshtrace.verify(program, "eager")) == ["wrong-gradient"] * (not reduces)
+
+
+@pytest.mark.parametrize("factor", [1, 1.2])
+def test_mixed_precision_has_the_tolerances_of_its_narrow_dtype(factor):
+    @meshtrace.program({"dp": 2}, compile="manual", backward=False)
+    def program(mesh):
+        model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+        fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+        def step(rows):
+            loss = model(rows.to_local()).float().square().mean()
+            (loss * (factor if mesh.size() > 1 else 1)).backward()
+
+        return step, (put(torch.randn(16, 8), mesh, Shard(0)),)
+
+    assert codes(meshtrace.verify(program, "eager")) == ["wrong-gradient"] * (factor != 1)

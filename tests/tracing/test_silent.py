@@ -3,6 +3,7 @@
 import pytest
 
 import meshtrace
+from meshtrace._torch.version import torch_version
 from tests import silent
 from tests.builders import codes, schedule
 
@@ -74,5 +75,6 @@ def test_the_eager_backend_gives_no_aot_graph():
     ]
 
 
+@pytest.mark.skipif(torch_version() != (2, 13), reason="the fault is that of torch 2.13")
 def test_a_compiled_transfer_to_a_peer_outside_its_group():
     assert codes(meshtrace.trace(silent.compiled_isend_in_subgroup)) == ["invalid-call"]

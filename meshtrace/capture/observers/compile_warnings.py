@@ -11,7 +11,10 @@ from meshtrace.capture.stream import Observer
 _NOISE = re.compile(r"^\S+: |\s*#.*|,? ?\b\d{9,}\b")
 #: A model's first block gets an input without a gradient, or one whose collective is pending. That
 #: costs one more compile, and is no fault of the user's.
-_ONCE_IN_EVERY_MODEL = re.compile("requires_grad mismatch|check_type_id.*AsyncCollectiveTensor")
+#: From torch 2.16 the first guard to fail may be on which objects a parallel style's hooks share.
+_ONCE_IN_EVERY_MODEL = re.compile(
+    r"requires_grad mismatch|check_type_id.*AsyncCollectiveTensor|\S is \S*_hooks\[.*__closure__"
+)
 
 
 class CompileWarnings(Observer):

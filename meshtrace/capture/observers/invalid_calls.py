@@ -75,6 +75,8 @@ def _bad_whole(
     is_list = event.op._schema.name in comm_ops.WITH_A_TENSOR_FOR_EACH_RANK
     if len(wholes) != len(parts) * (members if is_list else 1):
         return f"has {len(wholes)} {side} tensors for {members} ranks"
+    if event.collectives[0].root is not None and len({each.numel() for each in wholes}) > 1:
+        return f"has {side} tensors of different sizes"
     if is_list and len(parts) == 1:
         # The others' tensors may have other sizes, which the agreement check compares.
         own, size = wholes[event.group.rank()].numel(), parts[0].numel()

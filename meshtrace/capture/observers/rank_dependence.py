@@ -35,3 +35,4 @@ class RankDependence(Observer):
         notes.other_ranks += (
             ranks[0] for ranks in reads.made if len(ranks) * counts[len(ranks)] % world_size
         )
+        notes.other_ranks += (ranks[0] for ranks in reads.made_by_user if ranks)

@@ -128,7 +128,10 @@ class Waste(Observer):
         # Real values can be read behind the dispatcher's back, by tolist() or numpy().
         is_implicit = collective.cause is not None and collective.cause.kind == "implicit"
         is_followed = is_implicit or all(isinstance(tensor, FakeTensor) for tensor in outputs)
-        if collective.kind in _JUDGED and is_followed and call.node is None and not call.is_hidden:
+        # In an AOT graph the arithmetic that reads a result may be skipped.
+        running = self.stream.under_way.node
+        is_eager = call.node is None and (running is None or running.aot_graph is None)
+        if collective.kind in _JUDGED and is_followed and is_eager and not call.is_hidden:
             self._unread.add(call.indices[0])
             for storage in _storages(outputs):
                 self._holding.setdefault(storage, set()).add(call.indices[0])

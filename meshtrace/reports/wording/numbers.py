@@ -13,6 +13,7 @@ _MAX_ROWS = 4
 _NAMES = {
     "output": "{}",
     "gradient": "the gradient of {}",
+    "master gradient": "the gradient of {}",
     "weight": "{} after the step",
     "buffer": "the buffer {}",
 }
@@ -68,9 +69,10 @@ def wrong_numbers(problem: WrongNumbers) -> Finding:
             lines.append(f"    wrong there: {_extent(each)}")
     if problem.random_gradients:
         lines.append("  It is right for all-ones output gradients, and wrong for random ones.")
-    lines.append(f"  {_blame(problem)}")
+    if not all(each.may_be_rounding for each in alike):
+        lines.append(f"  {_blame(problem)}")
     if others := problem.others:
         more = plural(len(others), "more tensor")
         lines.append(f"  {more} wrong, starting with {_name(others[0])}.")
-    code = "wrong-gradient" if problem.quantity.kind == "gradient" else "wrong-value"
+    code = "wrong-gradient" if problem.quantity.kind.endswith("gradient") else "wrong-value"
     return Finding.of(code, "\n".join(lines), ranks=problem.by_rank, source=problem.source)

@@ -60,6 +60,16 @@ def _scale(sizes: torch.Tensor) -> float:
     return float(min(sizes.max(), 100 * sizes.kthvalue(len(sizes) // 8 + 1).values))
 
 
+def _has_16_bit_error(expected: Expected, sizes: torch.Tensor) -> bool:
+    """Under mixed precision a float32 gradient has only the digits that it was computed with."""
+    if not expected.is_coarse or expected.moved is None or not sizes.numel():
+        return False
+    before = as_tensor(expected.before)
+    if before is not None and before.shape == sizes.shape:
+        sizes = (sizes - before.abs()).abs()
+    return bool(expected.moved.max() > TOLERANCES[torch.float32][0] * sizes.max())
+
+
 def _limits(
     expected: Expected, values: torch.Tensor, given: Tolerance
 ) -> tuple[torch.Tensor, Tolerance]:
@@ -68,9 +78,11 @@ def _limits(
     dtype = getattr(expected.value, "dtype", torch.float32).to_real()
     relative, share = TOLERANCES.get(dtype, _NARROW)
     sizes, info = values.abs().nan_to_num(0, 0, 0), torch.finfo(dtype)
+    if _has_16_bit_error(expected, sizes) and dtype.itemsize > 2:
+        relative, share = TOLERANCES[torch.bfloat16]
     extra = torch.zeros_like(sizes)
     before = as_tensor(expected.before)
-    is_update = before is not None and before.shape == values.shape and given == Tolerance()
+    is_update = before is not None and before.shape == values.shape and given.atol is None
     if before is not None and is_update:
         extra, sizes = (
             _STORAGE_ERROR * info.eps * sizes,

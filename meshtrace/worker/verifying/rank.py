@@ -149,6 +149,10 @@ def compare_rank(task: CompareRank, process: Process) -> Comparison:
             return _compare_all(program, results, reference, tolerance, session)
 
 
+def _master_shapes(values: Mapping[Quantity, object]) -> dict[Quantity, object]:
+    return {q: getattr(v, "shape", None) for q, v in values.items() if q.kind == "master gradient"}
+
+
 def _compare_all(
     program: StepWorkload,
     results: Results,
@@ -164,6 +168,11 @@ def _compare_all(
         may_update = theirs.kind == "weight" and not program.backward
         return ours is not None and (may_update or results.has_changed(ours))
 
+    # An optimizer's own copies of the weights can be compared only if they are not sharded by hand.
+    wanted = {quantity: each.value for quantity, each in reference.items()}
+    if _master_shapes(results.values) != _master_shapes(wanted):
+        reference = {q: each for q, each in reference.items() if q.kind != "master gradient"}
+        results.values = {q: v for q, v in results.values.items() if q.kind != "master gradient"}
     all_pairs, mixed = _pair(results, reference), session.stream.notes.mixed_precision
     pairs = {theirs: ours for theirs, ours in all_pairs.items() if matters(theirs, ours)}
     found = {

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 from meshtrace._torch.dispatch import disable_current_modes, disable_dynamo
 from meshtrace.capture.sites import clean_name
 from meshtrace.worker.step import Step, named_leaves, output_leaves, run_backward, seed
-from meshtrace.worker.verifying.tasks import Quantity
+from meshtrace.worker.verifying.tasks import Kind, Quantity
 from meshtrace.worker.workloads import StepWorkload
 
 
@@ -102,12 +102,14 @@ def _state(step: Step) -> dict[Quantity, torch.Tensor]:
 def _gradients_at_optimizers(step: Step, found: dict[Quantity, object]) -> Iterator[None]:
     """An optimizer's step is usually followed by ``zero_grad``, which leaves nothing to compare."""
     steps: Counter[str] = Counter()
+    own = set(differentiable(step))
     #: The gradients of each step under way. An optimizer may hand its work to an inner one.
     under_way: list[dict[str, tuple[torch.Tensor, torch.Tensor | None]]] = []
 
     @disable_dynamo
     def before(optimizer: Optimizer, *_: object) -> None:
-        names = {id(tensor): name for name, tensor in differentiable(step).items()}
+        names = {id(tensor): name for name, tensor in step.tensors().items()}
+        names |= {id(tensor): name for name, tensor in differentiable(step).items()}
         weights = (each for group in optimizer.param_groups for each in group["params"])
         under_way.append(
             {
@@ -125,7 +127,8 @@ def _gradients_at_optimizers(step: Step, found: dict[Quantity, object]) -> Itera
             if weight.grad is not None and (gradient is None or not _same(weight.grad, gradient)):
                 gradient = _copy(weight.grad) if _local(weight.grad).any() else gradient
             steps[name] += 1
-            found[Quantity("gradient", name, steps[name])] = gradient
+            kind: Kind = "gradient" if weight.requires_grad or name in own else "master gradient"
+            found[Quantity(kind, name, steps[name])] = gradient
 
     with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
         yield

@@ -7,11 +7,14 @@ from typing import Literal, NamedTuple
 from meshtrace.worker.packing import Packed
 from meshtrace.worker.tasks import Backend, Seat, Task
 
+#: A master gradient is that of a copy of a weight, which an optimizer updates in its place.
+Kind = Literal["output", "gradient", "master gradient", "weight", "buffer"]
+
 
 class Quantity(NamedTuple):
     """Something that a step computes."""
 
-    kind: Literal["output", "gradient", "weight", "buffer"]
+    kind: Kind
     #: The path within the outputs, or the name of the input or parameter.
     name: str
     #: For a gradient that an optimizer took: at which of its steps, from 1.
