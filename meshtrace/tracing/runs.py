@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -39,10 +39,13 @@ def failed_alike(failures: Mapping[int, Failure], fallback_source: str | None) -
     ranks: dict[Hashable, list[int]] = defaultdict(list)
     for number, failure in sorted(failures.items()):
         ranks[failure.fault].append(number)
-    firsts = ((tuple(numbers), failures[numbers[0]]) for numbers in ranks.values())
-    return [
-        RanksFailed(numbers, first, first.source or fallback_source) for numbers, first in firsts
-    ]
+    problems = []
+    for numbers in ranks.values():
+        first = failures[numbers[0]]
+        if any(failures[number].cause != first.cause for number in numbers):
+            first = replace(first, cause=f"{first.cause} (the figures are rank {numbers[0]}'s)")
+        problems.append(RanksFailed(tuple(numbers), first, first.source or fallback_source))
+    return problems
 
 
 def assemble(

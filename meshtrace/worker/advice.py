@@ -2,16 +2,33 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from meshtrace._torch.frames import DTENSOR_DECOMPOSITIONS
 
-_ADVICE = {
+
+class Diagnosis(NamedTuple):
+    """What went wrong in the user's terms, if torch's message does not say, and what to do."""
+
+    cause: str | None
+    fix: str | None
+
+
+_ADVICE: dict[str, str | Diagnosis] = {
     r"DataDependentOutputException|DynamicOutputShapeException|GuardOnDataDependentSymNode"
     r"|\.numpy\(\) is not supported for tensor subclasses|data pointer of .*FakeTensor"
-    r"|unsupported format string passed to (Sym|FakeTensor)|valid indices \(got Sym": (
-        "This code reads a tensor's value, and the tensors of a trace are fake: they have none. "
+    r"|unsupported format string passed to (Sym|FakeTensor)|valid indices \(got Sym": Diagnosis(
+        "this code reads a tensor's value, and the tensors of a trace are fake: they have none",
         'Pass in what the value decides, or set tensors="real" on the program. '
-        "If the value comes from a collective, trace with --real."
+        "If the value comes from a collective, trace with --real.",
+    ),
+    r"got mixed torch.Tensor and DTensor": Diagnosis(
+        "an op got both a DTensor and a plain tensor",
+        "If the plain one is the same on every rank, wrap it with DTensor.from_local(x, mesh).",
+    ),
+    r"Cannot unflatten unevenly sharded": Diagnosis(
+        "a view splits a sharded dimension, and its first part does not divide by the mesh axis",
+        "Choose a number of heads or groups that the axis divides, or redistribute first.",
     ),
     r"Attempted to set the storage of a tensor on device|data is not allocated yet": (
         "This code needs a tensor's memory, as the *_object collectives do, and the tensors of a "
@@ -50,10 +67,11 @@ _ADVICE = {
 }
 
 
-def advice_for(errors: Iterable[BaseException]) -> str | None:
+def advice_for(errors: Iterable[BaseException]) -> Diagnosis:
     """For an exception and those that led to it. torch tells its faults apart by text alone."""
     text = "\n".join(f"{type(error).__name__}: {error}" for error in errors)
-    return next((advice for sign, advice in _ADVICE.items() if re.search(sign, text)), None)
+    found = next((advice for sign, advice in _ADVICE.items() if re.search(sign, text)), None)
+    return found if isinstance(found, Diagnosis) else Diagnosis(None, found)
 
 
 def advice_for_stack(files: Iterable[str]) -> str | None:

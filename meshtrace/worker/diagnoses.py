@@ -16,7 +16,8 @@ from meshtrace._torch.dispatch import disable_current_modes, tree_leaves
 from meshtrace._torch.dtensor import uneven_dims
 from meshtrace._torch.groups import axis_sizes
 from meshtrace.capture.sites import clean_name
-from meshtrace.worker.failures import Diagnosis, Raised, chain
+from meshtrace.worker.advice import Diagnosis
+from meshtrace.worker.failures import Raised, chain
 
 T = TypeVar("T")
 

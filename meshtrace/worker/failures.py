@@ -7,30 +7,23 @@ import traceback
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from traceback import FrameSummary
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from meshtrace._torch.frames import Owner, is_user_file, last_user_line, owner_of, package_of
 from meshtrace._torch.gloo_errors import comes_from_gloo, says_a_peer_is_gone
 from meshtrace.errors import MeshtraceError
-from meshtrace.worker.advice import advice_for
+from meshtrace.worker.advice import Diagnosis, advice_for
 
 #: From here on, a message of torch's is for its own developers.
 _FOR_DEVELOPERS = re.compile(
     r"\n\s*(Sharding propagation failed|Developer debug context|from user code|While executing"
     r"|Set TORCHDYNAMO_VERBOSE|For more (debug|info|details)|This error (occurred in|is also more)"
-    r"|Exception raised from|Potential framework code culprit)"
+    r"|Exception raised from|Potential framework code culprit|consider using data-dependent)"
 )
 #: Dynamo quotes the error of an op that it ran on fake tensors.
 _QUOTED = re.compile(r"Dynamo failed to run FX node.*?: got (\w+)\((['\"].*['\"])\)$", re.MULTILINE)
 _MAX_LINES, _MAX_WIDTH = 8, 300
 _MAX_LIBRARY_FRAMES = 2
-
-
-class Diagnosis(NamedTuple):
-    """What went wrong in the user's terms, and what to do."""
-
-    cause: str
-    fix: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,13 +83,14 @@ class Failure:
         raised = Raised.of(error)
         if isinstance(error, MeshtraceError):
             return cls("refused", str(error), raised.source)
+        diagnosis = diagnosis or advice_for(chain(error))
         return cls(
             "raised",
             raised.summary,
             raised.source,
             raised.detail,
-            explanation=diagnosis.cause if diagnosis else None,
-            advice=diagnosis.fix if diagnosis else advice_for(chain(error)),
+            explanation=diagnosis.cause,
+            advice=diagnosis.fix,
             internals=raised.internals,
             peer_is_gone=says_a_peer_is_gone(raised.summary),
             from_gloo=comes_from_gloo(raised.summary),

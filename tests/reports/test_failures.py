@@ -1,8 +1,12 @@
 """A failure leads with its cause, once, and torch's internals wait behind --verbose."""
 
 import pytest
+import torch
+from torch.distributed.tensor import Shard
 
+import meshtrace
 from tests.builders import ROOT
+from tests.silent import put
 
 #: From the docstrings in messages.py.
 WORDS = {
@@ -22,3 +26,21 @@ def test_the_cause_comes_first(cli, name):
     assert len(result.out.splitlines()) < 20 and "/torch/" not in result.out
     assert "Traceback" not in result.err
     assert "/torch/" in cli("trace", target, "--verbose").out
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        (lambda x: x + torch.ones(12), "failed: an op got both a DTensor and a plain tensor"),
+        (lambda x: x.view(3, 4), "failed: a view splits a sharded dimension"),
+        (lambda x: x.to_local().sum() > 0 or x, "failed: this code reads a tensor's value"),
+        (lambda x: x.to_local().view(7 + x.device_mesh.get_rank()), "(the figures are rank 0's)"),
+    ],
+)
+def test_one_headline_for_all_ranks(step, words):
+    @meshtrace.program({"tp": 2}, compile="manual")
+    def program(mesh):
+        return step, (put(torch.ones(12), mesh, Shard(0)),)
+
+    (error,) = meshtrace.trace(program).errors
+    assert error.ranks == (0, 1) and words in error.message.splitlines()[0]

@@ -13,7 +13,8 @@ _NOISE = re.compile(r"^\S+: |\s*#.*|,? ?\b\d{9,}\b")
 #: costs one more compile, and is no fault of the user's.
 #: From torch 2.16 the first guard to fail may be on which objects a parallel style's hooks share.
 _ONCE_IN_EVERY_MODEL = re.compile(
-    r"requires_grad mismatch|check_type_id.*AsyncCollectiveTensor|\S is \S*_hooks\[.*__closure__"
+    r"requires_grad mismatch|check_type_id.*AsyncCollectiveTensor"
+    r"|^(?=.* is ).*_hooks\[.*__closure__"
 )
 
 

@@ -12,7 +12,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from meshtrace.errors import MeshtraceError
-from meshtrace.worker.failures import Diagnosis, Failure
+from meshtrace.worker.advice import Diagnosis
+from meshtrace.worker.failures import Failure
 from meshtrace.worker.performing import Process, perform
 from meshtrace.worker.processes.forker import Forker
 from meshtrace.worker.processes.warm_up import warm_up
