@@ -5,6 +5,7 @@ user may have chosen too. Files are enough for that, so it also works for a stac
 process printed, and loads no torch.
 """
 
+import contextlib
 import enum
 import importlib.util
 import itertools
@@ -16,8 +17,8 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from traceback import FrameSummary
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
@@ -282,3 +283,12 @@ def last_user_line(frames: Iterable[FrameSummary]) -> str | None:
         if is_user_file(frame.filename):
             return source_name(frame.filename, frame.lineno)
     return None
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """The variables that a function has captured, without those that are not set yet."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            values[name] = cell.cell_contents
+    return values

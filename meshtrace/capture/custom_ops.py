@@ -69,7 +69,7 @@ def _without_torchs_wrapper(kernel: Kernel) -> Kernel:
     """``register_kernel`` registers a function of its own, whose closure holds the user's."""
     inner = inspect.unwrap(kernel)
     is_torchs = inspect.isfunction(inner) and frames.torch_module(inner.__code__.co_filename)
-    return inspect.getclosurevars(inner).nonlocals.get("func", kernel) if is_torchs else kernel
+    return frames.closure_of(inner).get("func", kernel) if is_torchs else kernel
 
 
 def _file_of(kernel: Kernel) -> str:
@@ -88,7 +88,7 @@ def python_kernel(op: OpOverload, on_gpus: bool = False) -> Kernel | None:
     if definition := OPDEFS.get(op.name()):
         # Each is a wrapper, whose closure holds the function that was registered.
         for device, wrapper in definition._backend_fns.items():
-            kernels[device] = inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals["fn"]
+            kernels[device] = frames.closure_of(inspect.unwrap(wrapper))["fn"]
     keys = ("cpu", "CPU", *_FOR_ANY_DEVICE, "cuda", "CUDA")[:: -1 if on_gpus else 1]
     kernel = next((kernels[key] for key in keys if key in kernels), None)
     module = frames.torch_module(file := _file_of(kernel)) if kernel else ""

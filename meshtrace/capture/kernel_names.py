@@ -1,16 +1,15 @@
 """Reading what a kernel names, as a last resort where it cannot be run with its true values."""
 
-import contextlib
 import dis
 import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, MethodType
 from typing import Any
 
-from meshtrace._torch.frames import DISTRIBUTED, is_user_file
+from meshtrace._torch.frames import DISTRIBUTED, closure_of, is_user_file
 
 _COLLECTIVE_NAME = re.compile(
     r"(all_?(gather|reduce)|reduce_scatter|all_?to_?all|batch_isend_irecv|_?c10d)\w*"
@@ -62,7 +61,7 @@ def _reached_from(kernel: Callable[..., object]) -> Iterator[CodeType]:
         yield function.__code__
         if is_user_file(function.__code__.co_filename):
             names = _names_in(function.__code__)
-            values = [*_closure(function), *(function.__globals__.get(name) for name in names)]
+            values = [*closure_of(function).values(), *map(function.__globals__.get, names)]
             pending += (inspect.getattr_static(v, name, None) for v in values for name in names)
             pending += (item for each in values if type(each) is dict for item in each.values())
             pending += values
@@ -86,9 +85,9 @@ def only_computes(kernel: Callable[..., object]) -> bool:
             if names & _WAYS_OUT or _imports_in(value.__code__):
                 return False
             pending += (value.__globals__.get(name) for name in names)
-            pending += [value.__defaults__, value.__kwdefaults__, _closure(value)]
+            pending += [value.__defaults__, value.__kwdefaults__, closure_of(value)]
         elif inspect.isfunction(value):
-            pending += [_closure(value)]  # A decorator's, which holds what it wraps.
+            pending += [closure_of(value)]  # A decorator's, which holds what it wraps.
         elif not _is_harmless(_home(value)):
             return False
     return True
@@ -105,14 +104,6 @@ def _is_harmless(module: str | None) -> bool:
     package, *inner = (module or "").split(".")
     is_known = package in _ARITHMETIC or package in sys.stdlib_module_names
     return is_known and not _WAYS_OUT & {package, *inner}
-
-
-def _closure(function: FunctionType) -> list[object]:
-    values = []
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It has not been set yet.
-            values.append(cell.cell_contents)
-    return values
 
 
 def _imports_in(code: CodeType) -> bool:

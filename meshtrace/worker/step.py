@@ -1,6 +1,5 @@
 """The step that a builder returns: checking it, compiling it, and adding its backward."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -16,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.export import ExportedProgram
 
 from meshtrace._torch.dispatch import pytree
-from meshtrace._torch.frames import is_user_file
+from meshtrace._torch.frames import closure_of, is_user_file
 from meshtrace.errors import UsageError
 from meshtrace.exporting.entry import export
 from meshtrace.worker.workloads import StepWorkload
@@ -151,9 +150,7 @@ def _held_by(name: str, value: object) -> Iterator[tuple[str, object]]:
         yield from ((name, part) for part in (value.__defaults__, value.__kwdefaults__))
         code = value.__code__
         if is_user_file(code.co_filename):
-            for variable, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):  # a cell that is not filled yet
-                    yield variable, cell.cell_contents
+            yield from closure_of(value).items()
             yield from ((variable, value.__globals__.get(variable)) for variable in code.co_names)
     elif not isinstance(value, type | torch.optim.Optimizer) and not inspect.ismodule(value):
         yield from getattr(value, "__dict__", {}).items()
