@@ -9,7 +9,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.utils.checkpoint import checkpoint
 
 import meshtrace
-from examples import basics
+from examples import basics, training
 from examples.basics import put
 from tests import faults
 from tests.builders import codes, line_of
@@ -98,6 +98,7 @@ def test_the_examples():
     assert finding.code == "implicit-redistribute" and "aten.cumsum" in finding.message
     assert "cumsum" in line_of(finding.source)
     assert not meshtrace.trace(basics.tp_mlp).findings
+    assert not meshtrace.trace(training.whole_step).findings  # It clips its gradients.
     assert not meshtrace.trace(basics.fsdp_and_tp).findings
     for mode in ("whole", "manual"):
         program = faults.write_into_sharded_slice.with_options(compile=mode)

@@ -123,3 +123,11 @@ def test_an_update_upgrades_format_1_and_keeps_its_comments(cli):
     assert all(words in golden.read_text() for words in ("golden 2\n", "# mine\n", " async\n"))
     write_traces([trace_of([call()])], Path("t.json"))
     assert cli("check", "t.json").code == 1
+
+
+def test_a_huge_repeat_against_a_small_golden(cli):
+    head = "# meshtrace golden 2\nmesh tp=2\nforward\n"
+    pair = "all_reduce(sum) tp f32[4] -> f32[4]\nall_gather tp f32[4] -> f32[8]\n"
+    Path("big.golden").write_text(f"{head}repeat 450000\n{pair}end\n")
+    Path("small.golden").write_text(f"{head}{pair}barrier tp\n")
+    assert "899,998 collectives removed, 1 added" in cli("diff", "big.golden", "small.golden").out
