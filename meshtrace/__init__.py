@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from meshtrace.ir import Graph as Graph
     from meshtrace.ir import Trace as Trace
     from meshtrace.ir.trace_json import read_traces as read_traces
+    from meshtrace.tracing.jobs import Job as Job
+    from meshtrace.tracing.jobs import job as job
     from meshtrace.tracing.programs import Program as Program
     from meshtrace.tracing.programs import program as program
     from meshtrace.worker.recording import record as record
@@ -44,6 +46,7 @@ _HOMES = {
     "exporting.loading": ("load",),
     "exporting.saving": ("save",),
     "worker.recording": ("record",),
+    "tracing.jobs": ("Job", "job"),
     "tracing.programs": ("Program", "program"),
 }
 _SUBPACKAGES = ("opaque", "sharding")

@@ -1,12 +1,16 @@
 """Private names of process groups and of the functional collectives."""
 
+import inspect
 import re
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from torch._C._distributed_c10d import FakeWork
+from torch._C._distributed_c10d import FakeWork, _create_work_from_future
 from torch.distributed import distributed_c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -25,6 +29,9 @@ GROUP_METHODS = frozenset(
     for name in vars(dist.ProcessGroup)
     if re.search("reduce|gather|scatter|all_?to_?all|broadcast|barrier|send|recv", name)
 )
+#: The fake groups that stand for NCCL groups which were bound to a device when they were made.
+EAGER_GROUPS: weakref.WeakSet[Any] = weakref.WeakSet()
+_INIT_SIGNATURE = inspect.signature(dist.init_process_group)
 
 
 def gloo_call_counts() -> dict[dist.ProcessGroup, int]:
@@ -71,8 +78,63 @@ def axis_group_name(mesh: DeviceMesh, axis: int) -> str:
     return funcol._resolve_group_name((mesh, axis))
 
 
+def register_fake_backend() -> None:
+    """A job that is only recorded must not get it."""
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+
 def init_fake_process_group(rank: int, world_size: int) -> None:
-    # The import registers the backend, which a job that is only recorded must not get.
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def bind_init_arguments(args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+    return _INIT_SIGNATURE.bind(*args, **kwargs).arguments
+
+
+def rename_backend(group: dist.ProcessGroup, name: str) -> None:
+    """Make ``get_backend`` and ``get_backend_config`` answer as for a group on this backend."""
+    world().pg_map[group] = (name, world().pg_map[group][1])
+    config = {"gloo": "cpu:gloo,cuda:gloo", "nccl": "cuda:nccl"}.get(name, name)
+    if name != "fake":
+        world().pg_backend_config[group] = config
+
+
+def is_fake_group(group: dist.ProcessGroup) -> bool:
+    cpu = torch.device("cpu")
+    return cpu in group._device_types and "Fake" in type(group._get_backend(cpu)).__name__
+
+
+@lru_cache(maxsize=4096)
+def members_of(group: dist.ProcessGroup) -> tuple[int, ...]:
+    return tuple(distributed_c10d._pg_group_ranks[group])
+
+
+def finished_work(tensors: list[torch.Tensor]) -> dist.Work:
+    """DDP reads a call's tensors from the future of its Work."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(tensors)
+    return _create_work_from_future(future)
+
+
+def split_fake_group(
+    parent_pg: dist.ProcessGroup | None = None,
+    split_ranks: Sequence[Sequence[int]] = (),
+    timeout: object = None,
+    pg_options: object = None,
+    group_desc: str | None = None,
+    **options: object,
+) -> object:
+    """``split_group``, which only the parent's members call, and which fake groups lack."""
+    parent = parent_pg or distributed_c10d._get_default_group()
+    members, own = members_of(parent), dist.get_rank(parent)
+    for part in (part for part in split_ranks if own in part):
+        return distributed_c10d._new_group_with_tag(
+            [members[position] for position in part],
+            backend=dist.get_backend(parent),
+            use_local_synchronization=True,
+            group_desc=group_desc,
+            sort_ranks=False,
+        )
+    return dist.GroupMember.NON_GROUP_MEMBER

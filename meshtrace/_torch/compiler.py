@@ -11,6 +11,7 @@ from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import AOTConfig
 from torch._guards import Guard, TracingContext, detect_fake_mode
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._logging import _internal as logs
 from torch.fx._lazy_graph_module import _use_lazy_graph_module as use_lazy_graph_module
 
@@ -37,6 +38,10 @@ __all__ = [
 
 def is_compiling() -> bool:
     return TracingContext.try_get() is not None
+
+
+def compile_cache_folder() -> str:
+    return cache_dir()
 
 
 def any_log_is_on() -> bool:

@@ -1,5 +1,8 @@
 """Private names of the dispatcher, of fake tensors, and of autograd."""
 
+from collections.abc import Mapping, Sequence
+from functools import cache
+
 import torch
 from torch._library.custom_ops import OPDEFS
 from torch._library.utils import has_fake_kernel
@@ -11,8 +14,11 @@ from torch._ops import (
 )
 from torch._prims_common import infer_size
 from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    UnsupportedOperatorException,
     in_kernel_invocation_manager,
     is_fake,
     unset_fake_temporarily,
@@ -55,7 +61,47 @@ PIN_MEMORY = torch.ops.aten._pin_memory.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
+EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
+#: A GradScaler's look for gradients that have overflowed.
+UNSCALE_GRADIENTS = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+CAST = torch.ops.aten._to_copy.default
+#: What an op raises on fake tensors if it cannot do without their values.
+NEEDS_VALUES = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
 MATH_ATTENTION = torch.ops.aten._scaled_dot_product_attention_math.default
+
+
+@cache
+def _written_arguments(op: OpOverload) -> tuple[tuple[int, str], ...]:
+    formals = enumerate(op._schema.arguments)
+    return tuple((n, a.name) for n, a in formals if a.alias_info and a.alias_info.is_write)
+
+
+def written_tensors(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[torch.Tensor]:
+    given = [args[n] if n < len(args) else kwargs.get(name) for n, name in _written_arguments(op)]
+    flat = (each for arg in given for each in (arg if isinstance(arg, list | tuple) else [arg]))
+    return [each for each in flat if isinstance(each, torch.Tensor)]
+
+
+def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Past ``Parameter.__new__``, and so past any patch of it."""
+    return torch.Tensor._make_subclass(torch.nn.Parameter, tensor, requires_grad)
+
+
+def storage_number(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def backward_number() -> int:
+    """Tells the backward passes apart; -1 outside of any."""
+    return int(torch._C._current_graph_task_id())
 
 
 def has_cpu_kernel(op: OpOverload) -> bool:

@@ -27,6 +27,7 @@ _PRINTED_FRAME = re.compile(r'File "([^"\n]+)", line (\d+),? in (\S+)')
 #: Inductor names a file by a hash of its code, in a folder named by two of the hash's letters.
 _INDUCTOR_FILE = re.compile(r"[/\\](\w\w)[/\\]c\1[a-z2-7]{49}\.py$")
 _TYPED_IN = ("<stdin", "<ipython", "<doctest")
+_FIXED_FOLDER: list[str] = []
 
 
 class Owner(enum.Enum):
@@ -78,6 +79,11 @@ def package_of(file: str) -> str | None:
     """The installed package that a file belongs to, unless that is torch."""
     packages = _PACKAGES.match(file) if is_user_file(file) else None
     return Path(file[packages.end() :]).parts[0].removesuffix(".py") if packages else None
+
+
+def is_own_file(file: str) -> bool:
+    """The user's, and in no installed package."""
+    return is_user_file(file) and not package_of(file)
 
 
 def file_of(frame: FrameType) -> str:
@@ -137,6 +143,16 @@ RECOMPUTATION = (
 FSDP_REDUCTION = Part("torch.distributed.fsdp._fully_shard._fsdp_collectives", "foreach_reduce")
 BLOCKING_CALLS = (Part(C10D.module, "send"), Part(C10D.module, "recv"))
 BATCH = Part(C10D.module, "batch_isend_irecv")
+OBJECT_CALLS = tuple(
+    Part(C10D.module, name)
+    for name in (
+        *("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"),
+        *("send_object_list", "recv_object_list"),
+    )
+)
+PIPELINING = Part("torch.distributed.pipelining")
+PIPELINE_SCHEDULES = Part("torch.distributed.pipelining.schedules")
+JOIN = Part("torch.distributed.algorithms.join", "Join.__exit__")
 FUTURES = Part("torch.futures")
 CLIPPING = Part("torch.nn.utils.clip_grad")
 REDISTRIBUTE_SHARD = Part(f"{_TENSOR}._redistribute", "redistribute_local_tensor")
@@ -163,7 +179,7 @@ LIBRARIES = {
     Part("torch.distributed.fsdp"): "FSDP",
     Part("torch.distributed._composable.replicate"): "DDP",
     Part("torch.nn.parallel"): "DDP",
-    Part("torch.distributed.pipelining"): "pipelining",
+    PIPELINING: "pipelining",
     Part(f"{_TENSOR}.parallel.loss"): "loss_parallel",
     Part(f"{_TENSOR}.experimental._context_parallel"): "context_parallel",
     Part(f"{_TENSOR}._random"): "DTensor's random numbers",
@@ -236,6 +252,24 @@ def torchs_callers() -> Iterator[FrameType]:
     return itertools.takewhile(lambda frame: not is_user_file(file_of(frame)), outwards())
 
 
+def sends_objects() -> bool:
+    """Whether the call that is being dispatched carries pickles, or their sizes."""
+    return any(part.runs(frame) for frame in torchs_callers() for part in OBJECT_CALLS)
+
+
+def is_called_by_torch() -> bool:
+    """For a function of ours that stands in for one of torch's."""
+    files = (file_of(frame) for frame in outwards())
+    owners = (owner_of(file) for file in files if not file.startswith("<frozen"))
+    return next(each for each in owners if each is not Owner.MESHTRACE) is Owner.TORCH
+
+
+def user_line() -> str | None:
+    """The innermost line of the user's that is running."""
+    frame = next((each for each in outwards() if is_user_file(file_of(each))), None)
+    return frame and source_name(file_of(frame), frame.f_lineno)
+
+
 def passes_a_poll_on(file: str) -> bool:
     return is_plumbing(file) or FUTURES.holds(file)
 
@@ -266,9 +300,14 @@ def _short_path(file: str, cwd: str) -> str:
     return next((str(path.relative_to(root)) for root in roots if root in path.parents), file)
 
 
+def name_sources_from(folder: str) -> None:
+    """From now on, in place of the working folder, which is a job's own to change."""
+    _FIXED_FOLDER[:] = [folder]
+
+
 def source_name(file: str, line: int | None) -> str:
     """``model.py:41``, with the path as seen from the working folder or from the import path."""
-    return f"{_short_path(file, os.getcwd())}:{line or 1}"
+    return f"{_short_path(file, *_FIXED_FOLDER or [os.getcwd()])}:{line or 1}"
 
 
 def printed_frames(text: str) -> list[FrameSummary]:

@@ -87,3 +87,17 @@ def replaced_entry(
             table[key] = entry
 
     return _layered((id(table), key), partial(table.get, key, ABSENT), write, _Layer(lambda: value))
+
+
+def standing_for(cls: type, make: Callable[..., object]) -> type:
+    """A class that passes for ``cls`` in ``isinstance`` and as a base, and is made by ``make``."""
+
+    class Passing(type(cls)):  # type: ignore[misc]
+        def __call__(self, *args: object, **kwargs: object) -> object:
+            return (make if self is stand_in else super().__call__)(*args, **kwargs)
+
+        def __instancecheck__(self, value: object) -> bool:
+            return isinstance(value, cls) if self is stand_in else super().__instancecheck__(value)
+
+    stand_in = Passing(cls.__name__, (cls,), {"__module__": cls.__module__})
+    return stand_in

@@ -15,6 +15,7 @@ _MESH = "torch.distributed.device_mesh:DeviceMesh"
 _C10D = "torch.distributed.distributed_c10d"
 _WORK = "torch.distributed:Work"
 _PIPELINING = "torch.distributed.pipelining"
+_CHECKPOINT = "torch.distributed.checkpoint"
 _AOT = "torch._functorch._aot_autograd"
 _OPAQUE_TYPES = Target("torch._library.opaque_object", "_OPAQUE_TYPES")
 
@@ -59,7 +60,7 @@ MESH_IDENTITY = _declare(
     "mesh-identity",
     Scope.WATCHING,
     _each(_MESH, "__init__", "__setstate__"),
-    "Finds copies of meshes, and equal meshes with other groups.",
+    "Finds a job's meshes, copies of meshes, and equal meshes with other groups.",
 )
 WORK_WAITS = _declare(
     "work-waits",
@@ -193,7 +194,7 @@ FAKE_POLLS = _declare(
 LOADER_WORKERS = _declare(
     "loader-workers",
     Scope.STANDING_IN,
-    _each("torch.utils.data:DataLoader", "_get_iterator"),
+    _each("torch.utils.data:DataLoader", "__iter__"),
     "Fake tensors cannot be sent between processes, so the rank loads its batches itself.",
 )
 STORAGE_BYTES = _declare(
@@ -265,6 +266,141 @@ CUDA_NAMES = _declare(
     Scope.GPUS,
     [Target("torch.cuda", "_lazy_init"), Target(_MESH, "__init__")],
     'Lets code name the device `"cuda"`. The mesh part also holds on gloo ranks.',
+)
+
+LAUNCHED_GROUPS = _declare(
+    "launched-groups",
+    Scope.LINKED,
+    [
+        *_each(_C10D, "rendezvous", "init_process_group", "split_group", "default_pg_nccl_timeout"),
+        *_each("torch.distributed", "init_process_group", "split_group"),
+        *_each("torch.distributed", "TCPStore", "is_nccl_available"),
+        *_each("torch.distributed.device_mesh", "init_process_group"),
+    ],
+    "Groups and stores open no connection, and name the backend that the script asked for.",
+)
+DELIVER_VALUES = _declare(
+    "deliver-values",
+    Scope.LINKED,
+    _each(_WORK, "wait", "is_completed", "get_future", "_source_rank"),
+    "An asynchronous call gets its peers' values when it is waited for.",
+)
+PIPELINE_PEERS = _declare(
+    "pipeline-peers",
+    Scope.LINKED,
+    _each(f"{_PIPELINING}.stage:_PipelineStageBase", "__init__"),
+    "Tells which ranks form a pipeline, so that each stage is traced, and only in one pipeline.",
+)
+FAKE_WEIGHTS = _declare(
+    "fake-weights",
+    Scope.LINKED,
+    _each("torch.nn:Parameter", "__new__"),
+    "A small weight would keep its values, and a router's choices would follow from them.",
+)
+READ_STAND_INS = _declare(
+    "read-stand-ins",
+    Scope.LINKED,
+    [
+        *_each("torch:Tensor", "tolist", "numpy"),
+        *_each("torch._subclasses.fake_tensor:FakeTensor", "tolist", "__format__", "__repr__"),
+    ],
+    "These read values without an op. On a fake tensor they get stand-ins.",
+)
+ASSIGN_DATA = _declare(
+    "assign-data",
+    Scope.LINKED,
+    _each("torch:Tensor", "data"),
+    "`x.data = y` fails if one of the two is real and the other fake.",
+)
+SAVE_FAKES = _declare(
+    "save-fakes",
+    Scope.LINKED,
+    [
+        Target("torch._subclasses.fake_tensor:FakeTensor", "__reduce_ex__"),
+        Target("torch._utils", "_rebuild_tensor"),
+        Target("torch", "load"),
+        Target("torch:UntypedStorage", "data_ptr"),
+    ],
+    "A fake tensor is saved as one value, or by safetensors as a hole in the file, and is fake "
+    "again when it is loaded. Real checkpoints are mapped, and their weights are never read.",
+)
+PARTIAL_CHECKPOINTS = _declare(
+    "partial-checkpoints",
+    Scope.LINKED,
+    [
+        Target(f"{_CHECKPOINT}.default_planner", "_validate_global_plan"),
+        Target(f"{_CHECKPOINT}.state_dict_saver", "_ProcessBasedAsyncCheckpointExecutor"),
+        Target(
+            f"{_CHECKPOINT}.state_dict_saver:_ThreadBasedAsyncCheckpointExecutor", "execute_save"
+        ),
+    ],
+    "A distributed checkpoint lacks the shards of ranks that are not traced. An asynchronous one "
+    "is saved at once, so that its collectives have one place in the schedule.",
+)
+SCRATCH_FILES = _declare(
+    "scratch-files",
+    Scope.LINKED,
+    [
+        Target("builtins", "open"),
+        *_each("io", "open", "FileIO"),
+        *_each("os", "open", "stat", "lstat", "access", "readlink", "statvfs", "listdir"),
+        *_each("os", "scandir", "mkdir", "mkfifo", "symlink", "link", "remove", "unlink", "rmdir"),
+        *_each("os", "rename", "replace", "truncate", "chmod", "chown", "lchown", "utime"),
+        *_each("os", "chdir", "getcwd"),
+        *(Target("os", f"{verb}xattr", addition=True) for verb in ("get", "list", "set", "remove")),
+        Target("time", "sleep"),
+        Target("importlib.machinery:SourceFileLoader", "set_data"),
+    ],
+    "A job's writes, renames and deletions go to a scratch area, and no bytecode is written beside "
+    "its files. A rank that sleeps until a file is there gets to see its peers' files.",
+)
+NATIVE_FILES = _declare(
+    "native-files",
+    Scope.LINKED,
+    _each("torch._C", "PyTorchFileWriter", "PyTorchFileReader"),
+    "The same for what opens files in native code: torch, safetensors, tokenizers, sqlite3, "
+    "pyarrow and h5py.",
+)
+FLEX_BACKWARD = _declare(
+    "flex-backward",
+    Scope.LINKED,
+    _each("torch.nn.attention.flex_attention", "_validate_device"),
+    "FlexAttention refuses gradients on a CPU, for lack of a kernel that fake tensors do not need.",
+)
+
+CUDA_DEVICES = _declare(
+    "cuda-devices",
+    Scope.LINKED_GPUS,
+    [
+        *_each("torch:Tensor", "to", "cuda", "pin_memory", "record_stream", "is_cuda"),
+        *_each("torch", "Generator", "is_autocast_enabled", "get_autocast_dtype"),
+        Target("torch._C._nn", "_parse_to"),
+        Target("torch.utils._device:DeviceContext", "__init__"),
+        Target("torch._subclasses.fake_tensor:FakeTensor", "__new__"),
+        Target("torch.amp:autocast", "__init__"),
+        Target("torch.amp:GradScaler", "__init__"),
+        Target("torch.nn.parallel:DistributedDataParallel", "__init__"),
+        Target("torch.serialization", "default_restore_location"),
+    ],
+    "Turns a GPU into the CPU, here and in every function that makes a tensor on a `device`.",
+)
+CUDA_RUNTIME = _declare(
+    "cuda-runtime",
+    Scope.LINKED_GPUS,
+    [Target("torch.cuda", "is_available"), Target("torch.accelerator", "is_available")],
+    "These two modules answer as on a host of H100s: devices, memory, streams, events and graphs.",
+)
+FUSED_ATTENTION = _declare(
+    "fused-attention",
+    Scope.LINKED_GPUS,
+    _each("torch:ops.aten", "scaled_dot_product_attention"),
+    "Chooses the GPU's kernels, the only ones that context parallelism knows.",
+)
+TRITON = _declare(
+    "triton",
+    Scope.LINKED_GPUS,
+    _each("builtins", "__import__"),
+    "Launching a Triton kernel does nothing. If triton is missing, scripts import a stand-in.",
 )
 
 GROUP_GUARD = _declare(

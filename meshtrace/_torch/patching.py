@@ -23,6 +23,8 @@ class Scope(enum.Enum):
     STANDING_IN = "While a rank runs without a cluster"
     SHORTCUT = "While a rank is traced, only to save time"
     GPUS = 'While a rank is traced with `device="cuda"`'
+    LINKED = "While a job is traced, or a program that needs values"
+    LINKED_GPUS = 'The same, with `device="cuda"`'
     COMPILE = "From `meshtrace.compile` or `opaque.install()` until `opaque.uninstall()`"
     OPAQUE = "From `meshtrace.export` or `opaque.install()` until `opaque.uninstall()`"
     DEEPCOPY = "During `opaque.deepcopy`"
@@ -79,7 +81,7 @@ class Patch:
 
     def applied_at(self, ending: str, wrap: Wrap) -> AbstractContextManager[None]:
         """The same for the targets whose names end so, such as ``wait`` or ``Work.wait``."""
-        targets = [target for target in self.targets if str(target).endswith(f".{ending}")]
+        targets = [target for target in self.targets if f".{target}".endswith(f".{ending}")]
         if not targets:
             raise LookupError(f"the patch {self.name} declares no target {ending}")
         return self._wrapping(targets, wrap)
@@ -93,11 +95,9 @@ class Patch:
                     stack.enter_context(wrapped_attribute(owner, target.attribute, wrap))
             yield
 
-    def applied_to_class(
-        self, cls: type, attribute: str, wrap: Wrap
-    ) -> AbstractContextManager[None]:
-        """The same change on a class of the user's, which no declaration can name."""
-        return nullcontext() if self.is_skipped else wrapped_attribute(cls, attribute, wrap)
+    def applied_to(self, owner: object, attribute: str, wrap: Wrap) -> AbstractContextManager[None]:
+        """The same change on what no declaration can name, such as a class of the user's."""
+        return nullcontext() if self.is_skipped else wrapped_attribute(owner, attribute, wrap)
 
     def owner_of(self, target: Target) -> object:
         """The object that holds a target. A target that torch no longer has is an error."""

@@ -23,12 +23,13 @@ from meshtrace.reports.results import (
     Traced,
     UnusedGoldens,
 )
+from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.client import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckRequest:
-    targets: Sequence[str]
+    targets: Sequence[str | Job]
     update: bool = False
     variant: bool = False
     prune: bool = False
@@ -53,7 +54,8 @@ def check_targets(
         yield from [GoldensLeftAlone()] * (request.update or request.prune)
         return
     golden_dir = settings.golden_dir
-    folders = [Path(name) for name in request.targets if Path(name).is_dir()]
+    named = (Path(name) for name in request.targets if isinstance(name, str))
+    folders = [path for path in named if path.is_dir()]
     others = (
         Slot.of(golden_dir, target.path.stem, name).key for target, name in runner.passed_over
     )
@@ -91,12 +93,17 @@ class _Checker:
             )
         self.claims[slot.key] = name
         planned = len(self.update.files)
+        words = [name, *self.request.flags, "--update"]
+        owner = Owner("trace" if target.is_saved else "program", target.path)
+        if target.job is not None:
+            words = [*words[1:], "--", *target.job.command]
+            owner = Owner("command", Path(target.job.cwd))
         trace = hold_against_goldens(
             trace,
             slot,
             graphs=self.settings.graphs,
-            accept=shlex.join(["meshtrace", "check", name, *self.request.flags, "--update"]),
+            accept=shlex.join(["meshtrace", "check", *words]),
             update=self.update if self.request.update else None,
-            owner=Owner("trace" if target.is_saved else "program", target.path),
+            owner=owner,
         )
         return Traced(trace.without_graphs(), "verdict", len(self.update.files) > planned)

@@ -22,11 +22,12 @@ from meshtrace.reports.results import (
     Traced,
 )
 from meshtrace.tracing.doctor import Doctor
+from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.client import Progress
 
 
 def trace_target(
-    target: str, output: Path | None, settings: Settings, progress: Progress
+    target: str | Job, output: Path | None, settings: Settings, progress: Progress
 ) -> Iterator[Result]:
     traces, ran_all = [], True
     for each in Runner(settings, progress).of_targets(find_targets([target])):
@@ -41,7 +42,7 @@ def trace_target(
 
 
 def verify_targets(
-    targets: Sequence[str], settings: Settings, progress: Progress
+    targets: Sequence[str | Job], settings: Settings, progress: Progress
 ) -> Iterator[Result]:
     for each in Runner(settings, progress, verifies=True).of_targets(find_targets(targets)):
         yield (

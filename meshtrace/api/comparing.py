@@ -95,7 +95,9 @@ def _read(target: Target, text: str | None) -> _Side:
 
 
 def _as_trace(path: Path, golden: Golden) -> Trace:
-    schedules = tuple(Schedule(s.ranks or (), s.collectives) for s in golden.sections)
+    schedules = tuple(
+        Schedule(s.ranks or (), s.collectives, steps=s.steps) for s in golden.sections
+    )
     ranks = tuple(sorted(rank for schedule in schedules for rank in schedule.ranks))
     return Trace(
         program=Slot.owning(path).name, mesh=golden.mesh, traced_ranks=ranks, schedules=schedules

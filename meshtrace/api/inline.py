@@ -11,14 +11,15 @@ from meshtrace.graph_checks.goldens.golden_format import Golden, parse_golden
 from meshtrace.ir import Trace
 from meshtrace.reports.text import findings_text
 from meshtrace.reports.wording import findings_of
+from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.programs import Program
 
 
-def assert_inline(trace: Trace | Program, expected: str) -> None:
+def assert_inline(trace: Trace | Program | Job, expected: str) -> None:
     """Compare a schedule with a golden that stands in the test's own source.
 
     Args:
-        trace: A trace, or a program to trace.
+        trace: A trace, or a program or job to trace.
         expected: The golden, as a triple-quoted string; without a header it has format 1. A run
             with ``EXPECTTEST_ACCEPT=1`` rewrites it.
 

@@ -10,7 +10,8 @@ from meshtrace.ir import Trace
 from meshtrace.reports.progress import ProgressLine
 from meshtrace.reports.wording import findings_of
 from meshtrace.tracing.choosing import Ranks
-from meshtrace.tracing.programs import Program, check_mesh, require_program
+from meshtrace.tracing.jobs import Job
+from meshtrace.tracing.programs import Program, check_mesh, require_workload
 from meshtrace.tracing.real_ranks import call_on_real_ranks
 
 if TYPE_CHECKING:
@@ -20,12 +21,16 @@ T = TypeVar("T")
 
 
 def trace(
-    program: Program, ranks: Ranks = "auto", *, real: bool = False, timeout: float | None = None
+    program: Program | Job,
+    ranks: Ranks = "auto",
+    *,
+    real: bool = False,
+    timeout: float | None = None,
 ) -> Trace:
-    """Trace a program, each rank in a process of its own.
+    """Trace a program or a job, each rank in a process of its own.
 
     Args:
-        program: What ``@meshtrace.program`` made.
+        program: What ``@meshtrace.program`` or ``meshtrace.job`` made.
         ranks: ``"auto"`` for the first, the last and those that could differ; ``"all"``; or a list.
         real: Run all ranks on gloo, for communication that depends on values.
         timeout: The seconds that a rank may take.
@@ -71,7 +76,7 @@ def verify(
 
 def run_program(program: object, settings: Settings, *, verifies: bool = False) -> Trace:
     with ProgressLine() as progress:
-        return Runner(settings, progress, verifies).of_workload(require_program(program))
+        return Runner(settings, progress, verifies).of_workload(require_workload(program))
 
 
 def run(fn: Callable[["DeviceMesh"], T], mesh: Mapping[str, int], timeout: float = 60.0) -> list[T]:

@@ -19,11 +19,12 @@ from meshtrace.ir.files import write_files
 from meshtrace.reports.page import page, section
 from meshtrace.reports.results import FileChanged, Result, Traced
 from meshtrace.reports.wording import findings_of
+from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.client import Progress
 
 
 def write_report(
-    target: str, output: Path, settings: Settings, progress: Progress
+    target: str | Job, output: Path, settings: Settings, progress: Progress
 ) -> Iterator[Result]:
     sections: list[str] = []
     names = []

@@ -1,5 +1,6 @@
 """From targets or a program object to reviewed traces, on the ranks that the settings ask for."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,8 @@ from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.graph_checks.agreement import check_agreement
 from meshtrace.ir import Trace
 from meshtrace.tracing import fake_ranks, real_ranks
+from meshtrace.tracing.linked.job_ranks import trace_job
+from meshtrace.tracing.linked.program_ranks import needs_linked_ranks, trace_on_linked_ranks
 from meshtrace.tracing.processes.client import Loader, Progress
 from meshtrace.tracing.runs import Run
 from meshtrace.tracing.verifier import Verifier
@@ -42,10 +45,12 @@ class Runner:
                 is_empty = False
                 yield error
         if is_empty:
-            raise UsageError("none of these files has a @meshtrace.program")
+            raise UsageError("none of these files has a @meshtrace.program or a meshtrace.job")
 
     def of_workload(self, workload: Workload) -> Trace:
         outline = workload.outline()
+        if outline.command is not None:
+            return self._reviewed(self._run_job(outline))
         with self._loader(LoadPacked(outline.name, pack(workload)), outline.name) as loader:
             (run,) = self._runs(loader, [outline])
         if isinstance(run, UsageError):
@@ -64,6 +69,9 @@ class Runner:
 
     def _runs_of(self, target: Target) -> Iterator[Run | UsageError]:
         path, overrides = target.path, self.settings.given.overrides
+        if target.job is not None:
+            yield from self._runs(None, [target.job.with_options(**overrides).outline()])
+            return
         if target.is_saved:
             if self._is_real:
                 what = "verify" if self.verifies else "--real"
@@ -78,17 +86,43 @@ class Runner:
             if not outlines and not target.optional:
                 raise UsageError(
                     f"{path} has no program. Decorate a top-level function of the mesh "
-                    'with @meshtrace.program(mesh={"tp": 2}).'
+                    'with @meshtrace.program(mesh={"tp": 2}). If it is a training script, give '
+                    f"its command: meshtrace trace -- torchrun --nproc-per-node 8 {path}"
                 )
             yield from self._runs(loader, outlines)
 
-    def _runs(self, loader: Loader[Any], outlines: Sequence[Outline]) -> Iterator[Run | UsageError]:
+    def _runs(
+        self, loader: Loader[Any] | None, outlines: Sequence[Outline]
+    ) -> Iterator[Run | UsageError]:
+        """A job starts from a process of its own, so it needs no loader."""
+        for is_job, alike in itertools.groupby(outlines, lambda each: each.command is not None):
+            if not is_job and loader is not None:
+                yield from self._run_programs(loader, list(alike))
+                continue
+            for outline in alike:
+                try:
+                    yield self._run_job(outline)
+                except UsageError as error:
+                    yield error
+
+    def _run_job(self, outline: Outline) -> Run:
+        if self._is_real:
+            what = "verify" if self.verifies else "--real"
+            raise UsageError(f"{what} takes a program, and {outline.name} is a job")
+        timeout = self.settings.timeout or fake_ranks.DEFAULT_TIMEOUT
+        return trace_job(outline, self.settings.ranks, timeout, self.progress)
+
+    def _run_programs(
+        self, loader: Loader[Any], outlines: Sequence[Outline]
+    ) -> Iterator[Run | UsageError]:
         settings = self.settings
         if not self._is_real:
-            timeout = settings.timeout or fake_ranks.DEFAULT_TIMEOUT
-            yield from fake_ranks.trace_on_fake_ranks(
-                loader, outlines, settings.ranks, timeout, self.progress
-            )
+            how = (settings.ranks, settings.timeout or fake_ranks.DEFAULT_TIMEOUT, self.progress)
+            runs = fake_ranks.trace_on_fake_ranks(loader, outlines, *how)
+            for outline, run in zip(outlines, runs, strict=True):
+                yield (
+                    trace_on_linked_ranks(loader, outline, *how) if needs_linked_ranks(run) else run
+                )
             return
         timeout = settings.timeout or real_ranks.DEFAULT_TIMEOUT
         ranks = real_ranks.RealRanks(loader, check_agreement, timeout, self.progress)

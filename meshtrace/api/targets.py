@@ -9,18 +9,21 @@ from pathlib import Path
 from meshtrace.errors import UsageError, not_one_of
 from meshtrace.ir import Trace
 from meshtrace.ir.trace_json import read_traces
+from meshtrace.tracing.jobs import Job
 
 _NOT_PROGRAMS = re.compile(r"[._].*|test_.*|.*_test\.py|conftest\.py|setup\.py")
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """One file, or one program in it."""
+    """One file, one program or job in it, or a command."""
 
     path: Path
     name: str | None = None
     #: Found in a folder, where a file without programs is no mistake.
     optional: bool = False
+    #: A job from the command line, which no file holds.
+    job: Job | None = None
 
     @property
     def is_saved(self) -> bool:
@@ -35,7 +38,7 @@ class Target:
         return chosen
 
 
-def find_targets(arguments: Sequence[str]) -> list[Target]:
+def find_targets(arguments: Sequence[str | Job]) -> list[Target]:
     """Each program is named once, however the arguments overlap."""
     unique: dict[tuple[Path, str | None], Target] = {}
     for argument in arguments:
@@ -44,11 +47,14 @@ def find_targets(arguments: Sequence[str]) -> list[Target]:
     return [t for (path, name), t in unique.items() if name is None or (path, None) not in unique]
 
 
-def _expand(argument: str) -> list[Target]:
+def _expand(argument: str | Job) -> list[Target]:
+    if isinstance(argument, Job):
+        return [Target(Path(), argument.name, job=argument)]
     file, separator, name = argument.partition("::")
     target = Target(Path(file), name if separator else None)
     if not file or not os.path.exists(file):
         hint = " To name a program, write file.py::name." if ":" in file else ""
+        hint = " A command goes after `--`." if file.endswith("torchrun") else hint
         raise UsageError(
             f"{file!r} does not exist. Give a .py file, a folder or a saved trace.{hint}"
         )
@@ -77,6 +83,11 @@ def _program_files(folder: Path) -> Iterator[Path]:
 
 def defines_programs(path: Path) -> bool:
     try:
-        return re.search(rb"program\w*\s*\(", path.read_bytes()) is not None
+        return (
+            re.search(
+                rb"program\w*\s*\(|meshtrace(\.job\s*\(| import [^#]*?\bjob\b)", path.read_bytes()
+            )
+            is not None
+        )
     except OSError:
         return True  # Loading it will say what is wrong.

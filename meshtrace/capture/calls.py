@@ -6,7 +6,7 @@ import msgspec
 import torch.distributed as dist
 from torch import fx
 
-from meshtrace._torch import comm_ops
+from meshtrace._torch import comm_ops, frames
 from meshtrace._torch.comm_ops import Message, Shaped
 from meshtrace._torch.dispatch import OpOverload, in_backward
 from meshtrace._torch.modes import Args, Kwargs
@@ -46,6 +46,8 @@ class CallReader:
                 kind=message.kind,
                 axes=span.axes,
                 ranks=span.ranks,
+                layout=span.layout,
+                pickled=op.namespace == "c10d" and frames.sends_objects(),
                 channel=span.channel,
                 phase="backward" if in_backward() else "forward",
                 compiled=compiled,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 from meshtrace._torch.kernels import intercepting_collectives
 from meshtrace._torch.modes import in_new_threads
@@ -14,6 +15,8 @@ from meshtrace.capture.value_reads import watching_value_reads
 from meshtrace.capture.waits import Waits
 from meshtrace.ir.journal import Entry
 
+Kind = TypeVar("Kind", bound=Observer)
+
 
 class Capture:
     """``building`` and ``step`` go inside ``installed``, in this order."""
@@ -23,6 +26,9 @@ class Capture:
         self._observers = [kind(stream) for kind in observers]
         self._waits = Waits(stream)
         self._mode = WatchingMode(stream, self._waits)
+
+    def observer(self, kind: type[Kind]) -> Kind:
+        return next(each for each in self._observers if isinstance(each, kind))
 
     def installed(self, *, threads: bool) -> AbstractContextManager[None]:
         stream = self.stream
@@ -48,9 +54,13 @@ class Capture:
             try:
                 self.stream.emit(StepStarted())
                 yield
-                self._waits.finish()
-                for observer in self._observers:
-                    observer.finish()
+                self.finish()
             finally:
                 self.stream.in_step = False
         self.stream.notes.journal.add(Entry(finished=True))
+
+    def finish(self) -> None:
+        """``step`` calls this at its end. It is also for a rank that is stopped inside it."""
+        self._waits.finish()
+        for observer in self._observers:
+            observer.finish()

@@ -117,6 +117,13 @@ class Waited(Event):
     started: int | None = None
 
 
+@dataclass(slots=True)
+class CallsTakenBack(Event):
+    """The calls from this place on were only captured in a CUDA graph, and leave the schedule."""
+
+    first: int
+
+
 class StepStarted(Event):
     pass
 

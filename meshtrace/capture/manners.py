@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from meshtrace._torch import comm_ops, frames
-from meshtrace._torch.c10d import premul_factor, world
+from meshtrace._torch.c10d import EAGER_GROUPS, is_fake_group, premul_factor, world
 from meshtrace._torch.dispatch import OpOverload
 from meshtrace.ir.collective import Backend
 
@@ -17,6 +17,8 @@ def backend_of(group: dist.ProcessGroup, tensors: list[torch.Tensor], of_fakes: 
     name = dist.get_backend(group)
     if name == "fake":
         return of_fakes
+    if "nccl" in name and is_fake_group(group):  # Its tensors only pass for those of a GPU.
+        return "nccl-eager" if group in EAGER_GROUPS else "nccl"
     on_gpu = any(tensor.is_cuda for tensor in tensors)
     if not on_gpu or "nccl" not in dist.get_backend_config(group):
         return "gloo"

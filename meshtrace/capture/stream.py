@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshtrace._torch.groups import Groups
+from meshtrace._torch.job_groups import JobGroups
 from meshtrace.capture.events import Event, Redistribution, RunningNode
 from meshtrace.capture.sites import Site, Sites
 from meshtrace.ir import Finding, Graph
@@ -51,18 +52,20 @@ class Stream:
 
     def __init__(
         self,
-        mesh: DeviceMesh,
+        mesh: DeviceMesh | JobGroups,
         journal: Journal,
         fallback_source: str | None,
         *,
         has_weights: bool,
         fake_backend: Backend,
     ) -> None:
-        self.mesh, self.has_weights = mesh, has_weights
+        """A job has no mesh yet when it starts, and gives its groups in place of one."""
+        self.mesh = mesh if isinstance(mesh, DeviceMesh) else None
+        self.has_weights = has_weights
         #: The backend that fake groups stand in for.
         self.fake_backend = fake_backend
-        self.rank = dist.get_rank()
-        self.groups = Groups(mesh)
+        self.rank = dist.get_rank() if isinstance(mesh, DeviceMesh) else mesh.rank
+        self.groups = Groups(mesh) if isinstance(mesh, DeviceMesh) else mesh
         self.sites = Sites(fallback_source)
         self.notes = Notes(journal)
         self.in_step = False

@@ -19,7 +19,7 @@ from meshtrace._torch.c10d import GROUP_METHODS, WRAP_PENDING, AsyncCollectiveTe
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import FakeTensor, disable_dynamo, in_backward, storage_of
 from meshtrace._torch.patching import together
-from meshtrace.capture.events import CallReturned, OpRan, Waited
+from meshtrace.capture.events import CallReturned, CallsTakenBack, OpRan, Waited
 from meshtrace.capture.stream import Stream
 
 Method = Callable[..., object]
@@ -57,6 +57,7 @@ class Waits:
         self._callbacks = _Callbacks()
         stream.listen(CallReturned, self._see_call)
         stream.listen(OpRan, self._see_op)
+        stream.listen(CallsTakenBack, self._close_graph)
 
     def watching(self) -> AbstractContextManager[None]:
         wrappers = {
@@ -203,6 +204,15 @@ class Waits:
     def _see_op(self, event: OpRan) -> None:
         if event.op is WRAP_PENDING and (storage := storage_of(event.args[0])) in self._by_storage:
             self._self_waiting.add(storage)
+
+    def _close_graph(self, event: CallsTakenBack) -> None:
+        """A replay ends only when all of its calls have."""
+        self._wait(range(event.first, len(self._stream.notes.journal.collectives)))
+        self._presumed = {n: started for n, started in self._presumed.items() if n < event.first}
+        self._by_storage = {k: v for k, v in self._by_storage.items() if v[0] < event.first}
+        self._handles = {
+            k: v for k, v in self._handles.items() if max(v.indices, default=0) < event.first
+        }
 
     def wait_for(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:

@@ -49,6 +49,8 @@ def trace(
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
     device: opt.DeviceName = None,
+    steps: opt.Steps = None,
+    name: opt.Name = None,
     real: opt.Real = False,
     graphs: Annotated[bool, typer.Option("--graphs", help="Also show and save graphs.")] = False,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
@@ -58,11 +60,11 @@ def trace(
     verbose: opt.Verbose = False,
     format: opt.Format = None,
 ) -> None:
-    """Show a step's collectives and findings."""
+    """Show the collectives and findings of a job or a program."""
     opt.check_output(output)
     given = Given(
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device),
+        overrides=opt.program_overrides(mesh, compile, device, steps),
         real=real,
         graphs=graphs or None,
         policy=opt.policy(forbid, allow),
@@ -70,7 +72,7 @@ def trace(
         verbose=verbose,
         format=format,
     )
-    invoke(partial(trace_target, target, output), given)
+    invoke(partial(trace_target, opt.one_target(target, name), output), given)
 
 
 @app.command()
@@ -87,6 +89,8 @@ def check(
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
     device: opt.DeviceName = None,
+    steps: opt.Steps = None,
+    name: opt.Name = None,
     real: opt.Real = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
@@ -103,16 +107,18 @@ def check(
         "mesh": ",".join(mesh or ()),
         "compile": compile,
         "device": device,
+        "steps": steps and str(steps),
+        "name": name,
     }
     flags = [word for flag, value in repeated.items() if value for word in (f"--{flag}", value)]
     flags += ["--graphs"] * graphs + ["--real"] * real
     request = CheckRequest(
-        targets=targets, update=update, variant=variant, prune=prune, flags=flags
+        targets=opt.targets(targets, name), update=update, variant=variant, prune=prune, flags=flags
     )
     given = Given(
         golden_dir=golden_dir,
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device),
+        overrides=opt.program_overrides(mesh, compile, device, steps),
         real=real,
         graphs=graphs or None,
         policy=opt.policy(forbid, allow),
@@ -164,7 +170,7 @@ def verify(
         verbose=verbose,
         format=format,
     )
-    invoke(partial(verify_targets, targets), given)
+    invoke(partial(verify_targets, opt.targets(targets, None)), given)
 
 
 @app.command()
@@ -187,6 +193,8 @@ def report(
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
     device: opt.DeviceName = None,
+    steps: opt.Steps = None,
+    name: opt.Name = None,
     real: opt.Real = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
@@ -200,14 +208,14 @@ def report(
     given = Given(
         golden_dir=golden_dir,
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device),
+        overrides=opt.program_overrides(mesh, compile, device, steps),
         real=real,
         policy=opt.policy(forbid, allow),
         timeout=timeout,
         verbose=verbose,
         format=format,
     )
-    invoke(partial(write_report, target, output), given)
+    invoke(partial(write_report, opt.one_target(target, name), output), given)
 
 
 @app.command()

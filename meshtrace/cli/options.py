@@ -1,6 +1,8 @@
 """The options that several commands share, and their parsing."""
 
 import re
+import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -11,15 +13,27 @@ from meshtrace.errors import UsageError, require_one_of
 from meshtrace.ir.budget import Policy
 from meshtrace.ir.trace_json import MAX_WORLD
 from meshtrace.tracing.choosing import Ranks
+from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.programs import check_mesh
 from meshtrace.worker.workloads import CompileMode, Device
 
 _RULE_HELP = "CODE, 'CODE in MODULE' or 'CODE at FILE'."
-_TARGET_HELP = "file.py, file.py::name, a folder of program files, or a saved trace (.json)."
+_TARGET_HELP = (
+    "file.py, file.py::name, a folder of such files, a saved trace (.json), or -- and then a "
+    "torchrun command."
+)
 
-Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)]
 Targets = Annotated[
     list[str], typer.Argument(metavar="TARGET...", help=_TARGET_HELP, show_default=False)
+]
+Target = Annotated[
+    list[str], typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)
+]
+Steps = Annotated[
+    int | None, typer.Option("--steps", metavar="N", help="A job's optimizer steps (default: 3).")
+]
+Name = Annotated[
+    str | None, typer.Option("--name", help="A command's name (default: its script's stem).")
 ]
 Format = Annotated[str | None, typer.Option("--format", help="text, json or github.")]
 RanksText = Annotated[
@@ -56,6 +70,26 @@ GoldenDir = Annotated[
 ]
 
 
+def targets(words: Sequence[str], name: str | None) -> list[str | Job]:
+    """The words after ``--`` are a command, unless they are all targets, as they may be too."""
+    arguments = sys.argv[1:]
+    command = arguments[arguments.index("--") + 1 :] if "--" in arguments else []
+    files = [Path(word.partition("::")[0]) for word in command]
+    if all(file.is_dir() or file.suffix in (".py", ".json", ".jsonl") for file in files):
+        if name is not None:
+            raise UsageError("--name names a command, which goes after `--`")
+        return list(words)
+    whole = shlex.split(command[0]) if len(command) == 1 else command
+    return [*words[: -len(command)], Job(command=tuple(whole), name=name or "")]
+
+
+def one_target(words: Sequence[str], name: str | None) -> str | Job:
+    first, *more = targets(words, name)
+    if more:
+        raise UsageError("this takes one target. A command goes after `--`, and its options too.")
+    return first
+
+
 def split_commas(values: Sequence[str] | None) -> list[str]:
     return [word for value in values or () for word in re.split(r"[,\s]+", value) if word]
 
@@ -85,9 +119,12 @@ def parse_ranks(text: str | None) -> Ranks | None:
 
 
 def program_overrides(
-    mesh: Sequence[str] | None, compile: str | None, device: str | None = None
+    mesh: Sequence[str] | None,
+    compile: str | None,
+    device: str | None = None,
+    steps: int | None = None,
 ) -> dict[str, Any]:
-    overrides: dict[str, Any] = {}
+    overrides: dict[str, Any] = {} if steps is None else {"steps": steps}
     for word in split_commas(mesh):
         if not (pair := re.fullmatch(r"([^=]+)=(-?[0-9]{1,9})", word)):
             raise UsageError(f"--mesh takes axis=size, such as tp=8 or dp=2,tp=8; got {word!r}")

@@ -20,6 +20,8 @@ class Mismatch(Problem):
     aspect: Aspect | None
     #: Each distinct call with the ranks that make it. None stands for having ended.
     calls: Sequence[tuple[Collective | None, set[int]]]
+    #: Whether the calls are those of a job.
+    has_steps: bool
 
 
 def check_agreement(trace: Trace) -> Sequence[Problem]:
@@ -78,7 +80,8 @@ def _first_mismatch(queue: Queue, schedules: dict[int, Schedule]) -> Mismatch | 
             for party in queue.calls:
                 if (call := calls.get(party)) or schedules[party[0]].finished:
                     rows.setdefault(_look(call), (call, set()))[1].add(party[0])
-            return Mismatch(number, first, aspect, list(rows.values()))
+            has_steps = next(iter(schedules.values())).steps is not None
+            return Mismatch(number, first, aspect, list(rows.values()), has_steps)
     return None
 
 

@@ -23,6 +23,8 @@ _Call = tuple[int, int]
 class Deadlock(Problem):
     #: Each rank waits in its call for the next rank, and the last one for the first.
     circle: Sequence[tuple[int, Collective]]
+    #: Whether the calls are those of a job.
+    has_steps: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -193,7 +195,8 @@ def find_deadlock(
                 del path[call]
             elif after in path:
                 circle = list(path)[list(path).index(after) :]
-                return [Deadlock([(rank, schedules[rank].collectives[at]) for rank, at in circle])]
+                calls = [(rank, schedules[rank].collectives[at]) for rank, at in circle]
+                return [Deadlock(calls, schedules[after[0]].steps is not None)]
             else:
                 path[after] = replay.awaited_by(after)
     return []

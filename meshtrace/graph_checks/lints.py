@@ -32,10 +32,14 @@ def _suspects(
     schedule: Schedule, read_elsewhere: set[Hashable]
 ) -> Iterator[tuple[LintCode, str | None, Collective]]:
     for index, call in enumerate(schedule.collectives):
+        if call.step == 0:
+            continue  # A job's set-up runs once, and costs nothing next to its steps.
         cause = call.cause
         # FSDP gathers again and ahead of need by design, and pipeline stages only synchronise.
-        is_managed = cause is not None and cause.by in ("FSDP", "pipelining")
-        if call.wait is None and schedule.finished and not is_managed:
+        is_managed = cause is not None and cause.by in ("FSDP", "pipelining", "DDP")
+        # A job is stopped after its last step, and might have waited in the next.
+        had_its_chance = schedule.steps is None or call.step < schedule.steps
+        if call.wait is None and schedule.finished and had_its_chance and not is_managed:
             yield "unwaited", None, call
         if cause and cause.recomputed:
             continue  # For all else, its first run has been judged already.
@@ -63,4 +67,5 @@ def lint(trace: Trace, policies: Policies) -> Iterator[Lint]:
             verdict = policies.verdict(code, call.module, call.source)
             places[code, first_sent_at, verdict, place_of(call)].append(call)
         for (code, first_sent_at, verdict, _), calls in places.items():
-            yield Lint(code, calls, schedule.ranks, trace.mesh, first_sent_at, verdict)
+            latest = [call for call in calls if call.step == calls[-1].step]
+            yield Lint(code, latest, schedule.ranks, trace.mesh, first_sent_at, verdict)

@@ -63,7 +63,7 @@ def find_queues(trace: Trace) -> list[Queue]:
         for rank in schedule.ranks:
             for positions in lanes.values():
                 call = schedule.collectives[positions[0]]
-                group = call.ranks or layout.slice(call.axes, rank)
+                group = layout.members(call, rank)
                 if id(group) not in numbers:  # Hashing a large group for each member is quadratic.
                     numbers[id(group)] = groups.setdefault(group, len(groups))
                 communicator = (numbers[id(group)], call.channel, call.backend == "gloo")
@@ -132,6 +132,8 @@ def disagreement(calls: dict[tuple[int, str], Collective], group: Sequence[int])
             return "reduction"
         if first.root != other.root:
             return "root"
+    if all(call.pickled for call in distinct):
+        return None  # The ranks have told each other these sizes.
     if first.kind != "all_to_all":
         payloads = [_sizes(_payload(call)) for call in distinct]
         if len(set(map(len, payloads))) > 1:

@@ -71,8 +71,9 @@ def check_budgets(trace: Trace, policies: Policies) -> Iterator[Problem]:
         if budget.axis in disputed:
             yield Uncheckable(budget.text, "axis of two meshes", budget.axis, trace.source)
             continue
+        axes = trace.axis_sizes
         for schedule in trace.schedules:
-            calls = Selection(schedule.collectives, trace.mesh, schedule.modules)
+            calls = Selection(schedule.of_step(), axes, schedule.modules)
             for breach, source in calls.breaches(budget):
                 yield BudgetBroken(breach, schedule.ranks, source or trace.source)
     # Only the program's own rules are held to its modules, as the others serve many programs.

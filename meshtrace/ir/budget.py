@@ -1,6 +1,7 @@
 """A rule about collectives, written as a short sentence."""
 
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -78,6 +79,12 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     allow: tuple[str, ...] = ()
     forbid: tuple[str, ...] = ()
     budgets: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, allow: Sequence[str], forbid: Sequence[str], budgets: Sequence[str]) -> "Policy":
+        """A single rule may stand without its list."""
+        given = {"allow": allow, "forbid": forbid, "budgets": budgets}
+        return cls(**{k: (v,) if isinstance(v, str) else tuple(v) for k, v in given.items()})
 
     def check(self) -> "Policy":
         for text in (*self.allow, *(text for text in self.forbid if text not in ERROR_CODES)):

@@ -22,7 +22,7 @@ Kind = Literal[
     "send",
     "recv",
 ]
-Phase = Literal["forward", "backward"]
+Phase = Literal["forward", "backward", "update"]
 #: Whose rules decide how calls meet. An eager NCCL group made its one communicator up front.
 Backend = Literal["gloo", "nccl", "nccl-eager"]
 KINDS: tuple[str, ...] = get_args(Kind)
@@ -93,7 +93,8 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
     Attributes:
         kind: Such as ``all_gather``, ``all_reduce`` or ``send``.
         axes: The mesh axes that the group spans; empty for a group outside the mesh.
-        phase: ``forward`` or ``backward``.
+        step: In a job, 0 for the set-up and then 1, 2 and so on. A program has the one step 1.
+        phase: ``forward``, ``backward`` or, in a job from a step's last backward on, ``update``.
         compiled: Whether the call is part of a compiled graph.
         reduce: The reduction, such as ``sum``, if the call makes one.
         inputs: The ``dtype`` and ``shape`` of each local tensor that goes in.
@@ -102,6 +103,8 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
         source: The user's line, as ``file:line``.
         cause: Why it is there.
         ranks: The global ranks of a group outside the mesh, in group order.
+        layout: For an axis of a second mesh, its size and the distance between its ranks.
+        pickled: Whether it carries Python objects, whose sizes no check compares.
         root: The root of a rooted collective, as a position within the group.
         peer: The other end of a send or recv, as a position within the group. A recv from any
             rank has none.
@@ -128,6 +131,7 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
 
     kind: Kind
     axes: tuple[str, ...]
+    step: int = 1
     phase: Phase = "forward"
     compiled: bool = False
     reduce: str | None = None
@@ -137,6 +141,8 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
     source: str | None = None
     cause: Cause | None = None
     ranks: tuple[int, ...] | None = None
+    layout: tuple[int, int] | None = None
+    pickled: bool = False
     root: int | None = None
     peer: int | None = None
     tag: int = 0
@@ -176,6 +182,7 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
             self.tag if self.backend == "gloo" else 0,
             self.asynchronous,
             self.batch,
+            self.layout,
         )
 
     @property
@@ -191,7 +198,7 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
         """
         if self.ranks is not None:
             return len(self.ranks)
-        return math.prod(mesh[axis] for axis in self.axes)
+        return self.layout[0] if self.layout else math.prod(mesh[axis] for axis in self.axes)
 
     def __str__(self) -> str:
         return f"{format_call(self)}  {format_payload(self)}".rstrip()

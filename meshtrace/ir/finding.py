@@ -34,6 +34,7 @@ WARNING_CODES = (
     "cpu-fallback",
     "other-mesh",
     "unseen-kernel",
+    "value-dependent",
 )
 
 

@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+
+from meshtrace.ir.collective import Collective
 
 
 class Layout:
@@ -14,7 +16,17 @@ class Layout:
         self.strides = {axis: math.prod(sizes[index + 1 :]) for index, axis in enumerate(mesh)}
         self._order = order
         self._places = order and {rank: place for place, rank in enumerate(order)}
-        self._slices: dict[tuple[tuple[str, ...], int], tuple[int, ...]] = {}
+        self._slices: dict[tuple[Hashable, int], tuple[int, ...]] = {}
+
+    def members(self, call: Collective, rank: int) -> tuple[int, ...]:
+        """The ranks of the group over which ``rank`` makes a call."""
+        if call.layout is None:
+            return call.ranks or self.slice(call.axes, rank)
+        size, stride = call.layout
+        first = rank - rank // stride % size * stride
+        if (call.layout, first) not in self._slices:
+            self._slices[call.layout, first] = tuple(range(first, first + size * stride, stride))
+        return self._slices[call.layout, first]
 
     def slice(self, axes: tuple[str, ...], rank: int) -> tuple[int, ...]:
         """The ranks that differ from ``rank`` along ``axes`` alone, in group order.

@@ -1,5 +1,6 @@
 """How schedules, and the origins of their calls, are written, in goldens and in messages."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ class WaitLine(NamedTuple):
     phase: str
     #: Which of the pending calls it is, counting from the oldest.
     number: int
+    step: int
     module: None = None
 
 
@@ -83,6 +85,41 @@ def explain_schedule(calls: Sequence[Collective]) -> list[str]:
         return [format_in_full(same[0]), *(f"    {line}" for line in origin)]
 
     return _layout(fold(calls, place_of), describe)
+
+
+def by_step(items: Sequence[Item], steps: int) -> list[list[Item]]:
+    """The set-up, each step, and what a job ran of one more step that it did not finish."""
+    parts: list[list[Item]] = [[] for _ in range(steps + 2)]
+    for item in items:
+        parts[min(item.step, steps + 1)].append(item)
+    return parts
+
+
+def name_steps(first: int, last: int, steps: int) -> str:
+    if first == 0 or first > steps:
+        return "afterwards" if first else "set-up"
+    return f"step {first}" if first == last else f"steps {first}-{last}"
+
+
+def write_steps(
+    items: Sequence[Item], steps: int | None, write: Callable[[Sequence[Item]], list[str]]
+) -> list[str]:
+    """A job's steps under their names. Those that follow each other and read alike are one."""
+    if steps is None:
+        return write(items)
+    parts = by_step(items, steps)
+    texts = [write(part) for part in (parts if parts[-1] else parts[:-1])]
+    texts[0] = [line.removeprefix("  ") for line in texts[0] if line != "forward"]
+    lines: list[str] = []
+    runs = itertools.groupby(range(len(texts)), lambda n: (0 < n <= steps, texts[n]))
+    for (_, text), run in runs:
+        numbers = list(run)
+        lines += ["", name_steps(numbers[0], numbers[-1], steps), *(f"  {line}" for line in text)]
+    return lines[1:]
+
+
+def explain_steps(calls: Sequence[Collective], steps: int | None) -> list[str]:
+    return write_steps(calls, steps, explain_schedule)
 
 
 def _layout(

@@ -45,7 +45,7 @@ class Selection(list[Collective]):
         Args:
             kind: Such as ``"all_gather"``.
             axis: A mesh axis that the group spans.
-            phase: ``"forward"`` or ``"backward"``.
+            phase: ``"forward"``, ``"backward"`` or ``"update"``.
             module: A module and all below it; ``*`` stands for one part of a name.
 
         Raises:

@@ -17,6 +17,7 @@ from meshtrace.ir.traces import TRACE_FORMAT, Trace
 
 MAX_TRACE_BYTES = 1 << 30
 MAX_WORLD = 1 << 20
+MAX_STEPS = 10_000
 #: Words that a golden writes unquoted.
 WORD = r"[a-z][a-z0-9_]{0,39}"
 SYMBOL = r"[A-Za-z0-9_*+/%()?;.-]{1,200}"
@@ -26,7 +27,7 @@ def encode(trace: Trace) -> str:
     document = msgspec.structs.asdict(trace)
     document["axes"] = list(trace.mesh)  # A tool that sorts keys would lose their order.
     document["schedules"] = [
-        {**msgspec.structs.asdict(schedule), "cost": _cost(Costs(schedule.collectives, trace.mesh))}
+        {**msgspec.structs.asdict(schedule), "cost": _cost(Costs(schedule.of_step(), trace.mesh))}
         for schedule in trace.schedules
     ]
     return msgspec.json.encode(document).decode()
@@ -122,7 +123,15 @@ def validate_mesh(mesh: Mapping[str, int], order: Sequence[int] | None = None) -
 
 def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
     """Raise ValueError for what later steps could not make sense of, or write as text."""
-    if unknown := [axis for axis in call.axes if axis not in mesh]:
+    if call.layout is not None:
+        size, stride = call.layout
+        if (
+            len(call.axes) != 1
+            or min(size, stride) < 1
+            or math.prod(mesh.values()) % (size * stride)
+        ):
+            raise ValueError("an axis of a second mesh must have one name, and divide the ranks")
+    elif unknown := [axis for axis in call.axes if axis not in mesh]:
         raise ValueError(f"axis {unknown[0]!r} is not in the mesh ({', '.join(mesh)})")
     if not call.group or len(set(call.group)) != len(call.group):
         raise ValueError("a collective needs distinct axes or distinct ranks")
@@ -133,6 +142,8 @@ def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
             raise ValueError(f"root or peer {position} is outside its group")
     if not math.isfinite(call.scale or 0):
         raise ValueError("a scale must be a finite number")
+    if not 0 <= call.step <= MAX_STEPS + 1:
+        raise ValueError(f"a step must be from 0 to {MAX_STEPS:,}")
     if (call.wait or 0) < 0:
         raise ValueError("a collective cannot be waited for before it starts")
     tensors = (*call.inputs, *call.outputs)
@@ -156,6 +167,10 @@ def _validate(trace: Trace) -> None:
         raise ValueError("each schedule needs ranks of its own")
     if not all(0 <= rank < trace.world_size for rank in (*ranks, *trace.traced_ranks)):
         raise ValueError("a rank is outside the mesh")
+    for schedule in trace.schedules:
+        steps = [call.step for call in schedule.collectives]
+        if not 0 <= (schedule.steps or 0) <= MAX_STEPS or steps != sorted(steps):
+            raise ValueError(f"a schedule's steps must be in order, and at most {MAX_STEPS:,}")
     if not ranks and not trace.errors:
         raise ValueError("it has no schedule, and no finding that says why")
     for call in {call for schedule in trace.schedules for call in schedule.collectives}:

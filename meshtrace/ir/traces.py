@@ -1,4 +1,4 @@
-"""All that is known about one step of one program."""
+"""All that is known about one program or job."""
 
 import math
 from collections.abc import Container, Iterable, Mapping
@@ -6,16 +6,17 @@ from typing import Literal
 
 import msgspec
 
-from meshtrace.errors import UsageError
+from meshtrace.errors import UsageError, not_one_of
 from meshtrace.ir.budget import Policy
 from meshtrace.ir.collective import Collective, Phase
 from meshtrace.ir.finding import Finding
-from meshtrace.ir.notation import explain_schedule
+from meshtrace.ir.notation import explain_steps
 from meshtrace.ir.selection import Selection
 from meshtrace.ir.words import format_mesh, format_ranks
 
 TRACE_FORMAT = 1
-GOLDEN_FORMAT = 2
+#: The format of a program's golden, and the one that adds the steps of a job.
+GOLDEN_FORMAT, JOB_GOLDEN_FORMAT = 2, 3
 GraphKind = Literal["dynamo", "aot_forward", "aot_backward", "export"]
 
 
@@ -55,16 +56,39 @@ class Schedule(msgspec.Struct, frozen=True):
     modules: tuple[str, ...] = ()
     #: Axes whose names a mesh of the model's own gives to other ranks.
     disputed_axes: tuple[str, ...] = ()
+    #: In a job, how many optimizer steps these ranks took.
+    steps: int | None = None
+
+    def of_step(self, step: int | None = None) -> tuple[Collective, ...]:
+        """By default of the last step, which is what costs and budgets speak of."""
+        wanted = self.steps if step is None else step
+        if wanted is None:
+            return self.collectives
+        return tuple(call for call in self.collectives if call.step == wanted)
+
+
+class BalancedSize(msgspec.Struct, frozen=True):
+    """Sizes that come from data, and for which every choice was taken to be made equally often."""
+
+    #: The line that reads the sizes, and the one that makes the choice.
+    source: str | None
+    chosen_at: str | None
+
+    def __str__(self) -> str:
+        return (
+            f"the sizes read at {self.source} are a balanced stand-in: in the real job they "
+            f"follow the choice at {self.chosen_at}"
+        )
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
-    """All that is known about one step of one program. ``str()`` lists its collectives.
+    """All that is known about one program or job. ``str()`` lists its collectives.
 
     Attributes:
         format: The version of the format in which a trace is saved.
         golden_format: The newest format of golden whose facts it holds; 1 in older files.
         recorded: Whether it is of a block in a real job, before which other calls may have run.
-        program: The program's name.
+        program: The name of the program or job.
         origin: The stem of the program's file, which names the folder of its goldens.
         source: The line that defines the program.
         torch: The version of torch that ran it.
@@ -74,6 +98,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         schedules: The ``collectives`` of each set of ``ranks`` that agree. A rank that failed
             has none.
         findings: The errors and warnings.
+        stand_ins: The places where sizes that come from data were made up.
         policy: What the program allows, forbids and budgets, so that a saved trace is judged alike.
         graphs: The compiled graphs; None when they were not kept.
 
@@ -94,6 +119,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     traced_ranks: tuple[int, ...]
     schedules: tuple[Schedule, ...]
     findings: tuple[Finding, ...] = ()
+    stand_ins: tuple[BalancedSize, ...] = ()
     policy: Policy = Policy()
     graphs: tuple[Graph, ...] | None = None
 
@@ -101,6 +127,12 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     def world_size(self) -> int:
         """The number of ranks in the mesh, traced or not."""
         return math.prod(self.mesh.values())
+
+    @property
+    def axis_sizes(self) -> dict[str, int]:
+        """The axes of the mesh, and then those of a job's other meshes that a collective spans."""
+        calls = (call for schedule in self.schedules for call in schedule.collectives)
+        return self.mesh | {call.axes[0]: call.layout[0] for call in calls if call.layout}
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -137,15 +169,17 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         module: str | None = None,
         *,
         rank: int | None = None,
+        step: int | Literal["all"] | None = None,
     ) -> Selection:
         """Select the collectives of one rank.
 
         Args:
             kind: Such as ``"all_gather"``.
             axis: A mesh axis that the group spans.
-            phase: ``"forward"`` or ``"backward"``.
+            phase: ``"forward"``, ``"backward"`` or ``"update"``.
             module: A module and all below it; ``*`` stands for one part of a name.
             rank: A traced rank; by default the lowest.
+            step: In a job, a step's number, 0 for the set-up, or ``"all"``; by default the last.
 
         Returns:
             Those that pass every filter, in run order.
@@ -160,7 +194,11 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         wanted = min(self.traced_ranks, default=0) if rank is None else rank
         for schedule in self.schedules:
             if wanted in schedule.ranks:
-                return Selection(schedule.collectives, self.mesh, schedule.modules).where(
+                steps = range(schedule.steps is None, (schedule.steps or 1) + 1)
+                if step not in (None, "all", *steps):
+                    raise UsageError(not_one_of("step", step, [*map(str, steps), "all"]))
+                calls = schedule.collectives if step == "all" else schedule.of_step(step)
+                return Selection(calls, self.axis_sizes, schedule.modules).where(
                     kind, axis, phase, module
                 )
         reasons = "".join(f"\n{finding}" for finding in self.errors)
@@ -177,18 +215,24 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         for schedule in self.schedules:
             if len(self.schedules) > 1:
                 lines.append(f"ranks {format_ranks(schedule.ranks)}")
-            lines += explain_schedule(schedule.collectives)
-        return "\n".join([*lines, *map(str, self.findings)])
+            lines += explain_steps(schedule.collectives, schedule.steps)
+        return "\n".join([*lines, *map(str, (*self.stand_ins, *self.findings))])
 
 
 def merge_schedules(
-    by_rank: Mapping[int, tuple[Collective, ...]], unfinished: Container[int] = ()
+    by_rank: Mapping[int, tuple[Collective, ...]],
+    unfinished: Container[int] = (),
+    steps: Mapping[int, int] | None = None,
 ) -> tuple[Schedule, ...]:
     """One schedule for each set of ranks whose collectives are equal in every field."""
-    ranks: dict[tuple[tuple[Collective, ...], bool], list[int]] = {}
+    ranks: dict[tuple[tuple[Collective, ...], bool, int | None], list[int]] = {}
     for rank in sorted(by_rank):
-        ranks.setdefault((by_rank[rank], rank not in unfinished), []).append(rank)
-    return tuple(Schedule(tuple(members), *key) for key, members in ranks.items())
+        key = (by_rank[rank], rank not in unfinished, (steps or {}).get(rank))
+        ranks.setdefault(key, []).append(rank)
+    return tuple(
+        Schedule(tuple(members), calls, finished, steps=count)
+        for (calls, finished, count), members in ranks.items()
+    )
 
 
 def merge_graphs(graphs: Iterable[Graph]) -> tuple[Graph, ...]:

@@ -230,7 +230,7 @@ def register_value(cls: C, *, members: Members = (), examples: Iterable[object] 
         return __fx_repr__
 
     _register(cls, "value", members=_member_types(members))
-    _undo.enter_context(patches.FX_REPRS.applied_to_class(cls, "__fx_repr__", checked))
+    _undo.enter_context(patches.FX_REPRS.applied_to(cls, "__fx_repr__", checked))
     return cls
 
 

@@ -16,6 +16,7 @@ from meshtrace.ir import Trace
 from meshtrace.pytest_plugin.ledger import Ledger, flag, golden_dir, stem_of_test
 from meshtrace.reports.text import findings_text
 from meshtrace.tracing.choosing import Ranks
+from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.programs import Program
 
 
@@ -35,7 +36,7 @@ class GoldenFixture:
 
     def check(
         self,
-        subject: Program | Trace,
+        subject: Program | Job | Trace,
         *,
         graphs: bool | None = None,
         name: str | None = None,
@@ -44,7 +45,7 @@ class GoldenFixture:
         """Compare a program's collectives with this test's golden, and fail on any error finding.
 
         Args:
-            subject: A program to trace, or a trace.
+            subject: A program or a job to trace, or a trace.
             graphs: Whether to compare the graphs too; by default as ``[tool.meshtrace]`` says.
             name: The golden's name. By default it is the test's, and a test's further checks
                 get the program's name as a suffix.
@@ -68,7 +69,11 @@ class GoldenFixture:
         return trace
 
     def _check(
-        self, subject: Program | Trace, graphs: bool | None, name: str | None, ranks: Ranks | None
+        self,
+        subject: Program | Job | Trace,
+        graphs: bool | None,
+        name: str | None,
+        ranks: Ranks | None,
     ) -> Trace:
         path, options = self._item.path, self._item.config.option
         settings = resolve(Given(golden_dir=golden_dir(path), graphs=graphs, ranks=ranks))

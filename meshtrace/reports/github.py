@@ -59,7 +59,7 @@ class GitHub(Terminal):
     def summary(self) -> str:
         rows = [("Program", "Result", "Collectives", "Sent by a rank", "Ranks")]
         for trace in self.traces:
-            calls = max((schedule.collectives for schedule in trace.schedules), key=len, default=())
+            calls = max((schedule.of_step() for schedule in trace.schedules), key=len, default=())
             sent = bytes_by_group(calls, trace.mesh).items()
             rows.append(
                 (

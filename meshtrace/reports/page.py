@@ -10,7 +10,7 @@ from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.collective import format_call, format_payload
 from meshtrace.ir.cost import Costs, bytes_sent, format_bytes
 from meshtrace.ir.modules import common_module
-from meshtrace.ir.notation import format_cause, place_of
+from meshtrace.ir.notation import explain_steps, format_cause, place_of
 from meshtrace.ir.words import format_mesh, name_ranks, plural
 from meshtrace.reports import text
 from meshtrace.reports.timeline import timeline
@@ -47,6 +47,7 @@ def section(
     if changes is not None:
         parts += ["<h2>Golden</h2>", _findings(changes, trace, "The collectives match the golden.")]
     parts += ["<h2>Findings</h2>", _findings(trace.findings, trace, "None.")]
+    parts += (f"<p class=faint>Note: {escape(str(each))}.</p>" for each in trace.stand_ins)
     for index, schedule in enumerate(trace.schedules[:_MAX_SCHEDULES]):
         parts += _schedule(schedule, trace, f"p{number}s{index}", source)
     if more := trace.schedules[_MAX_SCHEDULES:]:
@@ -65,17 +66,21 @@ def _findings(findings: Sequence[Finding], trace: Trace, none: str) -> str:
 
 
 def _schedule(schedule: Schedule, trace: Trace, prefix: str, source: SourceText) -> Iterator[str]:
-    calls = schedule.collectives
+    calls = schedule.of_step()
     costs = Costs(calls, trace.mesh)
     headline = next(text.cost_lines(schedule, trace))
     yield f"<h2>{escape(headline[0].upper() + headline[1:])}</h2>"
+    if schedule.steps is not None:
+        steps = "\n".join(explain_steps(schedule.collectives, schedule.steps)[:_MAX_ROWS])
+        yield f"<details><summary>The set-up and all steps</summary><pre>{escape(steps)}</pre>"
+        yield "</details>"
     if not calls:
         return
     places: dict[object, list[Collective]] = defaultdict(list)
     for call in calls:
         places[place_of(call)].append(call)
     anchors = {place: f"{prefix}c{index}" for index, place in enumerate(places)}
-    yield timeline(calls, trace.mesh, lambda call: anchors[place_of(call)])
+    yield timeline(calls, trace.axis_sizes, lambda call: anchors[place_of(call)])
     yield f"<div class=pair>{_bars(costs, 'module')}{_bars(costs, 'axis', 'kind', 'phase')}</div>"
     yield "<h3>Collectives, in the order of their first run</h3><table class=calls>"
     yield "<tr><th>phase<th>collective<th class=number>runs"

@@ -12,7 +12,8 @@ from meshtrace.reports.output import Output
 from meshtrace.reports.results import Note, Traced
 
 _STYLES = {
-    r"^\s*(forward|backward|repeat \d+|end)\b": "cyan",
+    r"^\s*(forward|backward|update|repeat \d+|end)\b": "cyan",
+    r"^(set-up|steps? [\d-]+|afterwards)$": "bold",
     r"^.{12}\+ .*": "green",
     r"^.{12}- .*": "red",
     r"^ {6,}\S+:\d+( in .*)?$": "dim",
@@ -42,6 +43,8 @@ class Terminal(Output):
         self.console.file.flush()
 
     def findings(self, trace: Trace, width: int | None = None) -> None:
+        notes = text.stand_in_lines(trace)
+        self.lines(text.wrapped(notes, width) if width else notes, "bold")
         for finding in trace.findings:
             colour = "red" if finding.severity == "error" else "yellow"
             lines = text.finding_lines(finding, trace)

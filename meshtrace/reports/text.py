@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from meshtrace.ir import Finding, Schedule, Trace
+from meshtrace.ir import PHASES, Finding, Schedule, Trace
 from meshtrace.ir.cost import Costs, format_bytes
-from meshtrace.ir.notation import explain_schedule
+from meshtrace.ir.notation import explain_steps
 from meshtrace.ir.words import format_mesh, name_ranks, one_line, plural
 
 _TOP_MODULES = 8
@@ -32,10 +32,10 @@ def traced_ranks(trace: Trace) -> str:
 
 
 def status_line(trace: Trace, status: str) -> str:
-    count = max((len(schedule.collectives) for schedule in trace.schedules), default=0)
-    return one_line(
-        f"{status}  {trace.program}: {plural(count, 'collective')}, {traced_ranks(trace)}"
-    )
+    count = max((len(schedule.of_step()) for schedule in trace.schedules), default=0)
+    is_job = any(schedule.steps is not None for schedule in trace.schedules)
+    calls = plural(count, "collective") + " a step" * is_job
+    return one_line(f"{status}  {trace.program}: {calls}, {traced_ranks(trace)}")
 
 
 def wrapped(lines: Iterable[str], width: int) -> Iterator[str]:
@@ -66,28 +66,29 @@ def _columns(rows: Sequence[Sequence[str]], numeric: int) -> Iterator[str]:
 
 
 def cost_lines(schedule: Schedule, trace: Trace) -> Iterator[str]:
-    costs = Costs(schedule.collectives, trace.mesh)
+    costs = Costs(schedule.of_step(), trace.mesh)
     sent = f"{format_bytes(costs.total.bytes)} sent by each"
     unknown = ", and more that depends on data" * costs.incomplete
     count = plural(costs.total.calls, "collective")
-    yield f"{name_ranks(schedule.ranks)}: {count}, {sent}{unknown}"
-    if not schedule.collectives:
+    when = "" if schedule.steps is None else f" in step {schedule.steps}"
+    yield f"{name_ranks(schedule.ranks)}: {count}{when}, {sent}{unknown}"
+    if not costs.total.calls:
         return
-    rows = [("over", "kind", "forward", "backward", "calls", "sent")]
+    phases = PHASES[: 2 if schedule.steps is None else 3]
+    rows = [("over", "kind", *phases, "calls", "sent")]
     table = costs.by("axis", "kind", "phase")
     for (axis,), total in costs.by("axis").items():
         kinds = {
             kind: cost for (own, kind), cost in costs.by("axis", "kind").items() if own == axis
         }
         for kind, cost in kinds.items():
-            phases = (table.get((axis, kind, phase)) for phase in ("forward", "backward"))
-            forward, backward = (format_bytes(each.bytes) if each else "-" for each in phases)
-            rows.append(
-                (axis, kind, forward, backward, f"{cost.calls:,}", format_bytes(cost.bytes))
-            )
+            parts = (table.get((axis, kind, phase)) for phase in phases)
+            sizes = (format_bytes(each.bytes) if each else "-" for each in parts)
+            rows.append((axis, kind, *sizes, f"{cost.calls:,}", format_bytes(cost.bytes)))
         if len(kinds) > 1:
-            rows.append((axis, "all", "", "", f"{total.calls:,}", format_bytes(total.bytes)))
-    yield from _columns(rows, 4)
+            gaps = [""] * len(phases)
+            rows.append((axis, "all", *gaps, f"{total.calls:,}", format_bytes(total.bytes)))
+    yield from _columns(rows, len(phases) + 2)
     modules = list(costs.by("module").items())
     if any(name for (name,), _ in modules):
         yield ""
@@ -110,7 +111,11 @@ def trace_lines(trace: Trace) -> Iterator[str]:
         yield from cost_lines(schedule, trace)
         if schedule.collectives:
             yield ""
-            yield from explain_schedule(schedule.collectives)
+            yield from explain_steps(schedule.collectives, schedule.steps)
+
+
+def stand_in_lines(trace: Trace) -> list[str]:
+    return [one_line(f"note  {trace.program}: {each}") for each in trace.stand_ins]
 
 
 def graph_lines(trace: Trace) -> Iterator[str]:

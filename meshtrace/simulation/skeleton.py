@@ -16,12 +16,16 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def blank(
-    shape: tuple[int, ...], stride: tuple[int, ...], offset: int, dtype: torch.dtype
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    offset: int,
+    dtype: torch.dtype,
+    device: str = "cpu",
 ) -> torch.Tensor:
     if not offset:
-        return torch.empty_strided(shape, stride, dtype=dtype)
+        return torch.empty_strided(shape, stride, dtype=dtype, device=device)
     span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, stride, strict=True))
-    return torch.empty(offset + span, dtype=dtype).as_strided(shape, stride, offset)
+    return torch.empty(offset + span, dtype=dtype, device=device).as_strided(shape, stride, offset)
 
 
 def _is_static(value: object) -> bool:
@@ -39,7 +43,13 @@ def _has_effects(node: fx.Node) -> bool:
     return mutates or role_of(node.target) == "wait"
 
 
-def skeleton(graph: fx.Graph, may_communicate: Callable[[fx.Node], bool]) -> fx.Graph:
+def skeleton(
+    graph: fx.Graph,
+    may_communicate: Callable[[fx.Node], bool],
+    blank: Callable[..., torch.Tensor] = blank,
+    *,
+    computes_integers: bool = False,
+) -> fx.Graph:
     """The graph itself if a size in it is symbolic: only running it gives the sizes."""
     if not all(_is_static(node.meta.get("val")) for node in graph.nodes):
         return graph
@@ -47,11 +57,14 @@ def skeleton(graph: fx.Graph, may_communicate: Callable[[fx.Node], bool]) -> fx.
     run: set[fx.Node] = set()
     needed: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        is_tensor = isinstance(node.meta.get("val"), torch.Tensor)
+        value = node.meta.get("val")
+        is_blank = isinstance(value, torch.Tensor) and (
+            value.is_floating_point() or not computes_integers
+        )
         from_collective = any(
             isinstance(i.meta.get("val"), list | tuple) and i in kept for i in node.all_input_nodes
         )
-        if node in kept or (node in needed and (from_collective or not is_tensor)):
+        if node in kept or (node in needed and (from_collective or not is_blank)):
             run.add(node)
             needed.update(node.all_input_nodes)
 

@@ -1,15 +1,9 @@
-"""Run a program on tensors that have shapes and no data.
-
-This is FakeTensorMode, entered for one op at a time. Left on, it would tell torch.distributed
-that a compiler is tracing, which makes eager code wait at once on every collective and skip
-DTensor's caches: no longer the job that the user runs.
-"""
+"""Run a program on tensors that have shapes and no data."""
 
 import copy
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -22,7 +16,6 @@ from meshtrace._torch.comm_ops import communicates, role_of
 from meshtrace._torch.dispatch import (
     PIN_MEMORY,
     FakeTensor,
-    FakeTensorMode,
     OpOverload,
     disable_current_modes,
     fake_mode_is_on,
@@ -35,54 +28,23 @@ from meshtrace._torch.modes import (
     in_new_threads,
     operands,
 )
+from meshtrace._torch.patching import together
+from meshtrace.simulation.fakes import Fakes
 from meshtrace.simulation.shortcuts import quick_fake
 
 _CPU = torch.device("cpu")
 _LARGEST_CONSTANT = 8192
 
 
-class _PerThread(threading.local):
-    in_kernel = False
-
-
-class _Fakes(FakeTensorMode):
-    """torch's mode is made for one thread, and loaders of weights use several."""
-
-    _turn = threading.RLock()
-    _thread = _PerThread()
-
-    @property
-    def in_kernel_invocation(self) -> bool:
-        return self._thread.in_kernel
-
-    @in_kernel_invocation.setter
-    def in_kernel_invocation(self, value: bool) -> None:
-        self._thread.in_kernel = value
-
-    def __enter__(self) -> "_Fakes":
-        self._turn.acquire()
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        try:
-            super().__exit__(*error)
-        finally:
-            self._turn.release()
-
-    def may_turn_const(self, tensor: torch.Tensor) -> bool:
-        """Also keep the values of short integer tensors, such as a list of ranks."""
-        if isinstance(tensor, FakeTensor) or tensor.is_meta or tensor.is_sparse:
-            return False
-        return bool(tensor.numel() <= (1 if tensor.is_floating_point() else _LARGEST_CONSTANT))
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "_Fakes":
-        return self  # A copied module's tensors must mix with the original's.
-
-
 class _Weightless(LocalMode):
     def __init__(self) -> None:
         super().__init__()
-        self.fakes = _Fakes(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+        self.fakes = Fakes(
+            largest_constant=_LARGEST_CONSTANT,
+            allow_non_fake_inputs=True,
+            shape_env=ShapeEnv(),
+            static_shapes=True,
+        )
         self.off_meta_copies = WeakIdKeyDictionary()
         self.quick = patches.QUICK_FAKES.is_wanted()
 
@@ -113,7 +75,7 @@ class _Weightless(LocalMode):
         if communicates(op):
             # What the peers would have sent is not known, so no result may keep a value.
             for tensor in tensors:
-                self.forget_value(tensor)
+                self.fakes.forget_value(tensor)
             if op.namespace == "c10d":
                 return _in_place_result(op, args)
         if self.quick and (result := quick_fake(self.fakes, op, args, kwargs)) is not None:
@@ -138,29 +100,13 @@ class _Weightless(LocalMode):
         if not isinstance(tensor, FakeTensor):
             return op(*args, **kwargs)
         real = op(torch.empty(0, dtype=tensor.dtype), storage, *layout, **kwargs)
-        self.forget_value(tensor)
+        self.fakes.forget_value(tensor)
         with self.fakes:
             op(tensor, torch.UntypedStorage(storage.nbytes(), device="meta"), *layout, **kwargs)
         if self.fakes.may_turn_const(real):
             tensor.constant = real.clone()
             self.fakes.fake_tensor_converter.add_constant_storage_mapping(tensor)
         return tensor
-
-    def forget_value(self, tensor: torch.Tensor) -> None:
-        if isinstance(tensor, FakeTensor) and tensor.constant is not None:
-            self.fakes.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
-            tensor.constant = None
-
-    def swapping(self, swap: Callable[..., None]) -> Callable[..., None]:
-        """``Module.to`` swaps fake parameters, which the fake mode's own weak references forbid."""
-
-        def swap_tensors(*pair: torch.Tensor) -> None:
-            self.fakes.fake_tensor_converter.tensor_memo.clear()
-            for tensor in pair:
-                self.forget_value(tensor)
-            swap(*pair)
-
-        return swap_tensors
 
     def off_meta(self, tensor: torch.Tensor) -> torch.Tensor:
         """A meta tensor stands for one that the job has on its device."""
@@ -190,6 +136,18 @@ def _in_place_result(op: OpOverload, args: Args) -> object:
     return (args[0], work) if returns == 2 else work if returns else None
 
 
+def _swapping(fakes: Fakes, swap: Callable[..., None]) -> Callable[..., None]:
+    """``Module.to`` swaps fake parameters, which the fake mode's own weak references forbid."""
+
+    def swap_tensors(*pair: torch.Tensor) -> None:
+        fakes.fake_tensor_converter.tensor_memo.clear()
+        for tensor in pair:
+            fakes.forget_value(tensor)
+        swap(*pair)
+
+    return swap_tensors
+
+
 def _unchanged(tensor: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
     return tensor
 
@@ -213,12 +171,12 @@ def _without_modes(original: Callable[..., object]) -> Callable[..., object]:
 
 
 def _without_workers(original: Callable[[DataLoader[object]], object]) -> Callable[..., object]:
-    def _get_iterator(loader: DataLoader[object]) -> object:
+    def __iter__(loader: DataLoader[object]) -> object:
         alone = copy.copy(loader)
-        vars(alone).update(num_workers=0, timeout=0)
+        vars(alone).update(num_workers=0, timeout=0, pin_memory=False)
         return original(alone)
 
-    return _get_iterator
+    return __iter__
 
 
 def _checking_fakes(original: Callable[..., object]) -> Callable[..., object]:
@@ -234,18 +192,21 @@ def _checking_fakes(original: Callable[..., object]) -> Callable[..., object]:
     return process_runtime_tangent
 
 
-@contextmanager
-def weightless() -> Iterator[None]:
-    """Inside the block, every new tensor is fake and on the CPU, whatever device was asked for."""
-    mode = _Weightless()
-    with (
-        patches.SWAP_FAKES.applied(mode.swapping),
+def working_without_data(fakes: Fakes) -> AbstractContextManager[None]:
+    """The parts of torch that would fail on fake tensors."""
+    return together(
+        patches.SWAP_FAKES.applied(partial(_swapping, fakes)),
         patches.SKIP_TRUNC_NORMAL.applied(lambda _: _unchanged),
         patches.COPY_REAL.applied(_copying_real),
         patches.LOADER_WORKERS.applied(_without_workers),
         patches.STORAGE_BYTES.applied(_without_modes),
         patches.FAKE_TANGENTS.applied(_checking_fakes),
-        in_new_threads(mode),
-        mode,
-    ):
+    )
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
+    """Inside the block, every new tensor is fake and on the CPU, whatever device was asked for."""
+    mode = _Weightless()
+    with working_without_data(mode.fakes), in_new_threads(mode), mode:
         yield

@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from meshtrace.errors import UsageError, require_one_of
 from meshtrace.ir.budget import Budget, Policy
 from meshtrace.ir.trace_json import MAX_WORLD
-from meshtrace.worker.workloads import Builder, CompileMode, Device, Outline, StepWorkload, Tensors
+from meshtrace.worker.workloads import (
+    Builder,
+    CompileMode,
+    Device,
+    Outline,
+    StepWorkload,
+    Tensors,
+    Workload,
+)
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -89,8 +97,7 @@ class Program(StepWorkload):
             >>> tp_mlp.with_options(forbid="recompile").policy.forbid
             ('recompile',)
         """
-        given = {"allow": self.allow, "forbid": self.forbid, "budgets": self.budgets}
-        return Policy(**{k: (v,) if isinstance(v, str) else tuple(v) for k, v in given.items()})
+        return Policy.of(self.allow, self.forbid, self.budgets)
 
     def __call__(self, mesh: "DeviceMesh") -> tuple[Any, ...]:
         return self.build(mesh)
@@ -105,6 +112,7 @@ class Program(StepWorkload):
             >>> tp_mlp.with_options(mesh={"tp": 8}, compile="manual").mesh
             {'dp': 2, 'tp': 8}
         """
+        options.pop("steps", None)  # A folder may hold jobs too, for which this was given.
         if "mesh" in options:
             check_mesh(options["mesh"])
             for axis in options["mesh"]:
@@ -209,8 +217,8 @@ def program(
     return mark
 
 
-def require_program(value: object) -> Program:
-    if not isinstance(value, Program):
+def require_workload(value: object) -> Workload:
+    if not isinstance(value, Workload):
         raise UsageError(
             f"expected a program, got {type(value).__name__}: decorate the builder with "
             '@meshtrace.program(mesh={"tp": 2}), and pass it without calling it'

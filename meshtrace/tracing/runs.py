@@ -67,8 +67,13 @@ def assemble(
                 modules=seen[schedule.ranks[0]].modules,
                 disputed_axes=seen[schedule.ranks[0]].disputed_axes,
             )
-            for schedule in merge_schedules({n: rank.collectives for n, rank in seen.items()})
+            for schedule in merge_schedules(
+                {n: rank.collectives for n, rank in seen.items()},
+                unfinished={n for n, rank in seen.items() if not rank.finished},
+                steps={n: rank.job.steps for n, rank in seen.items() if rank.job},
+            )
         ),
+        stand_ins=tuple(dict.fromkeys(each for rank in seen.values() for each in rank.stand_ins)),
         findings=merge_findings(
             msgspec.structs.replace(finding, ranks=(number,))
             for number, rank in seen.items()

@@ -14,10 +14,21 @@ class Diagnosis(NamedTuple):
     fix: str | None
 
 
-_ADVICE: dict[str, str | Diagnosis] = {
+_READS_A_VALUE = (
     r"DataDependentOutputException|DynamicOutputShapeException|GuardOnDataDependentSymNode"
     r"|\.numpy\(\) is not supported for tensor subclasses|data pointer of .*FakeTensor"
-    r"|unsupported format string passed to (Sym|FakeTensor)|valid indices \(got Sym": Diagnosis(
+    r"|unsupported format string passed to (Sym|FakeTensor)|valid indices \(got Sym"
+)
+_NEEDS_MEMORY = r"Attempted to set the storage of a tensor on device|data is not allocated yet"
+_NEEDS_A_GPU = r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver"
+#: What fails on a fake rank by itself, and works on linked ones.
+_NEEDS_LINKS = (
+    *(_READS_A_VALUE, _NEEDS_MEMORY, _NEEDS_A_GPU),
+    r"sourceRank\(\) may only be called|comm\.cpp|reducer\.cpp",
+    r"learns its shapes from its neighbours|FlexAttention does not support backward",
+)
+_ADVICE: dict[str, str | Diagnosis] = {
+    _READS_A_VALUE: Diagnosis(
         "this code reads a tensor's value, and the tensors of a trace are fake: they have none",
         'Pass in what the value decides, or set tensors="real" on the program. '
         "If the value comes from a collective, trace with --real.",
@@ -30,11 +41,7 @@ _ADVICE: dict[str, str | Diagnosis] = {
         "a view splits a sharded dimension, and its first part does not divide by the mesh axis",
         "Choose a number of heads or groups that the axis divides, or redistribute first.",
     ),
-    r"Attempted to set the storage of a tensor on device|data is not allocated yet": (
-        "This code needs a tensor's memory, as the *_object collectives do, and the tensors of a "
-        "trace are fake. Trace it on gloo, with --real."
-    ),
-    r"sourceRank\(\) may only be called": "A fake peer cannot tell who sent; trace with --real.",
+    _NEEDS_MEMORY: "This code needs a tensor's memory, and the weights of a trace have none.",
     r"Mixing fake modes": (
         "torch cannot carry a fake tensor from one compiled region to the next here, as happens "
         "after a graph break that follows a row-parallel embedding. Remove the break, or "
@@ -52,7 +59,7 @@ _ADVICE: dict[str, str | Diagnosis] = {
     r"_scaled_dot_product_flash_attention_for_cpu": (
         'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program.'
     ),
-    r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver": (
+    _NEEDS_A_GPU: (
         'No rank has a GPU. Set device="cuda" on the program, or take the device from the mesh.'
     ),
     r"does not have a sharding strategy": "meshtrace.sharding.register_rule can give the op one.",
@@ -60,16 +67,23 @@ _ADVICE: dict[str, str | Diagnosis] = {
         "gloo has no such reduction. On FSDP modules, set_force_sum_reduction_for_comms(True) "
         "avoids it; or give the data-parallel axis the size 1 with --mesh."
     ),
-    r"comm\.cpp|reducer\.cpp": "DistributedDataParallel needs real peers; trace with --real.",
     r"Trying to backward through the graph a second time": (
         "If the step runs its own backward, set backward=False on the program."
     ),
 }
 
 
+def _text_of(errors: Iterable[BaseException]) -> str:
+    return "\n".join(f"{type(error).__name__}: {error}" for error in errors)
+
+
+def needs_links(errors: Iterable[BaseException]) -> bool:
+    return re.search("|".join(_NEEDS_LINKS), _text_of(errors)) is not None
+
+
 def advice_for(errors: Iterable[BaseException]) -> Diagnosis:
     """For an exception and those that led to it. torch tells its faults apart by text alone."""
-    text = "\n".join(f"{type(error).__name__}: {error}" for error in errors)
+    text = _text_of(errors)
     found = next((advice for sign, advice in _ADVICE.items() if re.search(sign, text)), None)
     return found if isinstance(found, Diagnosis) else Diagnosis(None, found)
 

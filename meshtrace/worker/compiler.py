@@ -15,22 +15,18 @@ from meshtrace._torch.dtensor import mesh_of
 from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.capture.compiles import watching_compiles
 from meshtrace.capture.events import GraphCompiled
-from meshtrace.capture.higher_order import node_may_communicate
 from meshtrace.capture.regions import GraphRunner, call_region
 from meshtrace.capture.sites import Region
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.traces import GraphKind
-from meshtrace.simulation.skeleton import skeleton
 
+Prune = Callable[[fx.Graph], fx.Graph]
 Compiled = Callable[..., object]
 
 
 class Compiler:
-    def __init__(self, stream: Stream, *, has_weights: bool, say: Callable[[str], None]) -> None:
-        self._stream, self._say = stream, say
-        self._prune = (
-            None if has_weights else partial(skeleton, may_communicate=node_may_communicate)
-        )
+    def __init__(self, stream: Stream, prune: Prune | None, *, say: Callable[[str], None]) -> None:
+        self._stream, self._prune, self._say = stream, prune, say
         self._regions = 0
 
     @contextmanager

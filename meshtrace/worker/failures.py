@@ -12,7 +12,7 @@ from typing import Literal
 from meshtrace._torch.frames import Owner, is_user_file, last_user_line, owner_of, package_of
 from meshtrace._torch.gloo_errors import comes_from_gloo, says_a_peer_is_gone
 from meshtrace.errors import MeshtraceError
-from meshtrace.worker.advice import Diagnosis, advice_for
+from meshtrace.worker.advice import Diagnosis, advice_for, needs_links
 
 #: From here on, a message of torch's is for its own developers.
 _FOR_DEVELOPERS = re.compile(
@@ -75,6 +75,8 @@ class Failure:
     #: Whether the rank only found that another one had gone, and whether gloo raised at all.
     peer_is_gone: bool = False
     from_gloo: bool = False
+    #: Whether a program would get further on ranks that have values, and exchange them.
+    needs_links: bool = False
     #: After a time-out in which every running rank waited for a peer: the ranks that had ended.
     all_waited_for: tuple[int, ...] | None = None
 
@@ -82,7 +84,7 @@ class Failure:
     def of(cls, error: BaseException, diagnosis: Diagnosis | None = None) -> "Failure":
         raised = Raised.of(error)
         if isinstance(error, MeshtraceError):
-            return cls("refused", str(error), raised.source)
+            return cls("refused", str(error), raised.source, needs_links=needs_links(chain(error)))
         diagnosis = diagnosis or advice_for(chain(error))
         return cls(
             "raised",
@@ -94,6 +96,7 @@ class Failure:
             internals=raised.internals,
             peer_is_gone=says_a_peer_is_gone(raised.summary),
             from_gloo=comes_from_gloo(raised.summary),
+            needs_links=needs_links(chain(error)),
         )
 
     @property

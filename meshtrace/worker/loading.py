@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from meshtrace._torch.frames import is_user_file, package_of
+from meshtrace._torch.frames import is_own_file
 from meshtrace._torch.rank_reads import RankReads
 from meshtrace.errors import MeshtraceError, UsageError, not_one_of
 from meshtrace.simulation.peers import set_launcher_variables
@@ -42,7 +42,7 @@ def load_file(task: LoadFile, process: Process) -> LoadedFile:
         raise UsageError(f"{path}::{name} is not a program: add @meshtrace.program(mesh=...)")
     else:
         raise UsageError(f"{path}: {not_one_of('program', name, found)}")
-    chosen = {key: value.with_options(name=key, **task.options) for key, value in found.items()}
+    chosen = {key: value._held_as(key).with_options(**task.options) for key, value in found.items()}
     process.loaded.update(chosen)
     outlines = [workload.outline(path.stem) for workload in chosen.values()]
     return LoadedFile(outlines, [each for each in names if each not in chosen])
@@ -72,7 +72,7 @@ def _noticing_rank_reads(task: Task[Any], process: Process) -> Iterator[None]:
     """Installed packages are not loaded again, so what they read counts for nothing."""
 
     def is_own(file: object) -> bool:
-        return isinstance(file, str) and is_user_file(file) and not package_of(file)
+        return isinstance(file, str) and is_own_file(file)
 
     before, reads = set(sys.modules), RankReads()
     with reads.watching_environment():
@@ -89,7 +89,7 @@ def _noticing_rank_reads(task: Task[Any], process: Process) -> Iterator[None]:
 
 def _is_imported(workload: Workload, module: types.ModuleType) -> bool:
     home = sys.modules.get(workload._home() or "", module)
-    return home is not module and getattr(home, workload.name, None) is workload
+    return home is not module and any(each is workload for each in vars(home).values())
 
 
 def _run_file(path: Path) -> types.ModuleType:

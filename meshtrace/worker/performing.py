@@ -1,12 +1,13 @@
 """Where a task finds the function that performs it."""
 
 import socket
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import singledispatch
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from meshtrace.worker.protocol import Activity, JournalLine
+from meshtrace.worker.protocol import Activity, Done
 from meshtrace.worker.tasks import Task
 
 T = TypeVar("T")
@@ -31,7 +32,15 @@ class Process:
     reloading: Reloading | None = None
     #: Where real ranks meet; None if the loader was started for fake ones.
     store_socket: socket.socket | None = None
-    send: Callable[[Activity | JournalLine], None] = lambda message: None
+    send: Callable[[object], None] = lambda message: None
+    #: Waits for the caller's next message.
+    receive: Callable[[], Any] = lambda: None
+
+    def finish(self, result: object) -> NoReturn:
+        """End the task here, with no unwinding of the user's code. The caller ends the process."""
+        self.send(Done(result))
+        threading.Event().wait()
+        raise AssertionError
 
     def say(self, activity: str, *, waits_for_peers: bool = False) -> None:
         """Tell the caller what this rank is doing now."""

@@ -1,25 +1,38 @@
 """The tasks that run a workload or a function on one rank."""
 
+import math
 from collections.abc import Callable
-from functools import singledispatch
+from typing import NoReturn
 
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshtrace._torch.c10d import AsyncCollectiveTensor
 from meshtrace._torch.dispatch import tree_leaves, tree_map_only
+from meshtrace._torch.echoes import without_echoes
 from meshtrace._torch.frames import source_name
-from meshtrace._torch.version import format_version, torch_version
 from meshtrace.errors import UsageError
 from meshtrace.ir.journal import Journal
+from meshtrace.simulation.gpus import GPUS_PER_HOST
+from meshtrace.simulation.linking.letters import Absence
+from meshtrace.simulation.peers import make_mesh, set_launcher_variables
 from meshtrace.simulation.weightless import weightless
 from meshtrace.worker import worlds
+from meshtrace.worker.linking import Link
 from meshtrace.worker.loading import loaded_on
 from meshtrace.worker.packing import Packed, pack
 from meshtrace.worker.performing import Process, perform
 from meshtrace.worker.protocol import JournalLine
 from meshtrace.worker.session import Session, seated
 from meshtrace.worker.step import Step, run_backward, seed
-from meshtrace.worker.tasks import CallFunction, MeasureWeights, RankTrace, Seat, TraceRank
+from meshtrace.worker.tasks import (
+    CallFunction,
+    MeasureWeights,
+    RankTrace,
+    Seat,
+    TraceLinkedRank,
+    TraceRank,
+)
 from meshtrace.worker.workloads import StepWorkload, Workload
 
 
@@ -33,16 +46,9 @@ def open_session(
     return Session(world, mesh, journal, source=source, say=process.say)
 
 
-@singledispatch
-def run_workload(workload: Workload, session: Session, seat: Seat) -> None:
-    """Set a workload up inside ``session.building()``, and run it inside ``session.step()``."""
-    raise NotImplementedError(f"nothing runs a {type(workload).__name__}")
-
-
-@run_workload.register
-def run_program(program: StepWorkload, session: Session, seat: Seat) -> None:
+def run_program(program: StepWorkload, session: Session, mesh: DeviceMesh, seat: Seat) -> None:
     with session.building():
-        step = Step.build(program.build, session.mesh)
+        step = Step.build(program.build, mesh)
     if seat.timeout is not None:
         step.require_values()
     session.stream.sites.name_modules(step.modules())
@@ -62,31 +68,48 @@ def run_program(program: StepWorkload, session: Session, seat: Seat) -> None:
 
 @perform.register
 def trace_rank(task: TraceRank, process: Process) -> RankTrace:
-    workload = loaded_on(task.seat, process, task.name, Workload)  # type: ignore[type-abstract]
+    workload = loaded_on(task.seat, process, task.name, StepWorkload)  # type: ignore[type-abstract]
     choose = worlds.fake_tracing if task.seat.timeout is None else worlds.gloo_tracing
     with seated(task.seat, process) as mesh:
         session = open_session(choose(workload), workload, mesh, task.seat, process)
         with session.entered():
-            run_workload(workload, session, task.seat)
+            run_program(workload, session, mesh, task.seat)
+    return _rank_trace(session, task.seat, process)
+
+
+def _rank_trace(session: Session, seat: Seat, process: Process) -> RankTrace:
     if process.reloading is not None:
-        session.stream.notes.axes_read += task.seat.mesh
+        session.stream.notes.axes_read += seat.mesh
         session.stream.notes.rank_read = process.reloading.source
-    return rank_trace(session)
+    return session.rank_trace()
 
 
-def rank_trace(session: Session) -> RankTrace:
-    notes = session.stream.notes
-    return RankTrace(
-        torch=format_version(torch_version()),
-        collectives=tuple(notes.journal.collectives),
-        graphs=tuple(notes.graphs),
-        findings=tuple(notes.journal.findings),
-        modules=session.stream.sites.modules,
-        disputed_axes=tuple(notes.disputed_axes),
-        rank_read=notes.rank_read,
-        axes_read=tuple(dict.fromkeys(notes.axes_read)),
-        other_ranks=tuple(dict.fromkeys(notes.other_ranks)),
+@perform.register
+def trace_linked_rank(task: TraceLinkedRank, process: Process) -> RankTrace:
+    seat = task.seat
+    program = loaded_on(seat, process, task.name, StepWorkload)  # type: ignore[type-abstract]
+    has_gpus, world_size = program.device == "cuda", math.prod(seat.mesh.values())
+    set_launcher_variables(seat.rank, world_size)
+
+    def give_up(absence: Absence) -> NoReturn:
+        process.finish(link.completed(_rank_trace(session, seat, process), finished=False))
+
+    link = Link(
+        process,
+        seat.rank,
+        task.first_ranks,
+        give_up,
+        has_gpus=has_gpus,
+        keeps_weights=program.tensors == "real",
     )
+    with link.groups.installed(), without_echoes():
+        dist.init_process_group("nccl" if has_gpus else "gloo")
+        mesh = make_mesh(seat.mesh)
+        world = link.world(worlds.TRACING, gpus=GPUS_PER_HOST)
+        session = link.watched_by(open_session(world, program, mesh, seat, process))
+        with session.entered(), link.alternatives.ending_copies():
+            run_program(program, session, mesh, seat)
+        return link.completed(_rank_trace(session, seat, process))
 
 
 @perform.register

@@ -6,14 +6,16 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshtrace._torch.echoes import without_echoes
+from meshtrace._torch.job_groups import JobGroups
 from meshtrace._torch.patching import together
+from meshtrace._torch.version import format_version, torch_version
 from meshtrace.capture.capturing import Capture
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.journal import Journal
 from meshtrace.simulation.peers import Meeting, fake_peers, gloo_peers
 from meshtrace.worker.compiler import Compiler
 from meshtrace.worker.performing import Process
-from meshtrace.worker.tasks import Seat
+from meshtrace.worker.tasks import RankTrace, Seat
 from meshtrace.worker.worlds import World
 
 
@@ -37,25 +39,25 @@ class Session:
     def __init__(
         self,
         world: World,
-        mesh: DeviceMesh,
+        mesh: DeviceMesh | JobGroups,
         journal: Journal,
         *,
         source: str | None = None,
         say: Callable[[str], None] = lambda activity: None,
     ) -> None:
         """``source`` is the line to blame where no frame of the user's is running."""
-        self.world, self.mesh, self.say = world, mesh, say
+        self.world, self.say = world, say
         self.stream = Stream(
             mesh, journal, source, has_weights=world.has_weights, fake_backend=world.fake_backend
         )
-        self.compiler = Compiler(self.stream, has_weights=world.has_weights, say=say)
-        self._capture = Capture(self.stream, world.observers)
+        self.compiler = Compiler(self.stream, world.prune, say=say)
+        self.capture = Capture(self.stream, world.observers)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         with ExitStack() as stack:
             # Capture comes first, so that in a new thread its mode lies on top of the stand-ins'.
-            stack.enter_context(self._capture.installed(threads=self.world.follows_threads))
+            stack.enter_context(self.capture.installed(threads=self.world.follows_threads))
             for stand_in in self.world.stand_ins:
                 stack.enter_context(stand_in())
             if self.world.replaces_compiler:
@@ -64,7 +66,21 @@ class Session:
 
     def building(self) -> AbstractContextManager[None]:
         self.say("building")
-        return together(self._capture.building(), *(each() for each in self.world.while_building))
+        return together(self.capture.building(), *(each() for each in self.world.while_building))
 
     def step(self) -> AbstractContextManager[None]:
-        return together(*(each() for each in self.world.while_stepping), self._capture.step())
+        return together(*(each() for each in self.world.while_stepping), self.capture.step())
+
+    def rank_trace(self) -> RankTrace:
+        notes = self.stream.notes
+        return RankTrace(
+            torch=format_version(torch_version()),
+            collectives=tuple(notes.journal.collectives),
+            graphs=tuple(notes.graphs),
+            findings=tuple(notes.journal.findings),
+            modules=self.stream.sites.modules,
+            disputed_axes=tuple(notes.disputed_axes),
+            rank_read=notes.rank_read,
+            axes_read=tuple(dict.fromkeys(notes.axes_read)),
+            other_ranks=tuple(dict.fromkeys(notes.other_ranks)),
+        )

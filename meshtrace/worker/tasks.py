@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from meshtrace.ir import Collective, Finding, Graph
+from meshtrace.ir.traces import BalancedSize
 from meshtrace.worker.packing import Packed
-from meshtrace.worker.workloads import Outline
+from meshtrace.worker.workloads import Command, Outline
 
 Result = TypeVar("Result")
 
@@ -58,6 +59,26 @@ class AskTorchRelease(Task[str]):
     pass
 
 
+class GroupMade(NamedTuple):
+    ranks: tuple[int, ...]
+    source: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobFacts:
+    """What only a rank of a job can tell."""
+
+    steps: int
+    backwards: int
+    made_a_group: bool
+    #: Whether it was stopped after its last step, and did not end by itself.
+    was_stopped: bool
+    mesh: dict[str, int]
+    mesh_ranks: tuple[int, ...] | None
+    #: The calls of ``new_group`` that all ranks must make alike.
+    groups_made: tuple[GroupMade, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class RankTrace:
     """What one rank saw."""
@@ -73,12 +94,62 @@ class RankTrace:
     axes_read: tuple[str, ...]
     #: Ranks whose shards have other sizes, or that are in groups of their own.
     other_ranks: tuple[int, ...]
+    #: False if it was stopped, because it waited for a peer that would never answer.
+    finished: bool = True
+    stand_ins: tuple[BalancedSize, ...] = ()
+    job: JobFacts | None = None
 
 
 @dataclass(frozen=True)
 class TraceRank(Task[RankTrace]):
     name: str
     seat: Seat
+
+
+@dataclass(frozen=True)
+class TraceLinkedRank(Task[RankTrace]):
+    """Trace a program on a fake rank that exchanges values with its peers."""
+
+    name: str
+    seat: Seat
+    #: The ranks that are traced from the start.
+    first_ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """What a launcher would start."""
+
+    #: The script's absolute path, or the name of a module.
+    script: str
+    is_module: bool
+    arguments: tuple[str, ...]
+    nodes: int
+    ranks_per_node: int
+    #: The launcher's variables that are the same on all ranks.
+    environment: dict[str, str]
+    #: Whether each rank sees one GPU alone, and whether it gets ``--local-rank`` as an argument.
+    hides_other_gpus: bool
+    passes_local_rank: bool
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+@dataclass(frozen=True)
+class ReadLaunch(Task[Launch]):
+    command: Command
+
+
+@dataclass(frozen=True)
+class TraceJobRank(Task[RankTrace]):
+    command: Command
+    launch: Launch
+    rank: int
+    first_ranks: tuple[int, ...]
+    #: A folder for all that the ranks write.
+    scratch: str
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,19 @@ Device = Literal["cpu", "cuda"]
 Builder = Callable[["DeviceMesh"], tuple[Any, ...]]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Command:
+    """The part of a job that its ranks need."""
+
+    #: The module that torchrun stands for, and its arguments.
+    launcher: str
+    words: tuple[str, ...]
+    cwd: str
+    env: Mapping[str, str]
+    steps: int
+    device: Device
+
+
 @dataclass(frozen=True, slots=True)
 class Outline:
     """What the calling process must know of a workload. It holds none of the user's objects."""
@@ -28,6 +41,8 @@ class Outline:
     line: int
     mesh: dict[str, int]
     policy: Policy
+    #: For a job, whose mesh is empty here, since only running it tells what that is.
+    command: Command | None = None
 
     @property
     def world_size(self) -> int:
@@ -35,12 +50,9 @@ class Outline:
 
 
 class Workload(ABC):
-    """Anything that can be traced. Each kind registers with ``running.run_workload``."""
+    """Anything that can be traced: a program or a job."""
 
     name: str
-    #: With ``device``, what the workload asks of the world that it runs in.
-    tensors: Tensors
-    device: Device
 
     @abstractmethod
     def outline(self, origin: str | None = None) -> Outline: ...
@@ -51,6 +63,10 @@ class Workload(ABC):
     def _home(self) -> str | None:
         """The module that defines it, where that is known."""
         return None
+
+    def _held_as(self, variable: str) -> Self:
+        """With the name that it gets from the variable of a file that holds it."""
+        return self.with_options(name=variable)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,9 @@ the lists here.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
+from meshtrace.capture.higher_order import node_may_communicate
 from meshtrace.capture.observers.call_counts import CallCounts
 from meshtrace.capture.observers.compile_warnings import CompileWarnings
 from meshtrace.capture.observers.graphs import Graphs
@@ -23,19 +25,30 @@ from meshtrace.capture.observers.wrong_groups import WrongGroups
 from meshtrace.capture.stream import Observer
 from meshtrace.ir.collective import Backend
 from meshtrace.simulation.attention import attention_rules, causal_math_attention
+from meshtrace.simulation.checkpoints import partial_checkpoints
+from meshtrace.simulation.cuda.kernels import flex_attention_backward, fused_attention
+from meshtrace.simulation.cuda.names import cuda_names
+from meshtrace.simulation.cuda.triton import triton_kernels
 from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda
 from meshtrace.simulation.pipelines import stages_without_peers
 from meshtrace.simulation.shortcuts import quick_compiles
+from meshtrace.simulation.skeleton import skeleton
+from meshtrace.simulation.values.mixing import known_values
+from meshtrace.simulation.values.mode import ValuesMode
 from meshtrace.simulation.weightless import weightless
-from meshtrace.worker.workloads import Workload
+from meshtrace.worker.compiler import Prune
+from meshtrace.worker.workloads import StepWorkload
 
 Observers = tuple[type[Observer], ...]
-StandIns = tuple[Callable[[], AbstractContextManager[object]], ...]
+StandIn = Callable[[], AbstractContextManager[object]]
+StandIns = tuple[StandIn, ...]
 
 _EVERYWHERE: Observers = (ScheduleWriter, InvalidCalls, CallCounts)
 #: These are cheap, and need no view into compiled graphs.
 RECORDING: Observers = (*_EVERYWHERE, MeshCopies, WrongGroups, OtherMeshes)
 TRACING: Observers = (*RECORDING, Waste, UnevenShards, RankDependence, Graphs, CompileWarnings)
+#: A job's ranks are chosen by other means, and its meshes are all its own.
+JOB: Observers = tuple(o for o in TRACING if o not in (OtherMeshes, UnevenShards, RankDependence))
 VERIFYING: Observers = (*_EVERYWHERE, Precision)
 
 
@@ -51,6 +64,8 @@ class World:
     has_weights: bool = True
     #: Whether our backend takes the place of the compiler that the workload asks for.
     replaces_compiler: bool = False
+    #: What that backend leaves of a graph to run, if not all of it.
+    prune: Prune | None = None
     #: Whether threads that the workload starts are watched too.
     follows_threads: bool = False
     #: The backend whose rules hold among fake peers.
@@ -61,11 +76,11 @@ class World:
 CLUSTER = World(observers=RECORDING)
 
 
-def _attention(workload: Workload) -> StandIns:
+def _attention(workload: StepWorkload) -> StandIns:
     return causal_math_attention, *[attention_rules] * (workload.device == "cuda")
 
 
-def gloo_verifying(workload: Workload) -> World:
+def gloo_verifying(workload: StepWorkload) -> World:
     """Real peers and the compiler that was asked for, so that the numbers are the job's."""
     return World(
         observers=VERIFYING,
@@ -74,7 +89,7 @@ def gloo_verifying(workload: Workload) -> World:
     )
 
 
-def gloo_tracing(workload: Workload) -> World:
+def gloo_tracing(workload: StepWorkload) -> World:
     return World(
         observers=TRACING,
         stand_ins=(*_attention(workload), quick_compiles),
@@ -84,7 +99,7 @@ def gloo_tracing(workload: Workload) -> World:
     )
 
 
-def fake_tracing(workload: Workload) -> World:
+def fake_tracing(workload: StepWorkload) -> World:
     has_gpus, has_weights = workload.device == "cuda", workload.tensors == "real"
     return World(
         observers=TRACING,
@@ -98,6 +113,33 @@ def fake_tracing(workload: Workload) -> World:
         while_building=(stages_without_peers, *[BuildingOnCpu] * has_gpus),
         while_stepping=(stages_without_peers,),
         has_weights=has_weights,
+        prune=None if has_weights else partial(skeleton, may_communicate=node_may_communicate),
+        fake_backend="nccl" if has_gpus else "gloo",
+        replaces_compiler=True,
+        follows_threads=True,
+    )
+
+
+def linked(observers: Observers, values: ValuesMode, *links: StandIn, has_gpus: bool) -> World:
+    """Fake peers that exchange the values which they know. ``links`` are the stand-ins for that."""
+    has_weights = values.keeps_weights
+    kernels = (attention_rules,) if has_weights else (attention_rules, fused_attention)
+    cut_down = partial(
+        skeleton, may_communicate=node_may_communicate, blank=values.blank, computes_integers=True
+    )
+    return World(
+        observers=observers,
+        stand_ins=(
+            *links,
+            *((as_cuda, cuda_names, triton_kernels, *kernels) if has_gpus else ()),
+            *[flex_attention_backward] * (not has_weights),
+            partial_checkpoints,
+            causal_math_attention,
+            quick_compiles,
+            partial(known_values, values),
+        ),
+        has_weights=has_weights,
+        prune=None if has_weights else cut_down,
         fake_backend="nccl" if has_gpus else "gloo",
         replaces_compiler=True,
         follows_threads=True,

@@ -1,5 +1,6 @@
 """The ranks that could differ because the code asks for its rank, or makes groups for some."""
 
+import math
 from collections import Counter
 from contextlib import AbstractContextManager
 
@@ -31,7 +32,7 @@ class RankDependence(Observer):
         for group in reads.member_lists:
             notes.axes_read += groups.sizes.keys() - set(groups.axes_reached(group))
         # Groups that divide the whole world evenly, as a flattened mesh's do, set no rank apart.
-        counts, world_size = Counter(map(len, reads.made)), self.stream.mesh.size()
+        counts, world_size = Counter(map(len, reads.made)), math.prod(groups.sizes.values())
         notes.other_ranks += (
             ranks[0] for ranks in reads.made if len(ranks) * counts[len(ranks)] % world_size
         )

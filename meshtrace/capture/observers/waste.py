@@ -14,10 +14,17 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from meshtrace._torch import comm_ops
-from meshtrace._torch.dispatch import FakeTensor, OpOverload, storage_of
+from meshtrace._torch.dispatch import FakeTensor, OpOverload, storage_of, written_tensors
 from meshtrace._torch.modes import operands
 from meshtrace.capture.causes import redistribution_step
-from meshtrace.capture.events import CallReturned, CallStarted, OpRan, TensorsConsumed, ValueRead
+from meshtrace.capture.events import (
+    CallReturned,
+    CallsTakenBack,
+    CallStarted,
+    OpRan,
+    TensorsConsumed,
+    ValueRead,
+)
 from meshtrace.capture.stream import Observer, Stream
 from meshtrace.ir.journal import Entry
 
@@ -37,12 +44,6 @@ def _moves(op: object) -> bool:
         or comm_ops.role_of(op) == "wait"
         or op._opname == "_wrap_tensor_autograd"
     )
-
-
-@cache
-def _written_arguments(op: OpOverload) -> tuple[str, ...]:
-    formals = op._schema.arguments
-    return tuple(each.name for each in formals if each.alias_info and each.alias_info.is_write)
 
 
 def _reads_only_shape(op: OpOverload) -> bool:
@@ -82,11 +83,8 @@ class Waste(Observer):
         self._read(event.tensors)
 
     def on_op(self, event: OpRan) -> None:
-        op, written = event.op, []
-        if names := _written_arguments(op):
-            bound = comm_ops.bind(op, event.args, event.kwargs)
-            written = operands([bound.get(name) for name in names], {})
-            self._overwrite(written)
+        op = event.op
+        self._overwrite(written := written_tensors(op, event.args, event.kwargs))
         if not self._unread or _reads_only_shape(op):
             return
         given = operands(event.args, event.kwargs)
@@ -135,6 +133,13 @@ class Waste(Observer):
             self._unread.add(call.indices[0])
             for storage in _storages(outputs):
                 self._holding.setdefault(storage, set()).add(call.indices[0])
+
+    def on_taken_back(self, event: CallsTakenBack) -> None:
+        self._unread = {index for index in self._unread if index < event.first}
+        self._sent.clear()
+        self._verdicts = [
+            each for each in self._verdicts if (each.repeats or [each.unused or 0])[0] < event.first
+        ]
 
     def finish(self) -> None:
         # What is still alive has left the step: as an output, a gradient or state.

@@ -32,7 +32,7 @@ class WrongGroups(Observer):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         #: Meshes that are not sorted yet. A slice gets its groups only after its constructor.
-        self._new = [stream.mesh]
+        self._new = [] if stream.mesh is None else [stream.mesh]
         #: For each mesh, one equal mesh for each set of groups.
         self._equal: dict[DeviceMesh, dict[tuple[str, ...], DeviceMesh]] = defaultdict(dict)
         #: For the local tensor of an op's result: the mesh that the op's inputs were on.

@@ -1,5 +1,6 @@
 """Compare two goldens."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,9 @@ from meshtrace.graph_checks.goldens.changes import Change, find_changes
 from meshtrace.graph_checks.goldens.golden_format import Golden, Section
 from meshtrace.ir import Collective
 from meshtrace.ir.finding import Problem
+from meshtrace.ir.notation import by_step, name_steps
+
+Calls = Sequence[Collective]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,8 @@ class ScheduleChanged(Problem):
     ranks: tuple[int, ...]
     #: Whether other ranks have another schedule, on either side.
     ranks_differ: bool
+    #: In a job, the steps that changed in this way, as a golden names them.
+    steps: str | None = None
 
 
 def compare(old: Golden, new: Golden) -> list[Problem]:
@@ -51,10 +57,37 @@ def compare(old: Golden, new: Golden) -> list[Problem]:
     for before, after, ranks in _pair_sections(old.sections, new.sections):
         if after is None:
             problems.append(RanksNotTraced(ranks))
-        elif changes := find_changes(before.collectives, after.collectives):
-            sides = (before.collectives, after.collectives)
-            problems.append(ScheduleChanged(changes, *sides, old.mesh, new.mesh, ranks, differ))
+            continue
+        for steps, was, now in _pair_steps(before, after):
+            if changes := find_changes(was, now):
+                meshes = (old.mesh, new.mesh)
+                problems.append(ScheduleChanged(changes, was, now, *meshes, ranks, differ, steps))
     return problems
+
+
+def _pair_steps(old: Section, new: Section) -> Iterator[tuple[str | None, Calls, Calls]]:
+    """A job's steps by number. The side with fewer is taken to go on as in its last one."""
+    if old.steps is None or new.steps is None:
+        yield None, _last_step(old), _last_step(new)
+        return
+    steps, parts = max(old.steps, new.steps), []
+    for side, taken in ((old, old.steps), (new, new.steps)):
+        *whole, rest = by_step(side.collectives, taken)
+        parts.append([*whole, *[whole[-1] if taken else []] * (steps - taken), rest])
+
+    def meaning(step: int) -> object:
+        sides = [[(call.signature, call.wait) for call in side[step]] for side in parts]
+        return 0 < step <= steps or (step,), sides
+
+    for _, run in itertools.groupby(range(steps + 2), meaning):
+        first, *others = run
+        yield name_steps(first, max([first, *others]), steps), parts[0][first], parts[1][first]
+
+
+def _last_step(section: Section) -> Calls:
+    """So that a job can be held against a program, or against a recorded step."""
+    calls = section.collectives
+    return calls if section.steps is None else by_step(calls, section.steps)[section.steps]
 
 
 def _pair_sections(

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -20,8 +21,9 @@ from meshtrace.graph_checks.goldens.waits import (
 from meshtrace.ir import KINDS, PHASES, Collective, TensorType, Trace
 from meshtrace.ir.collective import SHORT_DTYPES
 from meshtrace.ir.files import read_text
-from meshtrace.ir.notation import format_schedule
+from meshtrace.ir.notation import format_schedule, write_steps
 from meshtrace.ir.trace_json import (
+    MAX_STEPS,
     MAX_WORLD,
     SYMBOL,
     WORD,
@@ -29,8 +31,8 @@ from meshtrace.ir.trace_json import (
     validate_collective,
     validate_mesh,
 )
-from meshtrace.ir.traces import GOLDEN_FORMAT
-from meshtrace.ir.words import format_mesh, format_ranks
+from meshtrace.ir.traces import GOLDEN_FORMAT, JOB_GOLDEN_FORMAT
+from meshtrace.ir.words import format_mesh, format_name, format_ranks
 
 MAX_BYTES = 64 << 20
 MAX_NESTING = 64
@@ -39,8 +41,10 @@ MAX_REPEAT = 1_000_000
 MAX_ITEMS = 10_000_000
 
 _LONG_DTYPES = {short: long for long, short in SHORT_DTYPES.items()}
+_ANY_BYTES = TensorType("uint8", ("?",), (None,))
 _NUMBER = r"[0-9]{1,19}"
 HEADER = re.compile(rf"^[ \t]*#\s*meshtrace\s+golden\s+({_NUMBER})(?=[ \t]*(#|$))", re.MULTILINE)
+_STEP_WORDS = ("set-up", "step", "steps", "afterwards")
 _CALL = re.compile(rf"(\w+)(?:\(({WORD})\))?")
 _TENSOR = re.compile(rf"(?:({_NUMBER})\*)?({WORD})\[([^\]]*)\]")
 _SIZE = re.compile(rf"({SYMBOL})(?:=({_NUMBER})|<=({_NUMBER}))?")
@@ -51,6 +55,8 @@ class Section:
     #: None when all ranks agree.
     ranks: tuple[int, ...] | None
     collectives: tuple[Collective, ...]
+    #: In a job, how many optimizer steps these ranks take.
+    steps: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,36 +71,54 @@ class Golden:
     def of(cls, trace: Trace, *, keep_ranks: bool = False) -> "Golden":
         """Merge the ranks of a trace that communicate alike."""
         merged: dict[Hashable, Section] = {}
-        version = min(max(trace.golden_format, 1), GOLDEN_FORMAT)
+        version = min(max(trace.golden_format, 1), JOB_GOLDEN_FORMAT)
         for schedule in trace.schedules:
-            calls = _in_format(schedule.collectives, version)
-            key = (tuple(call.signature for call in calls), tuple(wait_points(calls)))
+            calls = _in_format(tuple(map(_without_pickles, schedule.collectives)), version)
+            meaning = tuple((call.step, call.signature) for call in calls)
+            key = (meaning, tuple(wait_points(calls)), schedule.steps)
             first = merged.get(key, Section((), calls))
             ranks = tuple(sorted((*(first.ranks or ()), *schedule.ranks)))
-            merged[key] = Section(ranks, first.collectives)
+            merged[key] = Section(ranks, first.collectives, schedule.steps)
         sections = tuple(merged.values())
         if len(sections) == 1 and not keep_ranks:
-            sections = (Section(None, sections[0].collectives),)
+            sections = (replace(sections[0], ranks=None),)
         return cls(trace.mesh, sections, version)
 
     def in_format(self, version: int) -> "Golden":
         """Without the facts that an older format cannot hold."""
         if version >= self.format:
             return self
-        sections = (Section(s.ranks, _in_format(s.collectives, version)) for s in self.sections)
+        sections = (
+            replace(s, collectives=_in_format(s.collectives, version)) for s in self.sections
+        )
         return Golden(self.mesh, tuple(sections), version)
 
     def body(self, *, comments: bool = True) -> str:
         lines = [f"mesh {format_mesh(self.mesh)}"]
+        calls = (call for section in self.sections for call in section.collectives)
+        for axis, (size, stride) in {c.axes[0]: c.layout for c in calls if c.layout}.items():
+            lines.append(f"axis {format_name(axis)}={size} stride={stride}")
         for section in self.sections:
             lines.append("")
             if section.ranks is not None:
                 lines.append(f"ranks {format_ranks(section.ranks)}")
-            lines += format_schedule(list(with_wait_lines(section.collectives)), comments=comments)
+            items = list(with_wait_lines(section.collectives))
+            lines += write_steps(items, section.steps, partial(format_schedule, comments=comments))
         return "\n".join(lines) + "\n"
 
     def text(self, *, comments: bool = True) -> str:
         return f"# meshtrace golden {self.format}\n{self.body(comments=comments)}"
+
+
+def _without_pickles(call: Collective) -> Collective:
+    """The size of a pickle changes with any path or host name in it."""
+    if not call.pickled:
+        return call
+    inputs, outputs = (
+        tuple(_ANY_BYTES if tensor.dtype == "uint8" else tensor for tensor in side)
+        for side in (call.inputs, call.outputs)
+    )
+    return msgspec.structs.replace(call, inputs=inputs, outputs=outputs)
 
 
 def _in_format(calls: tuple[Collective, ...], version: int) -> tuple[Collective, ...]:
@@ -161,6 +185,12 @@ class _Parser:
         #: The calls of this section, unfolded. A number stands for a `wait` line.
         self.calls: list[Collective | int] = []
         self.said_empty = False
+        #: The axes of other meshes, each with its size and stride.
+        self.axes: dict[str, tuple[int, int]] = {}
+        #: In a job: the steps that the lines now describe, and where their calls begin.
+        self.steps: range | None = None
+        self.step_start = 0
+        self.steps_taken: int | None = None
         self.phase: str | None = None
         self.open_repeats: list[_OpenRepeat] = []
         self.items = 0
@@ -169,8 +199,8 @@ class _Parser:
     def feed(self, line: str, number: int) -> None:
         if self.format is None and (header := HEADER.match(line)):
             self.format = int(header[1])
-            if not 1 <= self.format <= GOLDEN_FORMAT:
-                raise ValueError(newer_format("golden", self.format, GOLDEN_FORMAT))
+            if not 1 <= self.format <= JOB_GOLDEN_FORMAT:
+                raise ValueError(newer_format("golden", self.format, JOB_GOLDEN_FORMAT))
         statement, _, comment = line.partition("#")
         if not (words := statement.split()):
             return
@@ -188,6 +218,10 @@ class _Parser:
             self.said_empty = True
         elif keyword == "ranks":
             self.start_section("".join(rest), math.prod(self.mesh.values()))
+        elif keyword == "axis" and self.format >= JOB_GOLDEN_FORMAT:
+            self.add_axis(" ".join(rest), self.mesh)
+        elif keyword in _STEP_WORDS and self.format >= JOB_GOLDEN_FORMAT:
+            self.start_steps(" ".join(words))
         elif keyword == "repeat":
             self.start_repeat(" ".join(rest), number)
         elif keyword == "wait" and self.format > 1:
@@ -210,7 +244,7 @@ class _Parser:
             raise ValueError(f"the `repeat` on line {self.open_repeats[-1].line} has no `end`")
         if self.ranks is not None:
             self.end_section()
-        elif self.calls or self.said_empty:
+        elif self.calls or self.said_empty or self.steps:
             raise ValueError("`ranks` must come before the first collective")
         self.ranks = self.parse_ranks(text)
         if max(self.ranks) >= world:
@@ -220,10 +254,46 @@ class _Parser:
         self.listed_ranks.update(self.ranks)
 
     def end_section(self) -> None:
-        if self.said_empty == bool(self.calls):
+        self.end_steps()
+        self.sections.append(Section(self.ranks, without_wait_lines(self.calls), self.steps_taken))
+        self.calls, self.steps, self.step_start, self.steps_taken = [], None, 0, None
+
+    def add_axis(self, text: str, mesh: dict[str, int]) -> None:
+        axis = re.fullmatch(rf"([^=]+)=({_NUMBER}) stride=({_NUMBER})", text)
+        if not axis or unquote(axis[1]) in {*mesh, *self.axes}:
+            raise ValueError("expected a line such as `axis ep=8 stride=1`, with a new name")
+        self.axes[unquote(axis[1])] = (int(axis[2]), int(axis[3]))
+
+    def start_steps(self, text: str) -> None:
+        if self.open_repeats:
+            raise ValueError(f"the `repeat` on line {self.open_repeats[-1].line} has no `end`")
+        if self.steps is None:
+            if text != "set-up" or self.calls or self.said_empty:
+                raise ValueError("a job's schedule must start with the line `set-up`")
+            self.steps, self.steps_taken, self.phase = range(1), 0, "forward"
+            return
+        self.end_steps()
+        first = self.steps.stop
+        if self.steps_taken != first - 1:
+            raise ValueError("no step can follow `afterwards`")
+        span = re.fullmatch(rf"step {first}|steps {first}-({_NUMBER})", text)
+        last = int(span[1] or first) if span else first
+        if not (span or text == "afterwards") or not first <= last <= MAX_STEPS:
+            raise ValueError(f"expected `step {first}`, `steps {first}-N` or `afterwards`")
+        self.steps, self.steps_taken = range(first, last + 1), last if span else first - 1
+
+    def end_steps(self) -> None:
+        lines = self.calls[self.step_start :]
+        if self.said_empty == bool(lines):
             raise ValueError("a schedule needs either collectives or the line `no collectives`")
-        self.sections.append(Section(self.ranks, without_wait_lines(self.calls)))
-        self.calls, self.said_empty, self.phase = [], False, None
+        if self.steps is not None:
+            self.count(len(lines) * (len(self.steps) - 1))
+            self.calls[self.step_start :] = (
+                each if isinstance(each, int) else msgspec.structs.replace(each, step=step)
+                for step in self.steps
+                for each in lines
+            )
+        self.step_start, self.said_empty, self.phase = len(self.calls), False, None
 
     def start_repeat(self, count: str, line: int) -> None:
         if not re.fullmatch(_NUMBER, count) or not 1 <= int(count) <= MAX_REPEAT:
@@ -262,7 +332,8 @@ class _Parser:
         if outside := re.fullmatch(r"ranks\((.*)\)", words[0]):
             fields.update(axes=(), ranks=self.parse_ranks(outside[1]))
         else:
-            fields.update(axes=tuple(map(unquote, words[0].split("+"))))
+            axes = tuple(map(unquote, words[0].split("+")))
+            fields.update(axes=axes, layout=self.axes.get(axes[0]))
         sides: list[list[TensorType]] = [[]]
         for word in words[1:]:
             if word == "->" and len(sides) == 1:

@@ -10,8 +10,10 @@ from meshtrace.errors import FormatError
 from meshtrace.graph_checks.goldens.golden_format import MAX_BYTES
 from meshtrace.ir.files import read_text
 
-Kind = Literal["program", "test", "trace"]
-OWNER_LINE = re.compile(r"^[ \t]*# of the (program|test|trace) in (\S+)[ \t]*$\n?", re.MULTILINE)
+Kind = Literal["program", "test", "trace", "command"]
+OWNER_LINE = re.compile(
+    r"^[ \t]*# of the (program|test|trace|command) in (\S+)[ \t]*$\n?", re.MULTILINE
+)
 
 
 class Owner(NamedTuple):

@@ -37,7 +37,7 @@ def with_wait_lines(calls: Sequence[Collective]) -> Iterator[Collective | WaitLi
         for awaited in due.pop(index, ()):
             position = bisect.bisect_left(pending, awaited)
             del pending[position]
-            yield WaitLine(call.phase, position + 1)
+            yield WaitLine(call.phase, position + 1, call.step)
 
 
 def without_wait_lines(items: Sequence[Collective | int]) -> tuple[Collective, ...]:

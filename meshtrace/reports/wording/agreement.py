@@ -10,6 +10,8 @@ from meshtrace.ir.collective import format_group, format_in_full
 from meshtrace.ir.notation import format_origin
 from meshtrace.ir.words import name_ranks, plural
 from meshtrace.reports.wording.base import word
+from meshtrace.tracing.linked.job_ranks import GroupsDiffer
+from meshtrace.worker.tasks import GroupMade
 
 _MAX_ROWS = 8
 _NCCL_MATCHING = (
@@ -35,8 +37,11 @@ def _table(rows: Iterable[tuple[Sequence[int], Sequence[str]]]) -> list[str]:
     return lines + [f"  and {len(rows) - _MAX_ROWS} more"] * (len(rows) > _MAX_ROWS)
 
 
-def _shown(call: Collective, before: str = "") -> tuple[str, str]:
-    return f"{before}{call.phase} {format_in_full(call)}", format_origin([call])
+def _shown(call: Collective, has_steps: bool, before: str = "") -> tuple[str, str]:
+    when = f"step {call.step} {call.phase}" if call.step else "set-up"
+    return f"{before}{when if has_steps else call.phase} {format_in_full(call)}", format_origin(
+        [call]
+    )
 
 
 @word.register
@@ -52,7 +57,10 @@ def mismatch(problem: Mismatch) -> Finding:
     hints += [_NCCL_MATCHING] * (noun == "transfer" and first.backend != "gloo")
     headline = f"{what} at {noun} {problem.number + 1} over {format_group(first)}"
     ended = [f"no matching call: it ends after {plural(problem.number, 'call')} here"]
-    rows = ((sorted(ranks), _shown(call) if call else ended) for call, ranks in problem.calls)
+    rows = (
+        (sorted(ranks), _shown(call, problem.has_steps) if call else ended)
+        for call, ranks in problem.calls
+    )
     return Finding.of(
         "rank-mismatch",
         "\n".join([headline, *_table(rows), *hints]),
@@ -62,10 +70,30 @@ def mismatch(problem: Mismatch) -> Finding:
 
 
 @word.register
+def groups_differ(problem: GroupsDiffer) -> Finding:
+    def shown(call: GroupMade | None) -> list[str]:
+        if call is None:
+            return [f"no such call: it makes only {plural(problem.number, 'group')}"]
+        return [f"new_group of {name_ranks(call.ranks)}", call.source or ""]
+
+    lines = [
+        f"ranks differ in group {problem.number + 1} that they make",
+        *_table((ranks, shown(call)) for call, ranks in problem.calls),
+        "  Every rank must make every group, in the same order, even one that it is not in.",
+    ]
+    return Finding.of(
+        "rank-mismatch",
+        "\n".join(lines),
+        ranks=[rank for _, ranks in problem.calls for rank in ranks],
+        source=next(call.source for call, _ in problem.calls if call),
+    )
+
+
+@word.register
 def deadlock(problem: Deadlock) -> Finding:
     ranks, calls = zip(*problem.circle, strict=True)
     rows = (
-        ([rank], _shown(call, f"waits for rank {peer} in "))
+        ([rank], _shown(call, problem.has_steps, f"waits for rank {peer} in "))
         for rank, call, peer in zip(ranks, calls, [*ranks[1:], ranks[0]], strict=True)
     )
     headline = f"{name_ranks(sorted(set(ranks)))} wait for each other in a circle"

@@ -86,6 +86,9 @@ def schedule_changed(problem: ScheduleChanged) -> Finding:
         + scaled
         + _byte_change(sides[0], problem.old_mesh, sides[1], problem.new_mesh)
     )
+    if problem.steps:
+        totals = f"{problem.steps}: {totals}"
+        totals = totals if problem.steps.startswith("step") else totals.replace(" a step", "")
     lines = [f"on {name_ranks(ranks)}, {totals}" if problem.ranks_differ and ranks else totals]
     if factor:
         return Finding.of("golden-changed", lines[0], ranks=ranks)

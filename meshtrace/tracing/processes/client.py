@@ -48,6 +48,10 @@ class Child:
         with contextlib.suppress(OSError):
             self.channel.send(request)
 
+    @property
+    def is_closed(self) -> bool:
+        return self.channel.closed
+
     def _read_status(self, timeout: float) -> bool:
         if self._ended or not wait([self.status], timeout):
             return False

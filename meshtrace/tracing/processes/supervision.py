@@ -2,13 +2,14 @@
 
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import wait
 from traceback import FrameSummary
 from typing import Any, Generic, Literal
 
 from meshtrace._torch import frames
 from meshtrace.ir.journal import Journal, decode_entry
+from meshtrace.simulation.linking.letters import Ask, Post
 from meshtrace.tracing.processes.client import TICK, Loader
 from meshtrace.worker.advice import advice_for_stack
 from meshtrace.worker.failures import Failure, format_frames
@@ -24,7 +25,13 @@ _MESSAGES_A_TURN = 1000
 class Rank(Generic[Result]):
     """A fork that performs one task."""
 
-    def __init__(self, loader: Loader[Any], task: Task[Result]) -> None:
+    def __init__(
+        self,
+        loader: Loader[Any],
+        task: Task[Result],
+        mail: Callable[[Post | Ask], None] = lambda message: None,
+    ) -> None:
+        self._mail = mail
         self.child = loader.fork(task)
         self.started = time.monotonic()
         self.activity = Activity("starting")
@@ -45,6 +52,8 @@ class Rank(Generic[Result]):
         match message:
             case JournalLine(line):
                 self.journal.add(decode_entry(line))
+            case Post() | Ask():
+                self._mail(message)
             case Activity():
                 self.activity = message
             case Done(result):

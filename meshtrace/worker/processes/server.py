@@ -85,7 +85,7 @@ def _serve_rank(process: Process, channel: Connection) -> None:
         with lock:
             channel.send(message)
 
-    process.send = send
+    process.send, process.receive = send, channel.recv
     task = channel.recv()
     # torch rebuilds its thread pool on first use after a fork, and aborts if two threads race to.
     torch.set_num_threads(1)

@@ -15,6 +15,8 @@ _MODULES = (
     "torch.distributed.tensor.experimental",  # Dynamo imports it on its first DTensor.
     "torch.distributed.tensor.parallel",
     # These register the functions that perform tasks.
+    "meshtrace.worker.jobs.launch",
+    "meshtrace.worker.jobs.script",
     "meshtrace.worker.loading",
     "meshtrace.worker.probes",
     "meshtrace.worker.running",
@@ -43,9 +45,10 @@ def warm_up() -> None:
     from meshtrace._torch import compiler
 
     # No process group or DTensor here: their caches would hand one rank's graph to the next.
-    # With accelerator support built in, a gradient starts autograd threads, which break forks.
-    cpu_build = torch.__version__.endswith("+cpu")
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).requires_grad_(cpu_build)
+    # The first backward starts a thread for each device that torch knows of by then, and such
+    # threads break backward in a fork. It knows of none until a fake mode has pretended to some.
+    torch.ones(1, requires_grad=True).backward()
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.compile(model, backend="aot_eager")(torch.ones(2, 2))

@@ -1,0 +1,40 @@
+"""torch's functions that make a tensor on a device, and its tables that know them by identity."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch._dynamo import trace_rules
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch.jit._builtins import _register_builtin
+from torch.utils._device import _device_constructors
+
+_MORE = ("normal", "hann_window", "sparse_coo_tensor")
+
+
+def tensor_constructors() -> list[tuple[object, str]]:
+    """Each as its owner and its name."""
+    known = _device_constructors()
+    functions = [
+        name
+        for name, value in vars(torch).items()
+        if callable(value) and (name.endswith("_like") or name in _MORE or value in known)
+        if not name.startswith("_") and not isinstance(value, type)
+    ]
+    methods = [name for name in dir(torch.Tensor) if name.startswith("new_")]
+    return [*((torch, name) for name in functions), *((torch.Tensor, name) for name in methods)]
+
+
+@contextmanager
+def constructors_replaced() -> Iterator[None]:
+    """Make the default device, Dynamo and TorchScript take the replacements for torch's own."""
+    known = _device_constructors()
+    for name, value in list(vars(torch).items()):
+        if (original := getattr(value, "__dict__", {}).get("__wrapped__")) and name[0] != "_":
+            if original in known:
+                known.add(value)
+            if isinstance(original, type(torch.add)):
+                _register_builtin(value, f"aten::{name}")
+    trace_rules.clear_lru_cache()
+    TorchInGraphFunctionVariable._get_handlers.cache_clear()
+    yield

@@ -1,0 +1,107 @@
+"""The names of a job's groups, which come from meshes that the job makes as it goes."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import msgspec
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshtrace._torch import patches
+from meshtrace._torch.c10d import members_of
+from meshtrace._torch.compiler import is_compiling
+from meshtrace._torch.dispatch import disable_current_modes
+from meshtrace._torch.groups import Groups, Span, channel_of
+from meshtrace.ir import Collective
+
+#: The one axis of a job without a mesh. A mesh of only this axis says no more than that.
+WORLD = "world"
+
+
+class _Known(NamedTuple):
+    """All that names a group. It is kept, since the job may destroy the group before it ends."""
+
+    group: dist.ProcessGroup
+    ranks: tuple[int, ...]
+    channel: int
+
+
+class JobGroups(Groups):
+    """The job's mesh is the first one with names that holds all ranks."""
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.sizes = rank, {WORLD: world_size}
+        self._own, self._spans = {}, {}
+        self._place = {each: each for each in range(world_size)}
+        self._has_mesh = False
+        #: Meshes that are not looked at yet. A slice gets its groups only after its constructor.
+        self._new: list[DeviceMesh] = []
+        #: For a group's name: the first axis that it was made for, and whether that is flattened.
+        self._labels: dict[str, tuple[str, bool]] = {}
+        self._known: dict[dist.ProcessGroup, _Known] = {}
+        self._named: dict[Hashable, _Known] = {}
+        self._current: dict[dist.ProcessGroup, Span] = {}
+
+    def watching(self) -> AbstractContextManager[None]:
+        def wrap(original: Callable[..., None]) -> Callable[..., None]:
+            def __init__(mesh: DeviceMesh, *args: object, **kwargs: object) -> None:
+                original(mesh, *args, **kwargs)
+                if mesh.mesh_dim_names not in (None, (WORLD,)) and not is_compiling():
+                    self._new.append(mesh)
+
+            return __init__
+
+        return patches.MESH_IDENTITY.applied_at("__init__", wrap)
+
+    def mesh(self) -> tuple[dict[str, int], tuple[int, ...] | None]:
+        """Its axes and, unless they are in order, its ranks."""
+        self._see_new_meshes()
+        order = tuple(self._place)
+        return self.sizes, None if list(order) == sorted(order) else order
+
+    def span(self, group: dist.ProcessGroup) -> Span:
+        if group not in self._known:
+            self._known[group] = _Known(group, members_of(group), channel_of(group))
+        span = self._span_of(known := self._known[group])
+        self._named[span.axes, span.ranks, span.layout, span.channel] = known
+        return span
+
+    def renamed(self, call: Collective) -> Collective:
+        """A call may be older than the mesh that names its group."""
+        span = self._span_of(self._named[call.axes, call.ranks, call.layout, call.channel])
+        return msgspec.structs.replace(call, axes=span.axes, ranks=span.ranks, layout=span.layout)
+
+    def _see_new_meshes(self) -> None:
+        while self._new:
+            mesh = self._new.pop(0)
+            names, groups = mesh.mesh_dim_names or (), getattr(mesh, "_dim_group_names", ())
+            flattened = mesh._get_root_mesh()._flatten_mapping
+            if not self._has_mesh and groups and mesh.size() == len(self._place):
+                with disable_current_modes():
+                    self._adopt(mesh)
+                self._has_mesh = True
+                self._current.clear()
+            for axis, group in zip(names, groups, strict=False):
+                if group not in self._labels:
+                    self._labels[group] = (axis, axis in flattened)
+                    self._current.clear()
+
+    def _span_of(self, known: _Known) -> Span:
+        self._see_new_meshes()
+        if known.group not in self._current:
+            self._current[known.group] = self._worked_out(known)
+        return self._current[known.group]
+
+    def _worked_out(self, known: _Known) -> Span:
+        group, ranks, channel = known
+        axes, size = self._axes(ranks, group), len(ranks)
+        label, is_flattened = self._labels.get(group.group_name, (None, False))
+        is_default = group.group_desc == "default_pg"
+        if label and label not in self.sizes and not (axes and (is_flattened or is_default)):
+            stride = ranks[1] - ranks[0] if size > 1 else 1
+            is_regular = stride > 0 and ranks == tuple(range(ranks[0], ranks[-1] + 1, stride))
+            tiles = is_regular and not len(self._place) % (size * stride)
+            if tiles and ranks[0] // stride % size == 0:
+                return Span((label,), None, size, channel, layout=(size, stride))
+        return Span(axes, None if axes else ranks, size, channel)

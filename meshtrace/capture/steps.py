@@ -1,0 +1,241 @@
+"""Telling a job's set-up and its steps apart, and each step's update from its backward.
+
+A step starts with the first forward after an optimizer step. Forwards are read from the stack,
+since Dynamo would see a module hook, and compile other graphs.
+"""
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import NamedTuple
+
+import msgspec
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from meshtrace._torch import comm_ops, frames
+from meshtrace._torch.dispatch import backward_number, disable_dynamo, storage_of, tree_leaves
+from meshtrace._torch.modes import operands
+from meshtrace.capture.events import CallsTakenBack, CallStarted, OpRan, RegionEntered, SubclassOp
+from meshtrace.capture.stream import Observer, Stream
+from meshtrace.ir import Collective
+
+#: So many backward passes with no optimizer step are taken to mean that none will come.
+MAX_BACKWARDS = 1024
+
+
+@dataclass
+class _Step:
+    #: Places in the schedule: its first call, and the first one after its last backward.
+    start: int
+    update: int | None = None
+    #: Whether a module or a compiled region ran its forward, and not just ops.
+    has_modules: bool = True
+    backwards: int = 0
+    is_done: bool = False
+
+
+class _Forward(NamedTuple):
+    frame: FrameType
+    start: int
+
+
+class Steps(Observer):
+    """It must be the first observer, so that a call which starts a step is not yet in the last."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self._calls = stream.notes.journal.collectives
+        self._steps: list[_Step] = []
+        #: Whether the open step has had a forward that records gradients.
+        self._is_training = False
+        self._forward: _Forward | None = None
+        #: Where a forward without any module would have started.
+        self._bare_start: int | None = None
+        self._backward = -1
+        self._stepped_in_backward = False
+        self._received: dict[object, int] = {}
+        self.ops = 0
+        #: Where the schedule is to end, if the rank has started calls of a step too many.
+        self.end: int | None = None
+        self.optimizer_calls = 0
+        self._limit = sys.maxsize
+        self._stop: Callable[[], None] = lambda: None
+        #: Gets the number of each step that starts.
+        self.at_start: Callable[[int], None] = lambda step: None
+
+    @contextmanager
+    def counting(self, limit: int, stop: Callable[[], None]) -> Iterator[None]:
+        """``stop`` is called when training is about to go on after ``limit`` steps."""
+        self._limit, self._stop = limit, stop
+        with register_optimizer_step_post_hook(disable_dynamo(lambda *_: self._stepped())):
+            yield
+
+    @property
+    def done(self) -> int:
+        return sum(step.is_done for step in self._steps)
+
+    @property
+    def is_at_limit(self) -> bool:
+        return self.done >= self._limit
+
+    @property
+    def current(self) -> int:
+        return len(self._steps)
+
+    @property
+    def starts(self) -> list[int]:
+        return [step.start for step in self._steps]
+
+    @property
+    def backwards(self) -> int:
+        return sum(step.backwards for step in self._steps)
+
+    def labelled(self, calls: Sequence[Collective]) -> list[Collective]:
+        labelled = []
+        steps = [_Step(0), *self._steps, _Step(len(calls))]
+        for number, (step, after) in enumerate(itertools.pairwise(steps)):
+            for index, call in enumerate(calls[step.start : after.start], step.start):
+                is_update = step.update is not None and index >= step.update
+                phase = "update" if is_update else call.phase if number else "forward"
+                labelled.append(msgspec.structs.replace(call, step=number, phase=phase))
+        return labelled
+
+    def on_op(self, event: OpRan) -> None:
+        self.ops += 1
+        self._see()
+        if self._bare_start is None and not self._is_training:
+            self._see_bare(operands(event.args, event.kwargs))
+
+    def on_subclass_op(self, event: SubclassOp) -> None:
+        self._see()
+        self._see_bare(event.tensors)
+
+    def on_call(self, event: CallStarted) -> None:
+        if self._see():
+            self._steps[-1].update = event.indices.stop
+        if event.collectives[0].kind == "recv" and not self._is_training:
+            for tensor in comm_ops.input_tensors(event.arguments):
+                self._received[storage_of(tensor)] = event.indices[0]
+
+    def on_region(self, event: RegionEntered) -> None:
+        self._see()
+        has_weights = any(isinstance(each, nn.Parameter) for each in event.inputs)
+        if has_weights and torch.is_grad_enabled() and not self._is_training:
+            self._begin(len(self._calls), is_training=True)
+
+    def _see(self) -> bool:
+        """Whether this is part of the open step's backward."""
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        if (backward := backward_number()) != -1:
+            return self._see_backward(backward)
+        self._stepped_in_backward = False
+        if not self._is_training and (frame := _outermost_forward()) is not None:
+            if self._forward is None or self._forward.frame is not frame:
+                self._forward = _Forward(frame, self._start_of(frame))
+            self._begin(self._forward.start, is_training=torch.is_grad_enabled())
+        return False
+
+    def _see_bare(self, tensors: Sequence[torch.Tensor]) -> None:
+        is_sought = self._bare_start is None and torch.is_grad_enabled() and not self._is_training
+        if is_sought and any(tensor.requires_grad and tensor.is_leaf for tensor in tensors):
+            self._bare_start = len(self._calls)
+
+    def _see_backward(self, number: int) -> bool:
+        last = self._steps[-1] if self._steps else None
+        is_between_steps = last is not None and last.is_done and last.has_modules
+        if not (self._is_training or self._stepped_in_backward or is_between_steps):
+            start = len(self._calls) if self._bare_start is None else self._bare_start
+            self._begin(start, is_training=True, has_modules=False)
+        step = self._steps[-1]
+        step.update = len(self._calls)
+        step.backwards += number > self._backward
+        self._backward = max(self._backward, number)
+        if step.backwards > MAX_BACKWARDS and not step.is_done:
+            self._stop()
+        return True
+
+    def _start_of(self, frame: FrameType) -> int:
+        """A stage of a pipeline that is written by hand receives its input first."""
+        given = tree_leaves((frame.f_locals.get("args"), frame.f_locals.get("kwargs")))
+        dense = (each for each in given if type(each).__name__ in ("Tensor", "FakeTensor"))
+        start, calls = len(self._calls), self._calls
+        places = [self._received.get(storage_of(each), start) for each in dense if self._received]
+        first = min(places, default=start)
+        if first == start or any(call.kind != "recv" for call in calls[first:]):
+            return start
+        while first - 1 in self._received.values() and calls[first - 1].peer == calls[first].peer:
+            first -= 1
+        return first
+
+    def _begin(self, start: int, *, is_training: bool, has_modules: bool = True) -> None:
+        if is_training and self.is_at_limit:
+            self.end = start
+            self._stop()
+        self._is_training = is_training
+        if is_training:
+            self._forward = None
+        if not self._steps or self._steps[-1].is_done:
+            self._steps.append(_Step(start, has_modules=has_modules))
+            # A trainer may have turned this off, and backward's lines come from it.
+            if not torch.is_anomaly_enabled():
+                torch.set_anomaly_enabled(True, False)
+            self.at_start(len(self._steps))
+
+    def _stepped(self) -> None:
+        """A step with no backward before it only makes the optimizer's state."""
+        self.optimizer_calls += 1
+        if self._steps and self._steps[-1].backwards:
+            self._steps[-1].is_done = True
+            self._stepped_in_backward = backward_number() != -1
+            self._is_training, self._bare_start = False, None
+            self._received.clear()
+
+    @contextmanager
+    def capturing(self) -> Iterator[Callable[[], None]]:
+        """What runs while a CUDA graph is captured runs only at its replays. Gives the replay."""
+        first, optimizer_calls = len(self._calls), self.optimizer_calls
+        outer = (self._steps, self._is_training, self._limit, self.at_start)
+        inner, calls = _Step(first), list[Collective]()
+        self._steps, self._is_training, self._limit = [inner], False, sys.maxsize
+        self.at_start = lambda step: None
+
+        def replay() -> None:
+            if is_step and not self._is_training:
+                self._begin(len(self._calls), is_training=True)
+            if inner.update is not None:
+                self._steps[-1].backwards += inner.backwards
+                self._steps[-1].update = len(self._calls) + inner.update - first
+            self._calls += calls
+            if has_optimizer:
+                self._stepped()
+
+        yield replay
+        is_step = self._is_training or inner.backwards
+        has_optimizer = self.optimizer_calls > optimizer_calls
+        self._steps, self._is_training, self._limit, self.at_start = outer
+        self.stream.emit(CallsTakenBack(first))
+        calls += self._calls[first:]
+        del self._calls[first:]
+
+
+def _outermost_forward() -> FrameType | None:
+    """The call of a module that has weights, or of a pipeline's schedule."""
+    found = [
+        frame
+        for frame in frames.outwards()
+        if frames.CALL_MODULE.runs(frame)
+        or (frame.f_code.co_name == "step" and frames.PIPELINE_SCHEDULES.runs(frame))
+    ]
+    if not found or not frames.CALL_MODULE.runs(found[-1]):
+        return found[-1] if found else None
+    module = found[-1].f_locals["self"]
+    has_weights = next(module.parameters(), None) is not None
+    return found[-1] if has_weights and not isinstance(module, ParametrizationList) else None

@@ -1,0 +1,1 @@
+"""GPUs for a script to find, while its tensors stay on the CPU."""

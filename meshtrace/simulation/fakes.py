@@ -1,0 +1,58 @@
+"""torch's fake mode, as a rank needs it: shared by threads, and entered for one op at a time.
+
+Left on, it would tell torch.distributed that a compiler is tracing, which makes eager code wait at
+once on every collective and skip DTensor's caches: no longer the job that the user runs.
+"""
+
+import threading
+from typing import Any
+
+import torch
+
+from meshtrace._torch.dispatch import FakeTensor, FakeTensorMode
+
+
+class _PerThread(threading.local):
+    in_kernel = False
+
+
+class Fakes(FakeTensorMode):
+    _turn = threading.RLock()
+    _thread = _PerThread()
+
+    def __init__(self, *, largest_constant: int | None, **options: Any) -> None:
+        """Fakes keep the values of integer tensors up to ``largest_constant`` elements."""
+        super().__init__(**options)
+        self._largest_constant = largest_constant
+
+    @property
+    def in_kernel_invocation(self) -> bool:
+        return self._thread.in_kernel
+
+    @in_kernel_invocation.setter
+    def in_kernel_invocation(self, value: bool) -> None:
+        self._thread.in_kernel = value
+
+    def __enter__(self) -> "Fakes":
+        self._turn.acquire()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            super().__exit__(*error)
+        finally:
+            self._turn.release()
+
+    def may_turn_const(self, tensor: torch.Tensor) -> bool:
+        most = self._largest_constant
+        if most is None or isinstance(tensor, FakeTensor) or tensor.is_meta or tensor.is_sparse:
+            return False
+        return bool(tensor.numel() <= (1 if tensor.is_floating_point() else most))
+
+    def forget_value(self, tensor: torch.Tensor) -> None:
+        if isinstance(tensor, FakeTensor) and tensor.constant is not None:
+            self.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
+            tensor.constant = None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Fakes":
+        return self  # A copied module's tensors must mix with the original's.

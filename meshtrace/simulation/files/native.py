@@ -1,0 +1,80 @@
+"""Libraries that open files in native code, past Python's functions, get the real path."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial, reduce
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+from meshtrace._torch import patches
+from meshtrace._torch.importing import after_import
+from meshtrace._torch.layers import standing_for
+from meshtrace._torch.patching import together
+from meshtrace.simulation.files.redirects import Redirects
+
+
+class _Native(NamedTuple):
+    module: str
+    name: str
+    #: The position and the name of the argument that is a path.
+    position: int
+    keyword: str
+    #: ``mode`` leaves it to the next argument, which is ``"r"`` or false for reading.
+    access: Literal["reads", "writes", "changes", "mode"]
+
+
+_NATIVE = (
+    _Native("torch", "_C.PyTorchFileWriter", 0, "", "writes"),
+    _Native("torch", "_C.PyTorchFileReader", 0, "", "reads"),
+    _Native("torch", "_C.import_ir_module", 1, "", "reads"),
+    _Native("torch", "UntypedStorage.from_file", 0, "filename", "mode"),
+    _Native("torch", "from_file", 0, "filename", "mode"),
+    _Native("torch", "jit.RecursiveScriptModule.save", 1, "f", "writes"),
+    _Native("torch", "jit.ScriptFunction.save", 1, "filename", "writes"),
+    _Native("torch", "_C._autograd._ProfilerResult.save", 1, "", "writes"),
+    _Native("safetensors", "serialize_file", 1, "filename", "writes"),
+    _Native("safetensors", "safe_open", 0, "filename", "reads"),
+    _Native("tokenizers", "Tokenizer.save", 1, "path", "writes"),
+    _Native("tokenizers", "Tokenizer.from_file", 0, "path", "reads"),
+    _Native("sqlite3", "connect", 0, "database", "changes"),
+    _Native("sqlite3.dbapi2", "connect", 0, "database", "changes"),
+    _Native("pyarrow", "memory_map", 0, "path", "mode"),
+    _Native("pyarrow", "OSFile", 0, "path", "mode"),
+    _Native("pyarrow.parquet", "write_table", 1, "where", "writes"),
+    _Native("pyarrow.parquet", "read_table", 0, "source", "reads"),
+    _Native("h5py", "File", 0, "name", "mode"),
+)
+#: sqlite's names for what is no file.
+_NO_PATHS = (":memory:", "file:")
+
+
+def _with_real_path(native: _Native, redirects: Redirects, original: Any) -> Callable[..., object]:
+    def call(*given: Any, **kwargs: Any) -> object:
+        args, at = list(given), native.position
+        path = args[at] if at < len(args) else kwargs.get(native.keyword)
+        if isinstance(path, str | os.PathLike) and not str(path).startswith(_NO_PATHS):
+            mode = args[at + 1] if at + 1 < len(args) else kwargs.get("mode", kwargs.get("shared"))
+            if native.access == "reads" or (native.access == "mode" and mode in _READING):
+                path = redirects.for_reading(path)
+            else:
+                path = redirects.for_writing(path, keep=native.access != "writes")
+            if at < len(args):
+                args[at] = path
+            else:
+                kwargs[native.keyword] = path
+        return original(*args, **kwargs)
+
+    return standing_for(original, call) if isinstance(original, type) else call
+
+
+_READING = (None, False, "r", "rb")
+
+
+def natives_redirected(redirects: Redirects) -> AbstractContextManager[None]:
+    def patched(native: _Native, module: ModuleType) -> AbstractContextManager[None]:
+        *holders, name = native.name.split(".")
+        wrap = partial(_with_real_path, native, redirects)
+        return patches.NATIVE_FILES.applied_to(reduce(getattr, holders, module), name, wrap)
+
+    return together(*(after_import(each.module, partial(patched, each)) for each in _NATIVE))

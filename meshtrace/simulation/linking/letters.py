@@ -1,0 +1,73 @@
+"""What linked ranks send to the caller, which passes it on. None of it needs torch."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class Origin(NamedTuple):
+    """Where a made-up value came in."""
+
+    #: ``choice`` is an index that was spread evenly, ``finite`` a test for NaN or infinity, and
+    #: ``peers`` a result to which ranks that are not traced would have added.
+    kind: Literal["value", "choice", "finite", "peers"]
+    source: str | None
+
+
+class FileChange(NamedTuple):
+    path: str
+    #: The file that now stands at this path, or None if it was deleted.
+    backing: str | None
+    time: int
+
+
+class Values(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Letter:
+    """What one rank put into one call."""
+
+    kind: str
+    #: None if the rank does not know its tensors' values.
+    values: Sequence[Values] | None = None
+    origin: Origin | None = None
+    splits: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    #: Equal on all ranks for calls that meet.
+    key: Hashable
+    letter: Letter
+    #: What the rank did to files since its last letter.
+    changes: Sequence[FileChange]
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    number: int
+    #: None asks for no letter, and for all changes to files so far.
+    key: Hashable
+    #: None takes the letter of whichever rank has sent one.
+    senders: tuple[int, ...] | None
+    #: Whether the rank can do nothing else until it has the answer.
+    blocks: bool
+    #: False if it only waits to see what the senders did to files.
+    needs_letters: bool
+
+
+#: Why a sender has no letter: it was stopped after its last step, it has ended otherwise, all
+#: ranks wait for each other, or there is no room to trace it.
+Absence = Literal["stopped", "ended", "stuck", "untraced"]
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    number: int
+    letters: Mapping[int, Letter]
+    changes: Sequence[FileChange] = ()
+    absence: Absence | None = None

@@ -1,0 +1,71 @@
+"""A rank's end of the line to its peers."""
+
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Protocol
+
+from meshtrace.simulation.linking.letters import Answer, Ask, FileChange, Letter, Post
+
+
+class Files(Protocol):
+    def take_changes(self) -> Sequence[FileChange]: ...
+
+    def apply(self, changes: Iterable[FileChange]) -> None: ...
+
+
+class Mailbox:
+    """A rank sees what a peer did to files when it gets a letter that the peer sent afterwards.
+
+    So it never finds the checkpoint of a peer that merely ran ahead.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[Post | Ask], None],
+        receive: Callable[[], Answer],
+        files: Files | None,
+    ) -> None:
+        self._send, self._receive, self._files = send, receive, files
+        self._numbers = itertools.count()
+        self._arrived: dict[int, Answer] = {}
+        self._news, self._is_reading = threading.Condition(), False
+        #: Every answer so far, by its key.
+        self.history: dict[Hashable, Answer] = {}
+        self._is_cut_off = False
+
+    def post(self, key: Hashable, letter: Letter) -> None:
+        if not self._is_cut_off:
+            self._send(Post(key, letter, self._files.take_changes() if self._files else ()))
+
+    def collect(
+        self, key: Hashable, senders: tuple[int, ...] | None, *, needs_letters: bool = True
+    ) -> Answer:
+        """Wait for the letters of these ranks. One that is not running yet is started."""
+        if self._is_cut_off:
+            answer = self.history.get(key, Answer(0, {}, absence="untraced"))
+        else:
+            number = next(self._numbers)
+            blocks = threading.current_thread() is threading.main_thread()
+            self._send(Ask(number, key, senders, blocks, needs_letters))
+            answer = self.history[key] = self._answer_to(number)
+        if self._files:
+            self._files.apply(answer.changes)
+        return answer
+
+    def cut_off(self, history: dict[Hashable, Answer]) -> None:
+        """For a copy of the rank, which gets what the rank itself went on to get."""
+        self.history, self._is_cut_off = history, True
+
+    def _answer_to(self, number: int) -> Answer:
+        """Several threads may wait, and whichever of them reads hands the others their answers."""
+        while True:
+            with self._news:
+                self._news.wait_for(lambda: number in self._arrived or not self._is_reading)
+                if number in self._arrived:
+                    return self._arrived.pop(number)
+                self._is_reading = True
+            answer = self._receive()
+            with self._news:
+                self._arrived[answer.number], self._is_reading = answer, False
+                self._news.notify_all()

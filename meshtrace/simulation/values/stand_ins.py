@@ -1,0 +1,59 @@
+"""The values that are made up for what a fake tensor would hold. All ranks make up the same."""
+
+import math
+
+import torch
+
+from meshtrace._torch.comm_ops import bind
+from meshtrace._torch.dispatch import FakeTensor, OpOverload
+from meshtrace._torch.modes import Args, Kwargs
+
+aten = torch.ops.aten
+#: Ops whose integer result picks among the entries along one dimension.
+_CHOOSING = {
+    *(aten.topk, aten.sort, aten.argsort, aten.argmax, aten.argmin, aten.max, aten.min),
+    *(aten.multinomial, aten.kthvalue, aten.median, aten.nanmedian, aten.mode),
+}
+
+
+def stand_in(like: torch.Tensor) -> torch.Tensor:
+    """Floats are 1, which is safe to divide by, and integers 0, which is safe to index with.
+
+    It takes no memory, since all its elements are one.
+    """
+    is_float = like.dtype.is_floating_point or like.dtype.is_complex
+    return torch.tensor(float(is_float)).to(like.dtype).expand(like.shape)
+
+
+def use(tensor: torch.Tensor) -> None:
+    """Run an op on a fake that Python reads or saves, so that whoever watches sees it used."""
+    if isinstance(tensor, FakeTensor):
+        tensor.detach() * 1
+
+
+def is_choice(op: OpOverload) -> bool:
+    return op.overloadpacket in _CHOOSING
+
+
+def balanced_choice(op: OpOverload, args: Args, kwargs: Kwargs, like: torch.Tensor) -> torch.Tensor:
+    """Indices that pick each entry equally often, and none twice in a row of the result."""
+    bound, scores = bind(op, args, kwargs), args[0]
+    dim = bound.get("dim", -1 if op.overloadpacket is aten.multinomial else None)
+    if dim is None or not scores.dim() or not like.numel():
+        return torch.zeros(like.shape, dtype=like.dtype)
+    options = scores.shape[dim]
+    picks = like.shape[dim] if like.dim() == scores.dim() else 1
+    rows = torch.arange(like.numel() // picks).unsqueeze(1)
+    # A whole order is turned by one from row to row, so that its first few are balanced too.
+    indices = (rows * (1 if picks == options else picks) + torch.arange(picks)) % options
+    if like.dim() < scores.dim():
+        return indices.reshape(like.shape).to(like.dtype)
+    moved = indices.reshape(like.movedim(dim, -1).shape).movedim(-1, dim)
+    return moved.to(like.dtype).contiguous()
+
+
+def tests_finiteness(op: OpOverload, args: Args) -> bool:
+    """``isfinite`` and ``isinf`` may arrive as comparisons with itself and with infinity."""
+    if op.overloadpacket in (aten.eq, aten.ne):
+        return args[0] is args[1] or (isinstance(args[1], float) and math.isinf(args[1]))
+    return op.overloadpacket in (aten.isnan, aten.isinf, aten.isposinf, aten.isneginf)

@@ -1,0 +1,157 @@
+"""Tracing a job: which of its ranks run, and what is made of their results."""
+
+import dataclasses
+import itertools
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from meshtrace.errors import UsageError
+from meshtrace.ir import Collective
+from meshtrace.ir.finding import Problem
+from meshtrace.ir.layout import Layout
+from meshtrace.ir.traces import JOB_GOLDEN_FORMAT
+from meshtrace.ir.words import plural
+from meshtrace.tracing.choosing import Ranks, RanksSampled, listed_ranks
+from meshtrace.tracing.linked.team import Outcome, Team
+from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.runs import Run, assemble
+from meshtrace.worker.tasks import GroupMade, JobFacts, Launch, RankTrace, ReadLaunch, TraceJobRank
+from meshtrace.worker.workloads import Outline
+
+#: Their peers are traced anyway, or are all alike.
+_SYMMETRIC = ("pipelining", "context_parallel")
+
+
+@dataclass(frozen=True, slots=True)
+class GroupsDiffer(Problem):
+    #: How many calls of ``new_group`` were alike before this one.
+    number: int
+    #: Each distinct call with the ranks that make it. None stands for making no more.
+    calls: Sequence[tuple[GroupMade | None, list[int]]]
+
+
+def trace_job(outline: Outline, ranks: Ranks, timeout: float, progress: Progress) -> Run:
+    command = outline.command
+    assert command is not None
+    with (
+        tempfile.TemporaryDirectory(prefix="meshtrace-", ignore_cleanup_errors=True) as scratch,
+        Loader(
+            ReadLaunch(command), label=outline.name, progress=progress, for_real_ranks=False
+        ) as loader,
+    ):
+        launch = loader.result
+        outline = dataclasses.replace(outline, mesh={"world": launch.world_size})
+        if not outline.file:
+            outline = dataclasses.replace(outline, file=launch.script)
+        first = tuple(_corners(launch) if ranks == "auto" else listed_ranks(ranks, outline))
+        team = Team(
+            loader,
+            lambda rank: TraceJobRank(command, launch, rank, first, scratch),
+            timeout,
+            lambda text: progress(f"{outline.name}: {text}"),
+        )
+        outcome = team.run(first, _other_kinds if ranks == "auto" else lambda results: ())
+    _require_training(outline.name, outcome)
+    if ranks != "auto":  # The others ran only to send what these needed.
+        outcome.results = {n: each for n, each in outcome.results.items() if n in first}
+    return _assembled(outline, outcome)
+
+
+def _corners(launch: Launch) -> list[int]:
+    """The first and the last rank of the first and the last host."""
+    world, host = launch.world_size, launch.ranks_per_node
+    step = host - 1 if 1 < host < world else 1
+    ranks = range(world) if world <= 4 else (0, step, world - 1 - step, world - 1)
+    return sorted(ranks)
+
+
+def _other_kinds(results: Mapping[int, RankTrace]) -> Iterator[int]:
+    """Also the peers of transfers, as long as following them finds new kinds of schedule."""
+    seen = set()
+    for rank, result in results.items():
+        yield from result.other_ranks
+        facts = _facts(result)
+        kind = tuple((call.kind, call.source, call.inputs) for call in result.collectives)
+        if kind in seen:
+            continue
+        seen.add(kind)
+        layout = Layout(facts.mesh, facts.mesh_ranks)
+        for call in result.collectives:
+            if call.peer is not None and not (call.cause and call.cause.by in _SYMMETRIC):
+                yield layout.members(call, rank)[call.peer]
+
+
+def _facts(result: RankTrace) -> JobFacts:
+    assert result.job is not None
+    return result.job
+
+
+def _require_training(name: str, outcome: Outcome) -> None:
+    """A script that cannot be traced at all is bad input, and no finding about a job."""
+    failures = [failure for _, failure in sorted(outcome.failures.items())]
+    finished = [_facts(result) for result in outcome.results.values() if result.finished]
+    if failures and not finished and all(failure.kind == "refused" for failure in failures):
+        raise UsageError(f"{name}: {failures[0].cause}")
+    if (
+        failures
+        or len(finished) < len(outcome.results)
+        or any(f.steps and f.made_a_group for f in finished)
+    ):
+        return
+    if not any(facts.made_a_group for facts in finished):
+        steps = max(facts.steps for facts in finished)
+        how = f"took {plural(steps, 'step')}" if steps else "ended"
+        raise UsageError(
+            f"{name}: the script {how} without making a process group, so it has no collectives. "
+            "It must call init_process_group or init_device_mesh; check its arguments."
+        )
+    backwards = max(facts.backwards for facts in finished)
+    how = "was stopped" if any(facts.was_stopped for facts in finished) else "ended"
+    raise UsageError(
+        f"{name}: the script never took an optimizer step; it {how} after "
+        f"{plural(backwards, 'backward call')}. A step is a backward, and then step() of a "
+        "torch.optim.Optimizer."
+    )
+
+
+def _assembled(outline: Outline, outcome: Outcome) -> Run:
+    results = dict(sorted(outcome.results.items()))
+    first = _facts(next(iter(results.values()))) if results else None
+    if first is not None:
+        outline = dataclasses.replace(outline, mesh=first.mesh)
+        results = {rank: _on_mesh(first, rank, result) for rank, result in results.items()}
+    run = assemble(outline, results, outcome.failures)
+    trace = msgspec.structs.replace(
+        run.trace, golden_format=JOB_GOLDEN_FORMAT, mesh_ranks=first and first.mesh_ranks
+    )
+    sampled = [RanksSampled(len(trace.traced_ranks), (), None)] * outcome.sampled
+    return Run(trace, (*run.problems, *_groups_differ(results), *sampled))
+
+
+def _on_mesh(first: JobFacts, rank: int, result: RankTrace) -> RankTrace:
+    """A rank with another mesh than the first rank's lists its groups by their members."""
+    own = _facts(result)
+    if (list(own.mesh.items()), own.mesh_ranks) == (list(first.mesh.items()), first.mesh_ranks):
+        return result
+    layout = Layout(own.mesh, own.mesh_ranks)
+
+    def listed(call: Collective) -> Collective:
+        return msgspec.structs.replace(call, axes=(), layout=None, ranks=layout.members(call, rank))
+
+    return dataclasses.replace(result, collectives=tuple(map(listed, result.collectives)))
+
+
+def _groups_differ(results: Mapping[int, RankTrace]) -> Iterator[GroupsDiffer]:
+    made = (_facts(result).groups_made for result in results.values())
+    for number, calls in enumerate(itertools.zip_longest(*made)):
+        ranks: dict[GroupMade | None, list[int]] = defaultdict(list)
+        for (rank, result), call in zip(results.items(), calls, strict=True):
+            if call is not None or result.finished:
+                ranks[call].append(rank)
+        if len({call and call.ranks for call in ranks}) > 1:
+            yield GroupsDiffer(number, list(ranks.items()))
+            return

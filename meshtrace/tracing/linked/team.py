@@ -1,0 +1,99 @@
+"""Running linked ranks: those that are chosen, and those that they turn out to need."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from meshtrace.errors import UsageError
+from meshtrace.simulation.linking.letters import Absence
+from meshtrace.tracing.choosing import MAX_AUTO_RANKS
+from meshtrace.tracing.linked.post_office import PostOffice
+from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.processes.supervision import Rank, give_up, poll
+from meshtrace.tracing.processes.teams import RANK_BYTES, free_memory
+from meshtrace.worker.failures import Failure
+from meshtrace.worker.tasks import RankTrace, Task
+
+
+@dataclass
+class Outcome:
+    results: dict[int, RankTrace] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    #: Whether a rank was wanted that there was no room for.
+    sampled: bool = False
+
+
+@dataclass
+class Team:
+    loader: Loader[Any]
+    task: Callable[[int], Task[RankTrace]]
+    timeout: float
+    progress: Progress
+    _ranks: dict[int, Rank[RankTrace]] = field(default_factory=dict)
+    _office: PostOffice = field(default_factory=PostOffice)
+    _outcome: Outcome = field(default_factory=Outcome)
+
+    def run(
+        self, first: Sequence[int], more: Callable[[dict[int, RankTrace]], Iterable[int]]
+    ) -> Outcome:
+        """``more`` names further ranks once all so far are done, so that speed decides nothing."""
+        if len(first) > (room := max(MAX_AUTO_RANKS, free_memory() // RANK_BYTES)):
+            raise UsageError(
+                f"{len(first):,} ranks would have to run at once, and this machine has room for "
+                f"{room}. Choose fewer with --ranks."
+            )
+        self._most = len(first) + MAX_AUTO_RANKS if len(first) > MAX_AUTO_RANKS else MAX_AUTO_RANKS
+        try:
+            self._start(first)
+            while self._running:
+                self._serve()
+                if not (self._running or self._outcome.failures):
+                    self._start(more(dict(sorted(self._outcome.results.items()))))
+        finally:
+            for rank in self._ranks.values():
+                rank.child.close()
+        return self._outcome
+
+    @property
+    def _running(self) -> dict[int, Rank[RankTrace]]:
+        return {number: rank for number, rank in self._ranks.items() if not rank.child.is_closed}
+
+    def _start(self, numbers: Iterable[int]) -> None:
+        for number in (number for number in numbers if number not in self._ranks):
+            if len(self._ranks) == self._most:
+                self._outcome.sampled = True
+            else:
+                mail = partial(self._office.take, number)
+                self._ranks[number] = Rank(self.loader, self.task(number), mail)
+
+    def _serve(self) -> None:
+        poll(self._running.values())
+        waiting = self._office.blocked()
+        for number, rank in self._running.items():
+            is_late = time.monotonic() - rank.started > self.timeout
+            if not rank.done and is_late and number not in waiting:
+                give_up([rank], self.timeout)
+            if rank.done:
+                rank.child.close()
+                if rank.failure is not None:
+                    self._outcome.failures[number] = rank.failure
+                elif rank.result is not None:
+                    self._outcome.results[number] = rank.result
+        self._start(self._office.wanted())
+        for number, answer in self._office.answers(running := self._running, self._absence):
+            with contextlib.suppress(OSError):  # That the rank has died shows at the next read.
+                running[number].child.channel.send(answer)
+        for number, rank in list(running.items())[:1]:
+            count = f"{len(self._ranks) - len(running)} of {len(self._ranks)} ranks done"
+            self.progress(f"{count}; rank {number} is {rank.activity.text}")
+
+    def _absence(self, number: int) -> Absence | None:
+        if number not in self._ranks:
+            return "untraced"
+        if not self._ranks[number].done:
+            return None
+        result = self._outcome.results.get(number)
+        return "stopped" if result and result.job and result.job.was_stopped else "ended"

@@ -1,0 +1,131 @@
+"""A copy of this process, kept as it was at one moment, from which that moment can be run again."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import stat
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+#: These are taken before any patch, since a copy must get at the real files.
+_open, _listdir = os.open, os.listdir
+_DESCRIPTORS = "/dev/fd"
+#: A copy has none of the rank's other threads, and may wait for one for ever.
+_IDLE_SECONDS, _BUSY_SECONDS = 1.5, 0.002
+
+
+class Resumed(BaseException):
+    """Raised where a copy was made, in a process that is to go on from there."""
+
+    def __init__(self, order: Any, reply: Callable[[object], NoReturn]) -> None:
+        self.order, self.reply = order, reply
+
+
+class Copy:
+    def __init__(self) -> None:
+        """Returns in the rank. It raises ``Resumed`` once for each order that ``run`` is given."""
+        positions = _positions_in_files()
+        self._line, far = Pipe()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python warns that a fork has no threads.
+            self._pid = os.fork()
+        if self._pid:
+            far.close()
+            return
+        try:
+            _let_go_of_outputs(far.fileno(), positions)
+            while True:
+                order, seconds = far.recv()
+                far.send(_run_once(order, seconds, positions))
+        except Resumed:
+            raise
+        except BaseException:
+            os._exit(0)
+
+    def run(self, orders: Sequence[object], seconds: float) -> list[Any]:
+        """The reply to each order, or None where it died or took too long."""
+        replies = []
+        for order in orders:
+            self._line.send((order, seconds))
+            replies.append(self._line.recv())
+        return replies
+
+    def close(self) -> None:
+        self._line.close()
+        with contextlib.suppress(OSError):  # The script may have waited for all its children.
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+
+def when_idle(action: Callable[[], object]) -> None:
+    """Call ``action`` once this process has stopped using its core."""
+    used = [time.process_time()]
+
+    def look(*_: object) -> None:
+        used.append(time.process_time())
+        if used[-1] - used[-2] < _BUSY_SECONDS:
+            action()
+
+    signal.signal(signal.SIGALRM, look)
+    signal.setitimer(signal.ITIMER_REAL, _IDLE_SECONDS, _IDLE_SECONDS)
+
+
+def _descriptors() -> list[tuple[int, int]]:
+    found = []
+    for number in map(int, _listdir(_DESCRIPTORS)):
+        with contextlib.suppress(OSError):
+            found.append((number, os.fstat(number).st_mode))
+    return found
+
+
+def _positions_in_files() -> dict[int, int]:
+    """A fork shares these with the rank, which goes on reading."""
+    return {
+        number: os.lseek(number, 0, os.SEEK_CUR)
+        for number, mode in _descriptors()
+        if stat.S_ISREG(mode) and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+    }
+
+
+def _let_go_of_outputs(keep: int, inputs: dict[int, int]) -> None:
+    nothing = _open(os.devnull, os.O_RDWR)
+    for number, mode in _descriptors():
+        if number not in (keep, nothing, *inputs) and not (
+            stat.S_ISDIR(mode) or _is_device(number, mode)
+        ):
+            os.dup2(nothing, number)
+
+
+def _is_device(number: int, mode: int) -> bool:
+    return stat.S_ISCHR(mode) and not os.isatty(number)
+
+
+def _run_once(order: object, seconds: float, positions: dict[int, int]) -> object:
+    ours, theirs = Pipe(duplex=False)
+    if pid := os.fork():
+        theirs.close()
+        try:
+            return ours.recv() if ours.poll(seconds) else None
+        except EOFError:
+            return None
+        finally:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    for number, position in positions.items():
+        os.dup2(again := _open(f"{_DESCRIPTORS}/{number}", os.O_RDONLY), number)
+        os.close(again)
+        os.lseek(number, position, os.SEEK_SET)
+    raise Resumed(order, _replying(theirs))
+
+
+def _replying(line: Connection) -> Callable[[object], NoReturn]:
+    def reply(value: object) -> NoReturn:
+        line.send(value)
+        os._exit(0)
+
+    return reply

@@ -1,0 +1,75 @@
+"""Joining the stand-ins of a rank that exchanges values with its peers."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NoReturn
+
+from meshtrace.capture.steps import Steps
+from meshtrace.simulation.cuda.runtime import cuda_runtime
+from meshtrace.simulation.files.overlay import Overlay
+from meshtrace.simulation.linking.exchange import Exchange
+from meshtrace.simulation.linking.groups import FakeGroups, answering
+from meshtrace.simulation.linking.letters import Absence
+from meshtrace.simulation.linking.mailbox import Mailbox
+from meshtrace.simulation.values.mode import ValuesMode
+from meshtrace.worker import worlds
+from meshtrace.worker.alternatives import Alternatives
+from meshtrace.worker.performing import Process
+from meshtrace.worker.session import Session
+from meshtrace.worker.tasks import RankTrace
+
+
+class Link:
+    def __init__(
+        self,
+        process: Process,
+        rank: int,
+        first_ranks: Sequence[int],
+        give_up: Callable[[Absence], NoReturn],
+        *,
+        has_gpus: bool,
+        keeps_weights: bool = False,
+        files: Overlay | None = None,
+    ) -> None:
+        """``give_up`` ends a rank that waits for a letter which will never come."""
+        self._has_gpus = has_gpus
+        self.mailbox = Mailbox(process.send, process.receive, files)
+        self.groups = FakeGroups(self.mailbox, has_gpus=has_gpus)
+        self.alternatives = Alternatives(process, self.mailbox, files)
+        self._values = ValuesMode(keeps_weights=keeps_weights)
+
+        def give_up_unless_a_copy(absence: Absence) -> NoReturn:
+            self.alternatives.abandon_copy()
+            give_up(absence)
+
+        self._exchange = Exchange(
+            self._values, self.mailbox, rank, first_ranks, give_up_unless_a_copy
+        )
+        self._values.peers, self._values.reader = self._exchange, self.alternatives.read
+        self._pipelines: list[tuple[int, ...]] = []
+
+    def world(self, observers: worlds.Observers, *more: worlds.StandIn, gpus: int) -> worlds.World:
+        links = [*more, partial(answering, self._exchange, self._pipelines)]
+        if self._has_gpus:
+            links.append(lambda: cuda_runtime(gpus, self.steps.capturing))
+        return worlds.linked((Steps, *observers), self._values, *links, has_gpus=self._has_gpus)
+
+    def watched_by(self, session: Session) -> Session:
+        self.steps = session.capture.observer(Steps)
+        self.alternatives.follow(session.stream, self.steps)
+        return session
+
+    def completed(self, trace: RankTrace, *, finished: bool = True) -> RankTrace:
+        """With what the other values of stand-ins would change, and the stages of its pipeline."""
+        findings, stand_ins = (
+            self.alternatives.explore(len(trace.collectives)) if finished else ((), ())
+        )
+        stages = [rank for ranks in self._pipelines if 0 in ranks for rank in ranks]
+        return dataclasses.replace(
+            trace,
+            finished=finished,
+            findings=(*trace.findings, *findings),
+            stand_ins=tuple(stand_ins),
+            other_ranks=(*stages, *trace.other_ranks),
+        )
