@@ -40,6 +40,13 @@ def is_compiling() -> bool:
     return TracingContext.try_get() is not None
 
 
+def backend_holder(output: OutputGraph) -> tuple[object, str]:
+    """Where the user's backend is. Under DDP it gets the graph in parts, one for each bucket."""
+    splitter = getattr(output.compiler_fn, "__self__", None)
+    is_split = hasattr(splitter, "backend_compile_fn")
+    return (splitter, "backend_compile_fn") if is_split else (output, "compiler_fn")
+
+
 def compile_cache_folder() -> str:
     return cache_dir()
 

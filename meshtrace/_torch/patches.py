@@ -153,7 +153,7 @@ SWAP_FAKES = _declare(
     "swap-fakes",
     Scope.STANDING_IN,
     _each("torch.utils", "swap_tensors"),
-    "`Module.to` fails on fake parameters, to which the fake mode holds weak references.",
+    "`Module.to` fails on fake parameters that the fake mode or a graph refers to.",
 )
 SKIP_TRUNC_NORMAL = _declare(
     "skip-trunc-normal",
@@ -316,7 +316,7 @@ SAVE_FAKES = _declare(
     "save-fakes",
     Scope.LINKED,
     [
-        Target("torch._subclasses.fake_tensor:FakeTensor", "__reduce_ex__"),
+        *_each("torch._subclasses.fake_tensor:FakeTensor", "__reduce_ex__", "data_ptr"),
         Target("torch._utils", "_rebuild_tensor"),
         Target("torch", "load"),
         Target("torch:UntypedStorage", "data_ptr"),

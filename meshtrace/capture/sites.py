@@ -63,8 +63,8 @@ class _Current(threading.local):
 
 
 class Sites:
-    def __init__(self, fallback_source: str | None) -> None:
-        self.fallback_source = fallback_source
+    def __init__(self, fallback_source: str | None, *, is_job: bool = False) -> None:
+        self.fallback_source, self._is_job = fallback_source, is_job
         self.current = _Current()
         self._names: dict[nn.Module, str] = {}
         self._fsdp_sources: dict[str | None, str | None] = {}
@@ -81,8 +81,33 @@ class Sites:
     def name_of(self, module: nn.Module, outermost: nn.Module | None = None) -> str:
         for root in (outermost, module):
             if module not in self._names and root is not None:
-                self.name_modules({type(root).__name__ if self._names else "": root})
+                self.name_modules(self._as_root(root))
         return self._names[module]
+
+    def forget_names(self) -> None:
+        """For a job, whose set-up handles the parts of a model before the whole is there."""
+        self._names.clear()
+
+    def _as_root(self, root: nn.Module) -> dict[str, nn.Module]:
+        """A job's first model has no name, nor has a pipeline's stage. Others have a variable's."""
+        if not self._is_job:
+            return {type(root).__name__ if self._names else "": root}
+        stack = list(frames.outwards())
+        is_first = "" not in self._names.values() and next(root.parameters(), None) is not None
+        variables = (
+            name
+            for frame in stack
+            if frames.is_own_file(file_of(frame))
+            for name, value in (frame.f_globals | frame.f_locals).items()
+            if value is root and name != "self"
+        )
+        is_nameless = is_first or any(map(frames.PIPELINING.runs, stack))
+        name = "" if is_nameless else next(variables, type(root).__name__.removeprefix("FSDP"))
+        for wrapper in root.modules():
+            if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+                inner = next(path for path, each in root.named_modules() if each is wrapper)
+                self.name_modules({".".join(filter(None, (name, inner))): wrapper.module})
+        return {name: root}
 
     def definition(self, code: CodeType | None) -> str | None:
         """The line that defines a function, or the one that is running if that is torch's."""

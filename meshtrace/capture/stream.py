@@ -66,7 +66,7 @@ class Stream:
         self.fake_backend = fake_backend
         self.rank = dist.get_rank() if isinstance(mesh, DeviceMesh) else mesh.rank
         self.groups = Groups(mesh) if isinstance(mesh, DeviceMesh) else mesh
-        self.sites = Sites(fallback_source)
+        self.sites = Sites(fallback_source, is_job=self.mesh is None)
         self.notes = Notes(journal)
         self.in_step = False
         self.under_way = _UnderWay()

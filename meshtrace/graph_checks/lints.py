@@ -14,6 +14,9 @@ LintCode = Literal[
     "implicit-redistribute", "dead-collective", "duplicate-collective", "unwaited", "cpu-fallback"
 ]
 
+#: These gather again or ahead of need by design, or only synchronise.
+_MANAGERS = ("FSDP", "pipelining", "DDP", "checkpoint")
+
 
 @dataclass(frozen=True, slots=True)
 class Lint(Problem):
@@ -35,8 +38,7 @@ def _suspects(
         if call.step == 0:
             continue  # A job's set-up runs once, and costs nothing next to its steps.
         cause = call.cause
-        # FSDP gathers again and ahead of need by design, and pipeline stages only synchronise.
-        is_managed = cause is not None and cause.by in ("FSDP", "pipelining", "DDP")
+        is_managed = cause is not None and cause.by in _MANAGERS
         # A job is stopped after its last step, and might have waited in the next.
         had_its_chance = schedule.steps is None or call.step < schedule.steps
         if call.wait is None and schedule.finished and had_its_chance and not is_managed:

@@ -1,6 +1,7 @@
 """Run a program on tensors that have shapes and no data."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -137,13 +138,16 @@ def _in_place_result(op: OpOverload, args: Args) -> object:
 
 
 def _swapping(fakes: Fakes, swap: Callable[..., None]) -> Callable[..., None]:
-    """``Module.to`` swaps fake parameters, which the fake mode's own weak references forbid."""
+    """``Module.to`` swaps fake parameters, which any other reference to them forbids."""
 
     def swap_tensors(*pair: torch.Tensor) -> None:
         fakes.fake_tensor_converter.tensor_memo.clear()
         for tensor in pair:
             fakes.forget_value(tensor)
-        swap(*pair)
+        if type(pair[0]) is type(pair[1]) is FakeTensor and frames.CONVERT.runs(sys._getframe(1)):
+            pair[0].data = pair[1]  # It converts real ones so.
+        else:
+            swap(*pair)
 
     return swap_tensors
 

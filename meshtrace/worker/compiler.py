@@ -10,8 +10,15 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from meshtrace._torch import patches
-from meshtrace._torch.compiler import OutputGraph, aot_config, aot_eager, use_lazy_graph_module
+from meshtrace._torch.compiler import (
+    OutputGraph,
+    aot_config,
+    aot_eager,
+    backend_holder,
+    use_lazy_graph_module,
+)
 from meshtrace._torch.dtensor import mesh_of
+from meshtrace._torch.layers import wrapped_attribute
 from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.capture.compiles import watching_compiles
 from meshtrace.capture.events import GraphCompiled
@@ -43,19 +50,23 @@ class Compiler:
         def call_user_compiler(
             output: OutputGraph, module: fx.GraphModule, inputs: list[object]
         ) -> Compiled:
-            chosen = output.compiler_fn
-            if not output.export:
-                with_aot = getattr(chosen, "__name__", "") != "eager"
-                output.compiler_fn = partial(self._compile, output.root_tx.f_code, with_aot)  # type: ignore[assignment]
-            try:
+            if output.export:
                 return original(output, module, inputs)
-            finally:
-                output.compiler_fn = chosen
+            holder, name = backend_holder(output)
+            with_aot = getattr(getattr(holder, name), "__name__", "") != "eager"
+            ours = partial(self._compile, output.root_tx.f_code, with_aot)
+            with wrapped_attribute(holder, name, lambda _: ours):
+                return original(output, module, inputs)
 
         return call_user_compiler
 
     def _compile(
-        self, code: CodeType, with_aot: bool, module: fx.GraphModule, inputs: list[torch.Tensor]
+        self,
+        code: CodeType,
+        with_aot: bool,
+        module: fx.GraphModule,
+        inputs: list[torch.Tensor],
+        **_: object,
     ) -> Compiled:
         self._regions += 1
         self._say(f"compiling region {self._regions} ({code.co_name})")

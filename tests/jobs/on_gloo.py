@@ -1,9 +1,10 @@
 """Runs scripts on real gloo ranks without meshtrace, and lists their calls with torch's profiler.
 
-It reads `{name: [ranks, script, argument, ...]}` as JSON, and prints each rank's kinds of call.
+It reads `{name: [ranks, script, argument, ...]}` as JSON, and prints each rank's calls.
 """
 
 import json
+import math
 import os
 import runpy
 import socket
@@ -28,16 +29,25 @@ KINDS = {
     "send": "send",
     "recv": "recv",
 }
+IN_PLACE = ("all_reduce", "broadcast", "send", "recv")
+
+
+def describe(event):
+    """Its kind, and for a call that works in place the number of its elements."""
+    kind = next(KINDS[part] for part in KINDS if part in event.name())
+    if kind not in IN_PLACE:
+        return kind
+    return f"{kind} {sum(map(math.prod, event.structured_input_shapes()[0]))}"
 
 
 def run_rank(words, result):
     sys.argv[:], sys.path[0] = words, os.path.dirname(words[0])
     torch.set_num_threads(1)
-    with torch.autograd.profiler.profile() as profile:
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
         kept_alive = runpy.run_path(words[0], run_name="__main__")  # noqa: F841
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    names = [event.name() for event in events if event.name().startswith("c10d::")]
-    result.write_text(json.dumps([next(KINDS[k] for k in KINDS if k in name) for name in names]))
+    calls = [describe(event) for event in events if event.name().startswith("c10d::")]
+    result.write_text(json.dumps(calls))
     os._exit(0)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from meshtrace._torch.frames import is_user_file, last_user_line
+from meshtrace._torch.frames import file_of, is_user_file, last_user_line, library_of, outwards
 from meshtrace.capture.events import GraphBroke, Recompiled
 from meshtrace.capture.sites import clean_name
 from meshtrace.capture.stream import Observer
@@ -20,10 +20,13 @@ _ONCE_IN_EVERY_MODEL = re.compile(
 
 class CompileWarnings(Observer):
     def on_graph_break(self, event: GraphBroke) -> None:
+        source = last_user_line(event.stack)
+        if source is None and any(library_of(file_of(each)) == "DDP" for each in outwards()):
+            return  # Every compiled DDP model has these, in DDP's own forward.
         inner = re.sub(r"^L\['\w+'\]|\._modules", "", event.module_path or "")
         parts = [self.stream.site().module or "", *re.findall(r"\w+", inner)]
         module = clean_name(".".join(parts))
-        self.stream.report("graph-break", event.reason, last_user_line(event.stack), module)
+        self.stream.report("graph-break", event.reason, source, module)
 
     def on_recompile(self, event: Recompiled) -> None:
         reasons = [_NOISE.sub("", reason.split("\n")[0]) for reason in event.reasons]

@@ -16,6 +16,7 @@ import torch.cuda.nccl
 from meshtrace._torch import frames, patches
 
 _MEMORY = 80 << 30
+_NCCL_VERSION = (2, 28, 0)
 _PROPERTIES = {
     "name": "NVIDIA H100 80GB HBM3",
     "major": 9,
@@ -96,6 +97,13 @@ def _capturing(cuda_graph: Any, *args: object, **kwargs: object) -> Iterator[Non
     cuda_graph.capture_end()
 
 
+def _in_place_of(answer: Any, original: Any) -> object:
+    """Dynamo tells torch's functions apart by identity, so no two may share a stand-in."""
+    if isinstance(answer, type):
+        return type(original.__name__, (answer,), {}) if answer is _Idle else answer
+    return functools.wraps(original, updated=())(lambda *args, **kwargs: answer(*args, **kwargs))
+
+
 def _truthful_to_torch(answer: Callable[..., object]) -> Callable[[Any], object]:
     def wrap(original: Callable[..., object]) -> object:
         @functools.wraps(original)
@@ -151,16 +159,18 @@ def cuda_runtime(gpus: int, capturing: Capturing) -> Iterator[None]:
         "get_rng_state": lambda *args, **kwargs: torch.zeros(16, dtype=torch.uint8),
         "get_rng_state_all": lambda: [torch.zeros(16, dtype=torch.uint8)] * gpus,
         "initial_seed": torch.initial_seed,
-        "version": _answer((2, 28, 0)),
         "init synchronize set_stream empty_cache reset_peak_memory_stats set_rng_state "
         "reset_max_memory_allocated reset_accumulated_memory_stats set_rng_state_all "
         "set_per_process_memory_fraction set_sync_debug_mode range_push range_pop mark": _nothing,
     }
     wraps = {name: _truthful_to_torch(answer) for name, answer in found.items()}
-    wraps |= {name: _answer(each) for names, each in answers.items() for name in names.split()}
+    for names, answer in answers.items():
+        wraps |= dict.fromkeys(names.split(), functools.partial(_in_place_of, answer))
     cuda = torch.cuda
     with contextlib.ExitStack() as stack:
-        for module in (cuda, cuda.memory, cuda.random, cuda.nvtx, cuda.nccl, torch.accelerator):
+        version = functools.partial(_in_place_of, _answer(_NCCL_VERSION))
+        stack.enter_context(patches.CUDA_RUNTIME.applied_to(cuda.nccl, "version", version))
+        for module in (cuda, cuda.memory, cuda.random, cuda.nvtx, torch.accelerator):
             for name in wraps.keys() & vars(module).keys() & {*getattr(module, "__all__", wraps)}:
                 stack.enter_context(patches.CUDA_RUNTIME.applied_to(module, name, wraps[name]))
         yield

@@ -47,6 +47,9 @@ _NATIVE = (
 )
 #: sqlite's names for what is no file.
 _NO_PATHS = (":memory:", "file:")
+_READING = (None, False, "r", "rb")
+#: CPython's Py_TPFLAGS_BASETYPE.
+_MAY_BE_SUBCLASSED = 1 << 10
 
 
 def _with_real_path(native: _Native, redirects: Redirects, original: Any) -> Callable[..., object]:
@@ -65,10 +68,8 @@ def _with_real_path(native: _Native, redirects: Redirects, original: Any) -> Cal
                 kwargs[native.keyword] = path
         return original(*args, **kwargs)
 
-    return standing_for(original, call) if isinstance(original, type) else call
-
-
-_READING = (None, False, "r", "rb")
+    is_base = isinstance(original, type) and original.__flags__ & _MAY_BE_SUBCLASSED
+    return standing_for(original, call) if is_base else call
 
 
 def natives_redirected(redirects: Redirects) -> AbstractContextManager[None]:

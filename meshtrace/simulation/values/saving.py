@@ -17,6 +17,7 @@ from meshtrace._torch.dispatch import (
     FakeTensor,
     as_parameter,
     disable_current_modes,
+    fake_mode_is_on,
     storage_number,
 )
 from meshtrace._torch.importing import after_import
@@ -56,6 +57,15 @@ def _with_addresses(original: Function) -> Function:
     def data_ptr(storage: torch.UntypedStorage) -> object:
         is_fake = storage.device.type == "meta" and storage.nbytes()
         return storage_number(storage) << _ADDRESS_BITS if is_fake else original(storage)
+
+    return data_ptr
+
+
+def _with_own_address(original: Function) -> Function:
+    def data_ptr(fake: FakeTensor) -> object:
+        if fake_mode_is_on():
+            return original(fake)
+        return fake.untyped_storage().data_ptr() + fake.storage_offset() * fake.itemsize
 
     return data_ptr
 
@@ -136,6 +146,7 @@ def saving_fakes(mode: ValuesMode) -> AbstractContextManager[None]:
         patches.SAVE_FAKES.applied_at("__reduce_ex__", _pickled_small),
         patches.SAVE_FAKES.applied_at("_rebuild_tensor", fake_again),
         patches.SAVE_FAKES.applied_at("load", _mapping_the_file),
-        patches.SAVE_FAKES.applied_at("data_ptr", _with_addresses),
+        patches.SAVE_FAKES.applied_at("UntypedStorage.data_ptr", _with_addresses),
+        patches.SAVE_FAKES.applied_at("FakeTensor.data_ptr", _with_own_address),
         after_import("safetensors.torch", _safetensors_with_holes),
     )

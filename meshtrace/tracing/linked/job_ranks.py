@@ -13,6 +13,7 @@ from meshtrace.errors import UsageError
 from meshtrace.ir import Collective
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
+from meshtrace.ir.notation import place_of
 from meshtrace.ir.traces import JOB_GOLDEN_FORMAT
 from meshtrace.ir.words import plural
 from meshtrace.tracing.choosing import Ranks, RanksSampled, listed_ranks
@@ -24,6 +25,8 @@ from meshtrace.worker.workloads import Outline
 
 #: Their peers are traced anyway, or are all alike.
 _SYMMETRIC = ("pipelining", "context_parallel")
+#: So many elements may be reduced in every step, and logged only in a later one than is traced.
+_LARGEST_METRIC = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +127,7 @@ def _assembled(outline: Outline, outcome: Outcome) -> Run:
     if first is not None:
         outline = dataclasses.replace(outline, mesh=first.mesh)
         results = {rank: _on_mesh(first, rank, result) for rank, result in results.items()}
-    run = assemble(outline, results, outcome.failures)
+    run = assemble(outline, _with_logging_excused(results), outcome.failures)
     trace = msgspec.structs.replace(
         run.trace, golden_format=JOB_GOLDEN_FORMAT, mesh_ranks=first and first.mesh_ranks
     )
@@ -143,6 +146,22 @@ def _on_mesh(first: JobFacts, rank: int, result: RankTrace) -> RankTrace:
         return msgspec.structs.replace(call, axes=(), layout=None, ranks=layout.members(call, rank))
 
     return dataclasses.replace(result, collectives=tuple(map(listed, result.collectives)))
+
+
+def _with_logging_excused(results: Mapping[int, RankTrace]) -> dict[int, RankTrace]:
+    """A result is no waste if any rank reads it in any step, or if it is as small as a metric."""
+    read = {place_of(c) for result in results.values() for c in result.collectives if not c.unused}
+
+    def judged(call: Collective) -> Collective:
+        is_excused = call.unused and (
+            place_of(call) in read or sum(t.numel or 0 for t in call.inputs) <= _LARGEST_METRIC
+        )
+        return msgspec.structs.replace(call, unused=False) if is_excused else call
+
+    return {
+        rank: dataclasses.replace(result, collectives=tuple(map(judged, result.collectives)))
+        for rank, result in results.items()
+    }
 
 
 def _groups_differ(results: Mapping[int, RankTrace]) -> Iterator[GroupsDiffer]:

@@ -100,6 +100,8 @@ class _JobRank:
         """A rank that starts a step can count on what its peers wrote before the last one."""
         task, mailbox = self._task, self._link.mailbox
         self._process.say(f"in step {step}")
+        if step == 1:
+            self._session.stream.sites.forget_names()
         mailbox.post(("step", step), Letter("step"))
         if 1 < step <= task.command.steps:
             others = tuple(rank for rank in task.first_ranks if rank != task.rank)
