@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from torch._C._distributed_c10d import FakeWork, _create_work_from_future
+from torch._C._distributed_c10d import FakeWork, _create_work_from_future  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh

@@ -26,8 +26,9 @@ from meshtrace.capture.stream import Stream
 from meshtrace.ir import Collective, Finding
 from meshtrace.ir.traces import BalancedSize
 from meshtrace.simulation.files.overlay import Overlay
-from meshtrace.simulation.linking.letters import Answer, Origin
+from meshtrace.simulation.linking.letters import Answer
 from meshtrace.simulation.linking.mailbox import Mailbox
+from meshtrace.simulation.origins import Origin
 from meshtrace.worker.copies import Copy, Resumed, when_idle
 from meshtrace.worker.performing import Process
 
@@ -195,7 +196,7 @@ class Alternatives:
         """For a rank that has ended after ``count`` calls. A copy replies instead."""
         if self._replay is not None:
             self._replay.end(count)
-        findings, balanced = [], []
+        findings, balanced = list[Finding](), []
         calls, ended = self._stream.notes.journal.collectives[:count], time.monotonic()
         for read in self._reads.values():
             self._process.say(f"trying other values at {read.source}")

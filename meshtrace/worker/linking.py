@@ -50,7 +50,7 @@ class Link:
         self._pipelines: list[tuple[int, ...]] = []
 
     def world(self, observers: worlds.Observers, *more: worlds.StandIn, gpus: int) -> worlds.World:
-        links = [*more, partial(answering, self._exchange, self._pipelines)]
+        links: list[worlds.StandIn] = [*more, partial(answering, self._exchange, self._pipelines)]
         if self._has_gpus:
             links.append(lambda: cuda_runtime(gpus, self.steps.capturing))
         return worlds.linked((Steps, *observers), self._values, *links, has_gpus=self._has_gpus)

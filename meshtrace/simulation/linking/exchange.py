@@ -26,8 +26,9 @@ from meshtrace._torch.dispatch import (
 from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.errors import UsageError
 from meshtrace.simulation.linking import combining
-from meshtrace.simulation.linking.letters import Absence, Letter, Origin, Values
+from meshtrace.simulation.linking.letters import Absence, Letter, Values
 from meshtrace.simulation.linking.mailbox import Mailbox
+from meshtrace.simulation.origins import Origin
 from meshtrace.simulation.values import marks
 from meshtrace.simulation.values.mode import ValuesMode
 

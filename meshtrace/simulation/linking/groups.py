@@ -46,7 +46,7 @@ class SharedStore(dist.Store):
         self.set(key, str(total))
         return total
 
-    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:  # type: ignore[override]
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         for key in keys:
             self.get(key)
 

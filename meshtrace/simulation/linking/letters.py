@@ -4,14 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-
-class Origin(NamedTuple):
-    """Where a made-up value came in."""
-
-    #: ``choice`` is an index that was spread evenly, ``finite`` a test for NaN or infinity, and
-    #: ``peers`` a result to which ranks that are not traced would have added.
-    kind: Literal["value", "choice", "finite", "peers"]
-    source: str | None
+from meshtrace.simulation.origins import Origin
 
 
 class FileChange(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import FakeTensor
-from meshtrace.simulation.linking.letters import Origin
+from meshtrace.simulation.origins import Origin
 
 #: The most elements of a tensor whose values are worth keeping.
 MAX_FLOATS, MAX_INTEGERS = 1 << 20, 1 << 22

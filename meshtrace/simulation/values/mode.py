@@ -33,7 +33,7 @@ from meshtrace._torch.dispatch import (
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
 from meshtrace.simulation import skeleton
 from meshtrace.simulation.fakes import Fakes
-from meshtrace.simulation.linking.letters import Origin
+from meshtrace.simulation.origins import Origin
 from meshtrace.simulation.shortcuts import quick_fake
 from meshtrace.simulation.values import marks, stand_ins
 from meshtrace.simulation.values.marks import has_data, is_float, is_small

@@ -12,7 +12,7 @@ OFFLINE = {
     "WANDB_MODE": "disabled",
     "COMET_START_ONLINE": "0",
     "COMET_MODE": "DISABLED",
-    "NEPTUNE_MODE": "debug",
+    "NEPTUNE_MODE": "offline",
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
     "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db",

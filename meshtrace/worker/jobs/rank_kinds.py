@@ -82,10 +82,10 @@ class _Evaluator:
             case ast.Subscript(_, ast.Constant(str() as name)):
                 return self._named(name.lower())
             case ast.Call(
-                ast.Attribute(ast.Subscript(_, ast.Constant(axis)), "get_local_rank"), []
+                ast.Attribute(ast.Subscript(_, ast.Constant(str() as axis)), "get_local_rank"), []
             ):
                 return self._named(f"{axis}_rank")
-            case ast.Call(ast.Attribute(_, "get_local_rank"), [ast.Constant(axis)]):
+            case ast.Call(ast.Attribute(_, "get_local_rank"), [ast.Constant(str() as axis)]):
                 return self._named(f"{axis}_rank")
             case ast.Call(ast.Attribute(_, "get" | "getenv"), [ast.Constant(str() as name), *_]):
                 return self._named(name.lower())
