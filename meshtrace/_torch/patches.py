@@ -393,8 +393,12 @@ CUDA_RUNTIME = _declare(
 FUSED_ATTENTION = _declare(
     "fused-attention",
     Scope.LINKED_GPUS,
-    _each("torch:ops.aten", "scaled_dot_product_attention"),
-    "Chooses the GPU's kernels, the only ones that context parallelism knows.",
+    [
+        Target("torch:ops.aten", "scaled_dot_product_attention"),
+        Target("torch.nn.attention._registry", "_FLASH_ATTENTION_IMPLS"),
+    ],
+    "Chooses the GPU's kernels, the only ones that context parallelism knows. Another version of "
+    "FlashAttention can be activated without its package, since no such kernel is ever run.",
 )
 TRITON = _declare(
     "triton",

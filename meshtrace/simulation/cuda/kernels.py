@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 
@@ -49,6 +49,11 @@ def _attention(
     return EFFICIENT_ATTENTION(query, key, value, mask, True, dropout, is_causal, scale=scale)[0]
 
 
+def _without_kernels(versions: dict[str, object]) -> dict[str, object]:
+    """Each entry registers its kernels, and gives a handle that removes them."""
+    return dict.fromkeys(versions, lambda: SimpleNamespace(remove=lambda: None))
+
+
 def _flex_on_any_device(module: ModuleType) -> AbstractContextManager[None]:
     return patches.FLEX_BACKWARD.applied(lambda _: lambda query, key, value: None)
 
@@ -62,5 +67,8 @@ def fused_attention() -> Iterator[None]:
     if not patches.FUSED_ATTENTION.is_wanted():
         yield
         return
-    with overriding_composite(ATTENTION, _attention):
+    with (
+        overriding_composite(ATTENTION, _attention),
+        patches.FUSED_ATTENTION.applied_at("_FLASH_ATTENTION_IMPLS", _without_kernels),
+    ):
         yield

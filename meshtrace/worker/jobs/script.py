@@ -70,7 +70,7 @@ class _JobRank:
             self._link.alternatives.ending_copies(),
         ):
             # This holds for the CPU's mesh, and not for the GPUs' that it stands for.
-            warnings.filterwarnings("ignore", "DTensor random operators may not have complete")
+            warnings.filterwarnings("ignore", "DTensor .* may not have complete support")
             try:
                 if task.launch.is_module:
                     runpy.run_module(task.launch.script, run_name="__main__", alter_sys=True)
