@@ -32,7 +32,9 @@ def tp():
 def cp():
     degrees = ParallelismConfig(context_parallel_degree=2)
     config = llama3_debugmodel(parallelism=degrees, attn_backend="flex")
-    gathering = ContextParallelTransform(inner_attention_map={FlexInnerAttention: AllGatherKVFlexInnerAttention})
+    gathering = ContextParallelTransform(
+        inner_attention_map={FlexInnerAttention: AllGatherKVFlexInnerAttention}
+    )
     return _offline(apply_transforms(config, [gathering]))
 
 

@@ -14,7 +14,7 @@ from meshtrace.simulation.linking.letters import Absence
 from meshtrace.simulation.linking.mailbox import Mailbox
 from meshtrace.simulation.values.mode import ValuesMode
 from meshtrace.worker import worlds
-from meshtrace.worker.alternatives import Alternatives
+from meshtrace.worker.branches.alternatives import Alternatives
 from meshtrace.worker.performing import Process
 from meshtrace.worker.session import Session
 from meshtrace.worker.tasks import RankTrace

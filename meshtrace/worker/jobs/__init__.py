@@ -1,1 +1,1 @@
-"""A rank of the user's own job: its launch, its script, and the other ways that it could go."""
+"""A rank of the user's own job: its launch, and its script."""

@@ -5,18 +5,21 @@ import fcntl
 import os
 import signal
 import stat
+import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from types import FrameType
 from typing import Any, NoReturn
 
 #: These are taken before any patch, since a copy must get at the real files.
 _open, _listdir = os.open, os.listdir
 _DESCRIPTORS = "/dev/fd"
 #: A copy has none of the rank's other threads, and may wait for one for ever.
-_IDLE_SECONDS, _BUSY_SECONDS = 1.5, 0.002
+_TICK_SECONDS, _IDLE_SECONDS, _BUSY_SECONDS = 0.1, 2.0, 0.02
 
 
 class Resumed(BaseException):
@@ -47,13 +50,10 @@ class Copy:
         except BaseException:
             os._exit(0)
 
-    def run(self, orders: Sequence[object], seconds: float) -> list[Any]:
-        """The reply to each order, or None where it died or took too long."""
-        replies = []
-        for order in orders:
-            self._line.send((order, seconds))
-            replies.append(self._line.recv())
-        return replies
+    def run(self, order: object, seconds: float) -> Any:
+        """The reply, or None if it died or took too long."""
+        self._line.send((order, seconds))
+        return self._line.recv()
 
     def close(self) -> None:
         self._line.close()
@@ -62,17 +62,19 @@ class Copy:
             os.waitpid(self._pid, 0)
 
 
-def when_idle(action: Callable[[], object]) -> None:
-    """Call ``action`` once this process has stopped using its core."""
-    used = [time.process_time()]
+def when_stuck(action: Callable[[], object]) -> None:
+    """Call ``action`` once this process waits for a thread that it lacks, or has long been idle."""
+    used = deque([time.process_time()], maxlen=round(_IDLE_SECONDS / _TICK_SECONDS))
 
-    def look(*_: object) -> None:
+    def look(number: int, frame: FrameType | None) -> None:
         used.append(time.process_time())
-        if used[-1] - used[-2] < _BUSY_SECONDS:
+        is_waiting = frame is not None and frame.f_code is threading.Condition.wait.__code__
+        is_idle = len(used) == used.maxlen and used[-1] - used[0] < _BUSY_SECONDS
+        if is_idle or (is_waiting and threading.active_count() == 1):
             action()
 
     signal.signal(signal.SIGALRM, look)
-    signal.setitimer(signal.ITIMER_REAL, _IDLE_SECONDS, _IDLE_SECONDS)
+    signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
 
 
 def _descriptors() -> list[tuple[int, int]]:

@@ -1,0 +1,46 @@
+"""Which line of the user's gets a value that Python reads."""
+
+import bisect
+import dis
+import threading
+from collections.abc import Hashable
+from functools import cache
+from types import CodeType, FrameType
+
+from meshtrace._torch import frames
+
+
+def place_of_read(reader: FrameType) -> Hashable:
+    """With its callers, since one helper may read for a logger and for a branch."""
+    users = (each for each in frames.outwards(reader) if frames.is_user_file(frames.file_of(each)))
+    return tuple((frames.file_of(each), each.f_lineno) for each in users), _instruction(reader)
+
+
+def reading_frame() -> FrameType | None:
+    """The user's frame that gets the value, unless it only makes text of it."""
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    for frame in frames.outwards():
+        file = frames.file_of(frame)
+        if not (frames.is_plumbing(file) or frames.DTENSOR.holds(file)):
+            return frame if frames.is_user_file(file) and not _only_formats(frame) else None
+    return None
+
+
+@cache
+def _instructions(code: CodeType) -> tuple[list[int], list[str]]:
+    listed = [each for each in dis.get_instructions(code) if each.opname != "PRECALL"]
+    return [each.offset for each in listed], [each.opname for each in listed]
+
+
+def _instruction(frame: FrameType) -> int:
+    """Python 3.11 may make a call from the PRECALL before its CALL."""
+    is_early = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "PRECALL"
+    return bisect.bisect_right(_instructions(frame.f_code)[0], frame.f_lasti) - 1 + is_early
+
+
+def _only_formats(frame: FrameType) -> bool:
+    """Whether the value goes straight into an f-string."""
+    first, *rest = _instructions(frame.f_code)[1][_instruction(frame) :][:4]
+    after = (name for name in rest if name not in ("LOAD_CONST", "CONVERT_VALUE"))
+    return (next(after, "") if first.startswith("CALL") else first).startswith("FORMAT_")
