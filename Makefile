@@ -8,7 +8,7 @@ TESTS ?= tests
 # uv installs no bytecode, and without it every import of torch takes ten seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint goldens docs setup
+.PHONY: demo check test lint goldens docs setup titan
 
 demo: setup
 	$(BIN)/meshtrace trace examples/basics.py::fsdp_and_tp
@@ -19,6 +19,17 @@ check: setup
 
 test: setup
 	$(BIN)/pytest -n 2 $(TESTS)
+
+# torchtitan needs the newest torch, and its other packages clash with the development tools.
+titan: .venv-titan/.installed
+	.venv-titan/bin/meshtrace check examples/_optional/titan.py $(FLAGS)
+
+.venv-titan/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-titan
+	.venv-titan/bin/pip install --quiet -c constraints.txt uv
+	.venv-titan/bin/uv pip install --quiet --python .venv-titan/bin/python \
+	  torch==2.16.0 torchtitan==0.4.0 "tokenizers<1" -e .
+	touch $@
 
 lint: setup
 	$(BIN)/ruff check .

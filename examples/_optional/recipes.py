@@ -30,8 +30,8 @@ def tp():
 
 
 def cp():
-    degrees = ParallelismConfig(context_parallel_degree=2)
-    config = llama3_debugmodel(parallelism=degrees, attn_backend="flex")
+    config = llama3_debugmodel(attn_backend="flex")
+    config.parallelism.context_parallel_degree = 2
     gathering = ContextParallelTransform(
         inner_attention_map={FlexInnerAttention: AllGatherKVFlexInnerAttention}
     )

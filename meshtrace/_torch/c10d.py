@@ -3,6 +3,7 @@
 import inspect
 import re
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from torch._C._distributed_c10d import FakeWork, _create_work_from_future  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import FakeProcessGroup, FakeWork, _create_work_from_future  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -31,6 +32,9 @@ GROUP_METHODS = frozenset(
 )
 #: The fake groups that stand for NCCL groups which were bound to a device when they were made.
 EAGER_GROUPS: weakref.WeakSet[Any] = weakref.WeakSet()
+#: For a group from ``split_group``: its parent, and how many splits of that came before.
+SPLIT_FROM: dict[dist.ProcessGroup, tuple[dist.ProcessGroup, int]] = {}
+_SPLITS: Counter[dist.ProcessGroup] = Counter()
 _INIT_SIGNATURE = inspect.signature(dist.init_process_group)
 
 
@@ -83,6 +87,11 @@ def register_fake_backend() -> None:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
 
+def fake_group_options() -> object:
+    """A fake group that is made without any has None, where torch expects a time-out."""
+    return FakeProcessGroup.Options()  # type: ignore[attr-defined]
+
+
 def init_fake_process_group(rank: int, world_size: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -129,12 +138,15 @@ def split_fake_group(
     """``split_group``, which only the parent's members call, and which fake groups lack."""
     parent = parent_pg or distributed_c10d._get_default_group()
     members, own = members_of(parent), dist.get_rank(parent)
+    _SPLITS[parent] += 1
     for part in (part for part in split_ranks if own in part):
-        return distributed_c10d._new_group_with_tag(
+        group = distributed_c10d._new_group_with_tag(
             [members[position] for position in part],
             backend=dist.get_backend(parent),
             use_local_synchronization=True,
             group_desc=group_desc,
             sort_ranks=False,
         )
+        SPLIT_FROM[group] = (parent, _SPLITS[parent] - 1)
+        return group
     return dist.GroupMember.NON_GROUP_MEMBER

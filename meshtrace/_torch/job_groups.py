@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshtrace._torch import patches
-from meshtrace._torch.c10d import members_of
+from meshtrace._torch.c10d import SPLIT_FROM, members_of
 from meshtrace._torch.compiler import is_compiling
 from meshtrace._torch.dispatch import disable_current_modes
 from meshtrace._torch.groups import Groups, Span, channel_of
@@ -63,13 +63,22 @@ class JobGroups(Groups):
     def span(self, group: dist.ProcessGroup) -> Span:
         if group not in self._known:
             self._known[group] = _Known(group, members_of(group), channel_of(group))
+            if group in SPLIT_FROM:
+                self.span(SPLIT_FROM[group][0])
         span = self._span_of(known := self._known[group])
         self._named[span.axes, span.ranks, span.layout, span.channel] = known
         return span
 
     def renamed(self, call: Collective) -> Collective:
         """A call may be older than the mesh that names its group."""
-        span = self._span_of(self._named[call.axes, call.ranks, call.layout, call.channel])
+        known = self._named[call.axes, call.ranks, call.layout, call.channel]
+        span = self._span_of(known)
+        if call.peer is not None and not span.axes and known.group in SPLIT_FROM:
+            # A pipeline splits a group off for each link, and its transfers still follow the axis.
+            group, number = SPLIT_FROM[known.group]
+            parent = self._known[group]
+            peer, span = parent.ranks.index(known.ranks[call.peer]), self._span_of(parent)
+            call = msgspec.structs.replace(call, peer=peer, channel=-1 - number)
         return msgspec.structs.replace(call, axes=span.axes, ranks=span.ranks, layout=span.layout)
 
     def _see_new_meshes(self) -> None:

@@ -86,6 +86,10 @@ class Steps(Observer):
         return self.done >= self._limit
 
     @property
+    def is_between_steps(self) -> bool:
+        return not self._steps or self._steps[-1].is_done
+
+    @property
     def current(self) -> int:
         return len(self._steps)
 
@@ -182,7 +186,7 @@ class Steps(Observer):
         self._is_training = is_training
         if is_training:
             self._forward = None
-        if not self._steps or self._steps[-1].is_done:
+        if self.is_between_steps:
             self._steps.append(_Step(start, has_modules=has_modules))
             # A trainer may have turned this off, and backward's lines come from it.
             if not torch.is_anomaly_enabled():

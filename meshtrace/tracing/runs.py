@@ -53,6 +53,7 @@ def assemble(
 ) -> Run:
     source = source_name(outline.file, outline.line)
     seen = dict(sorted(results.items()))
+    balanced = {each.chosen_at: each for rank in seen.values() for each in rank.stand_ins}
     trace = Trace(
         program=outline.name,
         origin=outline.origin,
@@ -73,7 +74,7 @@ def assemble(
                 steps={n: rank.job.steps for n, rank in seen.items() if rank.job},
             )
         ),
-        stand_ins=tuple(dict.fromkeys(each for rank in seen.values() for each in rank.stand_ins)),
+        stand_ins=tuple(balanced.values()),
         findings=merge_findings(
             msgspec.structs.replace(finding, ranks=(number,))
             for number, rank in seen.items()

@@ -98,7 +98,7 @@ class FakeGroups:
         ) -> object:
             if "nccl" in asked and not self._has_gpus:
                 raise UsageError('the script asks for NCCL, and device="cpu" gives it no GPU')
-            kwargs |= {"backend_options": None, "device_id": None}
+            kwargs |= {"backend_options": c10d.fake_group_options(), "device_id": None}
             group, store = original(size, rank, ranks, dist.Backend("fake"), *args, **kwargs)
             if isinstance(group, dist.ProcessGroup):
                 c10d.rename_backend(group, "gloo" if asked == "undefined" else asked)

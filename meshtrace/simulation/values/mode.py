@@ -110,8 +110,7 @@ class ValuesMode(LocalMode):
         if self.keeps_weights or fake_mode_is_on():
             return op(*args, **kwargs)
         args, kwargs = tree_map_only(torch.Tensor, self.fake_like, (args, kwargs))
-        with self.fakes:
-            return op(*args, **kwargs)
+        return op(*args, **kwargs)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """The values of a tensor, for Python to look at."""

@@ -71,8 +71,9 @@ class Replay:
         self._reply(self._verdict)
 
     def abandon(self) -> NoReturn:
-        ends = [*self.order.starts, len(self.order.calls)]
-        if len(self._calls) < ends[self._first_step] and not self._verdict.actual:
+        """Between two steps, it is usually the thread of a data loader that a copy lacks."""
+        is_through = self._steps.is_between_steps or self._steps.current > self._first_step
+        if not (is_through or self._verdict.actual):
             self._reply(Verdict("unknown"))
         self._finish()
 
