@@ -1,13 +1,15 @@
 """torch's functions that make a tensor on a device, and its tables that know them by identity."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch._dynamo import trace_rules
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch.jit._builtins import _register_builtin
 from torch.utils._device import _device_constructors
+
+from meshtrace._torch.layers import wrapped_attribute
 
 _MORE = ("normal", "hann_window", "sparse_coo_tensor")
 
@@ -38,3 +40,8 @@ def constructors_replaced() -> Iterator[None]:
     trace_rules.clear_lru_cache()
     TorchInGraphFunctionVariable._get_handlers.cache_clear()
     yield
+
+
+def cpu_as_other_accelerator() -> AbstractContextManager[None]:
+    """For code that takes GPUs, and the one device that a third party may add."""
+    return wrapped_attribute(torch._C, "_get_privateuse1_backend_name", lambda _: lambda: "cpu")

@@ -286,6 +286,11 @@ def caller_of_op() -> FrameType | None:
     return next((frame for frame in outwards() if not is_plumbing(file_of(frame))), None)
 
 
+def is_called_by_autograd() -> bool:
+    """Whether no Python code stands between the engine and the op that is being dispatched."""
+    return (caller := caller_of_op()) is not None and RUN_BACKWARD.runs(caller)
+
+
 def frame_running(code: CodeType) -> FrameType | None:
     """The innermost call of a function. Dynamo runs a rewritten copy of its code object."""
     wanted = (code.co_filename, code.co_name)

@@ -400,6 +400,15 @@ FUSED_ATTENTION = _declare(
     "Chooses the GPU's kernels, the only ones that context parallelism knows. Another version of "
     "FlashAttention can be activated without its package, since no such kernel is ever run.",
 )
+SYNC_BATCH_NORM = _declare(
+    "sync-batch-norm",
+    Scope.LINKED_GPUS,
+    [
+        Target("torch.nn:SyncBatchNorm", "forward"),
+        Target("torch.nn.parallel:DistributedDataParallel", "_passing_sync_batchnorm_handle"),
+    ],
+    "SyncBatchNorm refuses a CPU, for lack of kernels that fake tensors do not need.",
+)
 TRITON = _declare(
     "triton",
     Scope.LINKED_GPUS,

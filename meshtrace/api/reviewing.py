@@ -5,7 +5,7 @@ from typing import get_args
 import msgspec
 
 from meshtrace.errors import FormatError
-from meshtrace.graph_checks.agreement import check_agreement
+from meshtrace.graph_checks.agreement import check_agreement, find_stranded
 from meshtrace.graph_checks.goldens.owners import Owner
 from meshtrace.graph_checks.goldens.store import Slot, Update, check_goldens
 from meshtrace.graph_checks.lints import LintCode, lint
@@ -28,6 +28,8 @@ def review(trace: Trace, policies: Policies, problems: tuple[Problem, ...] = ())
     findings = list(policies.applied_to(trace.findings))
     if not any(finding.code in _SETTLE_AGREEMENT for finding in findings):
         findings += findings_of(check_agreement(trace))
+    if not any(finding.severity == "error" for finding in findings):
+        findings += findings_of(find_stranded(trace))
     lints = (judged(word(each), each.verdict) for each in lint(trace, policies))
     findings += merge_findings(finding for kept in lints for finding in kept)
     if is_complete(trace):

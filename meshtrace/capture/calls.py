@@ -13,10 +13,11 @@ from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.capture import manners
 from meshtrace.capture.causes import cause_here
 from meshtrace.capture.events import CallStarted
-from meshtrace.capture.sites import in_compiled_code, is_recomputing
+from meshtrace.capture.sites import Site, in_compiled_code, is_recomputing
 from meshtrace.capture.stream import Stream
 from meshtrace.capture.symbols import Symbols, constant_size, upper_bound
 from meshtrace.ir import Collective, TensorType
+from meshtrace.ir.collective import Cause
 
 
 class CallReader:
@@ -35,6 +36,9 @@ class CallReader:
             given = fx.node.map_arg((node.node.args, node.node.kwargs), lambda n: n.meta.get("val"))
             symbolic = list(comm_ops.messages(op, comm_ops.bind(op, *given), span.size))
         cause = cause_here(op) if node is None else node.cause
+        if op.namespace == "c10d" and node is None and frames.is_called_by_autograd():
+            # Only DDP's reducer is a hook in C++. It belongs to no op of the forward.
+            site, cause = Site("", frames.user_line() or site.source), Cause("direct", by="DDP")
         if cause and in_backward() and is_recomputing():
             cause = msgspec.structs.replace(cause, recomputed=True)
         compiled = running is not None or in_compiled_code()

@@ -17,7 +17,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from meshtrace._torch import frames, patches
 from meshtrace._torch.c10d import GROUP_METHODS, WRAP_PENDING, AsyncCollectiveTensor
 from meshtrace._torch.comm_ops import tensors_in
-from meshtrace._torch.dispatch import FakeTensor, disable_dynamo, in_backward, storage_of
+from meshtrace._torch.dispatch import (
+    FakeTensor,
+    backward_number,
+    disable_dynamo,
+    in_backward,
+    storage_of,
+)
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import CallReturned, CallsTakenBack, OpRan, Waited
 from meshtrace.capture.stream import Stream
@@ -55,6 +61,8 @@ class Waits:
         #: or because one look found them done. With each, the calls started by then, if known.
         self._presumed: dict[int, int | None] = {}
         self._callbacks = _Callbacks()
+        #: In a job: the backward pass that made the last call, and the first call that it made.
+        self._backward = (-1, 0)
         stream.listen(CallReturned, self._see_call)
         stream.listen(OpRan, self._see_op)
         stream.listen(CallsTakenBack, self._close_graph)
@@ -185,6 +193,8 @@ class Waits:
 
     def _see_call(self, event: CallReturned) -> None:
         call, result = event.call, event.result
+        if is_job := self._stream.mesh is None:
+            self._see_backward_end(call.indices[0])
         if call.collectives[0].wait is not None:
             return
         if call.op.namespace != "c10d":
@@ -199,7 +209,19 @@ class Waits:
             if _python_gets_the_work():
                 self._hold(dist.Work.unbox(boxed), call.indices)
             else:
-                self._presumed |= dict.fromkeys(call.indices)
+                is_over = is_job and not in_backward()  # C++ waits before it returns to Python.
+                self._presumed |= dict.fromkeys(
+                    call.indices, call.indices.stop if is_over else None
+                )
+
+    def _see_backward_end(self, index: int) -> None:
+        """A job goes on after its backward, whose calls must not stay open until the job's end."""
+        (number, first), now = self._backward, backward_number()
+        if now != number:
+            self._backward = (now, index)
+            for earlier in range(first, index) if number != -1 else ():
+                if self._presumed.get(earlier, 0) is None:
+                    self._presumed[earlier] = index
 
     def _see_op(self, event: OpRan) -> None:
         if event.op is WRAP_PENDING and (storage := storage_of(event.args[0])) in self._by_storage:

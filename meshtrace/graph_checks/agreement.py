@@ -24,6 +24,24 @@ class Mismatch(Problem):
     has_steps: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Stranded(Problem):
+    """Ranks that were stopped in a call, since nobody was left to answer it."""
+
+    ranks: Sequence[int]
+    last: Collective | None
+    has_steps: bool
+
+
+def find_stranded(trace: Trace) -> list[Stranded]:
+    """For a trace with no error, in which nothing else says why a rank did not finish."""
+    return [
+        Stranded(each.ranks, next(reversed(each.collectives), None), each.steps is not None)
+        for each in trace.schedules
+        if not each.finished
+    ]
+
+
 def check_agreement(trace: Trace) -> Sequence[Problem]:
     if len(trace.schedules) <= 1 and all(
         _is_symmetric(call) for schedule in trace.schedules for call in set(schedule.collectives)

@@ -21,6 +21,7 @@ class RanksSampled(Problem):
     #: The axes along which the code asked for its position, and the first line that did.
     axes: tuple[str, ...]
     source: str | None
+    is_job: bool = False
 
 
 def listed_ranks(ranks: Ranks, outline: Outline) -> list[int]:

@@ -26,7 +26,11 @@ from meshtrace.capture.stream import Observer
 from meshtrace.ir.collective import Backend
 from meshtrace.simulation.attention import attention_rules, causal_math_attention
 from meshtrace.simulation.checkpoints import partial_checkpoints
-from meshtrace.simulation.cuda.kernels import flex_attention_backward, fused_attention
+from meshtrace.simulation.cuda.kernels import (
+    flex_attention_backward,
+    fused_attention,
+    sync_batch_norm,
+)
 from meshtrace.simulation.cuda.names import cuda_names
 from meshtrace.simulation.cuda.triton import triton_kernels
 from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda
@@ -123,7 +127,9 @@ def fake_tracing(workload: StepWorkload) -> World:
 def linked(observers: Observers, values: ValuesMode, *links: StandIn, has_gpus: bool) -> World:
     """Fake peers that exchange the values which they know. ``links`` are the stand-ins for that."""
     has_weights = values.keeps_weights
-    kernels = (attention_rules,) if has_weights else (attention_rules, fused_attention)
+    kernels = (
+        (attention_rules,) if has_weights else (attention_rules, fused_attention, sync_batch_norm)
+    )
     cut_down = partial(
         skeleton, may_communicate=node_may_communicate, blank=values.blank, computes_integers=True
     )

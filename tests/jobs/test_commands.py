@@ -84,7 +84,7 @@ def test_the_fixture(pytester, script):
     ("old", "new", "said"),
     [
         ("step 2", "step 3", "expected `step 2`"),
-        ("set-up\n", "", "set-up"),
+        ("set-up\n", "step 1\n", "set-up"),
         ("golden 3", "golden 2", "set-up"),
     ],
 )

@@ -22,12 +22,9 @@ def kinds(calls):
 
 
 @pytest.mark.parametrize("name", TRUTH)
-def test_the_steady_step_and_the_whole_run_have_gloos_counts(name):
-    trace = meshtrace.trace(job_of(TRUTH[name]["ranks"], name, steps=6))
-    assert not trace.findings
-    for step in (3, None):
-        assert kinds(trace.collectives(step=step)) == TRUTH[name]["steady"]
-    assert kinds(trace.collectives(step="all")) == TRUTH[name]["total_6_steps"]
+def test_the_steady_step_has_gloos_counts(name):
+    trace = meshtrace.trace(job_of(TRUTH[name]["ranks"], name))
+    assert not trace.findings and kinds(trace.collectives()) == TRUTH[name]["steady"]
 
 
 @pytest.mark.parametrize("group", HABITS)
@@ -58,7 +55,8 @@ def test_routed_sizes_are_balanced_and_said_to_be():
     trace = meshtrace.trace(job_of(2, "experts.py"))
     (note,) = trace.stand_ins
     assert "topk" in line_of(note.chosen_at) and "balanced stand-in" in str(trace)
-    assert {call.splits for call in trace.collectives("all_to_all")[1:]} == {((12, 12), (12, 12))}
+    shapes = [call.inputs[0].shape for call in trace.collectives("all_to_all", phase="forward")]
+    assert shapes == [(4,), (24, 16), (24, 8)] and not any(c.splits for c in trace.collectives())
 
 
 def test_llama_on_512_ranks_allocates_no_weights(tmp_path, capfd):

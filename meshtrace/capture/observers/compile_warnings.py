@@ -21,7 +21,8 @@ _ONCE_IN_EVERY_MODEL = re.compile(
 class CompileWarnings(Observer):
     def on_graph_break(self, event: GraphBroke) -> None:
         source = last_user_line(event.stack)
-        if source is None and any(library_of(file_of(each)) == "DDP" for each in outwards()):
+        files = (*(each.filename for each in event.stack), *map(file_of, outwards()))
+        if source is None and any(library_of(file) == "DDP" for file in files):
             return  # Every compiled DDP model has these, in DDP's own forward.
         inner = re.sub(r"^L\['\w+'\]|\._modules", "", event.module_path or "")
         parts = [self.stream.site().module or "", *re.findall(r"\w+", inner)]

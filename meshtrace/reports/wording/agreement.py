@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from meshtrace.graph_checks.agreement import Mismatch
+from meshtrace.graph_checks.agreement import Mismatch, Stranded
 from meshtrace.graph_checks.deadlocks import Deadlock
 from meshtrace.graph_checks.matching import SplitsDiffer
 from meshtrace.ir import Collective, Finding
@@ -102,3 +102,11 @@ def deadlock(problem: Deadlock) -> Finding:
     is_queued = any(call.backend != "gloo" and call.kind in ("send", "recv") for call in calls)
     message = "\n".join([headline, *_table(rows), *[_NCCL_QUEUES] * is_queued])
     return Finding.of("deadlock", message, ranks=set(ranks), source=calls[0].source)
+
+
+@word.register
+def stranded(problem: Stranded) -> Finding:
+    lines, last = ["a call waits for a peer that never answers"], problem.last
+    lines += _table([(problem.ranks, _shown(last, problem.has_steps) if last else ["no call"])])
+    source = last.source if last else None
+    return Finding.of("deadlock", "\n".join(lines), ranks=problem.ranks, source=source)

@@ -44,9 +44,12 @@ def failed(problem: RanksFailed) -> Finding:
 def sampled(problem: RanksSampled) -> Finding:
     axes = ", ".join(problem.axes)
     why = f"asks for its position along {axes}" if axes else "has uneven shards or groups"
+    subject, smaller = ("the program", "a smaller --mesh")
+    if problem.is_job:
+        subject, why, smaller = "the job", "has many kinds of rank", "fewer ranks in the command"
     message = (
-        f"the program {why}, so more ranks could differ than the {problem.traced} that were traced"
-        "\n  Use --ranks all, a list of ranks, or a smaller --mesh."
+        f"{subject} {why}, so more ranks could differ than the {problem.traced} that were traced"
+        f"\n  Use --ranks all, a list of ranks, or {smaller}."
     )
     return Finding.of("ranks-sampled", message, source=problem.source)
 

@@ -7,9 +7,11 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 from meshtrace._torch import patches
+from meshtrace._torch.devices import cpu_as_other_accelerator
 from meshtrace._torch.dispatch import ATTENTION, EFFICIENT_ATTENTION, FLASH_ATTENTION
 from meshtrace._torch.importing import after_import
 from meshtrace._torch.kernels import overriding_composite
+from meshtrace._torch.patching import together
 
 _MAX_FLASH_WIDTH = 256
 
@@ -60,6 +62,22 @@ def _flex_on_any_device(module: ModuleType) -> AbstractContextManager[None]:
 
 def flex_attention_backward() -> AbstractContextManager[None]:
     return after_import("torch.nn.attention.flex_attention", _flex_on_any_device)
+
+
+def _norm_on_any_device(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def forward(norm: torch.nn.Module, input: torch.Tensor) -> torch.Tensor:
+        with cpu_as_other_accelerator():
+            return original(norm, input)
+
+    return forward
+
+
+def sync_batch_norm() -> AbstractContextManager[None]:
+    patch = patches.SYNC_BATCH_NORM
+    return together(
+        patch.applied_at("forward", _norm_on_any_device),
+        patch.applied_at("_passing_sync_batchnorm_handle", lambda _: lambda ddp, module: None),
+    )
 
 
 @contextmanager

@@ -166,7 +166,10 @@ class ValuesMode(LocalMode):
         return tree_map_only(torch.Tensor, lambda t: given.get(id(t), (t, t))[1], result)
 
     def _on_meta(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        if op is aten.copy_.default and type(args[0]) is FakeTensor:
+        # A copy of a fake's storage arrives as one of bytes on the meta device.
+        if op is aten.copy_.default and (
+            type(args[0]) is FakeTensor or args[1].dtype is torch.uint8
+        ):
             return args[0]
 
         def plain(fake: FakeTensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import sys
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -12,7 +13,7 @@ from typing import IO, Any
 import torch
 from torch import nn
 
-from meshtrace._torch import patches
+from meshtrace._torch import frames, patches
 from meshtrace._torch.dispatch import (
     FakeTensor,
     as_parameter,
@@ -63,7 +64,8 @@ def _with_addresses(original: Function) -> Function:
 
 def _with_own_address(original: Function) -> Function:
     def data_ptr(fake: FakeTensor) -> object:
-        if fake_mode_is_on():
+        # torch copies a tensor by `clone`, and not by its storage, only if this gives 0.
+        if fake_mode_is_on() or frames.TENSOR_METHODS.runs(sys._getframe(1)):
             return original(fake)
         return fake.untyped_storage().data_ptr() + fake.storage_offset() * fake.itemsize
 

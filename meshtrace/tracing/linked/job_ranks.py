@@ -131,7 +131,7 @@ def _assembled(outline: Outline, outcome: Outcome) -> Run:
     trace = msgspec.structs.replace(
         run.trace, golden_format=JOB_GOLDEN_FORMAT, mesh_ranks=first and first.mesh_ranks
     )
-    sampled = [RanksSampled(len(trace.traced_ranks), (), None)] * outcome.sampled
+    sampled = [RanksSampled(len(trace.traced_ranks), (), None, is_job=True)] * outcome.sampled
     return Run(trace, (*run.problems, *_groups_differ(results), *sampled))
 
 

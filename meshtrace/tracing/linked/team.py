@@ -34,6 +34,7 @@ class Team:
     progress: Progress
     _ranks: dict[int, Rank[RankTrace]] = field(default_factory=dict)
     _office: PostOffice = field(default_factory=PostOffice)
+    _time: float = field(default_factory=time.monotonic)
     _outcome: Outcome = field(default_factory=Outcome)
 
     def run(
@@ -70,11 +71,13 @@ class Team:
                 self._ranks[number] = Rank(self.loader, self.task(number), mail)
 
     def _serve(self) -> None:
-        poll(self._running.values())
         waiting = self._office.blocked()
+        poll(self._running.values())
+        before, self._time = self._time, time.monotonic()
         for number, rank in self._running.items():
-            is_late = time.monotonic() - rank.started > self.timeout
-            if not rank.done and is_late and number not in waiting:
+            if number in waiting:  # That is another rank's time.
+                rank.started += self._time - before
+            if not rank.done and self._time - rank.started > self.timeout:
                 give_up([rank], self.timeout)
             if rank.done:
                 rank.child.close()
