@@ -8,17 +8,20 @@ TESTS ?= tests
 # uv installs no bytecode, and without it every import of torch takes ten seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint goldens docs setup titan
+.PHONY: demo check test lint goldens docs setup stacks titan
 
 demo: setup
-	$(BIN)/meshtrace trace examples/basics.py::fsdp_and_tp
-	$(BIN)/meshtrace check examples
+	$(BIN)/meshtrace trace -- torchrun --nnodes 64 --nproc-per-node 8 examples/jobs/fsdp_tp.py
+	$(BIN)/meshtrace check examples/basics.py
 
 check: setup
 	$(BIN)/meshtrace check examples
 
 test: setup
 	$(BIN)/pytest -n 2 $(TESTS)
+
+stacks: setup titan
+	$(BIN)/pytest tests/jobs/slow_trainers.py
 
 # torchtitan needs the newest torch, and its other packages clash with the development tools.
 titan: .venv-titan/.installed

@@ -1,6 +1,7 @@
 """Names, import paths, signatures and flags that users rely on. Lines may be added, never changed."""
 
 import inspect
+import re
 
 import typer
 
@@ -42,4 +43,11 @@ def public_names():
 
 
 def test_nothing_public_has_moved_and_nothing_new_is_unlisted():
-    assert set((ROOT / "tests/public_names.txt").read_text().splitlines()) == set(public_names())
+    listed, names = (
+        set((ROOT / "tests/public_names.txt").read_text().splitlines()),
+        set(public_names()),
+    )
+    assert names - listed == set()
+    for line in listed - names:  # A signature may only have gained arguments that have defaults.
+        grown = re.escape(line.removesuffix(")")) + r"(, (\*|\w+=[^,]+))+\)"
+        assert any(re.fullmatch(grown, name) for name in names), line

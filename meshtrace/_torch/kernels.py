@@ -5,7 +5,7 @@ given to. The dispatcher's BackendSelect key runs after the modes and is never o
 there gets every call on its way to a backend, also one that C++ makes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -55,6 +55,19 @@ def overriding_composite(op: OpOverload, wrap: Callable[..., object]) -> Iterato
     library = torch.library.Library(op.namespace, "IMPL")
     try:
         library.impl(op, partial(wrap, decomposition), "AutogradCPU")
+        yield
+    finally:
+        library._destroy()
+
+
+@contextmanager
+def giving_shapes(kernels: Mapping[str, Callable[..., object]]) -> Iterator[None]:
+    """Meta kernels, by the names of aten's ops. One that torch has of its own stays."""
+    library = torch.library.Library("aten", "IMPL")
+    for name, kernel in kernels.items():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+            library.impl(name, kernel, "Meta")
+    try:
         yield
     finally:
         library._destroy()

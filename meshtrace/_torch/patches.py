@@ -328,7 +328,7 @@ PARTIAL_CHECKPOINTS = _declare(
     "partial-checkpoints",
     Scope.LINKED,
     [
-        Target(f"{_CHECKPOINT}.default_planner", "_validate_global_plan"),
+        *_each(f"{_CHECKPOINT}.default_planner", "_validate_global_plan", "dedup_save_plans"),
         Target(f"{_CHECKPOINT}.state_dict_saver", "_ProcessBasedAsyncCheckpointExecutor"),
         Target(
             f"{_CHECKPOINT}.state_dict_saver:_ThreadBasedAsyncCheckpointExecutor", "execute_save"

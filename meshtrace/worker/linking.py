@@ -6,6 +6,7 @@ from functools import partial
 from typing import NoReturn
 
 from meshtrace.capture.steps import Steps
+from meshtrace.simulation.checkpoints import partial_checkpoints
 from meshtrace.simulation.cuda.runtime import cuda_runtime
 from meshtrace.simulation.files.overlay import Overlay
 from meshtrace.simulation.linking.exchange import Exchange
@@ -51,6 +52,7 @@ class Link:
 
     def world(self, observers: worlds.Observers, *more: worlds.StandIn, gpus: int) -> worlds.World:
         links: list[worlds.StandIn] = [*more, partial(answering, self._exchange, self._pipelines)]
+        links.append(partial(partial_checkpoints, lambda: self._exchange.heard))
         if self._has_gpus:
             links.append(lambda: cuda_runtime(gpus, self.steps.capturing))
         return worlds.linked((Steps, *observers), self._values, *links, has_gpus=self._has_gpus)

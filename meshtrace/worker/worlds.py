@@ -25,7 +25,6 @@ from meshtrace.capture.observers.wrong_groups import WrongGroups
 from meshtrace.capture.stream import Observer
 from meshtrace.ir.collective import Backend
 from meshtrace.simulation.attention import attention_rules, causal_math_attention
-from meshtrace.simulation.checkpoints import partial_checkpoints
 from meshtrace.simulation.cuda.kernels import (
     flex_attention_backward,
     fused_attention,
@@ -139,7 +138,6 @@ def linked(observers: Observers, values: ValuesMode, *links: StandIn, has_gpus: 
             *links,
             *((as_cuda, cuda_names, triton_kernels, *kernels) if has_gpus else ()),
             *[flex_attention_backward] * (not has_weights),
-            partial_checkpoints,
             causal_math_attention,
             quick_compiles,
             partial(known_values, values),

@@ -113,7 +113,8 @@ CASES = {
 def test_stock_torch_falls_short_without(name, monkeypatch):
     program, works = CASES[name]
     assert works(meshtrace.trace(program, [0]))
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
+    # Without groups, a second attempt on linked ranks cannot make up for it.
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", f"{name},launched-groups")
     assert not works(meshtrace.trace(program, [0]))
 
 

@@ -317,12 +317,12 @@ def test_a_reduced_value_is_not_made_up():
         def step():
             count = torch.tensor([3])
             dist.all_reduce(count)
-            return 1 if count.item() > 3 else 0
+            dist.all_reduce(torch.ones(count.item()))
 
         return step, ()
 
-    (finding,) = meshtrace.trace(meshtrace.program({"tp": 2}, compile="manual")(build)).errors
-    assert 'tensors="real"' in finding.message and "count.item()" in line_of(finding.source)
+    result = meshtrace.trace(meshtrace.program({"tp": 2}, compile="manual")(build))
+    assert not result.errors and result.collectives()[1].inputs[0].shape == (6,)
 
 
 def test_the_backward_starts_from_an_ordinary_object_too():

@@ -30,12 +30,13 @@ KINDS = {
     "recv": "recv",
 }
 IN_PLACE = ("all_reduce", "broadcast", "send", "recv")
+PICKLES = set()
 
 
 def describe(event):
-    """Its kind, and for a call that works in place the number of its elements."""
+    """Its kind, and for a call that works in place on no pickle the number of its elements."""
     kind = next(KINDS[part] for part in KINDS if part in event.name())
-    if kind not in IN_PLACE:
+    if kind not in IN_PLACE or event.start_ns() in PICKLES:
         return kind
     return f"{kind} {sum(map(math.prod, event.structured_input_shapes()[0]))}"
 
@@ -46,6 +47,11 @@ def run_rank(words, result):
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         kept_alive = runpy.run_path(words[0], run_name="__main__")  # noqa: F841
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    for event in events:  # A profile has no dtypes for a list of tensors, but gloo's own event has.
+        if event.name().startswith("c10d::"):
+            start = event.start_ns()
+        elif event.name().startswith("gloo:") and "unsigned char" in event.dtypes():
+            PICKLES.add(start)
     calls = [describe(event) for event in events if event.name().startswith("c10d::")]
     result.write_text(json.dumps(calls))
     os._exit(0)

@@ -26,10 +26,8 @@ def on_gloo(jobs):
 def as_gloo_lists_it(trace):
     def described(call):
         size = sum(tensor.numel for tensor in call.inputs or call.outputs)
-        return (
-            f"{call.kind} {size}"
-            if call.kind in ("all_reduce", "broadcast", "send", "recv")
-            else call.kind
-        )
+        is_sized = call.kind in ("all_reduce", "broadcast", "send", "recv")
+        is_pickle = is_sized and (call.inputs or call.outputs)[0].dtype == "uint8"
+        return f"{call.kind} {size}" if is_sized and not is_pickle else call.kind
 
     return [[*map(described, trace.collectives(rank=n, step="all"))] for n in trace.traced_ranks]

@@ -77,11 +77,14 @@ def test_context_parallelism_passes_keys_round_its_ring(traced):
     assert not trace.findings
 
 
+SYNC_NORM = """
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).cuda()
+    list(losses(DDP(nn.SyncBatchNorm.convert_sync_batchnorm(net), broadcast_buffers=False)))
+"""
+
+
 def test_sync_batch_norm(traced):
-    trace = traced("""
-        net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).cuda()
-        list(losses(DDP(nn.SyncBatchNorm.convert_sync_batchnorm(net), broadcast_buffers=False)))
-    """)
+    trace = traced(SYNC_NORM)
     assert not trace.findings
     assert calls(trace, module="1") == ["forward all_gather world", "backward all_reduce world"]
 

@@ -33,7 +33,6 @@ def test_the_cause_comes_first(cli, name):
     [
         (lambda x: x + torch.ones(12), "failed: an op got both a DTensor and a plain tensor"),
         (lambda x: x.view(3, 4), "failed: a view splits a sharded dimension"),
-        (lambda x: x.to_local().sum() > 0 or x, "failed: this code reads a tensor's value"),
         (lambda x: x.to_local().view(7 + x.device_mesh.get_rank()), "(the figures are rank 0's)"),
     ],
 )

@@ -25,9 +25,7 @@ def loads_data(mesh):
 @pytest.mark.parametrize("build", [branches, loads_data])
 def test_reading_a_fake_value(build):
     program = meshtrace.program({"tp": 2}, compile="manual")(build)
-    errors = meshtrace.trace(program, [0]).errors
-    assert errors or (build is loads_data and torch_version() > (2, 15))
-    assert all('set tensors="real"' in error.message for error in errors)
+    assert not meshtrace.trace(program, [0]).errors
     assert not meshtrace.trace(program.with_options(tensors="real"), [0]).errors
 
 

@@ -65,7 +65,7 @@ def llama_causes():
 def test_llama(cli):
     program = "import resource, sys\n" + (ROOT / "examples/llama.py").read_text()
     program += (
-        "\nimport meshtrace.worker.running as r\nresult = r.rank_trace\n"
+        "\nfrom meshtrace.worker.session import Session as r\nresult = r.rank_trace\n"
         "def measured(session):\n"
         "    print('peak', resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)\n"
         "    return result(session)\n"

@@ -104,7 +104,7 @@ def test_what_cuda_needs(build, name, monkeypatch):
 
 
 def test_a_pipeline_needs_its_vote(monkeypatch):
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "pipeline-vote")
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "pipeline-vote,launched-groups")
     trace = meshtrace.trace(training.pipeline, [0])
     if torch_version() == (2, 13):
         assert codes(trace) == ["rank-failed"]
@@ -112,15 +112,25 @@ def test_a_pipeline_needs_its_vote(monkeypatch):
         assert len(trace.collectives()) == 4  # The microbatches, and no vote.
 
 
-def test_a_stage_that_infers_its_shapes_is_told_what_to_do():
+def test_a_program_with_values_and_peers_has_the_schedule_of_gloo():
     @meshtrace.program({"pp": 2}, compile="manual", backward=False)
     def program(mesh):
-        x = torch.randn(4, 2)
-        stage = training.PipelineStage(torch.nn.Linear(2, 2), 0, 2, x.device)
-        return training.ScheduleGPipe(stage, n_microbatches=2).step, (x,)
+        x, rank = torch.randn(4, 2), mesh.get_rank()
+        stage = training.PipelineStage(torch.nn.Linear(2, 2), rank, 2, x.device)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
 
-    (error,) = meshtrace.trace(program, [0]).errors
-    assert "Give PipelineStage its input_args and output_args" in error.message
+        def step():
+            with torch.no_grad():
+                training.ScheduleGPipe(stage, n_microbatches=2).step(*[x] * (rank == 0))
+            (loss := model(x).sum()).backward()
+            torch.distributed.all_gather_object([None, None], loss.item())
+
+        return step, ()
+
+    fake, real = meshtrace.trace(program), meshtrace.trace(program, real=True)
+    assert not fake.findings and [schedule(fake, n) for n in (0, 1)] == [
+        schedule(real, n) for n in (0, 1)
+    ]
 
 
 def test_a_graph_break_after_a_row_parallel_embedding():

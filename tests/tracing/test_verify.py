@@ -53,19 +53,19 @@ def test_right_programs_pass(program):
 @programs(basics)
 def test_fake_and_real_schedules_agree_with_the_groups_own_counters(program, tmp_path):
     def counting(mesh):
-        from meshtrace.worker import running
+        from meshtrace.worker.session import Session
 
         step = program.build(mesh)
         groups = {axis: mesh.get_group(axis) for axis in mesh.mesh_dim_names}
         before = {axis: group._get_sequence_number_for_group() for axis, group in groups.items()}
-        result = running.rank_trace
+        result = Session.rank_trace
 
         def counted(session):
             counts = [g._get_sequence_number_for_group() - before[a] for a, g in groups.items()]
             (tmp_path / str(dist.get_rank())).write_text(str(counts))
             return result(session)
 
-        running.rank_trace = counted
+        Session.rank_trace = counted
         return step
 
     fake = meshtrace.trace(program, "all")

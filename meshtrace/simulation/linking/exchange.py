@@ -6,7 +6,7 @@ is waited for or used, so ranks block each other no more than real ones would.
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -71,6 +71,8 @@ class Exchange:
         self._last_sender: int | None = None
         #: The first rank of this rank's pipeline. All pipelines hear from that of rank 0.
         self.pipeline_start = 0
+        #: The positions of the traced members of the last call that gathered objects.
+        self.heard: Collection[int] = ()
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         bound = comm_ops.bind(op, args, kwargs)
@@ -195,6 +197,8 @@ class Exchange:
         for call in (call for call in calls if not call.is_done):
             call.is_done = True
             letters = self._letters_for(call)
+            if call.is_pickled and "gather" in call.message.kind:
+                self.heard = letters.keys()
             if call.message.kind != "barrier":
                 _deliver(call, letters)
 

@@ -102,7 +102,7 @@ def test_spelling_does_not_count(tmp_path, respell):
     [
         ("", 1, "no `mesh` line"),
         ("mesh tp=2\n", 1, "expected `# meshtrace golden 1`"),
-        ("# meshtrace golden 3\n", 1, "format 3 is newer than this meshtrace"),
+        ("# meshtrace golden 4\n", 1, "format 4 is newer than this meshtrace"),
         ("# meshtrace golden 1\nmesh tp=2 tp=2\n", 2, "each axis once"),
         (HEAD + "all_reduce(sum) tp f32[4] async", 4, "expected a tensor"),
         (HEAD.replace("1", "2") + LINE + "wait", 5, "no pending call"),

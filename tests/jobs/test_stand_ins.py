@@ -1,0 +1,58 @@
+"""Each patch of a job's is still needed: without it, a script that uses what it mends fails."""
+
+import pytest
+
+from tests.jobs.test_files import SHARDED
+from tests.jobs.test_gpu_code import FLEX, RING, SYNC_NORM, TRITON
+
+LOOP = "\nlist(losses())"
+CASES = {
+    "deliver-values": "x = torch.tensor([1])\ndist.all_reduce(x, async_op=True).wait()\n"
+    "assert bytes(x.untyped_storage())[0] == 2" + LOOP,
+    "fake-weights": "assert (nn.Parameter(torch.zeros(2)) + 5).tolist() == [1, 1]" + LOOP,
+    "read-stand-ins": "[loss.numpy() for loss in losses()]",
+    "assign-data": "nn.Linear(2, 2).weight.data = torch.ones(2, 2)" + LOOP,
+    "save-fakes": "torch.save(nn.Linear(2, 2).weight, 'w')\ntorch.load('w') @ torch.ones(2)" + LOOP,
+    "native-files": "torch.save(1, 'w')\nassert os.system('test -e w')" + LOOP,
+    "scratch-files": "open('w', 'w')\nassert os.system('test -e w')" + LOOP,
+    "cuda-devices": LOOP,
+    "cuda-runtime": LOOP,
+    "flex-backward": FLEX.format(attend="flex_attention"),
+    "fused-attention": RING,
+    "sync-batch-norm": SYNC_NORM,
+    "triton": TRITON,
+}
+
+
+def works(traced, *arguments):
+    try:
+        return not traced(*arguments, steps=1).errors
+    except Exception as error:
+        assert "only with CUDA" in str(error)
+        return False
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_stock_torch_falls_short_without(name, traced, monkeypatch):
+    assert works(traced, CASES[name])
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
+    assert not works(traced, CASES[name])
+
+
+def test_a_checkpoint_of_some_ranks_is_refused_without(traced, monkeypatch):
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "partial-checkpoints")
+    assert not works(traced, SHARDED, "--nnodes 2 --nproc-per-node 8")
+
+
+def test_each_stage_of_one_pipeline_is_traced_and_not_without(traced, monkeypatch):
+    text = """
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+        mesh = init_device_mesh("cuda", (3, 8), mesh_dim_names=("pp", "dp"))
+        model, index = nn.Linear(4, 4), mesh.get_local_rank("pp")
+        stage = PipelineStage(model, index, 3, torch.device("cuda"), group=mesh.get_group("pp"))
+        ScheduleGPipe(stage, 3, F.mse_loss).step(*[torch.ones(3, 4)] * (index == 0), target=torch.ones(3, 4))
+        torch.optim.SGD(model.parameters()).step()
+    """
+    assert traced(text, "--nnodes 3 --nproc-per-node 8").traced_ranks == (0, 7, 8, 16, 23)
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "pipeline-peers")
+    assert len(traced(text, "--nnodes 3 --nproc-per-node 8").traced_ranks) > 5
