@@ -11,17 +11,19 @@ def test_the_code_and_commands_run_and_fail_as_shown(cli, pytester, monkeypatch)
     monkeypatch.chdir(pytester.path)
     for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", README, re.DOTALL):
         (pytester.path / name).write_text(code)
-    assert cli("check", "model.py", "--update").code == 0
-    commands = re.findall(r"(?m)^meshtrace (.*?)\s*#", README)
-    assert len(commands) >= 2 and all(cli(*shlex.split(command)).code == 0 for command in commands)
+    script = pytester.path / "train.py"
+    script.write_text((ROOT / "examples/jobs/fsdp_tp.py").read_text())
+    commands = [shlex.split(line) for line in re.findall(r"(?m)^meshtrace ([^#\n]*)", README)]
+    results = [cli(*command) for command in commands]
+    assert len(results) >= 4 and all(result.code == 0 for result in results)
     pytester.runpytest_subprocess("--golden-update").assert_outcomes(passed=1)
 
-    model = pytester.path / "model.py"
-    model.write_text(model.read_text().replace("self.up(x).relu()", "self.up(x).cumsum(1)"))
-    shown = re.search(r"```text\n(.*?)```", README, re.DOTALL)[1]
-    changed = cli("check", "model.py")
-    assert changed.code == 1 and "model.py:14: aten.cumsum needs tp" in changed.out
-    assert shown in changed.out or torch_version() > (2, 13)  # Later ones plan cumsum another way.
+    traced, changed = re.findall(r"```text\n(.*?)```", README, re.DOTALL)
+    assert results[0].out.startswith(traced)
+    script.write_text(script.read_text().replace("nn.GELU()", "nn.Softmax(-1)"))
+    result = cli(*commands[2])
+    assert result.code == 1 and "aten._softmax needs tp" in result.out
+    assert changed in result.out or torch_version() > (2, 13)  # Later ones may plan it another way.
 
 
 def test_links_and_finding_codes():

@@ -12,6 +12,7 @@ from statistics import median
 
 ROOT = Path(__file__).parent.parent
 LLAMA = "examples/llama.py::llama_8b_tp"
+JOB = "tests/jobs/scripts/llama_8b.py"
 SHAPES_405B = {
     "layers=32": "layers=126",
     "=4096": "=16384",
@@ -78,6 +79,7 @@ with tempfile.TemporaryDirectory() as folder:
         "script, blocks": ("tools/handwritten.py", "blocks"),
         "126 layers at 405B": (*trace, f"{folder}/deep.py::llama_8b_tp"),
         "world of 8,192": (*trace, LLAMA, "--mesh", "dp=1024"),
+        "job": (*trace, "--", "torchrun", "--nnodes=64", "--nproc-per-node=8", JOB),
         "20 small programs": (*check, f"{folder}/small20.py"),
         "one": (*check, f"{folder}/small1.py"),
     }
@@ -93,4 +95,5 @@ with tempfile.TemporaryDirectory() as folder:
         }
         results |= medians(slow, 1)
         show(results, "default", "script, whole")
+        show(results, "job", "script, whole")
         show(results, "--compile whole", "script, whole")

@@ -194,4 +194,4 @@ def test_every_patch_is_used_and_tested():
     used = {getattr(patches, name).name for name in re.findall(r"\bpatches\.([A-Z_]+)\b", source)}
     listed = re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/patches.md").read_text())
     assert used == set(listed) == set(patches.REGISTRY)
-    assert [name for name in used if f'"{name}"' not in tests] == []
+    assert [name for name in used if not re.search(f'[",]{name}[",]', tests)] == []

@@ -317,7 +317,7 @@ def test_a_reduced_value_is_not_made_up():
         def step():
             count = torch.tensor([3])
             dist.all_reduce(count)
-            dist.all_reduce(torch.ones(count.item()))
+            dist.all_reduce(torch.ones(6 if count.item() == 6 else 1))
 
         return step, ()
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+import meshtrace
 from tests.jobs.test_files import SHARDED
 from tests.jobs.test_gpu_code import FLEX, RING, SYNC_NORM, TRITON
 
@@ -11,7 +12,7 @@ CASES = {
     "assert bytes(x.untyped_storage())[0] == 2" + LOOP,
     "fake-weights": "assert (nn.Parameter(torch.zeros(2)) + 5).tolist() == [1, 1]" + LOOP,
     "read-stand-ins": "[loss.numpy() for loss in losses()]",
-    "assign-data": "nn.Linear(2, 2).weight.data = torch.ones(2, 2)" + LOOP,
+    "assign-data": "x = torch.ones(2, 2)\nx.data = nn.Linear(2, 2).weight\nx.tolist()" + LOOP,
     "save-fakes": "torch.save(nn.Linear(2, 2).weight, 'w')\ntorch.load('w') @ torch.ones(2)" + LOOP,
     "native-files": "torch.save(1, 'w')\nassert os.system('test -e w')" + LOOP,
     "scratch-files": "open('w', 'w')\nassert os.system('test -e w')" + LOOP,
@@ -24,24 +25,26 @@ CASES = {
 }
 
 
-def works(traced, *arguments):
+def schedule(traced, *arguments):
+    """None if it fails."""
     try:
-        return not traced(*arguments, steps=1).errors
-    except Exception as error:
+        trace = traced(*arguments, steps=1)
+    except meshtrace.UsageError as error:
         assert "only with CUDA" in str(error)
-        return False
+        return None
+    return None if trace.errors else [call.kind for call in trace.collectives()]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_stock_torch_falls_short_without(name, traced, monkeypatch):
-    assert works(traced, CASES[name])
+    assert (right := schedule(traced, CASES[name]))
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
-    assert not works(traced, CASES[name])
+    assert schedule(traced, CASES[name]) != right
 
 
 def test_a_checkpoint_of_some_ranks_is_refused_without(traced, monkeypatch):
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "partial-checkpoints")
-    assert not works(traced, SHARDED, "--nnodes 2 --nproc-per-node 8")
+    assert not schedule(traced, SHARDED, "--nnodes 2 --nproc-per-node 8")
 
 
 def test_each_stage_of_one_pipeline_is_traced_and_not_without(traced, monkeypatch):
