@@ -8,7 +8,7 @@ import meshtrace
 
 TRAIN = "-m torchtitan.train --module recipes --config"
 
-fsdp = meshtrace.job(f"torchrun --nnodes 64 --nproc-per-node 8 {TRAIN} fsdp")
+fsdp = meshtrace.job(f"torchrun --nproc-per-node 8 {TRAIN} fsdp")
 tp = meshtrace.job(f"torchrun --nproc-per-node 4 {TRAIN} tp")
 cp = meshtrace.job(f"torchrun --nproc-per-node 2 {TRAIN} cp", allow=["recompile"])
 pp = meshtrace.job(f"torchrun --nproc-per-node 4 {TRAIN} pp")

@@ -1,6 +1,7 @@
 """Private names of the dispatcher, of fake tensors, and of autograd."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache
 
 import torch
@@ -134,4 +135,5 @@ def allow_cuda_devices() -> None:
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
     """Equal for a tensor and its views. It holds no data, and is never reused for another."""
-    return StorageWeakRef(tensor.untyped_storage())
+    with disable_current_modes() if tensor.is_sparse else nullcontext():
+        return StorageWeakRef((tensor._values() if tensor.is_sparse else tensor).untyped_storage())

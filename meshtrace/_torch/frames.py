@@ -154,6 +154,7 @@ OBJECT_CALLS = tuple(
 PIPELINING = Part("torch.distributed.pipelining")
 PIPELINE_SCHEDULES = Part("torch.distributed.pipelining.schedules")
 JOIN = Part("torch.distributed.algorithms.join", "Join.__exit__")
+LOADER = Part("torch.utils.data.dataloader")
 FUTURES = Part("torch.futures")
 CLIPPING = Part("torch.nn.utils.clip_grad")
 REDISTRIBUTE_SHARD = Part(f"{_TENSOR}._redistribute", "redistribute_local_tensor")

@@ -191,10 +191,19 @@ FAKE_POLLS = _declare(
     "A fake call is never done on torch 2.13, so polling it hangs. Later it is done at once, so "
     "a loop that polls it could not be told from a single look.",
 )
+SLOW_ENCODER = _declare(
+    "slow-encoder",
+    Scope.STANDING_IN,
+    _each("torch.backends.mha", "_is_fastpath_enabled"),
+    "In evaluation, nn.TransformerEncoder makes nested tensors, whose sizes are data.",
+)
 LOADER_WORKERS = _declare(
     "loader-workers",
     Scope.STANDING_IN,
-    _each("torch.utils.data:DataLoader", "__iter__"),
+    [
+        Target("torch.utils.data:DataLoader", "__iter__"),
+        Target("torch.utils.data", "get_worker_info"),
+    ],
     "Fake tensors cannot be sent between processes, so the rank loads its batches itself.",
 )
 STORAGE_BYTES = _declare(
@@ -389,6 +398,20 @@ CUDA_RUNTIME = _declare(
     Scope.LINKED_GPUS,
     [Target("torch.cuda", "is_available"), Target("torch.accelerator", "is_available")],
     "These two modules answer as on a host of H100s: devices, memory, streams, events and graphs.",
+)
+CUDA_BUILD = _declare(
+    "cuda-build",
+    Scope.LINKED_GPUS,
+    [
+        Target("torch.backends.cudnn", "version"),
+        Target("torch.nn.parallel:DistributedDataParallel", "_check_comm_hook"),
+        Target("torch:UntypedStorage", "cuda"),
+        Target("torch.distributed.fsdp:FullyShardedDataParallel", "__init__"),
+        Target("torch.distributed.fsdp._flat_param:FlatParamHandle", "to_cpu"),
+        Target("torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states"),
+    ],
+    "A script gets `torch.device(0)`, `torch.version.cuda` and `torch.cuda.FloatTensor` as with "
+    "CUDA. FSDP1 and DDP's bfloat16 hooks, which ask for a GPU, take the CPU.",
 )
 FUSED_ATTENTION = _declare(
     "fused-attention",

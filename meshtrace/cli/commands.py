@@ -226,6 +226,7 @@ def doctor(format: opt.Format = None) -> None:
 
 def main() -> None:
     try:
+        opt.require_separator(sys.argv[1:])
         app(prog_name="meshtrace")
     except MeshtraceError as error:
         print_error(error)

@@ -83,6 +83,13 @@ def targets(words: Sequence[str], name: str | None) -> list[str | Job]:
     return [*words[: -len(command)], Job(command=tuple(whole), name=name or "")]
 
 
+def require_separator(arguments: Sequence[str]) -> None:
+    if "torchrun" in arguments and "--" not in arguments and not Path("torchrun").exists():
+        at = arguments.index("torchrun")
+        right = shlex.join(["meshtrace", *arguments[:at], "--", *arguments[at:]])
+        raise UsageError(f"a command goes after `--`: {right}")
+
+
 def one_target(words: Sequence[str], name: str | None) -> str | Job:
     first, *more = targets(words, name)
     if more:

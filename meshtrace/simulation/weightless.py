@@ -1,6 +1,5 @@
 """Run a program on tensors that have shapes and no data."""
 
-import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,7 +7,6 @@ from functools import partial
 
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch import frames, patches
@@ -31,6 +29,7 @@ from meshtrace._torch.modes import (
 )
 from meshtrace._torch.patching import together
 from meshtrace.simulation.fakes import Fakes
+from meshtrace.simulation.loaders import without_workers
 from meshtrace.simulation.shortcuts import quick_fake
 
 _CPU = torch.device("cpu")
@@ -174,15 +173,6 @@ def _without_modes(original: Callable[..., object]) -> Callable[..., object]:
     return __getitem__
 
 
-def _without_workers(original: Callable[[DataLoader[object]], object]) -> Callable[..., object]:
-    def __iter__(loader: DataLoader[object]) -> object:
-        alone = copy.copy(loader)
-        vars(alone).update(num_workers=0, timeout=0, pin_memory=False)
-        return original(alone)
-
-    return __iter__
-
-
 def _checking_fakes(original: Callable[..., object]) -> Callable[..., object]:
     def process_runtime_tangent(
         tangent: object, meta: object, *args: object, **kwargs: object
@@ -202,7 +192,8 @@ def working_without_data(fakes: Fakes) -> AbstractContextManager[None]:
         patches.SWAP_FAKES.applied(partial(_swapping, fakes)),
         patches.SKIP_TRUNC_NORMAL.applied(lambda _: _unchanged),
         patches.COPY_REAL.applied(_copying_real),
-        patches.LOADER_WORKERS.applied(_without_workers),
+        without_workers(),
+        patches.SLOW_ENCODER.applied(lambda _: False),
         patches.STORAGE_BYTES.applied(_without_modes),
         patches.FAKE_TANGENTS.applied(_checking_fakes),
     )

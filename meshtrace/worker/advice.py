@@ -60,7 +60,8 @@ _ADVICE: dict[str, str | Diagnosis] = {
         'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program.'
     ),
     _NEEDS_A_GPU: (
-        'No rank has a GPU. Set device="cuda" on the program, or take the device from the mesh.'
+        'No rank has a GPU. With device="cuda" most code gets a stand-in for one; docs/limits.md '
+        "lists what does not."
     ),
     r"does not have a sharding strategy": "meshtrace.sharding.register_rule can give the op one.",
     r"PREMUL_SUM with Gloo": (

@@ -25,6 +25,7 @@ from meshtrace.capture.observers.wrong_groups import WrongGroups
 from meshtrace.capture.stream import Observer
 from meshtrace.ir.collective import Backend
 from meshtrace.simulation.attention import attention_rules, causal_math_attention
+from meshtrace.simulation.cuda.builds import cuda_build
 from meshtrace.simulation.cuda.kernels import (
     flex_attention_backward,
     fused_attention,
@@ -136,7 +137,7 @@ def linked(observers: Observers, values: ValuesMode, *links: StandIn, has_gpus: 
         observers=observers,
         stand_ins=(
             *links,
-            *((as_cuda, cuda_names, triton_kernels, *kernels) if has_gpus else ()),
+            *((as_cuda, cuda_names, cuda_build, triton_kernels, *kernels) if has_gpus else ()),
             *[flex_attention_backward] * (not has_weights),
             causal_math_attention,
             quick_compiles,

@@ -159,3 +159,51 @@ def test_transfers_on_split_groups_follow_the_parents_axis(traced):
     )
     (send,) = trace.collectives("send", rank=2)
     assert (send.axes, send.peer, trace.findings) == (("pp",), 1, ())
+
+
+CUDA_BUILD = """
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+    device: torch.device = torch.device(rank)
+    assert type(device) is torch.device and str(device) == f"cuda:{rank}"
+    assert int(torch.version.cuda.split(".")[0]) > 11 and torch.backends.cudnn.version() > 9000
+    assert torch.cuda.LongTensor([1]).type(torch.cuda.FloatTensor).dtype is torch.float32
+    model = DDP(nn.Linear(4, 4).to(device))
+    model.register_comm_hook(None, bf16_compress_hook)
+    list(losses(model))
+"""
+
+
+def test_what_a_build_with_cuda_answers(traced):
+    trace = traced(CUDA_BUILD)
+    assert [call.inputs[0].dtype for call in trace.collectives()] == ["bfloat16"]
+
+
+def test_fsdp1(traced):
+    trace = traced("""
+        from torch.distributed.fsdp import FullStateDictConfig, StateDictType
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+        net = nn.Sequential(FSDP(nn.Linear(4, 4), device_id=rank), nn.Linear(4, 4))
+        model = FSDP(net, device_id=rank, sync_module_states=True)
+        with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, FullStateDictConfig(True, True)):
+            torch.save(model.state_dict(), "weights.pt")
+        list(losses(model))
+    """)
+    # The root stays gathered from its forward to its backward.
+    assert not trace.findings and Counter(calls(trace)) == {
+        "forward all_gather world": 2,
+        "backward all_gather world": 1,
+        "backward reduce_scatter world": 2,
+    }
+
+
+def test_a_stream_that_is_split_among_workers_and_sparse_gradients(traced):
+    trace = traced("""
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                worker = torch.utils.data.get_worker_info()
+                return iter(range(worker.id, 99, worker.num_workers))
+        batches = iter(torch.utils.data.DataLoader(Stream(), 2, num_workers=2))
+        assert torch.utils.data.get_worker_info() is None
+        list(losses(DDP(nn.Embedding(99, 4, sparse=True)), batch=lambda: next(batches)))
+    """)
+    assert not trace.findings and calls(trace) == ["backward all_reduce world"]

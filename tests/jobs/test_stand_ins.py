@@ -4,7 +4,7 @@ import pytest
 
 import meshtrace
 from tests.jobs.test_files import SHARDED
-from tests.jobs.test_gpu_code import FLEX, RING, SYNC_NORM, TRITON
+from tests.jobs.test_gpu_code import CUDA_BUILD, FLEX, RING, SYNC_NORM, TRITON
 
 LOOP = "\nlist(losses())"
 CASES = {
@@ -12,6 +12,9 @@ CASES = {
     "assert bytes(x.untyped_storage())[0] == 2" + LOOP,
     "fake-weights": "assert (nn.Parameter(torch.zeros(2)) + 5).tolist() == [1, 1]" + LOOP,
     "read-stand-ins": "[loss.numpy() for loss in losses()]",
+    "cuda-build": CUDA_BUILD,
+    "slow-encoder": "net = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, batch_first=True), 1)\n"
+    "torch.no_grad()(net.eval())(torch.ones(1, 2, 4), None, torch.tensor([[False, True]]))" + LOOP,
     "assign-data": "x = torch.ones(2, 2)\nx.data = nn.Linear(2, 2).weight\nx.tolist()" + LOOP,
     "save-fakes": "torch.save(nn.Linear(2, 2).weight, 'w')\ntorch.load('w') @ torch.ones(2)" + LOOP,
     "native-files": "torch.save(1, 'w')\nassert os.system('test -e w')" + LOOP,

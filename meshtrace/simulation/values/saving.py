@@ -65,7 +65,9 @@ def _with_addresses(original: Function) -> Function:
 def _with_own_address(original: Function) -> Function:
     def data_ptr(fake: FakeTensor) -> object:
         # torch copies a tensor by `clone`, and not by its storage, only if this gives 0.
-        if fake_mode_is_on() or frames.TENSOR_METHODS.runs(sys._getframe(1)):
+        if frames.TENSOR_METHODS.runs(sys._getframe(1)):
+            return 0
+        if fake_mode_is_on():
             return original(fake)
         return fake.untyped_storage().data_ptr() + fake.storage_offset() * fake.itemsize
 

@@ -29,8 +29,6 @@ from meshtrace.worker.branches.replays import MAX_OPS, Order, Replay, Verdict
 from meshtrace.worker.performing import Process
 
 MAX_READS = 48
-#: More reads of numbers in one step than this are first changed all at once.
-_FEW_READS = 2
 
 
 @dataclass(eq=False)
@@ -136,7 +134,7 @@ class Alternatives:
     def _try(self, other: Other, reads: Sequence[_Read]) -> None:
         """Most numbers are only logged, which one run can show for all of them."""
         numbers = [read for read in reads if read.origin.kind != "choice"]
-        if other != "the opposite" and len(numbers) > _FEW_READS:
+        if other != "the opposite" and len(numbers) > 1:
             verdict = self._run(other, numbers)
             for read in numbers if verdict.kind == "same" else ():
                 if read.place in verdict.tried:
