@@ -89,7 +89,7 @@ def register_fake_backend() -> None:
 
 def fake_group_options() -> object:
     """A fake group that is made without any has None, where torch expects a time-out."""
-    return FakeProcessGroup.Options()  # type: ignore[attr-defined]
+    return FakeProcessGroup.Options()  # type: ignore[call-arg]
 
 
 def init_fake_process_group(rank: int, world_size: int) -> None:

@@ -1,7 +1,6 @@
 """Private names of the dispatcher, of fake tensors, and of autograd."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import cache
 
 import torch
@@ -135,5 +134,45 @@ def allow_cuda_devices() -> None:
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
     """Equal for a tensor and its views. It holds no data, and is never reused for another."""
-    with disable_current_modes() if tensor.is_sparse else nullcontext():
-        return StorageWeakRef((tensor._values() if tensor.is_sparse else tensor).untyped_storage())
+    dense = dense_part(tensor)
+    return StorageWeakRef((tensor if dense is None else dense).untyped_storage())
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself, or the first one that a subclass such as DTensor wraps."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
+def dense_part(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that holds the values, if there is one."""
+    if tensor.layout is torch.strided:
+        return None if tensor.is_nested else tensor
+    with disable_current_modes():
+        return tensor._values() if tensor.is_sparse else None
+
+
+@cache
+def reads_only_shapes(op: OpOverload) -> bool:
+    return bool(op._opname.endswith("_like") or op._opname.startswith(("new_", "sym_", "is_")))
+
+
+@cache
+def works_on_lists(op: OpOverload) -> bool:
+    """Whether it does the same for each place in its lists, as an optimizer's ops do."""
+    return bool(op._opname.startswith(("_foreach_", "_amp_foreach_", "_fused_ada", "_fused_sgd")))
+
+
+def generator_of(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> torch.Generator | None:
+    """What a call draws from. Attention and dropout draw nothing unless they drop something."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return None
+    formals = op._schema.arguments
+    given = {arg.name: arg.default_value for arg in formals}
+    given |= {**dict(zip(given, args, strict=False)), **kwargs}
+    if given.get("dropout_p") == 0 or given.get("train") is False:
+        return None
+    return given.get("generator") or torch.default_generator

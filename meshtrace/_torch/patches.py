@@ -110,6 +110,12 @@ NODE_CAUSES = _declare(
     _each("torch.fx.proxy:TracerBase", "create_node"),
     "Puts the cause on a collective's node while AOT traces it.",
 )
+GPU_SEEDS = _declare(
+    "gpu-seeds",
+    Scope.WATCHING,
+    _each("torch.cuda", "manual_seed", "manual_seed_all"),
+    "Tells when a GPU's generator has another seed than the CPU's, which stands in for it.",
+)
 THREADS = _declare(
     "threads",
     Scope.TRACING,
@@ -159,8 +165,8 @@ SKIP_TRUNC_NORMAL = _declare(
     "skip-trunc-normal",
     Scope.STANDING_IN,
     _each("torch.nn.init", "_no_grad_trunc_normal_"),
-    "It draws again until all values are in range, and fake tensors have none. torch skips it on "
-    "meta tensors too.",
+    "It draws again until all values are in range, and fake tensors have none. A plain "
+    "tensor is drawn once, and a DTensor not at all.",
 )
 COPY_REAL = _declare(
     "copy-real",

@@ -1,17 +1,22 @@
 """The checks that every trace gets, and the one comparison with its goldens."""
 
+from collections.abc import Mapping
 from typing import get_args
 
 import msgspec
 
 from meshtrace.errors import FormatError
 from meshtrace.graph_checks.agreement import check_agreement, find_stranded
+from meshtrace.graph_checks.branches import check_branches
 from meshtrace.graph_checks.goldens.owners import Owner
 from meshtrace.graph_checks.goldens.store import Slot, Update, check_goldens
 from meshtrace.graph_checks.lints import LintCode, lint
+from meshtrace.graph_checks.pairs import pairs_in
 from meshtrace.graph_checks.policies import Policies, check_budgets, is_complete, judged
-from meshtrace.ir import Trace
+from meshtrace.graph_checks.replicas import check_replicas
+from meshtrace.ir import Finding, Trace
 from meshtrace.ir.finding import Problem, merge_findings, merge_modules
+from meshtrace.ir.lineage import Lineage
 from meshtrace.reports.wording import findings_of, word
 from meshtrace.reports.wording.goldens import with_way_to_accept
 
@@ -19,9 +24,16 @@ from meshtrace.reports.wording.goldens import with_way_to_accept
 _RECOMPUTED = (*get_args(LintCode), "budget")
 #: With one of these, a replay would only find the same fault again.
 _SETTLE_AGREEMENT = ("rank-mismatch", "deadlock", "invalid-call")
+#: With one of these, calls do not pair up between ranks.
+_SPOIL_VALUES = (*_SETTLE_AGREEMENT, "rank-failed", "rank-timeout", "unknown-collective")
 
 
-def review(trace: Trace, policies: Policies, problems: tuple[Problem, ...] = ()) -> Trace:
+def review(
+    trace: Trace,
+    policies: Policies,
+    problems: tuple[Problem, ...] = (),
+    lineages: Mapping[int, Lineage] | None = None,
+) -> Trace:
     """The trace with all its findings. ``problems`` are what went wrong while it was made."""
     kept = (finding for finding in trace.findings if finding.code not in _RECOMPUTED)
     trace = msgspec.structs.replace(trace, findings=(*findings_of(problems), *kept))
@@ -30,11 +42,27 @@ def review(trace: Trace, policies: Policies, problems: tuple[Problem, ...] = ())
         findings += findings_of(check_agreement(trace))
     if not any(finding.severity == "error" for finding in findings):
         findings += findings_of(find_stranded(trace))
+    if lineages and not any(finding.code in _SPOIL_VALUES for finding in findings):
+        findings = _with_values_compared(findings, trace, policies, lineages)
     lints = (judged(word(each), each.verdict) for each in lint(trace, policies))
     findings += merge_findings(finding for kept in lints for finding in kept)
     if is_complete(trace):
         findings += findings_of(check_budgets(trace, policies))
     return msgspec.structs.replace(trace, findings=merge_modules(findings))
+
+
+def _with_values_compared(
+    findings: list[Finding], trace: Trace, policies: Policies, lineages: Mapping[int, Lineage]
+) -> list[Finding]:
+    def is_allowed(module: str, source: str | None) -> bool:
+        return policies.verdict("replicas-diverge", module, source) == "allow"
+
+    diverged = findings_of(check_replicas(pairs_in(trace, lineages), is_allowed))
+    # Once weights differ, so does all that is computed from them.
+    branches = () if diverged else findings_of(check_branches(trace, lineages))
+    judged_reads = {finding.source for finding in branches}
+    others = (f for f in findings if f.code != "value-dependent" or f.source not in judged_reads)
+    return [*diverged, *policies.applied_to(branches), *others]
 
 
 def hold_against_goldens(

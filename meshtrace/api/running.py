@@ -62,7 +62,8 @@ class Runner:
         return self.verifies or self.settings.given.real
 
     def _reviewed(self, run: Run) -> Trace:
-        return review(run.trace, self.settings.policies_for(run.trace.policy), run.problems)
+        policies = self.settings.policies_for(run.trace.policy)
+        return review(run.trace, policies, run.problems, run.lineages)
 
     def _loader(self, task: Task[Result], label: str) -> Loader[Result]:
         return Loader(task, label=label, progress=self.progress, for_real_ranks=self._is_real)

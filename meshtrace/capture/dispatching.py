@@ -19,6 +19,7 @@ from meshtrace.capture.calls import CallReader
 from meshtrace.capture.custom_ops import Communicates, CustomOps
 from meshtrace.capture.events import (
     CallReturned,
+    HigherOrderRan,
     ModuleEntered,
     OpRan,
     SubclassOp,
@@ -145,6 +146,10 @@ class WatchingMode(LocalMode):
         return result
 
     def run_higher_order(self, op: HigherOrderOperator, args: Args, kwargs: Kwargs) -> object:
-        if self.stream.in_step:
-            self.stream.emit(TensorsConsumed(operands(args, kwargs)))
-        return run_higher_order(self, self.stream, op, args, kwargs)
+        stream, tensors = self.stream, operands(args, kwargs)
+        if stream.in_step:
+            stream.emit(TensorsConsumed(tensors))
+        result = run_higher_order(self, stream, op, args, kwargs)
+        if stream.in_step and not fake_mode_is_on():
+            stream.emit(HigherOrderRan(tensors, result))
+        return result

@@ -125,7 +125,31 @@ class CallsTakenBack(Event):
 
 
 class StepStarted(Event):
-    pass
+    """A program's step starts, or a job's script."""
+
+
+@dataclass(slots=True)
+class JobStepStarted(Event):
+    number: int
+
+
+@dataclass(slots=True)
+class HigherOrderRan(Event):
+    tensors: list[torch.Tensor]
+    result: object
+
+
+@dataclass(slots=True)
+class NodeRan(Event):
+    """A node of a graph that was cut down to its communication has its value."""
+
+    #: As it is in the whole graph.
+    node: fx.Node
+    value: object
+    #: Whether the value is an empty tensor, in place of what the node would compute.
+    was_skipped: bool
+    #: One for each run of a graph, for the observer's own use.
+    notes: dict[fx.Node, Any]
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from torch import fx, nn
 from meshtrace._torch.frames import frame_running, last_user_line, printed_frames
 from meshtrace._torch.modes import operands
 from meshtrace.capture.causes import NODE_KEY
-from meshtrace.capture.events import RegionEntered, RunningNode, TensorsConsumed
+from meshtrace.capture.events import NodeRan, RegionEntered, RunningNode, TensorsConsumed
 from meshtrace.capture.higher_order import node_may_communicate
 from meshtrace.capture.sites import Region, RegionCall
 from meshtrace.capture.stream import Stream
@@ -43,7 +43,8 @@ class _Origin:
 class GraphRunner(fx.Interpreter):
     """Runs one graph of a region, and tells the stream which node is at work.
 
-    ``prune`` may leave out nodes of an AOT graph, as long as the others keep their names.
+    ``prune`` may leave out nodes of an AOT graph, as long as the others, and those that take a
+    node's place, keep their names.
     """
 
     def __init__(
@@ -58,6 +59,9 @@ class GraphRunner(fx.Interpreter):
         super().__init__(module, graph=prune(module.graph) if prune and self.is_aot else None)
         self.extra_traceback = False
         self.stream, self.kind, self.graph_module = stream, kind, module
+        is_pruned = self.graph is not module.graph and stream.is_heard(NodeRan)
+        self._whole = {node.name: node for node in module.graph.nodes} if is_pruned else {}
+        self._notes: dict[fx.Node, Any] = {}
         self.origins = {
             node: _Origin.of(node)
             for node in self.graph.nodes
@@ -75,12 +79,20 @@ class GraphRunner(fx.Interpreter):
     def __call__(self, *args: object) -> object:
         if self.is_aot and self.stream.in_step:
             self.stream.emit(TensorsConsumed(operands(args, {})))
+        self._notes = {}
         return self.run(*args, enable_io_processing=False)
 
     def fetch_attr(self, target: str) -> object:
         return self.subgraphs.get(target) or super().fetch_attr(target)
 
     def run_node(self, node: fx.Node) -> object:
+        value = self._value_of(node)
+        if self._whole and self.stream.in_step and node.op != "output":
+            whole = self._whole[node.name]
+            self.stream.emit(NodeRan(whole, value, whole.target != node.target, self._notes))
+        return value
+
+    def _value_of(self, node: fx.Node) -> object:
         origin = self.origins.get(node)
         if origin is None:
             args, kwargs = self.fetch_args_kwargs_from_env(node)

@@ -75,6 +75,10 @@ class Sites:
                 self._names.setdefault(module, clean_name(name))
 
     @property
+    def names(self) -> Mapping[nn.Module, str]:
+        return self._names
+
+    @property
     def modules(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self._names.values()))
 

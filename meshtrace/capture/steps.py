@@ -22,7 +22,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from meshtrace._torch import comm_ops, frames
 from meshtrace._torch.dispatch import backward_number, disable_dynamo, storage_of, tree_leaves
 from meshtrace._torch.modes import operands
-from meshtrace.capture.events import CallsTakenBack, CallStarted, OpRan, RegionEntered, SubclassOp
+from meshtrace.capture.events import (
+    CallsTakenBack,
+    CallStarted,
+    JobStepStarted,
+    OpRan,
+    RegionEntered,
+    SubclassOp,
+)
 from meshtrace.capture.stream import Observer, Stream
 from meshtrace.ir import Collective
 
@@ -96,6 +103,10 @@ class Steps(Observer):
     @property
     def starts(self) -> list[int]:
         return [step.start for step in self._steps]
+
+    @property
+    def updates(self) -> list[int]:
+        return [step.update or step.start for step in self._steps]
 
     @property
     def backwards(self) -> int:
@@ -192,6 +203,7 @@ class Steps(Observer):
             if not torch.is_anomaly_enabled():
                 torch.set_anomaly_enabled(True, False)
             self.at_start(len(self._steps))
+            self.stream.emit(JobStepStarted(len(self._steps)))
 
     def _stepped(self) -> None:
         """A step with no backward before it only makes the optimizer's state."""

@@ -57,11 +57,12 @@ class Stream:
         fallback_source: str | None,
         *,
         has_weights: bool,
+        has_real_peers: bool,
         fake_backend: Backend,
     ) -> None:
         """A job has no mesh yet when it starts, and gives its groups in place of one."""
         self.mesh = mesh if isinstance(mesh, DeviceMesh) else None
-        self.has_weights = has_weights
+        self.has_weights, self.has_real_peers = has_weights, has_real_peers
         #: The backend that fake groups stand in for.
         self.fake_backend = fake_backend
         self.rank = dist.get_rank() if isinstance(mesh, DeviceMesh) else mesh.rank

@@ -8,7 +8,7 @@ import msgspec
 
 from meshtrace.errors import UsageError, require_one_of
 from meshtrace.ir.collective import KINDS, PHASES
-from meshtrace.ir.finding import ERROR_CODES, WARNING_CODES
+from meshtrace.ir.finding import ALLOWABLE_ERRORS, ERROR_CODES, WARNING_CODES
 from meshtrace.ir.rules import Rule
 
 _UNITS = {
@@ -88,7 +88,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
 
     def check(self) -> "Policy":
         for text in (*self.allow, *(text for text in self.forbid if text not in ERROR_CODES)):
-            require_one_of("warning", Rule.parse(text).code, WARNING_CODES)
+            require_one_of("warning", Rule.parse(text).code, (*WARNING_CODES, *ALLOWABLE_ERRORS))
         for text in self.budgets:
             Budget.parse(text)
         return self

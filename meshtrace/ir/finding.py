@@ -19,6 +19,8 @@ ERROR_CODES = (
     "wrong-gradient",
     "not-compared",
     "invalid-call",
+    "replicas-diverge",
+    "divergent-branch",
     "budget",
 )
 WARNING_CODES = (
@@ -35,7 +37,10 @@ WARNING_CODES = (
     "other-mesh",
     "unseen-kernel",
     "value-dependent",
+    "untied",
 )
+#: These errors can be allowed too, since some jobs let their ranks differ on purpose.
+ALLOWABLE_ERRORS = ("replicas-diverge", "divergent-branch")
 
 
 class Problem:

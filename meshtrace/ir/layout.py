@@ -28,6 +28,16 @@ class Layout:
             self._slices[call.layout, first] = tuple(range(first, first + size * stride, stride))
         return self._slices[call.layout, first]
 
+    def axes_between(self, rank: int, other: int) -> tuple[str, ...]:
+        """The axes along which two ranks differ.
+
+        >>> Layout({"dp": 2, "tp": 3}).axes_between(1, 4)
+        ('dp',)
+        """
+        a, b = (self._places[each] if self._places else each for each in (rank, other))
+        steps = self.strides.items()
+        return tuple(axis for axis, n in steps if (a // n - b // n) % self.mesh[axis])
+
     def slice(self, axes: tuple[str, ...], rank: int) -> tuple[int, ...]:
         """The ranks that differ from ``rank`` along ``axes`` alone, in group order.
 

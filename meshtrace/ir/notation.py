@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
-from meshtrace.ir.collective import Cause, Collective, format_in_full
+from meshtrace.ir.collective import Cause, Collective, format_group, format_in_full
 from meshtrace.ir.folding import Line, Repeat, fold, lines_of
 from meshtrace.ir.modules import common_module, module_pattern
 from meshtrace.ir.words import one_line
@@ -148,3 +148,15 @@ def _layout(
 
     write(folded, "")
     return lines or ["no collectives"]
+
+
+def format_change(
+    expected: Collective | None, actual: Collective | None, *, in_sizes: bool = False
+) -> str:
+    """What a rank would do in place of the call that it made."""
+    old, new = (c and f"{c.kind} over {format_group(c)} at {c.source}" for c in (expected, actual))
+    if in_sizes:
+        return f"the {old} has other sizes"
+    if old and new:
+        return f"the {new} runs in place of the {old}"
+    return f"the {old} does not run" if old else f"the {new} runs as well"

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from meshtrace._torch.dispatch import FakeTensor, FakeTensorMode
+from meshtrace._torch.dispatch import FakeTensor, FakeTensorMode, OpOverload, generator_of
+from meshtrace._torch.modes import Args, Kwargs
 
 
 class _PerThread(threading.local):
@@ -56,3 +57,9 @@ class Fakes(FakeTensorMode):
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Fakes":
         return self  # A copied module's tensors must mix with the original's.
+
+
+def move_generator(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
+    """A draw of fakes takes one number, so that what is drawn next shows that it was made."""
+    if (generator := generator_of(op, args, kwargs)) is not None:
+        torch.empty(1).uniform_(generator=generator)

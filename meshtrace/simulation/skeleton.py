@@ -78,5 +78,5 @@ def skeleton(
             value = node.meta["val"]
             layout = (tuple(value.shape), value.stride(), value.storage_offset(), value.dtype)
             copies[node] = cut.call_function(blank, layout)
-            copies[node].meta["val"] = value
+            copies[node].name, copies[node].meta["val"] = node.name, value
     return cut

@@ -4,8 +4,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -28,7 +30,7 @@ from meshtrace._torch.modes import (
     operands,
 )
 from meshtrace._torch.patching import together
-from meshtrace.simulation.fakes import Fakes
+from meshtrace.simulation.fakes import Fakes, move_generator
 from meshtrace.simulation.loaders import without_workers
 from meshtrace.simulation.shortcuts import quick_fake
 
@@ -80,6 +82,7 @@ class _Weightless(LocalMode):
                 return _in_place_result(op, args)
         if self.quick and (result := quick_fake(self.fakes, op, args, kwargs)) is not None:
             return result
+        move_generator(op, args, kwargs)
         with self.fakes:
             return op(*args, **kwargs)
 
@@ -151,8 +154,9 @@ def _swapping(fakes: Fakes, swap: Callable[..., None]) -> Callable[..., None]:
     return swap_tensors
 
 
-def _unchanged(tensor: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-    return tensor
+def _drawn_once(tensor: torch.Tensor, *_: object, generator: Any = None) -> torch.Tensor:
+    with torch.no_grad():
+        return tensor if isinstance(tensor, DTensor) else tensor.normal_(generator=generator)
 
 
 def _copying_real(original: Callable[..., object]) -> Callable[..., object]:
@@ -190,7 +194,7 @@ def working_without_data(fakes: Fakes) -> AbstractContextManager[None]:
     """The parts of torch that would fail on fake tensors."""
     return together(
         patches.SWAP_FAKES.applied(partial(_swapping, fakes)),
-        patches.SKIP_TRUNC_NORMAL.applied(lambda _: _unchanged),
+        patches.SKIP_TRUNC_NORMAL.applied(lambda _: _drawn_once),
         patches.COPY_REAL.applied(_copying_real),
         without_workers(),
         patches.SLOW_ENCODER.applied(lambda _: False),

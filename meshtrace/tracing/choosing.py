@@ -8,6 +8,7 @@ from typing import Literal
 from meshtrace.errors import UsageError
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
+from meshtrace.tracing.partners import partners
 from meshtrace.worker.tasks import RankTrace
 from meshtrace.worker.workloads import Outline
 
@@ -52,7 +53,12 @@ class AutoRanks:
         self._source = self._source or seen.rank_read
         grown = not self._axes.issuperset(seen.axes_read)
         self._axes.update(seen.axes_read)
-        candidates = itertools.chain(self._varying() if grown else (), seen.other_ranks)
+        return self._choose(itertools.chain(self._varying() if grown else (), seen.other_ranks))
+
+    def add_partners(self, results: Mapping[int, RankTrace]) -> list[int]:
+        return self._choose(partners(results, self.layout))
+
+    def _choose(self, candidates: Iterable[int]) -> list[int]:
         added = []
         for rank in (rank for rank in candidates if rank not in self.chosen):
             if len(self.chosen) == MAX_AUTO_RANKS:

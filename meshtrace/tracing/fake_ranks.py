@@ -41,6 +41,7 @@ class _Tracing:
             return []
         seen = [self.results[each] for each in self.wanted if each in self.results]
         added = [more for result in seen for more in self.auto.add(result)]
+        added = added or ([] if self.failures else self.auto.add_partners(self.results))
         self.wanted += added
         return added
 

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from meshtrace._torch.frames import source_name
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import Problem, merge_findings
+from meshtrace.ir.lineage import Lineage
 from meshtrace.ir.traces import merge_graphs, merge_schedules
 from meshtrace.worker.failures import Failure
 from meshtrace.worker.tasks import RankTrace
@@ -29,9 +30,10 @@ class Run:
 
     trace: Trace
     problems: tuple[Problem, ...] = ()
+    lineages: Mapping[int, Lineage] = field(default_factory=dict)
 
     def with_problems(self, *problems: Problem) -> "Run":
-        return Run(self.trace, (*self.problems, *problems))
+        return replace(self, problems=(*self.problems, *problems))
 
 
 def failed_alike(failures: Mapping[int, Failure], fallback_source: str | None) -> list[RanksFailed]:
@@ -82,4 +84,5 @@ def assemble(
         ),
         graphs=merge_graphs(graph for rank in seen.values() for graph in rank.graphs),
     )
-    return Run(trace, tuple(failed_alike(failures, source)))
+    lineages = {number: rank.lineage for number, rank in seen.items() if rank.lineage}
+    return Run(trace, tuple(failed_alike(failures, source)), lineages)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
 
+from meshtrace.capture.observers.provenance import Provenance
 from meshtrace.capture.steps import Steps
 from meshtrace.simulation.checkpoints import partial_checkpoints
 from meshtrace.simulation.cuda.runtime import cuda_runtime
@@ -34,7 +35,7 @@ class Link:
         files: Overlay | None = None,
     ) -> None:
         """``give_up`` ends a rank that waits for a letter which will never come."""
-        self._has_gpus = has_gpus
+        self._has_gpus, self._first_ranks = has_gpus, first_ranks
         self.mailbox = Mailbox(process.send, process.receive, files)
         self.groups = FakeGroups(self.mailbox, has_gpus=has_gpus)
         self.alternatives = Alternatives(process, self.mailbox, files)
@@ -59,19 +60,18 @@ class Link:
 
     def watched_by(self, session: Session) -> Session:
         self.steps = session.capture.observer(Steps)
-        self.alternatives.follow(session.stream, self.steps)
+        self.alternatives.follow(self.steps, session.capture.observer(Provenance))
         return session
 
-    def completed(self, trace: RankTrace, *, finished: bool = True) -> RankTrace:
-        """With what the other values of stand-ins would change, and the stages of its pipeline."""
-        findings, stand_ins = (
-            self.alternatives.explore(len(trace.collectives)) if finished else ((), ())
-        )
+    def completed(
+        self, trace: RankTrace, *, finished: bool = True, was_stopped: bool = False
+    ) -> RankTrace:
+        """With what other values would change, and the stages of its pipeline."""
+        if finished:
+            trace = self.alternatives.explored(trace, self._first_ranks, was_stopped=was_stopped)
         stages = [rank for ranks in self._pipelines if 0 in ranks for rank in ranks]
         return dataclasses.replace(
             trace,
             finished=finished,
-            findings=(*trace.findings, *findings),
-            stand_ins=tuple(stand_ins),
             other_ranks=(*stages, *trace.other_ranks),
         )

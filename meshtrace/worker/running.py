@@ -1,5 +1,6 @@
 """The tasks that run a workload or a function on one rank."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NoReturn
@@ -74,7 +75,7 @@ def trace_rank(task: TraceRank, process: Process) -> RankTrace:
         session = open_session(choose(workload), workload, mesh, task.seat, process)
         with session.entered():
             run_program(workload, session, mesh, task.seat)
-    return _rank_trace(session, task.seat, process)
+    return dataclasses.replace(_rank_trace(session, task.seat, process), lineage=session.lineage())
 
 
 def _rank_trace(session: Session, seat: Seat, process: Process) -> RankTrace:

@@ -1,6 +1,6 @@
 """One rank in one world. This is the only place where watching and standing in are joined."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch.distributed.device_mesh import DeviceMesh
@@ -10,8 +10,10 @@ from meshtrace._torch.job_groups import JobGroups
 from meshtrace._torch.patching import together
 from meshtrace._torch.version import format_version, torch_version
 from meshtrace.capture.capturing import Capture
+from meshtrace.capture.observers.provenance import Provenance
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.journal import Journal
+from meshtrace.ir.lineage import Lineage
 from meshtrace.simulation.peers import Meeting, fake_peers, gloo_peers
 from meshtrace.worker.compiler import Compiler
 from meshtrace.worker.performing import Process
@@ -48,7 +50,12 @@ class Session:
         """``source`` is the line to blame where no frame of the user's is running."""
         self.world, self.say = world, say
         self.stream = Stream(
-            mesh, journal, source, has_weights=world.has_weights, fake_backend=world.fake_backend
+            mesh,
+            journal,
+            source,
+            has_weights=world.has_weights,
+            has_real_peers=world.has_real_peers,
+            fake_backend=world.fake_backend,
         )
         self.compiler = Compiler(self.stream, world.prune, say=say)
         self.capture = Capture(self.stream, world.observers)
@@ -70,6 +77,9 @@ class Session:
 
     def step(self) -> AbstractContextManager[None]:
         return together(*(each() for each in self.world.while_stepping), self.capture.step())
+
+    def lineage(self, also: Iterable[int] = ()) -> Lineage:
+        return self.capture.observer(Provenance).lineage(also)
 
     def rank_trace(self) -> RankTrace:
         notes = self.stream.notes

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from meshtrace.ir import Collective, Finding, Graph
+from meshtrace.ir.lineage import Lineage
 from meshtrace.ir.traces import BalancedSize
 from meshtrace.worker.packing import Packed
 from meshtrace.worker.workloads import Command, Outline
@@ -98,6 +99,7 @@ class RankTrace:
     finished: bool = True
     stand_ins: tuple[BalancedSize, ...] = ()
     job: JobFacts | None = None
+    lineage: Lineage | None = None
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,10 @@ from meshtrace.capture.observers.invalid_calls import InvalidCalls
 from meshtrace.capture.observers.mesh_copies import MeshCopies
 from meshtrace.capture.observers.other_meshes import OtherMeshes
 from meshtrace.capture.observers.precision import Precision
+from meshtrace.capture.observers.provenance import Provenance
 from meshtrace.capture.observers.rank_dependence import RankDependence
 from meshtrace.capture.observers.schedule import ScheduleWriter
+from meshtrace.capture.observers.ties import Ties
 from meshtrace.capture.observers.uneven_shards import UnevenShards
 from meshtrace.capture.observers.waste import Waste
 from meshtrace.capture.observers.wrong_groups import WrongGroups
@@ -50,10 +52,19 @@ StandIns = tuple[StandIn, ...]
 _EVERYWHERE: Observers = (ScheduleWriter, InvalidCalls, CallCounts)
 #: These are cheap, and need no view into compiled graphs.
 RECORDING: Observers = (*_EVERYWHERE, MeshCopies, WrongGroups, OtherMeshes)
-TRACING: Observers = (*RECORDING, Waste, UnevenShards, RankDependence, Graphs, CompileWarnings)
+_LOOP: Observers = (Provenance, Ties)
+TRACING: Observers = (
+    *RECORDING,
+    *_LOOP,
+    Waste,
+    UnevenShards,
+    RankDependence,
+    Graphs,
+    CompileWarnings,
+)
 #: A job's ranks are chosen by other means, and its meshes are all its own.
 JOB: Observers = tuple(o for o in TRACING if o not in (OtherMeshes, UnevenShards, RankDependence))
-VERIFYING: Observers = (*_EVERYWHERE, Precision)
+VERIFYING: Observers = (*_EVERYWHERE, *_LOOP, Precision)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +77,7 @@ class World:
     while_stepping: StandIns = ()
     #: Whether tensors hold data.
     has_weights: bool = True
+    has_real_peers: bool = False
     #: Whether our backend takes the place of the compiler that the workload asks for.
     replaces_compiler: bool = False
     #: What that backend leaves of a graph to run, if not all of it.
@@ -88,6 +100,7 @@ def gloo_verifying(workload: StepWorkload) -> World:
     """Real peers and the compiler that was asked for, so that the numbers are the job's."""
     return World(
         observers=VERIFYING,
+        has_real_peers=True,
         stand_ins=_attention(workload),
         while_building=(BuildingOnCpu,) * (workload.device == "cuda"),
     )
@@ -96,6 +109,7 @@ def gloo_verifying(workload: StepWorkload) -> World:
 def gloo_tracing(workload: StepWorkload) -> World:
     return World(
         observers=TRACING,
+        has_real_peers=True,
         stand_ins=(*_attention(workload), quick_compiles),
         while_building=(BuildingOnCpu,) * (workload.device == "cuda"),
         replaces_compiler=True,

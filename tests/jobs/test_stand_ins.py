@@ -19,7 +19,7 @@ CASES = {
     "save-fakes": "torch.save(nn.Linear(2, 2).weight, 'w')\ntorch.load('w') @ torch.ones(2)" + LOOP,
     "native-files": "torch.save(1, 'w')\nassert os.system('test -e w')" + LOOP,
     "scratch-files": "open('w', 'w')\nassert os.system('test -e w')" + LOOP,
-    "cuda-devices": LOOP,
+    "cuda-devices": "torch.tensor([1], device='cuda').pin_memory()" + LOOP,
     "cuda-runtime": LOOP,
     "flex-backward": FLEX.format(attend="flex_attention"),
     "fused-attention": RING,

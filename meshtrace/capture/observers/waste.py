@@ -14,7 +14,13 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from meshtrace._torch import comm_ops
-from meshtrace._torch.dispatch import FakeTensor, OpOverload, storage_of, written_tensors
+from meshtrace._torch.dispatch import (
+    FakeTensor,
+    OpOverload,
+    reads_only_shapes,
+    storage_of,
+    written_tensors,
+)
 from meshtrace._torch.modes import operands
 from meshtrace.capture.causes import redistribution_step
 from meshtrace.capture.events import (
@@ -44,10 +50,6 @@ def _moves(op: object) -> bool:
         or comm_ops.role_of(op) == "wait"
         or op._opname == "_wrap_tensor_autograd"
     )
-
-
-def _reads_only_shape(op: OpOverload) -> bool:
-    return bool(op._opname.endswith("_like") or op._opname.startswith(("new_", "sym_", "is_")))
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Waste(Observer):
     def on_op(self, event: OpRan) -> None:
         op = event.op
         self._overwrite(written := written_tensors(op, event.args, event.kwargs))
-        if not self._unread or _reads_only_shape(op):
+        if not self._unread or reads_only_shapes(op):
             return
         given = operands(event.args, event.kwargs)
         inputs = [tensor for tensor in given if not any(tensor is each for each in written)]

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from meshtrace.ir.finding import Finding, Problem, merge_findings
-from meshtrace.reports.wording import agreement, goldens, lints, numbers, ranks
+from meshtrace.reports.wording import agreement, goldens, lints, numbers, ranks, replicas
 from meshtrace.reports.wording.base import word
 
-__all__ = ["agreement", "findings_of", "goldens", "lints", "numbers", "ranks", "word"]
+__all__ = ["agreement", "findings_of", "goldens", "lints", "numbers", "ranks", "replicas", "word"]
 
 
 def findings_of(problems: Iterable[Problem]) -> tuple[Finding, ...]:

@@ -166,8 +166,8 @@ class Exchange:
             call.sender = members[other] if kind in _FROM_ONE else None
         if kind != "recv":
             is_mute = kind == "barrier" or (kind in _FROM_ONE and position != other)
-            call.own = Letter(kind) if is_mute else self._letter(call)
-            self._mailbox.post(call.key, call.own)
+            letter = Letter(kind) if is_mute else self._letter(call)
+            call.own = self._mailbox.put_in(call.key, letter, members)
         gets_nothing = (
             kind == "send"
             or (kind in ("reduce", "gather") and position != other)

@@ -2,10 +2,22 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from meshtrace.simulation.linking.letters import Answer, Ask, FileChange, Letter, Post
+
+
+class Changed(NamedTuple):
+    letter: Letter
+    members: tuple[int, ...]
+
+
+class Mail(NamedTuple):
+    answers: dict[Hashable, Answer]
+    sent: dict[Hashable, Letter]
+    #: Letters that a copy is to put in, whatever its own tensors hold.
+    instead: Mapping[Hashable, Changed]
 
 
 class Files(Protocol):
@@ -32,7 +44,23 @@ class Mailbox:
         self._news, self._is_reading = threading.Condition(), False
         #: Every answer so far, by its key.
         self.history: dict[Hashable, Answer] = {}
+        #: The letters that the rank has put into calls.
+        self.sent: dict[Hashable, Letter] = {}
+        #: In a copy: those that it has put in with other values.
+        self.changed: dict[Hashable, Changed] = {}
+        self._instead: Mapping[Hashable, Changed] = {}
         self._is_cut_off = False
+
+    def put_in(self, key: Hashable, letter: Letter, members: tuple[int, ...]) -> Letter:
+        """Post a rank's part of a call, and give the letter that counts as its own."""
+        if not self._is_cut_off:
+            self.sent[key] = letter
+        elif key in self._instead:
+            return self._instead[key].letter
+        elif key in self.sent and self.sent[key].values != letter.values:
+            self.changed[key] = Changed(letter, members)
+        self.post(key, letter)
+        return letter
 
     def post(self, key: Hashable, letter: Letter) -> None:
         if not self._is_cut_off:
@@ -53,9 +81,10 @@ class Mailbox:
             self._files.apply(answer.changes)
         return answer
 
-    def cut_off(self, history: dict[Hashable, Answer]) -> None:
+    def cut_off(self, mail: Mail) -> None:
         """For a copy of the rank, which gets what the rank itself went on to get."""
-        self.history, self._is_cut_off = history, True
+        self.history, self.sent, self._instead = mail
+        self._is_cut_off = True
 
     def _answer_to(self, number: int) -> Answer:
         """Several threads may wait, and whichever of them reads hands the others their answers."""

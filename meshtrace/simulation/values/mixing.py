@@ -77,7 +77,8 @@ class _Mixing:
                 and local.numel() > 0
             )
             if is_weight:
-                fake = self._mode.without_values(local)
+                # The copy tells whoever watches where the weight has come from.
+                fake = self._mode.without_values(local).copy_(local.detach())
                 data = fake if local is data else DTensor(fake, data._spec, requires_grad=False)
             return original(cls, data, requires_grad)
 

@@ -32,7 +32,7 @@ from meshtrace._torch.dispatch import (
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
 from meshtrace.simulation import skeleton
-from meshtrace.simulation.fakes import Fakes
+from meshtrace.simulation.fakes import Fakes, move_generator
 from meshtrace.simulation.origins import Origin
 from meshtrace.simulation.shortcuts import quick_fake
 from meshtrace.simulation.values import marks, stand_ins
@@ -43,7 +43,8 @@ _CPU = torch.device("cpu")
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_}
 _SIZED_BY_A_MASK = {aten.nonzero, aten.masked_select, aten.index}
 #: Gets the values that Python is about to read, and gives those that it will.
-Reader = Callable[[torch.Tensor, Origin], torch.Tensor]
+#: It is also given the tensors that they are of, and their origin if they are made up.
+Reader = Callable[[torch.Tensor, Sequence[torch.Tensor], Origin | None], torch.Tensor]
 
 
 class Peers(Protocol):
@@ -66,7 +67,7 @@ class ValuesMode(LocalMode):
         self.keeps_weights = keeps_weights
         self.fakes = Fakes(allow_non_fake_inputs=True, largest_constant=None)
         self.peers: Peers | None = None
-        self.reader: Reader = lambda values, origin: values
+        self.reader: Reader = lambda values, tensors, origin: values
         self._quick = patches.QUICK_FAKES.is_wanted()
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
@@ -115,11 +116,10 @@ class ValuesMode(LocalMode):
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """The values of a tensor, for Python to look at."""
         if type(tensor) is FakeTensor:
-            return self.reader(stand_ins.stand_in(tensor), marks.origin_here("value"))
+            return self.reader(stand_ins.stand_in(tensor), [tensor], marks.origin_here("value"))
         if self.peers is not None:
             self.peers.settle([tensor])
-        origin = marks.origin_of([tensor])
-        return tensor if origin is None else self.reader(tensor, origin)
+        return self.reader(tensor, [tensor], marks.origin_of([tensor]))
 
     def fake_like(self, tensor: torch.Tensor) -> torch.Tensor:
         if type(tensor) is FakeTensor:
@@ -185,6 +185,7 @@ class ValuesMode(LocalMode):
             return fake
         may_be_fake = not self.keeps_weights and fake.numel() > 1
         if may_be_fake and (not is_small(fake) or (is_float(fake) and not _user_is_calling())):
+            move_generator(op, args, kwargs)
             return fake
         if "empty" in op._opname and fake.layout is torch.strided:
             return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype).fill_(0)
@@ -236,11 +237,13 @@ class ValuesMode(LocalMode):
             marks.mark(tensor, origin)
         if not op._schema.returns or isinstance(result, torch.Tensor | list | tuple):
             return result
-        return self._scalar(result, origin)
+        return self._scalar(result, tensors, origin)
 
-    def _scalar(self, value: object, origin: Origin) -> object:
+    def _scalar(self, value: object, tensors: list[torch.Tensor], origin: Origin) -> object:
         """For ops such as ``equal``, which give Python their result directly."""
-        return self.reader(torch.tensor(value), origin).item() if type(value) is bool else value
+        if type(value) is not bool:
+            return value
+        return self.reader(torch.tensor(value), tensors, origin).item()
 
     def _with_fakes(
         self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
@@ -255,7 +258,7 @@ class ValuesMode(LocalMode):
             origin = marks.origin_here("value")
             result = self._on_stand_ins(op, args, kwargs)
         if not tensors_in(result):
-            return self._scalar(result, origin)
+            return self._scalar(result, tensors, origin)
 
         def kept(tensor: torch.Tensor) -> torch.Tensor:
             marks.mark(tensor, origin)
@@ -281,6 +284,7 @@ class ValuesMode(LocalMode):
         self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
     ) -> object:
         result = self.on_fakes(op, args, kwargs)
+        move_generator(op, args, kwargs)
         if op._schema.is_mutable:
             self._make_up_writes(op, args, kwargs, tensors)
             return result

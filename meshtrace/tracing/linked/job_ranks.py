@@ -18,6 +18,7 @@ from meshtrace.ir.traces import JOB_GOLDEN_FORMAT
 from meshtrace.ir.words import plural
 from meshtrace.tracing.choosing import Ranks, RanksSampled, listed_ranks
 from meshtrace.tracing.linked.team import Outcome, Team
+from meshtrace.tracing.partners import partners
 from meshtrace.tracing.processes.client import Loader, Progress
 from meshtrace.tracing.runs import Run, assemble
 from meshtrace.worker.tasks import GroupMade, JobFacts, Launch, RankTrace, ReadLaunch, TraceJobRank
@@ -74,7 +75,8 @@ def _corners(launch: Launch) -> list[int]:
 
 def _other_kinds(results: Mapping[int, RankTrace]) -> Iterator[int]:
     """Also the peers of transfers, as long as following them finds new kinds of schedule."""
-    seen = set()
+    seen, first = set(), _facts(results[min(results)])
+    yield from partners(results, Layout(first.mesh, first.mesh_ranks))
     for rank, result in results.items():
         yield from result.other_ranks
         facts = _facts(result)
@@ -132,7 +134,7 @@ def _assembled(outline: Outline, outcome: Outcome) -> Run:
         run.trace, golden_format=JOB_GOLDEN_FORMAT, mesh_ranks=first and first.mesh_ranks
     )
     sampled = [RanksSampled(len(trace.traced_ranks), (), None, is_job=True)] * outcome.sampled
-    return Run(trace, (*run.problems, *_groups_differ(results), *sampled))
+    return Run(trace, (*run.problems, *_groups_differ(results), *sampled), run.lineages)
 
 
 def _on_mesh(first: JobFacts, rank: int, result: RankTrace) -> RankTrace:

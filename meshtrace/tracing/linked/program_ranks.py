@@ -1,6 +1,6 @@
 """Tracing a program again on linked ranks, after it has failed for lack of values or of peers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from meshtrace.tracing.choosing import AutoRanks, Ranks, RanksSampled, listed_ranks
@@ -26,8 +26,11 @@ def trace_on_linked_ranks(
         auto.chosen = dict.fromkeys(range(outline.world_size))
     first = tuple(auto.chosen if auto else listed_ranks(ranks, outline))
 
-    def more(results: Mapping[int, RankTrace]) -> Iterator[int]:
-        return (rank for result in results.values() for rank in (auto.add(result) if auto else ()))
+    def more(results: Mapping[int, RankTrace]) -> list[int]:
+        if auto is None:
+            return []
+        added = [rank for result in results.values() for rank in auto.add(result)]
+        return added or auto.add_partners(results)
 
     team = Team(
         loader,

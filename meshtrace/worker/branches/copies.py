@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import random
 import signal
 import stat
 import threading
@@ -32,7 +33,7 @@ class Resumed(BaseException):
 class Copy:
     def __init__(self) -> None:
         """Returns in the rank. It raises ``Resumed`` once for each order that ``run`` is given."""
-        positions = _positions_in_files()
+        positions, draws = _positions_in_files(), random.getstate()
         self._line, far = Pipe()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python warns that a fork has no threads.
@@ -46,6 +47,7 @@ class Copy:
                 order, seconds = far.recv()
                 far.send(_run_once(order, seconds, positions))
         except Resumed:
+            random.setstate(draws)  # Python gives each fork a new seed.
             raise
         except BaseException:
             os._exit(0)

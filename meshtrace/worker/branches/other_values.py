@@ -14,7 +14,7 @@ _MAX_MOVES = 16
 
 def others_for(values: torch.Tensor) -> Sequence[Other]:
     if values.dtype is torch.bool:
-        return ["the opposite"]
+        return ["the opposite", "0"] if values.numel() > 1 else ["the opposite"]
     if values.dtype.is_floating_point or values.dtype.is_complex:
         return ["0", "smaller numbers", "larger numbers", "NaN"]
     return ["0" if values.bool().any() else "1", "larger numbers"]

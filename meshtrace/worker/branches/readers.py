@@ -27,6 +27,11 @@ def reading_frame() -> FrameType | None:
     return None
 
 
+def is_loading() -> bool:
+    """Whether a DataLoader is fetching a batch, which a worker with no group would do."""
+    return any(map(frames.LOADER.runs, frames.outwards()))
+
+
 @cache
 def _instructions(code: CodeType) -> tuple[list[int], list[str]]:
     listed = [each for each in dis.get_instructions(code) if each.opname != "PRECALL"]

@@ -1,32 +1,42 @@
 """A copy's side: it goes on with other values, and replies as soon as it can tell what changes."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from types import FrameType
 from typing import Literal, NamedTuple, NoReturn
 
 import torch
 
 from meshtrace.capture.events import CallStarted
+from meshtrace.capture.observers.provenance import Provenance
 from meshtrace.capture.steps import Steps
-from meshtrace.capture.stream import Stream
 from meshtrace.ir import Collective
-from meshtrace.simulation.linking.letters import Answer
+from meshtrace.simulation.linking.mailbox import Changed, Mail, Mailbox
 from meshtrace.worker.branches.copies import Resumed, when_stuck
+from meshtrace.worker.branches.drift import Ending, ending
 from meshtrace.worker.branches.other_values import Other, other_values
+from meshtrace.worker.branches.turns import Jump, log_jumps
 
 #: A copy is followed for so many ops, and then to the end of its step.
 MAX_OPS = 5000
 
 
 class Order(NamedTuple):
-    other: Other
+    #: None leaves the values as they are.
+    other: Other | None
     #: The places of the reads that get it. The copy was made at the first.
     reads: Sequence[Hashable]
-    #: What the rank went on to do: its calls, how many of them it had started each time that it
-    #: came to the first read's line and at the start of each step, and its peers' answers.
+    #: What the rank went on to do: its calls, and how many of them it had started each time that
+    #: it came to the first read's line, at the start of each step, and after each backward.
     calls: Sequence[Collective]
     visits: Sequence[int]
     starts: Sequence[int]
-    answers: dict[Hashable, Answer]
+    updates: Sequence[int]
+    mail: Mail
+    was_stopped: bool
+    #: The places in functions that only fetch a batch, and that may try again for another.
+    fetching: Collection[Hashable]
+    #: How many jumps from line to line to log.
+    jumps: int = 0
 
 
 class Verdict(NamedTuple):
@@ -36,58 +46,91 @@ class Verdict(NamedTuple):
     actual: Collective | None = None
     #: The reads that got other values, and after which the copy was followed without an error.
     tried: Collection[Hashable] = ()
+    ending: Ending | None = None
+    #: The letters in which the copy has told its peers something else than the rank did.
+    told: Mapping[Hashable, Changed] = {}
+    jumps: Sequence[Jump] = ()
 
 
 class Replay:
-    def __init__(self, resumed: Resumed, stream: Stream, steps: Steps) -> None:
+    def __init__(
+        self, resumed: Resumed, steps: Steps, provenance: Provenance, mailbox: Mailbox
+    ) -> None:
         self.order: Order = resumed.order
-        self._reply, self._steps = resumed.reply, steps
-        self._calls = stream.notes.journal.collectives
+        self._send, self._steps = resumed.reply, steps
+        self._provenance, self._mailbox = provenance, mailbox
+        self._calls = steps.stream.notes.journal.collectives
         self._changed: list[Hashable] = []
-        self._first_step, self._first_op = steps.current, steps.ops
+        self._readers: dict[Hashable, tuple[FrameType, int]] = {}
+        self._first_step, self._first_op, self._first_done = steps.current, steps.ops, steps.done
+        self._first_node = provenance.contents.unknown()
         self._verdict = Verdict("same")
-        stream.listen(CallStarted, self._see_call)
+        self._jumps: list[Jump] = []
+        steps.stream.listen(CallStarted, self._see_call)
         before, steps.at_start = steps.at_start, lambda step: self._see_step(step, before)
+        mailbox.cut_off(self.order.mail)
         when_stuck(self.abandon)
+        if self.order.jumps:
+            log_jumps(self._see_jump, lambda: len(self._calls))
 
-    def read(self, place: Hashable, values: torch.Tensor) -> torch.Tensor:
+    def read(self, place: Hashable, values: torch.Tensor, reader: FrameType) -> torch.Tensor:
         """A copy that comes round to its line again with fewer calls made has skipped some."""
-        if place not in self.order.reads:
+        order = self.order
+        if place not in order.reads:
             return values
-        if place == self.order.reads[0]:
-            visits, count = self.order.visits, self._changed.count(place)
+        if place in order.fetching and self._readers.get(place) == (reader, self._steps.current):
+            self._reply(self._verdict)
+        self._readers[place] = (reader, self._steps.current)
+        if place == order.reads[0]:
+            visits, count = order.visits, self._changed.count(place)
             self._require(visits[count] if count < len(visits) else visits[-1] + 1)
         self._changed.append(place)
-        return other_values(values, self.order.other, len(self._changed) - 1)
+        return other_values(values, order.other, len(self._changed) - 1) if order.other else values
 
     def end(self, count: int) -> NoReturn:
         self._require(len(self.order.calls))
         if count > len(self.order.calls):
             self._reply(Verdict("calls", None, self._calls[len(self.order.calls)]))
-        self._finish()
+        self._finish(None)
 
     def raised(self) -> NoReturn:
-        """A job that stops with an error has no other schedule."""
+        """A job that stops with an error has no other schedule, unless a backward fell short."""
+        if self._first_done < (done := self._steps.done) <= len(self.order.updates):
+            self._require(self.order.updates[done - 1])
         self._reply(self._verdict)
 
     def abandon(self) -> NoReturn:
         """Between two steps, it is usually the thread of a data loader that a copy lacks."""
-        is_through = self._steps.is_between_steps or self._steps.current > self._first_step
-        if not (is_through or self._verdict.actual):
+        steps = self._steps
+        if steps.is_between_steps:
+            self._finish(steps.current + 1)
+        if not (steps.current > self._first_step or self._verdict.actual):
             self._reply(Verdict("unknown"))
-        self._finish()
-
-    def _finish(self) -> NoReturn:
         self._reply(self._verdict._replace(tried=set(self._changed)))
+
+    def _finish(self, step: int | None) -> NoReturn:
+        """With the weights, as they are at the start of this step or at the end of the run."""
+        end = ending(self._provenance, step, self._first_node)
+        self._reply(self._verdict._replace(tried=set(self._changed), ending=end))
+
+    def _reply(self, verdict: Verdict) -> NoReturn:
+        self._send(verdict._replace(told=self._mailbox.changed, jumps=self._jumps))
 
     def _expected(self, index: int) -> Collective | None:
         return self.order.calls[index] if index < len(self.order.calls) else None
+
+    def _see_jump(self, jump: Jump) -> None:
+        if len(self._jumps) == self.order.jumps:
+            self._reply(Verdict("unknown"))
+        self._jumps.append(jump)
 
     def _see_call(self, event: CallStarted) -> None:
         for index, call in zip(event.indices, event.collectives, strict=True):
             expected = self._expected(index)
             if expected is None and self._steps.is_at_limit:
                 continue  # It may be of the step after the last, and is judged at the end.
+            if expected is None and self.order.was_stopped:
+                self._finish(None)  # It has skipped only an optimizer's step.
             if expected is None or _what(expected) != _what(call):
                 self._reply(Verdict("calls", expected, call))
             if expected.signature != call.signature and not (call.pickled or self._verdict.actual):
@@ -97,7 +140,7 @@ class Replay:
         before(step)
         if self._steps.ops - self._first_op > MAX_OPS and step <= len(self.order.starts):
             self._require(self.order.starts[step - 1])
-            self._finish()
+            self._finish(step)
 
     def _require(self, count: int) -> None:
         if len(self._calls) < min(count, len(self.order.calls)):

@@ -5,12 +5,16 @@ import importlib
 import importlib.util
 import io
 import os
+import random
 import re
 import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy
+import torch
 
 from meshtrace._torch.frames import name_sources_from
 from meshtrace.errors import UsageError
@@ -21,6 +25,8 @@ from meshtrace.worker.tasks import Launch, ReadLaunch
 from meshtrace.worker.workloads import Command
 
 _PORT = "29500"
+#: It is far from any that a script would choose.
+_FIRST_SEED = 0x5EED_0000
 
 
 @perform.register
@@ -119,7 +125,9 @@ def _shared_variables(given: Namespace, nodes: int, ranks_per_node: int) -> dict
 
 
 def become_rank(launch: Launch, rank: int) -> None:
-    """Set the variables and the arguments."""
+    """Set the variables and the arguments. Each process of a real job has seeds of its own."""
+    for seed in (random.seed, numpy.random.seed, torch.default_generator.manual_seed):
+        seed(_FIRST_SEED + rank)
     node, local = divmod(rank, launch.ranks_per_node)
     own = {"RANK": rank, "ROLE_RANK": rank, "GROUP_RANK": node}
     own["LOCAL_RANK"] = 0 if launch.hides_other_gpus else local

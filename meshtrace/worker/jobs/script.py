@@ -128,7 +128,7 @@ class _JobRank:
             trace = session.rank_trace()
             calls = trace.collectives[: steps.end]
             trace = dataclasses.replace(trace, collectives=calls)
-            trace = self._link.completed(trace, finished=finished)
+            trace = self._link.completed(trace, finished=finished, was_stopped=was_stopped)
             mesh, order = self._groups.mesh()
             facts = JobFacts(
                 steps=steps.done,

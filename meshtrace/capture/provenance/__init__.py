@@ -1,0 +1,1 @@
+"""Following where each value of a rank comes from, into an ``ir.lineage`` graph."""

@@ -1,0 +1,201 @@
+"""Which node of the graph each part of a storage holds.
+
+A flat buffer carries many tensors through one collective, of which some may be equal on two ranks
+and others not. So a storage is known piece by piece.
+"""
+
+import bisect
+import ctypes
+import itertools
+import sys
+import zlib
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from meshtrace._torch import frames
+from meshtrace._torch.dispatch import FakeTensor, dense_part
+from meshtrace.ir.lineage import DATA, LEARNT, UNCERTAIN, Delivery, Form, Node
+
+_ATTRIBUTE = "_meshtrace_contents"
+#: Of a larger storage, such as a mapped data set, only the start is hashed.
+_MAX_HASHED_BYTES = 1 << 22
+_MAX_CALLERS = 2
+_PART = hash("part")
+
+
+class Pieces(NamedTuple):
+    """A tensor's elements in the order of memory: ``rows`` times over, a run for each node."""
+
+    sizes: Sequence[int]
+    nodes: Sequence[int]
+    rows: int = 1
+
+
+class _Stored(NamedTuple):
+    #: The byte at which each piece of a row ends.
+    ends: list[int]
+    nodes: list[int]
+    rows: int = 1
+
+
+_line = cache(frames.source_name)
+
+
+class Contents:
+    def __init__(self) -> None:
+        self.nodes: dict[int, Node] = {}
+        self._numbers = itertools.count()
+
+    def add(
+        self,
+        form: Form,
+        op: int = 0,
+        operands: Sequence[int] = (),
+        *,
+        numbers: int = 0,
+        indices: int = 0,
+        traits: int = 0,
+        delivery: Delivery | None = None,
+    ) -> int:
+        has_raw_data = False
+        for operand in operands:
+            inherited = self.nodes[operand].traits
+            has_raw_data |= not inherited & LEARNT
+            traits |= inherited
+        frame = sys._getframe(1)
+        while frame.f_back and not frames.is_user_file(frame.f_code.co_filename):
+            frame = frame.f_back
+        file = frame.f_code.co_filename
+        source = _line(file, frame.f_lineno) if frames.is_user_file(file) else None
+        callers: tuple[str, ...] = ()
+        if has_raw_data and traits & LEARNT:
+            own = (f for f in frames.outwards(frame) if frames.is_own_file(f.f_code.co_filename))
+            lines = (_line(each.f_code.co_filename, each.f_lineno) for each in own)
+            callers = tuple(itertools.islice(lines, _MAX_CALLERS + 1))
+        number = next(self._numbers)
+        self.nodes[number] = Node(
+            form, op, numbers, indices, tuple(operands), traits, source, delivery, callers
+        )
+        return number
+
+    def unknown(self) -> int:
+        return self.add(Form.UNKNOWN, traits=UNCERTAIN)
+
+    def joined(self, nodes: Sequence[int]) -> int:
+        return nodes[0] if len(nodes) == 1 else self.add(Form.JOINED, operands=nodes)
+
+    def is_known(self, tensor: torch.Tensor) -> bool:
+        dense = dense_part(tensor)
+        return dense is not None and hasattr(dense.untyped_storage(), _ATTRIBUTE)
+
+    def value(self, tensor: torch.Tensor) -> int:
+        return self.joined(self.pieces(tensor).nodes)
+
+    def pieces(self, tensor: torch.Tensor, share: tuple[int, int] = (0, 1)) -> Pieces:
+        """``share`` picks one of so many equal parts, by its position."""
+        if (dense := dense_part(tensor)) is None:
+            return Pieces((1,), (self.unknown(),))
+        storage = dense.untyped_storage()
+        stored = getattr(storage, _ATTRIBUTE, None)
+        if stored is None:
+            setattr(storage, _ATTRIBUTE, stored := self._first_seen(dense))
+        if type(stored) is int and share[1] == 1 and _is_whole(dense):
+            return Pieces((1,), (stored,))
+        start, end = _extent(dense)
+        width = (end - start) // share[1]
+        start, end = start + share[0] * width, start + (share[0] + 1) * width
+        ends, nodes, rows = _Stored([sys.maxsize], [stored]) if isinstance(stored, int) else stored
+        period, item = ends[-1], dense.itemsize
+        if share[1] == 1 and _is_whole(dense):
+            return Pieces([(b - a) // item for a, b in itertools.pairwise([0, *ends])], nodes, rows)
+        offset = hash((start, end))
+        if rows > 1:
+            start, end = start % period, start % period + end - start
+            start, end = (start, end) if end <= period else (0, period)
+        first = min(bisect.bisect_right(ends, start), len(ends) - 1)
+        last = min(max(bisect.bisect_left(ends, end), first), len(ends) - 1)
+        cuts = itertools.pairwise([start, *ends[first:last], end])
+        parts = [
+            self.add(Form.MAPPED, _PART, (n,), indices=offset) for n in nodes[first : last + 1]
+        ]
+        return Pieces([(b - a) // item for a, b in cuts], parts)
+
+    def put(self, tensor: torch.Tensor, node: int) -> None:
+        """For a new tensor, which has its storage to itself."""
+        if (dense := dense_part(tensor)) is not None:
+            setattr(dense.untyped_storage(), _ATTRIBUTE, node)
+
+    def write(self, tensor: torch.Tensor, pieces: Pieces, *, fills_gaps: bool = False) -> None:
+        """What lies between the elements of a strided tensor stays, unless it ``fills_gaps``."""
+        if (dense := dense_part(tensor)) is None:
+            return
+        (sizes, nodes, rows), is_whole = pieces, _is_whole(dense)
+        if is_whole and len(nodes) == 1:
+            self.put(dense, nodes[0])
+            return
+        storage, item, (start, end) = dense.untyped_storage(), dense.itemsize, _extent(dense)
+        if dense.numel() * item < end - start and not fills_gaps:
+            nodes = [self.joined([*self.pieces(dense).nodes, *nodes])]
+        fits = len(nodes) > 1 and sum(sizes) * rows * item == end - start
+        if not (fits and dense.is_contiguous() and (is_whole or rows == 1)):
+            nodes, rows = [self.joined(nodes)], 1
+        ends = [start + item * n for n in itertools.accumulate(sizes)] if nodes[1:] else [end]
+        if is_whole:
+            setattr(
+                storage, _ATTRIBUTE, _Stored(ends, list(nodes), rows) if nodes[1:] else nodes[0]
+            )
+        elif start < end:
+            old = getattr(storage, _ATTRIBUTE, None)
+            if not isinstance(old, _Stored) or old.rows > 1:
+                whole = self.joined(old.nodes) if isinstance(old, _Stored) else old
+                old = _Stored([storage.nbytes()], [self.unknown() if whole is None else whole])
+                setattr(storage, _ATTRIBUTE, old)
+            _splice(old, start, ends, nodes)
+
+    def _first_seen(self, tensor: torch.Tensor) -> int:
+        if (content := digest(tensor, of_storage=True)) is None:
+            return self.unknown()
+        return self.add(Form.LOADED, numbers=content, traits=DATA * (tensor.numel() > 1))
+
+
+def digest(tensor: torch.Tensor, *, of_storage: bool = False) -> int | None:
+    """A hash of the bytes of a contiguous tensor, or of the start of any tensor's storage."""
+    if isinstance(tensor, FakeTensor) or not tensor.is_cpu:
+        return None
+    storage = tensor.untyped_storage()
+    start, end = (0, _MAX_HASHED_BYTES) if of_storage else _extent(tensor)
+    size = min(end, storage.nbytes()) - start
+    return zlib.crc32(ctypes.string_at(storage.data_ptr() + start, size)) if size > 0 else 0
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The bytes from its first element to its last."""
+    if tensor._has_symbolic_sizes_strides:
+        return 0, sys.maxsize
+    span = tensor.numel()
+    if not tensor.is_contiguous():
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return start, start + span * tensor.itemsize
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    if tensor._has_symbolic_sizes_strides:
+        return True
+    size = tensor.untyped_storage().nbytes()
+    if type(size) is not int:
+        return True
+    return tensor.nbytes >= size and (tensor.is_contiguous() or _extent(tensor) == (0, size))
+
+
+def _splice(stored: _Stored, start: int, ends: list[int], nodes: Sequence[int]) -> None:
+    first = bisect.bisect_right(stored.ends, start)
+    last = bisect.bisect_right(stored.ends, ends[-1])
+    is_cut = first < len(stored.ends) and start > (stored.ends[first - 1] if first else 0)
+    stored.nodes[first:last] = [*stored.nodes[first : first + is_cut], *nodes]
+    stored.ends[first:last] = [*[start] * is_cut, *ends]

@@ -1,0 +1,81 @@
+"""Following values through the parts of a compiled graph that a trace does not run."""
+
+import operator
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import fx
+
+from meshtrace._torch.dispatch import (
+    OpOverload,
+    generator_of,
+    reads_only_shapes,
+    tree_leaves,
+    works_on_lists,
+)
+from meshtrace.capture.events import NodeRan
+from meshtrace.capture.provenance.contents import Contents
+from meshtrace.capture.provenance.flow import Flow, hashes_of
+from meshtrace.ir.lineage import LEARNT, Form
+
+
+class _Recipe(NamedTuple):
+    op: int
+    numbers: int
+    indices: int
+    inputs: Sequence[fx.Node]
+    is_random: bool
+
+
+@cache
+def _recipe(node: fx.Node) -> _Recipe:
+    op: Any = node.target
+    args, inner = (*node.args, *node.kwargs.values()), None
+    if op is operator.getitem and isinstance(node.args[0], fx.Node):
+        inner = node.args[0]
+    if inner and isinstance(inner.target, OpOverload) and works_on_lists(inner.target):
+        at, given = cast(int, node.args[1]), (*inner.args, *inner.kwargs.values())
+        count = len(inner.args[0])  # type: ignore[arg-type]
+        op = inner.target
+        args = tuple(a[at % count] if isinstance(a, list) and len(a) == count else a for a in given)
+    is_op = isinstance(op, OpOverload)
+    inputs = [each for each in tree_leaves(args) if isinstance(each, fx.Node)]
+    is_random = is_op and generator_of(op, node.args, node.kwargs) is not None
+    name = op._opname if is_op else getattr(op, "__name__", "")
+    return _Recipe(
+        hash(name), *hashes_of(args), [] if is_op and reads_only_shapes(op) else inputs, is_random
+    )
+
+
+def follow_node(event: NodeRan, contents: Contents, flow: Flow) -> None:
+    known: dict[fx.Node, int | None] = event.notes
+    if not event.was_skipped:
+        tensors = [each for each in tree_leaves(event.value) if isinstance(each, torch.Tensor)]
+        values = list(map(contents.value, tensors))
+        known[event.node] = contents.joined(values) if values else None
+        return
+    stack = [event.node]
+    while stack:
+        recipe = _recipe(node := stack[-1])
+        if missing := [each for each in recipe.inputs if each not in known]:
+            stack += missing
+            continue
+        stack.pop()
+        if node in known:
+            continue
+        inputs = [value for each in recipe.inputs if (value := known[each]) is not None]
+        if recipe.is_random:
+            known[node] = flow.drawn(torch.default_generator, recipe.op, inputs, LEARNT)
+        else:
+            known[node] = contents.add(
+                Form.COMPUTED,
+                recipe.op,
+                inputs,
+                numbers=recipe.numbers,
+                indices=recipe.indices,
+                traits=LEARNT,
+            )
+    if isinstance(event.value, torch.Tensor) and (value := known[event.node]) is not None:
+        contents.put(event.value, value)

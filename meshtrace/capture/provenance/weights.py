@@ -1,0 +1,118 @@
+"""A rank's weights at a few moments of each step, and who says that they have replicas."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from meshtrace._torch.c10d import members_of
+from meshtrace._torch.dispatch import disable_current_modes, disable_dynamo, local_part
+from meshtrace.capture.provenance.contents import Contents, digest
+from meshtrace.ir.lineage import Moment, Ranks, Weight
+
+_Replicas = tuple[tuple[Ranks, str], ...]
+
+
+@cache
+def _place_in(group: dist.ProcessGroup) -> tuple[Ranks, int]:
+    return (members := members_of(group)), members.index(dist.get_rank())
+
+
+def shard_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[Ranks, ...], _Replicas]:
+    """The fields ``shard``, ``cut_over`` and ``replicas`` of a weight, by its placements."""
+    if not isinstance(tensor, DTensor) or tensor.device_mesh._coordinate_on_dim is None:
+        return (), (), ()
+    axes = [
+        (*_place_in(tensor.device_mesh.get_group(dim)), placement.is_replicate())
+        for dim, placement in enumerate(tensor.placements)
+    ]
+    return (
+        tuple(position for _, position, is_whole in axes if not is_whole),
+        tuple(members for members, _, is_whole in axes if not is_whole),
+        tuple((members, "its placement") for members, _, is_whole in axes if is_whole),
+    )
+
+
+class Weights:
+    def __init__(self, contents: Contents, *, are_real: bool) -> None:
+        self._contents, self._are_real = contents, are_real
+        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        #: FSDP swaps a module's parameters, so those that an optimizer's step found are kept.
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        self.known: dict[str, Weight] = {}
+
+    def watching(self) -> AbstractContextManager[object]:
+        @disable_dynamo
+        def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+            if isinstance(parent, DistributedDataParallel) and name == "module":
+                self._wrappers.add(parent)
+
+        return register_module_module_registration_hook(note)
+
+    def find(self, modules: Mapping[nn.Module, str], others: Iterable[torch.Tensor] = ()) -> None:
+        """``others`` are an optimizer's, which may be its own copies."""
+        found: list[tuple[str, str, torch.Tensor]] = [
+            (f"{path}.{name}".lstrip("."), path, tensor)
+            for module, path in list(modules.items())
+            for name, tensor in module._parameters.items()
+            if tensor is not None
+        ]
+        found += (("", "", tensor) for tensor in others)
+        wrapped = None
+        for name, module, tensor in found:
+            if id(tensor) in self._names or name in self.known or nn.parameter.is_lazy(tensor):
+                continue
+            name = name or f"parameter {len(self.known)} (an optimizer's own)"
+            wrapped = dict(self._wrapped()) if wrapped is None else wrapped
+            shard, cut_over, replicas = shard_of(tensor)
+            if wrapper := wrapped.get(id(tensor)):
+                replicas += ((_place_in(wrapper.process_group)[0], "DDP"),)
+            self._tensors[name], self._names[id(tensor)] = tensor, name
+            self.known[name] = Weight(
+                module=module,
+                shape=tuple(tensor.shape),
+                shard=shard,
+                cut_over=cut_over,
+                replicas=replicas,
+            )
+
+    def _wrapped(self) -> Iterator[tuple[int, DistributedDataParallel]]:
+        for wrapper in self._wrappers:
+            for name, tensor in wrapper.module.named_parameters():
+                if name not in wrapper.parameters_to_ignore and hasattr(wrapper, "reducer"):
+                    yield id(tensor), wrapper
+
+    def values(self) -> dict[str, int]:
+        return {
+            name: self._contents.value(local_part(each)) for name, each in self._tensors.items()
+        }
+
+    def note(self, moment: Moment) -> None:
+        for name, weight in self.known.items():
+            if moment not in weight.history:
+                local = local_part(self._tensors[name])
+                weight.history[moment] = self._contents.value(local)
+                if self._are_real and local.untyped_storage().nbytes():
+                    with disable_current_modes():
+                        weight.digests[moment] = digest(local.detach().contiguous()) or 0
+
+    def note_gradients(self, *, are_final: bool) -> None:
+        """Final ones are those that a step without an optimizer leaves to whoever comes next."""
+        wrapped = dict(self._wrapped()) if are_final else {}
+        for name, tensor in self._tensors.items():
+            weight = self.known[name]
+            if weight.gradient is None and tensor.is_leaf and tensor.grad is not None:
+                weight.gradient = self._contents.value(local_part(tensor.grad))
+                if are_final:
+                    weight.gradient_replicas = shard_of(tensor.grad)[2]
+                    # DDP turns this off in a forward under no_sync.
+                    if (wrapper := wrapped.get(id(tensor))) and wrapper.require_forward_param_sync:
+                        weight.gradient_replicas += ((_place_in(wrapper.process_group)[0], "DDP"),)

@@ -1,0 +1,137 @@
+"""Where a rank's values come from, as a graph that holds none of them.
+
+Two ranks hold equal values if the same ops made them of the same data. ``fingerprints`` compares
+the graphs of two ranks in that way.
+"""
+
+import enum
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from meshtrace.ir.collective import Collective, Kind
+
+Ranks = tuple[int, ...]
+
+
+class Form(enum.IntEnum):
+    COMPUTED = enum.auto()
+    #: Made of its first operand element by element, or a part of it.
+    MAPPED = enum.auto()
+    #: Its operands, end to end.
+    JOINED = enum.auto()
+    DRAWN = enum.auto()
+    #: It came from outside torch, and its bytes are known.
+    LOADED = enum.auto()
+    #: Nothing is known of it, as of what an untraced rank sent. It is never held against a rank.
+    UNKNOWN = enum.auto()
+    DELIVERED = enum.auto()
+
+
+#: The traits of a node, which it passes on: whether weights, data or unknowns went into it.
+LEARNT, DATA, UNCERTAIN = 1, 2, 4
+
+
+class Delivery(NamedTuple):
+    """A collective, as one member makes it."""
+
+    kind: Kind
+    members: Ranks
+    position: int
+    #: Equal on all members.
+    call: int
+    #: Whether this member only gets what a root sends.
+    is_passive: bool
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all members get the same."""
+        return self.kind in ("all_reduce", "all_gather", "broadcast")
+
+
+class Node(NamedTuple):
+    form: Form
+    #: Hashes of the op, of its floats or bytes, and of its integers and offsets.
+    op: int
+    numbers: int
+    indices: int
+    operands: tuple[int, ...]
+    traits: int
+    source: str | None
+    delivery: Delivery | None = None
+    #: Where data first meets weights: the lines that led to ``source``, the innermost first.
+    callers: tuple[str, ...] = ()
+
+
+#: By their numbers, operands first.
+Nodes = Mapping[int, Node]
+
+
+class Moment(NamedTuple):
+    step: int
+    #: The start of the step, the start of its optimizer's step, or the end of the run.
+    stage: Literal[0, 1, 2]
+
+
+@dataclass(kw_only=True)
+class Weight:
+    module: str
+    shape: tuple[int, ...]
+    #: For a DTensor: this rank's position along each axis that cuts it, and those axes' groups.
+    shard: tuple[int, ...] = ()
+    cut_over: tuple[Ranks, ...] = ()
+    #: The groups whose members must hold the same, each with who says so.
+    replicas: tuple[tuple[Ranks, str], ...] = ()
+    history: dict[Moment, int] = field(default_factory=dict)
+    #: The first that an optimizer took or, with no optimizer, the one that the step left.
+    gradient: int | None = None
+    #: The groups over which that gradient must be the same, where no optimizer takes it.
+    gradient_replicas: tuple[tuple[Ranks, str], ...] = ()
+    #: On real ranks, hashes of its bytes.
+    digests: dict[Moment, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Branch:
+    """A read of a value which, were it another, would change the rank's calls or its weights."""
+
+    place: Hashable
+    source: str | None
+    #: The other value, in words, and the line that then goes the other way.
+    other: str
+    turns_at: str | None = None
+    #: The call that the rank made, and the one that it would make in its place.
+    expected: Collective | None = None
+    actual: Collective | None = None
+    #: For each of some peers: the weights that would then differ from that peer's.
+    drifts: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    #: The ranks that would be told of the other value, and would go the same way.
+    followers: Ranks = ()
+    #: Whether the rank could not be followed far enough to tell any of this.
+    is_unfinished: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lineage:
+    rank: int
+    nodes: Nodes
+    weights: Mapping[str, Weight]
+    #: The groups of all its calls and weights.
+    groups: tuple[Ranks, ...]
+    #: Its sends and receives, which tell the stages of a pipeline apart.
+    transfers: int
+    #: Whether an optimizer took a step.
+    has_update: bool
+    #: The nodes that went into a call, or came out of one.
+    exchanged: frozenset[int]
+    #: What Python read at each place, time after time.
+    reads: Mapping[Hashable, Sequence[int]] = field(default_factory=dict)
+    branches: Sequence[Branch] = ()
+
+
+def needed_for(roots: Iterable[int], nodes: Nodes) -> dict[int, Node]:
+    needed = set(roots)
+    for number, node in reversed(list(nodes.items())):
+        if number in needed:
+            needed.update(node.operands)
+    return {number: node for number, node in list(nodes.items()) if number in needed}
