@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard, _redistribute
+from torch.distributed.tensor import DTensor, Replicate, Shard, _redistribute, distribute_tensor
 from torch.distributed.tensor._collective_utils import (
     MeshTopoInfo,
     redistribute_cost,
@@ -121,3 +121,15 @@ def mesh_of(value: object) -> DeviceMesh | None:
     value = value._spec.mesh if isinstance(value, DTensor) else value
     value = getattr(value, "real_obj", value)
     return value if isinstance(value, DeviceMesh) else None
+
+
+def places_in_whole(spec: DTensorSpec) -> torch.Tensor:
+    """For each element of this rank's shard, its flat index in the whole. This makes no call."""
+    whole = torch.arange(math.prod(spec.shape)).view(spec.shape)
+    placements = tuple(Replicate() if each.is_partial() else each for each in spec.placements)
+    if not spec.shard_order or spec.is_default_device_order(spec.shard_order):
+        return distribute_tensor(whole, spec.mesh, placements, src_data_rank=None).to_local()
+    meta = TensorMeta(whole.shape, whole.stride(), whole.dtype)
+    source = DTensorSpec(spec.mesh, (Replicate(),) * spec.mesh.ndim, meta)
+    target = DTensorSpec(spec.mesh, placements, meta, spec.shard_order)
+    return _redistribute.redistribute_local_tensor(whole, source, target)

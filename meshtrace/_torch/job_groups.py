@@ -30,7 +30,9 @@ class _Known(NamedTuple):
 class JobGroups(Groups):
     """The job's mesh is the first one with names that holds all ranks."""
 
-    def __init__(self, rank: int, world_size: int) -> None:
+    def __init__(self, rank: int, world_size: int, *, names_early: bool = True) -> None:
+        """Unless it ``names_early``, it knows only the world until it is asked for the mesh."""
+        self._is_naming = names_early
         self.rank, self.sizes = rank, {WORLD: world_size}
         self._own, self._spans = {}, {}
         self._place = {each: each for each in range(world_size)}
@@ -56,6 +58,7 @@ class JobGroups(Groups):
 
     def mesh(self) -> tuple[dict[str, int], tuple[int, ...] | None]:
         """Its axes and, unless they are in order, its ranks."""
+        self._is_naming = True
         self._see_new_meshes()
         order = tuple(self._place)
         return self.sizes, None if list(order) == sorted(order) else order
@@ -82,7 +85,7 @@ class JobGroups(Groups):
         return msgspec.structs.replace(call, axes=span.axes, ranks=span.ranks, layout=span.layout)
 
     def _see_new_meshes(self) -> None:
-        while self._new:
+        while self._new and self._is_naming:
             mesh = self._new.pop(0)
             names, groups = mesh.mesh_dim_names or (), getattr(mesh, "_dim_group_names", ())
             flattened = mesh._get_root_mesh()._flatten_mapping

@@ -61,12 +61,13 @@ def overriding_composite(op: OpOverload, wrap: Callable[..., object]) -> Iterato
 
 
 @contextmanager
-def giving_shapes(kernels: Mapping[str, Callable[..., object]]) -> Iterator[None]:
-    """Meta kernels, by the names of aten's ops. One that torch has of its own stays."""
+def filling_in(kernels: Mapping[str, Callable[..., object]]) -> Iterator[None]:
+    """CPU and meta kernels, by the names of aten's ops. One that torch has of its own stays."""
     library = torch.library.Library("aten", "IMPL")
     for name, kernel in kernels.items():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
-            library.impl(name, kernel, "Meta")
+        for key in ("CPU", "Meta"):
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
+                library.impl(name, kernel, key)
     try:
         yield
     finally:

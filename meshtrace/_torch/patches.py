@@ -436,7 +436,7 @@ SYNC_BATCH_NORM = _declare(
         Target("torch.nn:SyncBatchNorm", "forward"),
         Target("torch.nn.parallel:DistributedDataParallel", "_passing_sync_batchnorm_handle"),
     ],
-    "SyncBatchNorm refuses a CPU, for lack of kernels that fake tensors do not need.",
+    "SyncBatchNorm refuses a CPU, for lack of five kernels, which are filled in.",
 )
 TRITON = _declare(
     "triton",

@@ -47,17 +47,17 @@ def trace(
 
 
 def verify(
-    program: Program,
+    program: Program | Job,
     backend: str = "aot_eager",
     *,
     timeout: float | None = None,
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Trace:
-    """Run a program on gloo ranks, and compare its numbers with those of a single process.
+    """Run a program or a job on gloo ranks, and compare its numbers with a single process's.
 
     Args:
-        program: What ``@meshtrace.program`` made.
+        program: What ``@meshtrace.program`` or ``meshtrace.job`` made.
         backend: The compiler on the ranks: ``"eager"``, ``"aot_eager"`` or ``"inductor"``.
         timeout: The seconds that a rank may take.
         rtol: The relative tolerance; by default the program's, or else the dtype's.

@@ -15,8 +15,10 @@ from meshtrace.tracing import fake_ranks, real_ranks
 from meshtrace.tracing.linked.job_ranks import trace_job
 from meshtrace.tracing.linked.program_ranks import needs_linked_ranks, trace_on_linked_ranks
 from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.real_jobs import RealJobs
 from meshtrace.tracing.runs import Run
-from meshtrace.tracing.verifier import Verifier
+from meshtrace.tracing.verifying.jobs import verify_job
+from meshtrace.tracing.verifying.programs import Verifier
 from meshtrace.worker.packing import pack
 from meshtrace.worker.tasks import LoadFile, LoadPacked, Result, Task
 from meshtrace.worker.workloads import Outline, Workload
@@ -107,11 +109,18 @@ class Runner:
                     yield error
 
     def _run_job(self, outline: Outline) -> Run:
-        if self._is_real:
-            what = "verify" if self.verifies else "--real"
-            raise UsageError(f"{what} takes a program, and {outline.name} is a job")
-        timeout = self.settings.timeout or fake_ranks.DEFAULT_TIMEOUT
-        return trace_job(outline, self.settings.ranks, timeout, self.progress)
+        settings = self.settings
+        if not self._is_real:
+            timeout = settings.timeout or fake_ranks.DEFAULT_TIMEOUT
+            return trace_job(outline, settings.ranks, timeout, self.progress)
+        jobs = RealJobs(
+            check_agreement, settings.timeout or real_ranks.DEFAULT_TIMEOUT, self.progress
+        )
+        if self.verifies:
+            return verify_job(jobs, outline, settings.backend, settings.tolerance)
+        assert outline.command is not None
+        with jobs.opened(outline, outline.command) as job:
+            return job.trace()
 
     def _run_programs(
         self, loader: Loader[Any], outlines: Sequence[Outline]

@@ -6,6 +6,7 @@ In backward there is no such stack, so each autograd node remembers where it was
 
 import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -67,6 +68,8 @@ class Sites:
         self.fallback_source, self._is_job = fallback_source, is_job
         self.current = _Current()
         self._names: dict[nn.Module, str] = {}
+        #: One names all that it wraps, even where the script calls only a part of that.
+        self.wrappers: weakref.WeakSet[nn.parallel.DistributedDataParallel] = weakref.WeakSet()
         self._fsdp_sources: dict[str | None, str | None] = {}
 
     def name_modules(self, roots: Mapping[str, nn.Module]) -> None:
@@ -96,6 +99,7 @@ class Sites:
         """A job's first model has no name, nor has a pipeline's stage. Others have a variable's."""
         if not self._is_job:
             return {type(root).__name__ if self._names else "": root}
+        root = next((each for each in self.wrappers if root in each.modules()), root)
         stack = list(frames.outwards())
         is_first = "" not in self._names.values() and next(root.parameters(), None) is not None
         variables = (

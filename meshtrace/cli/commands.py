@@ -153,6 +153,15 @@ def verify(
     ] = None,
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
+    device: opt.DeviceName = None,
+    steps: opt.Steps = None,
+    name: opt.Name = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND", help="What a job must equal (default: itself on one rank)."
+        ),
+    ] = None,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
@@ -164,13 +173,13 @@ def verify(
         backend=backend,
         rtol=rtol,
         atol=atol,
-        overrides=opt.program_overrides(mesh, compile),
+        overrides=opt.program_overrides(mesh, compile, device, steps),
         policy=opt.policy(forbid, allow),
         timeout=timeout,
         verbose=verbose,
         format=format,
     )
-    invoke(partial(verify_targets, opt.targets(targets, None)), given)
+    invoke(partial(verify_targets, opt.targets(targets, name, reference)), given)
 
 
 @app.command()

@@ -13,7 +13,7 @@ from meshtrace.errors import UsageError, require_one_of
 from meshtrace.ir.budget import Policy
 from meshtrace.ir.trace_json import MAX_WORLD
 from meshtrace.tracing.choosing import Ranks
-from meshtrace.tracing.jobs import Job
+from meshtrace.tracing.jobs import Job, split_command
 from meshtrace.tracing.programs import check_mesh
 from meshtrace.worker.workloads import CompileMode, Device
 
@@ -70,7 +70,9 @@ GoldenDir = Annotated[
 ]
 
 
-def targets(words: Sequence[str], name: str | None) -> list[str | Job]:
+def targets(
+    words: Sequence[str], name: str | None, reference: str | None = None
+) -> list[str | Job]:
     """The words after ``--`` are a command, unless they are all targets, as they may be too."""
     arguments = sys.argv[1:]
     command = arguments[arguments.index("--") + 1 :] if "--" in arguments else []
@@ -78,9 +80,12 @@ def targets(words: Sequence[str], name: str | None) -> list[str | Job]:
     if all(file.is_dir() or file.suffix in (".py", ".json", ".jsonl") for file in files):
         if name is not None:
             raise UsageError("--name names a command, which goes after `--`")
+        if reference is not None:
+            raise UsageError("--reference is for a command after `--`; in a file, give reference=")
         return list(words)
     whole = shlex.split(command[0]) if len(command) == 1 else command
-    return [*words[: -len(command)], Job(command=tuple(whole), name=name or "")]
+    other = None if reference is None else split_command(reference)
+    return [*words[: -len(command)], Job(command=tuple(whole), name=name or "", reference=other)]
 
 
 def require_separator(arguments: Sequence[str]) -> None:

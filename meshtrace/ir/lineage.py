@@ -77,6 +77,8 @@ class Moment(NamedTuple):
 class Weight:
     module: str
     shape: tuple[int, ...]
+    #: Whether a module holds it, and not an optimizer alone.
+    is_named: bool = True
     #: For a DTensor: this rank's position along each axis that cuts it, and those axes' groups.
     shard: tuple[int, ...] = ()
     cut_over: tuple[Ranks, ...] = ()

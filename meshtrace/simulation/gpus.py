@@ -66,13 +66,16 @@ class BuildingOnCpu(TorchFunctionMode):
 
 
 @contextmanager
-def as_cuda() -> Iterator[None]:
-    with together(
-        patches.CUDA_ALL_TO_ALL.applied(lambda _: _all_to_all),
-        patches.CUDA_HOSTS.applied(lambda _: lambda _: GPUS_PER_HOST),
-        # With these, device="cuda" reaches the dispatcher, where it is turned into the CPU.
-        patches.CUDA_NAMES.applied_at("_lazy_init", lambda _: lambda: None),
-        meshes_on_cpu(),
-    ):
+def cuda_on_cpu() -> Iterator[None]:
+    """With this, device="cuda" reaches the dispatcher, where it is turned into the CPU."""
+    with patches.CUDA_NAMES.applied_at("_lazy_init", lambda _: lambda: None), meshes_on_cpu():
         allow_cuda_devices()
         yield
+
+
+def as_cuda() -> AbstractContextManager[None]:
+    return together(
+        patches.CUDA_ALL_TO_ALL.applied(lambda _: _all_to_all),
+        patches.CUDA_HOSTS.applied(lambda _: lambda _: GPUS_PER_HOST),
+        cuda_on_cpu(),
+    )

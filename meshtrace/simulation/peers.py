@@ -28,6 +28,23 @@ class Meeting:
     socket: socket.socket
     timeout: float
 
+    @property
+    def limit(self) -> timedelta:
+        return timedelta(seconds=self.timeout + _GRACE_SECONDS)
+
+    def store(self, rank: int) -> dist.Store:
+        """This also keeps gloo to the loopback interface."""
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        host, port = self.socket.getsockname()
+        return dist.TCPStore(
+            host,
+            port,
+            is_master=rank == 0,
+            timeout=self.limit,
+            wait_for_workers=False,
+            master_listen_fd=self.socket.fileno() if rank == 0 else None,
+        )
+
 
 def make_mesh(sizes: Mapping[str, int]) -> DeviceMesh:
     return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
@@ -48,17 +65,7 @@ def fake_peers(sizes: Mapping[str, int], rank: int) -> Iterator[DeviceMesh]:
 
 @contextmanager
 def gloo_peers(sizes: Mapping[str, int], rank: int, meeting: Meeting) -> Iterator[DeviceMesh]:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    limit = timedelta(seconds=meeting.timeout + _GRACE_SECONDS)
-    host, port = meeting.socket.getsockname()
-    store = dist.TCPStore(
-        host,
-        port,
-        is_master=rank == 0,
-        timeout=limit,
-        wait_for_workers=False,
-        master_listen_fd=meeting.socket.fileno() if rank == 0 else None,
-    )
+    store, limit = meeting.store(rank), meeting.limit
     world_size = math.prod(sizes.values())
     set_launcher_variables(rank, world_size)
     with patches.GROUP_TIMEOUT.applied(lambda _: limit):

@@ -26,12 +26,12 @@ _SWITCH = re.compile(
 
 class _Words(NamedTuple):
     env: dict[str, str]
-    launcher: str
+    launcher: str | None
     rest: tuple[str, ...]
 
     @classmethod
-    def of(cls, command: object) -> "_Words":
-        words = list(_split(command))
+    def of(cls, command: object, *, may_be_plain: bool = False) -> "_Words":
+        words = list(split_command(command))
         env: dict[str, str] = {}
         while words and ((pair := _ASSIGNMENT.fullmatch(words[0])) or words[0] == "env"):
             env |= {pair[1]: pair[2]} if pair else {}
@@ -45,6 +45,8 @@ class _Words(NamedTuple):
         is_python = Path(program).name.startswith("python")
         if is_python and rest[:2] in (["-m", _TORCHRUN], ["-m", _OLD_LAUNCHER]):
             return cls(env, rest[1], tuple(rest[2:]))
+        if is_python and may_be_plain:
+            return cls(env, None, tuple(rest))
         raise UsageError(
             f"unknown launcher {program!r}: a job starts with torchrun, or with python -m "
             f"{_TORCHRUN}. Give the same script to that, as in `{_EXAMPLE}`."
@@ -63,7 +65,7 @@ class _Words(NamedTuple):
         return "job"
 
 
-def _split(command: object) -> tuple[str, ...]:
+def split_command(command: object) -> tuple[str, ...]:
     if isinstance(command, str):
         try:
             return tuple(shlex.split(command.replace("\\\n", " ")))
@@ -112,7 +114,7 @@ class Job(Workload):
     def __post_init__(self) -> None:
         words = _Words.of(self.command)
         if self.reference is not None:
-            _Words.of(self.reference)
+            _Words.of(self.reference, may_be_plain=True)
         if not isinstance(self.name, str):
             raise UsageError(f"a job's name must be a string; got {self.name!r}")
         object.__setattr__(self, "name", self.name or words.script)
@@ -152,7 +154,16 @@ class Job(Workload):
             'small'
         """
         words = _Words.of(self.command)
-        command = Command(
+        command = self._command(words)
+        if self.reference is not None:
+            reference = self._command(_Words.of(self.reference, may_be_plain=True))
+            command = dataclasses.replace(command, reference=reference)
+        origin = origin or (Path(self.file).stem if self.file else words.script)
+        policy = Policy.of(self.allow, self.forbid, self.budgets)
+        return Outline(self.name, origin, self.file, self.line, {}, policy, command)
+
+    def _command(self, words: _Words) -> Command:
+        return Command(
             launcher=words.launcher,
             words=words.rest,
             cwd=self.cwd,
@@ -160,9 +171,6 @@ class Job(Workload):
             steps=self.steps,
             device=self.device,
         )
-        origin = origin or (Path(self.file).stem if self.file else words.script)
-        policy = Policy.of(self.allow, self.forbid, self.budgets)
-        return Outline(self.name, origin, self.file, self.line, {}, policy, command)
 
     def _home(self) -> str | None:
         return self._module
@@ -193,7 +201,8 @@ def job(
         device: ``"cuda"`` for the script to find its GPUs and NCCL, or ``"cpu"`` to find none.
         env: Variables to set for the script.
         cwd: The folder to run in, as seen from the file that defines the job; by default its own.
-        reference: For ``verify``, another command that must compute the same.
+        reference: For ``verify``, another ``torchrun`` or ``python`` command that must compute the
+            same. By default it is this command on one rank.
         allow: Warnings to leave out, as for a program.
         forbid: Warnings to make errors.
         budgets: Rules such as ``"at most 2 GiB over tp"``, which the last step must keep.
@@ -207,7 +216,7 @@ def job(
     file = caller.f_code.co_filename
     folder = Path(file).absolute().parent if os.path.isfile(file) else Path.cwd()
     return Job(
-        command=_split(command),
+        command=split_command(command),
         name="" if name is None else name,
         file=file if os.path.isfile(file) else "",
         line=caller.f_lineno,
@@ -215,7 +224,7 @@ def job(
         device=device,
         env={} if env is None else env,
         cwd=os.path.normpath(folder / (cwd or "")),
-        reference=None if reference is None else _split(reference),
+        reference=None if reference is None else split_command(reference),
         allow=allow,
         forbid=forbid,
         budgets=budgets,

@@ -10,8 +10,9 @@ from meshtrace.capture.steps import Steps
 from meshtrace.simulation.checkpoints import partial_checkpoints
 from meshtrace.simulation.cuda.runtime import cuda_runtime
 from meshtrace.simulation.files.overlay import Overlay
+from meshtrace.simulation.launched_groups import LaunchedGroups
 from meshtrace.simulation.linking.exchange import Exchange
-from meshtrace.simulation.linking.groups import FakeGroups, answering
+from meshtrace.simulation.linking.groups import SharedStore, answering
 from meshtrace.simulation.linking.letters import Absence
 from meshtrace.simulation.linking.mailbox import Mailbox
 from meshtrace.simulation.values.mode import ValuesMode
@@ -37,7 +38,7 @@ class Link:
         """``give_up`` ends a rank that waits for a letter which will never come."""
         self._has_gpus, self._first_ranks = has_gpus, first_ranks
         self.mailbox = Mailbox(process.send, process.receive, files)
-        self.groups = FakeGroups(self.mailbox, has_gpus=has_gpus)
+        self.groups = LaunchedGroups("fake", partial(SharedStore, self.mailbox), has_gpus=has_gpus)
         self.alternatives = Alternatives(process, self.mailbox, files)
         self._values = ValuesMode(keeps_weights=keeps_weights)
 

@@ -128,7 +128,7 @@ class Launch:
     arguments: tuple[str, ...]
     nodes: int
     ranks_per_node: int
-    #: The launcher's variables that are the same on all ranks.
+    #: The launcher's variables that depend on neither rank nor size. Empty with no launcher.
     environment: dict[str, str]
     #: Whether each rank sees one GPU alone, and whether it gets ``--local-rank`` as an argument.
     hides_other_gpus: bool
@@ -137,6 +137,11 @@ class Launch:
     @property
     def world_size(self) -> int:
         return self.nodes * self.ranks_per_node
+
+    @property
+    def gpus(self) -> int:
+        """How many a rank sees."""
+        return 1 if self.hides_other_gpus else self.ranks_per_node
 
 
 @dataclass(frozen=True)
@@ -152,6 +157,23 @@ class TraceJobRank(Task[RankTrace]):
     first_ranks: tuple[int, ...]
     #: A folder for all that the ranks write.
     scratch: str
+
+
+@dataclass(frozen=True)
+class RealJobRank:
+    """What a rank needs to run a job on gloo."""
+
+    command: Command
+    launch: Launch
+    scratch: str
+    #: The most bytes of weights that the rank may build.
+    room: int
+    seat: Seat
+
+
+@dataclass(frozen=True)
+class TraceRealJobRank(Task[RankTrace]):
+    rank: RealJobRank
 
 
 @dataclass(frozen=True)

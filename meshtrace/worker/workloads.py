@@ -21,13 +21,15 @@ Builder = Callable[["DeviceMesh"], tuple[Any, ...]]
 class Command:
     """The part of a job that its ranks need."""
 
-    #: The module that torchrun stands for, and its arguments.
-    launcher: str
+    #: The module that torchrun stands for, or None for plain Python, and its arguments.
+    launcher: str | None
     words: tuple[str, ...]
     cwd: str
     env: Mapping[str, str]
     steps: int
     device: Device
+    #: What ``verify`` compares it with, if not with itself on one rank.
+    reference: "Command | None" = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,15 +27,13 @@ from meshtrace.capture.observers.wrong_groups import WrongGroups
 from meshtrace.capture.stream import Observer
 from meshtrace.ir.collective import Backend
 from meshtrace.simulation.attention import attention_rules, causal_math_attention
+from meshtrace.simulation.cuda.batch_norm import sync_batch_norm
 from meshtrace.simulation.cuda.builds import cuda_build
-from meshtrace.simulation.cuda.kernels import (
-    flex_attention_backward,
-    fused_attention,
-    sync_batch_norm,
-)
+from meshtrace.simulation.cuda.kernels import flex_attention_backward, fused_attention
 from meshtrace.simulation.cuda.names import cuda_names
 from meshtrace.simulation.cuda.triton import triton_kernels
-from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda
+from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda, cuda_on_cpu
+from meshtrace.simulation.loaders import without_workers
 from meshtrace.simulation.pipelines import stages_without_peers
 from meshtrace.simulation.shortcuts import quick_compiles
 from meshtrace.simulation.skeleton import skeleton
@@ -114,6 +112,31 @@ def gloo_tracing(workload: StepWorkload) -> World:
         while_building=(BuildingOnCpu,) * (workload.device == "cuda"),
         replaces_compiler=True,
         follows_threads=True,
+    )
+
+
+def gloo_job(*links: StandIn, has_gpus: bool, verifies: bool) -> World:
+    """A script with real peers and weights. It finds its GPUs, and still computes on the CPU."""
+    gpus: StandIns = (
+        cuda_on_cpu,
+        cuda_names,
+        cuda_build,
+        partial(triton_kernels, are_needed=True),
+        attention_rules,
+        sync_batch_norm,
+    )
+    return World(
+        observers=VERIFYING if verifies else JOB,
+        has_real_peers=True,
+        stand_ins=(
+            *links,
+            *gpus * has_gpus,
+            causal_math_attention,
+            without_workers,
+            *[quick_compiles] * (not verifies),
+        ),
+        replaces_compiler=not verifies,
+        follows_threads=not verifies,
     )
 
 

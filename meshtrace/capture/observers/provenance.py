@@ -32,7 +32,7 @@ class Provenance(Observer):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self.contents = contents = Contents()
-        self.weights = Weights(contents, are_real=stream.has_real_peers)
+        self.weights = Weights(contents, stream.sites, are_real=stream.has_real_peers)
         self._draws = Draws(has_gpus=stream.fake_backend != "gloo")
         self._flow = Flow(contents, self._draws)
         self.deliveries = Deliveries(contents, stream.rank)
@@ -52,12 +52,12 @@ class Provenance(Observer):
         own = [each for group in optimizer.param_groups for each in group["params"]]
         if self.stream.in_step and any(each.grad is not None for each in own):
             self._updated = self._step
-            self.weights.find(self.stream.sites.names, own)
+            self.weights.find(own)
             self.weights.note(Moment(self._step, 1))
             self.weights.note_gradients(are_final=False)
 
     def on_start(self, event: events.StepStarted) -> None:
-        self.weights.find(self.stream.sites.names)
+        self.weights.find()
         self.weights.note(Moment(1, 0))
 
     def on_step(self, event: events.JobStepStarted) -> None:

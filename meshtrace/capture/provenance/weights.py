@@ -1,7 +1,6 @@
 """A rank's weights at a few moments of each step, and who says that they have replicas."""
 
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache
 
@@ -15,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from meshtrace._torch.c10d import members_of
 from meshtrace._torch.dispatch import disable_current_modes, disable_dynamo, local_part
 from meshtrace.capture.provenance.contents import Contents, digest
+from meshtrace.capture.sites import Sites
 from meshtrace.ir.lineage import Moment, Ranks, Weight
 
 _Replicas = tuple[tuple[Ranks, str], ...]
@@ -41,11 +41,11 @@ def shard_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[Ranks, ...], 
 
 
 class Weights:
-    def __init__(self, contents: Contents, *, are_real: bool) -> None:
+    def __init__(self, contents: Contents, sites: Sites, *, are_real: bool) -> None:
         self._contents, self._are_real = contents, are_real
-        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._modules, self._wrappers = sites.names, sites.wrappers
         #: FSDP swaps a module's parameters, so those that an optimizer's step found are kept.
-        self._tensors: dict[str, torch.Tensor] = {}
+        self.tensors: dict[str, torch.Tensor] = {}
         self._names: dict[int, str] = {}
         self.known: dict[str, Weight] = {}
 
@@ -57,11 +57,11 @@ class Weights:
 
         return register_module_module_registration_hook(note)
 
-    def find(self, modules: Mapping[nn.Module, str], others: Iterable[torch.Tensor] = ()) -> None:
+    def find(self, others: Iterable[torch.Tensor] = ()) -> None:
         """``others`` are an optimizer's, which may be its own copies."""
         found: list[tuple[str, str, torch.Tensor]] = [
             (f"{path}.{name}".lstrip("."), path, tensor)
-            for module, path in list(modules.items())
+            for module, path in list(self._modules.items())
             for name, tensor in module._parameters.items()
             if tensor is not None
         ]
@@ -70,14 +70,15 @@ class Weights:
         for name, module, tensor in found:
             if id(tensor) in self._names or name in self.known or nn.parameter.is_lazy(tensor):
                 continue
-            name = name or f"parameter {len(self.known)} (an optimizer's own)"
+            is_named, name = bool(name), name or f"parameter {len(self.known)} (an optimizer's own)"
             wrapped = dict(self._wrapped()) if wrapped is None else wrapped
             shard, cut_over, replicas = shard_of(tensor)
             if wrapper := wrapped.get(id(tensor)):
                 replicas += ((_place_in(wrapper.process_group)[0], "DDP"),)
-            self._tensors[name], self._names[id(tensor)] = tensor, name
+            self.tensors[name], self._names[id(tensor)] = tensor, name
             self.known[name] = Weight(
                 module=module,
+                is_named=is_named,
                 shape=tuple(tensor.shape),
                 shard=shard,
                 cut_over=cut_over,
@@ -91,14 +92,12 @@ class Weights:
                     yield id(tensor), wrapper
 
     def values(self) -> dict[str, int]:
-        return {
-            name: self._contents.value(local_part(each)) for name, each in self._tensors.items()
-        }
+        return {name: self._contents.value(local_part(each)) for name, each in self.tensors.items()}
 
     def note(self, moment: Moment) -> None:
         for name, weight in self.known.items():
             if moment not in weight.history:
-                local = local_part(self._tensors[name])
+                local = local_part(self.tensors[name])
                 weight.history[moment] = self._contents.value(local)
                 if self._are_real and local.untyped_storage().nbytes():
                     with disable_current_modes():
@@ -107,7 +106,7 @@ class Weights:
     def note_gradients(self, *, are_final: bool) -> None:
         """Final ones are those that a step without an optimizer leaves to whoever comes next."""
         wrapped = dict(self._wrapped()) if are_final else {}
-        for name, tensor in self._tensors.items():
+        for name, tensor in self.tensors.items():
             weight = self.known[name]
             if weight.gradient is None and tensor.is_leaf and tensor.grad is not None:
                 weight.gradient = self._contents.value(local_part(tensor.grad))

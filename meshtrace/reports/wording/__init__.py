@@ -3,10 +3,28 @@
 from collections.abc import Iterable
 
 from meshtrace.ir.finding import Finding, Problem, merge_findings
-from meshtrace.reports.wording import agreement, goldens, lints, numbers, ranks, replicas
+from meshtrace.reports.wording import (
+    agreement,
+    goldens,
+    lints,
+    not_compared,
+    numbers,
+    ranks,
+    replicas,
+)
 from meshtrace.reports.wording.base import word
 
-__all__ = ["agreement", "findings_of", "goldens", "lints", "numbers", "ranks", "replicas", "word"]
+__all__ = [
+    "agreement",
+    "findings_of",
+    "goldens",
+    "lints",
+    "not_compared",
+    "numbers",
+    "ranks",
+    "replicas",
+    "word",
+]
 
 
 def findings_of(problems: Iterable[Problem]) -> tuple[Finding, ...]:

@@ -10,7 +10,7 @@ from meshtrace.ir.collective import format_group, format_in_full
 from meshtrace.ir.notation import format_origin
 from meshtrace.ir.words import name_ranks, plural
 from meshtrace.reports.wording.base import word
-from meshtrace.tracing.linked.job_ranks import GroupsDiffer
+from meshtrace.tracing.job_results import GroupsDiffer
 from meshtrace.worker.tasks import GroupMade
 
 _MAX_ROWS = 8

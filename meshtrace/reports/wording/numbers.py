@@ -1,4 +1,4 @@
-"""``wrong-value``, ``wrong-gradient`` and ``not-compared``."""
+"""``wrong-value`` and ``wrong-gradient``."""
 
 from collections import defaultdict
 
@@ -6,7 +6,7 @@ from meshtrace.ir import Finding
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.words import name_ranks, plural
 from meshtrace.reports.wording.base import word
-from meshtrace.tracing.verifier import NotFinite, WrongNumbers
+from meshtrace.tracing.verifying.outcomes import WrongNumbers
 from meshtrace.worker.verifying.tasks import Difference, Quantity
 
 _MAX_ROWS = 4
@@ -19,20 +19,11 @@ _NAMES = {
 }
 
 
-def _name(quantity: Quantity) -> str:
+def name_of(quantity: Quantity) -> str:
+    if quantity.step and not quantity.kind.endswith("gradient"):
+        return f"the {quantity.kind} {quantity.name} after step {quantity.step}"
     when = f" at optimizer step {quantity.step}" if quantity.step else ""
     return _NAMES[quantity.kind].format(quantity.name) + when
-
-
-@word.register
-def not_finite(problem: NotFinite) -> Finding:
-    first, *others = problem.quantities
-    more = f", like {plural(len(others), 'more tensor')}" if others else ""
-    message = (
-        f"{_name(first)} is NaN or infinite on the ranks and in the reference{more}\n"
-        "  That would hide any fault. Give the step inputs for which it stays finite."
-    )
-    return Finding.of("not-compared", message, source=problem.source)
 
 
 def _extent(difference: Difference) -> str:
@@ -42,7 +33,25 @@ def _extent(difference: Difference) -> str:
     return share + rounding * difference.may_be_rounding
 
 
+def _overall(difference: Difference) -> list[str]:
+    if difference.factor is not None:
+        return [f"    as a whole it is {difference.factor:g} times the reference's"]
+    return [f"    as a whole it is {difference.error:.0%} off"] if difference.error else []
+
+
 def _blame(problem: WrongNumbers) -> str:
+    if problem.is_job and (problem.backend == "eager" or problem.when_eager == "wrong"):
+        same = "Both sides started from the same weights and saw the same data"
+        if problem.batch_norm is not None:
+            return (
+                f"{same}, but {problem.batch_norm} normalises each rank's batch by itself. "
+                "SyncBatchNorm would take the whole batch."
+            )
+        if problem.quantity.kind != "gradient":
+            return f"{same}, and their gradients agree so far, so the fault is in the update."
+        return (
+            f"{same}. Look at how the ranks scale their loss, and reduce and clip their gradients."
+        )
     if problem.backend == "eager":
         return "This was the eager distributed run, so the fault is in the sharding."
     if isinstance(problem.when_eager, Problem):
@@ -60,19 +69,19 @@ def wrong_numbers(problem: WrongNumbers) -> Finding:
     alike: dict[Difference, list[int]] = defaultdict(list)
     for rank, difference in problem.by_rank.items():
         alike[difference].append(rank)
-    lines = [f"{_name(problem.quantity)} is wrong on {name_ranks(sorted(problem.by_rank))}"]
+    lines = [f"{name_of(problem.quantity)} is wrong on {name_ranks(sorted(problem.by_rank))}"]
     for row, each in enumerate(sorted(alike, key=lambda each: each.index or ())[:_MAX_ROWS]):
         where = "" if each.index is None else f"at {list(each.index)} "
         values = f"it is {each.got or 'missing'}; the reference has {each.expected}"
         lines.append(f"  {name_ranks(alike[each])}: {where}{values}")
         if row == 0 and each.index is not None:
-            lines.append(f"    wrong there: {_extent(each)}")
+            lines += [f"    wrong there: {_extent(each)}", *_overall(each)]
     if problem.random_gradients:
         lines.append("  It is right for all-ones output gradients, and wrong for random ones.")
     if not all(each.may_be_rounding for each in alike):
         lines.append(f"  {_blame(problem)}")
     if others := problem.others:
         more = plural(len(others), "more tensor")
-        lines.append(f"  {more} wrong, starting with {_name(others[0])}.")
+        lines.append(f"  {more} wrong, starting with {name_of(others[0])}.")
     code = "wrong-gradient" if problem.quantity.kind.endswith("gradient") else "wrong-value"
     return Finding.of(code, "\n".join(lines), ranks=problem.by_rank, source=problem.source)

@@ -9,6 +9,7 @@ from meshtrace.records.merging import CutShort, NoRecord
 from meshtrace.reports.wording.base import word
 from meshtrace.tracing.choosing import RanksSampled
 from meshtrace.tracing.runs import RanksFailed
+from meshtrace.worker.failures import Failure
 
 _VERBS = {
     "refused": "failed: ",
@@ -18,10 +19,7 @@ _VERBS = {
 }
 
 
-@word.register
-def failed(problem: RanksFailed) -> Finding:
-    failure = problem.failure
-    who = name_ranks(problem.ranks) if problem.ranks else "the reference"
+def what_happened(who: str, failure: Failure) -> list[str]:
     lines = [f"{who} {_VERBS[failure.kind]}{failure.cause}"]
     if failure.explanation:
         lines = [f"{who} failed: {failure.explanation}", f"  {failure.cause}"]
@@ -33,6 +31,13 @@ def failed(problem: RanksFailed) -> Finding:
     if (ended := failure.all_waited_for) is not None:
         absent = f"; these ended without joining it: {format_ranks(ended)}" if ended else ""
         lines.append(f"  It waits for a peer, as does every rank that is still running{absent}.")
+    return lines
+
+
+@word.register
+def failed(problem: RanksFailed) -> Finding:
+    failure = problem.failure
+    lines = what_happened(name_ranks(problem.ranks) if problem.ranks else "the reference", failure)
     if not problem.ranks:
         lines.append("  Unless reference= is given, that is this program on a mesh of one rank.")
     code = "rank-timeout" if failure.kind == "timed out" else "rank-failed"

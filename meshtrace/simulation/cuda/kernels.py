@@ -7,11 +7,9 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 from meshtrace._torch import patches
-from meshtrace._torch.devices import cpu_as_other_accelerator
 from meshtrace._torch.dispatch import ATTENTION, EFFICIENT_ATTENTION, FLASH_ATTENTION
 from meshtrace._torch.importing import after_import
-from meshtrace._torch.kernels import giving_shapes, overriding_composite
-from meshtrace._torch.patching import together
+from meshtrace._torch.kernels import overriding_composite
 
 _MAX_FLASH_WIDTH = 256
 
@@ -62,37 +60,6 @@ def _flex_on_any_device(module: ModuleType) -> AbstractContextManager[None]:
 
 def flex_attention_backward() -> AbstractContextManager[None]:
     return after_import("torch.nn.attention.flex_attention", _flex_on_any_device)
-
-
-def _norm_on_any_device(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def forward(norm: torch.nn.Module, input: torch.Tensor) -> torch.Tensor:
-        with cpu_as_other_accelerator():
-            return original(norm, input)
-
-    return forward
-
-
-def _channels(input: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
-    wide = torch.promote_types(input.dtype, torch.float32)
-    return tuple(input.new_empty(input.size(1), dtype=wide) for _ in range(count))
-
-
-_NORM_SHAPES: dict[str, Callable[..., object]] = {
-    "batch_norm_stats": lambda input, *_: _channels(input, 2),
-    "batch_norm_gather_stats_with_counts": lambda input, *_: _channels(input, 2),
-    "batch_norm_elemt": lambda input, *_: torch.empty_like(input),
-    "batch_norm_backward_reduce": lambda gradient, input, *_: _channels(input, 4),
-    "batch_norm_backward_elemt": lambda gradient, input, *_: torch.empty_like(input),
-}
-
-
-def sync_batch_norm() -> AbstractContextManager[None]:
-    patch = patches.SYNC_BATCH_NORM
-    return together(
-        patch.applied_at("forward", _norm_on_any_device),
-        patch.applied_at("_passing_sync_batchnorm_handle", lambda _: lambda ddp, module: None),
-        giving_shapes(_NORM_SHAPES),
-    )
 
 
 @contextmanager

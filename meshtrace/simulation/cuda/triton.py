@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +16,9 @@ import torch
 
 from meshtrace._torch import frames, patches
 from meshtrace._torch.importing import after_import
+from meshtrace._torch.layers import wrapped_attribute
 from meshtrace._torch.patching import together
+from meshtrace.errors import UsageError
 from meshtrace.simulation.values import marks
 
 
@@ -26,6 +29,10 @@ def _launch(kernel: object, *args: object, **kwargs: object) -> None:
             marks.mark(value, marks.origin_of([value]) or marks.origin_here("value"))
 
 
+def _refuse(kernel: object, *args: object, **kwargs: object) -> None:
+    raise UsageError(f"the triton kernel launched at {frames.user_line()} needs a GPU to run")
+
+
 class _Kernel:
     def __init__(self, fn: Callable[..., object]) -> None:
         self.fn, self.__name__ = fn, fn.__name__
@@ -34,7 +41,7 @@ class _Kernel:
     def __getitem__(self, grid: object) -> Callable[..., None]:
         return self.run
 
-    run = _launch
+    run = _refuse
 
 
 class _Anything(ModuleType):
@@ -83,21 +90,25 @@ def _importing_a_stand_in(original: Callable[..., ModuleType]) -> Callable[..., 
     return __import__
 
 
-def _never_launched(module: ModuleType) -> AbstractContextManager[None]:
+def _never_launched(
+    launch: Callable[..., None], module: ModuleType
+) -> AbstractContextManager[None]:
     runtime, patch = module.runtime, patches.TRITON
     return together(
         *(
-            patch.applied_to(kind, "run", lambda _: _launch)
+            patch.applied_to(kind, "run", lambda _: launch)
             for kind in (runtime.JITFunction, runtime.Autotuner, runtime.Heuristics)
         )
     )
 
 
 @contextmanager
-def triton_kernels() -> Iterator[None]:
+def triton_kernels(*, are_needed: bool = False) -> Iterator[None]:
+    """Where their results ``are_needed``, a launch is an error."""
+    launch = _refuse if are_needed else _launch
     if importlib.util.find_spec("triton") is None:
         patch = patches.TRITON.applied_to(builtins, "__import__", _importing_a_stand_in)
     else:
-        patch = after_import("triton", _never_launched)
-    with patch:
+        patch = after_import("triton", partial(_never_launched, launch))
+    with patch, wrapped_attribute(_Kernel, "run", lambda _: launch):
         yield

@@ -1,4 +1,4 @@
-"""Process groups and stores that open no connection, and that answer as the real ones would."""
+"""Stores and Works that need no connection, and that answer as the real ones would."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -11,23 +11,20 @@ import torch.distributed as dist
 
 from meshtrace._torch import c10d, patches
 from meshtrace._torch.importing import after_import
-from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
-from meshtrace.simulation.fake_backend import works_that_finish
 from meshtrace.simulation.linking.exchange import Exchange
 from meshtrace.simulation.linking.letters import Letter, Values
 from meshtrace.simulation.linking.mailbox import Mailbox
 
 Function = Callable[..., Any]
-_NCCL_TIMEOUT = timedelta(minutes=10)
 
 
 class SharedStore(dist.Store):
     """What one traced rank sets, the others get. Each is taken to add what this one does."""
 
-    def __init__(self, mailbox: Mailbox, world_size: int) -> None:
+    def __init__(self, mailbox: Mailbox) -> None:
         super().__init__()
-        self._mailbox, self._world_size = mailbox, world_size
+        self._mailbox, self._world_size = mailbox, int(os.environ["WORLD_SIZE"])
         self._known: dict[str, bytes] = {}
 
     def set(self, key: str, value: str | bytes) -> None:
@@ -55,72 +52,6 @@ class SharedStore(dist.Store):
 
     def delete_key(self, key: str) -> bool:
         return self._known.pop(key, None) is not None
-
-
-class FakeGroups:
-    def __init__(self, mailbox: Mailbox, *, has_gpus: bool) -> None:
-        self._mailbox, self._has_gpus = mailbox, has_gpus
-        #: C++ holds a store without its Python half, which must outlive it.
-        self._stores: list[SharedStore] = []
-        self.was_initialised = False
-
-    def _store(self, *_: object, **__: object) -> SharedStore:
-        self._stores.append(SharedStore(self._mailbox, int(os.environ["WORLD_SIZE"])))
-        return self._stores[-1]
-
-    def _rendezvous(
-        self, url: str, rank: int = -1, world_size: int = -1, **_: object
-    ) -> Iterator[tuple[dist.Store, int, int]]:
-        yield self._store(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-
-    def _initialising(self, original: Function) -> Function:
-        def init_process_group(*args: object, **kwargs: Any) -> None:
-            given = c10d.bind_init_arguments(args, kwargs)
-            for name, variable in (("rank", "RANK"), ("world_size", "WORLD_SIZE")):
-                if given.get(name, -1) not in (-1, int(os.environ[variable])):
-                    raise UsageError(
-                        f"init_process_group is given {name}={given[name]}, and the launcher's "
-                        f"{variable} is {os.environ[variable]}"
-                    )
-            device = given.pop("device_id", None)
-            if self._has_gpus and given.get("backend") is None:
-                given["backend"] = "cpu:gloo,cuda:nccl" if device is None else "nccl"
-            original(**given)
-            self.was_initialised = True
-            if device is not None:
-                c10d.EAGER_GROUPS.add(dist.group.WORLD)
-
-        return init_process_group
-
-    def _making(self, original: Function) -> Function:
-        def helper(
-            size: int, rank: int, ranks: list[int], asked: str, *args: object, **kwargs: object
-        ) -> object:
-            if "nccl" in asked and not self._has_gpus:
-                raise UsageError('the script asks for NCCL, and device="cpu" gives it no GPU')
-            kwargs |= {"backend_options": c10d.fake_group_options(), "device_id": None}
-            group, store = original(size, rank, ranks, dist.Backend("fake"), *args, **kwargs)
-            if isinstance(group, dist.ProcessGroup):
-                c10d.rename_backend(group, "gloo" if asked == "undefined" else asked)
-                if dist.is_initialized() and dist.group.WORLD in c10d.EAGER_GROUPS:
-                    c10d.EAGER_GROUPS.add(group)
-            return group, store
-
-        return helper
-
-    def installed(self) -> AbstractContextManager[None]:
-        c10d.register_fake_backend()
-        groups = patches.LAUNCHED_GROUPS
-        return together(
-            groups.applied_at("rendezvous", lambda _: self._rendezvous),
-            groups.applied_at("TCPStore", lambda _: self._store),
-            groups.applied_at("init_process_group", self._initialising),
-            groups.applied_at("split_group", lambda _: c10d.split_fake_group),
-            groups.applied_at("default_pg_nccl_timeout", lambda known: known or _NCCL_TIMEOUT),
-            groups.applied_at("is_nccl_available", lambda _: lambda: self._has_gpus),
-            patches.SIDE_GROUPS.applied(self._making),
-            works_that_finish(),
-        )
 
 
 @contextmanager

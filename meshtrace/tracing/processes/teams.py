@@ -34,10 +34,13 @@ def free_memory() -> int:
         return total
 
 
+def most_ranks() -> int:
+    return min(MAX_RANKS, max(2, free_memory() // RANK_BYTES))
+
+
 def require_room(name: str, mesh: Mapping[str, int]) -> None:
     world_size = math.prod(mesh.values())
-    most = min(MAX_RANKS, max(2, free_memory() // RANK_BYTES))
-    if world_size > most:
+    if world_size > (most := most_ranks()):
         smaller = ",".join(f"{axis}={min(size, 2)}" for axis, size in mesh.items())
         raise UsageError(
             f"{name} needs {world_size:,} real processes for the mesh {format_mesh(mesh)}, and "

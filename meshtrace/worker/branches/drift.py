@@ -23,7 +23,7 @@ class Ending(NamedTuple):
 def ending(provenance: Provenance, step: int | None, first: int) -> Ending:
     weights = provenance.weights
     if not weights.known:  # The copy has skipped every optimizer step.
-        weights.find(provenance.stream.sites.names)
+        weights.find()
     values = weights.values()
     nodes = {number: n for number, n in list(provenance.contents.nodes.items()) if number >= first}
     known = {name: (each.cut_over, values[name]) for name, each in weights.known.items()}

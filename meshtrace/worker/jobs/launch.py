@@ -39,7 +39,7 @@ def read_launch(task: ReadLaunch, process: Process) -> Launch:
     except OSError as error:
         raise UsageError(f"the job cannot run in {command.cwd}: {error.strerror}") from None
     os.environ.update(command.env)
-    given = _parse(command.launcher, command.words)
+    given = _parse(command.launcher or "torch.distributed.run", command.words)
     if given.no_python:
         raise UsageError("--no-python starts a program that is not Python, which cannot be traced")
     nodes, ranks_per_node = _nodes(given.nnodes), _ranks_per_node(given.nproc_per_node, command)
@@ -55,7 +55,7 @@ def read_launch(task: ReadLaunch, process: Process) -> Launch:
         arguments=tuple(given.training_script_args),
         nodes=nodes,
         ranks_per_node=ranks_per_node,
-        environment=_shared_variables(given, nodes, ranks_per_node),
+        environment=_shared_variables(given) if command.launcher else {},
         hides_other_gpus=getattr(given, "virtual_local_rank", False),
         passes_local_rank=not getattr(given, "use_env", True),
     )
@@ -103,16 +103,12 @@ def _script(given: Namespace) -> str:
     return name
 
 
-def _shared_variables(given: Namespace, nodes: int, ranks_per_node: int) -> dict[str, str]:
+def _shared_variables(given: Namespace) -> dict[str, str]:
     host, port = given.master_addr, str(given.master_port or _PORT)
     if given.rdzv_endpoint and not given.standalone:
         endpoint = re.fullmatch(r"\[?(.*?)\]?(?::([0-9]+))?", given.rdzv_endpoint)
         host, port = (endpoint[1], endpoint[2] or port) if endpoint else (host, port)
     return {
-        "WORLD_SIZE": str(nodes * ranks_per_node),
-        "ROLE_WORLD_SIZE": str(nodes * ranks_per_node),
-        "LOCAL_WORLD_SIZE": str(ranks_per_node),
-        "GROUP_WORLD_SIZE": str(nodes),
         "ROLE_NAME": given.role,
         "MASTER_ADDR": host,
         "MASTER_PORT": port if int(port) else _PORT,
@@ -129,8 +125,17 @@ def become_rank(launch: Launch, rank: int) -> None:
     for seed in (random.seed, numpy.random.seed, torch.default_generator.manual_seed):
         seed(_FIRST_SEED + rank)
     node, local = divmod(rank, launch.ranks_per_node)
-    own = {"RANK": rank, "ROLE_RANK": rank, "GROUP_RANK": node}
-    own["LOCAL_RANK"] = 0 if launch.hides_other_gpus else local
-    os.environ.update(launch.environment | {name: str(value) for name, value in own.items()})
+    own = {
+        "WORLD_SIZE": launch.world_size,
+        "ROLE_WORLD_SIZE": launch.world_size,
+        "LOCAL_WORLD_SIZE": launch.ranks_per_node,
+        "GROUP_WORLD_SIZE": launch.nodes,
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "GROUP_RANK": node,
+        "LOCAL_RANK": 0 if launch.hides_other_gpus else local,
+    }
+    if launch.environment:
+        os.environ.update(launch.environment | {name: str(value) for name, value in own.items()})
     arguments = [word.replace("${local_rank}", str(local)) for word in launch.arguments]
     sys.argv[:] = [launch.script, *[f"--local-rank={local}"] * launch.passes_local_rank, *arguments]

@@ -15,11 +15,14 @@ _MODULES = (
     "torch.distributed.tensor.experimental",  # Dynamo imports it on its first DTensor.
     "torch.distributed.tensor.parallel",
     # These register the functions that perform tasks.
+    "meshtrace.worker.jobs.fake_rank",
     "meshtrace.worker.jobs.launch",
-    "meshtrace.worker.jobs.script",
+    "meshtrace.worker.jobs.real_rank",
     "meshtrace.worker.loading",
     "meshtrace.worker.probes",
     "meshtrace.worker.running",
+    "meshtrace.worker.verifying.job_comparison",
+    "meshtrace.worker.verifying.job_rank",
     "meshtrace.worker.verifying.rank",
 )
 #: All that Inductor's pattern matcher takes from its two slowest imports.

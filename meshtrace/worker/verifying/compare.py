@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from meshtrace.worker.verifying.parts import Part
 from meshtrace.worker.verifying.results import plain, plain_tensor
 from meshtrace.worker.verifying.rounding import allowance
 from meshtrace.worker.verifying.tasks import Difference, Tolerance
@@ -98,9 +99,10 @@ def _limits(
 
 
 def _type(value: object) -> str:
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, torch.Tensor | Part):
         return repr(value)
-    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    dtype = value.values.dtype if isinstance(value, Part) else value.dtype
+    return f"{str(dtype).removeprefix('torch.')}{list(value.shape)}"
 
 
 def _without_partials(tensor: DTensor) -> DTensor:
@@ -112,8 +114,10 @@ def _without_partials(tensor: DTensor) -> DTensor:
     return tensor
 
 
-def _own_parts(got: torch.Tensor, *wholes: torch.Tensor) -> list[torch.Tensor]:
+def _own_parts(got: torch.Tensor | Part, *wholes: torch.Tensor) -> list[torch.Tensor]:
     """This rank's part of ``got``, and the same part of each whole tensor."""
+    if isinstance(got, Part):
+        return [got.values, *map(got.cut_from, wholes)]
     if isinstance(got, DTensor):
         got = _without_partials(got)
         order = got._spec.shard_order
@@ -126,12 +130,12 @@ def _own_parts(got: torch.Tensor, *wholes: torch.Tensor) -> list[torch.Tensor]:
 
 def compare(got: object, expected: Expected, given: Tolerance, *, mixed: bool) -> Difference | None:
     """``mixed`` says that the step computed in 16 bits or fewer somewhere."""
-    got, wanted = got if isinstance(got, torch.Tensor) else plain(got), expected.value
+    got, wanted = got if isinstance(got, torch.Tensor | Part) else plain(got), expected.value
     if isinstance(got, float) and isinstance(wanted, float):
         got, wanted = as_tensor(got), as_tensor(wanted)
     if _type(got) != _type(wanted):
         return Difference(None if got is None else _type(got), _type(wanted))
-    if not (isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor)):
+    if not (isinstance(got, torch.Tensor | Part) and isinstance(wanted, torch.Tensor)):
         return None
     if (values := as_tensor(wanted)) is not None:
         limits, tolerance = _limits(expected, values, given)
@@ -156,6 +160,15 @@ def compare(got: object, expected: Expected, given: Tolerance, *, mixed: bool) -
     ours, theirs = (f"{value:.7g}" if isinstance(value, float) else str(value) for value in pair)
     is_near = bool((a - b).abs().max() < 0.02 * b.abs().max())
     may_be_rounding = mixed and got.itemsize <= 4 and values is not None and is_near
-    return Difference(
-        ours, theirs, index, int(wrong.sum()), wrong.numel(), tolerance, may_be_rounding
-    )
+    counts = (int(wrong.sum()), wrong.numel())
+    return Difference(ours, theirs, index, *counts, tolerance, may_be_rounding, *_overall(a, b))
+
+
+def _overall(got: torch.Tensor, wanted: torch.Tensor) -> tuple[float | None, float | None]:
+    """The fields ``error`` and ``factor`` of a difference."""
+    size = float(wanted.norm())
+    if not 0 < size < torch.inf or wanted.numel() < 2 or not got.isfinite().all():
+        return None, None
+    factor = float((got * wanted.conj()).sum().real) / size**2
+    is_multiple = (got - factor * wanted).norm() < 0.01 * min(abs(factor), abs(factor - 1)) * size
+    return round(float((got - wanted).norm()) / size, 2), round(factor, 3) if is_multiple else None

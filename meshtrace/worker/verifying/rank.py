@@ -2,7 +2,7 @@
 
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import cast
@@ -10,6 +10,7 @@ from typing import cast
 import torch
 
 from meshtrace._torch.version import format_version, torch_version
+from meshtrace.capture.observers.provenance import Provenance
 from meshtrace.ir.journal import Journal
 from meshtrace.worker import worlds
 from meshtrace.worker.loading import loaded_on
@@ -18,7 +19,9 @@ from meshtrace.worker.performing import Process, perform
 from meshtrace.worker.running import open_session
 from meshtrace.worker.session import Session, seated
 from meshtrace.worker.step import Step
-from meshtrace.worker.verifying.compare import Expected, as_tensor, compare, shows_nothing
+from meshtrace.worker.verifying.compare import Expected, compare, shows_nothing
+from meshtrace.worker.verifying.inputs import Inputs, sample
+from meshtrace.worker.verifying.noise import with_movement
 from meshtrace.worker.verifying.results import (
     Results,
     differentiable,
@@ -27,6 +30,7 @@ from meshtrace.worker.verifying.results import (
     run_step,
 )
 from meshtrace.worker.verifying.rounding import OtherRounding
+from meshtrace.worker.verifying.samples import Seen, Slot
 from meshtrace.worker.verifying.tasks import (
     CompareRank,
     Comparison,
@@ -34,14 +38,12 @@ from meshtrace.worker.verifying.tasks import (
     Quantity,
     Reference,
     RunReference,
+    SampleRank,
     Tolerance,
 )
 from meshtrace.worker.workloads import StepWorkload
 
 _Reference = Mapping[Quantity, Expected]
-#: A value that other rounding moves by more than so many epsilons of the step's largest number has
-#: crossed a tie or a threshold. That is no noise, and excuses nothing.
-_MOST_NOISE = 1e4
 _STATE = ("weight", "buffer")
 
 
@@ -57,7 +59,8 @@ def run_reference(task: RunReference, process: Process) -> Reference:
                 )
                 step = Step.build(builder, *given)
             process.say("running the reference")
-            rounding = OtherRounding(task.rounding_seed, differentiable(step).values())
+            rounding = OtherRounding(task.rounding_seed)
+            rounding.spare(differentiable(step).values())
             with rounding if task.earlier else nullcontext():
                 results = run_step(
                     step, program, None, random_gradients=task.random_gradients, is_reference=True
@@ -73,33 +76,8 @@ def run_reference(task: RunReference, process: Process) -> Reference:
         if task.earlier:
             earlier = cast(_Reference, task.earlier.unpack())
             inputs = map(plain_tensor, step.tensors().values())
-            reference = _with_movement(earlier, reference, inputs, rounding.epsilon)
+            reference = with_movement(earlier, reference, inputs, rounding.epsilon)
     return Packed(pickle.dumps(reference))
-
-
-def _with_movement(
-    reference: _Reference, shaken: _Reference, inputs: Iterable[torch.Tensor], epsilon: float
-) -> dict[Quantity, Expected]:
-    numbers = map(as_tensor, (*inputs, *(each.value for each in reference.values())))
-    sizes = (
-        each.abs().nan_to_num(0, 0, 0) for each in numbers if each is not None and each.numel()
-    )
-    most = _MOST_NOISE * epsilon * max((float(each.max()) for each in sizes), default=0)
-    measured = dict(reference)
-    for quantity, expected in reference.items():
-        usual, other = (
-            as_tensor(expected.value),
-            as_tensor(getattr(shaken.get(quantity), "value", None)),
-        )
-        if usual is None or other is None or usual.shape != other.shape:
-            continue
-        moved = (usual - other).abs().nan_to_num(0, 0, 0)
-        # Adam turns a gradient that is noise into an update of full size.
-        moved = moved if quantity.kind == "weight" else moved * (moved <= most)
-        moved = moved if expected.moved is None else torch.maximum(moved, expected.moved)
-        is_coarse = epsilon > torch.finfo(torch.float32).eps
-        measured[quantity] = replace(expected, moved=moved, is_coarse=is_coarse)
-    return measured
 
 
 def _pair(results: Results, reference: _Reference) -> dict[Quantity, Quantity]:
@@ -149,6 +127,28 @@ def compare_rank(task: CompareRank, process: Process) -> Comparison:
             return _compare_all(program, results, reference, tolerance, session)
 
 
+@perform.register
+def sample_rank(task: SampleRank, process: Process) -> Seen:
+    program = loaded_on(task.seat, process, task.name, StepWorkload)  # type: ignore[type-abstract]
+    with seated(task.seat, process) as mesh:
+        session = open_session(worlds.gloo_verifying(program), program, mesh, task.seat, process)
+        inputs = Inputs(session.capture.observer(Provenance).contents)
+        with session.entered():
+            with session.building():
+                own = program.reference if task.is_reference else None
+                step = Step.build(own) if own else Step.build(program.build, mesh)
+            inputs.add(step.tensors() | differentiable(step))
+            with session.step(), inputs:
+                results = run_step(step, program, None, random_gradients=False, is_reference=False)
+    outputs = {
+        Slot(1, "output", quantity.name): [taken]
+        for quantity, value in results.values.items()
+        if quantity.kind == "output" and isinstance(value, torch.Tensor | float)
+        if (taken := sample(torch.as_tensor(value)))
+    }
+    return {**inputs.seen, **outputs}
+
+
 def _master_shapes(values: Mapping[Quantity, object]) -> dict[Quantity, object]:
     return {q: getattr(v, "shape", None) for q, v in values.items() if q.kind == "master gradient"}
 
@@ -196,6 +196,7 @@ def _compare_all(
         not_finite=[
             each for each in compared if not found[each] and shows_nothing(reference[each])
         ],
+        lineage=session.lineage(),
         has_backward=program.backward and any(value is not None for value in gradients),
         differences={quantity: each for quantity, each in found.items() if each is not None},
     )

@@ -1,8 +1,8 @@
 """Running a step, and gathering all that it computes: outputs, gradients, weights and buffers."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import numpy
@@ -55,7 +55,7 @@ def run_step(
     seed()
     with (
         torch.compiler.set_stance("default" if backend else "force_eager", force_backend=forced),
-        _gradients_at_optimizers(step, results.values),
+        _noting_gradients(step, results.values),
     ):
         outputs = run()
         if program.backward and program.compile != "export":
@@ -98,40 +98,54 @@ def _state(step: Step) -> dict[Quantity, torch.Tensor]:
     return state
 
 
+#: A weight of an optimizer, and a copy of the gradient that it was updated with.
+Taken = tuple[torch.Tensor, torch.Tensor | None]
+
+
 @contextmanager
-def _gradients_at_optimizers(step: Step, found: dict[Quantity, object]) -> Iterator[None]:
+def gradients_at_optimizers(note: Callable[[list[Taken]], None]) -> Iterator[None]:
     """An optimizer's step is usually followed by ``zero_grad``, which leaves nothing to compare."""
-    steps: Counter[str] = Counter()
-    own = set(differentiable(step))
     #: The gradients of each step under way. An optimizer may hand its work to an inner one.
-    under_way: list[dict[str, tuple[torch.Tensor, torch.Tensor | None]]] = []
+    under_way: list[list[Taken]] = []
 
     @disable_dynamo
     def before(optimizer: Optimizer, *_: object) -> None:
-        names = {id(tensor): name for name, tensor in step.tensors().items()}
-        names |= {id(tensor): name for name, tensor in differentiable(step).items()}
         weights = (each for group in optimizer.param_groups for each in group["params"])
-        under_way.append(
-            {
-                names[id(each)]: (each, None if each.grad is None else _copy(each.grad))
-                for each in weights
-                if id(each) in names
-            }
-        )
+        under_way.append([(w, None if w.grad is None else _copy(w.grad)) for w in weights])
+
+    def final(weight: torch.Tensor, gradient: torch.Tensor | None) -> Taken:
+        """An optimizer may itself reduce the gradients, or get them from a closure."""
+        if weight.grad is not None and (gradient is None or not _same(weight.grad, gradient)):
+            with disable_current_modes():
+                gradient = _copy(weight.grad) if _local(weight.grad).any() else gradient
+        return weight, gradient
 
     @disable_dynamo
     def after(*_: object) -> None:
-        gradients = under_way.pop()
-        for name, (weight, gradient) in gradients.items() if not under_way else ():
-            # An optimizer may itself reduce the gradients, or get them from a closure.
-            if weight.grad is not None and (gradient is None or not _same(weight.grad, gradient)):
-                gradient = _copy(weight.grad) if _local(weight.grad).any() else gradient
-            steps[name] += 1
-            kind: Kind = "gradient" if weight.requires_grad or name in own else "master gradient"
-            found[Quantity(kind, name, steps[name])] = gradient
+        taken = under_way.pop()
+        if not under_way:
+            note([final(*each) for each in taken])
 
     with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
         yield
+
+
+def _noting_gradients(step: Step, found: dict[Quantity, object]) -> AbstractContextManager[None]:
+    steps: Counter[str] = Counter()
+    own = set(differentiable(step))
+
+    def note(taken: list[Taken]) -> None:
+        names = {id(tensor): name for name, tensor in step.tensors().items()}
+        names |= {id(tensor): name for name, tensor in differentiable(step).items()}
+        for weight, gradient in taken:
+            if (name := names.get(id(weight))) is not None:
+                steps[name] += 1
+                kind: Kind = (
+                    "gradient" if weight.requires_grad or name in own else "master gradient"
+                )
+                found[Quantity(kind, name, steps[name])] = gradient
+
+    return gradients_at_optimizers(note)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

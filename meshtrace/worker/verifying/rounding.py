@@ -29,18 +29,23 @@ _NOISY_SHARE = 0.1
 
 
 class OtherRounding(LocalMode):
-    def __init__(self, seed: int, weights: Iterable[torch.Tensor]) -> None:
+    """It moves nothing until it knows which weights to ``spare``."""
+
+    def __init__(self, seed: int) -> None:
         super().__init__()
         self._random = torch.Generator().manual_seed(seed)
-        self._weights = {storage_of(getattr(each, "_local_tensor", each)) for each in weights}
+        self._weights: set[object] | None = None
         #: The largest epsilon among the dtypes that the step computed in.
         self.epsilon = 0.0
+
+    def spare(self, weights: Iterable[torch.Tensor]) -> None:
+        self._weights = {storage_of(getattr(each, "_local_tensor", each)) for each in weights}
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         result = op(*args, **kwargs)
         if op.namespace != "aten" or op.is_view or op._schema.is_mutable or fake_mode_is_on():
             return result
-        if self._is_update(operands(args, kwargs), result):
+        if self._weights is None or self._is_update(operands(args, kwargs), result):
             return result
         return tree_map_only(torch.Tensor, self._shaken, result)
 
@@ -49,7 +54,7 @@ class OtherRounding(LocalMode):
         if torch.is_grad_enabled() or in_backward() or not isinstance(result, torch.Tensor):
             return False
         alike = (each for each in inputs if each.shape == result.shape and not each.is_sparse)
-        return any(storage_of(each) in self._weights for each in alike)
+        return any(storage_of(each) in (self._weights or ()) for each in alike)
 
     def _shaken(self, tensor: torch.Tensor) -> torch.Tensor:
         is_real = tensor.is_floating_point() and tensor.layout is torch.strided and tensor.is_cpu

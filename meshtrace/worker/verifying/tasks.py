@@ -1,11 +1,13 @@
 """The tasks of ``verify``, and what a rank reports of a comparison. This loads no torch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from meshtrace.ir.lineage import Lineage
 from meshtrace.worker.packing import Packed
-from meshtrace.worker.tasks import Backend, Seat, Task
+from meshtrace.worker.tasks import Backend, RankTrace, RealJobRank, Seat, Task
+from meshtrace.worker.verifying.samples import Seen
 
 #: A master gradient is that of a copy of a weight, which an optimizer updates in its place.
 Kind = Literal["output", "gradient", "master gradient", "weight", "buffer"]
@@ -17,7 +19,7 @@ class Quantity(NamedTuple):
     kind: Kind
     #: The path within the outputs, or the name of the input or parameter.
     name: str
-    #: For a gradient that an optimizer took: at which of its steps, from 1.
+    #: For a gradient that an optimizer took, and for a job's state: at which step, from 1.
     step: int = 0
 
 
@@ -44,6 +46,9 @@ class Difference:
     total: int = 0
     tolerance: Tolerance = Tolerance()
     may_be_rounding: bool = False
+    #: The norm of the error as a share of the reference's, and the factor if it is a multiple.
+    error: float | None = None
+    factor: float | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Comparison:
     #: Whether a backward from other output gradients would tell more.
     has_backward: bool
     differences: dict[Quantity, Difference]
+    lineage: Lineage
 
 
 @dataclass(frozen=True)
@@ -79,3 +85,62 @@ class CompareRank(Task[Comparison]):
     reference: Reference
     tolerance: Tolerance
     seat: Seat
+
+
+@dataclass(frozen=True)
+class SampleRank(Task[Seen]):
+    """Run a program eagerly, to learn what it is given and what it returns."""
+
+    name: str
+    is_reference: bool
+    seat: Seat
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What one real rank of a job computed."""
+
+    trace: RankTrace
+    #: A ``Record``.
+    numbers: Packed[object]
+    #: Only an eager run has any.
+    seen: Seen
+
+
+@dataclass(frozen=True)
+class MeasureJobRank(Task[Measured]):
+    backend: Backend
+    #: With one, the job runs with other rounding.
+    rounding_seed: int | None
+    rank: RealJobRank
+
+
+class Unpaired(NamedTuple):
+    """A weight that has no equal on the other side when training starts."""
+
+    name: str
+    #: Its shape on the ranks and in the reference. None where there is no weight of that name.
+    shapes: tuple[tuple[int, ...] | None, tuple[int, ...] | None]
+
+
+@dataclass(frozen=True)
+class JobComparison:
+    unpaired: Sequence[Unpaired] = ()
+    #: The first step in which anything is wrong, and what is.
+    step: int = 0
+    wrong: Mapping[Quantity, Mapping[int, Difference]] = field(default_factory=dict)
+    not_finite: tuple[Quantity, ...] = ()
+    #: A module that takes statistics over its own rank's batch.
+    batch_norm: str | None = None
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class CompareJobs(Task[JobComparison]):
+    """Each side is the ``numbers`` of its ranks."""
+
+    ranks: Sequence[Packed[object]]
+    reference: Sequence[Packed[object]]
+    #: Further runs of the reference, with other rounding.
+    shaken: Sequence[Sequence[Packed[object]]]
+    tolerance: Tolerance

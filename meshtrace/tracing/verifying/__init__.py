@@ -1,0 +1,1 @@
+"""``verify``: run the reference and the ranks, and gather what is wrong."""
