@@ -81,6 +81,8 @@ class Replicas:
             yield diverged(reason=reason, after=after, difference=difference)
         elif (reason := self._declared(ours.gradient_replicas)) and theirs.gradient is not None:
             assert ours.gradient is not None
+            if ours.gradient_digest is not None and ours.gradient_digest == theirs.gradient_digest:
+                return
             if difference := self._pair.values.difference(ours.gradient, theirs.gradient):
                 yield diverged(reason=reason, after=None, difference=difference)
 

@@ -91,6 +91,7 @@ class Weight:
     gradient_replicas: tuple[tuple[Ranks, str], ...] = ()
     #: On real ranks, hashes of its bytes.
     digests: dict[Moment, int] = field(default_factory=dict)
+    gradient_digest: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,7 +63,7 @@ class Step:
         def visit(
             name: str, value: object, depth: int
         ) -> Iterator[tuple[str, nn.Module | torch.Tensor]]:
-            if id(value) in seen or depth > 6:
+            if id(value) in seen or depth > 6 or isinstance(value, DeviceMesh):
                 return
             seen[id(value)] = value
             if isinstance(value, nn.Module | torch.Tensor):

@@ -32,7 +32,7 @@ from meshtrace.simulation.cuda.builds import cuda_build
 from meshtrace.simulation.cuda.kernels import flex_attention_backward, fused_attention
 from meshtrace.simulation.cuda.names import cuda_names
 from meshtrace.simulation.cuda.triton import triton_kernels
-from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda, cuda_on_cpu
+from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda
 from meshtrace.simulation.loaders import without_workers
 from meshtrace.simulation.pipelines import stages_without_peers
 from meshtrace.simulation.shortcuts import quick_compiles
@@ -118,7 +118,7 @@ def gloo_tracing(workload: StepWorkload) -> World:
 def gloo_job(*links: StandIn, has_gpus: bool, verifies: bool) -> World:
     """A script with real peers and weights. It finds its GPUs, and still computes on the CPU."""
     gpus: StandIns = (
-        cuda_on_cpu,
+        as_cuda,
         cuda_names,
         cuda_build,
         partial(triton_kernels, are_needed=True),

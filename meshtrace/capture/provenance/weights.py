@@ -99,9 +99,14 @@ class Weights:
             if moment not in weight.history:
                 local = local_part(self.tensors[name])
                 weight.history[moment] = self._contents.value(local)
-                if self._are_real and local.untyped_storage().nbytes():
-                    with disable_current_modes():
-                        weight.digests[moment] = digest(local.detach().contiguous()) or 0
+                if (content := self._digest(local)) is not None:
+                    weight.digests[moment] = content
+
+    def _digest(self, local: torch.Tensor) -> int | None:
+        if not self._are_real or local.is_sparse or not local.untyped_storage().nbytes():
+            return None
+        with disable_current_modes():
+            return digest(local.detach().contiguous())
 
     def note_gradients(self, *, are_final: bool) -> None:
         """Final ones are those that a step without an optimizer leaves to whoever comes next."""
@@ -111,6 +116,7 @@ class Weights:
             if weight.gradient is None and tensor.is_leaf and tensor.grad is not None:
                 weight.gradient = self._contents.value(local_part(tensor.grad))
                 if are_final:
+                    weight.gradient_digest = self._digest(local_part(tensor.grad))
                     weight.gradient_replicas = shard_of(tensor.grad)[2]
                     # DDP turns this off in a forward under no_sync.
                     if (wrapper := wrapped.get(id(tensor))) and wrapper.require_forward_param_sync:

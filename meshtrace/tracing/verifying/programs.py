@@ -85,6 +85,8 @@ class Verifier:
         if compared.wrong and self.backend != "eager":
             eager = self._compare(outline, "eager", reference)
         problems = compared.problems(self.backend, eager)
+        if problems:  # That replicas then differ as well is no news.
+            compared = replace(compared, run=Run(compared.run.trace))
         run = compared.with_problems(
             *(replace(each, random_gradients=self.random_gradients) for each in problems)
         )

@@ -23,6 +23,7 @@ TOLERANCES = {
 _NARROW = (0.25, 0.125)
 #: A weight is stored with so many times its epsilon in error, however small its update.
 _STORAGE_ERROR = 2
+_NOISE_MARGIN = 2.5
 
 
 @dataclass
@@ -34,6 +35,10 @@ class Expected:
     moved: torch.Tensor | None = None
     #: Whether the reference computed in 16 bits, where even sound values move by percents.
     is_coarse: bool = False
+    #: How much further each element may be off, for the steps that came before.
+    drift: torch.Tensor | None = None
+    #: The norm of an error that is noise, wherever it falls.
+    noise: float = 0.0
 
 
 def as_tensor(value: object) -> torch.Tensor | None:
@@ -71,7 +76,7 @@ def _has_16_bit_error(expected: Expected, sizes: torch.Tensor) -> bool:
     return bool(expected.moved.max() > TOLERANCES[torch.float32][0] * sizes.max())
 
 
-def _limits(
+def limits_of(
     expected: Expected, values: torch.Tensor, given: Tolerance
 ) -> tuple[torch.Tensor, Tolerance]:
     """How far each element may be off, and the tolerance to tell the user."""
@@ -95,6 +100,8 @@ def _limits(
     if expected.moved is not None and given.atol is None:
         only_noise = expected.is_coarse and not is_update
         extra = extra + allowance(sizes, expected.moved, only_noise=only_noise)
+    if expected.drift is not None and given.atol is None:
+        extra = extra + expected.drift
     return rtol * sizes + atol + extra, Tolerance(rtol, atol)
 
 
@@ -138,12 +145,14 @@ def compare(got: object, expected: Expected, given: Tolerance, *, mixed: bool) -
     if not (isinstance(got, torch.Tensor | Part) and isinstance(wanted, torch.Tensor)):
         return None
     if (values := as_tensor(wanted)) is not None:
-        limits, tolerance = _limits(expected, values, given)
+        limits, tolerance = limits_of(expected, values, given)
     else:
         tolerance = Tolerance(given.rtol or 0.0, given.atol or 0.0)
         limits = (given.rtol or 0.0) * wanted.double().abs() + (given.atol or 0.0)
     shape, numbers = wanted.shape, torch.arange(wanted.numel()).view(wanted.shape)
-    got, wanted, limits, places = _own_parts(got, wanted, limits, numbers)
+    before = expected.before if _type(expected.before) == _type(wanted) else None
+    start = torch.zeros_like(wanted) if before is None else before
+    got, wanted, limits, places, start = _own_parts(got, wanted, limits, numbers, start)
     if got.numel() == wanted.numel() == 0:
         return None
     if got.shape != wanted.shape:
@@ -152,7 +161,7 @@ def compare(got: object, expected: Expected, given: Tolerance, *, mixed: bool) -
     a, b = got.to(wide), wanted.to(wide)
     is_equal = (a == b) | (a.isnan() & b.isnan()) if values is not None else got == wanted
     wrong = ~(is_equal | ((limits > 0) & ((a - b).abs() <= limits)))
-    if not wrong.any():
+    if not wrong.any() or _is_noise(a - b, b - start.to(wide), expected.noise):
         return None
     first = places[wrong].argmin()
     index = tuple(int(i) for i in torch.unravel_index(places[wrong][first], shape)) if shape else ()
@@ -162,6 +171,12 @@ def compare(got: object, expected: Expected, given: Tolerance, *, mixed: bool) -
     may_be_rounding = mixed and got.itemsize <= 4 and values is not None and is_near
     counts = (int(wrong.sum()), wrong.numel())
     return Difference(ours, theirs, index, *counts, tolerance, may_be_rounding, *_overall(a, b))
+
+
+def _is_noise(error: torch.Tensor, signal: torch.Tensor, noise: float) -> bool:
+    """Noise points anywhere, so that little of it lies along the signal. A wrong scale does."""
+    along = (error * signal.conj()).sum().abs()
+    return bool(error.norm() < _NOISE_MARGIN * noise and along <= noise * signal.norm())
 
 
 def _overall(got: torch.Tensor, wanted: torch.Tensor) -> tuple[float | None, float | None]:

@@ -59,15 +59,16 @@ class Inputs(TorchFunctionMode):
         args: Args = (),
         kwargs: Kwargs | None = None,
     ) -> object:
-        nodes, before = self._contents.nodes, len(self._contents.nodes)
-        result = func(*args, **(kwargs or {}))
         with without_torch_functions():
             tensors = operands(args, kwargs or {})
-            if self._step() and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            is_training = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+            if is_training := is_training and self._step() > 0:
                 self._see_data(getattr(func, "__name__", ""), tensors)
-                made = (nodes[number] for number in range(before, len(nodes)))
-                if any(each.form is Form.DRAWN and each.traits & LEARNT for each in made):
-                    self._add(Slot(self._step(), "dropout", ""), _ANY)
+        nodes, before = self._contents.nodes, len(self._contents.nodes)
+        result = func(*args, **(kwargs or {}))
+        made = (nodes[number] for number in range(before, len(nodes)))
+        if is_training and any(each.form is Form.DRAWN and each.traits & LEARNT for each in made):
+            self._add(Slot(self._step(), "dropout", ""), _ANY)
         return result
 
     def add(self, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -10,7 +10,7 @@ from meshtrace.worker.packing import Packed
 from meshtrace.worker.performing import Process, perform
 from meshtrace.worker.verifying.compare import Expected, compare, shows_nothing
 from meshtrace.worker.verifying.job_rank import History, Record
-from meshtrace.worker.verifying.noise import with_movement
+from meshtrace.worker.verifying.noise import with_drift, with_movement
 from meshtrace.worker.verifying.pairing import Whole, pair_tensors
 from meshtrace.worker.verifying.parts import Part, joined, reduced
 from meshtrace.worker.verifying.tasks import (
@@ -43,6 +43,7 @@ def compare_jobs(task: CompareJobs, process: Process) -> JobComparison:
         starts = (whole.values[0] for whole in wholes.values())
         epsilon = max(record.epsilon for record in shaken)
         expected = with_movement(expected, _expected(_wholes(shaken)), starts, epsilon)
+    expected = with_drift(expected, task.tolerance)
 
     is_mixed = any(record.is_mixed for record in records)
     steps = min(max(record.steps for record in side) for side in (records, references))
