@@ -1,3 +1,4 @@
 from meshtrace.cli import main
 
-main()
+if __name__ == "__main__":  # The processes that read dumps import this again.
+    main()

@@ -9,9 +9,11 @@ from meshtrace.api.reviewing import review
 from meshtrace.api.running import Runner
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import find_targets
-from meshtrace.errors import MeshtraceError
-from meshtrace.ir.trace_json import write_traces
+from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.ir import Trace
+from meshtrace.ir.trace_json import read_traces, write_traces
 from meshtrace.records.attempts import attempts
+from meshtrace.records.flight.merging import merge_dumps
 from meshtrace.records.merging import merge_records
 from meshtrace.reports.results import (
     Diagnosed,
@@ -53,15 +55,31 @@ def verify_targets(
 
 
 def merge_folder(
-    folder: Path, output: Path, settings: Settings, progress: Progress
+    folder: Path, output: Path, against: Path | None, settings: Settings, progress: Progress
 ) -> Iterator[Result]:
-    trace, problems = merge_records(folder)
+    if against is not None and against.resolve() == output.resolve():
+        raise UsageError(f"-o must not overwrite {against}, which --against reads")
+    if folder.is_dir() and not attempts(folder):
+        trace, problems = merge_dumps(folder, _only_trace(against) if against else None, progress)
+    elif against is not None and folder.is_dir():
+        raise UsageError(
+            f"--against is for flight-recorder dumps; the records in {folder} have their lines"
+        )
+    else:
+        trace, problems = merge_records(folder)
     trace = review(trace, settings.policies_for(trace.policy), problems)
     write_traces([trace], output)
     yield Traced(trace, "verdict")
     yield FileChanged(output)
     if later := list(attempts(folder).values())[1:]:
         yield Restarted([paths[0].parent for paths in later])
+
+
+def _only_trace(path: Path) -> Trace:
+    first, *others = read_traces(path)
+    if others:
+        raise UsageError(f"--against takes one trace, and {path} has {len(others) + 1}")
+    return first
 
 
 def diagnose_torch(settings: Settings, progress: Progress) -> Iterator[Result]:

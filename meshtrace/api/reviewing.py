@@ -38,6 +38,8 @@ def review(
     kept = (finding for finding in trace.findings if finding.code not in _RECOMPUTED)
     trace = msgspec.structs.replace(trace, findings=(*findings_of(problems), *kept))
     findings = list(policies.applied_to(trace.findings))
+    if trace.from_dumps:  # Its calls lack most of what the checks compare.
+        return msgspec.structs.replace(trace, findings=tuple(findings))
     if not any(finding.code in _SETTLE_AGREEMENT for finding in findings):
         findings += findings_of(check_agreement(trace))
     if not any(finding.severity == "error" for finding in findings):

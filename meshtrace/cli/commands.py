@@ -184,13 +184,22 @@ def verify(
 
 @app.command()
 def merge(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="What meshtrace.record wrote.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DIR", help="What meshtrace.record or torch's flight recorder wrote."
+        ),
+    ],
     output: Annotated[Path, typer.Option("-o", "--output", help="The trace to write (.json).")],
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="TRACE", help="A saved trace of the job, for steps and lines."),
+    ] = None,
     format: opt.Format = None,
 ) -> None:
-    """Join the per-rank files of a recorded job into one trace."""
+    """Join the per-rank files of a real job into one trace, and find who held it up."""
     opt.check_output(output)
-    invoke(partial(merge_folder, folder, output), Given(format=format))
+    invoke(partial(merge_folder, folder, output, against), Given(format=format))
 
 
 @app.command()

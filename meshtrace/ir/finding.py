@@ -38,6 +38,7 @@ WARNING_CODES = (
     "unseen-kernel",
     "value-dependent",
     "untied",
+    "dump-wrapped",
 )
 #: These errors can be allowed too, since some jobs let their ranks differ on purpose.
 ALLOWABLE_ERRORS = ("replicas-diverge", "divergent-branch")
@@ -60,6 +61,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
         source: The user's line, as ``file:line``.
         module: The module that it is about, if it is about one.
         internals: What torch itself said, which ``--verbose`` shows.
+        culprits: For a hang in flight-recorder dumps, the ranks that the others wait for.
 
     Example:
         >>> finding = meshtrace.Finding.of("unwaited", "nothing waits for it", ranks=[1, 0])
@@ -74,6 +76,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     source: str | None = None
     module: str | None = None
     internals: str | None = None
+    culprits: tuple[int, ...] = ()
 
     @classmethod
     def of(

@@ -88,6 +88,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         format: The version of the format in which a trace is saved.
         golden_format: The newest format of golden whose facts it holds; 1 in older files.
         recorded: Whether it is of a block in a real job, before which other calls may have run.
+        from_dumps: Whether it is of flight-recorder dumps. It then lists one rank's last calls.
         program: The name of the program or job.
         origin: The stem of the program's file, which names the folder of its goldens.
         source: The line that defines the program.
@@ -110,6 +111,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     format: int = TRACE_FORMAT
     golden_format: int = GOLDEN_FORMAT
     recorded: bool = False
+    from_dumps: bool = False
     program: str
     origin: str | None = None
     source: str | None = None

@@ -41,7 +41,7 @@ class CutShort(Problem):
 def merge_records(folder: Path) -> tuple[Trace, tuple[Problem, ...]]:
     """Of a job that was restarted this takes the first attempt, which is the one that failed."""
     if not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder; give the one that meshtrace.record wrote to")
+        raise UsageError(f"{folder} is not a folder; give the one with the records or the dumps")
     paths = next(iter(attempts(folder).values()), [])
     first: tuple[Path, Header] | None = None
     seen: dict[int, Path] = {}
@@ -64,7 +64,7 @@ def merge_records(folder: Path) -> tuple[Trace, tuple[Problem, ...]]:
             raise UsageError(f"{seen[header.rank]} and {path} are both of rank {header.rank}")
         bodies[body].append(header.rank)
     if first is None:
-        raise UsageError(f"{folder} has no rank-*.jsonl file from meshtrace.record")
+        raise UsageError(f"{folder} has no whole rank-*.jsonl file from meshtrace.record")
 
     header = first[1]
     entries: dict[bytes, Entry] = {}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from meshtrace.ir.finding import Finding, Problem, merge_findings
 from meshtrace.reports.wording import (
     agreement,
+    dumps,
     goldens,
     lints,
     not_compared,
@@ -16,6 +17,7 @@ from meshtrace.reports.wording.base import word
 
 __all__ = [
     "agreement",
+    "dumps",
     "findings_of",
     "goldens",
     "lints",

@@ -1,0 +1,141 @@
+"""What flight-recorder dumps say about a job, and what is wrong with the dumps themselves."""
+
+import msgspec
+
+from meshtrace.ir import Finding
+from meshtrace.ir.collective import format_group, format_payload
+from meshtrace.ir.notation import format_origin
+from meshtrace.ir.words import name_ranks, plural
+from meshtrace.records.flight.calls import Sighting
+from meshtrace.records.flight.merging import (
+    MAX_ROWS,
+    CallsDiffer,
+    Culprit,
+    DumpsLacking,
+    DumpsWrapped,
+    Hung,
+    Wait,
+)
+from meshtrace.reports.wording.base import word
+
+_REASONS = {
+    "idle": "is in no call: it stopped in its own code, or left the others' path",
+    "stale": "lists calls as unfinished that its peers have completed: its GPU stopped answering",
+    "silent": "left no dump that can be read, and all other members have come",
+    "behind": "has issued the call that all wait in, and has got no further than anyone",
+    "circle": "waits in turn for ranks that wait for it",
+}
+_MAX_PAYLOAD = 60
+
+
+def _call(seen: Sighting, before: str, after: str = "") -> list[str]:
+    call, group = seen.call, seen.group
+    if call and seen.is_in_trace:
+        over = format_group(call)
+    else:
+        over = f"group {group.name}" + f" ({group.description})" * (
+            group.description not in ("", "undefined")
+        )
+    number = f" (call {seen.number})" * (call is None or call.peer is None)
+    payload = format_payload(call) if call else ""
+    payload = f"  {payload}" * (0 < len(payload) <= _MAX_PAYLOAD)
+    lines = [f"{before}{call.kind if call else seen.name}{number} over {over}{after}{payload}"]
+    when = ""
+    if call and seen.is_in_trace:
+        when = {None: call.phase, 0: "set-up"}.get(seen.step, f"step {seen.step} {call.phase}")
+    where = ", ".join(filter(None, (when, format_origin([call]) if call else "")))
+    margin = " " * (len(before) - len(before.lstrip()) + 2)
+    return lines + [margin + where] * bool(where)
+
+
+def _culprit(culprit: Culprit) -> list[str]:
+    lines = [f"  rank {culprit.rank} {_REASONS[culprit.reason]}"]
+    if culprit.standing:
+        lines += _call(culprit.standing, "    first unfinished: ")
+    if culprit.last and culprit.last != culprit.standing:
+        lines += _call(culprit.last, "    last issued: ")
+    elif not culprit.last and culprit.reason == "idle":
+        lines.append("    all that it issued has finished; its dump lists unfinished calls only")
+    return lines
+
+
+def _wait(wait: Wait) -> list[str]:
+    verb = "waits" if len(wait.ranks) == 1 else "wait"
+    whom = f" for {name_ranks(wait.absent)}" if wait.absent else ""
+    more = f" and {plural(wait.groups - 1, 'more group')}" * (wait.groups > 1)
+    return _call(wait.at, f"    {name_ranks(wait.ranks)} {verb}{whom} in ", more)
+
+
+@word.register
+def hung(problem: Hung) -> Finding:
+    culprits, waiting = list(problem.culprits), problem.waiting
+    is_circle = "circle" in problem.culprits.values()
+    if not culprits:
+        lines = [
+            f"{name_ranks(waiting)} all wait in one call, and the dumps show no culprit",
+            "  Every member has issued it. Look at the network and the GPUs.",
+        ]
+    elif waiting:
+        verb = "waits" if len(waiting) == 1 else "wait"
+        lines = [f"{plural(len(waiting), 'rank')} {verb} for {name_ranks(culprits)}"]
+    else:
+        lines = [f"{name_ranks(culprits)} " + ("wait for each other" if is_circle else "stopped")]
+    lines += (line for each in problem.shown for line in _culprit(each))
+    lines += [f"  and {plural(len(culprits) - MAX_ROWS, 'more culprit')}"] * (
+        len(culprits) > MAX_ROWS
+    )
+    lines += ["  The chain of waits:"] * bool(problem.chain)
+    lines += (line for each in problem.chain for line in _wait(each))
+    if rest := sorted(set(waiting).difference(*(each.ranks for each in problem.chain))):
+        lines.append(f"    and behind those, {name_ranks(rest)}")
+    if problem.is_gloo and "idle" in problem.culprits.values():
+        lines.append("  gloo's dumps may lack sends and receives, so a culprit may be in one.")
+    first = next((each.at.call for each in problem.chain if each.at.call), None)
+    finding = Finding.of(
+        "deadlock" if is_circle else "rank-timeout",
+        "\n".join(lines),
+        ranks=[*culprits, *waiting],
+        source=first.source if first else None,
+    )
+    return msgspec.structs.replace(
+        finding, culprits=tuple(culprits), module=first.module if first else None
+    )
+
+
+@word.register
+def calls_differ(problem: CallsDiffer) -> Finding:
+    first = problem.sides[0][1]
+    is_tie = len(problem.culprits) == sum(len(ranks) for ranks, _ in problem.sides)
+    who = "ranks differ" if is_tie else f"{name_ranks(problem.culprits)} left the others' path"
+    lines = [f"{who} at call {first.number} of group {first.group.name}"]
+    for ranks, seen in problem.sides:
+        lines += _call(seen, f"  {name_ranks(ranks)}: ")
+    finding = Finding.of(
+        "rank-mismatch",
+        "\n".join(lines),
+        ranks={*problem.culprits, *(rank for ranks, _ in problem.sides for rank in ranks)},
+        source=first.call.source if first.call else None,
+    )
+    return msgspec.structs.replace(finding, culprits=tuple(problem.culprits))
+
+
+@word.register
+def lacking(problem: DumpsLacking) -> Finding:
+    missing, damaged = problem.missing, list(problem.damaged)
+    parts = [f"{name_ranks(missing)} left no dump in {problem.folder}"] * bool(missing)
+    parts += [f"{name_ranks(damaged)} left a dump that cannot be read"] * bool(damaged)
+    lines = [
+        ", and ".join(parts),
+        *(f"  {each}" for each in list(problem.damaged.values())[:MAX_ROWS]),
+    ]
+    return Finding.of("rank-failed", "\n".join(lines), ranks=[*missing, *damaged])
+
+
+@word.register
+def wrapped(problem: DumpsWrapped) -> Finding:
+    message = (
+        f"the recorder wrapped round on {name_ranks(problem.ranks)}, and lost up to "
+        f"{plural(problem.dropped, 'early call')}\n"
+        "  A mismatch among those cannot be seen. TORCH_FR_BUFFER_SIZE says how many are kept."
+    )
+    return Finding.of("dump-wrapped", message, ranks=problem.ranks)
