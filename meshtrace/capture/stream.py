@@ -19,6 +19,7 @@ from meshtrace.capture.sites import Site, Sites
 from meshtrace.ir import Finding, Graph
 from meshtrace.ir.collective import Backend
 from meshtrace.ir.journal import Entry, Journal
+from meshtrace.ir.layout import GroupMade
 
 E = TypeVar("E", bound=Event)
 
@@ -34,6 +35,7 @@ class Notes:
     #: The axes along which the user's code asked for its position, and the first line that did.
     axes_read: list[str] = field(default_factory=list)
     rank_read: str | None = None
+    groups_made: list[GroupMade] = field(default_factory=list)
     #: Whether any op gave floats of 16 bits or fewer, as under autocast.
     mixed_precision: bool = False
     #: Axes whose names another mesh gives to other ranks.

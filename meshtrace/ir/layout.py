@@ -3,8 +3,16 @@
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 from meshtrace.ir.collective import Collective
+
+
+class GroupMade(NamedTuple):
+    """A call of ``new_group`` that all ranks must make alike."""
+
+    ranks: tuple[int, ...]
+    source: str | None
 
 
 class Layout:

@@ -1,35 +1,23 @@
 """Joining what the ranks of a job sent back, be they fake or real."""
 
 import dataclasses
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import msgspec
 
 from meshtrace.errors import UsageError
 from meshtrace.ir import Collective
-from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.notation import place_of
 from meshtrace.ir.traces import JOB_GOLDEN_FORMAT
 from meshtrace.ir.words import plural
 from meshtrace.tracing.runs import Run, assemble
 from meshtrace.worker.failures import Failure
-from meshtrace.worker.tasks import GroupMade, JobFacts, RankTrace
+from meshtrace.worker.tasks import JobFacts, RankTrace
 from meshtrace.worker.workloads import Outline
 
 #: So many elements may be reduced in every step, and logged only in a later one than is traced.
 _LARGEST_METRIC = 16
-
-
-@dataclass(frozen=True, slots=True)
-class GroupsDiffer(Problem):
-    #: How many calls of ``new_group`` were alike before this one.
-    number: int
-    #: Each distinct call with the ranks that make it. None stands for making no more.
-    calls: Sequence[tuple[GroupMade | None, list[int]]]
 
 
 def facts_of(result: RankTrace) -> JobFacts:
@@ -79,7 +67,7 @@ def assembled(
     trace = msgspec.structs.replace(
         run.trace, golden_format=JOB_GOLDEN_FORMAT, mesh_ranks=first and first.mesh_ranks
     )
-    return Run(trace, (*run.problems, *_groups_differ(results)), run.lineages)
+    return dataclasses.replace(run, trace=trace)
 
 
 def _on_mesh(first: JobFacts, rank: int, result: RankTrace) -> RankTrace:
@@ -109,15 +97,3 @@ def _with_logging_excused(results: Mapping[int, RankTrace]) -> dict[int, RankTra
         rank: dataclasses.replace(result, collectives=tuple(map(judged, result.collectives)))
         for rank, result in results.items()
     }
-
-
-def _groups_differ(results: Mapping[int, RankTrace]) -> Iterator[GroupsDiffer]:
-    made = (facts_of(result).groups_made for result in results.values())
-    for number, calls in enumerate(itertools.zip_longest(*made)):
-        ranks: dict[GroupMade | None, list[int]] = defaultdict(list)
-        for (rank, result), call in zip(results.items(), calls, strict=True):
-            if call is not None or result.finished:
-                ranks[call].append(rank)
-        if len({call and call.ranks for call in ranks}) > 1:
-            yield GroupsDiffer(number, list(ranks.items()))
-            return

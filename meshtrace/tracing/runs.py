@@ -1,7 +1,8 @@
 """Joining what the ranks of one workload sent back."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from meshtrace._torch.frames import source_name
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import Problem, merge_findings
+from meshtrace.ir.layout import GroupMade
 from meshtrace.ir.lineage import Lineage
 from meshtrace.ir.traces import merge_graphs, merge_schedules
 from meshtrace.worker.failures import Failure
@@ -22,6 +24,14 @@ class RanksFailed(Problem):
     ranks: tuple[int, ...]
     failure: Failure
     source: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class GroupsDiffer(Problem):
+    #: How many calls of ``new_group`` were alike before this one.
+    number: int
+    #: Each distinct call with the ranks that make it. None stands for making no more.
+    calls: Sequence[tuple[GroupMade | None, list[int]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,4 +95,16 @@ def assemble(
         graphs=merge_graphs(graph for rank in seen.values() for graph in rank.graphs),
     )
     lineages = {number: rank.lineage for number, rank in seen.items() if rank.lineage}
-    return Run(trace, tuple(failed_alike(failures, source)), lineages)
+    return Run(trace, (*failed_alike(failures, source), *_groups_differ(seen)), lineages)
+
+
+def _groups_differ(results: Mapping[int, RankTrace]) -> Iterator[GroupsDiffer]:
+    made = (result.groups_made for result in results.values())
+    for number, calls in enumerate(itertools.zip_longest(*made)):
+        ranks: dict[GroupMade | None, list[int]] = defaultdict(list)
+        for (rank, result), call in zip(results.items(), calls, strict=True):
+            if call is not None or result.finished:
+                ranks[call].append(rank)
+        if len({call and call.ranks for call in ranks}) > 1:
+            yield GroupsDiffer(number, list(ranks.items()))
+            return

@@ -93,4 +93,5 @@ class Session:
             rank_read=notes.rank_read,
             axes_read=tuple(dict.fromkeys(notes.axes_read)),
             other_ranks=tuple(dict.fromkeys(notes.other_ranks)),
+            groups_made=tuple(notes.groups_made),
         )

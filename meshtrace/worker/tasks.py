@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from meshtrace.ir import Collective, Finding, Graph
+from meshtrace.ir.layout import GroupMade
 from meshtrace.ir.lineage import Lineage
 from meshtrace.ir.traces import BalancedSize
 from meshtrace.worker.packing import Packed
@@ -60,11 +61,6 @@ class AskTorchRelease(Task[str]):
     pass
 
 
-class GroupMade(NamedTuple):
-    ranks: tuple[int, ...]
-    source: str | None
-
-
 @dataclass(frozen=True, kw_only=True)
 class JobFacts:
     """What only a rank of a job can tell."""
@@ -76,8 +72,6 @@ class JobFacts:
     was_stopped: bool
     mesh: dict[str, int]
     mesh_ranks: tuple[int, ...] | None
-    #: The calls of ``new_group`` that all ranks must make alike.
-    groups_made: tuple[GroupMade, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +89,7 @@ class RankTrace:
     axes_read: tuple[str, ...]
     #: Ranks whose shards have other sizes, or that are in groups of their own.
     other_ranks: tuple[int, ...]
+    groups_made: tuple[GroupMade, ...]
     #: False if it was stopped, because it waited for a peer that would never answer.
     finished: bool = True
     stand_ins: tuple[BalancedSize, ...] = ()

@@ -15,6 +15,7 @@ from meshtrace.capture.observers.compile_warnings import CompileWarnings
 from meshtrace.capture.observers.graphs import Graphs
 from meshtrace.capture.observers.invalid_calls import InvalidCalls
 from meshtrace.capture.observers.mesh_copies import MeshCopies
+from meshtrace.capture.observers.new_groups import NewGroups
 from meshtrace.capture.observers.other_meshes import OtherMeshes
 from meshtrace.capture.observers.precision import Precision
 from meshtrace.capture.observers.provenance import Provenance
@@ -50,7 +51,7 @@ StandIns = tuple[StandIn, ...]
 _EVERYWHERE: Observers = (ScheduleWriter, InvalidCalls, CallCounts)
 #: These are cheap, and need no view into compiled graphs.
 RECORDING: Observers = (*_EVERYWHERE, MeshCopies, WrongGroups, OtherMeshes)
-_LOOP: Observers = (Provenance, Ties)
+_LOOP: Observers = (Provenance, Ties, NewGroups)
 TRACING: Observers = (
     *RECORDING,
     *_LOOP,

@@ -7,11 +7,11 @@ from meshtrace.graph_checks.deadlocks import Deadlock
 from meshtrace.graph_checks.matching import SplitsDiffer
 from meshtrace.ir import Collective, Finding
 from meshtrace.ir.collective import format_group, format_in_full
+from meshtrace.ir.layout import GroupMade
 from meshtrace.ir.notation import format_origin
 from meshtrace.ir.words import name_ranks, plural
 from meshtrace.reports.wording.base import word
-from meshtrace.tracing.job_results import GroupsDiffer
-from meshtrace.worker.tasks import GroupMade
+from meshtrace.tracing.runs import GroupsDiffer
 
 _MAX_ROWS = 8
 _NCCL_MATCHING = (

@@ -74,5 +74,5 @@ class _FakeRank(ScriptRank):
             trace = self.trace_so_far(finished=finished)
             trace = self._link.completed(trace, finished=finished, was_stopped=was_stopped)
             trace = self.as_job(trace, was_stopped=was_stopped)
-            others = other_kinds_of_rank(self._task, *self._names.mesh(), self.groups_made)
+            others = other_kinds_of_rank(self._task, *self._names.mesh(), trace.groups_made)
         self._process.finish(dataclasses.replace(trace, other_ranks=(*trace.other_ranks, *others)))

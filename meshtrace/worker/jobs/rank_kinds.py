@@ -16,7 +16,8 @@ from typing import Any
 import numpy
 
 from meshtrace._torch import frames
-from meshtrace.worker.tasks import GroupMade, TraceJobRank
+from meshtrace.ir.layout import GroupMade
+from meshtrace.worker.tasks import TraceJobRank
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,

@@ -5,14 +5,9 @@ import os
 import runpy
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
-import torch.distributed as dist
-
-from meshtrace._torch import frames, patches
 from meshtrace._torch.echoes import without_echoes
 from meshtrace._torch.job_groups import JobGroups
 from meshtrace.capture.steps import Steps
@@ -20,7 +15,7 @@ from meshtrace.simulation.launched_groups import LaunchedGroups
 from meshtrace.worker.jobs.endings import OFFLINE, explained
 from meshtrace.worker.jobs.launch import become_rank
 from meshtrace.worker.session import Session
-from meshtrace.worker.tasks import GroupMade, JobFacts, Launch, RankTrace
+from meshtrace.worker.tasks import JobFacts, Launch, RankTrace
 
 
 class ScriptRank(ABC):
@@ -33,7 +28,6 @@ class ScriptRank(ABC):
         self.session = session
         self.steps = session.capture.observer(Steps)
         self.steps.at_start = self.step_starts
-        self.groups_made: list[GroupMade] = []
 
     def run(self, limit: int) -> None:
         launch, session = self._launch, self.session
@@ -42,7 +36,6 @@ class ScriptRank(ABC):
         session.say("setting up")
         with (
             self._names.watching(),
-            self._noting_new_groups(),
             without_echoes(),
             session.entered(),
             self.steps.counting(limit, partial(self.end, was_stopped=True)),
@@ -92,22 +85,6 @@ class ScriptRank(ABC):
             was_stopped=was_stopped,
             mesh=mesh,
             mesh_ranks=order,
-            groups_made=tuple(self.groups_made),
         )
         calls = map(self._names.renamed, self.steps.labelled(trace.collectives))
         return dataclasses.replace(trace, collectives=tuple(calls), job=facts)
-
-    def _noting_new_groups(self) -> AbstractContextManager[None]:
-        def wrap(original: Callable[..., object]) -> Callable[..., object]:
-            def new_group(
-                ranks: Iterable[int] | None = None, *args: object, **kwargs: Any
-            ) -> object:
-                if not kwargs.get("use_local_synchronization"):
-                    members = range(dist.get_world_size()) if ranks is None else ranks
-                    made = GroupMade(tuple(sorted(map(int, members))), frames.user_line())
-                    self.groups_made.append(made)
-                return original(ranks, *args, **kwargs)
-
-            return new_group
-
-        return patches.RANK_READS.applied_at("_new_group_with_tag", wrap)
