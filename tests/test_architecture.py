@@ -92,7 +92,7 @@ def test_an_analysis_is_one_new_file_and_one_list(tmp_path, write):
     copy = shutil.copytree(PACKAGE, tmp_path / "site/meshtrace")
     (copy / "capture/observers/narrator.py").write_text(ANALYSIS)
     worlds = copy / "worker/worlds.py"
-    listed = worlds.read_text().replace("(*RECORDING,", "(*RECORDING, Narrator,")
+    listed = worlds.read_text().replace("*RECORDING,", "*RECORDING, Narrator,")
     worlds.write_text("from meshtrace.capture.observers.narrator import Narrator\n" + listed)
     write("model.py", MODEL)
     done = subprocess.run(

@@ -50,6 +50,19 @@ def test_a_checkpoint_of_some_ranks_is_refused_without(traced, monkeypatch):
     assert not schedule(traced, SHARDED, "--nnodes 2 --nproc-per-node 8")
 
 
+def test_a_gpu_seed_of_its_own_is_a_false_alarm_without(traced, monkeypatch):
+    """The CPU's generator stands in for the GPU's, whose seed is the same on all ranks here."""
+    text = """
+        model = nn.Linear(4, 4).cuda()
+        torch.manual_seed(rank)
+        torch.cuda.manual_seed(0)
+        list(losses(model))
+    """
+    assert not traced(text).findings
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "gpu-seeds")
+    assert traced(text).errors
+
+
 def test_each_stage_of_one_pipeline_is_traced_and_not_without(traced, monkeypatch):
     text = """
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe

@@ -127,7 +127,10 @@ def _hung(hang: Hang, read: Folder, calls: Calls) -> Hung:
 
     rows: dict[Hashable, list[Meeting]] = defaultdict(list)
     for distance, layer in enumerate(hang.chain):
-        for meeting in layer:
+        # The call that a culprit should have come to next is told first.
+        for meeting in sorted(
+            layer, key=lambda m: (len(m.absent), min(c.place for c in m.calls.values()))
+        ):
             call = next(iter(meeting.calls.values()))
             # Sibling groups share a description. gloo gives all groups the same one.
             alike = (meeting.group.description, len(meeting.group.members), call.kind, call.peer)

@@ -29,6 +29,8 @@ class Meeting:
     group: Group
     calls: dict[int, Call] = field(default_factory=dict)
     absent: Sequence[int] = ()
+    #: Members without a dump that may well stand here too.
+    presumed: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,10 @@ class _Waits:
         self._is_gloo = any(each.is_gloo for each in summaries.values())
         self._least = {n: min(each.issued.values(), default=0) for n, each in groups.items()}
         self._most = {n: max(each.completed.values(), default=0) for n, each in groups.items()}
-        self.standing = {
-            rank: first for rank in summaries if (first := min(self._open(rank), default=None))
+        firsts = {
+            n: min(self._open(n), key=lambda each: each.place, default=None) for n in summaries
         }
+        self.standing = {rank: first for rank, first in firsts.items() if first}
         meetings: dict[Hashable, Meeting] = {}
         self._at: dict[int, Meeting] = {}
         for rank, call in self.standing.items():
@@ -122,10 +125,22 @@ class _Waits:
 
     def hang(self) -> Hang:
         culprits: dict[int, Reason] = {n: "stale" for n in self.standing if self._is_stale(n)}
+        waiting: dict[int, set[int]] = defaultdict(set)
         for meeting in self._meetings:
             if not meeting.calls.keys() <= culprits.keys():
                 for rank in (each for each in meeting.absent if each not in self.standing):
-                    culprits[rank] = "idle" if rank in self._summaries else "silent"
+                    waiting[rank].update(meeting.calls)
+        culprits |= {rank: "idle" for rank in waiting if rank in self._summaries}
+        held_up = [each for layer in self._chain(set(culprits), ())[0] for each in layer]
+        for rank in sorted(waiting.keys() - self._summaries.keys()):
+            # Its silence needs no cause of its own if one of its groups is held up by another rank.
+            others = (each for each in held_up if waiting[rank].isdisjoint(each.absent))
+            if found := next(
+                (m for m in others if rank in m.group.members and rank not in m.absent), None
+            ):
+                found.presumed.append(rank)
+            else:
+                culprits[rank] = "silent"
         ends: list[Meeting] = []
         chain, reached = self._chain(set(culprits), ())
         for meeting in self._meetings:
@@ -150,7 +165,7 @@ class _Waits:
         ):
             seen.update(layer)
             chain.append(list(layer))
-            ranks = [rank for each in layer for rank in each.calls if rank not in reached]
+            ranks = [rank for m in layer for rank in (*m.calls, *m.presumed) if rank not in reached]
             reached.update(ranks)
         return chain, reached
 
@@ -169,8 +184,9 @@ class _Waits:
     def _blamed(self, knot: Sequence[Meeting]) -> dict[int, Reason]:
         calls = {rank: call for meeting in knot for rank, call in meeting.calls.items()}
         if knot[0].absent:
-            fewest = min(len(meeting.calls) for meeting in knot)
-            return {rank: "circle" for m in knot if len(m.calls) == fewest for rank in m.calls}
+            fewest = min(len(meeting.absent) for meeting in knot)
+            blamed = (rank for each in knot if len(each.absent) == fewest for rank in each.absent)
+            return {rank: "circle" for rank in blamed if rank in calls}
         # Those whose kernel has not started, or else whose CPU has stopped before the others'.
         late = [rank for rank, call in calls.items() if not call.has_started]
         if not 0 < len(late) < len(calls):
