@@ -70,6 +70,8 @@ class Sites:
         self._names: dict[nn.Module, str] = {}
         #: One names all that it wraps, even where the script calls only a part of that.
         self.wrappers: weakref.WeakSet[nn.parallel.DistributedDataParallel] = weakref.WeakSet()
+        #: The parameters that a program's step is given, and that no module may hold.
+        self.parameters: dict[str, nn.Parameter] = {}
         self._fsdp_sources: dict[str | None, str | None] = {}
 
     def name_modules(self, roots: Mapping[str, nn.Module]) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from meshtrace.graph_checks.pairs import Pair
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.fingerprints import Difference
-from meshtrace.ir.lineage import Moment, Ranks, Weight
+from meshtrace.ir.lineage import DATA, Moment, Ranks, Weight
 
 #: Why weights are taken for replicas where nothing declares them to be.
 START_EQUAL, SHARE_A_GRADIENT = "they start equal", "they share their gradient"
@@ -65,7 +65,10 @@ class Replicas:
         if arrival is not None and not arrival.is_shared:
             return None  # It is a shard that was cut by hand.
         # Zeros are equal on all ranks also where they are a shard, as is the weight beside them.
-        inside = f"{ours.module}." * bool(ours.module)
+        # A matrix of them, unlike a norm, is a shard anywhere in a model that is cut up.
+        start = self._pair.ours.nodes[ours.history[min(ours.history)]]
+        is_blank = len(ours.shape) > 1 and not start.traits & DATA
+        inside = f"{ours.module}." * bool(ours.module and not is_blank)
         return None if any(each.startswith(inside) for each in self._split) else START_EQUAL
 
     def problems(self, name: str) -> Iterator[Diverged]:

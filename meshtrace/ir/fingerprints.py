@@ -53,7 +53,7 @@ class Comparison:
     """The values of one rank against those of another."""
 
     def __init__(self, ours: Nodes, peer: int, theirs: Nodes, their_peer: int) -> None:
-        self._nodes, self._peer = (ours, theirs), peer
+        self._nodes, self._peer, self._peers = (ours, theirs), peer, (peer, their_peer)
         self._prints = cache(lambda: (fingerprints(ours, peer), fingerprints(theirs, their_peer)))
         self._found: dict[bool, dict[_Pair, Difference | None]] = {False: {}, True: {}}
 
@@ -121,8 +121,13 @@ class Comparison:
         return self._opened(side, distinct[0]) if len(distinct) == 1 else (node, distinct)
 
     def _is_copy(self, side: int, node: Node) -> bool:
-        """Whether it came from a root, which may well have kept its own value as it was."""
-        return any(each.delivery and each.delivery.is_passive for each in self._chain(side, node))
+        """Whether it is from a root, or the peer's slot of a gather. The sender may use its own."""
+        return any(
+            call.is_passive
+            or (call.kind == "all_gather" and self._peers[side] in call.members[each.indices :][:1])
+            for each in self._chain(side, node)
+            if (call := each.delivery)
+        )
 
     def _chain(self, side: int, node: Node) -> Iterator[Node]:
         yield node

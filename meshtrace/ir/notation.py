@@ -154,7 +154,13 @@ def format_change(
     expected: Collective | None, actual: Collective | None, *, in_sizes: bool = False
 ) -> str:
     """What a rank would do in place of the call that it made."""
-    old, new = (c and f"{c.kind} over {format_group(c)} at {c.source}" for c in (expected, actual))
+
+    def named(call: Collective) -> str:
+        by = call.cause.by if call.cause else None
+        whose = f" of {by}" * (by not in (None, "user"))
+        return f"{call.kind}{whose} over {format_group(call)} at {call.source}"
+
+    old, new = (call and named(call) for call in (expected, actual))
     if in_sizes:
         return f"the {old} has other sizes"
     if old and new:

@@ -53,6 +53,7 @@ def run_program(program: StepWorkload, session: Session, mesh: DeviceMesh, seat:
     if seat.timeout is not None:
         step.require_values()
     session.stream.sites.name_modules(step.modules())
+    session.stream.sites.parameters.update(step.parameters())
     if program.compile == "export":
         session.say("exporting")
         forward = session.compiler.exported(step.exported(program), step.args, step.kwargs)

@@ -95,6 +95,10 @@ class Step:
             found.update([*root.named_parameters(prefix), *root.named_buffers(prefix)])
         return found
 
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Those that it reaches by another way than through a module."""
+        return {name: each for name, each in self.reachable() if isinstance(each, nn.Parameter)}
+
     def require_values(self) -> None:
         for name, tensor in self.tensors().items():
             if tensor.is_meta:

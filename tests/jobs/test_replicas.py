@@ -142,3 +142,44 @@ def test_a_tie_that_to_empty_cuts_is_found_unless_it_is_made_again(traced):
     (finding,) = traced(text.format("")).findings
     assert finding.code == "untied" and finding.message.startswith("0.weight and 1.weight were one")
     assert not traced(text.format("model[1].weight = model[0].weight")).findings
+
+
+def test_a_blank_matrix_is_a_shard_only_in_a_model_that_is_cut_up(traced):
+    text = """
+        torch.manual_seed({})
+        model = nn.Sequential(nn.Linear(4, 2, bias=False), nn.Linear(2, 4, bias=False)).cuda()
+        nn.init.zeros_(model[1].weight)
+        torch.manual_seed({})
+        list(losses(model))
+    """
+    assert not traced(text.format("rank", 0)).findings
+    assert "1 more weight" in traced(text.format(0, "rank")).errors[0].message
+
+
+def test_a_ranks_own_slot_of_a_gather_is_its_input(traced):
+    text = """
+        model = nn.Linear(4, 4, bias=False).cuda()
+        def averaged(gradient):
+            dist.all_gather(parts := [torch.empty_like(gradient) for _ in range(world)], gradient)
+            parts[{}] = gradient
+            return torch.stack(parts).mean(0)
+        model.weight.register_hook(averaged)
+        torch.manual_seed(rank)
+        list(losses(model))
+    """
+    assert not traced(text.format("rank")).findings
+    assert codes(traced(text.format(0))) == ["replicas-diverge"]
+
+
+@pytest.mark.parametrize(("placement", "code"), [("Replicate", 1), ("Partial", 0)])
+def test_a_parameter_outside_any_module_has_its_gradient_judged(placement, code, write, cli):
+    text = f"""
+        @meshtrace.program({{"dp": 2}}, compile="manual")
+        def step(mesh):
+            w = nn.Parameter(distribute_tensor(torch.randn(8), mesh, [Replicate()]))
+            x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
+            return lambda w, x: w.to_local(grad_placements=[{placement}()]) * x.to_local(), (w, x)
+    """
+    write("model.py", text)
+    result = cli("trace", "model.py")
+    assert result.code == code and ("gradient of args[0] differs" in result.out) == bool(code)

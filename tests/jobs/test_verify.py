@@ -34,6 +34,8 @@ def test_a_right_job_passes(ranks, arguments):
         ("batch-norm", "wrong-gradient", "SyncBatchNorm"),
         ("scaled-decay", "wrong-value", "step 1"),
         ("growing", "not-compared", "saw different data in step 1"),
+        ("mixup own-seed", "not-compared", "Seed random"),
+        ("mixup by-hand sum", "wrong-gradient", "step 1"),
         ("dropout", "not-compared", "Set dropout"),
         ("scaled-rate", "not-compared", "different learning rates"),
         ("other-start", "not-compared", "starts otherwise"),
@@ -60,6 +62,27 @@ def test_a_reference_command_mends_a_batch_that_grows(launcher):
     reference = f"{launcher} {SCRIPTS}/one_batch.py"
     assert not verified("growing", 2, reference=reference).findings
     assert codes(verified("growing", reference=f"DATA_SEED=2 {reference}")) == ["not-compared"]
+
+
+@pytest.mark.parametrize(("scales", "found"), [(True, []), (False, ["wrong-gradient"])])
+def test_a_pipeline_is_held_against_the_whole_model(scales, found, script, tmp_path):
+    text = f"""
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
+        if world > 1:
+            stage = PipelineStage(model := model[rank], rank, 2, torch.device("cuda"))
+            schedule = ScheduleGPipe(stage, 2, F.mse_loss, scale_grads={scales})
+        optimizer, data = torch.optim.SGD(model.parameters()), torch.Generator()
+        for _ in range(3):
+            x, y = torch.randn(2, 4, 4, generator=data).cuda()
+            if world > 1:
+                schedule.step(*[x] * (rank == 0), target=y)
+            else:
+                F.mse_loss(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    assert codes(meshtrace.verify(job_of(2, script(text)))) == found
 
 
 def test_a_job_that_needs_its_peers_is_told_to_give_a_reference():

@@ -44,6 +44,7 @@ class Weights:
     def __init__(self, contents: Contents, sites: Sites, *, are_real: bool) -> None:
         self._contents, self._are_real = contents, are_real
         self._modules, self._wrappers = sites.names, sites.wrappers
+        self._loose = sites.parameters
         #: FSDP swaps a module's parameters, so those that an optimizer's step found are kept.
         self.tensors: dict[str, torch.Tensor] = {}
         self._names: dict[int, str] = {}
@@ -65,6 +66,7 @@ class Weights:
             for name, tensor in module._parameters.items()
             if tensor is not None
         ]
+        found += ((name, "", tensor) for name, tensor in self._loose.items())
         found += (("", "", tensor) for tensor in others)
         wrapped = None
         for name, module, tensor in found:

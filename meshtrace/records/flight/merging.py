@@ -115,8 +115,8 @@ def _calls_differ(found: Disagreement, calls: Calls) -> CallsDiffer:
 
 def _hung(hang: Hang, read: Folder, calls: Calls) -> Hung:
     def culprit(rank: int, reason: Reason) -> Culprit:
-        standing, summary = hang.standing.get(rank), read.summaries.get(rank)
-        last = calls.sighting(rank, summary.entries - 1) if summary and summary.entries else None
+        standing, entries = hang.standing.get(rank), read.summaries[rank].entries
+        last = calls.sighting(rank, entries - 1) if entries else None
         return Culprit(rank, reason, standing and calls.sighting(rank, standing.place), last)
 
     def wait(meetings: Sequence[Meeting]) -> Wait:
@@ -138,10 +138,11 @@ def _hung(hang: Hang, read: Folder, calls: Calls) -> Hung:
             rows[distance, alike, call.number * (call.peer is None), is_circle and meeting].append(
                 meeting
             )
+    with_dumps = [each for each in hang.culprits.items() if each[0] in read.summaries]
     return Hung(
         culprits=hang.culprits,
         waiting=[rank for rank in hang.standing if rank not in hang.culprits],
-        shown=[culprit(*each) for each in list(hang.culprits.items())[:MAX_ROWS]],
+        shown=[culprit(*each) for each in with_dumps[:MAX_ROWS]],
         chain=[wait(meetings) for meetings in list(rows.values())[:MAX_ROWS]],
         is_gloo=any(each.is_gloo for each in read.summaries.values()),
     )

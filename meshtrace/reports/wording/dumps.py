@@ -80,10 +80,12 @@ def hung(problem: Hung) -> Finding:
         lines = [f"{plural(len(waiting), 'rank')} {verb} for {name_ranks(culprits)}"]
     else:
         lines = [f"{name_ranks(culprits)} " + ("wait for each other" if is_circle else "stopped")]
+    if silent := [rank for rank, reason in problem.culprits.items() if reason == "silent"]:
+        lines.append(f"  {name_ranks(silent)} {_REASONS['silent']}")
+        lines.append("    Unless a machine's files were not copied, look there for a crash.")
     lines += (line for each in problem.shown for line in _culprit(each))
-    lines += [f"  and {plural(len(culprits) - MAX_ROWS, 'more culprit')}"] * (
-        len(culprits) > MAX_ROWS
-    )
+    if more := len(culprits) - len(silent) - len(problem.shown):
+        lines.append(f"  and {plural(more, 'more culprit')}")
     lines += ["  The chain of waits:"] * bool(problem.chain)
     lines += (line for each in problem.chain for line in _wait(each))
     if rest := sorted(set(waiting).difference(*(each.ranks for each in problem.chain))):

@@ -47,6 +47,12 @@ def other_inputs(problem: OtherInputs) -> Finding:
             f"the model draws random numbers{when}, and the ranks do not draw the reference's",
             "Set dropout, and any other noise, to 0 for this comparison.",
         )
+    if slot.kind == "draws":
+        return _finding(
+            source,
+            f"each rank computes with other Python numbers{when}, and the script draws some",
+            "Seed random and numpy.random alike on all ranks for this comparison.",
+        )
     if slot.kind == "rate":
         return _finding(
             source,

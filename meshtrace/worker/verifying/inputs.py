@@ -1,8 +1,10 @@
 """Sampling what a side of ``verify`` is given: its weights, its data and its dropout."""
 
+import random
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
+import numpy
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -41,6 +43,11 @@ def sample(tensor: torch.Tensor, source: str | None = None) -> Sample | None:
         )
 
 
+def _python_has_drawn() -> bool:
+    """A Mersenne Twister that was only seeded stands at the end of its 624 words."""
+    return min(random.getstate()[1][-1], numpy.random.get_state()[2]) < 624  # type: ignore[index]
+
+
 class Inputs(TorchFunctionMode):
     """Data is a tensor that no weight went into, where it meets one that takes a gradient.
 
@@ -51,6 +58,8 @@ class Inputs(TorchFunctionMode):
         super().__init__()
         self._contents, self._step = contents, step
         self._seen: dict[Slot, list[Sample]] = defaultdict(list)
+        #: The Python numbers that have met the weights in this step.
+        self._floats: list[float] = []
 
     def __torch_function__(
         self,
@@ -62,13 +71,21 @@ class Inputs(TorchFunctionMode):
         with without_torch_functions():
             tensors = operands(args, kwargs or {})
             is_training = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-            if is_training := is_training and self._step() > 0:
-                self._see_data(getattr(func, "__name__", ""), tensors)
+            data = (
+                list(self._data_among(getattr(func, "__name__", ""), tensors))
+                if is_training
+                else []
+            )
         nodes, before = self._contents.nodes, len(self._contents.nodes)
         result = func(*args, **(kwargs or {}))
-        made = (nodes[number] for number in range(before, len(nodes)))
-        if is_training and any(each.form is Form.DRAWN and each.traits & LEARNT for each in made):
-            self._add(Slot(self._step(), "dropout", ""), _ANY)
+        # Only now is the step known, since a step starts with the first op of its forward.
+        if is_training and (step := self._step()):
+            for label, taken in data:
+                self._seen[Slot(step, "data", label)].append(taken)
+            self._floats += (each for each in args if isinstance(each, float))
+            made = (nodes[number] for number in range(before, len(nodes)))
+            if any(each.form is Form.DRAWN and each.traits & LEARNT for each in made):
+                self._add(Slot(step, "dropout", ""), _ANY)
         return result
 
     def add(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -77,21 +94,30 @@ class Inputs(TorchFunctionMode):
             kind = "weights" if isinstance(tensor, nn.Parameter) else "input"
             self._add(Slot(0, kind, name), tensor)  # type: ignore[arg-type]
 
-    def add_rates(self, rates: list[float]) -> None:
+    def end_step(self, rates: list[float]) -> None:
+        floats, self._floats = self._floats, []
         with without_torch_functions(), disable_current_modes():
+            if floats and _python_has_drawn():
+                self._add(
+                    Slot(self._step(), "draws", ""), torch.tensor(floats, dtype=torch.float64)
+                )
             self._add(Slot(self._step(), "rate", ""), torch.tensor(max(rates), dtype=torch.float64))
 
     @property
     def seen(self) -> Seen:
         return dict(self._seen)
 
-    def _see_data(self, function: str, tensors: list[torch.Tensor]) -> None:
+    def _data_among(
+        self, function: str, tensors: list[torch.Tensor]
+    ) -> Iterator[tuple[Hashable, Sample]]:
         contents = self._contents
         weight = next((tuple(t.shape) for t in tensors if isinstance(t, nn.Parameter)), None)
         for tensor in tensors:
             is_fixed = tensor.requires_grad or isinstance(tensor, nn.Parameter) or not tensor.dim()
-            if not (is_fixed or contents.nodes[contents.value(local_part(tensor))].traits & LEARNT):
-                self._add(Slot(self._step(), "data", (function, weight, str(tensor.dtype))), tensor)
+            if is_fixed or contents.nodes[contents.value(local_part(tensor))].traits & LEARNT:
+                continue
+            if taken := sample(tensor, frames.user_line()):
+                yield (function, weight, str(tensor.dtype)), taken
 
     def _add(self, slot: Slot, tensor: torch.Tensor) -> None:
         if (taken := sample(tensor, frames.user_line() if slot.step else None)) is not None:

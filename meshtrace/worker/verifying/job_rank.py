@@ -96,7 +96,7 @@ class _MeasuringRank(RealRank):
         if self.steps.current and not self.has_reported:
             self._note_state(0)
             self._record.source = self._record.source or frames.user_line()
-            self._inputs.add_rates([float(g.get("lr") or 0) for g in optimizer.param_groups])
+            self._inputs.end_step([float(g.get("lr") or 0) for g in optimizer.param_groups])
 
     def _note_gradients(self, taken: list[Taken]) -> None:
         if self.has_reported or all(gradient is None for _, gradient in taken):

@@ -16,7 +16,7 @@ class Slot(NamedTuple):
     """Where numbers go in, in terms that hold on both sides."""
 
     step: int
-    kind: Literal["weights", "input", "data", "dropout", "rate", "output"]
+    kind: Literal["weights", "input", "data", "dropout", "draws", "rate", "output"]
     #: The name of a weight or an input. For data, the function in which it meets the weights.
     label: Hashable
 
@@ -64,7 +64,11 @@ def other_inputs(ranks: Seen, reference: Seen, step: int, *, is_job: bool) -> Ot
             ours, theirs = (_data_of(seen, slot.step) for seen in (ranks, reference))
             if any(each in ranks for each in reference if each[:2] == slot[:2]):
                 continue
-        if slot.kind == "dropout" or (ours and theirs and not hold_the_same(ours, theirs)):
+        if slot.kind == "draws":  # A factor that all ranks share may be the very fault.
+            differs = len(_distinct(ours)) > len(_distinct(theirs)) > 0
+        else:
+            differs = bool(ours and theirs) and not hold_the_same(ours, theirs)
+        if differs or slot.kind == "dropout":
             counts = (_count(_distinct(ours)), _count(_distinct(theirs)))
             return OtherInputs(slot, counts, (ours or theirs)[0].source, is_job)
     return None
@@ -98,7 +102,7 @@ def adds_up(ours: Sequence[Sample], theirs: Sequence[Sample]) -> bool:
 
 
 def _order(slot: Slot) -> tuple[int, bool, bool]:
-    return slot.step, slot.kind == "rate", slot.kind == "dropout"
+    return slot.step, slot.kind == "rate", slot.kind in ("dropout", "draws")
 
 
 def _data_of(seen: Seen, step: int) -> list[Sample]:

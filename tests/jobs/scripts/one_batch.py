@@ -1,6 +1,7 @@
 """One global batch, shared out among the ranks. Its arguments choose a parallelism, or a fault."""
 
 import os
+import random
 import sys
 from contextlib import nullcontext
 
@@ -60,6 +61,7 @@ if has("zero"):
 else:
     optimizer = kind(model.parameters(), **options)
 
+random.seed(rank * has("own-seed"))
 data = torch.Generator().manual_seed(int(os.getenv("DATA_SEED", 1)))
 for step in range(1, 6):
     size = 4 * dp if has("growing") else 8
@@ -69,7 +71,7 @@ for step in range(1, 6):
         with torch.autocast("cuda", torch.bfloat16) if has("autocast") else nullcontext():
             logits = model(x.cuda())
         loss = F.cross_entropy(logits.flatten(0, 1).float(), y.cuda().flatten())
-        (loss / pieces).backward()
+        (loss / pieces * (random.random() if has("mixup") else 1)).backward()
     for weight in model.parameters() if has("by-hand") else ():
         if has("clip-first") and step == 2:
             weight.grad.clamp_(-0.01, 0.01)
