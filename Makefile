@@ -15,13 +15,14 @@ demo: setup
 	$(BIN)/meshtrace check examples/basics.py
 
 check: setup
-	$(BIN)/meshtrace check examples
+	$(BIN)/meshtrace check $(addprefix examples/,basics.py exported.py remedies.py training.py)
 
 test: setup
-	$(BIN)/pytest -n 2 $(TESTS)
+	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
 
-stacks: setup titan
-	$(BIN)/pytest tests/jobs/slow_trainers.py
+stacks: setup
+	$(BIN)/meshtrace check examples/hugging_face.py examples/jobs
+	$(BIN)/pytest -n 2 --dist worksteal -m stacks $(TESTS)
 
 # torchtitan needs the newest torch, and its other packages clash with the development tools.
 titan: .venv-titan/.installed

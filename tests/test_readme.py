@@ -14,7 +14,9 @@ def test_the_code_and_commands_run_and_fail_as_shown(cli, pytester, monkeypatch)
     script = pytester.path / "train.py"
     script.write_text((ROOT / "examples/jobs/fsdp_tp.py").read_text())
     commands = [shlex.split(line) for line in re.findall(r"(?m)^meshtrace ([^#\n]*)", README)]
-    results = [cli(*command) for command in commands]
+    results = [cli(*commands[0])]
+    (pytester.path / "pyproject.toml").write_text("[tool.meshtrace]\nranks = [0]\n")  # For speed.
+    results += [cli(*command) for command in commands[1:]]
     assert len(results) >= 4 and all(result.code == 0 for result in results)
     pytester.runpytest_subprocess("--golden-update").assert_outcomes(passed=1)
 

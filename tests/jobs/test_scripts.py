@@ -59,6 +59,7 @@ def test_routed_sizes_are_balanced_and_said_to_be():
     assert shapes == [(4,), (24, 16), (24, 8)] and not any(c.splits for c in trace.collectives())
 
 
+@pytest.mark.stacks
 def test_llama_on_512_ranks_allocates_no_weights(tmp_path, capfd):
     peak = 'print("peak", __import__("resource").getrusage(0).ru_maxrss >> 10)'
     text = (

@@ -32,6 +32,7 @@ def test_loaded_weights_are_fake_and_small_numbers_keep_their_value(tmp_path, sa
     assert meshtrace.trace(program).collectives()[0].inputs[0].shape == (21, 5)
 
 
+@pytest.mark.stacks
 def test_from_pretrained_with_its_own_plan(tmp_path):
     from transformers import AutoModelForCausalLM, LlamaConfig
 

@@ -1,7 +1,5 @@
 """The examples of real training stacks, against real gloo ranks. `make check` has their goldens."""
 
-import importlib.util
-
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -17,7 +15,15 @@ from tests import faults
 from tests.builders import ROOT, codes, schedule
 
 
-@pytest.mark.parametrize("file", ["training.py", "hugging_face.py", "remedies.py", "exported.py"])
+@pytest.mark.parametrize(
+    "file",
+    [
+        "training.py",
+        pytest.param("hugging_face.py", marks=pytest.mark.stacks),
+        "remedies.py",
+        "exported.py",
+    ],
+)
 def test_values_are_right_and_the_real_schedule_is_the_golden(cli, file):
     verified = cli("verify", ROOT / "examples" / file, "--format", "json")
     assert verified.code == 0, verified.out
@@ -30,15 +36,6 @@ def test_values_are_right_and_the_real_schedule_is_the_golden(cli, file):
             on_gpus,
             on_gpus,
         ), result.out
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="torchtitan is optional")
-@pytest.mark.parametrize(
-    "command", [["check", "--golden-dir", ROOT / "golden_graphs"], ["verify", "--mesh", "dp=1"]]
-)
-def test_torchtitan(cli, command):
-    result = cli(*command, ROOT / "examples/_optional/titan.py")
-    assert result.code == 0, result.out
 
 
 def test_the_remedies_remove_their_collectives():

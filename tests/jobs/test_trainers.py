@@ -1,10 +1,12 @@
-"""The trainers of examples/jobs against gloo. `make stacks` runs this file, and `make test` does not."""
+"""The trainers of examples/jobs against gloo."""
 
 import pytest
 
 import meshtrace
 from tests.builders import ROOT
 from tests.jobs.real_runs import as_gloo_lists_it, job_of, on_gloo
+
+pytestmark = pytest.mark.stacks
 
 
 @pytest.mark.parametrize("name", ["hf_trainer.py", "accelerate_loop.py", "lightning_module.py"])
