@@ -1,8 +1,11 @@
 """Private names of Dynamo and AOTAutograd."""
 
+from typing import Any
+
 from torch._dynamo import disable as never_compiled
 from torch._dynamo import reset, reset_code_caches
 from torch._dynamo.backends.debugging import aot_eager
+from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import GetItemSource
@@ -29,6 +32,7 @@ __all__ = [
     "aot_eager",
     "detect_fake_mode",
     "install_guard",
+    "lookup_backend",
     "never_compiled",
     "reset",
     "reset_code_caches",
@@ -45,6 +49,14 @@ def backend_holder(output: OutputGraph) -> tuple[object, str]:
     splitter = getattr(output.compiler_fn, "__self__", None)
     is_split = hasattr(splitter, "backend_compile_fn")
     return (splitter, "backend_compile_fn") if is_split else (output, "compiler_fn")
+
+
+def asked_backend(wrapper: Any) -> tuple[str, dict[str, Any]]:
+    """The name of the backend that Dynamo was given and, for Inductor, its mode and options."""
+    while (inner := getattr(wrapper, "_torchdynamo_orig_backend", None)) is not None:
+        wrapper = inner
+    name = getattr(wrapper, "compiler_name", None) or getattr(wrapper, "__name__", "")
+    return str(name), dict(getattr(wrapper, "config", {})) if name == "inductor" else {}
 
 
 def compile_cache_folder() -> str:

@@ -92,6 +92,23 @@ CAPTURE_BACKEND = _declare(
     "Hands each graph to our backend. `set_stance(force_backend=...)` would forget "
     "`fullgraph=True`, and would force AOT on helpers that torch compiles with `eager`.",
 )
+INDUCTOR_SCHEDULE = _declare(
+    "inductor-schedule",
+    Scope.TRACING,
+    _each("torch._inductor.graph:GraphLowering", "compile_to_module"),
+    "Leaves Inductor once its scheduler has ordered a graph. It would go on to write and build "
+    "kernels, which need a C++ compiler or a GPU, and which cannot run on fake tensors.",
+)
+INDUCTOR_KERNELS = _declare(
+    "inductor-kernels",
+    Scope.TRACING,
+    [
+        Target("torch._inductor.lowering", "lowerings"),
+        Target("torch._inductor.pattern_matcher:LoweringPatternEntry", "apply"),
+    ],
+    "Makes FlexAttention one opaque kernel, since its template for CPUs has no backward. Skips the "
+    "patterns that only choose a kernel, since they leave nodes that Python cannot run.",
+)
 GRAPH_BREAKS = _declare(
     "graph-breaks",
     Scope.TRACING,

@@ -14,7 +14,7 @@ from meshtrace.ir import Trace
 from meshtrace.tracing import fake_ranks, real_ranks
 from meshtrace.tracing.linked.job_ranks import trace_job
 from meshtrace.tracing.linked.program_ranks import needs_linked_ranks, trace_on_linked_ranks
-from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.processes.client import Loader, Progress, expect_inductor
 from meshtrace.tracing.real_jobs import RealJobs
 from meshtrace.tracing.runs import Run
 from meshtrace.tracing.verifying.jobs import verify_job
@@ -64,6 +64,8 @@ class Runner:
         return self.verifies or self.settings.given.real
 
     def _reviewed(self, run: Run) -> Trace:
+        if run.trace.backend == "inductor":
+            expect_inductor()
         policies = self.settings.policies_for(run.trace.policy)
         return review(run.trace, policies, run.problems, run.lineages)
 

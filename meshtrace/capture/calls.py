@@ -1,5 +1,6 @@
 """Describing a communication op as the collectives of a schedule."""
 
+import dataclasses
 from typing import Literal
 
 import msgspec
@@ -13,11 +14,13 @@ from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.capture import manners
 from meshtrace.capture.causes import cause_here
 from meshtrace.capture.events import CallStarted
+from meshtrace.capture.members import MemberNode
 from meshtrace.capture.sites import Site, in_compiled_code, is_recomputing
 from meshtrace.capture.stream import Stream
 from meshtrace.capture.symbols import Symbols, constant_size, upper_bound
 from meshtrace.ir import Collective, TensorType
-from meshtrace.ir.collective import Cause
+from meshtrace.ir.collective import Cause, Member
+from meshtrace.ir.modules import enclosing_module
 
 
 class CallReader:
@@ -45,6 +48,9 @@ class CallReader:
         backend = manners.backend_of(group, comm_ops.input_tensors(arguments), stream.fake_backend)
         asynchronous = manners.asked_for_a_handle(op, arguments)
         batches = self._batch_places(op, group, len(actual))
+        members = tuple(self._member(*each, span.size) for each in node.members) if node else ()
+        if members:
+            site = dataclasses.replace(site, module=enclosing_module(m.module for m in members))
         collectives = [
             Collective(
                 kind=message.kind,
@@ -70,6 +76,7 @@ class CallReader:
                 asynchronous=asynchronous,
                 batch=batch,
                 backend=backend,
+                members=members,
                 wait=None if comm_ops.is_asynchronous(op, arguments) else 0,
             )
             for message, in_graph, batch in zip(actual, symbolic, batches, strict=True)
@@ -80,6 +87,14 @@ class CallReader:
         return CallStarted(
             op, arguments, group, collectives, indices, site, node, redistribution, is_hidden
         )
+
+    def _member(self, node: MemberNode, site: Site, cause: Cause | None, size: int) -> Member:
+        message = next(iter(comm_ops.messages(node.op, node.arguments, size)))
+        inputs, outputs = (
+            tuple(self._tensor_type(each, each) for each in side)
+            for side in (message.inputs, message.outputs)
+        )
+        return Member(inputs, outputs, site.module, site.source, cause)
 
     def _batch_places(
         self, op: OpOverload, group: dist.ProcessGroup, count: int

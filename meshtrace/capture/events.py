@@ -17,6 +17,7 @@ from torch import fx, nn
 from meshtrace._torch.dispatch import HigherOrderOperator, OpOverload
 from meshtrace._torch.dtensor import DTensorSpec
 from meshtrace._torch.modes import Args, Kwargs
+from meshtrace.capture.members import MemberNode
 from meshtrace.capture.sites import Region, RegionCall, Site
 from meshtrace.ir import Cause, Collective
 from meshtrace.ir.traces import GraphKind
@@ -78,6 +79,8 @@ class RunningNode:
     site: Site
     #: What the graph tells of a node that is itself a collective.
     cause: Cause | None
+    #: For a bucket, the same of each collective that went into it.
+    members: Sequence[tuple[MemberNode, Site, Cause | None]] = ()
 
 
 @dataclass(slots=True)

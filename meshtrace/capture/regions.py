@@ -14,7 +14,8 @@ from meshtrace._torch.modes import operands
 from meshtrace.capture.causes import NODE_KEY
 from meshtrace.capture.events import NodeRan, RegionEntered, RunningNode, TensorsConsumed
 from meshtrace.capture.higher_order import node_may_communicate
-from meshtrace.capture.sites import Region, RegionCall
+from meshtrace.capture.members import MEMBERS_KEY
+from meshtrace.capture.sites import Region, RegionCall, Site
 from meshtrace.capture.stream import Stream
 from meshtrace.ir import Cause
 from meshtrace.ir.traces import GraphKind
@@ -31,13 +32,19 @@ class _Origin:
     source: str | None
 
     @classmethod
-    def of(cls, node: fx.Node) -> "_Origin":
-        stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-        frames = printed_frames(node.meta.get("stack_trace") or "")
+    def of(cls, meta: Mapping[str, Any]) -> "_Origin":
+        stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack") or {}
+        frames = printed_frames(meta.get("stack_trace") or "")
         # A module's own __call__ only passes the call on; its caller says more.
         callers = [frame for frame in frames if frame.name != "__call__"]
         path = list(stack.values())[-1][0] if stack else None
         return cls(path, last_user_line(callers) or last_user_line(frames))
+
+
+def module_paths(module: fx.GraphModule) -> set[str]:
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    stacks = (node.meta.get("nn_module_stack") or {} for graph in graphs for node in graph.nodes)
+    return {path for stack in stacks for path, _ in stack.values()}
 
 
 class GraphRunner(fx.Interpreter):
@@ -63,7 +70,7 @@ class GraphRunner(fx.Interpreter):
         self._whole = {node.name: node for node in module.graph.nodes} if is_pruned else {}
         self._notes: dict[fx.Node, Any] = {}
         self.origins = {
-            node: _Origin.of(node)
+            node: _Origin.of(node.meta)
             for node in self.graph.nodes
             # Before AOT has lowered it, any op may make DTensor communicate.
             if node_may_communicate(node) or (not self.is_aot and node.op.startswith("call"))
@@ -102,23 +109,28 @@ class GraphRunner(fx.Interpreter):
         outer = under_way.node
         around = outer.site if outer else called_at
         modules = called_at.region.modules if called_at.region else {}
-        site = replace(
-            called_at,
-            module=modules.get(origin.path or "", around.module),
-            source=origin.source or around.source or sites.fallback_source,
-        )
+
+        def site_of(origin: _Origin) -> Site:
+            return replace(
+                called_at,
+                module=modules.get(origin.path or "", around.module),
+                source=origin.source or around.source or sites.fallback_source,
+            )
+
         graph = self.graph_module.graph if self.is_aot else None
-        under_way.node = RunningNode(node, graph, site, self._cause(node))
+        members = [
+            (each, site_of(_Origin.of(each.meta)), self._cause(each.meta))
+            for each in node.meta.get(MEMBERS_KEY, ())
+        ]
+        under_way.node = RunningNode(node, graph, site_of(origin), self._cause(node.meta), members)
         try:
             return super().run_node(node)
         finally:
             under_way.node = outer
 
-    def _cause(self, node: fx.Node) -> Cause | None:
-        cause: Cause | None = node.meta.get(NODE_KEY) if self.is_aot else Cause("direct", by="user")
-        is_replayed = (
-            self.kind == "aot_backward" and node.meta.get("partitioner_tag") == "is_forward"
-        )
+    def _cause(self, meta: Mapping[str, Any]) -> Cause | None:
+        cause: Cause | None = meta.get(NODE_KEY) if self.is_aot else Cause("direct", by="user")
+        is_replayed = self.kind == "aot_backward" and meta.get("partitioner_tag") == "is_forward"
         return msgspec.structs.replace(cause, recomputed=True) if cause and is_replayed else cause
 
 

@@ -51,6 +51,7 @@ def trace(
     device: opt.DeviceName = None,
     steps: opt.Steps = None,
     name: opt.Name = None,
+    backend: opt.BackendName = None,
     real: opt.Real = False,
     graphs: Annotated[bool, typer.Option("--graphs", help="Also show and save graphs.")] = False,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
@@ -64,7 +65,7 @@ def trace(
     opt.check_output(output)
     given = Given(
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps),
+        overrides=opt.program_overrides(mesh, compile, device, steps, backend),
         real=real,
         graphs=graphs or None,
         policy=opt.policy(forbid, allow),
@@ -91,6 +92,7 @@ def check(
     device: opt.DeviceName = None,
     steps: opt.Steps = None,
     name: opt.Name = None,
+    backend: opt.BackendName = None,
     real: opt.Real = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
@@ -109,6 +111,7 @@ def check(
         "device": device,
         "steps": steps and str(steps),
         "name": name,
+        "backend": backend,
     }
     flags = [word for flag, value in repeated.items() if value for word in (f"--{flag}", value)]
     flags += ["--graphs"] * graphs + ["--real"] * real
@@ -118,7 +121,7 @@ def check(
     given = Given(
         golden_dir=golden_dir,
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps),
+        overrides=opt.program_overrides(mesh, compile, device, steps, backend),
         real=real,
         graphs=graphs or None,
         policy=opt.policy(forbid, allow),
@@ -213,6 +216,7 @@ def report(
     device: opt.DeviceName = None,
     steps: opt.Steps = None,
     name: opt.Name = None,
+    backend: opt.BackendName = None,
     real: opt.Real = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
@@ -226,7 +230,7 @@ def report(
     given = Given(
         golden_dir=golden_dir,
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps),
+        overrides=opt.program_overrides(mesh, compile, device, steps, backend),
         real=real,
         policy=opt.policy(forbid, allow),
         timeout=timeout,

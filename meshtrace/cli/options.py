@@ -15,7 +15,7 @@ from meshtrace.ir.trace_json import MAX_WORLD
 from meshtrace.tracing.choosing import Ranks
 from meshtrace.tracing.jobs import Job, split_command
 from meshtrace.tracing.programs import check_mesh
-from meshtrace.worker.workloads import CompileMode, Device
+from meshtrace.worker.workloads import CompileMode, Device, TraceBackend
 
 _RULE_HELP = "CODE, 'CODE in MODULE' or 'CODE at FILE'."
 _TARGET_HELP = (
@@ -47,6 +47,10 @@ Compile = Annotated[
     typer.Option("--compile", help=f"Override the mode: {', '.join(get_args(CompileMode))}."),
 ]
 DeviceName = Annotated[str | None, typer.Option("--device", help="Override the device: cpu, cuda.")]
+BackendName = Annotated[
+    str | None,
+    typer.Option("--backend", help="aot_eager or inductor (default: the program's or job's own)."),
+]
 Forbid = Annotated[
     list[str] | None,
     typer.Option("--forbid", metavar="RULE", help=f"Make a warning an error: {_RULE_HELP}"),
@@ -135,6 +139,7 @@ def program_overrides(
     compile: str | None,
     device: str | None = None,
     steps: int | None = None,
+    backend: str | None = None,
 ) -> dict[str, Any]:
     overrides: dict[str, Any] = {} if steps is None else {"steps": steps}
     for word in split_commas(mesh):
@@ -148,6 +153,9 @@ def program_overrides(
     if device is not None:
         require_one_of("device", device, get_args(Device))
         overrides["device"] = device
+    if backend is not None:
+        require_one_of("backend", backend, get_args(TraceBackend))
+        overrides["backend"] = backend
     return overrides
 
 

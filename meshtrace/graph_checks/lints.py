@@ -7,6 +7,7 @@ from typing import Literal
 
 from meshtrace.graph_checks.policies import Policies, Verdict
 from meshtrace.ir import Collective, Schedule, Trace
+from meshtrace.ir.collective import unbucketed
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.notation import place_of
 
@@ -43,13 +44,14 @@ def _suspects(
         had_its_chance = schedule.steps is None or call.step < schedule.steps
         if call.wait is None and schedule.finished and had_its_chance and not is_managed:
             yield "unwaited", None, call
-        if cause and cause.recomputed:
-            continue  # For all else, its first run has been judged already.
-        if cause and cause.cpu_fallback:
-            yield "cpu-fallback", None, call
-        if cause and cause.kind == "implicit":
-            yield "implicit-redistribute", None, call
-        if is_managed:
+        for part in unbucketed(call):
+            if part.cause and not part.cause.recomputed:
+                if part.cause.cpu_fallback:
+                    yield "cpu-fallback", None, part
+                if part.cause.kind == "implicit":
+                    yield "implicit-redistribute", None, part
+        # The first run of a recomputed one has been judged already.
+        if is_managed or (cause and cause.recomputed):
             continue
         if call.unused and place_of(call) not in read_elsewhere:
             yield "dead-collective", None, call

@@ -87,6 +87,16 @@ class Cause(msgspec.Struct, frozen=True):
     cpu_fallback: bool = False
 
 
+class Member(msgspec.Struct, frozen=True):
+    """A call that a compiler has joined into a bucket, as it would have been by itself."""
+
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    module: str | None = None
+    source: str | None = None
+    cause: Cause | None = None
+
+
 class Collective(msgspec.Struct, frozen=True, kw_only=True):
     """One call. Nothing in it names the calling rank, so ranks that agree have equal values.
 
@@ -120,6 +130,8 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
         backend: Whose rules the call follows: ``gloo``, ``nccl`` or ``nccl-eager``.
         unused: Whether nothing reads the result.
         repeats: How many calls back the same value was sent over the same group.
+        members: For a bucket, the ``inputs``, ``outputs``, ``module``, ``source`` and ``cause`` of
+            each call that Inductor joined into it.
 
     Example:
         >>> call = trace.collectives()[0]
@@ -156,6 +168,7 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
     backend: Backend = "gloo"
     unused: bool = False
     repeats: int | None = None
+    members: tuple[Member, ...] = ()
 
     @property
     def signature(self) -> Hashable:
@@ -202,6 +215,12 @@ class Collective(msgspec.Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         return f"{format_call(self)}  {format_payload(self)}".rstrip()
+
+
+def unbucketed(call: Collective) -> list[Collective]:
+    """A bucket's members as calls of their own, or else the call itself."""
+    fields = (msgspec.structs.asdict(member) for member in call.members)
+    return [msgspec.structs.replace(call, members=(), **each) for each in fields] or [call]
 
 
 def format_group(call: Collective) -> str:

@@ -36,6 +36,7 @@ WARNING_CODES = (
     "cpu-fallback",
     "other-mesh",
     "unseen-kernel",
+    "unseen-pass",
     "value-dependent",
     "untied",
     "dump-wrapped",

@@ -1,5 +1,6 @@
 """Names of modules: matching them, and writing one name for several."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
@@ -40,6 +41,16 @@ def common_module(modules: Iterable[str | None]) -> str:
     names = [name.split(".") for name in dict.fromkeys(module or "" for module in modules)]
     columns = [set(parts) for parts in zip(*names, strict=False)]
     return ".".join(_common_part(parts, is_whole_name=len(columns) == 1) for parts in columns)
+
+
+def enclosing_module(modules: Iterable[str | None]) -> str:
+    """The innermost module that holds them all.
+
+    >>> enclosing_module(["layers.0.up", "layers.0.down"])
+    'layers.0'
+    """
+    columns = zip(*((module or "").split(".") for module in modules), strict=False)
+    return ".".join(parts[0] for parts in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
 
 
 def _common_part(parts: set[str], *, is_whole_name: bool) -> str:

@@ -1,10 +1,18 @@
 """How schedules, and the origins of their calls, are written, in goldens and in messages."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
-from meshtrace.ir.collective import Cause, Collective, format_group, format_in_full
+from meshtrace.ir.collective import (
+    Cause,
+    Collective,
+    format_group,
+    format_in_full,
+    format_payload,
+    unbucketed,
+)
 from meshtrace.ir.folding import Line, Repeat, fold, lines_of
 from meshtrace.ir.modules import common_module, module_pattern
 from meshtrace.ir.words import one_line
@@ -48,6 +56,20 @@ def format_origin(calls: Sequence[Collective], separator: str = ": ") -> str:
     return separator.join(map(one_line, filter(None, [where, format_cause(calls[0].cause)])))
 
 
+def format_members(buckets: Sequence[Collective]) -> list[str]:
+    """What the buckets of one place in the model hold. Members that are alike share a line."""
+    places: dict[Hashable, list[Collective]] = defaultdict(list)
+    for bucket in (each for each in buckets if each.members):
+        for member in unbucketed(bucket):
+            places[place_of(member)].append(member)
+    lines = [f"a bucket of {len(buckets[0].members)}:"] if places else []
+    for same in places.values():
+        count = len(same) // len(buckets)
+        lines.append(f"  {format_payload(same[0])}" + f"  (times {count})" * (count > 1))
+        lines += [f"    {origin}"] if (origin := format_origin(same)) else []
+    return lines
+
+
 def place_of(call: Collective) -> Hashable:
     """Equal for the calls that one place in the model makes, layer after layer."""
     return (call.signature, call.source, module_pattern(call.module), call.cause)
@@ -81,7 +103,7 @@ def explain_schedule(calls: Sequence[Collective]) -> list[str]:
     """The same for a reader, with each collective's line and cause below it."""
 
     def describe(same: Sequence[Collective]) -> list[str]:
-        origin = format_origin(same, "\n").splitlines()
+        origin = format_members(same) or format_origin(same, "\n").splitlines()
         return [format_in_full(same[0]), *(f"    {line}" for line in origin)]
 
     return _layout(fold(calls, place_of), describe)

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from meshtrace.errors import FormatError
-from meshtrace.ir.collective import Collective
+from meshtrace.ir.collective import Collective, unbucketed
 from meshtrace.ir.cost import Costs
 from meshtrace.ir.files import read_text, write_files
 from meshtrace.ir.traces import TRACE_FORMAT, Trace
@@ -146,7 +146,7 @@ def validate_collective(call: Collective, mesh: Mapping[str, int]) -> None:
         raise ValueError(f"a step must be from 0 to {MAX_STEPS:,}")
     if (call.wait or 0) < 0:
         raise ValueError("a collective cannot be waited for before it starts")
-    tensors = (*call.inputs, *call.outputs)
+    tensors = [t for each in {call, *unbucketed(call)} for t in (*each.inputs, *each.outputs)]
     for word in (call.reduce or "sum", *(tensor.dtype for tensor in tensors)):
         if not re.fullmatch(WORD, word):
             raise ValueError(f"{word!r} is not a dtype or a reduction")

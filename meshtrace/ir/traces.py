@@ -93,6 +93,8 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         origin: The stem of the program's file, which names the folder of its goldens.
         source: The line that defines the program.
         torch: The version of torch that ran it.
+        backend: The compiler whose schedule it shows: ``inductor``, ``aot_eager`` or ``eager``.
+            None for an export, a job that compiles nothing, a record and an older file.
         mesh: Axis names to sizes.
         mesh_ranks: The rank at each place of the mesh, if they are not in order.
         traced_ranks: The ranks that were run.
@@ -116,6 +118,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     origin: str | None = None
     source: str | None = None
     torch: str | None = None
+    backend: str | None = None
     mesh: dict[str, int]
     mesh_ranks: tuple[int, ...] | None = None
     traced_ranks: tuple[int, ...]
@@ -213,6 +216,8 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         lines = [
             f"{self.program}  mesh {format_mesh(self.mesh)}  "
             f"traced ranks {format_ranks(self.traced_ranks)} of {self.world_size}"
+            + f"  backend {self.backend}"
+            * bool(self.backend)
         ]
         for schedule in self.schedules:
             if len(self.schedules) > 1:

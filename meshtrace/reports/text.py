@@ -28,7 +28,10 @@ def findings_text(trace: Trace) -> str:
 
 
 def traced_ranks(trace: Trace) -> str:
-    return f"{name_ranks(trace.traced_ranks)} of {trace.world_size:,} traced"
+    return (
+        f"{name_ranks(trace.traced_ranks)} of {trace.world_size:,} traced"
+        + f", backend {trace.backend}" * bool(trace.backend)
+    )
 
 
 def status_line(trace: Trace, status: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, get_args
 from meshtrace.errors import UsageError, require_one_of
 from meshtrace.ir.budget import Policy
 from meshtrace.ir.trace_json import MAX_STEPS
-from meshtrace.worker.workloads import Command, Device, Outline, Workload
+from meshtrace.worker.workloads import Command, Device, Outline, TraceBackend, Workload
 
 _TORCHRUN, _OLD_LAUNCHER = "torch.distributed.run", "torch.distributed.launch"
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
@@ -87,7 +87,7 @@ class Job(Workload):
         name: Its name, which also names its golden.
         file: The file that defines it; empty for one from the command line.
         line: The line in that file.
-        steps, device, env, cwd, reference, allow, forbid, budgets: As given to ``job``.
+        steps, device, backend, env, cwd, reference, allow, forbid, budgets: As given to ``job``.
 
     Example:
         >>> job = meshtrace.job("torchrun --nproc-per-node 8 train.py --lr 0.1")
@@ -101,6 +101,7 @@ class Job(Workload):
     line: int = 1
     steps: int = 3
     device: Device = "cuda"
+    backend: TraceBackend | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: str = field(default_factory=os.getcwd)
     reference: tuple[str, ...] | None = None
@@ -121,6 +122,8 @@ class Job(Workload):
         if type(self.steps) is not int or not 1 <= self.steps <= MAX_STEPS:
             raise UsageError(f"steps must be a number from 1 to {MAX_STEPS:,}; got {self.steps!r}")
         require_one_of("device", self.device, get_args(Device))
+        if self.backend is not None:
+            require_one_of("backend", self.backend, get_args(TraceBackend))
         if not isinstance(self.env, Mapping) or not all(
             isinstance(each, str) for pair in self.env.items() for each in pair
         ):
@@ -170,6 +173,7 @@ class Job(Workload):
             env={**self.env, **words.env},
             steps=self.steps,
             device=self.device,
+            backend=self.backend,
         )
 
     def _home(self) -> str | None:
@@ -191,6 +195,7 @@ def job(
     allow: Sequence[str] = (),
     forbid: Sequence[str] = (),
     budgets: Sequence[str] = (),
+    backend: TraceBackend | None = None,
 ) -> Job:
     """Name a launch command, so that it can be traced and checked wherever a program can.
 
@@ -199,6 +204,7 @@ def job(
         name: By default the name of the variable that holds the job, or else the script's stem.
         steps: How many optimizer steps to run. A script that ends sooner is fine.
         device: ``"cuda"`` for the script to find its GPUs and NCCL, or ``"cpu"`` to find none.
+        backend: ``"aot_eager"`` or ``"inductor"``, in place of what the script asks for.
         env: Variables to set for the script.
         cwd: The folder to run in, as seen from the file that defines the job; by default its own.
         reference: For ``verify``, another ``torchrun`` or ``python`` command that must compute the
@@ -222,6 +228,7 @@ def job(
         line=caller.f_lineno,
         steps=steps,
         device=device,
+        backend=backend,
         env={} if env is None else env,
         cwd=os.path.normpath(folder / (cwd or "")),
         reference=None if reference is None else split_command(reference),

@@ -18,6 +18,7 @@ from meshtrace.worker.workloads import (
     Outline,
     StepWorkload,
     Tensors,
+    TraceBackend,
     Workload,
 )
 
@@ -59,7 +60,7 @@ class Program(StepWorkload):
         file: The file that defines it.
         line: The line in that file.
         mesh, compile, compile_options, backward, tensors, device: As given to ``program``.
-        reference, rtol, atol, allow, forbid, budgets: Likewise.
+        backend, reference, rtol, atol, allow, forbid, budgets: Likewise.
 
     Example:
         >>> tp_mlp.name, tp_mlp.mesh, tp_mlp.compile
@@ -79,6 +80,7 @@ class Program(StepWorkload):
         require_one_of("compile mode", self.compile, get_args(CompileMode))
         require_one_of("value for tensors", self.tensors, get_args(Tensors))
         require_one_of("device", self.device, get_args(Device))
+        require_one_of("backend", self.backend, get_args(TraceBackend))
         if not isinstance(self.compile_options, Mapping):
             raise UsageError('compile_options must be a dict, such as {"dynamic": True}')
         for option in self.compile_options:
@@ -150,6 +152,7 @@ def program(
     allow: Sequence[str] = (),
     forbid: Sequence[str] = (),
     budgets: Sequence[str] = (),
+    backend: TraceBackend = "aot_eager",
 ) -> Callable[[Builder], Program]:
     """Mark a builder: a function of a DeviceMesh that returns ``(fn, args[, kwargs])``.
 
@@ -170,6 +173,7 @@ def program(
         allow: Warnings to leave out, as ``CODE``, ``CODE in MODULE`` or ``CODE at FILE:LINE``.
         forbid: Warnings to make errors, in the same forms.
         budgets: Rules such as ``"at most 2 GiB over tp"``.
+        backend: The compiler whose schedule is traced: ``"aot_eager"`` or ``"inductor"``.
 
     Returns:
         A decorator that makes a Program.
@@ -212,6 +216,7 @@ def program(
             allow=allow,
             forbid=forbid,
             budgets=budgets,
+            backend=backend,
         )
 
     return mark

@@ -88,7 +88,9 @@ class RealJobs:
     @contextmanager
     def opened(self, outline: Outline, command: Command) -> Iterator[RealJob]:
         read, progress = ReadLaunch(command), self.progress
-        with Loader(read, label=outline.name, progress=progress, for_real_ranks=True) as loader:
+        with Loader(
+            read, label=outline.name, progress=progress, for_real_ranks=True, env=command.env
+        ) as loader:
             ranks = RealRanks(loader, self.check_agreement, self.timeout, progress)
             outline = dataclasses.replace(outline, file=outline.file or loader.result.script)
             yield RealJob(ranks, outline, command, loader.result)

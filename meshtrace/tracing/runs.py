@@ -17,6 +17,9 @@ from meshtrace.worker.failures import Failure
 from meshtrace.worker.tasks import RankTrace
 from meshtrace.worker.workloads import Outline
 
+#: Where ranks differ, the trace is named for the compiler that changes most.
+_BACKENDS = (None, "eager", "aot_eager", "inductor")
+
 
 @dataclass(frozen=True, slots=True)
 class RanksFailed(Problem):
@@ -71,6 +74,7 @@ def assemble(
         origin=outline.origin,
         source=source,
         torch=next((rank.torch for rank in seen.values()), None),
+        backend=max((r.backend for r in seen.values()), key=_BACKENDS.index, default=None),
         mesh=outline.mesh,
         traced_ranks=tuple(sorted({*results, *failures})),
         policy=outline.policy,

@@ -1,7 +1,7 @@
-"""The backend that takes the place of every other in a trace, with the graphs of ``aot_eager``."""
+"""The backend that takes the place of every other in a trace, as ``aot_eager`` or as Inductor."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import CodeType
 
@@ -14,7 +14,9 @@ from meshtrace._torch.compiler import (
     OutputGraph,
     aot_config,
     aot_eager,
+    asked_backend,
     backend_holder,
+    lookup_backend,
     use_lazy_graph_module,
 )
 from meshtrace._torch.dtensor import mesh_of
@@ -22,76 +24,117 @@ from meshtrace._torch.layers import wrapped_attribute
 from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.capture.compiles import watching_compiles
 from meshtrace.capture.events import GraphCompiled
-from meshtrace.capture.regions import GraphRunner, call_region
+from meshtrace.capture.regions import GraphRunner, call_region, module_paths
 from meshtrace.capture.sites import Region
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.traces import GraphKind
+from meshtrace.worker.workloads import TraceBackend
 
 Prune = Callable[[fx.Graph], fx.Graph]
 Compiled = Callable[..., object]
 
 
-class Compiler:
-    def __init__(self, stream: Stream, prune: Prune | None, *, say: Callable[[str], None]) -> None:
-        self._stream, self._prune, self._say = stream, prune, say
-        self._regions = 0
+#: These run AOT's graphs as they are. Any other backend may change them.
+_PLAIN_BACKENDS = ("aot_eager", "aot_eager_decomp_partition", "cudagraphs")
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with (
-            watching_compiles(self._stream),
-            patches.CAPTURE_BACKEND.applied(self._taking_over),
-            # Otherwise a backward graph is absent until a backward runs it.
-            aot_config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
-        ):
-            yield
 
-    def _taking_over(self, original: Callable[..., Compiled]) -> Callable[..., Compiled]:
+def swapping_backends(
+    choose: Callable[[OutputGraph, Compiled], Compiled],
+) -> AbstractContextManager[None]:
+    """Each graph goes to the backend that ``choose`` gives for the one that it asks for."""
+
+    def wrap(original: Callable[..., Compiled]) -> Callable[..., Compiled]:
         def call_user_compiler(
             output: OutputGraph, module: fx.GraphModule, inputs: list[object]
         ) -> Compiled:
             if output.export:
                 return original(output, module, inputs)
-            holder, name = backend_holder(output)
-            with_aot = getattr(getattr(holder, name), "__name__", "") != "eager"
-            ours = partial(self._compile, output.root_tx.f_code, with_aot)
-            with wrapped_attribute(holder, name, lambda _: ours):
+            with wrapped_attribute(*backend_holder(output), partial(choose, output)):
                 return original(output, module, inputs)
 
         return call_user_compiler
 
+    return patches.CAPTURE_BACKEND.applied(wrap)
+
+
+def forcing(backend: str) -> AbstractContextManager[object]:
+    """For ``verify``. Code that asks for Inductor itself keeps its mode and its options."""
+    if backend != "inductor":
+        return torch.compiler.set_stance(force_backend=backend)
+    return swapping_backends(
+        lambda _, asked: asked if asked_backend(asked)[0] == backend else lookup_backend(backend)
+    )
+
+
+class Compiler:
+    def __init__(
+        self,
+        stream: Stream,
+        prune: Prune | None,
+        forced: TraceBackend | None,
+        *,
+        say: Callable[[str], None],
+    ) -> None:
+        """With no backend ``forced``, each region gets the one that it asks for."""
+        self._stream, self._prune, self._forced, self._say = stream, prune, forced, say
+        self._backends: list[str] = []
+
+    @property
+    def backend(self) -> str | None:
+        """The one that the trace shows. Of several, that which changes most."""
+        used = (each for each in ("inductor", "aot_eager", "eager") if each in self._backends)
+        return next(used, self._forced)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            watching_compiles(self._stream),
+            swapping_backends(lambda out, asked: partial(self._compile, out.root_tx.f_code, asked)),
+            aot_config.patch(enable_autograd_cache=False),
+        ):
+            yield
+
     def _compile(
         self,
         code: CodeType,
-        with_aot: bool,
+        asked: Compiled,
         module: fx.GraphModule,
         inputs: list[torch.Tensor],
         **_: object,
     ) -> Compiled:
-        self._regions += 1
-        self._say(f"compiling region {self._regions} ({code.co_name})")
+        name, options = asked_backend(asked)
+        backend = name if name == "eager" else self._forced or name
         region = Region(code, [mesh_of(value) for value in inputs])
-        if with_aot:
-            self._stream.emit(GraphCompiled(region, "dynamo", module))
-            with use_lazy_graph_module(True):  # We interpret graphs, and need no code for them.
-                compiled = aot_eager(
-                    module,
-                    inputs,
-                    fw_compiler=partial(self._boxed_runner, region, "aot_forward"),
-                    bw_compiler=partial(self._boxed_runner, region, "aot_backward"),
-                )
-        else:
+        warn = partial(self._warn, code)
+        if backend not in ("eager", "inductor", *_PLAIN_BACKENDS):
+            warn(f"the backend {name} was not run, so the schedule is that of aot_eager")
+        self._backends.append(backend if backend in ("eager", "inductor") else "aot_eager")
+        self._say(f"compiling region {len(self._backends)} ({code.co_name})")
+        if backend == "eager":
             compiled = self._runner(region, "dynamo", module)
+        else:
+            self._stream.emit(GraphCompiled(region, "dynamo", module))
+            make_runner = partial(self._boxed_runner, region)
+            if backend == "inductor":
+                from meshtrace.worker.inductor.scheduling import compile_with_inductor
+
+                region.paths.update(module_paths(module))  # The backward is compiled too late.
+                compiled = compile_with_inductor(
+                    module, inputs, options, make_runner=make_runner, warn=warn
+                )
+            else:
+                compiled = _compile_with_aot(module, inputs, make_runner)
         self._say("running the step")
         return lambda *args: call_region(self._stream, region, compiled, *args)
+
+    def _warn(self, code: CodeType, message: str) -> None:
+        self._stream.report("unseen-pass", message, self._stream.sites.definition(code))
 
     def _runner(self, region: Region, kind: GraphKind, module: fx.GraphModule) -> Compiled:
         self._stream.emit(GraphCompiled(region, kind, module))
         return GraphRunner(self._stream, region, kind, module, self._prune)
 
-    def _boxed_runner(
-        self, region: Region, kind: GraphKind, module: fx.GraphModule, _: object
-    ) -> Compiled:
+    def _boxed_runner(self, region: Region, kind: GraphKind, module: fx.GraphModule) -> Compiled:
         """AOT passes its arguments in a list, which the callee empties so that they are freed."""
         runner = self._runner(region, kind, module)
 
@@ -105,7 +148,25 @@ class Compiler:
 
     def exported(self, program: ExportedProgram, args: Args, kwargs: Kwargs) -> Compiled:
         """A call of an exported graph on these arguments."""
-        region = Region(None)
+        region, self._forced = Region(None), None
         runner = torch.no_grad()(self._runner(region, "export", program.graph_module))
         inputs = program._graph_module_flat_inputs(args, kwargs)
         return partial(call_region, self._stream, region, runner, *inputs)
+
+
+def _compile_with_aot(
+    module: fx.GraphModule,
+    inputs: list[torch.Tensor],
+    make_runner: Callable[[GraphKind, fx.GraphModule], Compiled],
+) -> Compiled:
+    with (
+        use_lazy_graph_module(True),  # We interpret graphs, and need no code for them.
+        # Otherwise a backward graph is absent until a backward runs it.
+        aot_config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        return aot_eager(
+            module,
+            inputs,
+            fw_compiler=lambda graph, _: make_runner("aot_forward", graph),
+            bw_compiler=lambda graph, _: make_runner("aot_backward", graph),
+        )

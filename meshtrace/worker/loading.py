@@ -5,7 +5,7 @@ import inspect
 import math
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,9 +15,10 @@ from meshtrace._torch.rank_reads import RankReads
 from meshtrace.errors import MeshtraceError, UsageError, not_one_of
 from meshtrace.simulation.peers import set_launcher_variables
 from meshtrace.worker.failures import Raised
+from meshtrace.worker.inductor.preloading import preload_inductor
 from meshtrace.worker.performing import Process, Reloading, perform
 from meshtrace.worker.tasks import LoadedFile, LoadFile, LoadPacked, Seat, Task
-from meshtrace.worker.workloads import Workload
+from meshtrace.worker.workloads import StepWorkload, Workload
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ def load_file(task: LoadFile, process: Process) -> LoadedFile:
         raise UsageError(f"{path}: {not_one_of('program', name, found)}")
     chosen = {key: value._held_as(key).with_options(**task.options) for key, value in found.items()}
     process.loaded.update(chosen)
+    _prepare_for(chosen.values())
     outlines = [workload.outline(path.stem) for workload in chosen.values()]
     return LoadedFile(outlines, [each for each in names if each not in chosen])
 
@@ -55,6 +57,12 @@ def load_packed(task: LoadPacked, process: Process) -> None:
             process.loaded[task.name] = task.value.unpack()
     except Exception as error:
         raise MeshtraceError(f"the ranks cannot load {task.name}: {Raised.of(error)}") from None
+    _prepare_for([process.loaded[task.name]])
+
+
+def _prepare_for(loaded: Iterable[object]) -> None:
+    if any(isinstance(each, StepWorkload) and each.backend == "inductor" for each in loaded):
+        preload_inductor()
 
 
 def loaded_on(seat: Seat, process: Process, name: str, kind: type[T]) -> T:

@@ -34,17 +34,17 @@ from meshtrace.worker.tasks import (
     TraceLinkedRank,
     TraceRank,
 )
-from meshtrace.worker.workloads import StepWorkload, Workload
+from meshtrace.worker.workloads import StepWorkload
 
 
 def open_session(
-    world: worlds.World, workload: Workload, mesh: DeviceMesh, seat: Seat, process: Process
+    world: worlds.World, workload: StepWorkload, mesh: DeviceMesh, seat: Seat, process: Process
 ) -> Session:
     """With real peers the journal goes out as it grows, in case this rank never returns."""
     outline, is_real = workload.outline(), seat.timeout is not None
     journal = Journal((lambda line: process.send(JournalLine(line))) if is_real else None)
     source = source_name(outline.file, outline.line)
-    return Session(world, mesh, journal, source=source, say=process.say)
+    return Session(world, mesh, journal, source=source, backend=workload.backend, say=process.say)
 
 
 def run_program(program: StepWorkload, session: Session, mesh: DeviceMesh, seat: Seat) -> None:
@@ -59,7 +59,7 @@ def run_program(program: StepWorkload, session: Session, mesh: DeviceMesh, seat:
         forward = session.compiler.exported(step.exported(program), step.args, step.kwargs)
     else:
         is_eager = program.compile_options.get("backend") == "eager"
-        forward = step.compiled(program, "eager" if is_eager else "aot_eager")
+        forward = step.compiled(program, "eager" if is_eager else program.backend)
     session.say("running the forward")
     with session.step():
         outputs = forward()

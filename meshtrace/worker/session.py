@@ -18,6 +18,7 @@ from meshtrace.simulation.peers import Meeting, fake_peers, gloo_peers
 from meshtrace.worker.compiler import Compiler
 from meshtrace.worker.performing import Process
 from meshtrace.worker.tasks import RankTrace, Seat
+from meshtrace.worker.workloads import TraceBackend
 from meshtrace.worker.worlds import World
 
 
@@ -45,6 +46,7 @@ class Session:
         journal: Journal,
         *,
         source: str | None = None,
+        backend: TraceBackend | None = None,
         say: Callable[[str], None] = lambda activity: None,
     ) -> None:
         """``source`` is the line to blame where no frame of the user's is running."""
@@ -57,7 +59,7 @@ class Session:
             has_real_peers=world.has_real_peers,
             fake_backend=world.fake_backend,
         )
-        self.compiler = Compiler(self.stream, world.prune, say=say)
+        self.compiler = Compiler(self.stream, world.prune, backend, say=say)
         self.capture = Capture(self.stream, world.observers)
 
     @contextmanager
@@ -85,6 +87,7 @@ class Session:
         notes = self.stream.notes
         return RankTrace(
             torch=format_version(torch_version()),
+            backend=self.compiler.backend if self.world.replaces_compiler else None,
             collectives=tuple(notes.journal.collectives),
             graphs=tuple(notes.graphs),
             findings=tuple(notes.journal.findings),

@@ -90,6 +90,7 @@ class RankTrace:
     #: Ranks whose shards have other sizes, or that are in groups of their own.
     other_ranks: tuple[int, ...]
     groups_made: tuple[GroupMade, ...]
+    backend: str | None
     #: False if it was stopped, because it waited for a peer that would never answer.
     finished: bool = True
     stand_ins: tuple[BalancedSize, ...] = ()

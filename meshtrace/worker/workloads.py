@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 CompileMode = Literal["whole", "blocks", "manual", "export"]
 Tensors = Literal["fake", "real"]
 Device = Literal["cpu", "cuda"]
+TraceBackend = Literal["aot_eager", "inductor"]
 Builder = Callable[["DeviceMesh"], tuple[Any, ...]]
 
 
@@ -28,6 +29,8 @@ class Command:
     env: Mapping[str, str]
     steps: int
     device: Device
+    #: None leaves it to the script.
+    backend: TraceBackend | None = None
     #: What ``verify`` compares it with, if not with itself on one rank.
     reference: "Command | None" = None
 
@@ -88,6 +91,7 @@ class StepWorkload(Workload, ABC):
     reference: Callable[[], tuple[Any, ...]] | None = None
     rtol: float | None = None
     atol: float | None = None
+    backend: TraceBackend = field(default="aot_eager", kw_only=True)
 
     def _home(self) -> str | None:
         return getattr(self.build, "__module__", None)

@@ -15,7 +15,7 @@ class Graphs(Observer):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self._not_yet_run: dict[Region, list[Graph]] = defaultdict(list)
-        self._regions_run = 0
+        self._numbers: dict[Region, int] = {}
 
     def on_graph(self, event: GraphCompiled) -> None:
         stream = self.stream
@@ -23,9 +23,14 @@ class Graphs(Observer):
         source = stream.sites.definition(event.region.code)
         graph = Graph(kind=event.kind, region=0, ranks=(stream.rank,), source=source, text=text)
         self._not_yet_run[event.region].append(graph)
+        if event.region in self._numbers:  # Inductor compiles a backward when it first runs.
+            self._keep(event.region)
 
     def on_region(self, event: RegionEntered) -> None:
-        if graphs := self._not_yet_run.pop(event.call.region, None):
-            numbered = (msgspec.structs.replace(each, region=self._regions_run) for each in graphs)
-            self.stream.notes.graphs += numbered
-            self._regions_run += 1
+        if event.call.region in self._not_yet_run:
+            self._keep(event.call.region)
+
+    def _keep(self, region: Region) -> None:
+        number = self._numbers.setdefault(region, len(self._numbers))
+        graphs = self._not_yet_run.pop(region)
+        self.stream.notes.graphs += (msgspec.structs.replace(g, region=number) for g in graphs)

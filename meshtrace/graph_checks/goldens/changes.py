@@ -7,19 +7,33 @@ from fractions import Fraction
 from typing import Literal, NamedTuple
 
 from meshtrace.graph_checks.goldens.align import align
+from meshtrace.graph_checks.goldens.buckets import find_buckets
 from meshtrace.graph_checks.goldens.waits import moved_waits, wait_points
 from meshtrace.ir import Collective
 from meshtrace.ir.cost import total_bytes
 from meshtrace.ir.modules import module_pattern
 from meshtrace.ir.notation import place_of
 
-Verb = Literal["added", "removed", "resized", "moved", "changed", "reordered", "wait moved"]
+Verb = Literal[
+    "added",
+    "removed",
+    "resized",
+    "moved",
+    "changed",
+    "reordered",
+    "wait moved",
+    "bucketed",
+    "unbucketed",
+]
 _Pairs = list[tuple[int, int]]
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """One edit, made at each of ``places``: a position in the old and in the new schedule."""
+    """One edit, made at each of ``places``: a position in the old and in the new schedule.
+
+    A bucket has a place for each of its members.
+    """
 
     verb: Verb
     places: list[tuple[int | None, int | None]]
@@ -178,11 +192,20 @@ def _pair_up(
 def _explain(
     old: Sequence[Collective], new: Sequence[Collective], facts: list[list[_Facts]], pairs: _Pairs
 ) -> list[Change]:
+    removed, added = (_unmatched(facts[side], {pair[side] for pair in pairs}) for side in (0, 1))
+    gone, come = ({item.position for item in side} for side in (removed, added))
+    changes: dict[Hashable, Change] = {}
+    for members, at in find_buckets(old, new, (gone, come)) if gone and come else ():
+        change = changes.setdefault(("bucketed", facts[1][at].place), Change("bucketed", []))
+        change.places.extend((member, at) for member in members)
+    for members, at in find_buckets(new, old, (come, gone)) if gone and come else ():
+        change = changes.setdefault(("unbucketed", facts[0][at].place), Change("unbucketed", []))
+        change.places.extend((at, member) for member in members)
     edits = _pair_up(
-        _unmatched(facts[0], {i for i, _ in pairs}), _unmatched(facts[1], {j for _, j in pairs})
+        [item for item in removed if item.position in gone],
+        [item for item in added if item.position in come],
     )
     edits.sort(key=lambda e: (e[1].gap, e[1].position) if e[1] else (e[0] and e[0].gap, -1))
-    changes: dict[Hashable, Change] = {}
     for before, after in edits:
         i, j = (None if item is None else item.position for item in (before, after))
         same = (

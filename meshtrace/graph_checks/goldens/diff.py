@@ -45,6 +45,7 @@ class ScheduleChanged(Problem):
     ranks_differ: bool
     #: In a job, the steps that changed in this way, as a golden names them.
     steps: str | None = None
+    backends: tuple[str | None, str | None] = (None, None)
 
 
 def compare(old: Golden, new: Golden) -> list[Problem]:
@@ -60,8 +61,8 @@ def compare(old: Golden, new: Golden) -> list[Problem]:
             continue
         for steps, was, now in _pair_steps(before, after):
             if changes := find_changes(was, now):
-                meshes = (old.mesh, new.mesh)
-                problems.append(ScheduleChanged(changes, was, now, *meshes, ranks, differ, steps))
+                facts = (changes, was, now, old.mesh, new.mesh, ranks, differ, steps)
+                problems.append(ScheduleChanged(*facts, backends=(old.backend, new.backend)))
     return problems
 
 

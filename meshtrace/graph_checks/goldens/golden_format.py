@@ -44,6 +44,7 @@ _LONG_DTYPES = {short: long for long, short in SHORT_DTYPES.items()}
 _ANY_BYTES = TensorType("uint8", ("?",), (None,))
 _NUMBER = r"[0-9]{1,19}"
 HEADER = re.compile(rf"^[ \t]*#\s*meshtrace\s+golden\s+({_NUMBER})(?=[ \t]*(#|$))", re.MULTILINE)
+BACKEND_LINE = re.compile(r"^# backend (\w{1,40})\r?\n", re.MULTILINE)
 _STEP_WORDS = ("set-up", "step", "steps", "afterwards")
 _CALL = re.compile(rf"(\w+)(?:\(({WORD})\))?")
 _TENSOR = re.compile(rf"(?:({_NUMBER})\*)?({WORD})\[([^\]]*)\]")
@@ -66,6 +67,8 @@ class Golden:
     mesh: dict[str, int]
     sections: tuple[Section, ...]
     format: int = GOLDEN_FORMAT
+    #: It stands in a comment, and is never compared: only the collectives are.
+    backend: str | None = None
 
     @classmethod
     def of(cls, trace: Trace, *, keep_ranks: bool = False) -> "Golden":
@@ -82,7 +85,7 @@ class Golden:
         sections = tuple(merged.values())
         if len(sections) == 1 and not keep_ranks:
             sections = (replace(sections[0], ranks=None),)
-        return cls(trace.mesh, sections, version)
+        return cls(trace.mesh, sections, version, trace.backend)
 
     def in_format(self, version: int) -> "Golden":
         """Without the facts that an older format cannot hold."""
@@ -91,7 +94,7 @@ class Golden:
         sections = (
             replace(s, collectives=_in_format(s.collectives, version)) for s in self.sections
         )
-        return Golden(self.mesh, tuple(sections), version)
+        return replace(self, sections=tuple(sections), format=version)
 
     def body(self, *, comments: bool = True) -> str:
         lines = [f"mesh {format_mesh(self.mesh)}"]
@@ -107,7 +110,12 @@ class Golden:
         return "\n".join(lines) + "\n"
 
     def text(self, *, comments: bool = True) -> str:
-        return f"# meshtrace golden {self.format}\n{self.body(comments=comments)}"
+        header = f"# meshtrace golden {self.format}\n{self.backend_line * comments}"
+        return header + self.body(comments=comments)
+
+    @property
+    def backend_line(self) -> str:
+        return f"# backend {format_name(self.backend)}\n" if self.backend else ""
 
 
 def _without_pickles(call: Collective) -> Collective:
@@ -160,7 +168,8 @@ def parse_golden(text: str, path: object = "<golden>", *, needs_header: bool = T
         if parser.open_repeats:
             number = parser.open_repeats[-1].line
             raise ValueError("this `repeat` has no `end`")
-        return parser.finish()
+        backend = BACKEND_LINE.search(text)
+        return replace(parser.finish(), backend=backend and backend[1])
     except ValueError as error:
         raise FormatError(path, number, str(error)) from None
 

@@ -13,6 +13,7 @@ from typing import TypeVar, get_args
 from meshtrace.errors import FormatError
 from meshtrace.graph_checks.goldens.diff import compare
 from meshtrace.graph_checks.goldens.golden_format import (
+    BACKEND_LINE,
     HEADER,
     MAX_BYTES,
     Golden,
@@ -110,7 +111,8 @@ class Update:
         current = variant if self.files.get(variant, variant.exists()) else shared
         if current not in self.files:
             old = read_text(current, MAX_BYTES)
-            if (new := _with_owner(_upgraded(old, text, traced), owner, current)) != old:
+            new = _with_backend(_upgraded(old, text, traced), traced)
+            if (new := _with_owner(new, owner, current)) != old:
                 self.files[current] = new
         for kind in GRAPH_KINDS if graphs else ():
             self._plan_graphs(GraphGolden.of(trace, kind), slot, kind)
@@ -166,13 +168,24 @@ def _upgraded(old: str, fresh: str, traced: Golden) -> str:
     return "\n".join([header, *(line for line in comments if not HEADER.match(line)), body])
 
 
+def _with_backend(text: str, traced: Golden) -> str:
+    """A golden that names no backend is of ``aot_eager``, or of code that is not compiled."""
+    if BACKEND_LINE.search(text):
+        return BACKEND_LINE.sub(lambda _: traced.backend_line, text, count=1)
+    return _below_header(text, traced.backend_line * (traced.backend == "inductor"))
+
+
 def _with_owner(text: str, owner: Owner | None, golden: Path) -> str:
     """A saved trace does not take a golden over from its program."""
     if owner is None or (owner.kind == "trace" and owner_in(text, golden)):
         return text
     if OWNER_LINE.search(text):
         return OWNER_LINE.sub(lambda _: owner.line(golden), text, count=1)
+    return _below_header(text, owner.line(golden))
+
+
+def _below_header(text: str, line: str) -> str:
     header = HEADER.search(text)
     assert header is not None
     end = text.index("\n", header.end()) + 1
-    return text[:end] + owner.line(golden) + text[end:]
+    return text[:end] + line + text[end:]

@@ -1,6 +1,6 @@
 """``golden-changed`` and ``golden-missing``, in words that a reviewer can act on."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -15,15 +15,17 @@ from meshtrace.graph_checks.goldens.diff import (
 from meshtrace.graph_checks.goldens.graph_goldens import GraphChanged
 from meshtrace.graph_checks.goldens.store import GoldenMissing
 from meshtrace.ir import Collective, Finding
-from meshtrace.ir.collective import format_call, format_in_full
+from meshtrace.ir.collective import Member, format_call, format_in_full
 from meshtrace.ir.cost import bytes_by_group, format_bytes
 from meshtrace.ir.finding import Problem
-from meshtrace.ir.notation import format_origin
+from meshtrace.ir.notation import format_members, format_origin
 from meshtrace.ir.words import format_mesh, name_ranks, one_line, plural
 from meshtrace.reports.wording.base import word
 
 _MAX_CHANGES = 40
 _MAX_GRAPH_LINES = 60
+_BUCKETING = ("bucketed", "unbucketed")
+_Place = tuple[int | None, int | None]
 _PAST_TENSE = {"moved": "moved to another axis", "wait moved": "waited for at another point"}
 
 
@@ -82,7 +84,7 @@ def schedule_changed(problem: ScheduleChanged) -> Finding:
     factor = common_factor(changes, *sides)
     scaled = f", all by a factor of {float(factor):.4g}" if factor else ""
     totals = (
-        _totals(changes)
+        _totals(changes, *sides)
         + scaled
         + _byte_change(sides[0], problem.old_mesh, sides[1], problem.new_mesh)
     )
@@ -96,18 +98,33 @@ def schedule_changed(problem: ScheduleChanged) -> Finding:
         lines += _describe(change, *sides)
     if len(changes) > _MAX_CHANGES:
         lines.append(f"  and {plural(len(changes) - _MAX_CHANGES, 'more change')}")
+    if None not in problem.backends and len(set(problem.backends)) > 1:
+        lines.append(
+            "  The old schedule is that of {}, the new one that of {}.".format(*problem.backends)
+        )
     source = next(filter(None, (_calls(change, *sides)[0].source for change in changes)), None)
     return Finding.of("golden-changed", "\n".join(lines), ranks=ranks, source=source)
 
 
-def _totals(changes: Sequence[Change]) -> str:
+def _totals(changes: Sequence[Change], old: Sequence[Collective], new: Sequence[Collective]) -> str:
     counts: Counter[str] = Counter()
+    bucketing: dict[tuple[str, str], list[_Place]] = defaultdict(list)
     for change in changes:
-        counts[_PAST_TENSE.get(change.verb, change.verb)] += len(change.places)
-    return ", ".join(
+        if change.verb in _BUCKETING:
+            bucketing[change.verb, _calls(change, old, new)[0].kind] += change.places
+        else:
+            counts[_PAST_TENSE.get(change.verb, change.verb)] += len(change.places)
+    others = (
         f"{count:,} {verb}" if position else f"{plural(count, 'collective')} {verb}"
         for position, (verb, count) in enumerate(counts.items())
     )
+    return ", ".join([*(_became(*key, places) for key, places in bucketing.items()), *others])
+
+
+def _became(verb: str, kind: str, places: Sequence[_Place]) -> str:
+    nouns = (kind, "bucket") if verb == "bucketed" else ("bucket", kind)
+    counts = (len(set(side)) for side in zip(*places, strict=True))
+    return " became ".join(map(plural, counts, nouns))
 
 
 def _byte_change(
@@ -143,7 +160,29 @@ def _waited(calls: Sequence[Collective], index: int) -> str:
     return f"waited for {plural(len(later), 'call')} later, after {format_call(later[-1])}"
 
 
+def _describe_bucket(
+    change: Change, old: Sequence[Collective], new: Sequence[Collective]
+) -> list[str]:
+    """The members are those of the other side, which has their lines unless it is a golden."""
+    is_new = change.verb == "bucketed"
+    joined, apart = (new, old) if is_new else (old, new)
+    held: dict[int, list[Member]] = defaultdict(list)
+    for i, j in change.places:
+        call = apart[(i if is_new else j) or 0]
+        member = Member(call.inputs, call.outputs, call.module, call.source, call.cause)
+        held[(j if is_new else i) or 0].append(member)
+    buckets = [
+        msgspec.structs.replace(joined[at], members=joined[at].members or tuple(members))
+        for at, members in held.items()
+    ]
+    times = f"  (times {len(buckets):,})" * (len(buckets) > 1)
+    first = f"{buckets[0].phase:<10}{'+' if is_new else '-'} {format_in_full(buckets[0])}{times}"
+    return [f"  {first}", *(f"{'':<14}{line}" for line in format_members(buckets)[:_MAX_CHANGES])]
+
+
 def _describe(change: Change, old: Sequence[Collective], new: Sequence[Collective]) -> list[str]:
+    if change.verb in _BUCKETING:
+        return _describe_bucket(change, old, new)
     calls = _calls(change, old, new)
     i, j = change.places[0]
     notes = [f"times {len(calls):,}"] if len(calls) > 1 else []

@@ -19,6 +19,7 @@ _MEMORY = 80 << 30
 _NCCL_VERSION = (2, 28, 0)
 _PROPERTIES = {
     "name": "NVIDIA H100 80GB HBM3",
+    "gcnArchName": "NVIDIA H100 80GB HBM3",
     "major": 9,
     "minor": 0,
     "total_memory": _MEMORY,

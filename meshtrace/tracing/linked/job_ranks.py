@@ -24,7 +24,11 @@ def trace_job(outline: Outline, ranks: Ranks, timeout: float, progress: Progress
     with (
         tempfile.TemporaryDirectory(prefix="meshtrace-", ignore_cleanup_errors=True) as scratch,
         Loader(
-            ReadLaunch(command), label=outline.name, progress=progress, for_real_ranks=False
+            ReadLaunch(command),
+            label=outline.name,
+            progress=progress,
+            for_real_ranks=False,
+            env=command.env,
         ) as loader,
     ):
         launch = loader.result

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, wait
 from typing import Any, Generic, Self
 
@@ -109,6 +109,8 @@ class _Server:
             raise MeshtraceError("tracing forks its ranks, so it needs Linux, macOS or WSL")
         self.settings = settings
         self.ready = False
+        #: Once a trace has needed Inductor, later ones find it loaded.
+        self.needs_inductor = False
         self.control, far = socket.socketpair()
         with far:
             far.setblocking(True)
@@ -117,7 +119,7 @@ class _Server:
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[far.fileno()],
-                env=os.environ | _ENVIRONMENT,
+                env=os.environ | settings | _ENVIRONMENT,
                 start_new_session=True,  # Ctrl-C is for the caller, which then cleans up.
             )
 
@@ -134,11 +136,11 @@ _servers: list[_Server] = []
 _lock = threading.Lock()
 
 
-def warm_server() -> _Server:
+def warm_server(env: Mapping[str, str] | None = None) -> _Server:
     """torch reads its variables once, on import, so other values need another server."""
     settings = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in {**os.environ, **(env or {})}.items()
         if name.startswith(("TORCH", "PYTORCH")) and name != "TORCHINDUCTOR_CACHE_DIR"
     }
     with _lock:
@@ -147,6 +149,11 @@ def warm_server() -> _Server:
                 return server
         _servers.append(_Server(settings))
         return _servers[-1]
+
+
+def expect_inductor() -> None:
+    for server in _servers:
+        server.needs_inductor = True
 
 
 @atexit.register
@@ -168,9 +175,19 @@ class Loader(Generic[Result]):
     """A process that has performed a task, whose value is ``result``, and can fork ranks."""
 
     def __init__(
-        self, task: Task[Result], *, label: str, progress: Progress, for_real_ranks: bool
+        self,
+        task: Task[Result],
+        *,
+        label: str,
+        progress: Progress,
+        for_real_ranks: bool,
+        env: Mapping[str, str] | None = None,
     ) -> None:
-        server = warm_server()
+        """``env`` has a job's own variables, some of which torch must find when it is imported."""
+        server = warm_server(env)
+        if server.needs_inductor:
+            with contextlib.suppress(OSError):
+                server.control.sendall(b"i")
         environment = os.environ | _ENVIRONMENT
         request = LoaderRequest(os.getcwd(), list(sys.path), environment, for_real_ranks, task)
         self._child = Child(server.control, request)

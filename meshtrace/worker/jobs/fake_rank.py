@@ -42,7 +42,9 @@ class _FakeRank(ScriptRank):
             gpus=launch.gpus,
         )
         names = JobGroups(task.rank, launch.world_size)
-        session = link.watched_by(Session(world, names, Journal(), say=process.say))
+        session = link.watched_by(
+            Session(world, names, Journal(), backend=task.command.backend, say=process.say)
+        )
         super().__init__(launch, session, names, link.groups)
 
     def around_script(self) -> AbstractContextManager[object]:

@@ -64,7 +64,12 @@ class RealRank(ScriptRank):
         # The caller reads the journals as they grow, and knows of no axis but the world's.
         names = JobGroups(seat.rank, launch.world_size, names_early=False)
         journal = Journal(lambda line: process.send(JournalLine(line)))
-        super().__init__(launch, Session(world, names, journal, say=process.say), names, groups)
+        super().__init__(
+            launch,
+            Session(world, names, journal, backend=task.command.backend, say=process.say),
+            names,
+            groups,
+        )
 
     def run(self, limit: int) -> None:
         try:

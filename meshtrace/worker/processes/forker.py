@@ -6,6 +6,8 @@ A request carries three descriptors:
 - the status socket, which gets the child's stack dumps and then ``exit N``. A byte from the
   caller asks for a stack dump, and the caller's hanging up kills the child;
 - the caller's stderr, which becomes the child's stdout and stderr.
+
+A request without any asks the process to prepare for the forks to come.
 """
 
 import contextlib
@@ -23,13 +25,18 @@ from typing import NoReturn
 
 class Forker:
     def __init__(
-        self, control: socket.socket, child: Callable[[Connection], None], *, own_groups: bool
+        self,
+        control: socket.socket,
+        child: Callable[[Connection], None],
+        *,
+        own_groups: bool,
+        prepare: Callable[[], None] = lambda: None,
     ) -> None:
         """Each fork runs ``child`` on its channel.
 
         With ``own_groups``, a fork leads a process group, which is killed along with it.
         """
-        self.child = child
+        self.child, self.prepare = child, prepare
         self.control = control
         self.own_groups = own_groups
         self.children: dict[int, socket.socket] = {}
@@ -63,7 +70,10 @@ class Forker:
                     return False
                 if not request:
                     return False
-                self._fork(*descriptors)
+                if descriptors:
+                    self._fork(*descriptors)
+                else:
+                    self.prepare()
             else:
                 self._obey(key.data)
         return True

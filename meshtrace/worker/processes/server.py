@@ -35,8 +35,17 @@ def main(descriptor: int) -> None:
     gc.enable()
     os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=descriptor)
-    Forker(control, partial(_serve_loader, failure), own_groups=True).serve()
+    Forker(
+        control, partial(_serve_loader, failure), own_groups=True, prepare=_load_inductor
+    ).serve()
     os._exit(0)
+
+
+def _load_inductor() -> None:
+    from meshtrace.worker.inductor.preloading import preload_inductor
+
+    preload_inductor()
+    gc.freeze()
 
 
 def _serve_loader(server_failure: MeshtraceError | None, channel: Connection) -> None:

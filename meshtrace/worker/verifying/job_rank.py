@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace.capture.observers.provenance import Provenance
+from meshtrace.worker.compiler import forcing
 from meshtrace.worker.jobs.real_rank import RealRank
 from meshtrace.worker.packing import Packed
 from meshtrace.worker.performing import Process, perform
@@ -79,7 +80,7 @@ class _MeasuringRank(RealRank):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(self._inputs)
             else:
-                stack.enter_context(torch.compiler.set_stance(force_backend=self._backend))
+                stack.enter_context(forcing(self._backend))
             yield
 
     def step_starts(self, step: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy
@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 
 from meshtrace._torch.dispatch import disable_current_modes, disable_dynamo
 from meshtrace.capture.sites import clean_name
+from meshtrace.worker.compiler import forcing
 from meshtrace.worker.step import Step, named_leaves, output_leaves, run_backward, seed
 from meshtrace.worker.verifying.tasks import Kind, Quantity
 from meshtrace.worker.workloads import StepWorkload
@@ -51,10 +52,10 @@ def run_step(
     kept = (each for each in _state(step).items() if is_reference or each[0].kind == "buffer")
     results.before = {quantity: _copy(tensor) for quantity, tensor in kept}
     run = step.compiled(program, backend)
-    forced = backend if program.compile == "manual" else None
     seed()
     with (
-        torch.compiler.set_stance("default" if backend else "force_eager", force_backend=forced),
+        torch.compiler.set_stance("default" if backend else "force_eager"),
+        forcing(backend) if backend and program.compile == "manual" else nullcontext(),
         _noting_gradients(step, results.values),
     ):
         outputs = run()

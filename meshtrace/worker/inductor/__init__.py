@@ -1,0 +1,1 @@
+"""The schedule that Inductor gives a graph, found without writing any kernel."""

@@ -1,0 +1,63 @@
+"""Putting a graph's nodes in the order in which Inductor's scheduler runs its calls and waits."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+import torch
+from torch import fx
+
+from meshtrace._torch.comm_ops import communicates
+from meshtrace._torch.dispatch import OpOverload, storage_of, tree_leaves
+
+
+def reorder(graph: fx.Graph, scheduled: Sequence[fx.Node]) -> None:
+    """Each scheduled node comes as soon as all that it needs has. The rest keep their order."""
+    kept = set(scheduled)
+    for node in reversed(graph.nodes):
+        if communicates(node.target) and node not in kept and not node.users:
+            graph.erase_node(node)  # The scheduler has found it dead.
+    needs, places = _needs(graph), {node: place for place, node in enumerate(graph.nodes)}
+    *body, output = graph.nodes
+    done: set[fx.Node] = set()
+    for goal in (*graph.find_nodes(op="placeholder"), *scheduled, *body):
+        found, stack = [], [goal]
+        while stack:
+            if (node := stack.pop()) not in done:
+                done.add(node)
+                found.append(node)
+                stack += needs[node]
+        for node in sorted(found, key=places.__getitem__):
+            output.prepend(node)
+
+
+def _needs(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """Its inputs, the last writer of what it reads, and the readers of what it overwrites."""
+    needs: dict[fx.Node, list[fx.Node]] = {}
+    writers: dict[Hashable, fx.Node] = {}
+    readers: dict[Hashable, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        read = set(_storages(node.all_input_nodes))
+        needs[node] = [*node.all_input_nodes, *(writers[each] for each in read if each in writers)]
+        for storage in read:
+            readers[storage].append(node)
+        for storage in _storages(_written(node)):
+            needs[node] += readers.pop(storage, ())
+            writers[storage] = node
+    return needs
+
+
+def _written(node: fx.Node) -> object:
+    if not isinstance(node.target, OpOverload):
+        return ()
+    return [
+        node.args[at] if at < len(node.args) else node.kwargs.get(formal.name)
+        for at, formal in enumerate(node.target._schema.arguments)
+        if formal.alias_info is not None and formal.alias_info.is_write
+    ]
+
+
+def _storages(nodes: object) -> Iterator[Hashable]:
+    values = [each.meta.get("val") for each in tree_leaves(nodes) if isinstance(each, fx.Node)]
+    for value in tree_leaves(values):
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            yield storage_of(value)
