@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from meshtrace._torch import patches
 
@@ -70,6 +70,17 @@ def in_new_threads(mode: LocalMode) -> AbstractContextManager[None]:
         return bootstrap
 
     return patches.THREADS.applied(wrap)
+
+
+def off_while_compiling() -> AbstractContextManager[None]:
+    def wrap(original: Callable[..., object]) -> Callable[..., object]:
+        def convert(*args: object, **kwargs: object) -> object:
+            with _disable_current_modes():
+                return original(*args, **kwargs)
+
+        return convert
+
+    return patches.MODES_UNDER_DDP.applied(wrap)
 
 
 def operands(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 from meshtrace._torch.kernels import intercepting_collectives
-from meshtrace._torch.modes import in_new_threads
+from meshtrace._torch.modes import in_new_threads, off_while_compiling
 from meshtrace._torch.patching import together
 from meshtrace.capture.dispatching import WatchingMode
 from meshtrace.capture.events import Redistribution, StepStarted, ValueRead
@@ -33,6 +33,7 @@ class Capture:
     def installed(self, *, threads: bool) -> AbstractContextManager[None]:
         stream = self.stream
         return together(
+            off_while_compiling(),
             in_new_threads(self._mode) if threads else nullcontext(),
             watching_redistributes(stream) if stream.is_heard(Redistribution) else nullcontext(),
             watching_value_reads(stream) if stream.is_heard(ValueRead) else nullcontext(),

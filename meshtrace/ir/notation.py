@@ -62,7 +62,13 @@ def format_members(buckets: Sequence[Collective]) -> list[str]:
     for bucket in (each for each in buckets if each.members):
         for member in unbucketed(bucket):
             places[place_of(member)].append(member)
-    lines = [f"a bucket of {len(buckets[0].members)}:"] if places else []
+    first = buckets[0]
+    is_sum = all(member.inputs == first.inputs for member in first.members)
+    lines = (
+        [f"{'one call in place' if is_sum else 'a bucket'} of {len(first.members)}:"]
+        if places
+        else []
+    )
     for same in places.values():
         count = len(same) // len(buckets)
         lines.append(f"  {format_payload(same[0])}" + f"  (times {count})" * (count > 1))

@@ -27,3 +27,16 @@ def test_a_diff_of_the_two_backends_tells_of_buckets(cli, tmp_path):
 def test_an_unknown_backend_is_refused(cli):
     result = cli("trace", TARGET, "--backend", "indutcor")
     assert result.code == 2 and "inductor" in result.err
+
+
+def test_a_bucket_of_symbolic_sizes_is_told_too(cli, write):
+    text = """
+        @meshtrace.program({"dp": 2}, compile_options={"dynamic": True, "options": {"bucket_all_gathers_fx": "all"}})
+        def step(mesh):
+            pair = [DTensor.from_local(torch.ones(n), mesh, [Shard(0)]) for n in (3, 5)]
+            return lambda *pair: [each.full_tensor() for each in pair], pair
+    """
+    write("model.py", text)
+    for backend in ("aot_eager", "inductor"):
+        cli("trace", "model.py", "--ranks", 0, "--backend", backend, "-o", f"{backend}.json")
+    assert "2 all_gathers became 1 bucket" in cli("diff", "aot_eager.json", "inductor.json").out

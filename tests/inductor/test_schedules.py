@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._inductor import config
 from torch.distributed.tensor import Partial, Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -10,11 +11,6 @@ import meshtrace
 from tests.builders import codes, line_of
 from tests.inductor import programs
 from tests.inductor.programs import BUCKETS, put, ramp
-
-
-@pytest.fixture(autouse=True)
-def no_compiler(monkeypatch):
-    monkeypatch.setenv("CXX", "/no/compiler")
 
 
 def traced(program, ranks=(0,), **options):
@@ -140,6 +136,8 @@ def test_waits_are_where_the_scheduler_put_them(inside):
             "reorder_for_compute_comm_overlap": True,
             "reorder_for_compute_comm_overlap_passes": list(passes),
         }
+        if hasattr(config.aten_distributed_optimizations, "enable_simple_overlap"):
+            options["aten_distributed_optimizations.enable_simple_overlap"] = False
         trace = traced(layers.with_options(build=build), compile_options={"options": options})
         assert not trace.findings
         return [call.wait for call in trace.collectives()]
@@ -152,7 +150,7 @@ def test_a_backward_is_compiled_under_the_options_of_its_own_time():
         model, args = layers(mesh)
 
         def step(x):
-            with torch._inductor.config.patch(BUCKETS):
+            with config.patch(BUCKETS):
                 return torch.compile(model)(x)
 
         return step, args
@@ -178,6 +176,8 @@ def test_each_pass_that_cannot_run_is_named():
     assert not traced(layers, compile_options={"mode": "max-autotune"}).findings
 
 
-def test_inductor_would_build_kernels_without_its_patch(monkeypatch):
+def test_no_compiler_is_needed_except_without_the_patch(monkeypatch):
+    options = {"options": {"cpp.cxx": ("/no/compiler",)}}
+    assert not traced(layers, compile_options=options).findings
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "inductor-schedule")
-    assert codes(traced(layers)) == ["rank-failed"]
+    assert "C++ compiler" in traced(layers, compile_options=options).errors[0].message

@@ -58,3 +58,18 @@ def test_the_commands_variables_reach_inductors_config(script):
     assert not meshtrace.trace(
         meshtrace.job(f"TORCHINDUCTOR_MAX_AUTOTUNE=1 torchrun {path}")
     ).errors
+
+
+def test_ddp_compiles_a_part_for_each_bucket_and_not_without_its_patch(traced, monkeypatch):
+    text = """
+        class Net(nn.Sequential):
+            def forward(self, x):
+                return self[2](self[1](self[0](x)))
+        net = Net(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 600)).cuda()
+        list(losses(nn.Sequential(torch.compile(DDP(net, bucket_cap_mb=1)))))
+    """
+    trace = traced(text)
+    assert (trace.backend, trace.findings) == ("inductor", ())
+    assert len({graph.region for graph in trace.graphs}) > 1 and len(trace.collectives()) > 1
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "modes-under-ddp")
+    assert codes(traced(text)) == ["rank-failed"]

@@ -18,7 +18,8 @@ def find_buckets(
 ) -> Iterator[tuple[list[int], int]]:
     """The places of each bucket's members, and its own. It takes them out of the ``free`` ones.
 
-    A golden does not list members. There, they are a run of calls that send as many elements.
+    A golden lists no members, and symbolic ones have no sizes. Then they are a run of calls that
+    send as many elements.
     """
     lanes: dict[Hashable, deque[int]] = defaultdict(deque)
     alike: dict[Hashable, deque[int]] = defaultdict(deque)
@@ -27,10 +28,9 @@ def find_buckets(
         alike[apart[index].signature].append(index)
     for index in sorted(free[1]):
         bucket = joined[index]
-        if bucket.members:
-            queues = (alike[member.signature] for member in unbucketed(bucket))
+        queues = [alike[member.signature] for member in unbucketed(bucket)]
+        if bucket.members and all(queues):
             members = [queue.popleft() for queue in queues if queue]
-            members = members if len(members) == len(bucket.members) else []
         else:
             members = _run_of(bucket, apart, lanes[_lane(bucket)])
         if len(members) > 1 and free[0].issuperset(members):

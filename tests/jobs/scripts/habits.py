@@ -98,8 +98,13 @@ def join():
 
 
 def compiled_ddp():
-    layers = (nn.Linear(512, 512) for _ in range(3))
-    net = nn.Sequential(nn.Linear(8, 512), *layers).to(device)
+    class Net(nn.Sequential):
+        def forward(self, x):  # Dynamo would skip a forward of torch's own.
+            for layer in self:
+                x = layer(x)
+            return x
+
+    net = Net(nn.Linear(8, 512), *(nn.Linear(512, 512) for _ in range(3))).to(device)
     return train(torch.compile(DDP(net, device_ids=ids, bucket_cap_mb=1), backend="aot_eager"))
 
 
