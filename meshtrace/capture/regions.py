@@ -139,8 +139,9 @@ def call_region(
 ) -> object:
     if not stream.in_step:
         return compiled(*inputs)
+    site = stream.sites.here()  # In a job, this names the model before its parts are asked for.
     current, call = stream.sites.current, RegionCall(region, _modules_of(region, stream))
-    outer, current.region = current.region, replace(stream.sites.here(), region=call)
+    outer, current.region = current.region, replace(site, region=call)
     try:
         stream.emit(RegionEntered(call, inputs))
         return compiled(*inputs)

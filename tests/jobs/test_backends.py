@@ -1,5 +1,7 @@
 """A job gets the backend, the mode and the options that each of its ranks asks for."""
 
+import pytest
+
 import meshtrace
 from tests.builders import codes
 from tests.jobs.real_runs import job_of
@@ -73,3 +75,20 @@ def test_ddp_compiles_a_part_for_each_bucket_and_not_without_its_patch(traced, m
     assert len({graph.region for graph in trace.graphs}) > 1 and len(trace.collectives()) > 1
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "modes-under-ddp")
     assert codes(traced(text)) == ["rank-failed"]
+
+
+@pytest.mark.parametrize("compiled", ["net.compile() or net", "torch.compile(net)"])
+def test_the_modules_of_a_model_that_is_compiled_whole_keep_their_names(compiled, traced):
+    text = f"""
+        from torch.distributed.tensor.parallel import *
+        class Net(nn.Sequential):
+            def forward(self, x):
+                return self[1](self[0](x))
+        plan = {{"0": ColwiseParallel(), "1": RowwiseParallel()}}
+        mesh = init_device_mesh("cuda", (2,))
+        net = parallelize_module(Net(nn.Linear(4, 4), nn.Linear(4, 4)).cuda(), mesh, plan)
+        model, optimizer = {compiled}, torch.optim.SGD(net.parameters())
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+    """
+    assert [call.module for call in traced(text, ranks=[0]).collectives()] == ["1"]
