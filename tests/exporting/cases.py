@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 
+import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
 from torch import nn
@@ -146,6 +147,6 @@ CASES = [
     (dtensor_in_and_out, TWO_D),
     (flattened, TWO_D),
     (constants_and_direct_calls, TWO_D),
-    (llama, ONE_D),
 ]
-IDS = [build.__name__ for build, _ in CASES]
+IDS = [*(build.__name__ for build, _ in CASES), "llama"]
+CASES.append(pytest.param(llama, ONE_D, marks=pytest.mark.stacks))

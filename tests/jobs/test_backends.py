@@ -44,6 +44,7 @@ def test_a_backend_of_the_users_is_said_not_to_have_run(traced):
     assert not traced(sums('backend="aot_eager"')).findings
 
 
+@pytest.mark.stacks
 def test_verify_passes_the_scripts_options_on(script):
     trace = meshtrace.verify(job_of(2, script(sums(BUCKETING))), "inductor")
     assert (len(trace.collectives()), trace.findings) == (1, ())

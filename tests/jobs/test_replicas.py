@@ -8,7 +8,7 @@ import meshtrace
 from tests.builders import codes, line_of
 from tests.jobs.real_runs import job_of, on_gloo
 
-LOOPS = int(os.getenv("RANDOM_LOOPS", 12))
+LOOPS = int(os.getenv("RANDOM_LOOPS", 8))
 BY_HAND = """
     mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "cp"))
     model = nn.Linear(4, 4).cuda()

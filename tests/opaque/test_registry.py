@@ -184,6 +184,7 @@ def test_compile_uses_each_meshs_own_groups(passed, skip, monkeypatch):
     assert meshtrace.run(on_rank, {"tp": 2}) == [0 if skip else 3] * 2
 
 
+@pytest.mark.stacks
 def test_ranks_can_share_inductors_cache(tmp_path, monkeypatch):
     def on_rank(mesh):
         add = meshtrace.compile(lambda a, b: a + b)

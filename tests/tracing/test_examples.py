@@ -62,6 +62,7 @@ def llama_causes():
     )
 
 
+@pytest.mark.stacks
 def test_llama(cli):
     program = "import resource, sys\n" + (ROOT / "examples/llama.py").read_text()
     program += (

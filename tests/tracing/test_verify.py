@@ -107,6 +107,7 @@ def test_the_compiler_is_blamed_when_eager_is_right():
     assert errors(meshtrace.verify(program, atol=1.5)) == []
 
 
+@pytest.mark.stacks
 def test_inductor():
     assert errors(meshtrace.verify(basics.mesh_input, "inductor")) == []
 

@@ -1,7 +1,7 @@
 """Calls that one schedule has apart, and the other as one bucket."""
 
 import itertools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 
 from meshtrace.ir import Collective
@@ -26,11 +26,17 @@ def find_buckets(
     for index in sorted(free[0]):
         lanes[_lane(apart[index])].append(index)
         alike[apart[index].signature].append(index)
+    growth: Counter[Hashable] = Counter()
+    for sign, calls, indices in zip((-1, 1), (apart, joined), free, strict=True):
+        for index in indices:
+            growth[_lane(calls[index])] += sign * _elements(calls[index])
     for index in sorted(free[1]):
         bucket = joined[index]
         queues = [alike[member.signature] for member in unbucketed(bucket)]
         if bucket.members and all(queues):
             members = [queue.popleft() for queue in queues if queue]
+        elif growth[_lane(bucket)]:
+            continue  # Calls that have doubled in size would pass for buckets of two.
         else:
             members = _run_of(bucket, apart, lanes[_lane(bucket)])
         if len(members) > 1 and free[0].issuperset(members):
