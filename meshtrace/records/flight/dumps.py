@@ -102,7 +102,9 @@ def read_dump(path: Path, kind: type[Dump] = Dump) -> Dump:
             raise ValueError(f"larger than the limit of {format_bytes(MAX_DUMP_BYTES)}")
         data = path.read_bytes()
         if data.startswith(pickle.PROTO):
-            return msgspec.convert(_PlainUnpickler(io.BytesIO(data)).load(), kind, strict=False)
+            # From a stream that cannot peek, pickle reads one opcode at a time.
+            plain = _PlainUnpickler(io.BufferedReader(io.BytesIO(data))).load()
+            return msgspec.convert(plain, kind, strict=False)
         # The JSON form writes its counts as strings.
         return msgspec.json.decode(data.decode("utf-8-sig"), type=kind, strict=False)
     except OSError as error:
