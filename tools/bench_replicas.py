@@ -1,4 +1,7 @@
-"""What following values, for replicas, branches and ties, adds to the trace of the Llama job."""
+"""What following values, for replicas, branches and ties, adds to the trace of the Llama job.
+
+Usage: python tools/bench_replicas.py [ROUNDS]
+"""
 
 import statistics
 import subprocess
@@ -28,6 +31,7 @@ def seconds(prelude, folder):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    pairs = [(seconds("", folder), seconds(WITHOUT, folder)) for _ in range(3)]
+    rounds = int(sys.argv[1]) if sys.argv[1:] else 3
+    pairs = [(seconds("", folder), seconds(WITHOUT, folder)) for _ in range(rounds)]
 on, off = map(statistics.median, zip(*pairs, strict=True))
 print(f"with {on:.1f} s, without {off:.1f} s: {on / off - 1:+.1%}")
