@@ -63,11 +63,7 @@ def _inherit(node: fx.Node, members: list[MemberNode]) -> None:
 
 
 def _calls_in(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if _is_call(node)]
-
-
-def _is_call(node: fx.Node) -> bool:
-    return communicates(node.target) and role_of(node.target) != "wait"
+    return [node for node in graph.nodes if communicates(node.target)]
 
 
 def _is_like(node: fx.Node, member: MemberNode) -> bool:
@@ -94,7 +90,7 @@ def _distances(call: fx.Node) -> dict[fx.Node | None, int]:
         for each in (*node.all_input_nodes, *_fillers(node)):
             if each not in found:
                 found[each] = found[node] + 1
-                queue.extend([each] * (not _is_call(each)))
+                queue.extend([each] * (not communicates(each.target)))
     return found
 
 
@@ -105,5 +101,5 @@ def _fillers(node: fx.Node) -> Iterator[fx.Node]:
         is_view = getattr(user.target, "is_view", False) or user.target is operator.getitem
         if is_view:
             yield from _fillers(user)
-        elif schema is not None and schema.is_mutable and not _is_call(user):
+        elif schema is not None and schema.is_mutable and not communicates(user.target):
             yield user

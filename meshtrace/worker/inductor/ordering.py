@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from meshtrace._torch.comm_ops import communicates
-from meshtrace._torch.dispatch import OpOverload, storage_of, tree_leaves
+from meshtrace._torch.dispatch import OpOverload, storage_of, tree_leaves, written_tensors
 
 
 def reorder(graph: fx.Graph, scheduled: Sequence[fx.Node]) -> None:
@@ -36,28 +36,23 @@ def _needs(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     writers: dict[Hashable, fx.Node] = {}
     readers: dict[Hashable, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
-        read = set(_storages(node.all_input_nodes))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+        written = (
+            written_tensors(node.target, args, kwargs)
+            if isinstance(node.target, OpOverload)
+            else []
+        )
+        read = set(_storages((args, kwargs)))
         needs[node] = [*node.all_input_nodes, *(writers[each] for each in read if each in writers)]
         for storage in read:
             readers[storage].append(node)
-        for storage in _storages(_written(node)):
+        for storage in _storages(written):
             needs[node] += readers.pop(storage, ())
             writers[storage] = node
     return needs
 
 
-def _written(node: fx.Node) -> object:
-    if not isinstance(node.target, OpOverload):
-        return ()
-    return [
-        node.args[at] if at < len(node.args) else node.kwargs.get(formal.name)
-        for at, formal in enumerate(node.target._schema.arguments)
-        if formal.alias_info is not None and formal.alias_info.is_write
-    ]
-
-
-def _storages(nodes: object) -> Iterator[Hashable]:
-    values = [each.meta.get("val") for each in tree_leaves(nodes) if isinstance(each, fx.Node)]
+def _storages(values: object) -> Iterator[Hashable]:
     for value in tree_leaves(values):
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
             yield storage_of(value)
