@@ -27,6 +27,10 @@ class UsageError(MeshtraceError, ValueError):
     """
 
 
+class RefusedOp(UsageError, RuntimeError):
+    """A UsageError where stock torch raises a RuntimeError, which its callers may be catching."""
+
+
 class FormatError(MeshtraceError, ValueError):
     """A golden, trace or saved program that cannot be read. It is also a ValueError.
 

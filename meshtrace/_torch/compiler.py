@@ -9,6 +9,7 @@ from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import GetItemSource
+from torch._dynamo.variables import UserFunctionVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
@@ -27,6 +28,7 @@ __all__ = [
     "GuardBuilder",
     "OutputGraph",
     "TracingContext",
+    "UserFunctionVariable",
     "VariableBuilder",
     "aot_config",
     "aot_eager",

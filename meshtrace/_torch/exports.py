@@ -4,13 +4,18 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-import torch._higher_order_ops.wrap  # noqa: F401  It registers ops that a saved graph may call.
+import torch._higher_order_ops.wrap
 from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._ops import _get_dispatch_mode_pre_dispatch
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd.function import _SingleLevelFunction
+from torch.distributed._composable import _get_registry
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor._ops import utils as strategy_utils
 from torch.export.unflatten import _assign_attr as assign_attr
 from torch.export.unflatten import _AttrKind as AttrKind
+from torch.fx.experimental.proxy_tensor import has_proxy_slot
 from torch.fx.graph_module import _get_attr as get_attr
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -20,6 +25,28 @@ from meshtrace._torch.layers import wrapped_attribute
 __all__ = ["AttrKind", "PythonReferenceAnalysis", "assign_attr", "get_attr", "sympy_interp"]
 
 concatenate_meshes = DeviceMesh._concatenate
+
+
+def apply_function(cls: type[torch.autograd.Function], *args: object, **kwargs: object) -> object:
+    """The step that ``Function.apply`` ends in."""
+    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+
+
+def saved_tensors_are_altered() -> bool:
+    """Whether hooks of the user's pack what autograd saves. torch's own give back what they got."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith("torch.")
+
+
+def is_unknown_to_export(tensor: torch.Tensor) -> bool:
+    """Whether it takes a gradient, and the export under way did not get it or compute it."""
+    mode = _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
+    is_older = tensor.requires_grad and (tensor.is_leaf or not is_fake(tensor))
+    return is_older and not has_proxy_slot(tensor, mode.tracer)
+
+
+def is_replicated_by_hooks(module: torch.nn.Module) -> bool:
+    return "replicate" in (_get_registry(module) or {})
 
 
 class _StopCompiling(BaseException):

@@ -272,6 +272,22 @@ def user_line() -> str | None:
     return frame and source_name(file_of(frame), frame.f_lineno)
 
 
+def caller_past_modes(frame: FrameType) -> FrameType:
+    """Any ``__torch_function__`` only passes a call on, as do the methods of Tensor."""
+    return next(
+        each
+        for each in outwards(frame)
+        if each.f_code.co_name != "__torch_function__" and not TENSOR_METHODS.runs(each)
+        if not TORCH_FUNCTION.runs(each)
+    )
+
+
+def rewrites_a_collective(frame: FrameType) -> bool:
+    """Whether it runs what export puts in the place of a call such as ``dist.all_reduce``."""
+    is_functional = torch_module(file_of(frame)) == "torch.distributed._functional_collectives"
+    return is_functional and frame.f_code.co_name.endswith("_inplace")
+
+
 def passes_a_poll_on(file: str) -> bool:
     return is_plumbing(file) or FUTURES.holds(file)
 

@@ -48,6 +48,14 @@ def kind_of(cls: type) -> Kind | None:
     return "value" if info.opaque_typ in ("value", "constant") else "reference"
 
 
+def value_types() -> list[type]:
+    """Those outside torch that are registered as values, or derive from one that is."""
+    found = [cls for cls in opaque_object._OPAQUE_TYPES if kind_of(cls) == "value"]
+    for cls in found:
+        found += type.__subclasses__(cls)
+    return [cls for cls in found if cls.__module__.partition(".")[0] != "torch"]
+
+
 @contextmanager
 def registered(cls: type, kind: Kind, **options: object) -> Iterator[None]:
     """Register inside the block, and put back what was there before."""

@@ -493,7 +493,6 @@ FX_REPRS = _declare(
     Scope.OPAQUE,
     _added(
         "__fx_repr__",
-        *(f"{_TENSOR}:{name}" for name in ("Shard", "Replicate", "Partial")),
         *(f"{_TENSOR}.placement_types:{name}" for name in ("_StridedShard", "_MaskPartial")),
         f"{_TENSOR}._ops._math_ops:_NormPartial",
         f"{_TENSOR}._dtensor_spec:DTensorSpec",
@@ -535,7 +534,20 @@ EXPORT_GUARDS = _declare(
     "export-guards",
     Scope.OPAQUE,
     _each("torch.export._trace", "_export"),
-    "Makes `run_decompositions()` right and a backward an error.",
+    "Makes `run_decompositions()` right, and a backward that nothing has checked an error.",
+)
+EXPORT_FUNCTIONS = _declare(
+    "export-functions",
+    Scope.TRAINING_EXPORT,
+    _added("apply", "torch.autograd.function:_SingleLevelFunction"),
+    "Notices a custom autograd function, whose backward export drops.",
+)
+COMPILE_EXPORTED = _declare(
+    "compile-exported",
+    Scope.OPAQUE,
+    _each("torch._dynamo.variables.torch:TorchInGraphFunctionVariable", "call_function"),
+    "Lets an exported module be compiled. Dynamo cannot pass a spec to an op, so it traces the "
+    "kernels of ours.",
 )
 EXPORT_INPUT_ORDER = _declare(
     "export-input-order",

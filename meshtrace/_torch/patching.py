@@ -1,5 +1,6 @@
 """What a declared change to torch is, and how it is applied. ``patches`` declares them all."""
 
+import atexit
 import enum
 import os
 import pkgutil
@@ -27,6 +28,7 @@ class Scope(enum.Enum):
     LINKED_GPUS = 'The same, with `device="cuda"`'
     COMPILE = "From `meshtrace.compile` or `opaque.install()` until `opaque.uninstall()`"
     OPAQUE = "From `meshtrace.export` or `opaque.install()` until `opaque.uninstall()`"
+    TRAINING_EXPORT = "During `meshtrace.export(..., training=True)`"
     DEEPCOPY = "During `opaque.deepcopy`"
     SHARDING = "From `sharding.install()` or `register_rule()` until `sharding.uninstall()`"
     SUBCLASS = "From defining a `DTensorBase` subclass that declares state, for good"
@@ -120,3 +122,10 @@ def together(*contexts: AbstractContextManager[object]) -> Iterator[None]:
         for context in contexts:
             stack.enter_context(context)
         yield
+
+
+def until_exit() -> ExitStack:
+    """For changes that may outlast the program. Undoing one imports, which a finalizer cannot."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return stack

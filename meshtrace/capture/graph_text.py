@@ -117,6 +117,7 @@ class _Printer:
             return self.type_of(value)
         if isinstance(value, DTensorSpec):
             source = re.sub(r"torch\.distributed\.tensor[\w.]*\.", "", fx_repr(value)[0])
+            source = source.replace("Partial('", "Partial(reduce_op='")
             return one_line(re.sub(r"mask_buffer=\w+\(\d+\), ", "", source)).replace("#", r"\u0023")
         if callable(value):
             return format_name(getattr(value, "__name__", type(value).__name__))

@@ -123,10 +123,13 @@ class GraphRunner(fx.Interpreter):
             for each in node.meta.get(MEMBERS_KEY, ())
         ]
         under_way.node = RunningNode(node, graph, site_of(origin), self._cause(node.meta), members)
+        region = sites.current.region
+        if self.kind == "export":  # Its backward is no graph, so each autograd node needs a site.
+            sites.current.region = under_way.node.site
         try:
             return super().run_node(node)
         finally:
-            under_way.node = outer
+            under_way.node, sites.current.region = outer, region
 
     def _cause(self, meta: Mapping[str, Any]) -> Cause | None:
         cause: Cause | None = meta.get(NODE_KEY) if self.is_aot else Cause("direct", by="user")

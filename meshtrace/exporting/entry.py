@@ -1,23 +1,31 @@
 """``meshtrace.compile``, ``meshtrace.export`` and ``meshtrace.lower``."""
 
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from meshtrace._torch.dispatch import pytree
 from meshtrace._torch.rank_reads import RankReads
 from meshtrace.errors import UsageError
+from meshtrace.exporting.gradients import (
+    GradientWatch,
+    require_no_module_hooks,
+)
 from meshtrace.exporting.portability import (
     UnevenSizeReads,
     note_rank_dependence,
     uneven_shards,
 )
 from meshtrace.opaque import install, lowering
+from meshtrace.opaque.call_checks import TRAINING, Training
+from meshtrace.opaque.dtensor_ops import for_training
 from meshtrace.opaque.export_support import DistributedProgram
+from meshtrace.opaque.lowering import placeholders
 from meshtrace.opaque.registry import install_mesh_identity
 
 
@@ -44,10 +52,17 @@ def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     return torch.compile(fn, **options)
 
 
-class _FunctionModule(nn.Module):
-    def __init__(self, fn: Callable[..., object]) -> None:
+class FunctionModule(nn.Module):
+    """A function as a module. It has the weights of ``owner``; any others become constants."""
+
+    def __init__(self, fn: Callable[..., object], owner: object = None) -> None:
         super().__init__()
         self.fn = fn
+        if isinstance(owner, nn.Module):
+            # Export swaps the entries of these tables, and the function must see that.
+            for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+                vars(self)[table] = vars(owner)[table]
+            self.training = owner.training
 
     def forward(self, *args: object, **kwargs: object) -> object:
         return self.fn(*args, **kwargs)
@@ -59,6 +74,8 @@ def export(
     kwargs: Mapping[str, object] | None = None,
     strict: bool = False,
     dynamic_shapes: Any = None,
+    *,
+    training: bool = False,
 ) -> ExportedProgram:
     """``torch.export.export`` for a module that uses DTensors. It calls ``opaque.install()``.
 
@@ -68,12 +85,14 @@ def export(
         kwargs: Example keyword arguments.
         strict: Whether to trace with Dynamo.
         dynamic_shapes: As for ``torch.export.export``. It needs a module.
+        training: Whether gradients may be taken through the program. They then equal eager's.
 
     Returns:
-        The program. If it is distributed it is for inference, and a backward through it raises.
+        The program. Without ``training``, a backward through a distributed one raises.
 
     Raises:
-        UsageError: If the module is under FSDP, whose hooks export cannot trace.
+        UsageError: If the module is under FSDP, whose hooks export cannot trace, or if
+            ``training`` is set and export would drop a part of the backward.
 
     Example:
         >>> from torch.distributed.tensor import DTensor, Shard
@@ -87,7 +106,7 @@ def export(
     if not isinstance(module, nn.Module):
         if dynamic_shapes is not None:
             raise UsageError("dynamic_shapes needs an nn.Module; wrap the function in one")
-        module = _FunctionModule(module)
+        module = FunctionModule(module, getattr(module, "__self__", None) if training else None)
     if any(hasattr(part, "_get_fsdp_state") for part in module.modules()):
         raise UsageError(
             "FSDP gathers its parameters in hooks, which export cannot trace. "
@@ -97,15 +116,53 @@ def export(
     run = functools.partial(
         torch.export.export, module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
     )
-    ranks, sizes = RankReads(), UnevenSizeReads()
-    with ranks.watching(), nullcontext() if strict else sizes:
-        program = run(strict=strict)
-    if strict and any(uneven_shards(program)):
-        # Dynamo reads sizes without a call that could be watched, so they take a second export.
-        with sizes:
-            run(strict=False)
+    ranks, sizes, gradients = RankReads(), UnevenSizeReads(), GradientWatch()
+
+    def run_watched() -> ExportedProgram:
+        with sizes, gradients.watching() if training else nullcontext():
+            return run(strict=False)
+
+    if training:
+        require_no_module_hooks(module)
+    with ranks.watching(), _keeping_the_backward() if training else nullcontext():
+        # Dynamo makes no calls that could be watched, so a strict export may need a second one.
+        if strict and training:
+            run_watched()
+        program = run(strict=True) if strict else run_watched()
+    if strict and not training and any(uneven_shards(program)):
+        run_watched()
     note_rank_dependence(program, [*ranks.sources], sizes.sources)
+    if training:
+        program.graph_module.meta[TRAINING] = Training(
+            module.training, _frozen(program), next(iter(gradients.dormant), None), _ties(module)
+        )
+        program.__class__ = DistributedProgram
     return program
+
+
+@contextmanager
+def _keeping_the_backward() -> Iterator[None]:
+    """Under the caller's ``no_grad``, the module's own would leave no mark in the graph."""
+    before = for_training.set(True)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        for_training.reset(before)
+
+
+def _ties(module: nn.Module) -> tuple[tuple[str, ...], ...]:
+    names: dict[int, list[str]] = {}
+    for name, value in module.state_dict(keep_vars=True).items():
+        names.setdefault(id(value), []).append(name)
+    return tuple(tuple(tied) for tied in names.values() if len(tied) > 1)
+
+
+def _frozen(program: ExportedProgram) -> tuple[str, ...]:
+    arguments = [node.name for spec, node in placeholders(program) if not spec.target]
+    examples = zip(arguments, pytree.tree_leaves(program.example_inputs), strict=True)
+    named = (*program.named_parameters(), *examples)
+    return tuple(name for name, each in named if not getattr(each, "requires_grad", True))
 
 
 def lower(program: ExportedProgram) -> ExportedProgram:

@@ -10,7 +10,9 @@ import torch
 
 from meshtrace._torch.dispatch import HigherOrderOperator, OpOverload, schemas_of_operator
 from meshtrace._torch.dtensor import MaskBuffer
+from meshtrace._torch.opaque_types import kind_of
 from meshtrace.errors import UsageError
+from meshtrace.exporting.opaque_values import Construction, construct, construction_of, name_of
 from meshtrace.opaque.dtensor_ops import KERNELS
 from meshtrace.opaque.reprs import FIELDS, fields_of
 
@@ -83,6 +85,11 @@ def encode(value: Any, fallback: Callable[[object], object]) -> Any:
         return (
             items if isinstance(value, list) else {"size" if cls is torch.Size else "tuple": items}
         )
+    if cls is dict:
+        return {"dict": encode([*value.items()], fallback)}
+    if cls is Construction or kind_of(cls) == "value":
+        call = value if cls is Construction else construction_of(value)
+        return {"value": [name_of(call.cls), *encode([call.args, call.kwargs], fallback)]}
     return fallback(value)
 
 
@@ -105,6 +112,10 @@ def decode(data: Any, device: torch.device, fallback: Callable[[str, int], objec
         return device if content in ("mesh", device.type) else torch.device(content)
     if tag in ("tuple", "size"):
         return (tuple if tag == "tuple" else torch.Size)(inner(content))
+    if tag == "dict":
+        return dict(inner(content))
+    if tag == "value":
+        return construct(*inner(content))
     if tag in _CLASSES:
         return _CLASSES[tag](**{name: inner(field) for name, field in content.items()})
     return fallback(tag, content)

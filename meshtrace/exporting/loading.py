@@ -5,21 +5,24 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
-from torch import fx, nn
+from msgspec.structs import replace
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from meshtrace._torch.dispatch import pytree
+from meshtrace._torch.dispatch import is_fake, local_part, pytree
 from meshtrace._torch.exports import AttrKind, assign_attr, concatenate_meshes
 from meshtrace._torch.groups import axis_sizes
 from meshtrace.errors import FormatError, MeshtraceError, UsageError
 from meshtrace.exporting import schema
+from meshtrace.exporting.calls import Call, Value, as_function
 from meshtrace.exporting.literals import decode, decode_op
 from meshtrace.ir.words import format_mesh
-from meshtrace.opaque.export_support import refuse_gradients
+from meshtrace.opaque.call_checks import restore_ties
+from meshtrace.opaque.inference import prepare_refusals, refuse_gradients
 from meshtrace.opaque.meshes import group_names
 
 
@@ -35,7 +38,7 @@ def load(
             tensors are used as they are, not copied.
 
     Returns:
-        A module for inference on this rank.
+        This rank's module. It can be trained if the program was exported with ``training=True``.
 
     Raises:
         FormatError: If the file is damaged, or needs an op that this process does not have.
@@ -50,10 +53,15 @@ def load(
     """
     if not isinstance(mesh, DeviceMesh) or not isinstance(state_dict, Mapping):
         raise UsageError("load takes a path, a DeviceMesh and a state dict, in that order")
-    program, constants = schema.read_program(Path(path))
+    program = schema.read_program(Path(path))
     try:
         reader = _Reader(program, _bind_meshes(program, mesh))
-        return LoadedProgram(reader, reader.state(state_dict, constants))
+        state = reader.state(state_dict)
+        constants = schema.read_constants(Path(path), program)
+        for saved in program.inputs:
+            if saved.kind == "constant":
+                state[saved.name] = reader.constant(saved, constants.pop(saved.name))
+        return LoadedProgram(reader, state)
     except MeshtraceError:
         raise
     except Exception as error:
@@ -95,7 +103,7 @@ class _Reader:
         self.check_sizes, self.run = self.graphs[0], self.graphs[-1]
         self.in_spec, self.out_spec = map(_tree_spec, (program.in_spec, program.out_spec))
 
-    def decode(self, data: object, nodes: list[fx.Node] | None = None) -> Any:
+    def decode(self, data: object, nodes: list[Value] | None = None) -> Any:
         def look_up(tag: str, number: int) -> object:
             if tag == "group":
                 return self.meshes[number].get_group().group_name
@@ -109,36 +117,43 @@ class _Reader:
         return decode(data, self.device, look_up)
 
     def graph(self, saved: schema.Graph) -> Callable[..., Any]:
-        graph = fx.Graph()
         if saved.inputs > 1 << 20:
             raise ValueError("a graph has too many inputs")
-        nodes = [graph.placeholder(f"input_{index}") for index in range(saved.inputs)]
+        nodes = list(map(Value, range(saved.inputs)))
+        calls: list[Call] = []
         for node in saved.nodes:
             kwargs = {name: self.decode(value, nodes) for name, value in node.kwargs.items()}
-            args = tuple(self.decode(node.args, nodes))
-            nodes.append(graph.create_node("call_function", decode_op(node.op), args, kwargs, "v"))
-        graph.output(self.decode(saved.output, nodes))
+            calls.append((decode_op(node.op), self.decode(node.args, nodes), kwargs))
+            nodes.append(Value(len(nodes)))
+        return as_function(calls, self.decode(saved.output, nodes))
 
-        def run(*inputs: object) -> object:
-            interpreter = fx.Interpreter(nn.Module(), graph=graph)
-            interpreter.extra_traceback = False
-            return interpreter.run(*inputs, enable_io_processing=False)
-
-        return run
-
-    def state(
-        self, state_dict: Mapping[str, torch.Tensor], constants: Mapping[str, bytes]
-    ) -> dict[str, torch.Tensor]:
-        state, problems = {}, []
-        for index, saved in enumerate(self.program.inputs):
-            if saved.kind == "constant":
-                state[saved.name] = self.constant(saved, constants[f"constants/{index}"])
-            elif saved.kind == "state" and saved.name not in state_dict:
-                problems.append(f"{saved.name} is missing")
-            elif saved.kind == "state":
-                state[saved.name] = state_dict[saved.name]
-                problems += filter(None, [self.mismatch(saved, state[saved.name])])
-        if problems:
+    def state(self, state_dict: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Tied names get one tensor, which the state dict may hold under any of them."""
+        state: dict[str, torch.Tensor] = {}
+        problems: list[str] = []
+        training = self.program.training
+        ties = {name: tied for tied in (training.ties if training else ()) for name in tied}
+        for saved in self.program.inputs:
+            if saved.kind != "state" or saved.name in state:
+                continue
+            names = ties.get(saved.name, (saved.name,))
+            given = {name: state_dict[name] for name in names if name in state_dict}
+            wrong = [self.mismatch(replace(saved, name=name), given[name]) for name in given]
+            if not given or any(wrong):
+                problems += filter(None, wrong or [f"{saved.name} is missing"])
+                continue
+            (first, value), *others = given.items()
+            problems += (
+                f"{name} is tied to {first}, and has other values"
+                for name, other in others
+                if not _same_values(value, other)
+            )
+            if saved.is_parameter:
+                value = nn.Parameter(value.detach(), saved.requires_grad)
+            elif saved.requires_grad:
+                value = value.detach().requires_grad_()
+            state |= dict.fromkeys(names, value)
+        if problems := list(dict.fromkeys(problems)):
             more = [f"and {len(problems) - 10} more"] if len(problems) > 10 else []
             lines = ["the state dict does not fit the saved program:", *problems[:10], *more]
             raise UsageError("\n  ".join(lines))
@@ -182,6 +197,11 @@ class _Reader:
         return f"{name} is on the meta device, so it has no values" if value.is_meta else None
 
 
+def _same_values(one: torch.Tensor, other: torch.Tensor) -> bool:
+    one, other = local_part(one), local_part(other)
+    return is_fake(one) or one.is_set_to(other) or torch.equal(one, other)
+
+
 def _fits(shape: torch.Size, wanted: Sequence[schema.Size]) -> bool:
     def fits(size: int, rule: schema.Size) -> bool:
         if isinstance(rule, tuple):
@@ -213,13 +233,27 @@ class LoadedProgram(nn.Module):
         self._reader = reader
         for saved in reader.program.inputs:
             if saved.is_parameter:
-                weight = nn.Parameter(state[saved.name].detach(), requires_grad=False)
-                assign_attr(weight, self, saved.name, AttrKind.PARAMETER)
+                assign_attr(state[saved.name], self, saved.name, AttrKind.PARAMETER)
             elif saved.kind != "argument":
                 assign_attr(
                     state[saved.name], self, saved.name, AttrKind.BUFFER, saved.kind == "state"
                 )
-        self.register_forward_hook(refuse_gradients)
+        if reader.program.training is None:
+            prepare_refusals()
+            self.register_forward_hook(refuse_gradients)
+        else:
+            restore_ties(self, reader.program.training)
+            super().train(reader.program.training.mode)
+
+    def train(self, mode: bool = True) -> Self:
+        """Like any exported module, it cannot leave the mode that its graph has baked in."""
+        training = self._reader.program.training
+        if training is not None and mode != training.mode:
+            name = "train" if mode else "eval"
+            raise NotImplementedError(
+                f"Calling {name}() is not supported: export the module again after its {name}()"
+            )
+        return super().train(mode)
 
     def forward(self, *args: object, **kwargs: object) -> Any:
         reader = self._reader
@@ -240,5 +274,8 @@ class LoadedProgram(nn.Module):
             inputs.append(next(given))
             if problem := reader.mismatch(saved, inputs[-1]):
                 raise UsageError(f"the argument {problem}")
+        if reader.program.training is not None:
+            names = (saved.name for saved in reader.program.inputs)
+            reader.program.training.require_still_frozen(zip(names, inputs, strict=True))
         reader.check_sizes(*inputs)
         return pytree.tree_unflatten(reader.run(*inputs), reader.out_spec)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import fx
 from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
@@ -16,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch import frames
 from meshtrace._torch.comm_ops import tensors_in
+from meshtrace._torch.dispatch import HigherOrderOperator
 from meshtrace._torch.dtensor import uneven_dims
 from meshtrace._torch.frames import is_user_file, source_name
 from meshtrace.errors import UsageError
@@ -54,24 +56,22 @@ class UnevenSizeReads(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         result = func(*args, **kwargs or {})
+        if torch.compiler.is_dynamo_compiling():  # It traces the body of a higher-order op.
+            return result
         if str(func) == "meshtrace.to_local.default" and uneven_dims(args[0]._spec):
             self._derived[result] = True
         elif self._derived and any(map(self._derived.get, tensors_in((args, kwargs)))):
             if getattr(getattr(func, "__self__", func), "__name__", "") in _SIZE_READS:
                 self._note(sys._getframe(1))
+            elif isinstance(func, HigherOrderOperator):  # What its body read was not seen.
+                self.sources.append(f"the body of {func.name()} at {frames.user_line()}")
             self._derived.update(
                 (t, True) for t in tensors_in(result) if not isinstance(t, DTensor)
             )
         return result
 
     def _note(self, frame: FrameType) -> None:
-        # Any __torch_function__ only passes the read on, as do Tensor.__len__ and __iter__.
-        reader = next(
-            each
-            for each in frames.outwards(frame)
-            if each.f_code.co_name != "__torch_function__" and not frames.TENSOR_METHODS.runs(each)
-            if not frames.TORCH_FUNCTION.runs(each)
-        )
+        reader = frames.caller_past_modes(frame)
         if is_user_file(file := frames.file_of(reader)) or frames.NN.runs(reader):
             self.sources.append(source_name(file, reader.f_lineno))
 

@@ -21,9 +21,11 @@ from meshtrace._torch.groups import Groups
 from meshtrace._torch.version import format_version, torch_version
 from meshtrace.errors import UsageError
 from meshtrace.exporting import schema
+from meshtrace.exporting.gradients import require_no_parameter_hooks
 from meshtrace.exporting.literals import encode, encode_op
 from meshtrace.exporting.portability import require_portable, uneven_shards
 from meshtrace.exporting.size_checks import size_checks
+from meshtrace.opaque.call_checks import training_of
 from meshtrace.opaque.lowering import LOWERED, all_nodes, placeholders, size_range, state_of
 from meshtrace.opaque.meshes import group_names
 
@@ -56,6 +58,8 @@ def save(
     ):
         raise UsageError("a lowered or decomposed program is one rank's; save what export returned")
     require_portable(exported)
+    if training_of(exported):
+        require_no_parameter_hooks(exported)
     with unset_fake_temporarily():
         writer = _Writer(exported, _root_mesh(exported, mesh))
         schema.write_program(Path(path), writer.program(), writer.constants)
@@ -103,7 +107,9 @@ class _Writer:
             self.meshes,
             inputs,
             self.graphs,
-            *specs,
+            specs[0],
+            specs[1],
+            training_of(self.exported),
         )
 
     def input(self, spec: InputSpec, node: fx.Node, index: int) -> schema.Input:
@@ -117,16 +123,23 @@ class _Writer:
         held = state_of(self.exported, spec.target)
         if not torch.is_tensor(held):
             raise UsageError(f"cannot save the constant {spec.target}, a {type(held).__name__}")
+        is_trained = held.requires_grad and training_of(self.exported) is not None
         # What no state dict holds goes in the file, unless it is a shard or has no values.
         if spec.target not in self.exported.state_dict or spec.persistent is False:
             whole = not isinstance(held, DTensor) or all(p.is_replicate() for p in held.placements)
             data = held._local_tensor if isinstance(held, DTensor) else held
-            if whole and not (is_fake(data) or data.is_meta):
+            if whole and not (is_fake(data) or data.is_meta or is_trained):
                 flat = data.detach().cpu().contiguous().reshape(-1)
-                self.constants[f"constants/{index}"] = flat.view(torch.uint8).numpy().tobytes()
+                self.constants[schema.constant_entry(index)] = (
+                    flat.view(torch.uint8).numpy().tobytes()
+                )
                 return schema.Input("constant", spec.target, tensor=self.tensor(node))
         return schema.Input(
-            "state", spec.target, spec.kind is InputKind.PARAMETER, self.tensor(node)
+            "state",
+            spec.target,
+            spec.kind is InputKind.PARAMETER,
+            self.tensor(node),
+            requires_grad=is_trained,
         )
 
     def tensor(self, node: fx.Node) -> schema.Tensor:

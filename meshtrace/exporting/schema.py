@@ -1,20 +1,25 @@
 """A saved program: a zip file with ``program.json`` and the raw bytes of its constants."""
 
 import io
+import math
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+import torch
 
-from meshtrace.errors import FormatError
+from meshtrace.errors import FormatError, UsageError
 from meshtrace.ir.files import write_files
 from meshtrace.ir.trace_json import newer_format
+from meshtrace.opaque.call_checks import Training
 
-PROGRAM_FORMAT = 1
+PROGRAM_FORMAT = 2
 MAX_BYTES = 4 << 30
+MAX_INDEX_BYTES = 256 << 20
 _INDEX = "program.json"
 #: A pair is the range of a dynamic size, and None a size that differs between ranks.
 Size = int | tuple[int, int | None] | None
@@ -36,6 +41,7 @@ class Input(msgspec.Struct, frozen=True):
     tensor: Tensor | None = None
     #: For an argument that is no tensor: the encoded value that was baked in.
     value: Any = None
+    requires_grad: bool = False
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -64,9 +70,17 @@ class Program(msgspec.Struct, frozen=True):
     graphs: list[Graph]
     in_spec: str
     out_spec: str
+    #: None if the program is for inference, as all of format 1 are.
+    training: Training | None = None
+
+
+def constant_entry(index: int) -> str:
+    return f"constants/{index}"
 
 
 def write_program(path: Path, program: Program, constants: Mapping[str, bytes]) -> None:
+    if sum(map(len, constants.values())) > MAX_BYTES:
+        raise UsageError("cannot save more than 4 GiB of constants; make them persistent buffers")
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, content in {_INDEX: msgspec.json.encode(program), **constants}.items():
@@ -74,19 +88,58 @@ def write_program(path: Path, program: Program, constants: Mapping[str, bytes]) 
     write_files({path: data.getvalue()})
 
 
-def read_program(path: Path) -> tuple[Program, dict[str, bytes]]:
+def read_program(path: Path) -> Program:
+    with _opened(path) as archive:
+        if _INDEX not in archive.namelist():
+            raise FormatError(path, None, "not a program written by meshtrace.save")
+        if archive.getinfo(_INDEX).file_size > MAX_INDEX_BYTES:
+            raise FormatError(path, None, "its graph unpacks to more than the limit of 256 MiB")
+        document = msgspec.json.decode(_unpack(archive, _INDEX), type=dict)
+        version = document.get("format")
+        if isinstance(version, int) and not 1 <= version <= PROGRAM_FORMAT:
+            raise FormatError(path, None, newer_format("program", version, PROGRAM_FORMAT))
+        return msgspec.convert(document, Program)
+
+
+def read_constants(path: Path, program: Program) -> dict[str, bytes]:
+    """The bytes of each constant, by its name. Nothing is unpacked until all sizes are right."""
+    wanted = {
+        constant_entry(index): each
+        for index, each in enumerate(program.inputs)
+        if each.kind == "constant"
+    }
+    with _opened(path) as archive:
+        sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
+        for entry, each in wanted.items():
+            if sizes.get(entry) != (size := _bytes_of(each.tensor)):
+                held = sizes.get(entry, "none")
+                raise ValueError(f"the constant {each.name} takes {size} bytes, and has {held}")
+        if sum(sizes[entry] for entry in wanted) > MAX_BYTES:
+            raise FormatError(path, None, "it unpacks to more than the limit of 4 GiB")
+        return {each.name: _unpack(archive, entry) for entry, each in wanted.items()}
+
+
+def _bytes_of(tensor: Tensor | None) -> int:
+    dtype = tensor and vars(torch).get(tensor.dtype)
+    if tensor is None or not isinstance(dtype, torch.dtype):
+        raise ValueError("a constant has no dtype")
+    return math.prod(msgspec.convert(tensor.shape, list[int])) * dtype.itemsize
+
+
+def _unpack(archive: zipfile.ZipFile, name: str) -> bytes:
+    """No more than the size that the entry declares. zipfile can stop only these two methods."""
+    entry = archive.getinfo(name)
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{name} is neither stored nor deflated")
+    with archive.open(entry) as stream:
+        return stream.read(entry.file_size)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
-                raise FormatError(path, None, "it unpacks to more than the limit of 4 GiB")
-            files = {name: archive.read(name) for name in archive.namelist()}
-        if _INDEX not in files:
-            raise FormatError(path, None, "not a program written by meshtrace.save")
-        document = msgspec.json.decode(files.pop(_INDEX), type=dict)
-        version = document.get("format")
-        if isinstance(version, int) and version != PROGRAM_FORMAT:
-            raise FormatError(path, None, newer_format("program", version, PROGRAM_FORMAT))
-        return msgspec.convert(document, Program), files
+            yield archive
     except FormatError:
         raise
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:

@@ -8,8 +8,9 @@ through DTensor itself when the program is called, on whichever rank calls it.
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -25,9 +26,13 @@ from meshtrace._torch.dtensor import (
 )
 from meshtrace._torch.opaque_types import registered_info
 from meshtrace._torch.patching import together
-from meshtrace.errors import MeshtraceError
+from meshtrace.opaque.inference import prepare_refusals, refusing
+from meshtrace.opaque.meshes import live_mesh
 
 _library: torch.library.Library | None = None
+#: Whether the export under way is for training. Its ops then say so, and keep what the backward
+#: needs: the placements and the dtype of the gradient.
+for_training = ContextVar("for_training", default=False)
 
 
 def _from_local(
@@ -36,6 +41,9 @@ def _from_local(
     check: bool = False,
     shape: Sequence[int] | None = None,
     stride: Sequence[int] | None = None,
+    *,
+    training: bool = False,
+    grad_spec: DTensorSpec | None = None,
 ) -> DTensor:
     return DTensor.from_local(
         local,
@@ -44,6 +52,7 @@ def _from_local(
         run_check=check,
         shape=None if shape is None else torch.Size(shape),
         stride=None if shape is None else tuple(stride or ()),
+        grad_placements=None if grad_spec is None else grad_spec.placements,
     )
 
 
@@ -52,8 +61,17 @@ def _base_method(tensor: DTensor, name: str) -> Callable[..., Any]:
     return getattr(tensor, f"_base_{name}", None) or getattr(tensor, name)
 
 
-def _redistribute(tensor: DTensor, spec: DTensorSpec, dtype: torch.dtype | None = None) -> DTensor:
-    return _base_method(tensor, "redistribute")(spec.mesh, spec.placements, forward_dtype=dtype)
+def _redistribute(
+    tensor: DTensor,
+    spec: DTensorSpec,
+    dtype: torch.dtype | None = None,
+    *,
+    training: bool = False,
+    backward_dtype: torch.dtype | None = None,
+) -> DTensor:
+    return _base_method(tensor, "redistribute")(
+        spec.mesh, spec.placements, forward_dtype=dtype, backward_dtype=backward_dtype
+    )
 
 
 def _comparable(placement: Placement) -> object:
@@ -61,40 +79,45 @@ def _comparable(placement: Placement) -> object:
     return (type(placement), placement.reduce_op) if isinstance(placement, Partial) else placement
 
 
-def _to_local(tensor: DTensor, spec: DTensorSpec) -> torch.Tensor:
+def _to_local(
+    tensor: DTensor,
+    spec: DTensorSpec,
+    *,
+    training: bool = False,
+    grad_spec: DTensorSpec | None = None,
+) -> torch.Tensor:
     # With other sizes DTensor may have chosen another plan, and what follows relies on this one.
     if list(map(_comparable, tensor.placements)) != list(map(_comparable, spec.placements)):
         tensor = _redistribute(tensor, spec)
-    return _base_method(tensor, "to_local")()
+    return _base_method(tensor, "to_local")(
+        grad_placements=None if grad_spec is None else grad_spec.placements
+    )
 
 
 _OPS: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
     "from_local": (
-        "Tensor local, {} spec, bool check=False, SymInt[]? shape=None, SymInt[]? stride=None",
+        "Tensor local, {0} spec, bool check=False, SymInt[]? shape=None, SymInt[]? stride=None, "
+        "*, bool training=False, {0}? grad_spec=None",
         _from_local,
     ),
-    "redistribute": ("Tensor tensor, {} spec, ScalarType? dtype=None", _redistribute),
-    "to_local": ("Tensor tensor, {} spec", _to_local),
+    "redistribute": (
+        "Tensor tensor, {0} spec, ScalarType? dtype=None, "
+        "*, bool training=False, ScalarType? backward_dtype=None",
+        _redistribute,
+    ),
+    "to_local": ("Tensor tensor, {0} spec, *, bool training=False, {0}? grad_spec=None", _to_local),
 }
 
 
+#: What Dynamo traces in the place of each op.
+TRACED_KERNELS: dict[OpOverload, Any] = {}
 KERNELS = {name: kernel for name, (_, kernel) in _OPS.items()}
 
 
-def refuse_backward(*_: object) -> NoReturn:
-    raise MeshtraceError(
-        "an exported distributed program is for inference: export drops hooks and custom "
-        "backward functions, so its gradients could be wrong. Call it under torch.no_grad(), "
-        "and train the original module, with meshtrace.compile if you like."
-    )
-
-
-def _without_backward(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _for_inference(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def run(*args: object, **kwargs: object) -> torch.Tensor:
         result = kernel(*args, **kwargs)
-        if result.grad_fn is not None:
-            result.grad_fn.register_prehook(refuse_backward)
-        return result
+        return result if kwargs.get("training") or not result.requires_grad else refusing(result)
 
     return run
 
@@ -112,16 +135,18 @@ def _define_ops() -> None:
     """The ops are never removed, because an exported graph may still refer to them."""
     global _library
     if _library is None:
+        prepare_refusals()
+        torch.compiler.assume_constant_result(live_mesh)
         _library = torch.library.Library("meshtrace", "DEF")
         for name, (arguments, kernel) in _OPS.items():
             _library.define(
                 f"{name}({arguments.format(registered_info(DTensorSpec).class_name)}) -> Tensor"
             )
-            _library.impl(name, _without_backward(kernel), "CompositeImplicitAutograd")
+            op = getattr(torch.ops.meshtrace, name).default
+            _library.impl(name, _for_inference(kernel), "CompositeImplicitAutograd")
             # Under inference_mode the op reaches DTensor whole, which has no rule for it.
-            op_handlers()[getattr(torch.ops.meshtrace, name).default] = partial(
-                _call_kernel, kernel
-            )
+            op_handlers()[op] = partial(_call_kernel, kernel)
+            TRACED_KERNELS[op] = _for_inference(kernel)
 
 
 def _constant_spec(
@@ -137,6 +162,15 @@ def _constant_spec(
     return DTensorSpec(mesh, tuple(placements), meta)
 
 
+def _backward_options(**options: object) -> dict[str, object]:
+    given = {name: value for name, value in options.items() if value is not None}
+    return {"training": True, **given} if for_training.get() else {}
+
+
+def _grad_spec(mesh: DeviceMesh, placements: Sequence[Placement] | None) -> DTensorSpec | None:
+    return None if placements is None else DTensorSpec(mesh, tuple(placements))
+
+
 def _record_from_local(
     local: torch.Tensor,
     mesh: DeviceMesh,
@@ -144,13 +178,14 @@ def _record_from_local(
     check: bool,
     shape: Sequence[int] | None,
     stride: Sequence[int] | None,
-    *_: object,
+    grad_placements: Sequence[Placement] | None = None,
 ) -> DTensor:
     given = (list(shape), list(stride or ())) if shape else ()
     with DisableTorchFunction():
         layout = given or compute_global_tensor_info(local, mesh, placements)
     spec = _constant_spec(mesh, placements, layout[0], layout[1], local.dtype)
-    return torch.ops.meshtrace.from_local.default(local, spec, check, *given)
+    options = _backward_options(grad_spec=_grad_spec(mesh, grad_placements))
+    return torch.ops.meshtrace.from_local.default(local, spec, check, *given, **options)
 
 
 def _record_redistribute(
@@ -158,18 +193,23 @@ def _record_redistribute(
     mesh: DeviceMesh,
     placements: Sequence[Placement],
     _: bool,
-    dtypes: Mapping[str, torch.dtype],
+    dtypes: Mapping[str, Any],
 ) -> DTensor:
     dtype, source = dtypes["op_dtype"], tensor._spec
     spec = _constant_spec(mesh, placements, source.shape, source.stride, dtype)
     cast = () if dtype == tensor.dtype else (dtype,)
-    return torch.ops.meshtrace.redistribute.default(tensor, spec, *cast)
+    backward = dtypes["backward_options"]["op_dtype"]
+    options = _backward_options(backward_dtype=None if backward == tensor.dtype else backward)
+    return torch.ops.meshtrace.redistribute.default(tensor, spec, *cast, **options)
 
 
-def _record_to_local(tensor: DTensor, *_: object, **__: object) -> torch.Tensor:
+def _record_to_local(
+    tensor: DTensor, grad_placements: Sequence[Placement] | None = None
+) -> torch.Tensor:
     own = tensor._spec
     spec = _constant_spec(own.mesh, own.placements, own.shape, own.stride, tensor.dtype)
-    return torch.ops.meshtrace.to_local.default(tensor, spec)
+    options = _backward_options(grad_spec=_grad_spec(own.mesh, grad_placements))
+    return torch.ops.meshtrace.to_local.default(tensor, spec, **options)
 
 
 def _keeping_partials(snapshot: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

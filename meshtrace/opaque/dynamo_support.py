@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch.distributed as dist
 from torch import fx
@@ -9,8 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshtrace._torch import patches
-from meshtrace._torch.compiler import BypassAOTAutogradCache
+from meshtrace._torch.compiler import BypassAOTAutogradCache, UserFunctionVariable
+from meshtrace._torch.dispatch import OpOverload
 from meshtrace._torch.dtensor import DTensorSpec
+from meshtrace.opaque.dtensor_ops import TRACED_KERNELS
 
 
 def _is_distributed(node: fx.Node) -> bool:
@@ -48,3 +51,19 @@ def specs_stay_traceable() -> AbstractContextManager[None]:
         return lambda cls: cls is not DTensorSpec and original(cls)
 
     return patches.TRACEABLE_SPECS.applied(wrap)
+
+
+def inlining_our_ops() -> AbstractContextManager[None]:
+    """Dynamo cannot hand a spec to an op, but it knows the calls that the op's kernel makes."""
+
+    def wrap(original: Callable[..., object]) -> Callable[..., object]:
+        def call_function(called: Any, tx: Any, args: Any, kwargs: Any) -> object:
+            if isinstance(called.value, OpOverload) and called.value in TRACED_KERNELS:
+                return UserFunctionVariable(TRACED_KERNELS[called.value]).call_function(
+                    tx, args, kwargs
+                )
+            return original(called, tx, args, kwargs)
+
+        return call_function
+
+    return patches.COMPILE_EXPORTED.applied(wrap)

@@ -1,46 +1,28 @@
 """Let torch.export take DTensors, and keep its result from giving silently wrong numbers."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import fx
 from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
 
 from meshtrace._torch import patches
 from meshtrace._torch.compiler import GetItemSource
-from meshtrace._torch.dispatch import pytree
 from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
-from meshtrace.opaque.dtensor_ops import recording_dtensor_calls, refuse_backward
+from meshtrace.opaque.call_checks import TRAINING, InputCheck, restore_ties, training_of
+from meshtrace.opaque.dtensor_ops import recording_dtensor_calls
 from meshtrace.opaque.dynamic_sizes import planning_without_guards
+from meshtrace.opaque.inference import refuse_gradients
 from meshtrace.opaque.lowering import (
     LOWERED,
     all_nodes,
     lower,
-    placeholders,
     takes_or_gives_dtensors,
 )
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: object, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: object, gradient: torch.Tensor) -> torch.Tensor:
-        refuse_backward()
-
-
-def refuse_gradients(module: torch.nn.Module, args: object, output: object) -> object:
-    """A forward hook after which a backward raises."""
-    return pytree.tree_map_only(
-        torch.Tensor, lambda t: _NoBackward.apply(t) if t.requires_grad else t, output
-    )
 
 
 class DistributedProgram(ExportedProgram):
@@ -48,19 +30,12 @@ class DistributedProgram(ExportedProgram):
 
     def module(self, *args: Any, **kwargs: Any) -> fx.GraphModule:
         module = super().module(*args, **kwargs)
-        module.register_forward_hook(refuse_gradients)
-        module.register_forward_pre_hook(self._check_placements, with_kwargs=True)
+        if training := training_of(self):
+            restore_ties(module, training)
+        else:
+            module.register_forward_hook(refuse_gradients)
+        module.register_forward_pre_hook(InputCheck(self), with_kwargs=True)
         return module
-
-    def _check_placements(
-        self, module: fx.GraphModule, args: tuple[object, ...], kwargs: Mapping[str, object]
-    ) -> None:
-        ordered = {name: kwargs.get(name) for name in self.call_spec.in_spec.child(1).context}
-        inputs = [node for spec, node in placeholders(self) if not spec.target]
-        for node, given in zip(inputs, pytree.tree_leaves((args, ordered)), strict=False):
-            was, now = (getattr(v, "placements", "no DTensor") for v in (node.meta["val"], given))
-            if was != now:
-                raise UsageError(f"the input {node.name} was exported with {was}, and has {now}")
 
     def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
         """Lower first: decomposing DTensor ops where they stand counts a partial sum twice."""
@@ -72,6 +47,7 @@ class DistributedProgram(ExportedProgram):
         decomposed = ExportedProgram.run_decompositions(lower(self), *args, **kwargs)
         decomposed.__class__ = DistributedProgram
         decomposed.graph_module.meta[LOWERED] = True
+        decomposed.graph_module.meta.pop(TRAINING, None)
         return decomposed
 
 

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import preserve_node_meta
 
 from meshtrace._torch.compiler import detect_fake_mode
 from meshtrace._torch.dispatch import pytree
@@ -74,7 +75,7 @@ def _local_graph(program: ExportedProgram, values: Sequence[Any]) -> fx.GraphMod
     shards = [_local_shard(values[index]) for index in traced]
     fake_mode = detect_fake_mode(shards)
     assert fake_mode is not None, "an exported program's inputs are fake tensors"
-    with fake_mode, torch.no_grad(), planning_without_guards():
+    with fake_mode, torch.no_grad(), planning_without_guards(), preserve_node_meta():
         graph = make_fx(run)(*shards)
     graph.graph.eliminate_dead_code()
     graph.recompile()
@@ -103,7 +104,9 @@ class _LocalModule(nn.Module):
     def forward(self, *args: object, **kwargs: object) -> object:
         state = [get_attr(self, name) for name in self._names]
         inputs = filter(torch.is_tensor, pytree.tree_leaves((args, kwargs)))
-        return pytree.tree_unflatten(self.local_graph(*state, *inputs), self._out_spec)
+        with preserve_node_meta():  # The interpreter hands each node's annotations on.
+            outputs = fx.Interpreter(self.local_graph).run(*state, *inputs)
+        return pytree.tree_unflatten(outputs, self._out_spec)
 
 
 def size_range(size: torch.SymInt) -> tuple[int, int | None]:

@@ -19,19 +19,24 @@ from meshtrace._torch.opaque_types import (
     registered,
     registered_info,
 )
+from meshtrace._torch.patching import until_exit
 from meshtrace._torch.version import require_supported_torch
 from meshtrace.errors import UsageError, require_one_of
-from meshtrace.opaque.dynamo_support import bypassing_graph_cache, specs_stay_traceable
+from meshtrace.opaque.dynamo_support import (
+    bypassing_graph_cache,
+    inlining_our_ops,
+    specs_stay_traceable,
+)
 from meshtrace.opaque.export_support import exporting_dtensors
 from meshtrace.opaque.meshes import group_names, tracking_meshes
-from meshtrace.opaque.reprs import fx_repr
+from meshtrace.opaque.reprs import fx_repr, replacing_repr
 
 C = TypeVar("C", bound=type)
 #: Names to read from the real object while compiling, or names mapped to "real" or "inline".
 Members = Iterable[str] | Mapping[str, Literal["real", "inline"]]
 
 _lock = threading.RLock()
-_undo = ExitStack()
+_undo = until_exit()
 _installed: set[str] = set()
 
 
@@ -70,12 +75,13 @@ def install() -> None:
 
     def contexts() -> Iterable[AbstractContextManager[None]]:
         _require_spec_can_be_a_value()
-        yield patches.FX_REPRS.applied(lambda _: lambda self: fx_repr(self))
+        yield patches.FX_REPRS.applied(replacing_repr)
         if kind_of(DTensorSpec) is None and patches.SPEC_VALUE.is_wanted():
             yield registered(DTensorSpec, "value")
             yield specs_stay_traceable()
         yield tracking_meshes()
         yield exporting_dtensors()
+        yield inlining_our_ops()
 
     _install_once("spec", contexts)
     install_mesh_identity()

@@ -6,11 +6,12 @@ FX drops any global that belongs to torch, so torch's classes are named in full.
 import itertools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch.dtensor import (
@@ -37,7 +38,8 @@ FIELDS: dict[type, tuple[str, ...]] = {
     ShardOrderEntry: ShardOrderEntry._fields,
     DTensorSpec: ("mesh", "placements", "tensor_meta"),
 }
-_PUBLIC = (Shard, Replicate, Partial)
+#: Placements of the user's that have no repr of their own, by the name that graphs know them by.
+_held: dict[str, Placement] = {}
 
 _buffer_numbers = WeakIdKeyDictionary()
 _buffers: weakref.WeakValueDictionary[int, MaskBuffer] = weakref.WeakValueDictionary()
@@ -64,10 +66,15 @@ def fx_repr(obj: object) -> tuple[str, dict[str, object]]:
 
     Example:
         >>> meshtrace.opaque.fx_repr(torch.distributed.tensor.Shard(1))
-        ('torch.distributed.tensor.Shard(dim=1)', {})
+        ('torch.distributed.tensor.placement_types.Shard(dim=1)', {})
     """
     names: dict[str, object] = {}
     return _source(obj, names), names
+
+
+def replacing_repr(stock: Callable[[object], object] | None) -> Callable[[object], object]:
+    """An ``__fx_repr__`` for one of torch's classes. A user's subclass keeps what it inherited."""
+    return lambda self: fx_repr(self) if stock is None or type(self) in FIELDS else stock(self)
 
 
 def fields_of(obj: object) -> dict[str, object]:
@@ -86,11 +93,14 @@ def fields_of(obj: object) -> dict[str, object]:
 
 def _source(obj: Any, names: dict[str, object]) -> str:
     cls = type(obj)
+    if cls in (Shard, Replicate, Partial):
+        return str(obj.__fx_repr__()[0])
     if cls in FIELDS:
-        fields = fields_of(obj).items()
-        arguments = ", ".join(f"{name}={_source(value, names)}" for name, value in fields)
-        module = "torch.distributed.tensor" if cls in _PUBLIC else cls.__module__
-        return f"{module}.{cls.__name__}({arguments})"
+        fields = fields_of(obj)
+        if cls is DTensorSpec:
+            fields["placements"] = tuple(_with_repr(each) for each in obj.placements)
+        arguments = ", ".join(f"{name}={_source(value, names)}" for name, value in fields.items())
+        return f"{cls.__module__}.{cls.__name__}({arguments})"
     if isinstance(obj, DeviceMesh):
         names["live_mesh"] = live_mesh
         return Description.of(obj).source()
@@ -119,13 +129,39 @@ def _source(obj: Any, names: dict[str, object]) -> str:
     return _source_from_method(obj, names)
 
 
+def _has_own_repr(cls: type) -> bool:
+    """A placement that inherits torch's repr would come back as its base class."""
+    owner = next((base for base in cls.__mro__ if "__fx_repr__" in vars(base)), None)
+    return owner is cls or (owner is not None and not owner.__module__.startswith("torch."))
+
+
+class _Held:
+    """A placement as a global of the graph, which keeps its class and its state."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+
+    def __fx_repr__(self) -> tuple[str, dict[str, object]]:
+        new = self.placement
+        for number in itertools.count():
+            old = _held.setdefault(name := f"{type(new).__name__}_{number}", new)
+            if old is new or (type(old) is type(new) and old == new and _state(old) == _state(new)):
+                break
+        return name, {name: old}
+
+
+def _state(placement: Placement) -> str:
+    return repr(getattr(placement, "__dict__", None))
+
+
+def _with_repr(placement: Placement) -> object:
+    is_known = type(placement) in FIELDS or _has_own_repr(type(placement))
+    return placement if is_known else _Held(placement)
+
+
 def _source_from_method(obj: Any, names: dict[str, object]) -> str:
     cls = type(obj)
-    defining_class = next((base for base in cls.__mro__ if "__fx_repr__" in vars(base)), None)
-    # A placement that inherits torch's repr would come back as its base class.
-    if defining_class is None or (
-        defining_class is not cls and defining_class.__module__.startswith("torch.")
-    ):
+    if not _has_own_repr(cls):
         raise UsageError(
             f"{cls.__qualname__} has no FX repr. Give it a method "
             "__fx_repr__(self) that returns (source, globals)."

@@ -2,17 +2,19 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 
 from meshtrace._torch.compiler import reset_code_caches
+from meshtrace._torch.patching import until_exit
 from meshtrace._torch.version import require_supported_torch
 from meshtrace.sharding.rules import Op, Rows, registered_rule
 from meshtrace.sharding.search import plan_search
 from meshtrace.sharding.views import view_rules
 
 _lock = threading.RLock()
-_rules = ExitStack()
-_parts: dict[str, ExitStack] = {}
+_rules = until_exit()
+_parts = {"views": until_exit(), "search": until_exit()}
+_on: set[str] = set()
 
 
 def register_rule(op: Op, rows: Rows, *, replace: bool = False) -> None:
@@ -67,20 +69,21 @@ def uninstall() -> None:
         >>> meshtrace.sharding.uninstall()
     """
     with _lock:
-        while _parts:
-            _parts.popitem()[1].close()
+        for part in reversed(_parts.values()):
+            part.close()
+        _on.clear()
         _rules.close()
         reset_code_caches()
 
 
 def _switch(name: str, on: bool, start: Callable[[], AbstractContextManager[None]]) -> None:
     with _lock:
-        if on == (name in _parts):
+        if on == (name in _on):
             return
         if on:
-            stack = ExitStack()
-            stack.enter_context(start())
-            _parts[name] = stack
+            _parts[name].enter_context(start())
+            _on.add(name)
         else:
-            _parts.pop(name).close()
+            _parts[name].close()
+            _on.remove(name)
         reset_code_caches()

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -13,6 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from meshtrace._torch import patches
 from meshtrace._torch.compiler import Guard, GuardBuilder, VariableBuilder, install_guard
 from meshtrace._torch.dispatch import OpOverload, export_is_tracing, return_and_correct_aliasing
+from meshtrace._torch.patching import until_exit
 from meshtrace.errors import UsageError
 from meshtrace.sharding.casts import (
     State,
@@ -28,7 +28,7 @@ __all__ = ["DTensorBase"]
 
 T = TypeVar("T", bound="DTensorBase")
 #: Holds the guard patch, which must last as long as the classes that need it.
-_permanent_patches = ExitStack()
+_permanent_patches = until_exit()
 
 
 @functools.cache

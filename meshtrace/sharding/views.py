@@ -26,7 +26,7 @@ from meshtrace._torch.dtensor import (
 )
 from meshtrace._torch.layers import replaced_entry
 from meshtrace._torch.patching import together
-from meshtrace.errors import UsageError
+from meshtrace.errors import RefusedOp
 from meshtrace.sharding.layouts import Cut, Layout, Shape, cheapest, route
 
 aten = torch.ops.aten
@@ -164,7 +164,7 @@ def _refusing_to_move(shape_of: _Function) -> Callable[[_Function], _Function]:
                 # chain is a reshape, and refusing it would break code that stock torch accepts.
                 if any(isinstance(placement, StridedShard) for placement in self.placements):
                     return original(self, *args, **kwargs).clone()
-                raise UsageError(
+                raise RefusedOp(
                     f"cannot view shape {tuple(self.shape)} as {new} without moving data between "
                     f"ranks: it is placed {self.placements} on a mesh of shape "
                     f"{tuple(self.device_mesh.shape)}, and no placement of the new shape leaves "

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _COMPILE_OPTIONS = ("dynamic", "fullgraph", "backend", "mode", "options")
-_EXPORT_OPTIONS = ("strict", "dynamic_shapes")
+_EXPORT_OPTIONS = ("strict", "dynamic_shapes", "training")
 
 
 def check_mesh(mesh: object) -> None:

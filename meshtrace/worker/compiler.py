@@ -28,6 +28,7 @@ from meshtrace.capture.regions import GraphRunner, call_region, module_paths
 from meshtrace.capture.sites import Region
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.traces import GraphKind
+from meshtrace.opaque.call_checks import training_of
 from meshtrace.worker.workloads import TraceBackend
 
 Prune = Callable[[fx.Graph], fx.Graph]
@@ -149,7 +150,9 @@ class Compiler:
     def exported(self, program: ExportedProgram, args: Args, kwargs: Kwargs) -> Compiled:
         """A call of an exported graph on these arguments."""
         region, self._forced = Region(None), None
-        runner = torch.no_grad()(self._runner(region, "export", program.graph_module))
+        runner = self._runner(region, "export", program.graph_module)
+        if training_of(program) is None:
+            runner = torch.no_grad()(runner)
         inputs = program._graph_module_flat_inputs(args, kwargs)
         return partial(call_region, self._stream, region, runner, *inputs)
 

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from meshtrace._torch.dispatch import pytree
 from meshtrace._torch.frames import closure_of, is_user_file
 from meshtrace.errors import UsageError
-from meshtrace.exporting.entry import export
+from meshtrace.exporting.entry import FunctionModule, export
 from meshtrace.worker.workloads import StepWorkload
 
 
@@ -108,7 +108,11 @@ class Step:
                 )
 
     def exported(self, program: StepWorkload) -> ExportedProgram:
-        return export(self.fn, self.args, self.kwargs, **program.compile_options)
+        fn = self.fn
+        if not (program.is_for_inference or isinstance(fn, nn.Module)):
+            roots = {name.replace(".", "_"): root for name, root in self.modules().items()}
+            fn = FunctionModule(fn, roots[""] if "" in roots else nn.ModuleDict(roots))
+        return export(fn, self.args, self.kwargs, **program.compile_options)
 
     def compiled(self, program: StepWorkload, backend: str | None) -> Callable[[], object]:
         """The step's forward, compiled as the program says, or not at all with no backend."""

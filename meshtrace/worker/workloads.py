@@ -93,5 +93,9 @@ class StepWorkload(Workload, ABC):
     atol: float | None = None
     backend: TraceBackend = field(default="aot_eager", kw_only=True)
 
+    @property
+    def is_for_inference(self) -> bool:
+        return self.compile == "export" and not self.compile_options.get("training")
+
     def _home(self) -> str | None:
         return getattr(self.build, "__module__", None)

@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import tracemalloc
 import zipfile
 
 import pytest
@@ -9,7 +11,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as offsets
 
 import meshtrace
-from meshtrace import FormatError, UsageError
+from meshtrace import FormatError, UsageError, opaque
 from meshtrace.simulation.peers import make_mesh
 from tests.builders import ROOT
 from tests.exporting import cases
@@ -159,7 +161,7 @@ def test_a_damaged_file_is_refused(mesh, tmp_path):
 
     text = json.dumps(json.loads(zipfile.ZipFile(SAMPLE).read("program.json")))
     for old, new, cause in [
-        ('"format": 1', '"format": 2', "newer than this meshtrace"),
+        ('"format": 1', '"format": 3', "newer than this meshtrace"),
         ("aten::gelu.default", "os.getcwd", "does not have the op 'os.getcwd'"),
         ("aten::gelu.default", "aten::from_file.default", "does not have the op"),
         ('{"node": 4}', '{"node": 400}', "damaged"),
@@ -168,3 +170,53 @@ def test_a_damaged_file_is_refused(mesh, tmp_path):
             archive.writestr("program.json", text.replace(old, new))
         with pytest.raises(FormatError, match=cause):
             meshtrace.load(tmp_path / "p", tp, state)
+
+
+def test_only_named_entries_of_the_right_size_are_unpacked(mesh, tmp_path):
+    module = Lambda(lambda self, x: x + self.table, persistent=False, table=torch.arange(4.0))
+    meshtrace.save(meshtrace.export(module, (torch.ones(4),)), tmp_path / "p", mesh)
+    with zipfile.ZipFile(tmp_path / "p") as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+
+    def load_with(changes):
+        with zipfile.ZipFile(tmp_path / "q", "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in (entries | changes).items():
+                archive.writestr(name, content)
+        tracemalloc.start()
+        try:
+            return meshtrace.load(tmp_path / "q", mesh, {})
+        finally:
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak < 4 << 20
+
+    zeros = bytes(32 << 20)
+    assert load_with({"constants/9": zeros})(torch.ones(4)).tolist() == [1, 2, 3, 4]
+    with pytest.raises(FormatError, match="the constant table takes 16 bytes, and has 33554432"):
+        load_with({"constants/0": zeros})
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    factor: float
+    inner: "Scale | None" = None
+
+    def __fx_repr__(self):
+        inner = self.inner and self.inner.__fx_repr__()[0]
+        return f"Scale({self.factor}, inner={inner})", {"Scale": Scale}
+
+
+def test_an_opaque_value_is_rebuilt_only_from_a_registered_type(mesh, tmp_path):
+    from torch._library.opaque_object import get_opaque_type_name
+
+    opaque.register_value(Scale)
+    with torch.library._scoped_library("saved", "DEF") as library:
+        library.define(f"scale(Tensor x, {get_opaque_type_name(Scale)} by) -> Tensor")
+        library.impl("scale", lambda x, by: x * by.factor * by.inner.factor, "CPU")
+        library.impl("scale", lambda x, by: torch.empty_like(x), "Meta")
+        module = Lambda(lambda _, x: torch.ops.saved.scale(x, Scale(2.0, Scale(1.5))))
+        meshtrace.save(meshtrace.export(module, (torch.ones(1),)), tmp_path / "p", mesh)
+        assert meshtrace.load(tmp_path / "p", mesh, {})(torch.ones(1)) == 3
+        opaque.uninstall()
+        with pytest.raises(FormatError, match=r"not have the opaque value type '.*\.Scale'"):
+            meshtrace.load(tmp_path / "p", mesh, {})

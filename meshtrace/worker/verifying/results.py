@@ -59,11 +59,11 @@ def run_step(
         _noting_gradients(step, results.values),
     ):
         outputs = run()
-        if program.backward and program.compile != "export":
+        if program.backward and not program.is_for_inference:
             run_backward(outputs, _random_gradient if random_gradients else torch.ones_like)
     taken, results.values = results.values, {}
     results.values |= {Quantity("output", name): value for name, value in output_leaves(outputs)}
-    if program.compile != "export":
+    if not program.is_for_inference:
         results.values |= taken
         # FSDP swaps its parameters while it runs, and may not have swapped them all back.
         now = differentiable(step)

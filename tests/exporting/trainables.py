@@ -1,0 +1,127 @@
+"""Modules to train through an export. Each is built twice, and the second trains eagerly."""
+
+import torch
+import torch.distributed._functional_collectives as funcol
+from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.utils.checkpoint import checkpoint
+
+from tests.exporting import cases
+from tests.exporting.cases import put
+
+
+class Weighted(nn.Module):
+    def __init__(self, fn, **weights):
+        super().__init__()
+        self.fn = fn
+        for name, value in weights.items():
+            setattr(self, name, value if isinstance(value, nn.Module) else nn.Parameter(value))
+
+    def forward(self, x):
+        return self.fn(self, x)
+
+
+def tensor_parallel(mesh):
+    return cases.mlp(mesh).module, torch.randn(3, 4, requires_grad=True)
+
+
+def uneven_shards(mesh):
+    return cases.uneven_mlp(mesh).module, torch.randn(3, 4, requires_grad=True)
+
+
+def sequence_parallel(mesh):
+    module = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4))
+    plan = {
+        "0": SequenceParallel(),
+        "1": ColwiseParallel(input_layouts=Shard(1)),
+        "3": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    return parallelize_module(module, mesh["tp"], plan), torch.randn(2, 3, 4) + mesh.get_rank()
+
+
+def two_axes(mesh):
+    def forward(self, x):
+        rows = DTensor.from_local(x, mesh, [Shard(0), Replicate()])
+        return (rows @ self.weight).tanh().full_tensor()
+
+    module = Weighted(forward, weight=put(torch.randn(5, 7), mesh, Shard(0), Shard(1)))
+    return module, (torch.randn(3, 5) + mesh.get_local_rank("dp")).requires_grad_()
+
+
+def gradient_placements(mesh):
+    """Each rank uses the whole weight on rows of its own, so its gradient is a partial sum."""
+    tp = mesh["tp"]
+
+    def forward(self, x):
+        local = x @ self.weight.full_tensor(grad_placements=[Partial()])
+        local = local + self.bias.to_local(grad_placements=[Partial()])
+        total = DTensor.from_local(local.sum(0), tp, [Partial()], grad_placements=[Partial()])
+        return total.full_tensor().square()
+
+    weight, bias = put(torch.randn(4, 3), tp, Shard(0)), put(torch.randn(3), tp, Replicate())
+    return Weighted(forward, weight=weight, bias=bias), torch.randn(2, 4) + mesh.get_rank()
+
+
+def mixed_precision(mesh):
+    tp, half = mesh["tp"], torch.bfloat16
+
+    def forward(self, x):
+        weight = self.weight.redistribute(
+            tp, [Replicate()], forward_dtype=half, backward_dtype=half
+        )
+        hidden = x.to(half) @ weight.to_local(grad_placements=[Partial()])
+        with torch.autocast("cpu", half):
+            return self.head(hidden.float()).float()
+
+    weight, head = put(torch.randn(4, 4), tp, Shard(0)), cases.mlp(mesh).module
+    return Weighted(forward, weight=weight, head=head), torch.randn(9, 4) * (1 + mesh.get_rank())
+
+
+def tied_and_frozen(mesh):
+    module = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 4), nn.Linear(4, 6, bias=False))
+    plan = {
+        "0": RowwiseParallel(input_layouts=Replicate()),
+        "2": ColwiseParallel(output_layouts=Replicate()),
+    }
+    parallelize_module(module, mesh["tp"], plan)
+    module[2].weight = module[0].weight
+    module[1].bias.requires_grad_(False)
+    return module, torch.tensor([[0, 5, 3]])
+
+
+@torch.library.custom_op("trainables::halve_gradient", mutates_args=())
+def halve_gradient(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+halve_gradient.register_fake(torch.empty_like)
+halve_gradient.register_autograd(lambda ctx, gradient: gradient / 2)
+
+
+def ways_that_export_keeps(mesh):
+    """The correct twins of what ``test_training`` sees refused."""
+
+    def forward(self, x):
+        with torch.no_grad():
+            scale = self.mlp(x).abs().mean()
+        y = checkpoint(self.mlp, x, use_reentrant=False)
+        y = halve_gradient(y) * scale + y.detach() * y
+        return funcol.all_reduce(self.norm(y), "sum", mesh["tp"])
+
+    return Weighted(forward, mlp=cases.mlp(mesh).module, norm=nn.BatchNorm1d(4)), torch.randn(3, 4)
+
+
+ON_ONE_AXIS = [
+    tensor_parallel,
+    sequence_parallel,
+    gradient_placements,
+    mixed_precision,
+    tied_and_frozen,
+    ways_that_export_keeps,
+]
