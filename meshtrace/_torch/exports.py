@@ -9,7 +9,6 @@ from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch._subclasses.fake_tensor import is_fake
-from torch.autograd.function import _SingleLevelFunction
 from torch.distributed._composable import _get_registry
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor._ops import utils as strategy_utils
@@ -24,12 +23,10 @@ from meshtrace._torch.layers import wrapped_attribute
 
 __all__ = ["AttrKind", "PythonReferenceAnalysis", "assign_attr", "get_attr", "sympy_interp"]
 
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
 concatenate_meshes = DeviceMesh._concatenate
-
-
-def apply_function(cls: type[torch.autograd.Function], *args: object, **kwargs: object) -> object:
-    """The step that ``Function.apply`` ends in."""
-    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
 
 
 def saved_tensors_are_altered() -> bool:
@@ -42,6 +39,7 @@ def is_unknown_to_export(tensor: torch.Tensor) -> bool:
     """Whether it takes a gradient, and the export under way did not get it or compute it."""
     mode = _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
     is_older = tensor.requires_grad and (tensor.is_leaf or not is_fake(tensor))
+    is_older = is_older and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return is_older and not has_proxy_slot(tensor, mode.tracer)
 
 

@@ -539,8 +539,14 @@ EXPORT_GUARDS = _declare(
 EXPORT_FUNCTIONS = _declare(
     "export-functions",
     Scope.TRAINING_EXPORT,
-    _added("apply", "torch.autograd.function:_SingleLevelFunction"),
-    "Notices a custom autograd function, whose backward export drops.",
+    _each("torch.autograd.function:BackwardCFunction", "__init__"),
+    "Notices each call of a custom autograd function, whose backward export drops.",
+)
+EXPORT_GRAD_MODES = _declare(
+    "export-grad-modes",
+    Scope.TRAINING_EXPORT,
+    _each("torch._export.passes.replace_set_grad_with_hop_pass", "replace_set_grad_with_hop_pass"),
+    "Export drops a `no_grad` that lies inside an autocast block.",
 )
 COMPILE_EXPORTED = _declare(
     "compile-exported",

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from meshtrace._torch.dispatch import pytree
 from meshtrace._torch.rank_reads import RankReads
 from meshtrace.errors import UsageError
+from meshtrace.exporting.grad_modes import keeping_grad_modes
 from meshtrace.exporting.gradients import (
     GradientWatch,
     require_no_module_hooks,
@@ -145,7 +146,7 @@ def _keeping_the_backward() -> Iterator[None]:
     """Under the caller's ``no_grad``, the module's own would leave no mark in the graph."""
     before = for_training.set(True)
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), keeping_grad_modes():
             yield
     finally:
         for_training.reset(before)
@@ -161,7 +162,7 @@ def _ties(module: nn.Module) -> tuple[tuple[str, ...], ...]:
 def _frozen(program: ExportedProgram) -> tuple[str, ...]:
     arguments = [node.name for spec, node in placeholders(program) if not spec.target]
     examples = zip(arguments, pytree.tree_leaves(program.example_inputs), strict=True)
-    named = (*program.named_parameters(), *examples)
+    named = (*program.named_parameters(), *program.named_buffers(), *examples)
     return tuple(name for name, each in named if not getattr(each, "requires_grad", True))
 
 

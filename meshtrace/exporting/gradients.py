@@ -20,11 +20,11 @@ from meshtrace._torch import frames, patches
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import export_is_tracing, without_torch_functions
 from meshtrace._torch.exports import (
-    apply_function,
     is_replicated_by_hooks,
     is_unknown_to_export,
     saved_tensors_are_altered,
 )
+from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.errors import UsageError
 
 _AS_AN_OP = (
@@ -36,15 +36,14 @@ _STRAY = (
     "uses a tensor that takes a gradient but is no parameter of the module, and export makes it a "
     "constant. Export a module that holds it as an nn.Parameter"
 )
-#: By the name of a method or a property of tensors.
-_CALLS = {
+#: By the name of a method or a property of tensors. ``no_grad`` makes none of them harmless.
+_STEERING = {
     "register_hook": _HOOK,
     "register_post_accumulate_grad_hook": _HOOK,
     "grad_fn": "reaches into autograd's graph, which export does not keep",
     "data": "uses .data, which export does not keep apart from its tensor. Use detach()",
-    "backward": "runs a backward inside the forward. Run it outside",
-    "grad": "takes a gradient inside the forward. Take it outside",
 }
+_BACKWARDS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
 def refusal(reason: str) -> UsageError:
@@ -64,21 +63,25 @@ class GradientWatch(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         thread = threading.get_ident()
+        contexts: list[tuple[Any, str]] = []
 
-        def apply(cls: type[torch.autograd.Function], *args: object, **kwargs: object) -> object:
+        def __init__(context: Any) -> None:
             # A function that runs inside an op runs again whenever that op does.
-            if threading.get_ident() == thread and export_is_tracing():
-                self._note(_about_function(cls), (args, kwargs))
-            return apply_function(cls, *args, **kwargs)
+            if threading.get_ident() == thread and export_is_tracing() and torch.is_grad_enabled():
+                contexts.append((context, _at_line(_about_function(context._forward_cls))))
 
+        failure = None
         try:
-            with patches.EXPORT_FUNCTIONS.applied(lambda _: classmethod(apply)), self:
+            with patches.EXPORT_FUNCTIONS.applied(lambda _: __init__), self:
                 yield
-        except Exception:
-            if not self.faults:  # Otherwise the fault is the likely cause, and the clearer one.
-                raise
-        if self.faults:
+        except Exception as error:
+            failure = error
+        for context, what in contexts:  # Only by now does each know its inputs.
+            (self.faults if any(context.needs_input_grad or ()) else self.dormant).append(what)
+        if self.faults:  # It is the likely cause of a failure too, and the clearer one.
             raise refusal(self.faults[0])
+        if failure is not None:
+            raise failure
 
     def __torch_function__(
         self,
@@ -89,42 +92,60 @@ class GradientWatch(TorchFunctionMode):
     ) -> object:
         if torch.compiler.is_dynamo_compiling() or not export_is_tracing():
             return func(*args, **kwargs or {})
-        self._look(func, (args, kwargs), sys._getframe(1))
+        self._look(func, args, kwargs or {}, sys._getframe(1))
         strays = list(filter(is_unknown_to_export, tensors_in((args, kwargs))))
         result = func(*args, **kwargs or {})
-        if strays and any(each.requires_grad for each in tensors_in(result)):
+        if (
+            strays
+            and torch.is_grad_enabled()
+            and any(each.requires_grad for each in tensors_in(result))
+        ):
             self._note(_STRAY, strays)
         return result
 
-    def _look(self, func: Callable[..., object], operands: object, frame: FrameType) -> None:
-        name = getattr(getattr(func, "__self__", func), "__name__", "")
-        caller = frames.caller_past_modes(frame)
+    def _look(self, func: Callable[..., object], args: Args, kwargs: Kwargs, at: FrameType) -> None:
+        name, operands = getattr(getattr(func, "__self__", func), "__name__", ""), (args, kwargs)
+        caller = frames.caller_past_modes(at)
         is_users = frames.is_user_file(frames.file_of(caller))
-        if name in _CALLS and (is_users or _CALLS[name] is _HOOK):
-            self._note(_CALLS[name], operands)
+        is_setter = getattr(func, "__name__", "") == "__set__"
+        if name in _STEERING and (is_users or _STEERING[name] is _HOOK):
+            self._note(_STEERING[name], operands, always=name == "data")
+        elif any(func is each for each in _BACKWARDS):
+            self._note("takes a gradient inside the forward. Take it outside", operands)
+        elif name == "requires_grad_" or (name == "requires_grad" and is_setter):
+            if not all((*args[1:], *kwargs.values())):
+                self._note("freezes a tensor inside the forward. Use detach()", operands)
+        elif torch.is_inference_mode_enabled():
+            self._note("runs under inference_mode, which export drops. Use no_grad", operands)
+        elif not torch.is_grad_enabled():
+            return
         elif frames.rewrites_a_collective(caller):
             self._note(
                 "calls a collective in place, which autograd ignores and export does not. Use "
                 "DTensor's redistribute or a functional collective, or call it under no_grad",
                 operands,
             )
-        elif torch.is_inference_mode_enabled():
-            with torch.enable_grad():
-                self._note("runs under inference_mode, which export drops. Use no_grad", operands)
         elif saved_tensors_are_altered():
             self._note("runs under saved_tensors_hooks, which export drops", operands)
 
-    def _note(self, what: str, operands: object) -> None:
+    def _note(self, what: str, operands: object, *, always: bool = False) -> None:
         with without_torch_functions():
             floats = [t for t in tensors_in(operands) if t.is_floating_point() or t.is_complex()]
-            if floats and torch.is_grad_enabled():
-                found = self.faults if any(t.requires_grad for t in floats) else self.dormant
-                found.append(f"{frames.user_line() or 'the module'} {what}")
+            is_fault = always or any(each.requires_grad for each in floats)
+        if is_fault or floats:
+            found = self.faults if is_fault else self.dormant
+            found.append(_at_line(what))
+
+
+def _at_line(what: str) -> str:
+    return f"{frames.user_line() or 'the module'} {what}"
 
 
 def _about_function(cls: type[torch.autograd.Function]) -> str:
     if cls is torch.utils.checkpoint.CheckpointFunction:
         return "calls a reentrant checkpoint, whose backward export drops. Pass use_reentrant=False"
+    if cls.__module__.startswith("torch.nn.modules."):
+        return "calls a module that has a backward hook, which export drops"
     return f"calls the autograd function {cls.__name__}, whose backward export drops. {_AS_AN_OP}"
 
 

@@ -258,14 +258,13 @@ class LoadedProgram(nn.Module):
     def forward(self, *args: object, **kwargs: object) -> Any:
         reader = self._reader
         positional, named = reader.in_spec.children()
-        if set(kwargs) == set(named.context):
-            kwargs = {name: kwargs[name] for name in named.context}
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        if structure != reader.in_spec:
+        try:
+            leaves = reader.in_spec.flatten_up_to((args, kwargs))
+        except ValueError:
             raise UsageError(
                 f"the program was exported with {positional.num_children} positional arguments and "
                 f"the keywords {named.context}; call it with arguments of the same structure"
-            )
+            ) from None
         given, inputs = iter(leaves), []
         for saved in reader.program.inputs:
             if saved.kind != "argument":

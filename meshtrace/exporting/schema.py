@@ -98,7 +98,7 @@ def read_program(path: Path) -> Program:
         version = document.get("format")
         if isinstance(version, int) and not 1 <= version <= PROGRAM_FORMAT:
             raise FormatError(path, None, newer_format("program", version, PROGRAM_FORMAT))
-        return msgspec.convert(document, Program)
+        return msgspec.convert(document | ({"training": None} if version == 1 else {}), Program)
 
 
 def read_constants(path: Path, program: Program) -> dict[str, bytes]:

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from meshtrace._torch.dispatch import pytree
 from meshtrace._torch.exports import AttrKind, assign_attr
 from meshtrace.errors import UsageError
 from meshtrace.opaque.lowering import placeholders
@@ -61,20 +60,24 @@ class InputCheck:
     def __init__(self, program: ExportedProgram) -> None:
         inputs = [node for spec, node in placeholders(program) if not spec.target]
         self.placements = [(node.name, _placements(node.meta["val"])) for node in inputs]
-        self.keywords = list(program.call_spec.in_spec.child(1).context)
+        self.structure = program.call_spec.in_spec
         self.training = training_of(program)
 
     def __call__(
         self, module: nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> None:
-        leaves = pytree.tree_leaves((args, [kwargs.get(name) for name in self.keywords]))
+        try:
+            leaves = self.structure.flatten_up_to((args, kwargs))
+        except ValueError:
+            return  # torch's own check says what is wrong with the structure.
         given = []
         for (name, was), value in zip(self.placements, leaves, strict=False):
             if was != (now := _placements(value)):
                 raise UsageError(f"the input {name} was exported with {was}, and has {now}")
             given.append((name, value))
         if self.training is not None and self.training.dormant is not None:
-            self.training.require_still_frozen([*given, *module.named_parameters()])
+            state = (*module.named_parameters(), *module.named_buffers())
+            self.training.require_still_frozen([*given, *state])
 
 
 def _placements(value: object) -> object:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable import replicate
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.checkpoint import checkpoint
 
 import meshtrace
@@ -171,6 +171,18 @@ def inference_mode(y):
     return y * torch.inference_mode()(torch.sin)(y).clone()
 
 
+def hook_under_no_grad(y):
+    return torch.no_grad()(y.register_hook)(torch.neg) and y
+
+
+def inner_gradient(y):
+    return y * torch.autograd.grad(y.square().sum(), y, retain_graph=True)[0]
+
+
+def inner_transform(y):
+    return torch.func.grad(torch.sum)(y)
+
+
 def packed(y):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.half(), lambda t: t.float()):
         return y.sin()
@@ -187,6 +199,9 @@ def packed(y):
         (in_place_collective, "calls a collective in place"),
         (data, "uses .data"),
         (inference_mode, "inference_mode"),
+        (hook_under_no_grad, "registers a hook"),
+        (inner_gradient, "takes a gradient inside the forward"),
+        (inner_transform, "takes a gradient inside the forward"),
         (packed, "saved_tensors_hooks"),
     ],
 )
@@ -207,6 +222,25 @@ def test_without_its_patch_a_function_gives_a_wrong_gradient(monkeypatch):
     assert x.grad == 1
 
 
+def test_without_its_patch_no_grad_is_lost_inside_autocast(mesh, monkeypatch):
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "export-grad-modes")
+    module, x = trainables.teacher_under_autocast(mesh)
+    meshtrace.export(module, (x,), training=True).module()(x).sum().backward()
+    assert module.teacher.weight.grad is not None
+
+
+def test_the_keys_of_an_input_may_come_in_any_order(mesh, tmp_path):
+    ones = torch.ones(2)
+    given = {"a": ones, "b": cases.put(ones, mesh["tp"], Replicate()).requires_grad_()}
+    module = cases.Lambda(lambda _, x: reverse(x["a"]) * x["b"].to_local())
+    program = meshtrace.export(module, (given,), training=True)
+    meshtrace.save(program, tmp_path / "p")
+    for each in (program.module(), meshtrace.load(tmp_path / "p", mesh, {})):
+        assert each({"b": given["b"], "a": ones * 3}).tolist() == [3, 3]
+        with pytest.raises(UsageError, match="x_a took no gradient"):
+            each({"b": given["b"], "a": torch.ones(2, requires_grad=True)})
+
+
 def test_hooks_of_modules_and_weights_outside_them_are_refused(mesh):
     x, hooked = torch.ones(4), nn.Sequential(nn.Linear(4, 4))
     hooked[0].register_full_backward_hook(print)
@@ -216,6 +250,9 @@ def test_hooks_of_modules_and_weights_outside_them_are_refused(mesh):
         (hooked, "0 has the backward hook print"),
         (replicate(nn.Linear(4, 4)), "DDP averages the gradients of"),
         (lambda x: layer(x), "takes a gradient but is no parameter"),
+        (Weighted(lambda self, x: x * self.w.requires_grad_(False), w=x + 1), "freezes a tensor"),
+        (Weighted(lambda self, x: setattr(self.w, "requires_grad", False), w=x + 1), "freezes a"),
+        (cases.Lambda(lambda self, x: setattr(self.b, "data", x), b=x + 1), r"uses \.data"),
         (holder, "takes a gradient but is no parameter"),
     ]:
         with pytest.raises(UsageError, match=reason):

@@ -117,7 +117,19 @@ def ways_that_export_keeps(mesh):
     return Weighted(forward, mlp=cases.mlp(mesh).module, norm=nn.BatchNorm1d(4)), torch.randn(3, 4)
 
 
+def teacher_under_autocast(mesh):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16), torch.autocast("cpu", cache_enabled=False):
+            with torch.no_grad():
+                target = self.teacher(x)
+            return self.student(x) - target
+
+    student, x = tensor_parallel(mesh)
+    return Weighted(forward, teacher=nn.Linear(4, 4), student=student), x
+
+
 ON_ONE_AXIS = [
+    teacher_under_autocast,
     tensor_parallel,
     sequence_parallel,
     gradient_placements,
