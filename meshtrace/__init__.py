@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from meshtrace import opaque as opaque
     from meshtrace import sharding as sharding
     from meshtrace.api.inline import assert_inline as assert_inline
+    from meshtrace.api.programs import estimate as estimate
     from meshtrace.api.programs import run as run
     from meshtrace.api.programs import trace as trace
     from meshtrace.api.programs import verify as verify
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from meshtrace.ir import Finding as Finding
     from meshtrace.ir import Graph as Graph
     from meshtrace.ir import Trace as Trace
+    from meshtrace.ir.estimates import Estimate as Estimate
     from meshtrace.ir.trace_json import read_traces as read_traces
     from meshtrace.tracing.jobs import Job as Job
     from meshtrace.tracing.jobs import job as job
@@ -38,9 +40,10 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "api.inline": ("assert_inline",),
-    "api.programs": ("run", "trace", "verify"),
+    "api.programs": ("estimate", "run", "trace", "verify"),
     "errors": ("FormatError", "MeshtraceError", "RankError", "UsageError"),
     "ir": ("Cause", "Collective", "Finding", "Graph", "Trace"),
+    "ir.estimates": ("Estimate",),
     "ir.trace_json": ("read_traces",),
     "exporting.entry": ("compile", "export", "lower"),
     "exporting.loading": ("load",),

@@ -65,6 +65,7 @@ CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
 EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
+FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm.default
 #: A GradScaler's look for gradients that have overflowed.
 UNSCALE_GRADIENTS = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 CAST = torch.ops.aten._to_copy.default

@@ -61,11 +61,13 @@ def overriding_composite(op: OpOverload, wrap: Callable[..., object]) -> Iterato
 
 
 @contextmanager
-def filling_in(kernels: Mapping[str, Callable[..., object]]) -> Iterator[None]:
+def filling_in(
+    kernels: Mapping[str, Callable[..., object]], keys: tuple[str, ...] = ("CPU", "Meta")
+) -> Iterator[None]:
     """CPU and meta kernels, by the names of aten's ops. One that torch has of its own stays."""
     library = torch.library.Library("aten", "IMPL")
     for name, kernel in kernels.items():
-        for key in ("CPU", "Meta"):
+        for key in keys:
             if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
                 library.impl(name, kernel, key)
     try:

@@ -488,6 +488,29 @@ SPEC_VALUE = _declare(
     [_OPAQUE_TYPES],
     "Unless DTensorSpec is an opaque value type, a spec cannot stand in a graph.",
 )
+STORAGE_SIZES = _declare(
+    "storage-sizes",
+    Scope.MEASURING,
+    _each("torch:UntypedStorage", "resize_"),
+    "FSDP frees gathered weights by resizing their storage, which is no op.",
+)
+STREAMS = _declare(
+    "streams",
+    Scope.MEASURING,
+    [
+        *_each("torch.cpu:Stream", "record_event", "wait_event", "wait_stream"),
+        *_each("torch.cpu:Event", "record", "wait"),
+    ],
+    "Tells where FSDP's streams wait for each other. On a CPU these calls do nothing.",
+)
+GPU_SAVINGS = _declare(
+    "gpu-savings",
+    Scope.MEASURING,
+    _each("torch:ops.aten", "rms_norm", "_fused_rms_norm", "dropout"),
+    'With `device="cuda"`, these keep for the backward what the fused kernels keep, and an '
+    "optimizer that has the choice takes its foreach path.",
+)
+
 FX_REPRS = _declare(
     "fx-reprs",
     Scope.OPAQUE,

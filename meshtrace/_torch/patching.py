@@ -26,6 +26,7 @@ class Scope(enum.Enum):
     GPUS = 'While a rank is traced with `device="cuda"`'
     LINKED = "While a job is traced, or a program that needs values"
     LINKED_GPUS = 'The same, with `device="cuda"`'
+    MEASURING = "While a rank is traced for an estimate or a budget of memory"
     COMPILE = "From `meshtrace.compile` or `opaque.install()` until `opaque.uninstall()`"
     OPAQUE = "From `meshtrace.export` or `opaque.install()` until `opaque.uninstall()`"
     TRAINING_EXPORT = "During `meshtrace.export(..., training=True)`"

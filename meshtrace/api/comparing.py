@@ -18,21 +18,22 @@ from meshtrace.graph_checks.goldens.store import Slot
 from meshtrace.graph_checks.policies import is_complete
 from meshtrace.ir import Schedule, Trace
 from meshtrace.ir.files import read_text
-from meshtrace.reports.results import NoDifference, Result, Traced
+from meshtrace.reports.results import EstimateChanged, NoDifference, Result, Traced
 from meshtrace.reports.wording import findings_of
 
 _Side = dict[str, tuple[Trace, Golden]]
 
 
 def diff_files(old: str, new: str) -> Iterator[Result]:
-    traces = list(_differences(old, new))
-    yield from (Traced(trace, "findings") for trace in traces)
-    if not any(trace.errors for trace in traces):
+    results = list(_differences(old, new))
+    traces = [each for each in results if isinstance(each, Trace)]
+    yield from (Traced(each, "findings") if isinstance(each, Trace) else each for each in results)
+    if len(traces) == len(results) and not any(trace.errors for trace in traces):
         yield NoDifference()
 
 
-def _differences(old: str, new: str) -> Iterator[Trace]:
-    """For each program, the new side with a finding for each difference."""
+def _differences(old: str, new: str) -> Iterator[Trace | EstimateChanged]:
+    """For each program, the new side with a finding for each difference, and what that costs."""
     targets = [
         Target(Path(file), name or None)
         for file, _, name in (s.partition("::") for s in (old, new))
@@ -60,6 +61,9 @@ def _differences(old: str, new: str) -> Iterator[Trace]:
             yield after[name][0].with_findings(
                 findings_of(compare(before[name][1], after[name][1]))
             )
+            was, now = before[name][0].estimate, after[name][0].estimate
+            if was and now and was != now:
+                yield EstimateChanged(name, was, now)
         else:
             alone = OnlyOnOneSide(old if name in before else new)
             yield {**before, **after}[name][0].with_findings(findings_of([alone]))

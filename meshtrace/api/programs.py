@@ -1,5 +1,6 @@
 """The public functions that take a program object, or a function of the mesh."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
@@ -72,6 +73,35 @@ def verify(
     """
     settings = resolve(Given(backend=backend, timeout=timeout, rtol=rtol, atol=atol))
     return run_program(program, settings, verifies=True)
+
+
+def estimate(
+    workload: Program | Job,
+    hardware: str | os.PathLike[str],
+    ranks: Ranks = "auto",
+    *,
+    timeout: float | None = None,
+) -> Trace:
+    """Trace a program or a job, and estimate the memory and the time of a steady step.
+
+    Args:
+        workload: What ``@meshtrace.program`` or ``meshtrace.job`` made.
+        hardware: ``"a100-sxm"``, ``"h100-sxm"``, ``"h100-hbm2e"``, ``"h200"``, ``"b200"``, or the
+            path of a TOML file.
+        ranks: As for ``trace``.
+        timeout: The seconds that a rank may take.
+
+    Returns:
+        The trace with its ``estimate``, and with an ``out-of-memory`` finding if it does not fit.
+        The estimate is None if a rank failed or would hang, which the findings then say.
+
+    Example:
+        >>> trace = meshtrace.estimate(tp_mlp, "h100-sxm")
+        >>> trace.errors, trace.estimate.peak_bytes <= trace.estimate.reserved_bytes
+        ((), True)
+    """
+    given = Given(hardware="" if hardware is None else hardware, ranks=ranks, timeout=timeout)
+    return run_program(workload, resolve(given))
 
 
 def run_program(program: object, settings: Settings, *, verifies: bool = False) -> Trace:

@@ -6,22 +6,27 @@ from typing import get_args
 import msgspec
 
 from meshtrace.errors import FormatError
+from meshtrace.estimating.allocator import reserved_for
+from meshtrace.estimating.estimator import estimate_of
+from meshtrace.estimating.hardware import Hardware
 from meshtrace.graph_checks.agreement import check_agreement, find_stranded
 from meshtrace.graph_checks.branches import check_branches
 from meshtrace.graph_checks.goldens.owners import Owner
 from meshtrace.graph_checks.goldens.store import Slot, Update, check_goldens
 from meshtrace.graph_checks.lints import LintCode, lint
+from meshtrace.graph_checks.memory import check_memory
 from meshtrace.graph_checks.pairs import pairs_in
 from meshtrace.graph_checks.policies import Policies, check_budgets, is_complete, judged
 from meshtrace.graph_checks.replicas import check_replicas
 from meshtrace.ir import Finding, Trace
 from meshtrace.ir.finding import Problem, merge_findings, merge_modules
 from meshtrace.ir.lineage import Lineage
+from meshtrace.ir.tape import Tape
 from meshtrace.reports.wording import findings_of, word
 from meshtrace.reports.wording.goldens import with_way_to_accept
 
 #: Worked out afresh for a saved trace, whose policy may have changed since.
-_RECOMPUTED = (*get_args(LintCode), "budget")
+_RECOMPUTED = (*get_args(LintCode), "budget", "out-of-memory")
 #: With one of these, a replay would only find the same fault again.
 _SETTLE_AGREEMENT = ("rank-mismatch", "deadlock", "invalid-call")
 #: With one of these, calls do not pair up between ranks.
@@ -51,6 +56,19 @@ def review(
     if is_complete(trace):
         findings += findings_of(check_budgets(trace, policies))
     return msgspec.structs.replace(trace, findings=merge_modules(findings))
+
+
+def with_memory_checked(
+    trace: Trace, policies: Policies, tapes: Mapping[int, Tape], hardware: Hardware | None
+) -> Trace:
+    """For a reviewed trace. It gets an estimate if there is hardware, and its ranks all ended."""
+    if not is_complete(trace) or any(each.code in _SPOIL_VALUES for each in trace.findings):
+        return trace
+    if tapes and hardware:
+        trace = msgspec.structs.replace(trace, estimate=estimate_of(trace, tapes, hardware))
+    budgets = policies.memory_budgets
+    reserved = {rank: reserved_for(tape).bytes for rank, tape in tapes.items() if budgets}
+    return trace.with_findings(findings_of(check_memory(trace, budgets, reserved)))
 
 
 def _with_values_compared(

@@ -1,11 +1,11 @@
 """From targets or a program object to reviewed traces, on the ranks that the settings ask for."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from meshtrace.api.reviewing import review
+from meshtrace.api.reviewing import review, with_memory_checked
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import Target
 from meshtrace.errors import MeshtraceError, UsageError
@@ -30,6 +30,8 @@ class Runner:
     progress: Progress
     #: Whether to compare numbers with a reference, and not only to trace.
     verifies: bool = False
+    #: What to run for each workload of a target.
+    variants: Callable[[Outline], list[Outline]] = field(default=lambda outline: [outline])
     #: Workloads that a file holds under an imported or second name, and that only ``::name`` runs.
     passed_over: list[tuple[Target, str]] = field(default_factory=list)
 
@@ -50,14 +52,17 @@ class Runner:
             raise UsageError("none of these files has a @meshtrace.program or a meshtrace.job")
 
     def of_workload(self, workload: Workload) -> Trace:
+        return self._reviewed(self.run_of(workload))
+
+    def run_of(self, workload: Workload) -> Run:
         outline = workload.outline()
         if outline.command is not None:
-            return self._reviewed(self._run_job(outline))
+            return self._run_job(outline)
         with self._loader(LoadPacked(outline.name, pack(workload)), outline.name) as loader:
             (run,) = self._runs(loader, [outline])
         if isinstance(run, UsageError):
             raise run
-        return self._reviewed(run)
+        return run
 
     @property
     def _is_real(self) -> bool:
@@ -67,7 +72,15 @@ class Runner:
         if run.trace.backend == "inductor":
             expect_inductor()
         policies = self.settings.policies_for(run.trace.policy)
-        return review(run.trace, policies, run.problems, run.lineages)
+        trace = review(run.trace, policies, run.problems, run.lineages)
+        if self.verifies:
+            return trace
+        return with_memory_checked(trace, policies, run.tapes, self.settings.hardware)
+
+    def _measuring(self, outline: Outline) -> Outline:
+        """Only an estimate and a budget of memory pay for a tape."""
+        budgets = self.settings.policies_for(outline.policy).memory_budgets
+        return replace(outline, measures=bool(budgets or self.settings.hardware))
 
     def _loader(self, task: Task[Result], label: str) -> Loader[Result]:
         return Loader(task, label=label, progress=self.progress, for_real_ranks=self._is_real)
@@ -75,7 +88,9 @@ class Runner:
     def _runs_of(self, target: Target) -> Iterator[Run | UsageError]:
         path, overrides = target.path, self.settings.given.overrides
         if target.job is not None:
-            yield from self._runs(None, [target.job.with_options(**overrides).outline()])
+            yield from self._runs(
+                None, self.variants(target.job.with_options(**overrides).outline())
+            )
             return
         if target.is_saved:
             if self._is_real:
@@ -83,7 +98,7 @@ class Runner:
                 raise UsageError(f"{path}: {what} runs a program, and this is a saved trace")
             if overrides:
                 raise UsageError(f"--{next(iter(overrides))} cannot change the saved {path}")
-            yield from map(Run, target.saved())
+            yield from map(Run, self._saved(target))
             return
         with self._loader(LoadFile(path, target.name, overrides), str(path)) as loader:
             outlines, other_names = loader.result
@@ -94,7 +109,17 @@ class Runner:
                     'with @meshtrace.program(mesh={"tp": 2}). If it is a training script, give '
                     f"its command: meshtrace trace -- torchrun --nproc-per-node 8 {path}"
                 )
-            yield from self._runs(loader, outlines)
+            yield from self._runs(loader, [n for each in outlines for n in self.variants(each)])
+
+    def _saved(self, target: Target) -> list[Trace]:
+        traces, hardware = target.saved(), self.settings.hardware
+        for trace in traces if hardware else ():
+            if hardware and hardware.name != (trace.estimate and trace.estimate.hardware):
+                raise UsageError(
+                    f"{target.path} holds no estimate of {trace.program} on {hardware.name}, and "
+                    "a saved trace has no ops to make one from. Give the program or the job."
+                )
+        return traces
 
     def _runs(
         self, loader: Loader[Any] | None, outlines: Sequence[Outline]
@@ -114,7 +139,7 @@ class Runner:
         settings = self.settings
         if not self._is_real:
             timeout = settings.timeout or fake_ranks.DEFAULT_TIMEOUT
-            return trace_job(outline, settings.ranks, timeout, self.progress)
+            return trace_job(self._measuring(outline), settings.ranks, timeout, self.progress)
         jobs = RealJobs(
             check_agreement, settings.timeout or real_ranks.DEFAULT_TIMEOUT, self.progress
         )
@@ -129,6 +154,7 @@ class Runner:
     ) -> Iterator[Run | UsageError]:
         settings = self.settings
         if not self._is_real:
+            outlines = list(map(self._measuring, outlines))
             how = (settings.ranks, settings.timeout or fake_ranks.DEFAULT_TIMEOUT, self.progress)
             runs = fake_ranks.trace_on_fake_ranks(loader, outlines, *how)
             for outline, run in zip(outlines, runs, strict=True):

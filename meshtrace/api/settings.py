@@ -10,6 +10,7 @@ from typing import Annotated, Literal, TypeVar, cast, get_args
 import msgspec
 
 from meshtrace.errors import FormatError, UsageError, require_one_of
+from meshtrace.estimating.hardware import Hardware, find_hardware
 from meshtrace.graph_checks.policies import Policies
 from meshtrace.ir.budget import Policy
 from meshtrace.tracing.choosing import Ranks
@@ -35,6 +36,7 @@ class Given:
     backend: str | None = None
     rtol: float | None = None
     atol: float | None = None
+    hardware: str | os.PathLike[str] | None = None
     policy: Policy = field(default_factory=Policy)
     #: Options of every workload that are to be replaced, such as ``mesh``.
     overrides: Mapping[str, object] = field(default_factory=dict)
@@ -52,6 +54,8 @@ class Settings:
     backend: Backend
     tolerance: Tolerance
     file_policy: Policy
+    #: What to make an estimate for, if anything.
+    hardware: Hardware | None
 
     def policies_for(self, own: Policy) -> Policies:
         """The caller's rules override a workload's own, and those override the file's."""
@@ -70,6 +74,8 @@ def resolve(given: Given) -> Settings:
     check_timeout(given.timeout)
     if given.real and given.ranks not in (None, "auto", "all"):
         raise UsageError("a real run needs all its ranks, so it takes no list of them")
+    if given.real and given.hardware is not None:
+        raise UsageError("an estimate is made on fake ranks, so it does not go with --real")
     return Settings(
         given=given,
         golden_dir=Path(given.golden_dir or file.golden_dir),
@@ -80,6 +86,7 @@ def resolve(given: Given) -> Settings:
         backend=cast(Backend, backend),
         tolerance=Tolerance(given.rtol, given.atol),
         file_policy=file.policy,
+        hardware=None if given.hardware is None else find_hardware(given.hardware),
     )
 
 

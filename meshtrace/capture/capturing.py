@@ -30,6 +30,13 @@ class Capture:
     def observer(self, kind: type[Kind]) -> Kind:
         return next(each for each in self._observers if isinstance(each, kind))
 
+    def keep_only(self, kinds: tuple[type[Observer], ...]) -> None:
+        """For a step that is run again, of which the other observers are to know nothing."""
+        for observer in self._observers:
+            if not isinstance(observer, kinds):
+                self.stream.stop_listening(observer)
+        self._observers = [each for each in self._observers if isinstance(each, kinds)]
+
     def installed(self, *, threads: bool) -> AbstractContextManager[None]:
         stream = self.stream
         return together(

@@ -151,5 +151,5 @@ class WatchingMode(LocalMode):
             stream.emit(TensorsConsumed(tensors))
         result = run_higher_order(self, stream, op, args, kwargs)
         if stream.in_step and not fake_mode_is_on():
-            stream.emit(HigherOrderRan(tensors, result))
+            stream.emit(HigherOrderRan(op, tensors, result))
         return result

@@ -4,7 +4,7 @@ Events are sent while the step runs, unless their own description says otherwise
 rank's live tensors, so an observer that keeps one keeps those alive.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from traceback import FrameSummary
 from types import CodeType
@@ -138,8 +138,26 @@ class JobStepStarted(Event):
 
 @dataclass(slots=True)
 class HigherOrderRan(Event):
+    op: HigherOrderOperator
     tensors: list[torch.Tensor]
     result: object
+
+
+@dataclass(slots=True)
+class GraphEntered(Event):
+    """One of AOT's graphs is about to run, or what was left of it to run."""
+
+    graph: fx.Graph
+    inputs: Sequence[object]
+    site_of: Callable[[fx.Node], Site]
+    is_from_inductor: bool
+
+
+@dataclass(slots=True)
+class GraphLeft(Event):
+    """It has returned, and has let go of its inputs. It has no outputs if it raised."""
+
+    outputs: Sequence[object] | None
 
 
 @dataclass(slots=True)

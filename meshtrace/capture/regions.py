@@ -12,7 +12,14 @@ from torch import fx, nn
 from meshtrace._torch.frames import frame_running, last_user_line, printed_frames
 from meshtrace._torch.modes import operands
 from meshtrace.capture.causes import NODE_KEY
-from meshtrace.capture.events import NodeRan, RegionEntered, RunningNode, TensorsConsumed
+from meshtrace.capture.events import (
+    GraphEntered,
+    GraphLeft,
+    NodeRan,
+    RegionEntered,
+    RunningNode,
+    TensorsConsumed,
+)
 from meshtrace.capture.higher_order import node_may_communicate
 from meshtrace.capture.members import MEMBERS_KEY
 from meshtrace.capture.sites import Region, RegionCall, Site
@@ -75,7 +82,10 @@ class GraphRunner(fx.Interpreter):
             # Before AOT has lowered it, any op may make DTensor communicate.
             if node_may_communicate(node) or (not self.is_aot and node.op.startswith("call"))
         }
-        region.paths.update(origin.path for origin in self.origins.values() if origin.path)
+        nodes = module.graph.nodes if stream.is_heard(GraphEntered) else ()
+        self._all_origins = {node: _Origin.of(node.meta) for node in nodes}
+        origins = (*self.origins.values(), *self._all_origins.values())
+        region.paths.update(origin.path for origin in origins if origin.path)
         self.subgraphs = {
             name: GraphRunner(stream, region, kind, child, prune)
             for name, child in module.named_children()
@@ -86,8 +96,40 @@ class GraphRunner(fx.Interpreter):
     def __call__(self, *args: object) -> object:
         if self.is_aot and self.stream.in_step:
             self.stream.emit(TensorsConsumed(operands(args, {})))
-        self._notes = {}
-        return self.run(*args, enable_io_processing=False)
+        try:
+            return self.run(*args, enable_io_processing=False)
+        finally:  # The interpreter would keep the tensors until the next run.
+            self._notes, self.env, self.args_iter = {}, {}, iter(())
+
+    def run_boxed(self, args: list[object], *, is_from_inductor: bool) -> object:
+        """AOT passes its arguments in a list, which the callee empties so that they are freed."""
+        stream, outputs = self.stream, None
+        if is_heard := stream.in_step and stream.is_heard(GraphEntered):
+            site_of, origins = self._site_finder(), self._all_origins
+            graph = self.graph_module.graph
+            stream.emit(GraphEntered(graph, args, lambda n: site_of(origins[n]), is_from_inductor))
+        try:
+            outputs = self(*args)
+        finally:
+            args.clear()
+            if is_heard:
+                stream.emit(GraphLeft(outputs))  # type: ignore[arg-type]
+        return outputs
+
+    def _site_finder(self) -> Callable[[_Origin], Site]:
+        under_way, sites = self.stream.under_way, self.stream.sites
+        called_at = sites.current.region or sites.of_autograd_node()
+        around = under_way.node.site if under_way.node else called_at
+        modules = called_at.region.modules if called_at.region else {}
+
+        def site_of(origin: _Origin) -> Site:
+            return replace(
+                called_at,
+                module=modules.get(origin.path or "", around.module),
+                source=origin.source or around.source or sites.fallback_source,
+            )
+
+        return site_of
 
     def fetch_attr(self, target: str) -> object:
         return self.subgraphs.get(target) or super().fetch_attr(target)
@@ -105,18 +147,7 @@ class GraphRunner(fx.Interpreter):
             args, kwargs = self.fetch_args_kwargs_from_env(node)
             return getattr(self, node.op)(node.target, args, kwargs)
         under_way, sites = self.stream.under_way, self.stream.sites
-        called_at = sites.current.region or sites.of_autograd_node()
-        outer = under_way.node
-        around = outer.site if outer else called_at
-        modules = called_at.region.modules if called_at.region else {}
-
-        def site_of(origin: _Origin) -> Site:
-            return replace(
-                called_at,
-                module=modules.get(origin.path or "", around.module),
-                source=origin.source or around.source or sites.fallback_source,
-            )
-
+        outer, site_of = under_way.node, self._site_finder()
         graph = self.graph_module.graph if self.is_aot else None
         members = [
             (each, site_of(_Origin.of(each.meta)), self._cause(each.meta))

@@ -79,6 +79,10 @@ class Stream:
     def listen(self, kind: type[E], handler: Callable[[E], None]) -> None:
         self._handlers[kind].append(handler)
 
+    def stop_listening(self, observer: object) -> None:
+        for handlers in self._handlers.values():
+            handlers[:] = (h for h in handlers if getattr(h, "__self__", None) is not observer)
+
     def is_heard(self, kind: type[Event]) -> bool:
         """A source whose events nobody listens for can save itself the work."""
         return bool(self._handlers[kind])

@@ -11,6 +11,7 @@ import meshtrace
 from meshtrace.api.checking import CheckRequest, check_targets
 from meshtrace.api.commands import diagnose_torch, merge_folder, trace_target, verify_targets
 from meshtrace.api.comparing import diff_files
+from meshtrace.api.estimates import EstimateRequest, estimate_targets
 from meshtrace.api.reporting import write_report
 from meshtrace.api.settings import Given
 from meshtrace.cli import options as opt
@@ -133,6 +134,52 @@ def check(
 
 
 @app.command()
+def estimate(
+    targets: opt.Targets,
+    hardware: opt.Hardware,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="Rank all splits of a program's world over its axes.")
+    ] = False,
+    timeline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the step for Perfetto (.json).")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
+    ranks: opt.RanksText = None,
+    mesh: opt.Mesh = None,
+    compile: opt.Compile = None,
+    device: opt.DeviceName = None,
+    steps: opt.Steps = None,
+    name: opt.Name = None,
+    backend: opt.BackendName = None,
+    forbid: opt.Forbid = None,
+    allow: opt.Allow = None,
+    timeout: opt.Timeout = None,
+    verbose: opt.Verbose = False,
+    format: opt.Format = None,
+) -> None:
+    """Estimate the memory and the time of a step."""
+    opt.check_output(output)
+    opt.check_output(timeline, "--timeline")
+    if timeline and timeline.resolve() in {
+        Path(each).resolve() for each in (output or "", *targets)
+    }:
+        raise UsageError(f"--timeline must not overwrite {timeline}, which holds a trace")
+    request = EstimateRequest(
+        targets=opt.targets(targets, name), sweep=sweep, output=output, timeline=timeline
+    )
+    given = Given(
+        hardware=hardware,
+        ranks=opt.parse_ranks(ranks),
+        overrides=opt.program_overrides(mesh, compile, device, steps, backend),
+        policy=opt.policy(forbid, allow),
+        timeout=timeout,
+        verbose=verbose,
+        format=format,
+    )
+    invoke(partial(estimate_targets, request), given)
+
+
+@app.command()
 def diff(
     old: Annotated[str, typer.Argument(metavar="OLD", help="A golden or a saved trace.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="A golden or a saved trace.")],
@@ -210,6 +257,7 @@ def report(
     target: opt.Target,
     output: Annotated[Path, typer.Option("-o", "--output", help="The page to write (.html).")],
     golden_dir: opt.GoldenDir = None,
+    hardware: opt.OptionalHardware = None,
     ranks: opt.RanksText = None,
     mesh: opt.Mesh = None,
     compile: opt.Compile = None,
@@ -228,6 +276,7 @@ def report(
     if output.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"-o names the page to write, which must end in .html; got {output}")
     given = Given(
+        hardware=hardware,
         golden_dir=golden_dir,
         ranks=opt.parse_ranks(ranks),
         overrides=opt.program_overrides(mesh, compile, device, steps, backend),

@@ -15,7 +15,7 @@ from meshtrace.reports.github import GitHub
 from meshtrace.reports.json_lines import JsonLines
 from meshtrace.reports.output import Output
 from meshtrace.reports.progress import ProgressLine
-from meshtrace.reports.results import Result, Traced
+from meshtrace.reports.results import Compared, Result, Traced
 from meshtrace.reports.terminal import Terminal
 
 _OUTPUTS: dict[str, type[Output]] = {"text": Terminal, "json": JsonLines, "github": GitHub}
@@ -33,7 +33,7 @@ def invoke(command: Callable[[Settings, ProgressLine], Iterator[Result]], given:
             _printing(partial(output.show, result))
             if isinstance(result, MeshtraceError):
                 status = 2
-            elif isinstance(result, Traced) and result.trace.errors:
+            elif isinstance(result, Traced | Compared) and result.has_failed:
                 status = max(status, 1)
     raise typer.Exit(status)
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from meshtrace.errors import UsageError, require_one_of
+from meshtrace.estimating.hardware import known_hardware
 from meshtrace.ir.budget import Policy
 from meshtrace.ir.trace_json import MAX_WORLD
 from meshtrace.tracing.choosing import Ranks
@@ -68,6 +69,11 @@ Real = Annotated[
 Verbose = Annotated[
     bool, typer.Option("--verbose", help="For a rank that failed, show all that torch said.")
 ]
+_HARDWARE = typer.Option(
+    "--hardware", metavar="NAME|FILE", help=f"{', '.join(known_hardware())}, or a TOML file."
+)
+Hardware = Annotated[str, _HARDWARE]
+OptionalHardware = Annotated[str | None, _HARDWARE]
 GoldenDir = Annotated[
     str | None,
     typer.Option("--golden-dir", metavar="DIR", help="Where goldens lie (default: golden_graphs)."),
@@ -159,6 +165,6 @@ def program_overrides(
     return overrides
 
 
-def check_output(path: Path | None) -> None:
-    if path is not None and path.suffix in (".py", ".golden"):
-        raise UsageError(f"-o must not overwrite {path}; for a trace, use a .json file")
+def check_output(path: Path | None, flag: str = "-o") -> None:
+    if path is not None and path.suffix in (".py", ".golden", ".toml"):
+        raise UsageError(f"{flag} must not overwrite {path}; for a trace, use a .json file")

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from meshtrace.ir import Finding, Trace
-from meshtrace.ir.budget import Budget, Policy
+from meshtrace.ir.budget import MEMORY, Budget, Policy
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.modules import module_matcher
 from meshtrace.ir.rules import Rule
@@ -38,7 +38,9 @@ class Policies:
     """Several policies, the strongest first."""
 
     def __init__(self, *policies: Policy) -> None:
-        self.budgets = [Budget.parse(text) for policy in policies for text in policy.budgets]
+        budgets = [Budget.parse(text) for policy in policies for text in policy.budgets]
+        self.budgets = [each for each in budgets if each.kind != MEMORY]
+        self.memory_budgets = [each for each in budgets if each.kind == MEMORY]
         self._rules: list[Sequence[tuple[Rule, Verdict]]] = [
             [
                 *((Rule.parse(text), "forbid") for text in policy.forbid),

@@ -1,4 +1,4 @@
-"""A rule about collectives, written as a short sentence."""
+"""A rule about collectives or memory, written as a short sentence."""
 
 import re
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ _RULE = re.compile(
     r" ?(?P<unit>[KMGT]?i?B\b)?)"
     r"(?: ?(?:of )?(?!(?:over|in)\b)(?P<kind>\w+))?(?P<filters>(?: (?:over|in each|in) \S+)*)"
 )
+#: The ``kind`` of a budget for what the caching allocator reserves.
+MEMORY = "memory"
 _EXAMPLES = (
     "'no all_gather over dp in forward', 'at most 2 GiB over tp' or "
     "'exactly 2 all_reduces in each layer'"
@@ -51,7 +53,9 @@ class Budget(msgspec.Struct, frozen=True, kw_only=True):
             raise UsageError(f"cannot read the budget {text!r}; write one like {_EXAMPLES}")
         require_one_of("unit", rule["unit"] or "B", _UNITS)
         kind = (rule["kind"] or "collective").removesuffix("s")
-        require_one_of("kind", kind, (*KINDS, "collective"))
+        require_one_of("kind", kind, (*KINDS, "collective", MEMORY))
+        if kind == MEMORY and (rule["filters"] or not rule["unit"] or rule["bound"] != "at most"):
+            raise UsageError(f"cannot read {text!r}; write one like 'at most 70 GiB of memory'")
         filters: dict[str, str] = {}
         for word, value in re.findall(r"(over|in each|in) (\S+)", rule["filters"]):
             field = {"over": "axis", "in each": "each"}.get(

@@ -22,6 +22,7 @@ ERROR_CODES = (
     "replicas-diverge",
     "divergent-branch",
     "budget",
+    "out-of-memory",
 )
 WARNING_CODES = (
     "graph-break",

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from meshtrace.errors import require_one_of
-from meshtrace.ir.budget import Budget
+from meshtrace.errors import UsageError, require_one_of
+from meshtrace.ir.budget import MEMORY, Budget
 from meshtrace.ir.collective import KINDS, PHASES, Collective
 from meshtrace.ir.cost import Costs, format_bytes
 from meshtrace.ir.modules import module_matcher, module_pattern
@@ -129,6 +129,8 @@ class Selection(list[Collective]):
             >>> message.splitlines()[0]
             '"at most 1" does not hold: found 2'
         """
+        if budget.kind == MEMORY:
+            raise UsageError(f'"{budget.text}" is not about collectives; put it in budgets=[...]')
         known = (*self.modules, *dict.fromkeys(call.module or "" for call in self))
         for what, name, fits in (
             ("mesh axis", budget.axis, budget.axis in self.mesh),

@@ -9,6 +9,7 @@ import msgspec
 from meshtrace.errors import UsageError, not_one_of
 from meshtrace.ir.budget import Policy
 from meshtrace.ir.collective import Collective, Phase
+from meshtrace.ir.estimates import Estimate
 from meshtrace.ir.finding import Finding
 from meshtrace.ir.notation import explain_steps
 from meshtrace.ir.selection import Selection
@@ -104,6 +105,8 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         stand_ins: The places where sizes that come from data were made up.
         policy: What the program allows, forbids and budgets, so that a saved trace is judged alike.
         graphs: The compiled graphs; None when they were not kept.
+        estimate: Memory and time on some hardware; None unless they were asked for and the ranks
+            ran to their end.
 
     Example:
         >>> trace.program, trace.mesh, trace.world_size, trace.errors
@@ -127,6 +130,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     stand_ins: tuple[BalancedSize, ...] = ()
     policy: Policy = Policy()
     graphs: tuple[Graph, ...] | None = None
+    estimate: Estimate | None = None
 
     @property
     def world_size(self) -> int:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from meshtrace.errors import MeshtraceError
 from meshtrace.ir.words import one_line
-from meshtrace.reports.results import Note, Result, Traced
+from meshtrace.reports.results import Compared, Note, Result, Traced
 
 
 def print_error(error: MeshtraceError) -> None:
@@ -19,6 +19,8 @@ class Output(ABC):
     def show(self, result: Result) -> None:
         if isinstance(result, Traced):
             self.traced(result)
+        elif isinstance(result, Compared):
+            self.compared(result)
         elif isinstance(result, Note):
             self.note(result)
         else:
@@ -26,6 +28,10 @@ class Output(ABC):
 
     @abstractmethod
     def traced(self, result: Traced) -> None: ...
+
+    def compared(self, result: Compared) -> None:
+        for trace in result.traces:
+            self.traced(Traced(trace, "estimate"))
 
     @abstractmethod
     def note(self, note: Note) -> None: ...

@@ -13,6 +13,7 @@ from meshtrace.ir.modules import common_module
 from meshtrace.ir.notation import explain_steps, format_cause, place_of
 from meshtrace.ir.words import format_mesh, name_ranks, plural
 from meshtrace.reports import text
+from meshtrace.reports.estimate_page import estimate_section
 from meshtrace.reports.timeline import timeline
 
 _MAX_ROWS = 2000
@@ -48,6 +49,7 @@ def section(
         parts += ["<h2>Golden</h2>", _findings(changes, trace, "The collectives match the golden.")]
     parts += ["<h2>Findings</h2>", _findings(trace.findings, trace, "None.")]
     parts += (f"<p class=faint>Note: {escape(str(each))}.</p>" for each in trace.stand_ins)
+    parts += estimate_section(trace.estimate) if trace.estimate else ()
     for index, schedule in enumerate(trace.schedules[:_MAX_SCHEDULES]):
         parts += _schedule(schedule, trace, f"p{number}s{index}", source)
     if more := trace.schedules[_MAX_SCHEDULES:]:

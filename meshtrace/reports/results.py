@@ -7,22 +7,41 @@ from typing import Literal
 
 from meshtrace.errors import MeshtraceError
 from meshtrace.ir import Trace
+from meshtrace.ir.estimates import Estimate
 from meshtrace.ir.words import plural
+from meshtrace.reports.estimate_text import change_lines
 from meshtrace.tracing.doctor import Diagnosis
 
 
 @dataclass(frozen=True, slots=True)
 class Traced:
-    """A trace, and how much of it to show: all, its findings and a verdict, or its findings."""
+    """A trace, and how much of it to show: all, its estimate, a verdict, or only its findings."""
 
     trace: Trace
-    show: Literal["schedule", "verdict", "findings"]
+    show: Literal["schedule", "estimate", "verdict", "findings"]
     #: Whether its goldens differ, where that is no error: in an update, or in a report.
     is_changed: bool = False
 
     @property
+    def has_failed(self) -> bool:
+        return bool(self.trace.errors)
+
+    @property
     def verdict(self) -> str:
         return "FAILED" if self.trace.errors else "changed" if self.is_changed else "ok"
+
+
+@dataclass(frozen=True, slots=True)
+class Compared:
+    """Several estimates, for one table."""
+
+    traces: Sequence[Trace]
+    #: Whether they are ways to run one program, of which one that works is enough.
+    are_choices: bool
+
+    @property
+    def has_failed(self) -> bool:
+        return (all if self.are_choices else any)(trace.errors for trace in self.traces)
 
 
 class Note:
@@ -76,6 +95,16 @@ class GoldensLeftAlone(Note):
         yield "No golden was changed, because the run failed."
 
 
+@dataclass(frozen=True, slots=True)
+class EstimateChanged(Note):
+    name: str
+    old: Estimate
+    new: Estimate
+
+    def lines(self) -> Iterator[str]:
+        return change_lines(self.name, self.old, self.new)
+
+
 class NoDifference(Note):
     def lines(self) -> Iterator[str]:
         yield "no change"
@@ -103,4 +132,4 @@ class Diagnosed(Note):
 
 
 #: An error among the results concerns one target, and the command goes on with the others.
-Result = Traced | Note | MeshtraceError
+Result = Traced | Compared | Note | MeshtraceError

@@ -7,9 +7,9 @@ from rich.text import Text
 
 from meshtrace.ir import Trace
 from meshtrace.ir.words import one_line
-from meshtrace.reports import text
+from meshtrace.reports import estimate_text, text
 from meshtrace.reports.output import Output
-from meshtrace.reports.results import Note, Traced
+from meshtrace.reports.results import Compared, Note, Traced
 
 _STYLES = {
     r"^\s*(forward|backward|update|repeat \d+|end)\b": "cyan",
@@ -54,10 +54,26 @@ class Terminal(Output):
             if finding.internals and self.verbose:
                 self.lines(f"  {one_line(line)}" for line in finding.internals.split("\n"))
 
+    @property
+    def _width(self) -> int:
+        return max(self.console.width, 60) if self.console.is_terminal else 80
+
+    def compared(self, result: Compared) -> None:
+        self.lines(estimate_text.table_lines(result.traces))
+        doubts = list(estimate_text.doubt_lines([t.estimate for t in result.traces if t.estimate]))
+        if result.are_choices:
+            doubts.append("Steps compare only if the program keeps its global batch across splits.")
+        self.lines(["", *text.wrapped(doubts, self._width)])
+        for trace in () if result.are_choices else result.traces:
+            self.findings(trace)
+
     def traced(self, result: Traced) -> None:
-        trace = result.trace
+        trace, width = result.trace, self._width
+        if result.show == "estimate" and trace.estimate:
+            lines = estimate_text.estimate_lines(trace, trace.estimate)
+            self.lines(text.wrapped(lines, max(width, 100)), "bold")
+            self.lines([""] * bool(trace.findings))
         if result.show == "schedule":
-            width = max(self.console.width, 60) if self.console.is_terminal else 80
             self.lines(text.wrapped(text.trace_lines(trace), width), "bold")
             self.lines([*text.graph_lines(trace), ""])
             self.findings(trace, width)

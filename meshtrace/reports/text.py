@@ -60,7 +60,7 @@ def wrapped(lines: Iterable[str], width: int) -> Iterator[str]:
             )
 
 
-def _columns(rows: Sequence[Sequence[str]], numeric: int) -> Iterator[str]:
+def columns(rows: Sequence[Sequence[str]], numeric: int) -> Iterator[str]:
     """The last ``numeric`` columns are set to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -94,11 +94,11 @@ def cost_lines(schedule: Schedule, trace: Trace) -> Iterator[str]:
         if len(kinds) > 1:
             gaps = [""] * len(phases)
             rows.append((axis, "all", *gaps, f"{total.calls:,}", format_bytes(total.bytes)))
-    yield from _columns(rows, len(phases) + 2)
+    yield from columns(rows, len(phases) + 2)
     modules = list(costs.by("module").items())
     if any(name for (name,), _ in modules):
         yield ""
-        yield from _columns(
+        yield from columns(
             [("module", "calls", "sent")]
             + [
                 (name or "(top level)", f"{c.calls:,}", format_bytes(c.bytes))

@@ -64,7 +64,8 @@ def trace_on_fake_ranks(
     while unfinished:
         while queue and len(running) < cores():
             tracing, number = queue.popleft()
-            task = TraceRank(tracing.outline.name, Seat(tracing.outline.mesh, number))
+            outline = tracing.outline
+            task = TraceRank(outline.name, Seat(outline.mesh, number), outline.measures)
             running[Rank(loader, task)] = (tracing, number)
         poll(running)
         for rank, (tracing, number) in list(running.items()):

@@ -12,6 +12,7 @@ from meshtrace.ir import Trace
 from meshtrace.ir.finding import Problem, merge_findings
 from meshtrace.ir.layout import GroupMade
 from meshtrace.ir.lineage import Lineage
+from meshtrace.ir.tape import Tape
 from meshtrace.ir.traces import merge_graphs, merge_schedules
 from meshtrace.worker.failures import Failure
 from meshtrace.worker.tasks import RankTrace
@@ -44,6 +45,7 @@ class Run:
     trace: Trace
     problems: tuple[Problem, ...] = ()
     lineages: Mapping[int, Lineage] = field(default_factory=dict)
+    tapes: Mapping[int, Tape] = field(default_factory=dict)
 
     def with_problems(self, *problems: Problem) -> "Run":
         return replace(self, problems=(*self.problems, *problems))
@@ -99,7 +101,8 @@ def assemble(
         graphs=merge_graphs(graph for rank in seen.values() for graph in rank.graphs),
     )
     lineages = {number: rank.lineage for number, rank in seen.items() if rank.lineage}
-    return Run(trace, (*failed_alike(failures, source), *_groups_differ(seen)), lineages)
+    tapes = {number: rank.tape for number, rank in seen.items() if rank.tape}
+    return Run(trace, (*failed_alike(failures, source), *_groups_differ(seen)), lineages, tapes)
 
 
 def _groups_differ(results: Mapping[int, RankTrace]) -> Iterator[GroupsDiffer]:

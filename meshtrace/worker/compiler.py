@@ -112,10 +112,10 @@ class Compiler:
         self._backends.append(backend if backend in ("eager", "inductor") else "aot_eager")
         self._say(f"compiling region {len(self._backends)} ({code.co_name})")
         if backend == "eager":
-            compiled = self._runner(region, "dynamo", module)
+            compiled: Compiled = self._runner(region, "dynamo", module)
         else:
             self._stream.emit(GraphCompiled(region, "dynamo", module))
-            make_runner = partial(self._boxed_runner, region)
+            make_runner = partial(self._boxed_runner, region, backend == "inductor")
             if backend == "inductor":
                 from meshtrace.worker.inductor.scheduling import compile_with_inductor
 
@@ -131,18 +131,17 @@ class Compiler:
     def _warn(self, code: CodeType, message: str) -> None:
         self._stream.report("unseen-pass", message, self._stream.sites.definition(code))
 
-    def _runner(self, region: Region, kind: GraphKind, module: fx.GraphModule) -> Compiled:
+    def _runner(self, region: Region, kind: GraphKind, module: fx.GraphModule) -> GraphRunner:
         self._stream.emit(GraphCompiled(region, kind, module))
         return GraphRunner(self._stream, region, kind, module, self._prune)
 
-    def _boxed_runner(self, region: Region, kind: GraphKind, module: fx.GraphModule) -> Compiled:
-        """AOT passes its arguments in a list, which the callee empties so that they are freed."""
+    def _boxed_runner(
+        self, region: Region, is_from_inductor: bool, kind: GraphKind, module: fx.GraphModule
+    ) -> Compiled:
         runner = self._runner(region, kind, module)
 
         def boxed(args: list[object]) -> object:
-            inputs = args[:]
-            args.clear()
-            return runner(*inputs)
+            return runner.run_boxed(args, is_from_inductor=is_from_inductor)
 
         boxed._boxed_call = True  # type: ignore[attr-defined]
         return boxed
@@ -150,7 +149,7 @@ class Compiler:
     def exported(self, program: ExportedProgram, args: Args, kwargs: Kwargs) -> Compiled:
         """A call of an exported graph on these arguments."""
         region, self._forced = Region(None), None
-        runner = self._runner(region, "export", program.graph_module)
+        runner: Compiled = self._runner(region, "export", program.graph_module)
         if training_of(program) is None:
             runner = torch.no_grad()(runner)
         inputs = program._graph_module_flat_inputs(args, kwargs)

@@ -64,6 +64,9 @@ class Link:
         self.alternatives.follow(self.steps, session.capture.observer(Provenance))
         return session
 
+    def stop_trying_values(self) -> None:
+        self._values.reader = lambda values, tensors, origin: values
+
     def completed(
         self, trace: RankTrace, *, finished: bool = True, was_stopped: bool = False
     ) -> RankTrace:

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshtrace._torch.c10d import AsyncCollectiveTensor
-from meshtrace._torch.dispatch import tree_leaves, tree_map_only
+from meshtrace._torch.dispatch import disable_current_modes, tree_leaves, tree_map_only
 from meshtrace._torch.echoes import without_echoes
 from meshtrace._torch.frames import source_name
+from meshtrace.capture.observers.taping import Taping
 from meshtrace.errors import UsageError
 from meshtrace.ir.journal import Journal
 from meshtrace.simulation.gpus import GPUS_PER_HOST
@@ -47,7 +48,10 @@ def open_session(
     return Session(world, mesh, journal, source=source, backend=workload.backend, say=process.say)
 
 
-def run_program(program: StepWorkload, session: Session, mesh: DeviceMesh, seat: Seat) -> None:
+def run_program(
+    program: StepWorkload, session: Session, mesh: DeviceMesh, seat: Seat
+) -> Callable[[], None]:
+    """Build the step and run it. Gives a function that runs it again."""
     with session.building():
         step = Step.build(program.build, mesh)
     if seat.timeout is not None:
@@ -60,12 +64,26 @@ def run_program(program: StepWorkload, session: Session, mesh: DeviceMesh, seat:
     else:
         is_eager = program.compile_options.get("backend") == "eager"
         forward = step.compiled(program, "eager" if is_eager else program.backend)
-    session.say("running the forward")
-    with session.step():
-        outputs = forward()
-        if program.backward:
-            session.say("running the backward")
-            run_backward(outputs)
+    if Taping in session.world.observers:
+        session.capture.observer(Taping).start_program(step.tensors().values())
+
+    def run_step() -> None:
+        session.say("running the forward")
+        with session.step():
+            outputs = forward()
+            if program.backward:
+                session.say("running the backward")
+                run_backward(outputs)
+
+    run_step()
+    return run_step
+
+
+def _with_tape(trace: RankTrace, session: Session, run_step: Callable[[], None]) -> RankTrace:
+    """A steady step is the second, which has the optimizer's state. The trace stays the first's."""
+    session.capture.keep_only(worlds.MEASURING)
+    run_step()
+    return dataclasses.replace(trace, tape=session.capture.observer(Taping).tape())
 
 
 @perform.register
@@ -73,10 +91,20 @@ def trace_rank(task: TraceRank, process: Process) -> RankTrace:
     workload = loaded_on(task.seat, process, task.name, StepWorkload)  # type: ignore[type-abstract]
     choose = worlds.fake_tracing if task.seat.timeout is None else worlds.gloo_tracing
     with seated(task.seat, process) as mesh:
-        session = open_session(choose(workload), workload, mesh, task.seat, process)
+        world = worlds.measuring(choose(workload)) if task.measures else choose(workload)
+        session = open_session(world, workload, mesh, task.seat, process)
+
+        def traced() -> RankTrace:
+            trace = _rank_trace(session, task.seat, process)
+            return dataclasses.replace(trace, lineage=session.lineage())
+
         with session.entered():
-            run_program(workload, session, mesh, task.seat)
-    return dataclasses.replace(_rank_trace(session, task.seat, process), lineage=session.lineage())
+            run_step = run_program(workload, session, mesh, task.seat)
+            if task.measures:
+                with disable_current_modes():
+                    trace = traced()
+                return _with_tape(trace, session, run_step)
+    return traced()
 
 
 def _rank_trace(session: Session, seat: Seat, process: Process) -> RankTrace:
@@ -108,9 +136,16 @@ def trace_linked_rank(task: TraceLinkedRank, process: Process) -> RankTrace:
         dist.init_process_group("nccl" if has_gpus else "gloo")
         mesh = make_mesh(seat.mesh)
         world = link.world(worlds.TRACING, gpus=GPUS_PER_HOST)
+        world = worlds.measuring(world) if task.measures else world
         session = link.watched_by(open_session(world, program, mesh, seat, process))
-        with session.entered(), link.alternatives.ending_copies():
-            run_program(program, session, mesh, seat)
+        with session.entered():
+            with link.alternatives.ending_copies():
+                run_step = run_program(program, session, mesh, seat)
+            if task.measures:
+                with disable_current_modes():
+                    trace = link.completed(_rank_trace(session, seat, process))
+                link.stop_trying_values()
+                return _with_tape(trace, session, run_step)
         return link.completed(_rank_trace(session, seat, process))
 
 

@@ -12,6 +12,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from meshtrace.ir import Collective, Finding, Graph
 from meshtrace.ir.layout import GroupMade
 from meshtrace.ir.lineage import Lineage
+from meshtrace.ir.tape import Tape
 from meshtrace.ir.traces import BalancedSize
 from meshtrace.worker.packing import Packed
 from meshtrace.worker.workloads import Command, Outline
@@ -96,12 +97,14 @@ class RankTrace:
     stand_ins: tuple[BalancedSize, ...] = ()
     job: JobFacts | None = None
     lineage: Lineage | None = None
+    tape: Tape | None = None
 
 
 @dataclass(frozen=True)
 class TraceRank(Task[RankTrace]):
     name: str
     seat: Seat
+    measures: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,7 @@ class TraceLinkedRank(Task[RankTrace]):
     seat: Seat
     #: The ranks that are traced from the start.
     first_ranks: tuple[int, ...]
+    measures: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +157,7 @@ class TraceJobRank(Task[RankTrace]):
     first_ranks: tuple[int, ...]
     #: A folder for all that the ranks write.
     scratch: str
+    measures: bool = False
 
 
 @dataclass(frozen=True)

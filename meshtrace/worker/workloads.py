@@ -48,6 +48,8 @@ class Outline:
     policy: Policy
     #: For a job, whose mesh is empty here, since only running it tells what that is.
     command: Command | None = None
+    #: Whether its ranks are to write a tape.
+    measures: bool = False
 
     @property
     def world_size(self) -> int:

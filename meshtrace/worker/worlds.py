@@ -6,7 +6,7 @@ the lists here.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from meshtrace.capture.higher_order import node_may_communicate
@@ -21,6 +21,7 @@ from meshtrace.capture.observers.precision import Precision
 from meshtrace.capture.observers.provenance import Provenance
 from meshtrace.capture.observers.rank_dependence import RankDependence
 from meshtrace.capture.observers.schedule import ScheduleWriter
+from meshtrace.capture.observers.taping import Taping
 from meshtrace.capture.observers.ties import Ties
 from meshtrace.capture.observers.uneven_shards import UnevenShards
 from meshtrace.capture.observers.waste import Waste
@@ -32,6 +33,7 @@ from meshtrace.simulation.cuda.batch_norm import sync_batch_norm
 from meshtrace.simulation.cuda.builds import cuda_build
 from meshtrace.simulation.cuda.kernels import flex_attention_backward, fused_attention
 from meshtrace.simulation.cuda.names import cuda_names
+from meshtrace.simulation.cuda.savings import gpu_savings
 from meshtrace.simulation.cuda.triton import triton_kernels
 from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda
 from meshtrace.simulation.loaders import without_workers
@@ -186,4 +188,18 @@ def linked(observers: Observers, values: ValuesMode, *links: StandIn, has_gpus: 
         fake_backend="nccl" if has_gpus else "gloo",
         replaces_compiler=True,
         follows_threads=True,
+    )
+
+
+#: All that need to see a program's second step.
+MEASURING: Observers = (ScheduleWriter, Taping)
+
+
+def measuring(world: World) -> World:
+    """The same with a tape. Without weights, the GPU's own kernels can stand in the CPU's place."""
+    kernels: StandIns = ()
+    if world.fake_backend == "nccl" and not world.has_weights:
+        kernels = (gpu_savings, *[fused_attention] * (fused_attention not in world.stand_ins))
+    return replace(
+        world, observers=(*world.observers, Taping), stand_ins=(*world.stand_ins, *kernels)
     )

@@ -38,7 +38,7 @@ def trace_job(outline: Outline, ranks: Ranks, timeout: float, progress: Progress
         first = tuple(_corners(launch) if ranks == "auto" else listed_ranks(ranks, outline))
         team = Team(
             loader,
-            lambda rank: TraceJobRank(command, launch, rank, first, scratch),
+            lambda rank: TraceJobRank(command, launch, rank, first, scratch, outline.measures),
             timeout,
             lambda text: progress(f"{outline.name}: {text}"),
         )

@@ -34,7 +34,9 @@ def trace_on_linked_ranks(
 
     team = Team(
         loader,
-        lambda rank: TraceLinkedRank(outline.name, Seat(outline.mesh, rank), first),
+        lambda rank: TraceLinkedRank(
+            outline.name, Seat(outline.mesh, rank), first, outline.measures
+        ),
         timeout,
         lambda text: progress(f"{outline.name}: {text}"),
     )

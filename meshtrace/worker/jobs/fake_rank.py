@@ -8,7 +8,9 @@ from typing import NoReturn
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_current_modes
 from meshtrace._torch.job_groups import JobGroups
+from meshtrace.capture.observers.taping import Taping
 from meshtrace.ir.journal import Journal
+from meshtrace.ir.tape import Start, Tape
 from meshtrace.simulation.files.overlay import Overlay
 from meshtrace.simulation.files.scratch import download_caches, scratch_files
 from meshtrace.simulation.linking.letters import Absence, Letter
@@ -41,6 +43,7 @@ class _FakeRank(ScriptRank):
             partial(scratch_files, files, task.scratch, catch_up),
             gpus=launch.gpus,
         )
+        world = worlds.measuring(world) if task.measures else world
         names = JobGroups(task.rank, launch.world_size)
         session = link.watched_by(
             Session(world, names, Journal(), backend=task.command.backend, say=process.say)
@@ -59,6 +62,15 @@ class _FakeRank(ScriptRank):
             others = tuple(rank for rank in task.first_ranks if rank != task.rank)
             mailbox.collect(("step", step - 1), others, needs_letters=False)
 
+    def _tape(self) -> Tape | None:
+        """With the names that its groups have by now."""
+        tape = self.session.capture.observer(Taping).tape()
+        for index, entry in enumerate(tape.entries if tape else ()):
+            if tape and isinstance(entry, Start):
+                call = self._names.renamed(entry.call)
+                tape.entries[index] = Start(entry.stream, entry.number, call)
+        return tape
+
     def _give_up(self, absence: Absence) -> NoReturn:
         """A call whose peer was stopped may belong to a step that the peer never began."""
         steps, calls = self.steps, self.session.stream.notes.journal.collectives
@@ -76,5 +88,7 @@ class _FakeRank(ScriptRank):
             trace = self.trace_so_far(finished=finished)
             trace = self._link.completed(trace, finished=finished, was_stopped=was_stopped)
             trace = self.as_job(trace, was_stopped=was_stopped)
+            if self._task.measures:
+                trace = dataclasses.replace(trace, tape=self._tape())
             others = other_kinds_of_rank(self._task, *self._names.mesh(), trace.groups_made)
         self._process.finish(dataclasses.replace(trace, other_ranks=(*trace.other_ranks, *others)))

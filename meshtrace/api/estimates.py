@@ -1,0 +1,69 @@
+"""``meshtrace estimate``."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from meshtrace.api.running import Runner
+from meshtrace.api.settings import Settings
+from meshtrace.api.targets import find_targets
+from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.estimating.splits import splits_of
+from meshtrace.ir import Trace
+from meshtrace.ir.files import write_files
+from meshtrace.ir.trace_json import write_traces
+from meshtrace.reports.perfetto import perfetto_text
+from meshtrace.reports.results import Compared, FileChanged, Result, Traced
+from meshtrace.tracing.jobs import Job
+from meshtrace.tracing.processes.client import Progress
+from meshtrace.worker.workloads import Outline
+
+
+@dataclass(frozen=True, kw_only=True)
+class EstimateRequest:
+    targets: Sequence[str | Job]
+    sweep: bool = False
+    output: Path | None = None
+    timeline: Path | None = None
+
+
+def estimate_targets(
+    request: EstimateRequest, settings: Settings, progress: Progress
+) -> Iterator[Result]:
+    targets = find_targets(request.targets)
+    if request.sweep and any(target.is_saved for target in targets):
+        raise UsageError("--sweep runs a program on other meshes, so it takes no saved trace")
+    runner = Runner(settings, progress)
+    runner = replace(runner, variants=_splits) if request.sweep else runner
+    traces, ran_all = [], True
+    for each in runner.of_targets(targets):
+        if isinstance(each, MeshtraceError):
+            ran_all = False
+            yield each
+        else:
+            traces.append(each[1].without_graphs())
+    if request.sweep:
+        traces.sort(key=_rank)
+    if len(traces) == 1:
+        yield Traced(traces[0], "estimate")
+    elif traces:
+        yield Compared(traces, are_choices=request.sweep)
+    if request.output is not None and ran_all:
+        write_traces(traces, request.output)
+    if request.timeline is not None and any(trace.estimate for trace in traces):
+        write_files({request.timeline: perfetto_text(traces)})
+        yield FileChanged(request.timeline)
+
+
+def _splits(outline: Outline) -> list[Outline]:
+    if outline.command is not None:
+        raise UsageError(
+            f"--sweep resizes a program's mesh, and the job {outline.name} makes its own. Define a "
+            "job for each split in one file, and estimate that file."
+        )
+    return [replace(outline, mesh=mesh) for mesh in splits_of(outline.mesh)]
+
+
+def _rank(trace: Trace) -> tuple[bool, float]:
+    return bool(trace.errors), trace.estimate.step_seconds if trace.estimate else math.inf

@@ -1,0 +1,266 @@
+"""The tape: every kernel, allocation and wait of a rank, from which its step is estimated."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import fx
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from meshtrace._torch.comm_ops import input_tensors, output_tensors, tensors_in
+from meshtrace._torch.dispatch import (
+    OpOverload,
+    disable_dynamo,
+    fake_mode_is_on,
+    in_backward,
+    written_tensors,
+)
+from meshtrace._torch.modes import Args, Kwargs, operands
+from meshtrace.capture import events
+from meshtrace.capture.measuring import op_work
+from meshtrace.capture.measuring.buffers import Buffer, Buffers
+from meshtrace.capture.measuring.graph_plans import Plan, plan_of
+from meshtrace.capture.measuring.graph_runs import GraphRun
+from meshtrace.capture.measuring.streams import Streams
+from meshtrace.capture.sites import Site
+from meshtrace.capture.stream import Observer, Stream
+from meshtrace.ir.collective import Phase
+from meshtrace.ir.tape import Allocate, Boundary, Entry, Free, Kernel, Place, Start, Tape, Use, Wait
+
+#: Smaller work than this is on counters, which a job keeps on the host.
+_LEAST_BYTES = 64
+_SET_UP = Place("forward", None, None)
+
+
+class Taping(Observer):
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self._is_job, self._has_gpus = stream.mesh is None, stream.fake_backend == "nccl"
+        self._entries: list[Entry] = []
+        self._streams = Streams(self._entries.append)
+        self._buffers = Buffers(
+            self._entries.append, self._streams.current, counts_meta=not self._is_job
+        )
+        self._plans: dict[fx.Graph, Plan | None] = {}
+        #: One for each graph that is running. Only the outermost can have a plan.
+        self._graphs: list[GraphRun | None] = []
+        self._has_started = False
+        self._updates = 0
+        #: Where the open step's last optimizer has returned.
+        self._step_end: int | None = None
+        self._from_set_up: set[Buffer] = set()
+        #: The calls of DDP's reducer, which waits for them in C++ at the end of the backward.
+        self._reducing: list[int] = []
+        self._unknown: dict[str, None] = {}
+        self._shared = functools.cache(lambda value: value)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            self._streams.following(),
+            self._buffers.following_resizes(),
+            register_optimizer_step_pre_hook(disable_dynamo(lambda *a: self._before_update(*a))),
+            register_optimizer_step_post_hook(disable_dynamo(lambda *a: self._after_update(*a))),
+        ):
+            yield
+
+    def _place(self, site: Site | None = None) -> Place:
+        site = site or self.stream.site()
+        phase: Phase = "backward" if in_backward() else "update" if self._updates else "forward"
+        place: Place = self._shared(Place(phase, site.module, site.source))
+        return place
+
+    @property
+    def _run(self) -> GraphRun | None:
+        return self._graphs[0] if self._graphs else None
+
+    def _write_call(self, entry: Entry) -> None:
+        node = self.stream.under_way.node
+        entries = self._run.entries[node.node.name if node else ""] if self._run else self._entries
+        entries.append(entry)
+
+    def _end_backward(self) -> None:
+        if self._reducing and not in_backward():
+            self._entries += (Wait(self._streams.current(), number) for number in self._reducing)
+            self._reducing.clear()
+
+    def on_op(self, event: events.OpRan) -> None:
+        self._see(event.op, event.args, event.kwargs, event.result)
+
+    def on_higher_order(self, event: events.HigherOrderRan) -> None:
+        self._see(event.op, event.tensors, {}, event.result)
+
+    def _see(self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object) -> None:
+        if self._run or fake_mode_is_on():
+            return
+        self._end_backward()
+        here, buffers = functools.cache(self._place), self._buffers
+        given = [(each, buffers.see(each, here)) for each in operands(args, kwargs)]
+        is_op = isinstance(op, OpOverload)
+        for tensor in tensors_in(result):
+            if is_op and op.is_view and given and given[0][1]:
+                buffers.bind(tensor, given[0][1])
+            elif (buffer := buffers.see(tensor, here)) and self._has_started:
+                buffer.is_used_whole = True
+                if self._updates and buffer.allocation.place.phase == "update":
+                    buffer.allocation.use = "optimizer"
+        for tensor in written_tensors(op, args, kwargs) if is_op else ():
+            if (storage := buffers.storage_of(tensor)) is not None:
+                buffers.resized(storage)
+        if not self._has_started or op_work.runs_no_kernel(op):
+            return
+        for tensor, buffer in given[op_work.is_look_up(op) :]:
+            if buffer and not buffer.is_used_whole:
+                buffer.is_used_whole = op_work.bytes_of(tensor) >= buffer.allocation.bytes
+        if op_work.name_of(op).endswith("chunk_cat"):  # FSDP packs whole gradients with it.
+            self._label(args[0], "gradients")
+        if op_work.is_unknown(op):
+            self._unknown[str(op)] = None
+        if (work := op_work.work_of(op, args, kwargs, result)).bytes > _LEAST_BYTES:
+            self._entries.append(self._shared(Kernel(self._streams.current(), work, here())))
+
+    def on_call(self, event: events.CallStarted) -> None:
+        self._end_backward()
+        stream = self._streams.current()
+        for number, call in zip(event.indices, event.collectives, strict=True):
+            self._write_call(Start(stream, number, call))
+            if call.wait is not None:
+                self._write_call(Wait(stream, number))
+            elif call.cause and call.cause.by == "DDP" and in_backward():
+                self._reducing.append(number)
+
+    def on_return(self, event: events.CallReturned) -> None:
+        if self._run:
+            return
+        call = event.call
+        tensors = [*tensors_in(event.result), *output_tensors(call.arguments)]
+        if call.op.namespace == "c10d":
+            tensors += input_tensors(call.arguments)
+        for tensor in tensors:
+            if buffer := self._buffers.see(tensor, lambda: self._place(call.site)):
+                buffer.is_used_whole |= self._has_started
+                if buffer.allocation.use == "activations":
+                    buffer.allocation.use = "communication"
+
+    def on_wait(self, event: events.Waited) -> None:
+        self._write_call(Wait(self._streams.current(), event.index))
+
+    def on_graph_entered(self, event: events.GraphEntered) -> None:
+        if event.graph not in self._plans:
+            fuses = self._has_gpus or event.is_from_inductor
+            self._plans[event.graph] = plan = plan_of(event.graph, fuses=fuses)
+            ops = (stage.node.target for stage in (plan.stages if plan else ()) if stage.work)
+            self._unknown |= dict.fromkeys(str(op) for op in ops if op_work.is_unknown(op))
+        if self._run or (plan := self._plans[event.graph]) is None:
+            self._graphs.append(None)
+            return
+        run = GraphRun(
+            plan,
+            event.inputs,
+            self._buffers,
+            place_of=lambda node, site_of=event.site_of: self._place(site_of(node)),  # type: ignore[misc]
+            here=self._place,
+        )
+        self._graphs.append(run)
+
+    def on_graph_left(self, event: events.GraphLeft) -> None:
+        if (run := self._graphs.pop()) and event.outputs is not None:
+            run.write(event.outputs, self._entries.append, self._streams.current())
+
+    def _label(self, tensors: Iterable[object], use: Use, module: str | None = None) -> None:
+        for tensor in (each for each in tensors if isinstance(each, torch.Tensor)):
+            if buffer := self._buffers.see(tensor, lambda: _SET_UP):
+                buffer.allocation.use, buffer.is_used_whole = use, True
+                if module is not None:
+                    buffer.allocation.place = self._shared(Place("forward", module, None))
+
+    def _label_modules(self) -> None:
+        for module, name in list(self.stream.sites.names.items()):
+            weights = list(module.parameters(recurse=False))
+            self._label((*weights, *module.buffers(recurse=False)), "weights", name)
+            self._label((each.grad for each in weights if each.is_leaf), "gradients", name)
+
+    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        self._end_backward()
+        self._updates += 1
+        self._label_weights(each for group in optimizer.param_groups for each in group["params"])
+        self._label_modules()
+
+    def _label_weights(self, weights: Iterable[torch.Tensor]) -> None:
+        for weight in weights:
+            self._label([weight], "weights")
+            self._label([weight.grad if weight.is_leaf else None], "gradients")
+
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        self._updates -= 1
+        for weight, state in optimizer.state.items():
+            owner = self._buffers.find(weight) if torch.is_tensor(weight) else None
+            self._label(tensors_in(state), "optimizer", owner and owner.allocation.place.module)
+        if self._is_job and self._has_started:
+            self._step_end = len(self._entries)
+
+    def on_job_step(self, event: events.JobStepStarted) -> None:
+        if self._is_job:
+            self._close_job_step()
+            self._start()
+
+    def _close_job_step(self) -> None:
+        """A step is measured from one update to the next, so that it holds the whole loop."""
+        if self._step_end is not None:
+            self._entries.insert(self._step_end, Boundary())
+            self._step_end = None
+
+    def _start(self) -> None:
+        if not self._has_started:
+            self._has_started, self._from_set_up = True, self._buffers.alive()
+            self._entries.append(Boundary())
+
+    def start_program(self, held: Iterable[torch.Tensor]) -> None:
+        """A builder is not watched, so this is told what it has made."""
+        for tensor in held:
+            self._buffers.see(tensor, lambda: _SET_UP)
+        self._start()
+
+    def finish(self) -> None:
+        self._end_backward()
+        self._label_weights(self.stream.sites.parameters.values())
+        self._label_modules()
+        if not self._is_job:
+            self._entries.append(Boundary())
+
+    def tape(self) -> Tape | None:
+        """None if no step was finished."""
+        self._close_job_step()
+        ends = [index for index, entry in enumerate(self._entries) if type(entry) is Boundary]
+        if len(ends) < 2:
+            return None
+        set_up, steps = self._entries[: ends[0]], self._entries[ends[0] : ends[-1] + 1]
+        # All tensors are on the CPU here, so what a job leaves on its host is told by its use.
+        is_told = self._is_job and self._has_gpus
+        on_host = [
+            each.allocation for each in self._from_set_up if is_told and not each.is_used_whole
+        ]
+        gone = {each.buffer for each in set_up if type(each) is Free}
+        gone |= {each.buffer for each in on_host}
+        entries = [
+            entry
+            for entry in (*set_up, *steps)
+            if not (isinstance(entry, Allocate | Free) and entry.buffer in gone)
+        ]
+        options = (os.environ.get(f"PYTORCH{part}_ALLOC_CONF") for part in ("_CUDA", ""))
+        return Tape(
+            entries=entries,
+            has_gpus=self._has_gpus,
+            expandable_segments=bool(
+                re.search(r"expandable_segments\s*:\s*True", next(filter(None, options), ""))
+            ),
+            unknown_ops=tuple(self._unknown),
+            host_bytes=sum(each.bytes for each in on_host),
+        )

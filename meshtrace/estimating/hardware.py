@@ -1,0 +1,76 @@
+"""A GPU and its links: one of those in gpus.toml, or a file of the user's."""
+
+import os
+import tomllib
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from meshtrace.errors import FormatError, UsageError, not_one_of, require_one_of
+from meshtrace.ir.files import read_text
+
+_MAX_BYTES = 1 << 20
+#: A value outside its range is taken to be in another unit, or a slip.
+_RANGES = {
+    "dense_bf16_tflop_per_s": (1e-3, 1e6),
+    "memory_gib": (1e-6, 1e5),
+    "memory_gb_per_s": (0.1, 1e6),
+    "nvlink_gb_per_s_one_way": (1e-3, 1e6),
+    "network_gb_per_s_per_gpu": (1e-3, 1e6),
+    "gpus_per_host": (1, 1 << 20),
+    "sustained_share": (0.01, 1),
+}
+
+
+class Hardware(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    dense_bf16_tflop_per_s: float
+    memory_gib: float
+    memory_gb_per_s: float
+    nvlink_gb_per_s_one_way: float
+    network_gb_per_s_per_gpu: float
+    gpus_per_host: int
+    #: The share of its peak that a large matmul keeps up. None leaves it to the fitted constants.
+    sustained_share: float | None = None
+    source: str = ""
+
+    @property
+    def capacity(self) -> int:
+        return int(self.memory_gib * (1 << 30))
+
+
+@cache
+def known_hardware() -> dict[str, Hardware]:
+    table = tomllib.loads(files(__package__).joinpath("gpus.toml").read_text())
+    return {name: _checked({"name": name, **fields}) for name, fields in table.items()}
+
+
+def find_hardware(given: object) -> Hardware:
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f'hardware is a name such as "h100-sxm", or a TOML file; got {given!r}')
+    if isinstance(given, str) and given.lower() in known_hardware():
+        return known_hardware()[given.lower()]
+    path = Path(given)
+    if path.suffix != ".toml" and not path.is_file():
+        raise UsageError(f"{not_one_of('hardware', given, known_hardware())} Or give a TOML file.")
+    text = read_text(path, _MAX_BYTES)
+    try:
+        fields = tomllib.loads(text)
+        return _checked({"name": fields.pop("gpu", path.stem), **fields})
+    except (ValueError, RecursionError) as error:
+        raise FormatError(path, None, str(error)) from None
+
+
+def _checked(fields: dict[str, Any]) -> Hardware:
+    for name, value in fields.items():
+        require_one_of("field", name, Hardware.__struct_fields__)
+        low, high = _RANGES.get(name, (None, None))
+        if low and high and not (type(value) in (int, float) and low <= value <= high):
+            raise ValueError(f"{name} must be a number from {low:g} to {high:g}; got {value!r}")
+    required = (each.name for each in msgspec.structs.fields(Hardware) if each.required)
+    if missing := [name for name in required if name not in fields]:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+    return msgspec.convert(fields, Hardware)

@@ -1,0 +1,40 @@
+"""Whether the ranks' memory fits the hardware and the budgets."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from meshtrace.ir import Trace
+from meshtrace.ir.budget import Budget
+from meshtrace.ir.estimates import Estimate, RankEstimate
+from meshtrace.ir.finding import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class OutOfMemory(Problem):
+    estimate: Estimate
+    kind: RankEstimate
+    source: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryOverBudget(Problem):
+    budget: Budget
+    #: None if it was not measured.
+    reserved: int | None
+    ranks: tuple[int, ...]
+    source: str | None
+
+
+def check_memory(
+    trace: Trace, budgets: Sequence[Budget], reserved: Mapping[int, int]
+) -> Iterator[Problem]:
+    """``reserved`` is by rank. Without it, a saved trace's estimate tells."""
+    kinds = trace.estimate.ranks if trace.estimate else ()
+    for kind in kinds:
+        if trace.estimate and kind.reserved_bytes > trace.estimate.capacity_bytes:
+            yield OutOfMemory(trace.estimate, kind, trace.source)
+    reserved = reserved or {rank: kind.reserved_bytes for kind in kinds for rank in kind.ranks}
+    for budget in budgets:
+        over = tuple(rank for rank, size in reserved.items() if not budget.allows(size))
+        if over or not reserved:
+            yield MemoryOverBudget(budget, max(reserved.values(), default=None), over, trace.source)

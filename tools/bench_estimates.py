@@ -1,0 +1,128 @@
+"""Hold estimates against published runs, each left out of the fit. --write keeps the whole fit.
+
+The fit is least squares on the logarithms of the times. A weak pull towards usual values keeps a
+constant in place where the runs say nothing about it.
+"""
+
+import argparse
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import msgspec
+import numpy
+from published_runs import Run, published_runs
+
+from meshtrace.api.running import Runner
+from meshtrace.api.settings import Given, resolve
+from meshtrace.estimating.allocator import reserved_for
+from meshtrace.estimating.calibration import Calibration, Constants, Errors
+from meshtrace.estimating.durations import Durations
+from meshtrace.estimating.hardware import find_hardware
+from meshtrace.estimating.peaks import peak_of
+from meshtrace.estimating.replay import replay
+from meshtrace.ir.layout import Layout
+from meshtrace.ir.tape import Tape
+
+USUAL = {"matmul": 0.7, "attention": 0.7, "memory": 0.8, "link": 0.75}
+#: A constant that is off its usual value by a factor of e costs as much as a run off by this.
+PULL, PULL_ON_A_GPU = 0.3, 0.03
+
+
+@dataclass(frozen=True, eq=False)
+class Rebuilt:
+    run: Run
+    tape: Tape
+
+    def seconds(self, constants: Constants) -> float:
+        layout = Layout({"dp": self.run.dp, "tp": self.run.tp})
+        durations = Durations(find_hardware(self.run.gpu), constants)
+        played = replay({0: self.tape}, layout, durations)[0]
+        return played.end - played.start
+
+
+def rebuild(run: Run) -> Rebuilt:
+    settings = resolve(Given(hardware=run.gpu, ranks=[0]))
+    traced = Runner(settings, lambda text: None).run_of(run.program())
+    if not traced.tapes:
+        raise SystemExit(f"{run.source}: {traced.problems}")
+    return Rebuilt(run, traced.tapes[0])
+
+
+def fit(runs: Sequence[Rebuilt]) -> Constants:
+    """Gauss-Newton. The unknowns are the usual values' factors, and then each GPU's."""
+    gpus = sorted({each.run.gpu for each in runs})
+
+    def constants(logs: numpy.ndarray) -> Constants:
+        shares = {
+            name: min(USUAL[name] * math.exp(x), 1) for name, x in zip(USUAL, logs, strict=False)
+        }
+        own = {
+            gpu: shares["matmul"] * math.exp(x)
+            for gpu, x in zip(gpus, logs[len(USUAL) :], strict=True)
+        }
+        return Constants(
+            **{name: round(x, 4) for name, x in shares.items()},
+            matmul_on={gpu: round(x, 4) for gpu, x in own.items()},
+        )
+
+    def residuals(logs: numpy.ndarray) -> numpy.ndarray:
+        errors = [math.log(each.seconds(constants(logs)) / each.run.seconds) for each in runs]
+        return numpy.array([*errors, *(logs * ([PULL] * len(USUAL) + [PULL_ON_A_GPU] * len(gpus)))])
+
+    logs = numpy.zeros(len(USUAL) + len(gpus))
+    for _ in range(3):
+        now = residuals(logs)
+        slopes = [(now - residuals(logs - 0.02 * unit)) / 0.02 for unit in numpy.eye(len(logs))]
+        logs -= numpy.linalg.lstsq(numpy.array(slopes).T, now)[0]
+    return constants(logs)
+
+
+def errors_of(errors: Sequence[float]) -> Errors:
+    sizes = list(map(abs, errors))
+    return Errors(len(sizes), round(statistics.mean(sizes), 3), round(max(sizes), 3))
+
+
+def calibrate(runs: Sequence[Rebuilt]) -> Calibration:
+    times, memories = {}, []
+    print("GPU, dp, tp: measured s, error left out; live GiB, reserved GiB, error; source")
+    for each in runs:
+        run = each.run
+        times[run] = (
+            each.seconds(fit([other for other in runs if other is not each])) / run.seconds - 1
+        )
+        live, reserved = peak_of(each.tape).bytes / 2**30, reserved_for(each.tape).bytes / 2**30
+        memories += [reserved / run.reserved_gib - 1] if run.reserved_gib else []
+        off = f"{memories[-1]:+.1%}" if run.reserved_gib else ""
+        print(
+            f"{run.gpu:<10} {run.dp:>3} {run.tp}: {run.seconds:5.2f} {times[run]:+6.1%}; "
+            f"{live:5.1f} {reserved:5.1f} {off:>6}; {run.source}"
+        )
+    return Calibration(
+        constants=fit(runs),
+        time=errors_of(list(times.values())),
+        memory=errors_of(memories),
+        time_on={
+            gpu: errors_of([error for run, error in times.items() if run.gpu == gpu])
+            for gpu in sorted({run.gpu for run in times})
+        },
+        shortest_seconds=round(min(run.seconds for run in times), 2),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true")
+    options = parser.parse_args()
+    calibration = calibrate(list(map(rebuild, published_runs())))
+    text = msgspec.json.format(msgspec.json.encode(calibration)) + b"\n"
+    print(text.decode())
+    if options.write:
+        Path(str(files("meshtrace.estimating") / "calibration.json")).write_bytes(text)
+
+
+if __name__ == "__main__":
+    main()
