@@ -5,6 +5,7 @@ constant in place where the runs say nothing about it.
 """
 
 import argparse
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -25,11 +26,18 @@ from meshtrace.estimating.hardware import find_hardware
 from meshtrace.estimating.peaks import peak_of
 from meshtrace.estimating.replay import replay
 from meshtrace.ir.layout import Layout
-from meshtrace.ir.tape import Tape
+from meshtrace.ir.tape import Allocate, Free, Tape
 
-USUAL = {"matmul": 0.7, "attention": 0.7, "memory": 0.8, "link": 0.75}
+USUAL = {
+    "matmul": 0.7,
+    "attention": 0.7,
+    "memory": 0.8,
+    "nvlink": 0.7,
+    "network": 0.8,
+    "overlap": 0.2,
+}
 #: A constant that is off its usual value by a factor of e costs as much as a run off by this.
-PULL, PULL_ON_A_GPU = 0.3, 0.03
+PULL, PULL_ON_A_GPU = 0.1, 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +45,15 @@ class Rebuilt:
     run: Run
     tape: Tape
 
+    @functools.cached_property
+    def timed(self) -> Tape:
+        entries = [each for each in self.tape.entries if not isinstance(each, Allocate | Free)]
+        return msgspec.structs.replace(self.tape, entries=entries)
+
     def seconds(self, constants: Constants) -> float:
         layout = Layout({"dp": self.run.dp, "tp": self.run.tp})
         durations = Durations(find_hardware(self.run.gpu), constants)
-        played = replay({0: self.tape}, layout, durations)[0]
+        played = replay({0: self.timed}, layout, durations)[0]
         return played.end - played.start
 
 
@@ -74,9 +87,10 @@ def fit(runs: Sequence[Rebuilt]) -> Constants:
         return numpy.array([*errors, *(logs * ([PULL] * len(USUAL) + [PULL_ON_A_GPU] * len(gpus)))])
 
     logs = numpy.zeros(len(USUAL) + len(gpus))
-    for _ in range(3):
+    for turn in range(4):
         now = residuals(logs)
-        slopes = [(now - residuals(logs - 0.02 * unit)) / 0.02 for unit in numpy.eye(len(logs))]
+        if turn % 2 == 0:
+            slopes = [(now - residuals(logs - 0.02 * unit)) / 0.02 for unit in numpy.eye(len(logs))]
         logs -= numpy.linalg.lstsq(numpy.array(slopes).T, now)[0]
     return constants(logs)
 

@@ -7,7 +7,7 @@ import msgspec
 
 
 class Constants(msgspec.Struct, frozen=True, kw_only=True):
-    """Each is the share of a peak rate that a job keeps up."""
+    """All but the last are the share of a peak rate that a job keeps up."""
 
     #: Of large matmuls, on a GPU of which no run is known.
     matmul: float
@@ -15,9 +15,12 @@ class Constants(msgspec.Struct, frozen=True, kw_only=True):
     matmul_on: dict[str, float]
     #: Of fused attention, against a matmul's.
     attention: float
-    #: Of the memory's bandwidth, and of a link's.
+    #: Of the bandwidth of the memory, of NVLink and of the network.
     memory: float
-    link: float
+    nvlink: float
+    network: float
+    #: What a kernel loses for each second that it shares the GPU with a collective.
+    overlap: float
 
 
 class Errors(msgspec.Struct, frozen=True):

@@ -24,8 +24,9 @@ class Durations:
         self._flops = hardware.dense_bf16_tflop_per_s * 1e12 * share
         self._attention = constants.attention
         self._memory = hardware.memory_gb_per_s * 1e9 * constants.memory
-        self._nvlink = hardware.nvlink_gb_per_s_one_way * 1e9 * constants.link
-        self._network = hardware.network_gb_per_s_per_gpu * 1e9 * constants.link
+        self._nvlink = hardware.nvlink_gb_per_s_one_way * 1e9 * constants.nvlink
+        self._network = hardware.network_gb_per_s_per_gpu * 1e9 * constants.network
+        self.overlap = constants.overlap
         self._per_host = hardware.gpus_per_host
         self._spreads: dict[Sequence[int], tuple[int, int]] = {}
 

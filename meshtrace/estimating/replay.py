@@ -141,16 +141,20 @@ class _Player:
         clocks, last = self._clocks, len(tape.entries) - 1
         events: dict[int, Clock] = {}
         calls: dict[int, tuple[Collective, Meeting]] = {}
+        busy_until = 0.0  # Until about then, collectives take SMs and bandwidth from the kernels.
         for index, entry in enumerate(tape.entries):
             if type(entry) is Kernel:
                 start, cause = clocks[entry.stream]
                 end = start + self._durations.of_kernel(entry.work)
+                end += self._durations.overlap * max(min(end, busy_until) - start, 0)
                 clocks[entry.stream] = Clock(end, None if entry.stream == MAIN_STREAM else cause)
                 self.played.kernels.append((entry, start, end))
             elif type(entry) is Start:
                 meeting, lacks = self._meetings.join(
                     self._rank, entry.call, clocks[entry.stream].time
                 )
+                if entry.call.peer is None:
+                    busy_until = max(busy_until, clocks[entry.stream].time) + meeting.seconds
                 calls[entry.number] = (entry.call, meeting)
                 self.played.calls.append(calls[entry.number])
                 self.played.lacks_a_peer |= lacks

@@ -91,9 +91,11 @@ def estimate_lines(trace: Trace, estimate: Estimate) -> Iterator[str]:
 
 def table_lines(traces: Sequence[Trace]) -> Iterator[str]:
     """A workload that has no estimate, or does not fit, is a row with its reason."""
-    rows = [("workload", "mesh", "step", "exposed", "TFLOP/s", "live", "reserved")]
+    rows: list[tuple[str, ...]] = [
+        ("workload", "mesh", "step", "exposed", "TFLOP/s", "live", "reserved")
+    ]
     for trace in traces:
-        cells = ("-",) * 5
+        cells: tuple[str, ...] = ("-",) * 5
         if each := trace.estimate:
             flops = max(kind.flops for kind in each.ranks)
             cells = (
@@ -101,7 +103,7 @@ def table_lines(traces: Sequence[Trace]) -> Iterator[str]:
                 f"{flops / (each.step_seconds or 1) / 1e12:,.0f}",
                 *map(format_bytes, (each.peak_bytes, each.reserved_bytes)),
             )
-        rows.append((trace.program, format_mesh(trace.mesh), *cells))  # type: ignore[arg-type]
+        rows.append((trace.program, format_mesh(trace.mesh), *cells))
     reasons = (str(each.errors[0]).partition("\n")[0] if each.errors else "fits" for each in traces)
     estimates = [trace.estimate for trace in traces if trace.estimate]
     names = dict.fromkeys(f"{e.hardware}, {format_bytes(e.capacity_bytes)}" for e in estimates)

@@ -10,7 +10,7 @@ from meshtrace.ir.words import format_mesh, name_ranks
 
 
 def perfetto_text(traces: Sequence[Trace]) -> str:
-    numbers, events = itertools.count(1), []
+    numbers, events = itertools.count(1), list[dict[str, object]]()
     for trace in traces:
         for kind in trace.estimate.ranks if trace.estimate else ():
             assert trace.estimate is not None

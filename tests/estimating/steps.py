@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -39,9 +39,9 @@ def training(model, rows):
     return step, (torch.randn(rows, WIDTH),)
 
 
-def sharded(model, mesh, **options):
+def sharded(model, mesh):
     for module in (*model, model):
-        fully_shard(module, mesh=mesh, **options)
+        fully_shard(module, mesh=mesh)
     return model
 
 
@@ -50,8 +50,7 @@ def fsdp(mesh):
 
 
 def fsdp_with_checkpoints(mesh):
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    return training(sharded(blocks(recomputes=True), mesh, mp_policy=policy), 1024)
+    return training(sharded(blocks(recomputes=True), mesh), 1024)
 
 
 def tensor_parallel(mesh):

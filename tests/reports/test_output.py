@@ -1,10 +1,8 @@
 import json
 import os
 import resource
-import shutil
 import subprocess
 import sys
-from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,8 +11,7 @@ import pytest
 from meshtrace.ir import Cause, Finding, Graph
 from meshtrace.ir.trace_json import write_traces
 from tests.builders import call, trace_of
-
-NASTY = "</pre><script>document.title='owned'</script>[red]%0A\n::error::x\x1b[2J"
+from tests.pages import NASTY, Dom, as_chromium_has_it
 
 
 @pytest.fixture
@@ -77,19 +74,6 @@ def test_github(cli, saved, monkeypatch):
     assert "384 KiB over tp" in summary and "<script" not in summary and "&lt;script" in summary
 
 
-class Dom(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-
 @pytest.mark.parametrize("browser", [False, True], ids=["file", "chromium"])
 def test_the_report(cli, saved, browser, tmp_path):
     golden = Path("golden_graphs/model/step.golden")
@@ -98,16 +82,7 @@ def test_the_report(cli, saved, browser, tmp_path):
     assert cli("report", saved, "-o", "r.html").code == 0
     text = Path("r.html").read_text()
     if browser:
-        chromium = shutil.which("chromium") or pytest.skip("chromium is not installed")
-        quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
-        flags = [
-            *quiet.split(),
-            f"--user-data-dir={tmp_path}/profile",
-            *["--no-sandbox"] * (os.geteuid() == 0),
-        ]
-        text = subprocess.check_output(
-            [chromium, *flags, "--dump-dom", (tmp_path / "r.html").as_uri()], text=True
-        )
+        text = as_chromium_has_it(tmp_path / "r.html")
     dom = Dom(text)
     names = [tag for tag, _ in dom.tags]
     assert not {"script", "img", "link"} & set(names) and names.count("mark") == 1

@@ -43,13 +43,13 @@ class Buffers:
         known = None if storage is None else self._known.get(storage_number(storage))
         return known[0] if known else None
 
-    def see(self, tensor: torch.Tensor, place: Callable[[], Place]) -> Buffer | None:
-        """The tensor's buffer, which is allocated now if it is new or has another size."""
+    def see(self, tensor: torch.Tensor, place: Callable[[], Place], size: int = 0) -> Buffer | None:
+        """The tensor's buffer. A new one is allocated now, with at least ``size`` bytes."""
         if (storage := self.storage_of(tensor)) is None:
             return None
         if known := self._known.get(storage_number(storage)):
             return known[0]
-        buffer = self.allocate(concrete(storage.nbytes()), place())
+        buffer = self.allocate(max(concrete(storage.nbytes()), size), place())
         self.bind(tensor, buffer)
         return buffer
 
@@ -68,16 +68,21 @@ class Buffers:
         watch = weakref.ref(storage, lambda _: self.release(self._known.pop(number)[0]))
         self._known[number] = (buffer, watch)
 
+    def borrow(self, size: int, place: Place, use: Use) -> None:
+        """For what a kernel needs only while it runs."""
+        self._write(Free(self.allocate(size, place, use).allocation.buffer))
+
     def release(self, buffer: Buffer) -> None:
         buffer.holders -= 1
         if not buffer.holders:
             self._write(Free(buffer.allocation.buffer))
 
     def resized(self, storage: torch.UntypedStorage, use: Use | None = None) -> None:
+        """An op only ever makes a storage larger. Any other resizing comes with its ``use``."""
         if not (known := self._known.get(storage_number(storage))):
             return
         buffer, size = known[0], concrete(storage.nbytes())
-        if (old := buffer.allocation).bytes != size:
+        if (old := buffer.allocation).bytes < size or (use and old.bytes > size):
             old.use = use or old.use
             buffer.allocation = self.allocate(size, old.place, old.use).allocation
             self._write(Free(old.buffer))

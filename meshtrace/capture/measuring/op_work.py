@@ -54,7 +54,12 @@ def is_look_up(op: Op) -> bool:
     return name_of(op) in _LOOK_UPS
 
 
-def is_unknown(op: Op) -> bool:
+def least_result(op: Op, args: Args) -> int:
+    """These losses are reduced in place, so their one number keeps the storage of all terms."""
+    return bytes_of(args[0]) if name_of(op) in ("mse_loss", "smooth_l1_loss") else 0
+
+
+def is_unknown(op: object) -> bool:
     """Whether it may do arithmetic that is not counted, or is counted by a guess."""
     if not isinstance(op, OpOverload):
         return True

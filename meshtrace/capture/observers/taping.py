@@ -1,6 +1,7 @@
 """The tape: every kernel, allocation and wait of a rank, from which its step is estimated."""
 
 import functools
+import gc
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -32,10 +33,13 @@ from meshtrace.capture.measuring.streams import Streams
 from meshtrace.capture.sites import Site
 from meshtrace.capture.stream import Observer, Stream
 from meshtrace.ir.collective import Phase
+from meshtrace.ir.cost import total_bytes
 from meshtrace.ir.tape import Allocate, Boundary, Entry, Free, Kernel, Place, Start, Tape, Use, Wait
 
 #: Smaller work than this is on counters, which a job keeps on the host.
 _LEAST_BYTES = 64
+#: A rank hardly collects garbage, for speed. A real one does, and frees the tensors in it.
+_PYTHONS_THRESHOLDS = (700, 10, 10)
 _SET_UP = Place("forward", None, None)
 
 
@@ -63,6 +67,7 @@ class Taping(Observer):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        gc.set_threshold(*_PYTHONS_THRESHOLDS)
         with (
             self._streams.following(),
             self._buffers.following_resizes(),
@@ -103,15 +108,16 @@ class Taping(Observer):
         self._end_backward()
         here, buffers = functools.cache(self._place), self._buffers
         given = [(each, buffers.see(each, here)) for each in operands(args, kwargs)]
-        is_op = isinstance(op, OpOverload)
         for tensor in tensors_in(result):
-            if is_op and op.is_view and given and given[0][1]:
+            if isinstance(op, OpOverload) and op.is_view and given and given[0][1]:
                 buffers.bind(tensor, given[0][1])
-            elif (buffer := buffers.see(tensor, here)) and self._has_started:
+            elif (
+                buffer := buffers.see(tensor, here, op_work.least_result(op, args))
+            ) and self._has_started:
                 buffer.is_used_whole = True
                 if self._updates and buffer.allocation.place.phase == "update":
                     buffer.allocation.use = "optimizer"
-        for tensor in written_tensors(op, args, kwargs) if is_op else ():
+        for tensor in written_tensors(op, args, kwargs) if isinstance(op, OpOverload) else ():
             if (storage := buffers.storage_of(tensor)) is not None:
                 buffers.resized(storage)
         if not self._has_started or op_work.runs_no_kernel(op):
@@ -148,6 +154,11 @@ class Taping(Observer):
                 buffer.is_used_whole |= self._has_started
                 if buffer.allocation.use == "activations":
                     buffer.allocation.use = "communication"
+        for each in () if self._has_gpus else call.collectives:
+            # gloo works on a copy of the whole.
+            whole = {"all_gather": each.outputs, "reduce_scatter": each.inputs}.get(each.kind, ())
+            if size := total_bytes(whole):
+                self._buffers.borrow(size, self._place(call.site), "communication")
 
     def on_wait(self, event: events.Waited) -> None:
         self._write_call(Wait(self._streams.current(), event.index))
@@ -202,7 +213,9 @@ class Taping(Observer):
         self._updates -= 1
         for weight, state in optimizer.state.items():
             owner = self._buffers.find(weight) if torch.is_tensor(weight) else None
-            self._label(tensors_in(state), "optimizer", owner and owner.allocation.place.module)
+            self._label(
+                tensors_in(state), "optimizer", owner.allocation.place.module if owner else None
+            )
         if self._is_job and self._has_started:
             self._step_end = len(self._entries)
 
