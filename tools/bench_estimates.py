@@ -8,7 +8,7 @@ import argparse
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -38,6 +38,7 @@ USUAL = {
 }
 #: A constant that is off its usual value by a factor of e costs as much as a run off by this.
 PULL, PULL_ON_A_GPU = 0.1, 0.02
+NVLINK_UNKNOWN = ("h100-hbm2e",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,34 +66,39 @@ def rebuild(run: Run) -> Rebuilt:
     return Rebuilt(run, traced.tapes[0])
 
 
-def fit(runs: Sequence[Rebuilt]) -> Constants:
-    """Gauss-Newton. The unknowns are the usual values' factors, and then each GPU's."""
-    gpus = sorted({each.run.gpu for each in runs})
+def constants_at(logs: Mapping[tuple[str, str], float]) -> Constants:
+    """Each unknown is the logarithm of a factor: of a usual value, or of that on one GPU."""
 
-    def constants(logs: numpy.ndarray) -> Constants:
-        shares = {
-            name: min(USUAL[name] * math.exp(x), 1) for name, x in zip(USUAL, logs, strict=False)
-        }
-        own = {
-            gpu: shares["matmul"] * math.exp(x)
-            for gpu, x in zip(gpus, logs[len(USUAL) :], strict=True)
-        }
-        return Constants(
-            **{name: round(x, 4) for name, x in shares.items()},
-            matmul_on={gpu: round(x, 4) for gpu, x in own.items()},
-        )
+    def share(name: str, gpu: str = "") -> float:
+        factor = math.exp(logs[name, ""] + (logs[name, gpu] if gpu else 0))
+        return round(min(USUAL[name] * factor, 1), 4)
+
+    def on_gpus(wanted: str) -> dict[str, float]:
+        return {gpu: share(name, gpu) for name, gpu in logs if gpu and name == wanted}
+
+    shares = {name: share(name) for name in USUAL}
+    return Constants(**shares, matmul_on=on_gpus("matmul"), nvlink_on=on_gpus("nvlink"))
+
+
+def fit(runs: Sequence[Rebuilt]) -> Constants:
+    """By Gauss-Newton."""
+    gpus = sorted({each.run.gpu for each in runs})
+    unknowns = [(name, "") for name in USUAL] + [("matmul", gpu) for gpu in gpus]
+    unknowns += [("nvlink", gpu) for gpu in gpus if gpu in NVLINK_UNKNOWN]
+    pulls = [PULL_ON_A_GPU if gpu else PULL for _, gpu in unknowns]
 
     def residuals(logs: numpy.ndarray) -> numpy.ndarray:
-        errors = [math.log(each.seconds(constants(logs)) / each.run.seconds) for each in runs]
-        return numpy.array([*errors, *(logs * ([PULL] * len(USUAL) + [PULL_ON_A_GPU] * len(gpus)))])
+        constants = constants_at(dict(zip(unknowns, logs, strict=True)))
+        errors = [math.log(each.seconds(constants) / each.run.seconds) for each in runs]
+        return numpy.array([*errors, *(logs * pulls)])
 
-    logs = numpy.zeros(len(USUAL) + len(gpus))
+    logs = numpy.zeros(len(unknowns))
     for turn in range(4):
         now = residuals(logs)
         if turn % 2 == 0:
             slopes = [(now - residuals(logs - 0.02 * unit)) / 0.02 for unit in numpy.eye(len(logs))]
         logs -= numpy.linalg.lstsq(numpy.array(slopes).T, now)[0]
-    return constants(logs)
+    return constants_at(dict(zip(unknowns, logs, strict=True)))
 
 
 def errors_of(errors: Sequence[float]) -> Errors:

@@ -19,6 +19,8 @@ class Constants(msgspec.Struct, frozen=True, kw_only=True):
     memory: float
     nvlink: float
     network: float
+    #: The same as ``nvlink``, for a GPU whose rate is only a guess.
+    nvlink_on: dict[str, float]
     #: What a kernel loses for each second that it shares the GPU with a collective.
     overlap: float
 

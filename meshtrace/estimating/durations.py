@@ -24,7 +24,8 @@ class Durations:
         self._flops = hardware.dense_bf16_tflop_per_s * 1e12 * share
         self._attention = constants.attention
         self._memory = hardware.memory_gb_per_s * 1e9 * constants.memory
-        self._nvlink = hardware.nvlink_gb_per_s_one_way * 1e9 * constants.nvlink
+        nvlink = constants.nvlink_on.get(hardware.name, constants.nvlink)
+        self._nvlink = hardware.nvlink_gb_per_s_one_way * 1e9 * nvlink
         self._network = hardware.network_gb_per_s_per_gpu * 1e9 * constants.network
         self.overlap = constants.overlap
         self._per_host = hardware.gpus_per_host

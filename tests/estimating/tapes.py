@@ -5,7 +5,9 @@ from meshtrace.estimating.hardware import Hardware
 from meshtrace.ir.tape import Allocate, Boundary, Kernel, Place, Tape, Work
 
 HERE = Place("forward", "layers.0", "model.py:1")
-PEAKS = Constants(matmul=1, matmul_on={}, attention=1, memory=1, nvlink=1, network=1, overlap=0)
+PEAKS = Constants(
+    matmul=1, matmul_on={}, attention=1, memory=1, nvlink=1, nvlink_on={}, network=1, overlap=0
+)
 ROUND = Hardware(
     name="round",
     dense_bf16_tflop_per_s=1,
