@@ -265,8 +265,8 @@ QUICK_FAKES = _declare(
     "quick-fakes",
     Scope.SHORTCUT,
     _each("torch._subclasses.fake_tensor:FakeTensorMode", "dispatch"),
-    "A few ops that allocate, alias or gather go straight to their meta kernels, which take a "
-    "fraction of the time of the fake mode's cache.",
+    "Views, and a few ops that allocate or gather, go straight to their meta kernels. Any other op "
+    "that has run on the same layouts gets its result from what it gave then.",
 )
 UNREAD_GRAPH_TEXT = _declare(
     "unread-graph-text",

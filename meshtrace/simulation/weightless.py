@@ -32,7 +32,7 @@ from meshtrace._torch.modes import (
 from meshtrace._torch.patching import together
 from meshtrace.simulation.fakes import Fakes, move_generator
 from meshtrace.simulation.loaders import without_workers
-from meshtrace.simulation.shortcuts import quick_fake
+from meshtrace.simulation.quick_fakes import QuickFakes
 
 _CPU = torch.device("cpu")
 _LARGEST_CONSTANT = 8192
@@ -48,7 +48,7 @@ class _Weightless(LocalMode):
             static_shapes=True,
         )
         self.off_meta_copies = WeakIdKeyDictionary()
-        self.quick = patches.QUICK_FAKES.is_wanted()
+        self.quick = QuickFakes(self.fakes)
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         if fake_mode_is_on():
@@ -80,11 +80,8 @@ class _Weightless(LocalMode):
                 self.fakes.forget_value(tensor)
             if op.namespace == "c10d":
                 return _in_place_result(op, args)
-        if self.quick and (result := quick_fake(self.fakes, op, args, kwargs)) is not None:
-            return result
         move_generator(op, args, kwargs)
-        with self.fakes:
-            return op(*args, **kwargs)
+        return self.quick.run(op, args, kwargs)
 
     def arange(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         kwargs = {**kwargs, "device": _CPU} if "out" not in kwargs else kwargs

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from meshtrace._torch import frames, patches
+from meshtrace._torch import frames
 from meshtrace._torch.c10d import WRAP_PENDING, AsyncCollectiveTensor
 from meshtrace._torch.comm_ops import communicates, role_of, tensors_in
 from meshtrace._torch.dispatch import (
@@ -34,7 +34,7 @@ from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
 from meshtrace.simulation import skeleton
 from meshtrace.simulation.fakes import Fakes, move_generator
 from meshtrace.simulation.origins import Origin
-from meshtrace.simulation.shortcuts import quick_fake
+from meshtrace.simulation.quick_fakes import QuickFakes
 from meshtrace.simulation.values import marks, stand_ins
 from meshtrace.simulation.values.marks import has_data, is_float, is_small
 
@@ -68,7 +68,7 @@ class ValuesMode(LocalMode):
         self.fakes = Fakes(allow_non_fake_inputs=True, largest_constant=None)
         self.peers: Peers | None = None
         self.reader: Reader = lambda values, tensors, origin: values
-        self._quick = patches.QUICK_FAKES.is_wanted()
+        self._quick = QuickFakes(self.fakes)
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         if fake_mode_is_on():
@@ -155,9 +155,7 @@ class ValuesMode(LocalMode):
 
         if any(type(tensor) is not FakeTensor for tensor in operands(args, kwargs)):
             args, kwargs = tree_map_only(torch.Tensor, faked, (args, kwargs))
-        if not self._quick or (result := quick_fake(self.fakes, op, args, kwargs)) is None:
-            with self.fakes:
-                result = op(*args, **kwargs)
+        result = self._quick.run(op, args, kwargs)
         if not given or not op._schema.is_mutable:
             return result
         for fake, tensor in given.values():

@@ -11,7 +11,9 @@ from meshtrace._torch.version import check_version
 from meshtrace.errors import MeshtraceError
 
 _MODULES = (
+    "cloudpickle",
     "torch.distributed.fsdp",
+    "torch.distributed.run",
     "torch.distributed.tensor.experimental",  # Dynamo imports it on its first DTensor.
     "torch.distributed.tensor.parallel",
     # These register the functions that perform tasks.
