@@ -29,7 +29,7 @@ from meshtrace.ir.layout import Layout
 from meshtrace.ir.tape import Allocate, Free, Tape
 
 USUAL = {
-    "matmul": 0.7,
+    "matmul": 0.75,
     "attention": 0.7,
     "memory": 0.8,
     "nvlink": 0.7,
@@ -80,25 +80,34 @@ def constants_at(logs: Mapping[tuple[str, str], float]) -> Constants:
     return Constants(**shares, matmul_on=on_gpus("matmul"), nvlink_on=on_gpus("nvlink"))
 
 
-def fit(runs: Sequence[Rebuilt]) -> Constants:
-    """By Gauss-Newton."""
-    gpus = sorted({each.run.gpu for each in runs})
-    unknowns = [(name, "") for name in USUAL] + [("matmul", gpu) for gpu in gpus]
-    unknowns += [("nvlink", gpu) for gpu in gpus if gpu in NVLINK_UNKNOWN]
-    pulls = [PULL_ON_A_GPU if gpu else PULL for _, gpu in unknowns]
+class Fit:
+    """By Gauss-Newton. The slopes hardly change, so the whole fit's serve each part of it."""
 
-    def residuals(logs: numpy.ndarray) -> numpy.ndarray:
-        constants = constants_at(dict(zip(unknowns, logs, strict=True)))
-        errors = [math.log(each.seconds(constants) / each.run.seconds) for each in runs]
+    def __init__(self, runs: Sequence[Rebuilt]) -> None:
+        gpus = sorted({each.run.gpu for each in runs})
+        self.unknowns = [(name, "") for name in USUAL] + [("matmul", gpu) for gpu in gpus]
+        self.unknowns += [("nvlink", gpu) for gpu in gpus if gpu in NVLINK_UNKNOWN]
+        self.runs, self.logs = runs, numpy.zeros(len(self.unknowns))
+        for _ in range(2):
+            now, units = self.residuals(self.logs), numpy.eye(len(self.logs)) * 0.02
+            self.slopes = numpy.array([now - self.residuals(self.logs - u) for u in units]).T / 0.02
+            self.logs = self.solved()
+
+    def constants(self, logs: numpy.ndarray) -> Constants:
+        return constants_at(dict(zip(self.unknowns, logs, strict=True)))
+
+    def residuals(self, logs: numpy.ndarray) -> numpy.ndarray:
+        constants = self.constants(logs)
+        errors = [math.log(each.seconds(constants) / each.run.seconds) for each in self.runs]
+        pulls = [PULL_ON_A_GPU if gpu else PULL for _, gpu in self.unknowns]
         return numpy.array([*errors, *(logs * pulls)])
 
-    logs = numpy.zeros(len(unknowns))
-    for turn in range(4):
-        now = residuals(logs)
-        if turn % 2 == 0:
-            slopes = [(now - residuals(logs - 0.02 * unit)) / 0.02 for unit in numpy.eye(len(logs))]
-        logs -= numpy.linalg.lstsq(numpy.array(slopes).T, now)[0]
-    return constants_at(dict(zip(unknowns, logs, strict=True)))
+    def solved(self, left_out: Rebuilt | None = None) -> numpy.ndarray:
+        rows = [each is not left_out for each in self.runs] + [True] * len(self.unknowns)
+        logs = self.logs
+        for _ in range(2):
+            logs = logs - numpy.linalg.lstsq(self.slopes[rows], self.residuals(logs)[rows])[0]
+        return logs
 
 
 def errors_of(errors: Sequence[float]) -> Errors:
@@ -107,13 +116,11 @@ def errors_of(errors: Sequence[float]) -> Errors:
 
 
 def calibrate(runs: Sequence[Rebuilt]) -> Calibration:
-    times, memories = {}, []
+    fit, times, memories = Fit(runs), {}, []
     print("GPU, dp, tp: measured s, error left out; live GiB, reserved GiB, error; source")
     for each in runs:
         run = each.run
-        times[run] = (
-            each.seconds(fit([other for other in runs if other is not each])) / run.seconds - 1
-        )
+        times[run] = each.seconds(fit.constants(fit.solved(each))) / run.seconds - 1
         live, reserved = peak_of(each.tape).bytes / 2**30, reserved_for(each.tape).bytes / 2**30
         memories += [reserved / run.reserved_gib - 1] if run.reserved_gib else []
         off = f"{memories[-1]:+.1%}" if run.reserved_gib else ""
@@ -122,7 +129,7 @@ def calibrate(runs: Sequence[Rebuilt]) -> Calibration:
             f"{live:5.1f} {reserved:5.1f} {off:>6}; {run.source}"
         )
     return Calibration(
-        constants=fit(runs),
+        constants=fit.constants(fit.logs),
         time=errors_of(list(times.values())),
         memory=errors_of(memories),
         time_on={

@@ -15,6 +15,7 @@ from meshtrace.tracing import fake_ranks, real_ranks
 from meshtrace.tracing.linked.job_ranks import trace_job
 from meshtrace.tracing.linked.program_ranks import needs_linked_ranks, trace_on_linked_ranks
 from meshtrace.tracing.processes.client import Loader, Progress, expect_inductor
+from meshtrace.tracing.processes.openings import opening_imports
 from meshtrace.tracing.real_jobs import RealJobs
 from meshtrace.tracing.runs import Run
 from meshtrace.tracing.verifying.jobs import verify_job
@@ -58,7 +59,9 @@ class Runner:
         outline = workload.outline()
         if outline.command is not None:
             return self._run_job(outline)
-        with self._loader(LoadPacked(outline.name, pack(workload)), outline.name) as loader:
+        with self._loader(
+            LoadPacked(outline.name, pack(workload)), outline.name, outline.file
+        ) as loader:
             (run,) = self._runs(loader, [outline])
         if isinstance(run, UsageError):
             raise run
@@ -82,8 +85,14 @@ class Runner:
         budgets = self.settings.policies_for(outline.policy).memory_budgets
         return replace(outline, measures=bool(budgets or self.settings.hardware))
 
-    def _loader(self, task: Task[Result], label: str) -> Loader[Result]:
-        return Loader(task, label=label, progress=self.progress, for_real_ranks=self._is_real)
+    def _loader(self, task: Task[Result], label: str, file: str) -> Loader[Result]:
+        return Loader(
+            task,
+            label=label,
+            progress=self.progress,
+            for_real_ranks=self._is_real,
+            imports=opening_imports(file),
+        )
 
     def _runs_of(self, target: Target) -> Iterator[Run | UsageError]:
         path, overrides = target.path, self.settings.given.overrides
@@ -100,7 +109,7 @@ class Runner:
                 raise UsageError(f"--{next(iter(overrides))} cannot change the saved {path}")
             yield from map(Run, self._saved(target))
             return
-        with self._loader(LoadFile(path, target.name, overrides), str(path)) as loader:
+        with self._loader(LoadFile(path, target.name, overrides), str(path), str(path)) as loader:
             outlines, other_names = loader.result
             self.passed_over.extend((target, name) for name in other_names)
             if not outlines and not target.optional:

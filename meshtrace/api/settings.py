@@ -116,11 +116,14 @@ class _Table(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
         return Policy(allow=self.allow, forbid=self.forbid, budgets=self.budgets)
 
 
+def settings_file(start: Path) -> Path | None:
+    files = (folder / "pyproject.toml" for folder in (start, *start.parents))
+    return next((file for file in files if file.is_file()), None)
+
+
 def _read_table(start: Path) -> _Table:
     """``[tool.meshtrace]`` of the nearest pyproject.toml."""
-    files = (folder / "pyproject.toml" for folder in (start, *start.parents))
-    path = next((file for file in files if file.is_file()), None)
-    if path is None:
+    if (path := settings_file(start)) is None:
         return _Table()
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +16,7 @@ from meshtrace.api.estimates import EstimateRequest, estimate_targets
 from meshtrace.api.reporting import write_report
 from meshtrace.api.settings import Given
 from meshtrace.cli import options as opt
-from meshtrace.cli.invocation import invoke
+from meshtrace.cli.invocation import invoke, invoke_watching
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.reports.output import print_error
 
@@ -55,6 +56,7 @@ def trace(
     backend: opt.BackendName = None,
     real: opt.Real = False,
     graphs: Annotated[bool, typer.Option("--graphs", help="Also show and save graphs.")] = False,
+    watch: opt.Watch = False,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
@@ -63,6 +65,8 @@ def trace(
     format: opt.Format = None,
 ) -> None:
     """Show the collectives and findings of a job or a program."""
+    if watch and output is not None:
+        raise UsageError("--watch runs only what has changed, so it does not go with -o")
     opt.check_output(output)
     given = Given(
         ranks=opt.parse_ranks(ranks),
@@ -74,7 +78,10 @@ def trace(
         verbose=verbose,
         format=format,
     )
-    invoke(partial(trace_target, opt.one_target(target, name), output), given)
+    only = opt.one_target(target, name)
+    if watch:
+        invoke_watching([only], lambda each, *rest: trace_target(each, None, *rest), given)
+    invoke(partial(trace_target, only, output), given)
 
 
 @app.command()
@@ -84,6 +91,7 @@ def check(
     update: Annotated[bool, typer.Option("--update", help="Write the goldens.")] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Delete unused goldens.")] = False,
     graphs: Annotated[bool, typer.Option("--graphs", help="Also compare graphs.")] = False,
+    watch: opt.Watch = False,
     variant: Annotated[
         bool, typer.Option("--variant", help="With --update: write for this torch version alone.")
     ] = False,
@@ -104,6 +112,8 @@ def check(
     """Compare collectives with their goldens."""
     if variant and not update:
         raise UsageError("--variant goes with --update")
+    if watch and prune:
+        raise UsageError("--watch runs only what has changed, so it does not go with --prune")
     repeated = {
         "golden-dir": golden_dir,
         "ranks": ranks,
@@ -130,6 +140,12 @@ def check(
         verbose=verbose,
         format=format,
     )
+    if watch:
+        invoke_watching(
+            request.targets,
+            lambda each, *rest: check_targets(replace(request, targets=[each]), *rest),
+            given,
+        )
     invoke(partial(check_targets, request), given)
 
 

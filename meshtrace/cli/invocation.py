@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NoReturn
@@ -10,6 +10,7 @@ from typing import NoReturn
 import typer
 
 from meshtrace.api.settings import Given, Settings, resolve
+from meshtrace.api.watching import watch
 from meshtrace.errors import MeshtraceError
 from meshtrace.reports.github import GitHub
 from meshtrace.reports.json_lines import JsonLines
@@ -17,6 +18,7 @@ from meshtrace.reports.output import Output
 from meshtrace.reports.progress import ProgressLine
 from meshtrace.reports.results import Compared, Result, Traced
 from meshtrace.reports.terminal import Terminal
+from meshtrace.tracing.jobs import Job
 
 _OUTPUTS: dict[str, type[Output]] = {"text": Terminal, "json": JsonLines, "github": GitHub}
 
@@ -36,6 +38,23 @@ def invoke(command: Callable[[Settings, ProgressLine], Iterator[Result]], given:
             elif isinstance(result, Traced | Compared) and result.has_failed:
                 status = max(status, 1)
     raise typer.Exit(status)
+
+
+def invoke_watching(
+    targets: Sequence[str | Job],
+    command: Callable[[str | Job, Settings, ProgressLine], Iterator[Result]],
+    given: Given,
+) -> NoReturn:
+    """The command takes one target at a time."""
+
+    def run(settings: Settings, progress: ProgressLine) -> Iterator[Result]:
+        def once(target: str | Job, now: Settings) -> Iterator[Result]:
+            progress.restart()
+            return command(target, now, progress)
+
+        return watch(targets, once, settings)
+
+    invoke(run, given)
 
 
 def _printing(action: Callable[[], None]) -> None:

@@ -66,6 +66,9 @@ Timeout = Annotated[
 Real = Annotated[
     bool, typer.Option("--real", help="Run on gloo, for communication that depends on values.")
 ]
+Watch = Annotated[
+    bool, typer.Option("--watch", help="Run again whenever a file that a workload reads changes.")
+]
 Verbose = Annotated[
     bool, typer.Option("--verbose", help="For a rank that failed, show all that torch said.")
 ]

@@ -1,5 +1,7 @@
 """What is known of an estimate's error, and where a job lies outside what was checked."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from meshtrace.estimating.calibration import calibration
@@ -7,7 +9,7 @@ from meshtrace.estimating.hardware import Hardware, known_hardware
 from meshtrace.estimating.replay import Played
 from meshtrace.ir import Trace
 from meshtrace.ir.cost import bytes_sent, format_bytes
-from meshtrace.ir.tape import Tape
+from meshtrace.ir.tape import Kernel, Tape
 from meshtrace.ir.words import plural
 
 #: The CUDA context and NCCL's buffers are outside the allocator, and may not fit into less.
@@ -50,7 +52,7 @@ def about_job(
 ) -> Iterator[str]:
     calls = {call for each in played.values() for call, _ in each.calls}
     libraries = {call.cause.by for call in calls if call.cause}
-    kernels = {kernel.work for each in played.values() for kernel, _, _ in each.kernels}
+    kernels = [kernel for each in played.values() for kernel, _, _ in each.kernels]
     has_rings = "context_parallel" in libraries
     is_routed = any(c.kind == "all_to_all" and c.cause and c.cause.kind == "direct" for c in calls)
     if trace.stand_ins or (is_routed and not has_rings):
@@ -66,11 +68,16 @@ def about_job(
             f"no very short step was checked (the shortest took {shortest:.1f} s), and "
             "Python's own time, which is not counted, may decide one"
         )
-    if any(work.flops and work.precision != "16-bit" for work in kernels):
-        share = sum(w.flops for w in kernels if w.precision != "16-bit") / sum(
-            w.flops for w in kernels
-        )
-        yield from ["only matmuls in 16 bits were checked"] * (share > 0.01)
+    flops = Counter[bool]()
+    for kernel in kernels:
+        flops[kernel.work.precision == "16-bit"] += kernel.work.flops
+    if flops[False] > flops[True] / 100:
+        yield "only matmuls in 16 bits were checked"
+    phases = {kernel.place.phase for kernel in kernels}
+    if "backward" not in phases:
+        yield "no backward ran, so there are no gradients and no saved activations"
+    elif "update" not in phases:
+        yield "no optimizer ran, so its state is not counted"
     if any(bytes_sent(call, trace.mesh) is None for call in calls):
         yield "a collective whose size depends on data is counted as empty"
     yield from _about_tapes(list(tapes.values()))
@@ -81,6 +88,13 @@ def _about_tapes(tapes: list[Tape]) -> Iterator[str]:
         yield 'these are the CPU\'s kernels, which keep other tensors; set device="cuda"'
     if any(len(tape.boundaries) < 3 for tape in tapes):
         yield "only the first step was traced, and a later one may need more"
+    steps = (tapes[0].entries[a:b] for a, b in itertools.pairwise(tapes[0].boundaries))
+    flops = [sum(each.work.flops for each in step if type(each) is Kernel) for step in steps]
+    if max(flops[-2:]) > 1.1 * min(flops[-2:]):
+        yield (
+            "the last two steps differ, as a GAN's do. The figures are the last one's, except that "
+            "reserved memory covers all"
+        )
     if unknown := list(dict.fromkeys(op for tape in tapes for op in tape.unknown_ops)):
         names = ", ".join(unknown[:3]) + f" and {plural(len(unknown) - 3, 'other op')}" * (
             len(unknown) > 3

@@ -1,4 +1,4 @@
-"""How long a kernel and a collective take: a roofline, and NCCL's rings."""
+"""How long a kernel and a collective take: by FLOPs and bytes, and by NCCL's rings."""
 
 import math
 from collections import Counter
@@ -29,11 +29,12 @@ class Durations:
         self._network = hardware.network_gb_per_s_per_gpu * 1e9 * constants.network
         self.overlap = constants.overlap
         self._per_host = hardware.gpus_per_host
-        self._spreads: dict[Sequence[int], tuple[int, int]] = {}
+        self._spreads: dict[tuple[int, ...], tuple[int, int]] = {}
 
     def of_kernel(self, work: Work) -> float:
+        """The two are added, since a GPU at its power limit pays for both."""
         rate = self._flops * _RATES[work.precision] * (self._attention if work.is_attention else 1)
-        return _KERNEL_SECONDS + max(work.flops / rate, work.bytes / self._memory)
+        return _KERNEL_SECONDS + work.flops / rate + work.bytes / self._memory
 
     def of_call(self, call: Collective, members: Sequence[int], mesh: Mapping[str, int]) -> float:
         """For a transfer, the members are its two ends."""

@@ -17,6 +17,9 @@ from meshtrace.ir.estimates import Estimate, RankEstimate
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.tape import Tape
 
+#: Less than this makes no kind of rank of its own, as when only one of them logs.
+_NOISE = {"peak_bytes": 4096, "compute_seconds": 5e-5, "bubble_seconds": 5e-5}
+
 
 def estimate_of(trace: Trace, tapes: Mapping[int, Tape], hardware: Hardware) -> Estimate:
     durations = Durations(hardware, calibration().constants)
@@ -64,6 +67,5 @@ def _kinds(ranks: list[RankEstimate]) -> tuple[RankEstimate, ...]:
 
 
 def _are_alike(one: RankEstimate, other: RankEstimate) -> bool:
-    names = ("peak_bytes", "compute_seconds", "bubble_seconds")
-    pairs = ((getattr(one, name), getattr(other, name)) for name in names)
-    return all(abs(a - b) <= max(a, b) / 100 for a, b in pairs)
+    pairs = ((getattr(one, name), getattr(other, name), noise) for name, noise in _NOISE.items())
+    return all(abs(a - b) <= max(a / 100, b / 100, noise) for a, b, noise in pairs)

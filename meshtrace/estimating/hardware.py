@@ -9,15 +9,15 @@ from typing import Any
 
 import msgspec
 
-from meshtrace.errors import FormatError, UsageError, not_one_of, require_one_of
+from meshtrace.errors import FormatError, UsageError, require_one_of
 from meshtrace.ir.files import read_text
 
 _MAX_BYTES = 1 << 20
 #: A value outside its range is taken to be in another unit, or a slip.
 _RANGES = {
     "dense_bf16_tflop_per_s": (1e-3, 1e6),
-    "memory_gib": (1e-6, 1e5),
-    "memory_gb_per_s": (0.1, 1e6),
+    "memory_gib": (1e-6, 1 << 14),
+    "memory_gb_per_s": (10, 1e6),
     "nvlink_gb_per_s_one_way": (1e-3, 1e6),
     "network_gb_per_s_per_gpu": (1e-3, 1e6),
     "gpus_per_host": (1, 1 << 20),
@@ -55,7 +55,9 @@ def find_hardware(given: object) -> Hardware:
         return known_hardware()[given.lower()]
     path = Path(given)
     if path.suffix != ".toml" and not path.is_file():
-        raise UsageError(f"{not_one_of('hardware', given, known_hardware())} Or give a TOML file.")
+        raise UsageError(
+            f"unknown hardware {given!r}; choose from {', '.join(known_hardware())}, or give a TOML file"
+        )
     text = read_text(path, _MAX_BYTES)
     try:
         fields = tomllib.loads(text)

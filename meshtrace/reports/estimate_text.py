@@ -36,7 +36,7 @@ def uses_line(kind: RankEstimate) -> str:
 
 def holder_lines(holders: Sequence[Holder]) -> Iterator[str]:
     for each in holders:
-        where = _where(each.module, each.source)
+        where = _where(each.module, each.source) or "made before the step"
         yield one_line(f"  {format_bytes(each.bytes):>11}  {each.use:<13}  {where}".rstrip())
 
 

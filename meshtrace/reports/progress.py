@@ -35,6 +35,9 @@ class ProgressLine:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
             self._shown = False
 
+    def restart(self) -> None:
+        self._start = self._logged = time.monotonic()
+
     def __enter__(self) -> Self:
         return self
 

@@ -105,6 +105,14 @@ class EstimateChanged(Note):
         return change_lines(self.name, self.old, self.new)
 
 
+@dataclass(frozen=True, slots=True)
+class Watching(Note):
+    files: int
+
+    def lines(self) -> Iterator[str]:
+        yield f"watching {plural(self.files, 'file')}; Ctrl-C ends it"
+
+
 class NoDifference(Note):
     def lines(self) -> Iterator[str]:
         yield "no change"

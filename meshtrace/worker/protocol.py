@@ -4,11 +4,14 @@ A loader is sent one ``LoaderRequest``, and answers with ``Done`` or a Meshtrace
 sent one task, reports ``Activity`` and ``JournalLine``s, and ends with ``Done`` or a ``Failure``.
 """
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from meshtrace.worker.tasks import Task
 
+#: A job's rank redirects the one in ``os``.
+_stat = os.stat
 #: The server's program. Its arguments are a descriptor and the caller's import path.
 BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -25,6 +28,35 @@ class LoaderRequest:
     environment: dict[str, str]
     for_real_ranks: bool
     task: Task[Any]
+    #: A file in which to note what the workload reads, and the label to note it under.
+    read_log: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WarmRequest:
+    """Become like the caller and run these imports. Then fork loaders, as the server does.
+
+    The answer is the variables that the imports have set. A loader that finds one of their
+    files changed answers ``Stale``.
+    """
+
+    cwd: str
+    path: list[str]
+    environment: dict[str, str]
+    imports: str
+
+
+class Stale:
+    pass
+
+
+def stamp_of(path: str) -> tuple[int, ...] | None:
+    """It changes whenever the file does. It starts with its mtime and ctime, in nanoseconds."""
+    try:
+        found = _stat(path)
+    except (OSError, ValueError):
+        return None
+    return found.st_mtime_ns, found.st_ctime_ns, found.st_size, found.st_ino
 
 
 @dataclass(frozen=True, slots=True)

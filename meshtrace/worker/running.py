@@ -12,6 +12,7 @@ from meshtrace._torch.c10d import AsyncCollectiveTensor
 from meshtrace._torch.dispatch import disable_current_modes, tree_leaves, tree_map_only
 from meshtrace._torch.echoes import without_echoes
 from meshtrace._torch.frames import source_name
+from meshtrace._torch.patching import together
 from meshtrace.capture.observers.taping import Taping
 from meshtrace.errors import UsageError
 from meshtrace.ir.journal import Journal
@@ -20,6 +21,7 @@ from meshtrace.simulation.linking.letters import Absence
 from meshtrace.simulation.peers import make_mesh, set_launcher_variables
 from meshtrace.simulation.weightless import weightless
 from meshtrace.worker import worlds
+from meshtrace.worker.failures import Raised
 from meshtrace.worker.linking import Link
 from meshtrace.worker.loading import loaded_on
 from meshtrace.worker.packing import Packed, pack
@@ -82,7 +84,13 @@ def run_program(
 def _with_tape(trace: RankTrace, session: Session, run_step: Callable[[], None]) -> RankTrace:
     """A steady step is the second, which has the optimizer's state. The trace stays the first's."""
     session.capture.keep_only(worlds.MEASURING)
-    run_step()
+    try:
+        with together(*(each() for each in session.world.while_repeating)):
+            run_step()
+    except Exception as error:
+        raise UsageError(
+            f"measuring memory runs the step twice, and its second run raised {Raised.of(error)}"
+        ) from None
     return dataclasses.replace(trace, tape=session.capture.observer(Taping).tape())
 
 

@@ -33,7 +33,7 @@ from meshtrace.simulation.cuda.batch_norm import sync_batch_norm
 from meshtrace.simulation.cuda.builds import cuda_build
 from meshtrace.simulation.cuda.kernels import flex_attention_backward, fused_attention
 from meshtrace.simulation.cuda.names import cuda_names
-from meshtrace.simulation.cuda.savings import gpu_savings
+from meshtrace.simulation.cuda.savings import foreach_optimizers, gpu_savings
 from meshtrace.simulation.cuda.triton import triton_kernels
 from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda
 from meshtrace.simulation.loaders import without_workers
@@ -76,6 +76,8 @@ class World:
     #: In force during only one of the two.
     while_building: StandIns = ()
     while_stepping: StandIns = ()
+    #: In force while a program's step runs again, which is no part of its trace.
+    while_repeating: StandIns = ()
     #: Whether tensors hold data.
     has_weights: bool = True
     has_real_peers: bool = False
@@ -195,11 +197,16 @@ def linked(observers: Observers, values: ValuesMode, *links: StandIn, has_gpus: 
 MEASURING: Observers = (ScheduleWriter, Taping)
 
 
-def measuring(world: World) -> World:
+def measuring(world: World, *, is_job: bool = False) -> World:
     """The same with a tape. Without weights, the GPU's own kernels can stand in the CPU's place."""
     kernels: StandIns = ()
+    steady: StandIns = ()
     if world.fake_backend == "nccl" and not world.has_weights:
         kernels = (gpu_savings, *[fused_attention] * (fused_attention not in world.stand_ins))
+        steady = (foreach_optimizers,)
     return replace(
-        world, observers=(*world.observers, Taping), stand_ins=(*world.stand_ins, *kernels)
+        world,
+        observers=(*world.observers, Taping),
+        stand_ins=(*world.stand_ins, *kernels, *steady * is_job),
+        while_repeating=steady,
     )

@@ -27,8 +27,9 @@ def test_hardware_is_a_name_or_a_file(tmp_path):
     ("old", "new", "cause"),
     [
         ("memory_gib = 24\n", "", "it lacks memory_gib"),
-        ("= 24", "= 0", "memory_gib must be a number from 1e-06 to 100000; got 0"),
-        ("= 24", "= 85899345920", "memory_gib must be a number"),
+        ("= 24", "= 0", "memory_gib must be a number from 1e-06 to 16384; got 0"),
+        ("= 24", "= 81920", "memory_gib must be a number"),
+        ("= 900.5", "= 3.35", "memory_gb_per_s must be a number from 10"),
         ("= 24", "= nan", "got nan"),
         ("= 24", '= "24 GB"', "got '24 GB'"),
         ("= 24", "= true", "got True"),

@@ -24,9 +24,9 @@ def seconds(*arguments):
     return approx(max(each.end - each.start for each in played(*arguments).values()), abs=1e-3)
 
 
-def test_a_kernel_takes_the_longer_of_its_arithmetic_and_its_bytes():
+def test_a_kernel_takes_the_time_of_its_arithmetic_and_of_its_bytes():
     works = [Work(10**12, 10**11), Work(10**11, 10**12), Work(0, 10**12, "tf32")]
-    assert [DURATIONS.of_kernel(each) for each in works] == approx([1, 1, 2], abs=1e-4)
+    assert [DURATIONS.of_kernel(each) for each in works] == approx([1.1, 1.1, 2], abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -81,18 +81,43 @@ def test_gpu_kernels_keep_less_for_the_backward(monkeypatch):
 
 
 def test_a_compiled_chain_of_elementwise_ops_is_one_kernel_on_a_gpu():
-    def build(mesh):
-        chain = torch.compile(lambda x: (x.sin() * 2 + 1).cos().exp(), backend="aot_eager")
+    def build(mesh, dynamic=False):
+        chain = torch.compile(lambda x: (x.sin() * 2 + 1).cos().exp(), dynamic=dynamic)
+        chain(torch.ones(9))
         return chain, (torch.ones(256 * MIB),)
 
     fused, plain = (first_kind(whole_step(build, device=each)) for each in ("cuda", "cpu"))
     assert (fused.peak_bytes, plain.peak_bytes) == (2 << 30, 3 << 30)
     assert plain.compute_seconds == pytest.approx(5 * fused.compute_seconds)
+    dynamic = first_kind(whole_step(lambda mesh: build(mesh, dynamic=True), device="cuda"))
+    assert (dynamic.peak_bytes, dynamic.compute_seconds) == (2 << 30, fused.compute_seconds)
+
+
+def test_arithmetic_is_counted_or_named():
+    def build(mesh):
+        def step(a):
+            torch.bmm(a[None], a[None], out_dtype=torch.float32), a.clone().addmm_(a, a)
+            torch.fft.fft(a.float())
+
+        return step, (torch.ones(64, 64, dtype=torch.bfloat16),)
+
+    estimate = meshtrace.estimate(whole_step(build, device="cuda"), "b200").estimate
+    assert estimate.ranks[0].flops == 2 * 2 * 64**3
+    for words in ("arithmetic of aten._fft_r2c.default is", "no backward ran", "fitted to one run"):
+        assert any(words in each for each in estimate.caveats)
+
+
+def test_a_step_that_cannot_run_twice_is_told_so():
+    def build(mesh):
+        return next, (iter([1]),)
+
+    trace = meshtrace.estimate(whole_step(build), "h200")
+    assert trace.estimate is None and "runs the step twice" in trace.errors[0].message
 
 
 JOB = """
 torch.distributed.init_process_group("nccl")
-data = torch.randn(1 << 16, 1024)
+data, spare = torch.randn(1 << 16, 1024), torch.zeros(1 << 24, device="cuda")
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(16))).cuda())
 optimizer = torch.optim.AdamW(model.parameters())
 for step in range(9):
@@ -111,7 +136,7 @@ def test_a_job_holds_buckets_and_foreach_temporaries_but_not_its_data_set(cli, w
         "weights": 1,
         "gradients": 1,
         "optimizer": 3,
-        "activations": 0,
+        "activations": 1,
         "communication": 1,
     }
     assert kind["exposures"][0]["call"] == "all_reduce(sum) world"

@@ -10,6 +10,7 @@ import torch
 
 from meshtrace._torch import patches
 from meshtrace._torch.dispatch import FakeTensor, dense_part, local_part, storage_number
+from meshtrace.capture.measuring.sizes import concrete
 from meshtrace.ir.tape import Allocate, Entry, Free, Place, Use
 
 
@@ -102,11 +103,3 @@ class Buffers:
 
     def alive(self) -> set[Buffer]:
         return {buffer for buffer, _ in list(self._known.values())}
-
-
-def concrete(size: int | torch.SymInt) -> int:
-    """A size that depends on data counts as the most that it can be, or else as nothing."""
-    if isinstance(size, int):
-        return size
-    most = size.node.hint or size.node.shape_env.bound_sympy(size.node.expr).upper
-    return int(most) if float(most) < 1 << 62 else 0

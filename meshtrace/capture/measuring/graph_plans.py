@@ -7,16 +7,17 @@ sources instead.
 
 import operator
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from meshtrace._torch.comm_ops import role_of, tensors_in
 from meshtrace._torch.dispatch import HigherOrderOperator, OpOverload, storage_of
 from meshtrace.capture.measuring import op_work
+from meshtrace.capture.measuring.sizes import concrete, with_symbols
 from meshtrace.ir.tape import Work
 
 #: Besides what torch tags as pointwise or as a reduction.
@@ -58,18 +59,23 @@ def _key(node: object) -> Hashable | None:
     return next(map(storage_of, _tensors(node)), None)
 
 
-def _is_fused(op: Any) -> bool:
+def _is_fused(node: fx.Node) -> bool:
+    """Inductor writes no kernels for complex numbers."""
+    op = node.target
+    if any(each.is_complex() for each in _tensors(node)):
+        return False
     if not isinstance(op, OpOverload) or op._schema.is_mutable:
         return False
     tags = {tag.name for tag in op.tags}
     return bool(tags & {"pointwise", "reduction"} or _FUSED.fullmatch(op_work.name_of(op)))
 
 
-def plan_of(graph: fx.Graph, *, fuses: bool) -> Plan | None:
-    """None if a size is symbolic, so that only running the graph tells."""
-    if any(each._has_symbolic_sizes_strides for node in graph.nodes for each in _tensors(node)):
+def plan_of(graph: fx.Graph, symbols: Mapping[Any, int], *, fuses: bool) -> Plan | None:
+    """None if a size depends on data, so that only running the graph tells."""
+    if any(free_unbacked_symbols(each) for node in graph.nodes for each in _tensors(node)):
         return None
-    return _Planner(graph, fuses=fuses).plan()
+    with with_symbols(symbols):
+        return _Planner(graph, fuses=fuses).plan()
 
 
 class _Planner:
@@ -99,14 +105,14 @@ class _Planner:
         for tensor in (each for given in node.all_input_nodes for each in _tensors(given)):
             key = self.key(storage_of(tensor))
             size = found.get(key, 0) + op_work.bytes_of(tensor)
-            found[key] = min(size, tensor.untyped_storage().nbytes())
+            found[key] = min(size, concrete(tensor.untyped_storage().nbytes()))
         return found
 
     def plan(self) -> Plan:
         output = self.graph.output_node()
         inputs = [_key(node) for node in self.graph.find_nodes(op="placeholder")]
         given = (*inputs, *(_key(node) for node in self.graph.nodes if node.op == "get_attr"))
-        users = (n for n in self.calls if not (self.passes_on(n) or _is_fused(n.target)))
+        users = (n for n in self.calls if not (self.passes_on(n) or _is_fused(n)))
         needed = {key for node in (*users, output) for key in self.operands(node)}
         known, stages = set(given), []
         last_use: dict[Hashable, Stage] = {}
@@ -117,8 +123,8 @@ class _Planner:
             for tensor in _tensors(node):
                 if (key := self.key(storage_of(tensor))) not in known:
                     known.add(key)
-                    stage.made[key] = tensor.untyped_storage().nbytes()
-            if self.fuses and _is_fused(node.target) and stage.made:
+                    stage.made[key] = concrete(tensor.untyped_storage().nbytes())
+            if self.fuses and _is_fused(node) and stage.made:
                 reads = self.fuse(stage, reads, needed)
                 if stage.made:
                     # Neighbours that share their reads become one kernel.

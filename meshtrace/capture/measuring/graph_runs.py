@@ -13,6 +13,7 @@ from torch import fx
 from meshtrace._torch.comm_ops import communicates
 from meshtrace.capture.measuring.buffers import Buffer, Buffers
 from meshtrace.capture.measuring.graph_plans import Plan
+from meshtrace.capture.measuring.op_work import bytes_of
 from meshtrace.ir.tape import Entry, Kernel, Place
 
 
@@ -32,7 +33,7 @@ class GraphRun:
         self.entries: dict[str, list[Entry]] = defaultdict(list)
         for key, value in zip(plan.inputs, inputs, strict=True):
             if isinstance(value, torch.Tensor) and (buffer := buffers.see(value, here)):
-                buffer.is_used_whole |= value.nbytes >= buffer.allocation.bytes
+                buffer.is_used_whole |= bytes_of(value) >= buffer.allocation.bytes
                 self._hold(key, buffer)
 
     def _hold(self, key: Hashable, buffer: Buffer) -> None:

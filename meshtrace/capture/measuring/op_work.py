@@ -1,8 +1,10 @@
 """The bytes and the FLOPs of one op."""
 
 import math
+import re
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch.utils import flop_counter
@@ -15,7 +17,7 @@ from meshtrace._torch.dispatch import (
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
-from meshtrace.capture.measuring.buffers import concrete
+from meshtrace.capture.measuring.sizes import concrete
 from meshtrace.ir.tape import Precision, Work
 
 Op = OpOverload | HigherOrderOperator
@@ -24,6 +26,10 @@ _LOOK_UPS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
 #: These do not read what they write.
 _OVERWRITING = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 _WITHOUT_KERNEL = ("_unsafe_view", "_local_scalar_dense", "set_", "resize_", "record_stream")
+#: ATen's ops that do far more than they read.
+_HEAVY = re.compile(
+    r"mm(_|$)|matmul|convolution|attention|rnn|lstm|gru|linalg_(?!vector)|fft|cdist|linear$"
+)
 _TORCHS_OWN = ("aten", "prims", "prim", "fsdp", "inductor", "profiler", "meshtrace", "_dtensor")
 
 
@@ -59,12 +65,12 @@ def least_result(op: Op, args: Args) -> int:
     return bytes_of(args[0]) if name_of(op) in ("mse_loss", "smooth_l1_loss") else 0
 
 
-def is_unknown(op: object) -> bool:
+def is_uncounted(op: Any, work: Work) -> bool:
     """Whether it may do arithmetic that is not counted, or is counted by a guess."""
     if not isinstance(op, OpOverload):
         return True
-    is_counted = op.overloadpacket in flop_counter.flop_registry
-    return not (is_counted or op.namespace in _TORCHS_OWN or role_of(op))
+    is_suspect = op.namespace not in _TORCHS_OWN or _HEAVY.search(name_of(op))
+    return bool(is_suspect) and not work.flops
 
 
 def work_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Work:
@@ -89,8 +95,17 @@ def work_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Work:
 def _flops(op: Op, args: Args, kwargs: Kwargs, result: object) -> int:
     if name_of(op) in ("_grouped_mm", "_scaled_grouped_mm"):
         return int(2 * concrete(args[0].numel()) * concrete(args[1].size(-1)))
-    formula = flop_counter.flop_registry.get(getattr(op, "overloadpacket", None))
-    return 0 if formula is None else formula(*args, **kwargs, out_val=result)
+    packet = getattr(op, "overloadpacket", None)
+    if isinstance(op, OpOverload) and op.namespace == "aten":
+        packet = getattr(
+            torch.ops.aten, name_of(op).removeprefix("_int_").removesuffix("_"), packet
+        )
+    if (formula := flop_counter.flop_registry.get(packet)) is None:
+        return 0
+    try:
+        return formula(*(a for a in args if type(a) is not torch.dtype), **kwargs, out_val=result)
+    except Exception:
+        return 0  # The op itself has run, and is then named among the estimate's caveats.
 
 
 def _attention_flops(op: Op, args: Args, kwargs: Kwargs) -> int:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import fx
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -29,6 +28,7 @@ from meshtrace.capture.measuring import op_work
 from meshtrace.capture.measuring.buffers import Buffer, Buffers
 from meshtrace.capture.measuring.graph_plans import Plan, plan_of
 from meshtrace.capture.measuring.graph_runs import GraphRun
+from meshtrace.capture.measuring.sizes import symbols_in
 from meshtrace.capture.measuring.streams import Streams
 from meshtrace.capture.sites import Site
 from meshtrace.capture.stream import Observer, Stream
@@ -52,7 +52,7 @@ class Taping(Observer):
         self._buffers = Buffers(
             self._entries.append, self._streams.current, counts_meta=not self._is_job
         )
-        self._plans: dict[fx.Graph, Plan | None] = {}
+        self._plans: dict[tuple[object, ...], Plan | None] = {}
         #: One for each graph that is running. Only the outermost can have a plan.
         self._graphs: list[GraphRun | None] = []
         self._has_started = False
@@ -111,10 +111,9 @@ class Taping(Observer):
         for tensor in tensors_in(result):
             if isinstance(op, OpOverload) and op.is_view and given and given[0][1]:
                 buffers.bind(tensor, given[0][1])
-            elif (
-                buffer := buffers.see(tensor, here, op_work.least_result(op, args))
-            ) and self._has_started:
-                buffer.is_used_whole = True
+            elif buffer := buffers.see(tensor, here, op_work.least_result(op, args)):
+                is_on_gpu = getattr(kwargs.get("device"), "type", None) == "cuda"
+                buffer.is_used_whole |= self._has_started or is_on_gpu
                 if self._updates and buffer.allocation.place.phase == "update":
                     buffer.allocation.use = "optimizer"
         for tensor in written_tensors(op, args, kwargs) if isinstance(op, OpOverload) else ():
@@ -127,9 +126,9 @@ class Taping(Observer):
                 buffer.is_used_whole = op_work.bytes_of(tensor) >= buffer.allocation.bytes
         if op_work.name_of(op).endswith("chunk_cat"):  # FSDP packs whole gradients with it.
             self._label(args[0], "gradients")
-        if op_work.is_unknown(op):
-            self._unknown[str(op)] = None
         if (work := op_work.work_of(op, args, kwargs, result)).bytes > _LEAST_BYTES:
+            if op_work.is_uncounted(op, work):
+                self._unknown[str(op)] = None
             self._entries.append(self._shared(Kernel(self._streams.current(), work, here())))
 
     def on_call(self, event: events.CallStarted) -> None:
@@ -164,12 +163,14 @@ class Taping(Observer):
         self._write_call(Wait(self._streams.current(), event.index))
 
     def on_graph_entered(self, event: events.GraphEntered) -> None:
-        if event.graph not in self._plans:
+        symbols = symbols_in(event.graph, event.inputs)
+        if (key := (event.graph, *symbols.values())) not in self._plans:
             fuses = self._has_gpus or event.is_from_inductor
-            self._plans[event.graph] = plan = plan_of(event.graph, fuses=fuses)
-            ops = (stage.node.target for stage in (plan.stages if plan else ()) if stage.work)
-            self._unknown |= dict.fromkeys(str(op) for op in ops if op_work.is_unknown(op))
-        if self._run or (plan := self._plans[event.graph]) is None:
+            self._plans[key] = plan = plan_of(event.graph, symbols, fuses=fuses)
+            for stage in plan.stages if plan else ():
+                if stage.work and op_work.is_uncounted(stage.node.target, stage.work):
+                    self._unknown[str(stage.node.target)] = None
+        if self._run or (plan := self._plans[key]) is None:
             self._graphs.append(None)
             return
         run = GraphRun(

@@ -1,7 +1,7 @@
 """Where a GPU's kernels keep other tensors than the CPU's. Only an estimate needs these."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -45,6 +45,12 @@ def _with_foreach(optimizer: Optimizer, *_: object) -> None:
             group["foreach"] = not isinstance(optimizer, torch.optim.Adafactor)
 
 
+def foreach_optimizers() -> AbstractContextManager[object]:
+    if not patches.GPU_SAVINGS.is_wanted():
+        return nullcontext()
+    return register_optimizer_step_pre_hook(disable_dynamo(_with_foreach))
+
+
 @contextmanager
 def gpu_savings() -> Iterator[None]:
     if not patches.GPU_SAVINGS.is_wanted():
@@ -55,6 +61,5 @@ def gpu_savings() -> Iterator[None]:
         filling_in({"_fused_rms_norm": _fused_rms_norm}, ("CPU",)),
         overriding_composite(aten.rms_norm.default, _rms_norm),
         overriding_composite(aten.dropout.default, _dropout),
-        register_optimizer_step_pre_hook(disable_dynamo(_with_foreach)),
     ):
         yield

@@ -11,16 +11,21 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
-from typing import Any, Generic, Self
+from typing import Any, Generic, NamedTuple, Self
 
 from meshtrace.errors import MeshtraceError
-from meshtrace.worker.protocol import BOOT, LoaderRequest
+from meshtrace.worker.protocol import BOOT, Done, LoaderRequest, Stale, WarmRequest
 from meshtrace.worker.tasks import Result, Task
 
 Progress = Callable[[str], None]
 TICK = 0.25
 _LOAD_SECONDS = 600
+_MOST_WARM = 3
+#: The file in which loaders note what their workloads read, while somebody watches those.
+read_log: ContextVar[str | None] = ContextVar("read_log", default=None)
 
 #: A GPU context does not survive a fork, and no rank needs one.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -34,7 +39,9 @@ def cores() -> int:
 class Child:
     """A fork that has been sent its request. Closing it kills it."""
 
-    def __init__(self, parent: socket.socket, request: LoaderRequest | Task[Any]) -> None:
+    def __init__(
+        self, parent: socket.socket, request: LoaderRequest | WarmRequest | Task[Any]
+    ) -> None:
         self.socket, far_channel = socket.socketpair()
         self.status, far_status = socket.socketpair()
         self.channel = Connection(os.dup(self.socket.fileno()))
@@ -98,9 +105,28 @@ class Child:
             while self._read_status(2):
                 pass
         finally:
-            self.channel.close()
-            self.socket.close()
-            self.status.close()
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        self.channel.close()
+        self.socket.close()
+        self.status.close()
+
+    def answer(self, label: str, progress: Progress) -> object:
+        """The first message. It raises EOFError or ConnectionError if the fork ends without one."""
+        deadline = time.monotonic() + _LOAD_SECONDS
+        while not self.channel.poll(TICK):
+            progress(f"loading {label}")
+            if time.monotonic() > deadline:
+                raise MeshtraceError(
+                    f"cannot load {label}: importing it took over {_LOAD_SECONDS} s"
+                )
+        return self.channel.recv()
+
+
+class _Warm(NamedTuple):
+    child: Child
+    variables: dict[str, str]
 
 
 class _Server:
@@ -111,6 +137,8 @@ class _Server:
         self.ready = False
         #: Once a trace has needed Inductor, later ones find it loaded.
         self.needs_inductor = False
+        #: Copies of it that have made some imports, the last used last. None for one that declined.
+        self.warm: dict[str, _Warm | None] = {}
         self.control, far = socket.socketpair()
         with far:
             far.setblocking(True)
@@ -123,8 +151,13 @@ class _Server:
                 start_new_session=True,  # Ctrl-C is for the caller, which then cleans up.
             )
 
-    def stop(self) -> None:
+    def hang_up(self) -> None:
+        for warm in filter(None, self.warm.values()):
+            warm.child.hang_up()
         self.control.close()
+
+    def stop(self) -> None:
+        self.hang_up()
         try:
             self.process.wait(2 if self.ready else 0)
         except subprocess.TimeoutExpired:
@@ -133,7 +166,7 @@ class _Server:
 
 
 _servers: list[_Server] = []
-_lock = threading.Lock()
+_lock, _warming = threading.Lock(), threading.Lock()
 
 
 def warm_server(env: Mapping[str, str] | None = None) -> _Server:
@@ -164,7 +197,7 @@ def stop_servers() -> None:
 
 def _forget_servers() -> None:
     while _servers:
-        _servers.pop().control.close()
+        _servers.pop().hang_up()
 
 
 if hasattr(os, "register_at_fork"):
@@ -182,32 +215,34 @@ class Loader(Generic[Result]):
         progress: Progress,
         for_real_ranks: bool,
         env: Mapping[str, str] | None = None,
+        imports: str = "",
     ) -> None:
-        """``env`` has a job's own variables, some of which torch must find when it is imported."""
+        """``env`` has a job's own variables, some of which torch must find when it is imported.
+
+        The task starts with ``imports``, so a process that has made them can be kept for the next.
+        """
         server = warm_server(env)
-        if server.needs_inductor:
-            with contextlib.suppress(OSError):
-                server.control.sendall(b"i")
-        environment = os.environ | _ENVIRONMENT
-        request = LoaderRequest(os.getcwd(), list(sys.path), environment, for_real_ranks, task)
-        self._child = Child(server.control, request)
+        like_us = (os.getcwd(), list(sys.path), os.environ | _ENVIRONMENT)
+        log = read_log.get()
+        request = LoaderRequest(*like_us, for_real_ranks, task, (log, label) if log else None)
+        self._forks: list[Child] = []
         self._ranks: list[Child] = []
         try:
-            deadline = time.monotonic() + _LOAD_SECONDS
-            while not self._child.channel.poll(TICK):
-                progress(f"loading {label}")
-                if time.monotonic() > deadline:
-                    raise MeshtraceError(
-                        f"cannot load {label}: importing it took over {_LOAD_SECONDS} s"
-                    )
+            answer: object = Stale()
+            if imports:
+                answer = self._load_warm(
+                    server, WarmRequest(*like_us, imports), request, label, progress
+                )
             try:
-                answer = self._child.channel.recv()
+                if isinstance(answer, Stale):
+                    answer = self._start(server, server.control, request).answer(label, progress)
             except (EOFError, ConnectionError):
-                cause = self._child.cause_of_death()
+                cause = self._forks[-1].cause_of_death()
                 raise MeshtraceError(f"cannot load {label}: the process {cause}") from None
             server.ready = True
             if isinstance(answer, MeshtraceError):
                 raise answer
+            assert isinstance(answer, Done)
             self.result: Result = answer.result
         except BaseException:
             if not server.ready:
@@ -215,9 +250,51 @@ class Loader(Generic[Result]):
             self.close()
             raise
 
+    def _start(
+        self, server: _Server, parent: socket.socket, request: LoaderRequest | WarmRequest
+    ) -> Child:
+        if server.needs_inductor:
+            with contextlib.suppress(OSError):
+                parent.sendall(b"i")
+        self._forks.append(Child(parent, request))
+        return self._forks[-1]
+
+    def _load_warm(
+        self,
+        server: _Server,
+        wanted: WarmRequest,
+        request: LoaderRequest,
+        label: str,
+        progress: Progress,
+    ) -> object:
+        """Whatever goes wrong here, the answer is Stale, and a plain loader will meet it again."""
+        # pytest names each test in this variable, and no import depends on that.
+        key = repr(replace(wanted, environment=wanted.environment | {"PYTEST_CURRENT_TEST": ""}))
+        with _warming:
+            if key not in server.warm:
+                server.warm[key] = None
+                with contextlib.suppress(EOFError, ConnectionError):
+                    child = self._start(server, server.control, wanted)
+                    if isinstance(variables := child.answer(label, progress), dict):
+                        server.warm[key] = _Warm(self._forks.pop(), variables)
+            if (warm := server.warm.pop(key)) is None:
+                server.warm[key] = None
+                return Stale()
+            answer: object = Stale()
+            request = replace(request, environment=request.environment | warm.variables)
+            try:
+                with contextlib.suppress(EOFError, ConnectionError):
+                    answer = self._start(server, warm.child.socket, request).answer(label, progress)
+            finally:
+                server.warm[key] = warm
+            for old in [key] if isinstance(answer, Stale) else list(server.warm)[:-_MOST_WARM]:
+                if dropped := server.warm.pop(old):
+                    dropped.child.hang_up()
+            return answer
+
     def fork(self, task: Task[Any]) -> Child:
         self._ranks = [rank for rank in self._ranks if not rank.channel.closed]
-        self._ranks.append(Child(self._child.socket, task))
+        self._ranks.append(Child(self._forks[-1].socket, task))
         return self._ranks[-1]
 
     def end_ranks(self) -> None:
@@ -230,7 +307,8 @@ class Loader(Generic[Result]):
         try:
             self.end_ranks()
         finally:
-            self._child.close()
+            for fork in self._forks:
+                fork.close()
 
     def __enter__(self) -> Self:
         return self

@@ -43,7 +43,7 @@ class _FakeRank(ScriptRank):
             partial(scratch_files, files, task.scratch, catch_up),
             gpus=launch.gpus,
         )
-        world = worlds.measuring(world) if task.measures else world
+        world = worlds.measuring(world, is_job=True) if task.measures else world
         names = JobGroups(task.rank, launch.world_size)
         session = link.watched_by(
             Session(world, names, Journal(), backend=task.command.backend, say=process.say)
@@ -63,11 +63,14 @@ class _FakeRank(ScriptRank):
             mailbox.collect(("step", step - 1), others, needs_letters=False)
 
     def _tape(self) -> Tape | None:
-        """With the names that its groups have by now."""
+        """With the phases and the names of groups that are known by now."""
+        calls = self.steps.labelled(self.session.stream.notes.journal.collectives)
         tape = self.session.capture.observer(Taping).tape()
         for index, entry in enumerate(tape.entries if tape else ()):
             if tape and isinstance(entry, Start):
-                call = self._names.renamed(entry.call)
+                call = self._names.renamed(
+                    next(iter(calls[entry.number : entry.number + 1]), entry.call)
+                )
                 tape.entries[index] = Start(entry.stream, entry.number, call)
         return tape
 

@@ -1,23 +1,29 @@
-"""What each process of the tree does: the server, a loader, and a rank."""
+"""What each process of the tree does: the server, a warm copy of it, a loader, and a rank."""
 
 import gc
 import importlib
+import inspect
 import os
 import signal
 import socket
 import sys
 import threading
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection
 
+from meshtrace._torch.frames import is_own_file
 from meshtrace.errors import MeshtraceError
 from meshtrace.worker.advice import Diagnosis
 from meshtrace.worker.failures import Failure
 from meshtrace.worker.performing import Process, perform
 from meshtrace.worker.processes.forker import Forker
+from meshtrace.worker.processes.reads import log_reads, without_stale_bytecode
 from meshtrace.worker.processes.warm_up import warm_up
-from meshtrace.worker.protocol import Done, LoaderRequest
+from meshtrace.worker.protocol import Done, LoaderRequest, Stale, WarmRequest, stamp_of
+
+#: The files that a warm process has imported, as they were then.
+Stamps = dict[str, tuple[int, ...] | None]
 
 
 def main(descriptor: int) -> None:
@@ -35,9 +41,12 @@ def main(descriptor: int) -> None:
     gc.enable()
     os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=descriptor)
-    Forker(
-        control, partial(_serve_loader, failure), own_groups=True, prepare=_load_inductor
-    ).serve()
+    _fork_loaders(control, failure, {})
+
+
+def _fork_loaders(control: socket.socket, failure: MeshtraceError | None, stamps: Stamps) -> None:
+    serve = partial(_serve_request, failure, stamps)
+    Forker(control, serve, own_groups=True, prepare=_load_inductor).serve()
     os._exit(0)
 
 
@@ -48,27 +57,73 @@ def _load_inductor() -> None:
     gc.freeze()
 
 
-def _serve_loader(server_failure: MeshtraceError | None, channel: Connection) -> None:
-    """Become like the caller, load the user's code once, and fork ranks from then on."""
-    request: LoaderRequest = channel.recv()
-    if server_failure is not None:
-        channel.send(server_failure)
+def _serve_request(failure: MeshtraceError | None, stamps: Stamps, channel: Connection) -> None:
+    request: LoaderRequest | WarmRequest = channel.recv()
+    if failure is not None:
+        channel.send(failure)
         return
-    from meshtrace.capture.custom_ops import remembering_kernels
-
-    process = Process()
-    if request.for_real_ranks:
-        process.store_socket = socket.create_server(("127.0.0.1", 0), backlog=256)
+    if any(stamp_of(file) != stamp for file, stamp in stamps.items()):
+        channel.send(Stale())
+        return
     os.chdir(request.cwd)
     sys.path[:] = request.path
     sys.argv[1:] = []
     os.environ.clear()
     os.environ.update(request.environment)
     importlib.invalidate_caches()
-    lifetime = ExitStack()  # The process ends before this does.
     gc.disable()
+    _watch_imports()
+    if isinstance(request, WarmRequest):
+        _serve_warm(request, channel)
+    else:
+        _serve_loader(request, channel)
+
+
+@cache
+def _watch_imports() -> ExitStack:
+    """For as long as the process lives, which is how long the cache keeps the stack."""
+    from meshtrace.capture.custom_ops import remembering_kernels
+
+    lifetime = ExitStack()
+    lifetime.enter_context(remembering_kernels())
+    lifetime.enter_context(without_stale_bytecode())
+    return lifetime
+
+
+def _serve_warm(request: WarmRequest, channel: Connection) -> None:
+    """It declines imports that a loader, which is made like the caller again, could not inherit."""
+    before = set(sys.modules)
     try:
-        lifetime.enter_context(remembering_kernels())
+        # These are import statements of installed packages, which the workload would run anyway.
+        exec(request.imports, {})
+    except BaseException:
+        return
+    modules = (sys.modules[name] for name in sys.modules.keys() - before)
+    files = (inspect.getattr_static(module, "__file__", None) for module in modules)
+    stamps = {file: stamp_of(file) for file in files if isinstance(file, str)}
+    if any(is_own_file(file) for file, stamp in stamps.items() if stamp):
+        return
+    if sys.path != request.path or threading.active_count() > 1:
+        return
+    gc.freeze()
+    # Like the server, it must outlive its loaders to end them, so it leaves its parent's care.
+    if child := os.fork():
+        os.setpgid(child, child)
+        return
+    os.setpgid(0, 0)
+    changed = os.environ.items() - request.environment.items()
+    channel.send(dict(changed))
+    _fork_loaders(socket.socket(fileno=channel.fileno()), None, stamps)
+
+
+def _serve_loader(request: LoaderRequest, channel: Connection) -> None:
+    """Load the user's code once, and fork ranks from then on."""
+    process = Process()
+    if request.for_real_ranks:
+        process.store_socket = socket.create_server(("127.0.0.1", 0), backlog=256)
+    if request.read_log is not None:
+        log_reads(*request.read_log)
+    try:
         result = perform(request.task, process)
     except MeshtraceError as error:
         channel.send(error)

@@ -1,0 +1,155 @@
+"""``--watch``: running a command again for the workloads whose files have changed.
+
+A file is known by how it was when it was read, so an edit during a run is seen after it. The
+watcher only says when to look.
+"""
+
+import json
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from meshtrace.api.settings import Settings, resolve, settings_file
+from meshtrace.api.targets import Target, find_targets
+from meshtrace.errors import MeshtraceError
+from meshtrace.reports.results import Result, Watching
+from meshtrace.tracing.jobs import Job
+from meshtrace.tracing.processes.client import read_log
+from meshtrace.worker.protocol import stamp_of
+
+Command = Callable[[str | Job, Settings], Iterator[Result]]
+Stamps = dict[str, tuple[int, ...] | None]
+#: An editor may save in several writes. A network drive may send no event at all.
+_QUIET_MS, _LOOK_MS = 30, 1000
+
+
+def watch(arguments: Sequence[str | Job], command: Command, settings: Settings) -> Iterator[Result]:
+    """It never ends by itself, except for a target that is wrong from the start."""
+    find_targets(arguments)
+    watch = _Watch(arguments, command, settings)
+    while True:
+        yield from watch.run_what_changed()
+        yield Watching(len(watch.files()))
+        watch.wait()
+
+
+def _has_changed(stamps: Stamps) -> bool:
+    return any(stamp_of(file) != stamp for file, stamp in stamps.items())
+
+
+def _stamps(paths: Iterable[Path | str]) -> Stamps:
+    return {os.path.abspath(path): stamp_of(str(path)) for path in paths}
+
+
+class _Watch:
+    def __init__(
+        self, arguments: Sequence[str | Job], command: Command, settings: Settings
+    ) -> None:
+        self._arguments, self._command, self._settings = arguments, command, settings
+        #: For each target, and each job in one, the files that it has read.
+        self._read: dict[Target, Stamps] = {}
+        self._listed: list[Target] = []
+        self._settings_file, self._goldens = _stamps(()), _stamps(())
+
+    def files(self) -> set[str]:
+        return {file for stamps in self._read.values() for file, stamp in stamps.items() if stamp}
+
+    def _targets(self) -> list[Target]:
+        """While a file is away, as when an editor replaces it, the targets stay what they were."""
+        try:
+            return find_targets(self._arguments)
+        except MeshtraceError:
+            return self._listed
+
+    def _shared_files(self) -> tuple[Stamps, Stamps]:
+        goldens = self._settings.golden_dir.rglob("*.golden")
+        return _stamps(filter(None, [settings_file(Path.cwd())])), _stamps(goldens)
+
+    def run_what_changed(self) -> Iterator[Result]:
+        if (shared := self._shared_files()) != (self._settings_file, self._goldens):
+            self._settings_file, self._goldens = shared
+            try:
+                self._settings = resolve(self._settings.given)
+            except MeshtraceError as error:
+                yield error
+                return
+            self._read.clear()
+        self._listed = self._targets()
+        paths = {target.path for target in self._listed}
+        self._read = {each: stamps for each, stamps in self._read.items() if each.path in paths}
+        for target in (*self._listed, *self._read):
+            is_due = (
+                _has_changed(self._read[target]) if target in self._read else target in self._listed
+            )
+            if is_due:
+                yield from self._run(target)
+        self._goldens = self._shared_files()[1]  # An update has written them itself.
+
+    def _run(self, target: Target) -> Iterator[Result]:
+        own = _stamps([target.path] * (target.job is None))
+        with tempfile.NamedTemporaryFile(prefix="meshtrace-") as log:
+            before = read_log.set(log.name)
+            try:
+                name = f"{target.path}::{target.name}" if target.name else str(target.path)
+                results = list(self._command(target.job or name, self._settings))
+            except MeshtraceError as error:
+                results = [error]
+            finally:
+                read_log.reset(before)
+            by_label = _read_files(log)
+        own |= by_label.pop(str(target.path), {})
+        if target.name is None:
+            jobs = {Target(target.path, label): stamps for label, stamps in by_label.items()}
+            others = self._read.items()
+            self._read = {
+                t: s for t, s in others if t.path != target.path or t in self._listed
+            } | jobs
+        else:
+            own |= {file: stamp for stamps in by_label.values() for file, stamp in stamps.items()}
+        if any(getattr(each, "has_failed", isinstance(each, MeshtraceError)) for each in results):
+            own |= _stamps([target.path.parent])  # The cure may be a file that is not yet there.
+        self._read[target] = own
+        yield from results
+
+    def wait(self) -> None:
+        import watchfiles
+
+        roots = [Path(each) for each in self._arguments if isinstance(each, str)]
+        folders = {*map(os.path.dirname, self.files()), *filter(Path.is_dir, roots), os.getcwd()}
+        events = watchfiles.watch(
+            *filter(os.path.isdir, folders),
+            watch_filter=None,
+            step=_QUIET_MS,
+            rust_timeout=_LOOK_MS,
+            yield_on_timeout=True,
+            recursive=False,
+            ignore_permission_denied=True,
+        )
+        with closing(events):
+            while not self._is_due():
+                next(events)
+
+    def _is_due(self) -> bool:
+        return (
+            any(map(_has_changed, self._read.values()))
+            or self._shared_files() != (self._settings_file, self._goldens)
+            or (bool(self._listed) and self._targets() != self._listed)
+        )
+
+
+def _read_files(lines: Iterable[bytes]) -> dict[str, Stamps]:
+    """By the label of a loader. What a workload writes is no input of it."""
+    read: dict[str, Stamps] = defaultdict(dict)
+    written = set()
+    for label, file, is_written, stamp in map(json.loads, lines):
+        read[label].setdefault(file, stamp and tuple(stamp))
+        written |= {file} if is_written else set()
+    return {
+        label: {
+            f: stamp for f, stamp in stamps.items() if f not in written and not os.path.isdir(f)
+        }
+        for label, stamps in read.items()
+    }
