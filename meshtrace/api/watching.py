@@ -117,8 +117,8 @@ class _Watch:
     def wait(self) -> None:
         import watchfiles
 
-        roots = [Path(each) for each in self._arguments if isinstance(each, str)]
-        folders = {*map(os.path.dirname, self.files()), *filter(Path.is_dir, roots), os.getcwd()}
+        roots = [each for each in self._arguments if isinstance(each, str)]
+        folders = {*map(os.path.dirname, self.files()), *filter(os.path.isdir, roots), os.getcwd()}
         events = watchfiles.watch(
             *filter(os.path.isdir, folders),
             watch_filter=None,

@@ -55,9 +55,8 @@ def find_hardware(given: object) -> Hardware:
         return known_hardware()[given.lower()]
     path = Path(given)
     if path.suffix != ".toml" and not path.is_file():
-        raise UsageError(
-            f"unknown hardware {given!r}; choose from {', '.join(known_hardware())}, or give a TOML file"
-        )
+        names = ", ".join(known_hardware())
+        raise UsageError(f"unknown hardware {given!r}; choose from {names}, or give a TOML file")
     text = read_text(path, _MAX_BYTES)
     try:
         fields = tomllib.loads(text)

@@ -131,7 +131,7 @@ class QuickFakes:
         if cls is int or (cls is float and ignores_floats):
             return value if cls is int else float
         if cls in _CONSTANTS or cls is torch.memory_format:
-            return cls, value
+            return cls.__name__, value
         if isinstance(value, list | tuple):
             return list, *(self._key(each, ignores_floats) for each in value)
         raise _NotPlain
