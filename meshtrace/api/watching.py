@@ -80,7 +80,7 @@ class _Watch:
         self._listed = self._targets()
         paths = {target.path for target in self._listed}
         self._read = {each: stamps for each, stamps in self._read.items() if each.path in paths}
-        for target in (*self._listed, *self._read):
+        for target in dict.fromkeys((*self._listed, *self._read)):
             is_due = (
                 _has_changed(self._read[target]) if target in self._read else target in self._listed
             )

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -55,6 +56,7 @@ def test_each_edit_runs_what_read_the_file_and_nothing_outlives_the_watch(write,
                 found.append(line)
         return found
 
+    (watchdog := threading.Timer(180, process.kill)).start()
     with process:
         try:
             assert answers() == [("first", 1), ("train", 3)]
@@ -68,7 +70,7 @@ def test_each_edit_runs_what_read_the_file_and_nothing_outlives_the_watch(write,
             assert "SyntaxError" in answers()[0]
             # This one is edited again while it runs.
             helper.write_text("import time; SIZE = 6; open('ran', 'w'); time.sleep(1)\n")
-            while not (tmp_path / "ran").exists():
+            while not (tmp_path / "ran").exists() and process.poll() is None:
                 time.sleep(0.01)
             helper.write_text("SIZE = 7\n")
             assert answers() + answers() == [("first", 6), ("first", 7)]
@@ -76,6 +78,7 @@ def test_each_edit_runs_what_read_the_file_and_nothing_outlives_the_watch(write,
             assert answers() == [("second", 9)]
             children = psutil.Process(process.pid).children(recursive=True)
         finally:
+            watchdog.cancel()
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate()[0] and process.returncode == 130
     assert children and not psutil.wait_procs(children, 20)[1]
