@@ -3,6 +3,7 @@
 import random
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import msgspec
@@ -42,9 +43,8 @@ def trace_of(by_rank):
 
 
 def seconds(action, *args):
-    start = time.process_time()
-    action(*args)
-    return time.process_time() - start
+    """The least of three, since a first run's warm-up would flatter the growth."""
+    return min(timeit.repeat(lambda: action(*args), "gc.enable()", time.process_time, 3, 1))
 
 
 def measure(count, folder):
@@ -89,6 +89,9 @@ def measure(count, folder):
 
 with tempfile.TemporaryDirectory() as name:
     small, large = measure(10_000, Path(name)), measure(100_000, Path(name))
+for times in (small, large):
+    parts = ("read a trace", "read a golden", "diff, 1% removed", "agreement of 4 ranks")
+    times["read, diffed and checked"] = sum(times[part] for part in parts)
 for name in small:
     growth = large[name] / small[name]
     print(f"{name:<38}{small[name]:5.2f} s {large[name]:6.2f} s  times {growth:.1f}")

@@ -3,6 +3,7 @@
 Usage: python tools/bench_trace.py [--no-whole]. Leaving out whole-model compiles saves minutes.
 """
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,16 @@ SMALL = """
 @meshtrace.program(mesh={{"dp": 2, "tp": 2}})
 def small_{0}(mesh):
     return parallel_mlp(mesh["tp"]), (torch.randn({0} + 2, 8, requires_grad=True),)
+"""
+TWICE = """
+import sys, time
+sys.path.insert(0, "examples")
+import meshtrace
+from llama import llama_8b_tp
+for _ in range(6):
+    start = time.perf_counter()
+    assert not meshtrace.trace(llama_8b_tp).errors
+    print(time.perf_counter() - start)
 """
 
 
@@ -47,6 +58,26 @@ def peak_below(pid):
         return 0
 
 
+def later_traces():
+    done = subprocess.run([sys.executable, "-c", TWICE], cwd=ROOT, capture_output=True, check=True)
+    return median(map(float, done.stdout.split()[1:])), 0
+
+
+def answer_to_a_save(file):
+    """From the write until the watch says that it waits again."""
+    command, times = [sys.executable, "-m", "meshtrace", "trace", "--watch", file], []
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=file.parent, **pipes) as watch:
+        for _ in range(6):
+            start = time.perf_counter()
+            file.write_text(file.read_text() + "\n")
+            next(line for line in watch.stdout if line.startswith("watching"))
+            times.append(time.perf_counter() - start)
+            time.sleep(1)
+        watch.send_signal(signal.SIGINT)
+    return median(times[1:])
+
+
 def medians(commands, rounds):
     """Commands take turns, so that a slow minute on the machine hits them alike."""
     runs = {name: [] for name in commands}
@@ -59,7 +90,7 @@ def medians(commands, rounds):
 def show(results, mine, other):
     (ours, peak), (theirs, _) = results[mine], results[other]
     times = f"{ours:5.1f} s / {theirs:5.1f} s = {ours / theirs:.2f}"
-    print(f"{mine + ' / ' + other:<42}{times}, {peak} MB", flush=True)
+    print(f"{mine + ' / ' + other:<42}{times}" + f", {peak} MB" * bool(peak), flush=True)
 
 
 with tempfile.TemporaryDirectory() as folder:
@@ -83,7 +114,8 @@ with tempfile.TemporaryDirectory() as folder:
         "20 small programs": (*check, f"{folder}/small20.py"),
         "one": (*check, f"{folder}/small1.py"),
     }
-    results = medians(quick, 5)
+    results = medians(quick, 5) | {"a later trace()": later_traces()}
+    print(f"--watch answers a save in {answer_to_a_save(Path(folder, 'small1.py')):.2f} s")
     show(results, "--ranks 0", "script, blocks")
     show(results, "126 layers at 405B", "default")
     show(results, "world of 8,192", "default")
@@ -95,5 +127,6 @@ with tempfile.TemporaryDirectory() as folder:
         }
         results |= medians(slow, 1)
         show(results, "default", "script, whole")
+        show(results, "a later trace()", "script, whole")
         show(results, "job", "script, whole")
         show(results, "--compile whole", "script, whole")

@@ -24,7 +24,7 @@ from meshtrace.reports.results import (
     UnusedGoldens,
 )
 from meshtrace.tracing.jobs import Job
-from meshtrace.tracing.processes.client import Progress
+from meshtrace.tracing.processes.children import Progress
 
 
 @dataclass(frozen=True, kw_only=True)

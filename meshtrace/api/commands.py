@@ -25,7 +25,7 @@ from meshtrace.reports.results import (
 )
 from meshtrace.tracing.doctor import Doctor
 from meshtrace.tracing.jobs import Job
-from meshtrace.tracing.processes.client import Progress
+from meshtrace.tracing.processes.children import Progress
 
 
 def trace_target(

@@ -16,7 +16,7 @@ from meshtrace.ir.trace_json import write_traces
 from meshtrace.reports.perfetto import perfetto_text
 from meshtrace.reports.results import Compared, FileChanged, Result, Traced
 from meshtrace.tracing.jobs import Job
-from meshtrace.tracing.processes.client import Progress
+from meshtrace.tracing.processes.children import Progress
 from meshtrace.worker.workloads import Outline
 
 

@@ -20,7 +20,7 @@ from meshtrace.reports.page import page, section
 from meshtrace.reports.results import FileChanged, Result, Traced
 from meshtrace.reports.wording import findings_of
 from meshtrace.tracing.jobs import Job
-from meshtrace.tracing.processes.client import Progress
+from meshtrace.tracing.processes.children import Progress
 
 
 def write_report(

@@ -14,8 +14,10 @@ from meshtrace.ir import Trace
 from meshtrace.tracing import fake_ranks, real_ranks
 from meshtrace.tracing.linked.job_ranks import trace_job
 from meshtrace.tracing.linked.program_ranks import needs_linked_ranks, trace_on_linked_ranks
-from meshtrace.tracing.processes.client import Loader, Progress, expect_inductor
+from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.processes.client import Loader
 from meshtrace.tracing.processes.openings import opening_imports
+from meshtrace.tracing.processes.servers import expect_inductor
 from meshtrace.tracing.real_jobs import RealJobs
 from meshtrace.tracing.runs import Run
 from meshtrace.tracing.verifying.jobs import verify_job

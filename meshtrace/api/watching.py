@@ -18,10 +18,9 @@ from meshtrace.errors import MeshtraceError
 from meshtrace.reports.results import Result, Watching
 from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.client import read_log
-from meshtrace.worker.protocol import stamp_of
+from meshtrace.worker.protocol import Stamps, has_changed, stamp_of
 
 Command = Callable[[str | Job, Settings], Iterator[Result]]
-Stamps = dict[str, tuple[int, ...] | None]
 #: An editor may save in several writes. A network drive may send no event at all.
 _QUIET_MS, _LOOK_MS = 30, 1000
 
@@ -34,10 +33,6 @@ def watch(arguments: Sequence[str | Job], command: Command, settings: Settings) 
         yield from watch.run_what_changed()
         yield Watching(len(watch.files()))
         watch.wait()
-
-
-def _has_changed(stamps: Stamps) -> bool:
-    return any(stamp_of(file) != stamp for file, stamp in stamps.items())
 
 
 def _stamps(paths: Iterable[Path | str]) -> Stamps:
@@ -82,7 +77,7 @@ class _Watch:
         self._read = {each: stamps for each, stamps in self._read.items() if each.path in paths}
         for target in dict.fromkeys((*self._listed, *self._read)):
             is_due = (
-                _has_changed(self._read[target]) if target in self._read else target in self._listed
+                has_changed(self._read[target]) if target in self._read else target in self._listed
             )
             if is_due:
                 yield from self._run(target)
@@ -134,7 +129,7 @@ class _Watch:
 
     def _is_due(self) -> bool:
         return (
-            any(map(_has_changed, self._read.values()))
+            any(map(has_changed, self._read.values()))
             or self._shared_files() != (self._settings_file, self._goldens)
             or (bool(self._listed) and self._targets() != self._listed)
         )

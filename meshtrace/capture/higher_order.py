@@ -87,7 +87,8 @@ def run_higher_order(
 
 
 def _report_undecided(stream: Stream, name: str, suspects: list[object]) -> None:
-    kernels = [python_kernel(each) if isinstance(each, OpOverload) else None for each in suspects]
+    on_gpus = stream.fake_backend != "gloo"
+    kernels = [python_kernel(s, on_gpus) if isinstance(s, OpOverload) else None for s in suspects]
     is_certain = any(kernel is None or names_a_collective(kernel) for kernel in kernels)
     stream.report(
         "unknown-collective" if is_certain else "unseen-kernel",

@@ -82,6 +82,10 @@ class GraphRunner(fx.Interpreter):
             # Before AOT has lowered it, any op may make DTensor communicate.
             if node_may_communicate(node) or (not self.is_aot and node.op.startswith("call"))
         }
+        self._members = {
+            node: [(each, _Origin.of(each.meta)) for each in node.meta.get(MEMBERS_KEY, ())]
+            for node in self.origins
+        }
         nodes = module.graph.nodes if stream.is_heard(GraphEntered) else ()
         self._all_origins = {node: _Origin.of(node.meta) for node in nodes}
         origins = (*self.origins.values(), *self._all_origins.values())
@@ -149,10 +153,7 @@ class GraphRunner(fx.Interpreter):
         under_way, sites = self.stream.under_way, self.stream.sites
         outer, site_of = under_way.node, self._site_finder()
         graph = self.graph_module.graph if self.is_aot else None
-        members = [
-            (each, site_of(_Origin.of(each.meta)), self._cause(each.meta))
-            for each in node.meta.get(MEMBERS_KEY, ())
-        ]
+        members = [(each, site_of(at), self._cause(each.meta)) for each, at in self._members[node]]
         under_way.node = RunningNode(node, graph, site_of(origin), self._cause(node.meta), members)
         region = sites.current.region
         if self.kind == "export":  # Its backward is no graph, so each autograd node needs a site.

@@ -74,7 +74,13 @@ class Sites:
         self.parameters: dict[str, nn.Parameter] = {}
         self._fsdp_sources: dict[str | None, str | None] = {}
 
-    def name_modules(self, roots: Mapping[str, nn.Module]) -> None:
+    def name_step(
+        self, modules: Mapping[str, nn.Module], parameters: Mapping[str, nn.Parameter]
+    ) -> None:
+        self._name_modules(modules)
+        self.parameters.update(parameters)
+
+    def _name_modules(self, roots: Mapping[str, nn.Module]) -> None:
         for prefix, root in roots.items():
             for name, module in root.named_modules(prefix=prefix):
                 self._names.setdefault(module, clean_name(name))
@@ -90,7 +96,7 @@ class Sites:
     def name_of(self, module: nn.Module, outermost: nn.Module | None = None) -> str:
         for root in (outermost, module):
             if module not in self._names and root is not None:
-                self.name_modules(self._as_root(root))
+                self._name_modules(self._as_root(root))
         return self._names[module]
 
     def forget_names(self) -> None:
@@ -116,7 +122,7 @@ class Sites:
         for wrapper in root.modules():
             if isinstance(wrapper, nn.parallel.DistributedDataParallel):
                 inner = next(path for path, each in root.named_modules() if each is wrapper)
-                self.name_modules({".".join(filter(None, (name, inner))): wrapper.module})
+                self._name_modules({".".join(filter(None, (name, inner))): wrapper.module})
         return {name: root}
 
     def definition(self, code: CodeType | None) -> str | None:

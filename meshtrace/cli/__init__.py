@@ -2,7 +2,7 @@
 
 import sys
 
-_TRACING = ("trace", "check", "verify", "report", "doctor")
+_TRACING = ("trace", "check", "verify", "estimate", "report", "doctor")
 
 
 def main() -> None:
@@ -10,7 +10,7 @@ def main() -> None:
     command, *rest = sys.argv[1:] or [""]
     is_light = (word in ("-h", "--help") or word.endswith(".json") for word in rest[:1])
     if command in _TRACING and not any(is_light) and sys.platform != "win32":
-        from meshtrace.tracing.processes.client import warm_server
+        from meshtrace.tracing.processes.servers import warm_server
 
         warm_server()
     from meshtrace.cli import commands

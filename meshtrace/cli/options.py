@@ -11,6 +11,7 @@ import typer
 
 from meshtrace.errors import UsageError, require_one_of
 from meshtrace.estimating.hardware import known_hardware
+from meshtrace.ir import ERROR_CODES, WARNING_CODES
 from meshtrace.ir.budget import Policy
 from meshtrace.ir.trace_json import MAX_WORLD
 from meshtrace.tracing.choosing import Ranks
@@ -126,7 +127,12 @@ def policy(forbid: Sequence[str] | None, allow: Sequence[str] | None) -> Policy:
 def _rules(values: Sequence[str] | None) -> tuple[str, ...]:
     """Commas or spaces part rules, but the words of a scope stay with their code."""
     rule = r"[^,\s]+(?:\s+(?:in|at)\s+[^,\s]+)*"
-    return tuple(found for value in values or () for found in re.findall(rule, value))
+    rules: list[str] = []
+    for text in ",".join(values or ()).split(","):
+        found = re.findall(rule, text)
+        are_rules = all(each.split()[0] in (*WARNING_CODES, *ERROR_CODES) for each in found[1:])
+        rules += found if are_rules else [text]  # Reading it will say what a rule looks like.
+    return tuple(rules)
 
 
 def parse_ranks(text: str | None) -> Ranks | None:

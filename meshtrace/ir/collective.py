@@ -36,7 +36,8 @@ SHORT_DTYPES = {
 }
 
 
-class TensorType(msgspec.Struct, frozen=True, omit_defaults=True):
+# None of these can be part of a cycle, and the collector would visit every one again and again.
+class TensorType(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """A dtype and a shape. A symbolic size is a string such as ``"s0"`` or ``"2*s0"``."""
 
     dtype: str
@@ -58,7 +59,7 @@ class TensorType(msgspec.Struct, frozen=True, omit_defaults=True):
         return math.prod(known) if len(known) == len(self.shape) else None
 
 
-class Cause(msgspec.Struct, frozen=True):
+class Cause(msgspec.Struct, frozen=True, gc=False):
     """Why a collective is there.
 
     Attributes:
@@ -87,7 +88,7 @@ class Cause(msgspec.Struct, frozen=True):
     cpu_fallback: bool = False
 
 
-class Member(msgspec.Struct, frozen=True):
+class Member(msgspec.Struct, frozen=True, gc=False):
     """A call that a compiler has joined into a bucket, as it would have been by itself."""
 
     inputs: tuple[TensorType, ...]
@@ -97,7 +98,7 @@ class Member(msgspec.Struct, frozen=True):
     cause: Cause | None = None
 
 
-class Collective(msgspec.Struct, frozen=True, kw_only=True):
+class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     """One call. Nothing in it names the calling rank, so ranks that agree have equal values.
 
     Attributes:

@@ -10,7 +10,7 @@ from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.collective import format_call, format_payload
 from meshtrace.ir.cost import Costs, bytes_sent, format_bytes
 from meshtrace.ir.modules import common_module
-from meshtrace.ir.notation import explain_steps, format_cause, place_of
+from meshtrace.ir.notation import explain_steps, format_cause, format_members, place_of
 from meshtrace.ir.words import format_mesh, name_ranks, plural
 from meshtrace.reports import text
 from meshtrace.reports.estimate_page import estimate_section
@@ -110,6 +110,7 @@ def _row(calls: Sequence[Collective], anchor: str, trace: Trace, source: SourceT
     call, module = calls[0], common_module(each.module for each in calls)
     where = " ".join(filter(None, [call.source, module and f"in {module}"]))
     sent = bytes_sent(call, trace.mesh)
+    members = "\n".join(format_members(calls))
     return (
         f"<tr id={anchor}><td class=number>{call.phase}"
         f"<td><code><b>{escape(format_call(call))}</b><br>{escape(format_payload(call))}</code>"
@@ -118,7 +119,7 @@ def _row(calls: Sequence[Collective], anchor: str, trace: Trace, source: SourceT
         f"<td>{escape(format_cause(call.cause) or 'cause not known')}"
         f"<br><span class=faint>{escape(where)}</span>"
         f"<br><code>{escape(source(call.source or ''))}</code>"
-    )
+    ) + f"<pre>{escape(members)}</pre>" * bool(members)
 
 
 def _graphs(trace: Trace) -> Iterator[str]:

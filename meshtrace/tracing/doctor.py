@@ -6,7 +6,8 @@ from functools import partial
 from typing import Literal
 
 from meshtrace.tracing.processes import teams
-from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.processes.client import Loader
 from meshtrace.worker.tasks import AskTorchRelease, RunProbe
 
 _PROBE_SECONDS = 120

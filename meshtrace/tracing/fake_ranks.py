@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meshtrace.tracing.choosing import AutoRanks, Ranks, listed_ranks
-from meshtrace.tracing.processes.client import Loader, Progress, cores
+from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.processes.client import Loader, cores
 from meshtrace.tracing.processes.supervision import Rank, give_up, poll
 from meshtrace.tracing.runs import Run, assemble
 from meshtrace.worker.failures import Failure

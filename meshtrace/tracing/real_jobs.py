@@ -11,7 +11,8 @@ from meshtrace.ir import Trace
 from meshtrace.ir.finding import Problem
 from meshtrace.tracing.job_results import assembled, require_training
 from meshtrace.tracing.processes import teams
-from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.processes.client import Loader
 from meshtrace.tracing.real_ranks import RealRanks
 from meshtrace.tracing.runs import RanksFailed, Run
 from meshtrace.worker.tasks import (

@@ -14,7 +14,8 @@ from meshtrace.ir.cost import format_bytes
 from meshtrace.ir.finding import Problem, merge_findings
 from meshtrace.ir.traces import merge_schedules
 from meshtrace.tracing.processes import teams
-from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.processes.client import Loader
 from meshtrace.tracing.processes.supervision import Rank, poll
 from meshtrace.tracing.runs import RanksFailed, Run, assemble, failed_alike
 from meshtrace.worker.packing import Packed, pack

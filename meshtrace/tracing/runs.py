@@ -16,10 +16,7 @@ from meshtrace.ir.tape import Tape
 from meshtrace.ir.traces import merge_graphs, merge_schedules
 from meshtrace.worker.failures import Failure
 from meshtrace.worker.tasks import RankTrace
-from meshtrace.worker.workloads import Outline
-
-#: Where ranks differ, the trace is named for the compiler that changes most.
-_BACKENDS = (None, "eager", "aot_eager", "inductor")
+from meshtrace.worker.workloads import Outline, main_backend
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +73,7 @@ def assemble(
         origin=outline.origin,
         source=source,
         torch=next((rank.torch for rank in seen.values()), None),
-        backend=max((r.backend for r in seen.values()), key=_BACKENDS.index, default=None),
+        backend=main_backend(rank.backend for rank in seen.values()),
         mesh=outline.mesh,
         traced_ranks=tuple(sorted({*results, *failures})),
         policy=outline.policy,

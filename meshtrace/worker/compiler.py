@@ -29,7 +29,7 @@ from meshtrace.capture.sites import Region
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.traces import GraphKind
 from meshtrace.opaque.call_checks import training_of
-from meshtrace.worker.workloads import TraceBackend
+from meshtrace.worker.workloads import TraceBackend, main_backend
 
 Prune = Callable[[fx.Graph], fx.Graph]
 Compiled = Callable[..., object]
@@ -79,12 +79,12 @@ class Compiler:
         """With no backend ``forced``, each region gets the one that it asks for."""
         self._stream, self._prune, self._forced, self._say = stream, prune, forced, say
         self._backends: list[str] = []
+        self._has_exported = False
 
     @property
     def backend(self) -> str | None:
-        """The one that the trace shows. Of several, that which changes most."""
-        used = (each for each in ("inductor", "aot_eager", "eager") if each in self._backends)
-        return next(used, self._forced)
+        """The one that the trace shows. An export is traced as it is, whatever is forced."""
+        return main_backend(self._backends) or (None if self._has_exported else self._forced)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -148,7 +148,7 @@ class Compiler:
 
     def exported(self, program: ExportedProgram, args: Args, kwargs: Kwargs) -> Compiled:
         """A call of an exported graph on these arguments."""
-        region, self._forced = Region(None), None
+        region, self._has_exported = Region(None), True
         runner: Compiled = self._runner(region, "export", program.graph_module)
         if training_of(program) is None:
             runner = torch.no_grad()(runner)

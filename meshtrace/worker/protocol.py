@@ -12,6 +12,8 @@ from meshtrace.worker.tasks import Task
 
 #: A job's rank redirects the one in ``os``.
 _stat = os.stat
+#: Files, as they were when they were read.
+Stamps = dict[str, tuple[int, ...] | None]
 #: The server's program. Its arguments are a descriptor and the caller's import path.
 BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -57,6 +59,10 @@ def stamp_of(path: str) -> tuple[int, ...] | None:
     except (OSError, ValueError):
         return None
     return found.st_mtime_ns, found.st_ctime_ns, found.st_size, found.st_ino
+
+
+def has_changed(stamps: Stamps) -> bool:
+    return any(stamp_of(file) != stamp for file, stamp in stamps.items())
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,8 +58,7 @@ def run_program(
         step = Step.build(program.build, mesh)
     if seat.timeout is not None:
         step.require_values()
-    session.stream.sites.name_modules(step.modules())
-    session.stream.sites.parameters.update(step.parameters())
+    session.stream.sites.name_step(step.modules(), step.parameters())
     if program.compile == "export":
         session.say("exporting")
         forward = session.compiler.exported(step.exported(program), step.args, step.kwargs)

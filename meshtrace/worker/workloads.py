@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -16,6 +16,11 @@ Tensors = Literal["fake", "real"]
 Device = Literal["cpu", "cuda"]
 TraceBackend = Literal["aot_eager", "inductor"]
 Builder = Callable[["DeviceMesh"], tuple[Any, ...]]
+
+
+def main_backend(backends: Iterable[str | None]) -> str | None:
+    """Of several compilers, a trace is named for the one that changes most."""
+    return max(backends, key=(None, "eager", "aot_eager", "inductor").index, default=None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -119,6 +119,28 @@ def test_each_way_of_registering_a_kernel(how):
     assert (codes(trace), len(trace.collectives())) == ([], 1)
 
 
+@pytest.mark.parametrize(
+    ("device", "code"), [("cuda", "unknown-collective"), ("cpu", "unseen-kernel")]
+)
+def test_an_undecided_branch_is_judged_by_the_kernel_of_the_device(device, code):
+    def on_gpus(x):
+        dist.all_reduce(y := x.clone())
+        return y
+
+    @meshtrace.program({"tp": 2}, device=device)
+    def program(mesh):
+        op = torch.library.custom_op(
+            "tests::op", lambda x: x.clone(), mutates_args=(), schema="(Tensor x) -> Tensor"
+        )
+        op.register_kernel("cuda", on_gpus)
+        op.register_fake(torch.empty_like)
+        return (lambda x: torch.cond(x.sum() > 0, lambda y: op(y), torch.neg, (x,))), (
+            torch.ones(2),
+        )
+
+    assert codes(meshtrace.trace(program, ranks=[0])) == [code]
+
+
 def test_gloos_count_shows_a_call_past_the_dispatcher():
     @meshtrace.program({"tp": 2}, compile="manual")
     def program(mesh):

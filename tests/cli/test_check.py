@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 
 import pytest
@@ -171,6 +172,7 @@ def test_programs_in_a_package_and_from_factories(cli, write):
         ("trace model.py --ranks 5", "rank 5 is outside the mesh"),
         ("trace model.py --ranks x", "--ranks takes"),
         ("trace model.py --forbid breaks", "unknown warning 'breaks'"),
+        ("trace model.py --allow 'recompile on x'", "`in MODULE`"),
         ("trace model.py --format xml", "unknown format 'xml'"),
         ("trace model.py -o model.py", "use a .json file"),
         ("diff model.py model.py", "diff takes goldens and saved traces"),
@@ -181,6 +183,6 @@ def test_bad_input_exits_2_with_one_message(cli, write, arguments, message):
     write("model.py", tiny("mlp"))
     write("empty.py", "")
     write("broken.py", "import no_such_module")
-    result = cli(*arguments.split())
+    result = cli(*shlex.split(arguments))
     assert (result.code, result.out) == (2, "")
     assert message in result.err and "/meshtrace/" not in result.err

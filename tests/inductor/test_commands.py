@@ -24,6 +24,13 @@ def test_a_diff_of_the_two_backends_tells_of_buckets(cli, tmp_path):
         assert "that of aot_eager, the new one that of inductor" in forth
 
 
+def test_the_report_shows_the_backend_that_is_asked_for(cli, tmp_path):
+    for backend, has_buckets in (("aot_eager", False), ("inductor", True)):
+        assert cli("report", TARGET, "--ranks", 0, "--backend", backend, "-o", "r.html").code == 0
+        page = (tmp_path / "r.html").read_text()
+        assert f"backend {backend}" in page and ("a bucket of 3" in page) == has_buckets
+
+
 def test_an_unknown_backend_is_refused(cli):
     result = cli("trace", TARGET, "--backend", "indutcor")
     assert result.code == 2 and "inductor" in result.err

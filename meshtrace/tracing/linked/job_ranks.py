@@ -9,7 +9,8 @@ from meshtrace.tracing.choosing import Ranks, RanksSampled, listed_ranks
 from meshtrace.tracing.job_results import assembled, facts_of, require_training
 from meshtrace.tracing.linked.team import Team
 from meshtrace.tracing.partners import partners
-from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.processes.client import Loader
 from meshtrace.tracing.runs import Run
 from meshtrace.worker.tasks import Launch, RankTrace, ReadLaunch, TraceJobRank
 from meshtrace.worker.workloads import Outline

@@ -5,7 +5,8 @@ from typing import Any
 
 from meshtrace.tracing.choosing import AutoRanks, Ranks, RanksSampled, listed_ranks
 from meshtrace.tracing.linked.team import Team
-from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.processes.client import Loader
 from meshtrace.tracing.runs import RanksFailed, Run, assemble
 from meshtrace.worker.tasks import RankTrace, Seat, TraceLinkedRank
 from meshtrace.worker.workloads import Outline

@@ -11,7 +11,8 @@ from meshtrace.errors import UsageError
 from meshtrace.simulation.linking.letters import Absence
 from meshtrace.tracing.choosing import MAX_AUTO_RANKS
 from meshtrace.tracing.linked.post_office import PostOffice
-from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.processes.client import Loader
 from meshtrace.tracing.processes.supervision import Rank, give_up, poll
 from meshtrace.tracing.processes.teams import RANK_BYTES, free_memory
 from meshtrace.worker.failures import Failure

@@ -10,7 +10,8 @@ from typing import Any, Generic, Literal
 from meshtrace._torch import frames
 from meshtrace.ir.journal import Journal, decode_entry
 from meshtrace.simulation.linking.letters import Ask, Post
-from meshtrace.tracing.processes.client import TICK, Loader
+from meshtrace.tracing.processes.children import TICK
+from meshtrace.tracing.processes.client import Loader
 from meshtrace.worker.advice import advice_for_stack
 from meshtrace.worker.failures import Failure, format_frames
 from meshtrace.worker.protocol import Activity, Done, JournalLine

@@ -10,7 +10,8 @@ from typing import Any, cast
 
 from meshtrace.errors import UsageError
 from meshtrace.ir.words import format_mesh
-from meshtrace.tracing.processes.client import Loader, Progress
+from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.processes.client import Loader
 from meshtrace.tracing.processes.supervision import Rank, give_up, poll
 from meshtrace.worker.failures import Failure
 from meshtrace.worker.tasks import ForEachSeat, Result, Seat

@@ -20,10 +20,15 @@ from meshtrace.worker.performing import Process, perform
 from meshtrace.worker.processes.forker import Forker
 from meshtrace.worker.processes.reads import log_reads, without_stale_bytecode
 from meshtrace.worker.processes.warm_up import warm_up
-from meshtrace.worker.protocol import Done, LoaderRequest, Stale, WarmRequest, stamp_of
-
-#: The files that a warm process has imported, as they were then.
-Stamps = dict[str, tuple[int, ...] | None]
+from meshtrace.worker.protocol import (
+    Done,
+    LoaderRequest,
+    Stale,
+    Stamps,
+    WarmRequest,
+    has_changed,
+    stamp_of,
+)
 
 
 def main(descriptor: int) -> None:
@@ -62,7 +67,7 @@ def _serve_request(failure: MeshtraceError | None, stamps: Stamps, channel: Conn
     if failure is not None:
         channel.send(failure)
         return
-    if any(stamp_of(file) != stamp for file, stamp in stamps.items()):
+    if has_changed(stamps):
         channel.send(Stale())
         return
     os.chdir(request.cwd)

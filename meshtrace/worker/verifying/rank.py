@@ -107,8 +107,7 @@ def compare_rank(task: CompareRank, process: Process) -> Comparison:
         with session.entered():
             with session.building():
                 step = Step.build(program.build, mesh)
-            session.stream.sites.name_modules(step.modules())
-            session.stream.sites.parameters.update(step.parameters())
+            session.stream.sites.name_step(step.modules(), step.parameters())
             process.say(f"running under {task.backend}")
             with session.step():
                 results = run_step(

@@ -1,0 +1,143 @@
+"""The servers that the caller keeps, and their copies that have made a file's imports."""
+
+import atexit
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from meshtrace.errors import MeshtraceError
+from meshtrace.tracing.processes.children import Child, Progress
+from meshtrace.worker.protocol import BOOT, Done, LoaderRequest, WarmRequest
+
+#: A GPU context does not survive a fork, and no rank needs one.
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_MOST_WARM = 3
+
+
+class _Warm(NamedTuple):
+    child: Child
+    variables: dict[str, str]
+
+
+class Server:
+    def __init__(self, settings: dict[str, str]) -> None:
+        if not hasattr(os, "fork"):
+            raise MeshtraceError("tracing forks its ranks, so it needs Linux, macOS or WSL")
+        self.settings = settings
+        self.ready = False
+        #: Once a trace has needed Inductor, later ones find it loaded.
+        self.needs_inductor = False
+        #: Copies of it that have made some imports, the last used last. None for one that declined.
+        self._warm: dict[str, _Warm | None] = {}
+        self._warming = threading.Lock()
+        self.control, far = socket.socketpair()
+        with far:
+            far.setblocking(True)
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-c", BOOT, str(far.fileno()), *filter(None, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=[far.fileno()],
+                env=os.environ | settings | ENVIRONMENT,
+                start_new_session=True,  # Ctrl-C is for the caller, which then cleans up.
+            )
+
+    def fork(self, request: LoaderRequest | WarmRequest, parent: Child | None = None) -> Child:
+        """Of the server itself, or of a warm copy."""
+        control = parent.socket if parent else self.control
+        if self.needs_inductor:
+            with contextlib.suppress(OSError):
+                control.sendall(b"i")
+        return Child(control, request)
+
+    def load_warm(
+        self, wanted: WarmRequest, request: LoaderRequest, label: str, progress: Progress
+    ) -> tuple[Child, object] | None:
+        """A loader and its answer. If anything goes wrong here, a plain loader meets it again."""
+        # pytest names each test in this variable, and no import depends on that.
+        key = repr(replace(wanted, environment=wanted.environment | {"PYTEST_CURRENT_TEST": ""}))
+        with self._warming:
+            if key not in self._warm:
+                child = self.fork(wanted)
+                variables = _answer_of(child, dict, label, progress)
+                self._warm[key] = None if variables is None else _Warm(child, variables)
+            warm = self._warm[key] = self._warm.pop(key)
+            if warm is None:
+                return None
+            request = replace(request, environment=request.environment | warm.variables)
+            child = self.fork(request, warm.child)
+            answer = _answer_of(child, (Done, MeshtraceError), label, progress)
+            for old in [key] if answer is None else list(self._warm)[:-_MOST_WARM]:
+                if dropped := self._warm.pop(old):
+                    dropped.child.hang_up()
+            return None if answer is None else (child, answer)
+
+    def hang_up(self) -> None:
+        for warm in filter(None, self._warm.values()):
+            warm.child.hang_up()
+        self.control.close()
+
+    def stop(self) -> None:
+        self.hang_up()
+        try:
+            self.process.wait(2 if self.ready else 0)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+def _answer_of(child: Child, kinds: type | tuple[type, ...], label: str, progress: Progress) -> Any:
+    """None, with the child closed, if it gives no answer of these kinds."""
+    answer = None
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):
+            answer = child.answer(label, progress)
+    finally:
+        if not isinstance(answer, kinds):
+            child.close()
+    return answer if isinstance(answer, kinds) else None
+
+
+_servers: list[Server] = []
+_lock = threading.Lock()
+
+
+def warm_server(env: Mapping[str, str] | None = None) -> Server:
+    """torch reads its variables once, on import, so other values need another server."""
+    settings = {
+        name: value
+        for name, value in {**os.environ, **(env or {})}.items()
+        if name.startswith(("TORCH", "PYTORCH")) and name != "TORCHINDUCTOR_CACHE_DIR"
+    }
+    with _lock:
+        for server in _servers:
+            if server.settings == settings and server.process.poll() is None:
+                return server
+        _servers.append(Server(settings))
+        return _servers[-1]
+
+
+def expect_inductor() -> None:
+    for server in _servers:
+        server.needs_inductor = True
+
+
+@atexit.register
+def stop_servers() -> None:
+    while _servers:
+        _servers.pop().stop()
+
+
+def _forget_servers() -> None:
+    while _servers:
+        _servers.pop().hang_up()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_servers)
