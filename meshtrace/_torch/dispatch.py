@@ -25,6 +25,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
+from torch.utils._mode_utils import no_dispatch as without_dispatch
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -46,6 +47,7 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "unset_fake_temporarily",
+    "without_dispatch",
 ]
 
 DispatchKey = torch._C.DispatchKey

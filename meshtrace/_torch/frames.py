@@ -62,6 +62,7 @@ def owner_of(file: str) -> Owner:
     return Owner.PYTHON if file.startswith(_STDLIB) else Owner.USER
 
 
+@cache
 def is_user_file(file: str) -> bool:
     return owner_of(file) is Owner.USER
 
@@ -75,12 +76,14 @@ def torch_module(file: str) -> str:
     return ".".join(parts).removesuffix(".__init__")
 
 
+@cache
 def package_of(file: str) -> str | None:
     """The installed package that a file belongs to, unless that is torch."""
     packages = _PACKAGES.match(file) if is_user_file(file) else None
     return Path(file[packages.end() :]).parts[0].removesuffix(".py") if packages else None
 
 
+@cache
 def is_own_file(file: str) -> bool:
     """The user's, and in no installed package."""
     return is_user_file(file) and not package_of(file)

@@ -9,8 +9,16 @@ from typing import Any
 
 import torch
 
-from meshtrace._torch.dispatch import FakeTensor, FakeTensorMode, OpOverload, generator_of
+from meshtrace._torch.dispatch import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    generator_of,
+    without_dispatch,
+)
 from meshtrace._torch.modes import Args, Kwargs
+
+_CPU = torch.device("cpu")
 
 
 class _PerThread(threading.local):
@@ -49,6 +57,17 @@ class Fakes(FakeTensorMode):
         if most is None or isinstance(tensor, FakeTensor) or tensor.is_meta or tensor.is_sparse:
             return False
         return bool(tensor.numel() <= (1 if tensor.is_floating_point() else most))
+
+    def blank(
+        self, shape: tuple[int, ...], stride: tuple[int, ...], offset: int, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """A value of a compiled graph that is not computed. No mode sees it being made."""
+        with without_dispatch():
+            meta = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+            if offset:
+                span = offset + meta.untyped_storage().nbytes() // dtype.itemsize
+                meta = meta.new_empty(span).as_strided(shape, stride, offset)
+            return FakeTensor(self, meta, _CPU)
 
     def forget_value(self, tensor: torch.Tensor) -> None:
         if isinstance(tensor, FakeTensor) and tensor.constant is not None:

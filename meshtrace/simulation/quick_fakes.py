@@ -62,6 +62,13 @@ def _may_be_remembered(op: OpOverload) -> bool:
 
 
 @cache
+def _goes_by_meta_kernel(op: OpOverload) -> bool:
+    """A composite such as ``to`` or ``reshape`` counts as a view, and may copy or do nothing."""
+    is_composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return op in _BY_META_KERNEL or (op.is_view and _may_be_remembered(op) and not is_composite)
+
+
+@cache
 def _ignores_floats(op: OpOverload) -> bool:
     """An optimizer's factors change with each step, and no layout depends on them."""
     return torch.Tag.pointwise in op.tags or works_on_lists(op)
@@ -73,7 +80,7 @@ class QuickFakes:
         self._recipes: dict[Hashable, _Recipe | None] = {}
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        is_by_kernel = op in _BY_META_KERNEL or (op.is_view and _may_be_remembered(op))
+        is_by_kernel = _goes_by_meta_kernel(op)
         if not (self._is_on and (is_by_kernel or _may_be_remembered(op))):
             return self._slowly(op, args, kwargs)
         try:

@@ -15,19 +15,6 @@ from meshtrace._torch.dispatch import OpOverload
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def blank(
-    shape: tuple[int, ...],
-    stride: tuple[int, ...],
-    offset: int,
-    dtype: torch.dtype,
-    device: str = "cpu",
-) -> torch.Tensor:
-    if not offset:
-        return torch.empty_strided(shape, stride, dtype=dtype, device=device)
-    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, stride, strict=True))
-    return torch.empty(offset + span, dtype=dtype, device=device).as_strided(shape, stride, offset)
-
-
 def _is_static(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return value.layout is torch.strided and not value._has_symbolic_sizes_strides
@@ -46,7 +33,7 @@ def _has_effects(node: fx.Node) -> bool:
 def skeleton(
     graph: fx.Graph,
     may_communicate: Callable[[fx.Node], bool],
-    blank: Callable[..., torch.Tensor] = blank,
+    blank: Callable[..., torch.Tensor],
     *,
     computes_integers: bool = False,
 ) -> fx.Graph:

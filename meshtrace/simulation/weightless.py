@@ -38,7 +38,7 @@ _CPU = torch.device("cpu")
 _LARGEST_CONSTANT = 8192
 
 
-class _Weightless(LocalMode):
+class WeightlessMode(LocalMode):
     def __init__(self) -> None:
         super().__init__()
         self.fakes = Fakes(
@@ -201,8 +201,8 @@ def working_without_data(fakes: Fakes) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def weightless() -> Iterator[None]:
+def weightless(mode: WeightlessMode | None = None) -> Iterator[None]:
     """Inside the block, every new tensor is fake and on the CPU, whatever device was asked for."""
-    mode = _Weightless()
+    mode = mode or WeightlessMode()
     with working_without_data(mode.fakes), in_new_threads(mode), mode:
         yield

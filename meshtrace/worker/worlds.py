@@ -42,7 +42,7 @@ from meshtrace.simulation.shortcuts import quick_compiles
 from meshtrace.simulation.skeleton import skeleton
 from meshtrace.simulation.values.mixing import known_values
 from meshtrace.simulation.values.mode import ValuesMode
-from meshtrace.simulation.weightless import weightless
+from meshtrace.simulation.weightless import WeightlessMode, weightless
 from meshtrace.worker.compiler import Prune
 from meshtrace.worker.workloads import StepWorkload
 
@@ -147,11 +147,13 @@ def gloo_job(*links: StandIn, has_gpus: bool, verifies: bool) -> World:
 
 def fake_tracing(workload: StepWorkload) -> World:
     has_gpus, has_weights = workload.device == "cuda", workload.tensors == "real"
+    mode = WeightlessMode()
+    cut_down = partial(skeleton, may_communicate=node_may_communicate, blank=mode.fakes.blank)
     return World(
         observers=TRACING,
         stand_ins=(
             *[as_cuda] * has_gpus,
-            *[weightless] * (not has_weights),
+            *[partial(weightless, mode)] * (not has_weights),
             *_attention(workload),
             quick_compiles,
         ),
@@ -159,7 +161,7 @@ def fake_tracing(workload: StepWorkload) -> World:
         while_building=(stages_without_peers, *[BuildingOnCpu] * has_gpus),
         while_stepping=(stages_without_peers,),
         has_weights=has_weights,
-        prune=None if has_weights else partial(skeleton, may_communicate=node_may_communicate),
+        prune=None if has_weights else cut_down,
         fake_backend="nccl" if has_gpus else "gloo",
         replaces_compiler=True,
         follows_threads=True,
@@ -173,7 +175,10 @@ def linked(observers: Observers, values: ValuesMode, *links: StandIn, has_gpus: 
         (attention_rules,) if has_weights else (attention_rules, fused_attention, sync_batch_norm)
     )
     cut_down = partial(
-        skeleton, may_communicate=node_may_communicate, blank=values.blank, computes_integers=True
+        skeleton,
+        may_communicate=node_may_communicate,
+        blank=values.fakes.blank,
+        computes_integers=True,
     )
     return World(
         observers=observers,

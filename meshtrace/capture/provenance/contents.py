@@ -11,6 +11,7 @@ import sys
 import zlib
 from collections.abc import Sequence
 from functools import cache
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -44,6 +45,14 @@ class _Stored(NamedTuple):
 _line = cache(frames.source_name)
 
 
+def user_frame() -> FrameType:
+    """The innermost frame of the user's, or else the outermost of all."""
+    frame = sys._getframe(1)
+    while frame.f_back and not frames.is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
 class Contents:
     def __init__(self) -> None:
         self.nodes: dict[int, Node] = {}
@@ -59,15 +68,15 @@ class Contents:
         indices: int = 0,
         traits: int = 0,
         delivery: Delivery | None = None,
+        frame: FrameType | None = None,
     ) -> int:
+        """Whoever adds many nodes at once can pass the ``user_frame``, which is slow to find."""
         has_raw_data = False
         for operand in operands:
             inherited = self.nodes[operand].traits
             has_raw_data |= not inherited & LEARNT
             traits |= inherited
-        frame = sys._getframe(1)
-        while frame.f_back and not frames.is_user_file(frame.f_code.co_filename):
-            frame = frame.f_back
+        frame = frame or user_frame()
         file = frame.f_code.co_filename
         source = _line(file, frame.f_lineno) if frames.is_user_file(file) else None
         callers: tuple[str, ...] = ()

@@ -15,8 +15,9 @@ from meshtrace._torch.dispatch import (
     tree_leaves,
     works_on_lists,
 )
+from meshtrace._torch.modes import operands
 from meshtrace.capture.events import NodeRan
-from meshtrace.capture.provenance.contents import Contents
+from meshtrace.capture.provenance.contents import Contents, user_frame
 from meshtrace.capture.provenance.flow import Flow, hashes_of
 from meshtrace.ir.lineage import LEARNT, Form
 
@@ -52,11 +53,10 @@ def _recipe(node: fx.Node) -> _Recipe:
 def follow_node(event: NodeRan, contents: Contents, flow: Flow) -> None:
     known: dict[fx.Node, int | None] = event.notes
     if not event.was_skipped:
-        tensors = [each for each in tree_leaves(event.value) if isinstance(each, torch.Tensor)]
-        values = list(map(contents.value, tensors))
+        values = list(map(contents.value, operands([event.value], {})))
         known[event.node] = contents.joined(values) if values else None
         return
-    stack = [event.node]
+    stack, frame = [event.node], user_frame()
     while stack:
         recipe = _recipe(node := stack[-1])
         if missing := [each for each in recipe.inputs if each not in known]:
@@ -76,6 +76,7 @@ def follow_node(event: NodeRan, contents: Contents, flow: Flow) -> None:
                 numbers=recipe.numbers,
                 indices=recipe.indices,
                 traits=LEARNT,
+                frame=frame,
             )
     if isinstance(event.value, torch.Tensor) and (value := known[event.node]) is not None:
         contents.put(event.value, value)

@@ -110,6 +110,9 @@ class Redirects:
     ) -> int:
         overlay = self._overlay
         overlay.looked_at = path
+        only_reads = dir_fd is None and not flags & _WRITING
+        if only_reads and overlay.is_untouched and os.path.isfile(path):
+            return real(path, flags, mode)  # Importing a large library opens thousands.
         place = self._place(path, dir_fd, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
         if place is None:
             return real(path, flags, mode, dir_fd=dir_fd)

@@ -31,7 +31,6 @@ from meshtrace._torch.dispatch import (
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
-from meshtrace.simulation import skeleton
 from meshtrace.simulation.fakes import Fakes, move_generator
 from meshtrace.simulation.origins import Origin
 from meshtrace.simulation.quick_fakes import QuickFakes
@@ -134,15 +133,6 @@ class ValuesMode(LocalMode):
         with disable_current_modes():
             meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             return self.fake_like(meta if contiguous else tensor)
-
-    def blank(
-        self, shape: tuple[int, ...], stride: tuple[int, ...], offset: int, dtype: torch.dtype
-    ) -> torch.Tensor:
-        """A value of a compiled graph that is not computed."""
-        with disable_current_modes():
-            return FakeTensor(
-                self.fakes, skeleton.blank(shape, stride, offset, dtype, "meta"), _CPU
-            )
 
     def on_fakes(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """The op's result with no values at all. An operand that it returns is given back."""
