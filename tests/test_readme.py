@@ -22,17 +22,26 @@ def test_the_code_and_commands_run_and_fail_as_shown(cli, pytester, monkeypatch)
 
     traced, changed = re.findall(r"```text\n(.*?)```", README, re.DOTALL)
     assert results[0].out.startswith(traced)
+    shown = re.findall(r"```text\n(.*?)```", (ROOT / "docs/first-job.md").read_text(), re.DOTALL)
+    assert shown and all(block in results[0].out for block in shown)
     script.write_text(script.read_text().replace("nn.GELU()", "nn.Softmax(-1)"))
     result = cli(*commands[2])
     assert result.code == 1 and "aten._softmax needs tp" in result.out
     assert changed in result.out or torch_version() > (2, 13)  # Later ones may plan it another way.
 
 
+def anchors_of(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings}
+
+
 def test_links_and_finding_codes():
     from meshtrace.ir import ERROR_CODES, WARNING_CODES
 
     for page in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")):
-        for link in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text()):
-            assert (page.parent / link).exists(), (page, link)
+        for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists() and (not anchor or anchor in anchors_of(target)), (page, link)
     findings = (ROOT / "docs/findings.md").read_text()
     assert [code for code in (*ERROR_CODES, *WARNING_CODES) if f"`{code}`" not in findings] == []

@@ -1,7 +1,7 @@
 """Make torch decide as it would on GPUs, while the tensors stay on the CPU.
 
 Fake CUDA tensors with gradients abort the CPU build of torch, so the places where DTensor looks
-at the device are changed instead. docs/tracing.md lists what can still differ.
+at the device are changed instead. docs/limits.md lists what can still differ.
 """
 
 from collections.abc import Callable, Iterator
