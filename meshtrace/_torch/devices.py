@@ -2,16 +2,34 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch._dynamo import trace_rules
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.jit._builtins import _register_builtin
 from torch.utils._device import _device_constructors
 
 from meshtrace._torch.layers import wrapped_attribute
 
+T = TypeVar("T")
 _MORE = ("normal", "hann_window", "sparse_coo_tensor")
+_ON_GPU = "_meshtrace_on_gpu"
+
+
+def put_on_gpu(result: T) -> T:
+    """Note that the script named a GPU for this tensor. A part says nothing of its storage."""
+    if torch.compiler.is_compiling() or type(result) not in (torch.Tensor, FakeTensor):
+        return result
+    tensor: Any = result
+    if tensor.layout is torch.strided and not tensor._is_view() and torch._C._has_storage(tensor):
+        setattr(tensor.untyped_storage(), _ON_GPU, True)
+    return result
+
+
+def was_put_on_gpu(storage: torch.UntypedStorage | None) -> bool:
+    return hasattr(storage, _ON_GPU)
 
 
 def tensor_constructors() -> list[tuple[object, str]]:

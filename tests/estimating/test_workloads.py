@@ -117,7 +117,7 @@ def test_a_step_that_cannot_run_twice_is_told_so():
 
 JOB = """
 torch.distributed.init_process_group("nccl")
-data, spare = torch.randn(1 << 16, 1024), torch.zeros(1 << 24, device="cuda")
+data, spare = torch.randn(1 << 16, 1024), [torch.zeros(1 << 23, device="cuda"), torch.zeros(1 << 23).cuda()]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(16))).cuda())
 optimizer = torch.optim.AdamW(model.parameters())
 for step in range(9):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from meshtrace._torch import patches
+from meshtrace._torch.devices import was_put_on_gpu
 from meshtrace._torch.dispatch import FakeTensor, dense_part, local_part, storage_number
 from meshtrace.capture.measuring.sizes import concrete
 from meshtrace.ir.tape import Allocate, Entry, Free, Place, Use
@@ -101,5 +102,7 @@ class Buffers:
 
         return patches.STORAGE_SIZES.applied(wrap)
 
-    def alive(self) -> set[Buffer]:
-        return {buffer for buffer, _ in list(self._known.values())}
+    def maybe_on_host(self) -> set[Buffer]:
+        """Those that are alive, and for which no GPU was named."""
+        known = list(self._known.values())
+        return {buffer for buffer, storage in known if not was_put_on_gpu(storage())}

@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from meshtrace._torch import frames
 from meshtrace._torch.comm_ops import input_tensors, output_tensors, tensors_in
 from meshtrace._torch.dispatch import (
     OpOverload,
@@ -60,8 +61,11 @@ class Taping(Observer):
         #: Where the open step's last optimizer has returned.
         self._step_end: int | None = None
         self._from_set_up: set[Buffer] = set()
-        #: The calls of DDP's reducer, which waits for them in C++ at the end of the backward.
-        self._reducing: list[int] = []
+        #: A program's tensors that gather gradients, its arguments among them.
+        self._leaves: list[torch.Tensor] = []
+        #: The calls of DDP's reducer, with their buckets. It waits for them in C++, before it
+        #: copies a bucket back or else at the end of the backward.
+        self._reducing: dict[int, Buffer | None] = {}
         self._unknown: dict[str, None] = {}
         self._shared = functools.cache(lambda value: value)
 
@@ -93,8 +97,12 @@ class Taping(Observer):
 
     def _end_backward(self) -> None:
         if self._reducing and not in_backward():
-            self._entries += (Wait(self._streams.current(), number) for number in self._reducing)
-            self._reducing.clear()
+            self._wait_for_buckets(list(self._reducing.values()))
+
+    def _wait_for_buckets(self, buckets: list[Buffer | None]) -> None:
+        for number in [number for number, each in self._reducing.items() if each in buckets]:
+            self._entries.append(Wait(self._streams.current(), number))
+            del self._reducing[number]
 
     def on_op(self, event: events.OpRan) -> None:
         self._see(event.op, event.args, event.kwargs, event.result)
@@ -112,8 +120,7 @@ class Taping(Observer):
             if isinstance(op, OpOverload) and op.is_view and given and given[0][1]:
                 buffers.bind(tensor, given[0][1])
             elif buffer := buffers.see(tensor, here, op_work.least_result(op, args)):
-                is_on_gpu = getattr(kwargs.get("device"), "type", None) == "cuda"
-                buffer.is_used_whole |= self._has_started or is_on_gpu
+                buffer.is_used_whole |= self._has_started
                 if self._updates and buffer.allocation.place.phase == "update":
                     buffer.allocation.use = "optimizer"
         for tensor in written_tensors(op, args, kwargs) if isinstance(op, OpOverload) else ():
@@ -121,6 +128,8 @@ class Taping(Observer):
                 buffers.resized(storage)
         if not self._has_started or op_work.runs_no_kernel(op):
             return
+        if self._reducing and frames.is_called_by_autograd():
+            self._wait_for_buckets([buffer for _, buffer in given if buffer])
         for tensor, buffer in given[op_work.is_look_up(op) :]:
             if buffer and not buffer.is_used_whole:
                 buffer.is_used_whole = op_work.bytes_of(tensor) >= buffer.allocation.bytes
@@ -139,7 +148,8 @@ class Taping(Observer):
             if call.wait is not None:
                 self._write_call(Wait(stream, number))
             elif call.cause and call.cause.by == "DDP" and in_backward():
-                self._reducing.append(number)
+                buckets = map(self._buffers.find, input_tensors(event.arguments))
+                self._reducing[number] = next(buckets, None)
 
     def on_return(self, event: events.CallReturned) -> None:
         if self._run:
@@ -233,19 +243,21 @@ class Taping(Observer):
 
     def _start(self) -> None:
         if not self._has_started:
-            self._has_started, self._from_set_up = True, self._buffers.alive()
+            self._has_started, self._from_set_up = True, self._buffers.maybe_on_host()
             self._entries.append(Boundary())
 
     def start_program(self, held: Iterable[torch.Tensor]) -> None:
         """A builder is not watched, so this is told what it has made."""
         for tensor in held:
             self._buffers.see(tensor, lambda: _SET_UP)
+            self._leaves += [tensor] * (tensor.requires_grad and tensor.is_leaf)
         self._start()
 
     def finish(self) -> None:
         self._end_backward()
         self._label_weights(self.stream.sites.parameters.values())
         self._label_modules()
+        self._label((each.grad for each in self._leaves), "gradients")
         if not self._is_job:
             self._entries.append(Boundary())
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from meshtrace._torch import frames, patches
-from meshtrace._torch.devices import constructors_replaced, tensor_constructors
+from meshtrace._torch.devices import constructors_replaced, put_on_gpu, tensor_constructors
 from meshtrace._torch.layers import standing_for
 
 Function = Callable[..., Any]
@@ -29,10 +29,11 @@ def is_gpu(device: object) -> bool:
 def _taking_a_device(original: Function) -> Function:
     @functools.wraps(original)
     def call(*args: object, **kwargs: object) -> object:
-        if "device" in kwargs and is_gpu(kwargs["device"]):
-            kwargs["device"] = _CPU
         if "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
+        if "device" in kwargs and is_gpu(kwargs["device"]):
+            kwargs["device"] = _CPU
+            return put_on_gpu(original(*args, **kwargs))
         return original(*args, **kwargs)
 
     return call
@@ -46,17 +47,19 @@ def _device_at(position: int, keyword: str = "device") -> Callable[[Function], F
                 args = (*args[:position], "cpu", *args[position + 1 :])
             elif is_gpu(kwargs.get(keyword)):
                 kwargs[keyword] = "cpu"
-            return original(*args, **kwargs)
+            else:
+                return original(*args, **kwargs)
+            return put_on_gpu(original(*args, **kwargs))
 
         return call
 
     return wrap
 
 
-def _unmoved(original: Function) -> Function:
+def _moving_to(device: str, original: Function) -> Function:
     @functools.wraps(original)
     def method(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
-        return tensor.to("cpu")
+        return tensor.to(device)
 
     return method
 
@@ -123,8 +126,8 @@ def cuda_names() -> Iterator[None]:
     patch, first, second = patches.CUDA_DEVICES, _device_at(0), _device_at(1)
     wrappers: dict[str, Callable[[Any], object]] = {
         "Tensor.to": second,
-        "Tensor.cuda": _unmoved,
-        "Tensor.pin_memory": _unmoved,
+        "Tensor.cuda": functools.partial(_moving_to, "cuda"),
+        "Tensor.pin_memory": functools.partial(_moving_to, "cpu"),
         "Tensor.record_stream": lambda _: lambda tensor, stream: None,
         "Tensor.is_cuda": _claiming_a_gpu,
         "_parse_to": first,
