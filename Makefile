@@ -5,10 +5,14 @@ TORCH ?= $(DEFAULT_TORCH)
 VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 TESTS ?= tests
+QUICK := $(addprefix tests/,ir test_architecture.py records/test_simulated_hangs.py \
+  reports/test_output.py $(addprefix estimating/test_,allocator.py hardware.py output.py replay.py) \
+  $(addprefix graph_checks/,test_agreement.py test_budgets.py test_nccl_rules.py \
+  goldens/test_diff.py goldens/test_golden_format.py goldens/test_store.py))
 # uv installs no bytecode, and without it every import of torch takes ten seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint goldens docs setup stacks titan
+.PHONY: demo check test quick lint goldens docs setup stacks titan
 
 demo: setup
 	$(BIN)/meshtrace trace -- torchrun --nnodes 64 --nproc-per-node 8 examples/jobs/fsdp_tp.py
@@ -19,6 +23,9 @@ check: setup
 
 test: setup
 	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
+
+quick: setup
+	$(BIN)/pytest -n 2 --dist worksteal -p tests.without_torch -m "not stacks and not traces" $(QUICK)
 
 stacks: setup
 	$(BIN)/meshtrace check examples/hugging_face.py examples/jobs

@@ -113,6 +113,7 @@ def test_the_annotations_that_github_shows_are_the_most_useful(cli):
     assert max(len(unquote(each.split("::", 2)[2])) for each in commands) == 4096
 
 
+@pytest.mark.traces
 def test_no_control_character_gets_out(cli, write, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")

@@ -1,7 +1,7 @@
 """Calls that one schedule has apart, and the other as one bucket."""
 
 import itertools
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 
 from meshtrace.ir import Collective
@@ -21,16 +21,16 @@ def find_buckets(
     A golden lists no members, and symbolic ones have no sizes. Then they are a run of calls that
     send as many elements.
     """
-    lanes: dict[Hashable, deque[int]] = defaultdict(deque)
+    apart_lanes, joined_lanes = _lanes(apart, free[0]), _lanes(joined, free[1])
+    lanes = {lane: each for lane, each in apart_lanes.items() if lane in joined_lanes}
     alike: dict[Hashable, deque[int]] = defaultdict(deque)
-    for index in sorted(free[0]):
-        lanes[_lane(apart[index])].append(index)
-        alike[apart[index].signature].append(index)
-    growth: Counter[Hashable] = Counter()
-    for sign, calls, indices in zip((-1, 1), (apart, joined), free, strict=True):
+    growth = {}
+    for lane, indices in lanes.items():
         for index in indices:
-            growth[_lane(calls[index])] += sign * _elements(calls[index])
-    for index in sorted(free[1]):
+            alike[apart[index].signature].append(index)
+        before = sum(_elements(apart[index]) for index in indices)
+        growth[lane] = sum(_elements(joined[index]) for index in joined_lanes[lane]) - before
+    for index in sorted(index for lane in lanes for index in joined_lanes[lane]):
         bucket = joined[index]
         queues = [alike[member.signature] for member in unbucketed(bucket)]
         if bucket.members and all(queues):
@@ -43,6 +43,14 @@ def find_buckets(
             free[0].difference_update(members)
             free[1].remove(index)
             yield members, index
+
+
+def _lanes(calls: Sequence[Collective], indices: set[int]) -> dict[Hashable, deque[int]]:
+    """A bucket and its members are in one lane."""
+    lanes: dict[Hashable, deque[int]] = defaultdict(deque)
+    for index in sorted(indices):
+        lanes[_lane(calls[index])].append(index)
+    return lanes
 
 
 def _lane(call: Collective) -> Hashable:

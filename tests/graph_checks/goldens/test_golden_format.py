@@ -65,6 +65,7 @@ def test_the_sample_of_format_2_opens_whole():
 
 
 @pytest.mark.parametrize("file", ["basics.py", "training.py::expert_parallel"])
+@pytest.mark.traces
 def test_goldens_that_format_1_wrote_still_pass(cli, file):
     goldens = ROOT / "tests/samples/goldens-1"
     result = cli("check", ROOT / "examples" / file, "--golden-dir", goldens)
