@@ -280,6 +280,12 @@ PLAIN_GUARDS = _declare(
     _each("torch._dynamo.guards:PyExprCSEPass", "count", "replace"),
     "Optimising guards costs more than one step gains.",
 )
+LAZY_CHUNKS = _declare(
+    "lazy-chunks",
+    Scope.SHORTCUT,
+    _each("torch.distributed.fsdp._fully_shard._fsdp_param", "_chunk_with_empty"),
+    "FSDP cuts each weight into a chunk for every rank, and looks at two of them.",
+)
 
 CUDA_ALL_TO_ALL = _declare(
     "cuda-all-to-all",

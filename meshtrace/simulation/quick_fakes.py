@@ -58,7 +58,7 @@ def _may_be_remembered(op: OpOverload) -> bool:
         "lift_fresh",
         "lift_fresh_copy",
     )
-    return op.namespace == "aten" and unsure.isdisjoint(op.tags) and not changes_storage
+    return op.namespace in ("aten", "fsdp") and unsure.isdisjoint(op.tags) and not changes_storage
 
 
 @cache
@@ -74,12 +74,18 @@ def _ignores_floats(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags or works_on_lists(op)
 
 
+def _constant(value: object) -> _Recipe:
+    return lambda _: value
+
+
 class QuickFakes:
     def __init__(self, fakes: FakeTensorMode) -> None:
         self._fakes, self._is_on = fakes, patches.QUICK_FAKES.is_wanted()
         self._recipes: dict[Hashable, _Recipe | None] = {}
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        if self._is_on and op.namespace == "profiler":
+            return op(*args, **kwargs)  # These mark ranges, and compute nothing.
         is_by_kernel = _goes_by_meta_kernel(op)
         if not (self._is_on and (is_by_kernel or _may_be_remembered(op))):
             return self._slowly(op, args, kwargs)
@@ -146,9 +152,14 @@ class QuickFakes:
     def _recipe(self, result: Any, given: list[torch.Tensor], new: set[int]) -> _Recipe:
         """``new`` gathers the storages that the op has made."""
         if result is None:
-            return lambda _: None
+            return _constant(None)
         if type(result) in (list, tuple):
-            cls, parts = type(result), [self._recipe(each, given, new) for each in result]
+            # A number beside tensors is a size, as with attention.
+            parts = [
+                _constant(each) if type(each) is int else self._recipe(each, given, new)
+                for each in result
+            ]
+            cls = type(result)
             return lambda tensors: cls(part(tensors) for part in parts)
         if type(result) is not FakeTensor:
             raise _NotPlain

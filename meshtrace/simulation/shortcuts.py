@@ -2,11 +2,15 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
 
 from meshtrace._torch import patches
 from meshtrace._torch.compiler import AOTConfig, any_log_is_on
+from meshtrace._torch.dispatch import FakeTensor
 from meshtrace._torch.patching import together
 
 
@@ -23,8 +27,35 @@ def _without_text(original: Callable[..., object]) -> Callable[..., object]:
     return log
 
 
-def quick_compiles() -> AbstractContextManager[None]:
+class LazyChunks(Sequence[torch.Tensor]):
+    """What ``torch.chunk`` gives, filled up with empty tensors. Each is made when asked for."""
+
+    def __init__(self, tensor: torch.Tensor, count: int, dim: int) -> None:
+        self._tensor, self._count, self._dim = tensor, count, dim
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        whole = self._tensor.size(self._dim)
+        size = -(-whole // self._count)
+        start = range(self._count)[index] * size
+        if whole and start >= whole:
+            return self._tensor.new_empty(0)
+        return self._tensor.narrow(self._dim, start, min(size, whole - start))
+
+
+def _lazily(original: Callable[..., object]) -> Callable[..., object]:
+    def chunk(tensor: torch.Tensor, num_chunks: int, dim: int) -> object:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+        return (LazyChunks if is_plain else original)(tensor, num_chunks, dim)
+
+    return chunk
+
+
+def shortcuts() -> AbstractContextManager[None]:
     return together(
+        patches.LAZY_CHUNKS.applied(_lazily),
         patches.UNREAD_GRAPH_TEXT.applied(_without_text),
         # Sharing subexpressions pays in guards that run for many steps, and ours run for one.
         patches.PLAIN_GUARDS.applied_at("count", lambda _: lambda self, parts: None),

@@ -38,7 +38,7 @@ from meshtrace.simulation.cuda.triton import triton_kernels
 from meshtrace.simulation.gpus import BuildingOnCpu, as_cuda
 from meshtrace.simulation.loaders import without_workers
 from meshtrace.simulation.pipelines import stages_without_peers
-from meshtrace.simulation.shortcuts import quick_compiles
+from meshtrace.simulation.shortcuts import shortcuts
 from meshtrace.simulation.skeleton import skeleton
 from meshtrace.simulation.values.mixing import known_values
 from meshtrace.simulation.values.mode import ValuesMode
@@ -113,7 +113,7 @@ def gloo_tracing(workload: StepWorkload) -> World:
     return World(
         observers=TRACING,
         has_real_peers=True,
-        stand_ins=(*_attention(workload), quick_compiles),
+        stand_ins=(*_attention(workload), shortcuts),
         while_building=(BuildingOnCpu,) * (workload.device == "cuda"),
         replaces_compiler=True,
         follows_threads=True,
@@ -138,7 +138,7 @@ def gloo_job(*links: StandIn, has_gpus: bool, verifies: bool) -> World:
             *gpus * has_gpus,
             causal_math_attention,
             without_workers,
-            *[quick_compiles] * (not verifies),
+            *[shortcuts] * (not verifies),
         ),
         replaces_compiler=not verifies,
         follows_threads=not verifies,
@@ -155,7 +155,7 @@ def fake_tracing(workload: StepWorkload) -> World:
             *[as_cuda] * has_gpus,
             *[partial(weightless, mode)] * (not has_weights),
             *_attention(workload),
-            quick_compiles,
+            shortcuts,
         ),
         # Pipelining is patched only once it is imported, which the builder may be the first to do.
         while_building=(stages_without_peers, *[BuildingOnCpu] * has_gpus),
@@ -187,7 +187,7 @@ def linked(observers: Observers, values: ValuesMode, *links: StandIn, has_gpus: 
             *((as_cuda, cuda_names, cuda_build, triton_kernels, *kernels) if has_gpus else ()),
             *[flex_attention_backward] * (not has_weights),
             causal_math_attention,
-            quick_compiles,
+            shortcuts,
             partial(known_values, values),
         ),
         has_weights=has_weights,

@@ -1,6 +1,7 @@
 """Each patch is still needed: when one of these fails, torch has caught up and it can go."""
 
 import copy
+import itertools
 import os
 import re
 import subprocess
@@ -11,10 +12,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty
 
 import meshtrace
 from examples import basics
 from meshtrace._torch import patches
+from meshtrace.simulation.shortcuts import LazyChunks
 from meshtrace.simulation.weightless import weightless
 from tests import messages, silent
 from tests.builders import ROOT, codes
@@ -142,12 +145,26 @@ def test_a_fake_rank_would_hang_or_miss_a_wait_without(name, program, monkeypatc
     assert not works(meshtrace.trace(program, timeout=4))
 
 
-@pytest.mark.parametrize("program", [basics.fsdp_and_tp, breaks_and_recompiles])
+A_JOB = meshtrace.job("torchrun --nproc-per-node 4 fsdp_tp.py", cwd=ROOT / "tests/jobs/scripts")
+
+
+@pytest.mark.parametrize("program", [basics.fsdp_and_tp, breaks_and_recompiles, A_JOB])
 def test_shortcuts_change_no_trace(program, monkeypatch):
     quick = meshtrace.trace(program, [0])
-    skipped = ["quick-fakes", "unread-graph-text", "plain-guards"]
+    skipped = ["quick-fakes", "unread-graph-text", "plain-guards", "lazy-chunks"]
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", ",".join(skipped))
-    assert quick.graphs and not quick.errors and meshtrace.trace(program, [0]) == quick
+    assert quick.graphs or program is A_JOB
+    assert not quick.errors and meshtrace.trace(program, [0]) == quick
+
+
+def test_lazy_chunks_are_fsdps():
+    def described(chunks):
+        return [(each.shape, each.stride(), each.storage_offset()) for each in chunks]
+
+    for rows, count, dim in itertools.product(range(10), range(1, 7), (0, 1)):
+        weight = torch.ones(rows, rows + 1)
+        expected = described(_chunk_with_empty(weight, count, dim))
+        assert described(LazyChunks(weight, count, dim)) == expected
 
 
 def test_quick_fakes_have_the_layouts_and_aliases_of_real_tensors():

@@ -23,6 +23,7 @@ CALLS = [
     lambda x: (aten.to.dtype, x, torch.float32),
     lambda x: (aten.to.device, x, torch.device("cpu"), torch.float64),
     lambda x: (aten.contiguous.default, x),
+    lambda x: (aten._scaled_dot_product_flash_attention.default, *[x.half()[None, None]] * 3),
     lambda x: (aten.t_.default, x),
     lambda x: (aten.resize_.default, x, [9, 9]),
     lambda x: (aten._foreach_mul.Scalar, [x, x[0]], 2.5),
@@ -40,7 +41,7 @@ LAYOUTS = [
 
 
 def described(result, x):
-    tensors = [each for each in torch.utils._pytree.tree_leaves(result) if each is not None]
+    tensors = [each for each in torch.utils._pytree.tree_leaves(result) if torch.is_tensor(each)]
     return [
         (
             t.shape,
