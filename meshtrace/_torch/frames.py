@@ -269,6 +269,12 @@ def is_called_by_torch() -> bool:
     return next(each for each in owners if each is not Owner.MESHTRACE) is Owner.TORCH
 
 
+def is_called_by_importlib() -> bool:
+    """It lists the folders of the import path, for modules and for packages' metadata."""
+    names = (each.f_globals.get("__name__") or "" for each in torchs_callers())
+    return any(name.startswith(("importlib", "_frozen_importlib")) for name in names)
+
+
 def user_line() -> str | None:
     """The innermost line of the user's that is running."""
     frame = next((each for each in outwards() if is_user_file(file_of(each))), None)

@@ -63,7 +63,7 @@ def _expand(argument: str | Job) -> list[Target]:
             raise UsageError(f"{file} is a folder; to name a program, write file.py::{name}")
         if found := [Target(path, optional=True) for path in _program_files(target.path)]:
             return found
-        raise UsageError(f"there is no file with a @meshtrace.program in {file}")
+        raise UsageError(f"there is no file with a @meshtrace.program or a meshtrace.job in {file}")
     if target.path.suffix != ".py" and not target.is_saved:
         raise UsageError(f"{file} is neither a Python file (.py) nor a saved trace (.json)")
     return [target]

@@ -15,7 +15,7 @@ from pathlib import Path
 from meshtrace.api.settings import Settings, resolve, settings_file
 from meshtrace.api.targets import Target, find_targets
 from meshtrace.errors import MeshtraceError
-from meshtrace.reports.results import Result, Watching
+from meshtrace.reports.results import Result, Traced, Watching
 from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.client import read_log
 from meshtrace.worker.protocol import Stamps, has_changed, stamp_of
@@ -25,12 +25,18 @@ Command = Callable[[str | Job, Settings], Iterator[Result]]
 _QUIET_MS, _LOOK_MS = 30, 1000
 
 
-def watch(arguments: Sequence[str | Job], command: Command, settings: Settings) -> Iterator[Result]:
-    """It never ends by itself, except for a target that is wrong from the start."""
+def watch(
+    arguments: Sequence[str | Job], command: Command, settings: Settings, *, updates: bool
+) -> Iterator[Result]:
+    """It never ends by itself, except for a target that is wrong from the start.
+
+    ``updates`` says that the command writes goldens, so that their changes are its own.
+    """
     find_targets(arguments)
     watch = _Watch(arguments, command, settings)
     while True:
         yield from watch.run_what_changed()
+        watch.accept_own_changes(of_goldens=updates)
         yield Watching(len(watch.files()))
         watch.wait()
 
@@ -48,9 +54,13 @@ class _Watch:
         self._read: dict[Target, Stamps] = {}
         self._listed: list[Target] = []
         self._settings_file, self._goldens = _stamps(()), _stamps(())
+        self._has_settings = False
+        #: What the programs of this round may have changed themselves. A job changes nothing.
+        self._touched: set[str] = set()
 
     def files(self) -> set[str]:
-        return {file for stamps in self._read.values() for file, stamp in stamps.items() if stamp}
+        known = (file for stamps in self._read.values() for file, stamp in stamps.items() if stamp)
+        return set(filter(os.path.isfile, known))
 
     def _targets(self) -> list[Target]:
         """While a file is away, as when an editor replaces it, the targets stay what they were."""
@@ -64,14 +74,16 @@ class _Watch:
         return _stamps(filter(None, [settings_file(Path.cwd())])), _stamps(goldens)
 
     def run_what_changed(self) -> Iterator[Result]:
-        if (shared := self._shared_files()) != (self._settings_file, self._goldens):
+        shared = self._shared_files()
+        if shared != (self._settings_file, self._goldens) or not self._has_settings:
             self._settings_file, self._goldens = shared
+            self._read, self._listed, self._has_settings = {}, [], False
             try:
                 self._settings = resolve(self._settings.given)
             except MeshtraceError as error:
                 yield error
                 return
-            self._read.clear()
+            self._has_settings, self._goldens = True, self._shared_files()[1]
         self._listed = self._targets()
         paths = {target.path for target in self._listed}
         self._read = {each: stamps for each, stamps in self._read.items() if each.path in paths}
@@ -81,7 +93,14 @@ class _Watch:
             )
             if is_due:
                 yield from self._run(target)
-        self._goldens = self._shared_files()[1]  # An update has written them itself.
+
+    def accept_own_changes(self, *, of_goldens: bool) -> None:
+        """Else a program that writes what it has read would run for ever."""
+        for stamps in self._read.values():
+            stamps |= _stamps(self._touched.intersection(stamps))
+        self._touched.clear()
+        if of_goldens:
+            self._goldens = self._shared_files()[1]
 
     def _run(self, target: Target) -> Iterator[Result]:
         own = _stamps([target.path] * (target.job is None))
@@ -94,7 +113,8 @@ class _Watch:
                 results = [error]
             finally:
                 read_log.reset(before)
-            by_label = _read_files(log)
+            by_label, touched = _accesses(log)
+        self._touched |= touched[str(target.path)]
         own |= by_label.pop(str(target.path), {})
         if target.name is None:
             jobs = {Target(target.path, label): stamps for label, stamps in by_label.items()}
@@ -104,8 +124,9 @@ class _Watch:
             } | jobs
         else:
             own |= {file: stamp for stamps in by_label.values() for file, stamp in stamps.items()}
-        if any(getattr(each, "has_failed", isinstance(each, MeshtraceError)) for each in results):
-            own |= _stamps([target.path.parent])  # The cure may be a file that is not yet there.
+        if any(map(_could_not_run, results)):
+            # The cure may be a file that is not yet there, and that was only asked about.
+            own |= _stamps([target.path.parent])
         self._read[target] = own
         yield from results
 
@@ -135,16 +156,23 @@ class _Watch:
         )
 
 
-def _read_files(lines: Iterable[bytes]) -> dict[str, Stamps]:
-    """By the label of a loader. What a workload writes is no input of it."""
-    read: dict[str, Stamps] = defaultdict(dict)
-    written = set()
-    for label, file, is_written, stamp in map(json.loads, lines):
-        read[label].setdefault(file, stamp and tuple(stamp))
-        written |= {file} if is_written else set()
-    return {
-        label: {
-            f: stamp for f, stamp in stamps.items() if f not in written and not os.path.isdir(f)
-        }
-        for label, stamps in read.items()
-    }
+def _could_not_run(result: Result) -> bool:
+    if isinstance(result, Traced):
+        return any(each.code == "rank-failed" for each in result.trace.errors)
+    return isinstance(result, MeshtraceError)
+
+
+def _accesses(lines: Iterable[bytes]) -> tuple[dict[str, Stamps], dict[str, set[str]]]:
+    """By the label of a loader: its inputs, and what it has written or listed.
+
+    A file that is written before it is read is no input.
+    """
+    inputs: dict[str, Stamps] = defaultdict(dict)
+    touched: dict[str, set[str]] = defaultdict(set)
+    for label, path, access, stamp in map(json.loads, lines):
+        is_file_input = access == "read" and path not in touched[label] and not os.path.isdir(path)
+        if is_file_input or access == "list":
+            inputs[label].setdefault(path, stamp and tuple(stamp))
+        if access != "read":
+            touched[label].add(path)
+    return inputs, touched

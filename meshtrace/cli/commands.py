@@ -145,6 +145,7 @@ def check(
             request.targets,
             lambda each, *rest: check_targets(replace(request, targets=[each]), *rest),
             given,
+            updates=update,
         )
     invoke(partial(check_targets, request), given)
 

@@ -1,6 +1,7 @@
 """What every command does with its results: show them, and end with the right exit status."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -28,6 +29,9 @@ def invoke(command: Callable[[Settings, ProgressLine], Iterator[Result]], given:
     settings, status = resolve(given), 0
     output = _OUTPUTS[settings.format](verbose=given.verbose)
     with ExitStack() as stack:
+        # Python's own way with this signal would leave the scratch files behind.
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        stack.callback(signal.signal, signal.SIGTERM, before)
         stack.callback(_printing, output.close)
         progress = stack.enter_context(ProgressLine())
         for result in command(settings, progress):
@@ -44,6 +48,8 @@ def invoke_watching(
     targets: Sequence[str | Job],
     command: Callable[[str | Job, Settings, ProgressLine], Iterator[Result]],
     given: Given,
+    *,
+    updates: bool = False,
 ) -> NoReturn:
     """The command takes one target at a time."""
 
@@ -52,7 +58,7 @@ def invoke_watching(
             progress.restart()
             return command(target, now, progress)
 
-        return watch(targets, once, settings)
+        return watch(targets, once, settings, updates=updates)
 
     invoke(run, given)
 

@@ -2,9 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
@@ -27,16 +26,13 @@ def _without_text(original: Callable[..., object]) -> Callable[..., object]:
     return log
 
 
-class LazyChunks(Sequence[torch.Tensor]):
+class LazyChunks:
     """What ``torch.chunk`` gives, filled up with empty tensors. Each is made when asked for."""
 
     def __init__(self, tensor: torch.Tensor, count: int, dim: int) -> None:
         self._tensor, self._count, self._dim = tensor, count, dim
 
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> torch.Tensor:
         whole = self._tensor.size(self._dim)
         size = -(-whole // self._count)
         start = range(self._count)[index] * size

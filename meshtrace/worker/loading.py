@@ -39,6 +39,8 @@ def load_file(task: LoadFile, process: Process) -> LoadedFile:
         found = {key: value for key, value in found.items() if key in own.values()}
     elif name in found:
         found = {name: found[name]}
+    elif named := {key: each for key, each in found.items() if each._held_as(key).name == name}:
+        found = named
     elif hasattr(module, name):
         raise UsageError(f"{path}::{name} is not a program: add @meshtrace.program(mesh=...)")
     else:

@@ -6,7 +6,7 @@ sent one task, reports ``Activity`` and ``JournalLine``s, and ends with ``Done``
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from meshtrace.worker.tasks import Task
 
@@ -50,6 +50,10 @@ class WarmRequest:
 
 class Stale:
     pass
+
+
+#: What a workload has done with a file or a folder.
+Access = Literal["read", "write", "list"]
 
 
 def stamp_of(path: str) -> tuple[int, ...] | None:

@@ -20,7 +20,9 @@ def eventually(condition):
     return False
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
 def test_nothing_outlives_the_command(write, tmp_path, number, status):
     write(
         "model.py",

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -23,19 +24,16 @@ dist.init_process_group("nccl")
 model = nn.parallel.DistributedDataParallel(nn.Linear(int(open("width.txt").read()), 1, bias=False))
 model(torch.ones(model.module.in_features)).sum().backward()
 torch.optim.SGD(model.parameters()).step()
+open("width.txt", "w").write("99")
 """
 
 
-def test_each_edit_runs_what_read_the_file_and_nothing_outlives_the_watch(write, tmp_path):
-    helper, width = tmp_path / "helper.py", tmp_path / "width.txt"
-    helper.write_text("SIZE = 1\n"), width.write_text("3")
-    write("first.py", PROGRAM.format(name="first", size="helper.SIZE"))
-    write("_train.py", SCRIPT)
-    write("jobs.py", 'train = meshtrace.job("torchrun --nproc-per-node 1 _train.py")')
-    command = [sys.executable, "-m", "meshtrace", "trace", ".", "--watch", "--format", "json"]
+@contextmanager
+def watching(folder, *arguments):
+    """Gives a function that waits for the next round. Nothing may outlive the watch."""
     process = subprocess.Popen(
-        command,
-        cwd=tmp_path,
+        [sys.executable, "-m", "meshtrace", *arguments, "--watch", "--format", "json"],
+        cwd=folder,
         env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -51,7 +49,8 @@ def test_each_edit_runs_what_read_the_file_and_nothing_outlives_the_watch(write,
             if line.startswith("{"):
                 trace = json.loads(line)
                 call = trace["schedules"][0]["collectives"][-1]
-                found.append((trace["program"], call["inputs"][0]["shape"][0]))
+                codes = (each["code"] for each in trace["findings"] if each["severity"] == "error")
+                found.append((trace["program"], call["inputs"][0]["shape"][0], *codes))
             elif line.startswith("meshtrace: "):
                 found.append(line)
         return found
@@ -59,29 +58,90 @@ def test_each_edit_runs_what_read_the_file_and_nothing_outlives_the_watch(write,
     (watchdog := threading.Timer(180, process.kill)).start()
     with process:
         try:
-            assert answers() == [("first", 1), ("train", 3)]
-            # The same length and the same time, which cached bytecode would take for no edit.
-            before = helper.stat().st_mtime_ns
-            helper.write_text("SIZE = 2\n"), os.utime(helper, ns=(before, before))
-            assert answers() == [("first", 2)]
-            width.write_text("5")
-            assert answers() == [("train", 5)]
-            helper.write_text("SIZE = (\n")
-            assert "SyntaxError" in answers()[0]
-            # This one is edited again while it runs.
-            helper.write_text("import time; SIZE = 6; open('ran', 'w'); time.sleep(1)\n")
-            while not (tmp_path / "ran").exists() and process.poll() is None:
-                time.sleep(0.01)
-            helper.write_text("SIZE = 7\n")
-            assert answers() + answers() == [("first", 6), ("first", 7)]
-            write("second.py", PROGRAM.format(name="second", size=9))
-            assert answers() == [("second", 9)]
+            yield answers
             children = psutil.Process(process.pid).children(recursive=True)
         finally:
             watchdog.cancel()
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate()[0] and process.returncode == 130
     assert children and not psutil.wait_procs(children, 20)[1]
+
+
+def edit_while_it_runs(helper, size, edit):
+    ran = helper.with_name(f"ran{size}")
+    helper.write_text(f"import time; SIZE = {size}; open({ran.name!r}, 'w'); time.sleep(1)\n")
+    for _ in range(10_000):
+        if ran.exists():
+            return edit()
+        time.sleep(0.01)
+
+
+def test_each_edit_runs_what_read_the_file(write, tmp_path):
+    helper, width = tmp_path / "helper.py", tmp_path / "width.txt"
+    helper.write_text("SIZE = 1\n"), width.write_text("3")
+    write("first.py", PROGRAM.format(name="first", size="helper.SIZE"))
+    write("_train.py", SCRIPT)
+    write("jobs.py", 'job = meshtrace.job("torchrun --nproc-per-node 1 _train.py", name="train")')
+    with watching(tmp_path, "trace", ".") as answers:
+        assert answers() == [("first", 1), ("train", 3)]
+        # The same length and the same time, which cached bytecode would take for no edit.
+        before = helper.stat().st_mtime_ns
+        helper.write_text("SIZE = 2\n"), os.utime(helper, ns=(before, before))
+        assert answers() == [("first", 2)]
+        for size in (4, 5):
+            width.write_text(str(size))
+            assert answers() == [("train", size)]
+        helper.write_text("SIZE = (\n")
+        assert "SyntaxError" in answers()[0]
+        edit_while_it_runs(helper, 6, lambda: helper.write_text("SIZE = 7\n"))
+        assert answers() + answers() == [("first", 6), ("first", 7)]
+        write("second.py", PROGRAM.format(name="second", size=9))
+        assert answers() == [("second", 9)]
+
+
+LOOKS_AROUND = """
+import glob
+try:
+    from parts.extra import EXTRA
+except ImportError:
+    EXTRA = 0
+with open("count.txt", "r+") as file:
+    SIZE = int(file.read()) + len(glob.glob("shards/*")) + EXTRA
+    file.write(" ")
+"""
+
+
+def test_files_that_appear_and_files_that_a_program_writes_back(write, tmp_path):
+    (tmp_path / "parts").mkdir(), (tmp_path / "shards").mkdir()
+    (tmp_path / "helper.py").write_text(LOOKS_AROUND), (tmp_path / "count.txt").write_text("1")
+    write("first.py", PROGRAM.format(name="first", size="helper.SIZE"))
+    with watching(tmp_path, "trace", "first.py") as answers:
+        assert answers() == [("first", 1)]
+        for file, text, size in [
+            ("count.txt", "2", 2),
+            ("shards/a", "", 3),
+            ("parts/extra.py", "EXTRA = 10", 13),
+        ]:
+            (tmp_path / file).write_text(text)
+            assert answers() == [("first", size)]
+
+
+def test_goldens_and_settings_are_watched_too(cli, write, tmp_path):
+    (helper := tmp_path / "helper.py").write_text("SIZE = 1\n")
+    write("first.py", PROGRAM.format(name="first", size=1))
+    write("second.py", PROGRAM.format(name="second", size=2).replace(", helper", ""))
+    assert cli("check", ".", "--update").code == 0
+    golden, settings = tmp_path / "golden_graphs/second/second.golden", tmp_path / "pyproject.toml"
+    with watching(tmp_path, "check", ".") as answers:
+        assert answers() == [("first", 1), ("second", 2)]
+        changed = golden.read_text().replace("[2]", "[3]")
+        edit_while_it_runs(helper, 1, lambda: golden.write_text(changed))
+        both = [("first", 1), ("second", 2, "golden-changed")]
+        assert answers() + answers() == [("first", 1), *both]
+        settings.write_text("[tool.meshtrace]\nranks = ")
+        assert "pyproject.toml" in answers()[0]
+        settings.unlink()
+        assert answers() == both
 
 
 def test_what_cannot_be_watched_is_refused(cli):

@@ -5,13 +5,14 @@ import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from meshtrace._torch.frames import is_own_file
+from meshtrace._torch.frames import is_called_by_importlib, is_own_file
 from meshtrace._torch.layers import wrapped_attribute
-from meshtrace.worker.protocol import stamp_of
+from meshtrace.worker.protocol import Access, stamp_of
 
 #: Bytecode is trusted if it was written this long after its source's last change of any kind.
 _DOUBTFUL_NANOSECONDS = 2 * 10**9
@@ -34,21 +35,43 @@ def without_stale_bytecode() -> contextlib.AbstractContextManager[None]:
 
 
 def log_reads(log: str, label: str) -> None:
-    """From now on, in forks too, add a line to the log for each own file that is opened."""
+    """From now on, in forks too, add a line to the log for each own file that is opened.
+
+    A folder that is listed counts, and so do the places where a missing module could have been.
+    """
     descriptor, seen = os.open(log, os.O_WRONLY | os.O_APPEND), set()
     write, absolute = os.write, os.path.abspath
+    scratch = os.path.join(os.path.realpath(tempfile.gettempdir()), "meshtrace-")
 
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or not isinstance(arguments[0], str | os.PathLike):
+    def note(given: object, access: Access) -> None:
+        path = absolute(given) if isinstance(given, str | os.PathLike) else None
+        if not isinstance(path, str) or (path, access) in seen:
             return
-        path, is_written = absolute(arguments[0]), bool(arguments[2] & os.O_ACCMODE)
-        if (path, is_written) in seen or not isinstance(path, str):
-            return
-        seen.add((path, is_written))
+        seen.add((path, access))
         if path.endswith(".pyc"):
             with contextlib.suppress(ValueError):
                 path = importlib.util.source_from_cache(path)
-        if is_own_file(path) and not path.startswith(("/proc/", "/sys/", "/dev/")):
-            write(descriptor, f"{json.dumps([label, path, is_written, stamp_of(path)])}\n".encode())
+        is_own = is_own_file(os.path.join(path, "") if access == "list" else path)
+        if is_own and not path.startswith(("/proc/", "/sys/", "/dev/", scratch)):
+            write(descriptor, f"{json.dumps([label, path, access, stamp_of(path)])}\n".encode())
 
-    sys.addaudithook(note)
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            path, _, flags = arguments
+            if flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC:
+                note(path, "read")
+            if flags & os.O_ACCMODE:
+                note(path, "write")
+        elif event in ("os.listdir", "os.scandir") and not is_called_by_importlib():
+            note(arguments[0] or os.curdir, "list")
+
+    class LastFinder:
+        @staticmethod
+        def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> None:
+            for folder in path or sys.path:
+                stem = os.path.join(folder, name.rpartition(".")[2])
+                note(f"{stem}.py", "read")
+                note(os.path.join(stem, "__init__.py"), "read")
+
+    sys.addaudithook(audit)
+    sys.meta_path.append(LastFinder)
