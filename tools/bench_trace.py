@@ -30,7 +30,7 @@ import sys, time
 sys.path.insert(0, "examples")
 import meshtrace
 from llama import llama_8b_tp
-for _ in range(6):
+for _ in range(3):
     start = time.perf_counter()
     assert not meshtrace.trace(llama_8b_tp).errors
     print(time.perf_counter() - start)
@@ -83,7 +83,7 @@ def medians(commands, rounds):
     runs = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
-            runs[name].append(run(*command))
+            runs[name].append(command() if callable(command) else run(*command))
     return {name: (median(t for t, _ in r), max(mb for _, mb in r)) for name, r in runs.items()}
 
 
@@ -113,19 +113,19 @@ with tempfile.TemporaryDirectory() as folder:
         "job": (*trace, "--", "torchrun", "--nnodes=64", "--nproc-per-node=8", JOB),
         "20 small programs": (*check, f"{folder}/small20.py"),
         "one": (*check, f"{folder}/small1.py"),
+        "a later trace()": later_traces,
     }
-    results = medians(quick, 5) | {"a later trace()": later_traces()}
+    slow = {
+        "script, whole": ("tools/handwritten.py", "whole"),
+        "--compile whole": (*trace, LLAMA, "--ranks", 0, "--compile", "whole"),
+    }
+    results = medians(quick if "--no-whole" in sys.argv else quick | slow, 3)
     print(f"--watch answers a save in {answer_to_a_save(Path(folder, 'small1.py')):.2f} s")
     show(results, "--ranks 0", "script, blocks")
     show(results, "126 layers at 405B", "default")
     show(results, "world of 8,192", "default")
     show(results, "20 small programs", "one")
-    if "--no-whole" not in sys.argv:
-        slow = {
-            "--compile whole": (*trace, LLAMA, "--ranks", 0, "--compile", "whole"),
-            "script, whole": ("tools/handwritten.py", "whole"),
-        }
-        results |= medians(slow, 1)
+    if "script, whole" in results:
         show(results, "default", "script, whole")
         show(results, "a later trace()", "script, whole")
         show(results, "job", "script, whole")

@@ -52,7 +52,7 @@ def by_an_event(x, group):
 WAYS = {
     "relayed": relayed,
     "event": by_an_event,
-    "jit": lambda x, group: torch.jit.wait(started(x, group).get_future()),
+    "jit": lambda x, group: torch.jit._wait(started(x, group).get_future()),
     "polling": silent.poll,
     "polling a future": poll_a_future,
     "future": lambda x, group: started(x, group).get_future().wait(),

@@ -17,6 +17,7 @@ from meshtrace._torch.dispatch import (
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
+from meshtrace._torch.version import torch_version
 from meshtrace.capture.measuring.sizes import concrete
 from meshtrace.ir.tape import Precision, Work
 
@@ -61,8 +62,9 @@ def is_look_up(op: Op) -> bool:
 
 
 def least_result(op: Op, args: Args) -> int:
-    """These losses are reduced in place, so their one number keeps the storage of all terms."""
-    return bytes_of(args[0]) if name_of(op) in ("mse_loss", "smooth_l1_loss") else 0
+    """Before 2.16 these losses are reduced in place, and keep the storage of all their terms."""
+    keeps_terms = name_of(op) in ("mse_loss", "smooth_l1_loss") and torch_version() < (2, 16)
+    return bytes_of(args[0]) if keeps_terms else 0
 
 
 def is_uncounted(op: Any, work: Work) -> bool:
