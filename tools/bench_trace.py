@@ -3,6 +3,8 @@
 Usage: python tools/bench_trace.py [--no-whole]. Leaving out whole-model compiles saves minutes.
 """
 
+import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -39,23 +41,29 @@ for _ in range(3):
 
 def run(*arguments):
     """Seconds, and the peak memory of any one process in MB (Linux only)."""
-    start, peak = time.perf_counter(), 0
+    start, peak, sessions = time.perf_counter(), 0, set()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, **quiet) as process:
         while process.poll() is None:
-            peak = max(peak, peak_below(process.pid))
+            peak = max(peak, peak_of(process.pid, sessions))
             time.sleep(0.05)
     assert process.returncode == 0, arguments
     return time.perf_counter() - start, peak
 
 
-def peak_below(pid):
-    try:
-        status = Path(f"/proc/{pid}/status").read_text()
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        return max([int(status.split("VmHWM:")[1].split()[0]) // 1024, *map(peak_below, children)])
-    except (OSError, IndexError):
-        return 0
+def peak_of(pid, sessions):
+    """A server's forks may leave their parent, and still share its session."""
+    peak = 0
+    for each in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError, IndexError):
+            session = os.getsid(each)
+            if not session or (session == os.getsid(0) and each != pid):
+                continue
+            status = Path(f"/proc/{each}/status").read_text()
+            sessions |= {session} if f"PPid:\t{pid}\n" in status else set()
+            if each == pid or session in sessions:
+                peak = max(peak, int(status.split("VmHWM:")[1].split()[0]) // 1024)
+    return peak
 
 
 def later_traces():

@@ -280,6 +280,12 @@ PLAIN_GUARDS = _declare(
     _each("torch._dynamo.guards:PyExprCSEPass", "count", "replace"),
     "Optimising guards costs more than one step gains.",
 )
+UNTIMED_GUARDS = _declare(
+    "untimed-guards",
+    Scope.SHORTCUT,
+    _each("torch._dynamo.guards", "profile_guard_manager"),
+    "After each compile, Dynamo flushes the CPU's caches to time the guards for a log.",
+)
 LAZY_CHUNKS = _declare(
     "lazy-chunks",
     Scope.SHORTCUT,

@@ -52,6 +52,7 @@ def _lazily(original: Callable[..., object]) -> Callable[..., object]:
 def shortcuts() -> AbstractContextManager[None]:
     return together(
         patches.LAZY_CHUNKS.applied(_lazily),
+        patches.UNTIMED_GUARDS.applied(lambda _: lambda *args: 0.0),
         patches.UNREAD_GRAPH_TEXT.applied(_without_text),
         # Sharing subexpressions pays in guards that run for many steps, and ours run for one.
         patches.PLAIN_GUARDS.applied_at("count", lambda _: lambda self, parts: None),

@@ -270,11 +270,9 @@ class Taping(Observer):
         set_up, steps = self._entries[: ends[0]], self._entries[ends[0] : ends[-1] + 1]
         # All tensors are on the CPU here, so what a job leaves on its host is told by its use.
         is_told = self._is_job and self._has_gpus
-        on_host = [
-            each.allocation for each in self._from_set_up if is_told and not each.is_used_whole
-        ]
+        on_host = [each for each in self._from_set_up if is_told and not each.is_used_whole]
         gone = {each.buffer for each in set_up if type(each) is Free}
-        gone |= {each.buffer for each in on_host}
+        gone |= {each.allocation.buffer for each in on_host}
         entries = [
             entry
             for entry in (*set_up, *steps)
@@ -288,5 +286,5 @@ class Taping(Observer):
                 re.search(r"expandable_segments\s*:\s*True", next(filter(None, options), ""))
             ),
             unknown_ops=tuple(self._unknown),
-            host_bytes=sum(each.bytes for each in on_host),
+            host_bytes=sum(each.allocation.bytes for each in on_host if each.holders),
         )

@@ -48,13 +48,14 @@ def warm_up() -> None:
     _import_pattern_matcher()
 
     from meshtrace._torch import compiler
+    from meshtrace.simulation.shortcuts import shortcuts
 
     # No process group or DTensor here: their caches would hand one rank's graph to the next.
     # The first backward starts a thread for each device that torch knows of by then, and such
     # threads break backward in a fork. It knows of none until a fake mode has pretended to some.
     torch.ones(1, requires_grad=True).backward()
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), shortcuts():
         warnings.simplefilter("ignore")
         torch.compile(model, backend="aot_eager")(torch.ones(2, 2))
     compiler.reset()
