@@ -16,7 +16,8 @@ from contextlib import nullcontext
 from examples.llama import llama_8b_fsdp_tp
 from meshtrace.capture import calls, causes, sites
 from meshtrace.capture.observers.waste import Waste
-from meshtrace.worker import running, worlds
+from meshtrace.worker import worlds
+from meshtrace.worker.session import Session
 
 if not {attribute}:
     calls.cause_here = causes.cause_here = lambda op: None
@@ -24,11 +25,11 @@ if not {attribute}:
     sites.Sites.marking_autograd_nodes = lambda self: nullcontext()
     worlds.TRACING = tuple(each for each in worlds.TRACING if each is not Waste)
 
-def timed(session, finish=running.rank_trace):
+def timed(session, finish=Session.rank_trace):
     print("seconds", time.process_time())
     return finish(session)
 
-running.rank_trace = timed
+Session.rank_trace = timed
 """
 
 
@@ -39,6 +40,7 @@ def seconds(attribute, folder):
     done = subprocess.run(
         [sys.executable, "-m", "meshtrace", *command], cwd=ROOT, capture_output=True, text=True
     )
+    assert saved.exists(), done.stderr
     calls = meshtrace.read_traces(saved)[0].collectives()
     assert len(calls) == 424 and all(bool(call.cause) == attribute for call in calls)
     return float(done.stderr.partition("seconds ")[2].split()[0])
