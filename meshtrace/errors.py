@@ -27,6 +27,10 @@ class UsageError(MeshtraceError, ValueError):
     """
 
 
+class StoppedByFence(UsageError):
+    """The user's code failed because the fence refused it something."""
+
+
 class RefusedOp(UsageError, RuntimeError):
     """A UsageError where stock torch raises a RuntimeError, which its callers may be catching."""
 
@@ -65,6 +69,11 @@ def require_one_of(what: str, value: object, valid: Iterable[str]) -> None:
     choices = list(valid)
     if value not in choices:
         raise UsageError(not_one_of(what, value, choices))
+
+
+def require_bool(what: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UsageError(f"{what} must be True or False; got {value!r}")
 
 
 class RankError(MeshtraceError, RuntimeError):

@@ -123,6 +123,7 @@ DTENSOR_DECOMPOSITIONS = Part(f"{_TENSOR}._decompositions")
 SHARD_OFFSETS = Part(f"{_TENSOR}._utils")
 DYNAMO = Part("torch._dynamo")
 DYNAMO_VARIABLES = Part("torch._dynamo.variables")
+INDUCTOR = Part("torch._inductor")
 INDUCTOR_OUTPUT = Part("torch._inductor.output_code")
 NN = Part("torch.nn.")
 TENSOR_METHODS = Part("torch._tensor")
@@ -267,6 +268,10 @@ def is_called_by_torch() -> bool:
     files = (file_of(frame) for frame in outwards())
     owners = (owner_of(file) for file in files if not file.startswith("<frozen"))
     return next(each for each in owners if each is not Owner.MESHTRACE) is Owner.TORCH
+
+
+def is_called_by_inductor() -> bool:
+    return any(map(INDUCTOR.runs, torchs_callers()))
 
 
 def is_called_by_importlib() -> bool:

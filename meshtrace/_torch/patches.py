@@ -388,9 +388,63 @@ PARTIAL_CHECKPOINTS = _declare(
     "A distributed checkpoint lacks the shards of ranks that are not traced. An asynchronous one "
     "is saved at once, so that its collectives have one place in the schedule.",
 )
+FLEX_BACKWARD = _declare(
+    "flex-backward",
+    Scope.LINKED,
+    _each("torch.nn.attention.flex_attention", "_validate_device"),
+    "FlexAttention refuses gradients on a CPU, for lack of a kernel that fake tensors do not need.",
+)
+
+NEW_PROCESSES = _declare(
+    "new-processes",
+    Scope.FENCED,
+    [
+        *_each("os", "system", "posix_spawn", "posix_spawnp", "execv", "execve"),
+        Target("subprocess", "_fork_exec"),
+        Target("_posixsubprocess", "fork_exec"),
+    ],
+    "The line that starts a process is noted, to be named if the fence refuses that process "
+    "something. Without a fence in the kernel, the process is refused.",
+)
+CONNECTIONS = _declare(
+    "connections",
+    Scope.FENCED,
+    _each("socket:socket", "connect", "connect_ex", "sendto"),
+    "The same for a connection.",
+)
+HOST_NAMES = _declare(
+    "host-names",
+    Scope.FENCED,
+    _each("socket", "getaddrinfo", "gethostbyname", "gethostbyname_ex"),
+    "Looking up another host is refused here, where its name is known.",
+)
+RESTARTED_CALLS = _declare(
+    "restarted-calls",
+    Scope.FENCED,
+    _each("signal", "signal"),
+    "A handler of SIGCHLD lets a call that waits for the gatekeeper go on, where Python would have "
+    "it fail with EINTR.",
+)
+LAZY_MEMMAPS = _declare(
+    "lazy-memmaps",
+    Scope.FENCED,
+    _each("numpy:memmap", "__new__", "__getitem__", "__setitem__", "flush"),
+    "`np.memmap` opens a file for writing by default. A large one is copied to the scratch folder "
+    "only when the script does write to it.",
+)
+TRIAL_FORKS = _declare(
+    "trial-forks",
+    Scope.FENCED,
+    [
+        Target("os", "fork"),
+        Target("socket:socket", "setsockopt"),
+        Target("ssl:SSLContext", "wrap_socket"),
+    ],
+    "A fork that tries other values cannot fork again, and its web requests seem to succeed.",
+)
 SCRATCH_FILES = _declare(
     "scratch-files",
-    Scope.LINKED,
+    Scope.NO_KERNEL_FENCE,
     [
         Target("builtins", "open"),
         *_each("io", "open", "FileIO"),
@@ -399,24 +453,17 @@ SCRATCH_FILES = _declare(
         *_each("os", "rename", "replace", "truncate", "chmod", "chown", "lchown", "utime"),
         *_each("os", "chdir", "getcwd"),
         *(Target("os", f"{verb}xattr", addition=True) for verb in ("get", "list", "set", "remove")),
-        Target("time", "sleep"),
         Target("importlib.machinery:SourceFileLoader", "set_data"),
     ],
-    "A job's writes, renames and deletions go to a scratch area, and no bytecode is written beside "
-    "its files. A rank that sleeps until a file is there gets to see its peers' files.",
+    "Writes, renames and deletions go to the scratch folder, and no bytecode is written beside the "
+    "user's files.",
 )
 NATIVE_FILES = _declare(
     "native-files",
-    Scope.LINKED,
+    Scope.NO_KERNEL_FENCE,
     _each("torch._C", "PyTorchFileWriter", "PyTorchFileReader"),
     "The same for what opens files in native code: torch, safetensors, tokenizers, sqlite3, "
     "pyarrow and h5py.",
-)
-FLEX_BACKWARD = _declare(
-    "flex-backward",
-    Scope.LINKED,
-    _each("torch.nn.attention.flex_attention", "_validate_device"),
-    "FlexAttention refuses gradients on a CPU, for lack of a kernel that fake tensors do not need.",
 )
 
 CUDA_DEVICES = _declare(

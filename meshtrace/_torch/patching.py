@@ -26,6 +26,8 @@ class Scope(enum.Enum):
     GPUS = 'While a rank is traced with `device="cuda"`'
     LINKED = "While a job is traced, or a program that needs values"
     LINKED_GPUS = 'The same, with `device="cuda"`'
+    FENCED = "While the user's code runs behind [the fence](fence.md)"
+    NO_KERNEL_FENCE = "The same, on a system that has no fence in the kernel"
     MEASURING = "While a rank is traced for an estimate or a budget of memory"
     COMPILE = "From `meshtrace.compile` or `opaque.install()` until `opaque.uninstall()`"
     OPAQUE = "From `meshtrace.export` or `opaque.install()` until `opaque.uninstall()`"

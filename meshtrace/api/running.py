@@ -8,7 +8,7 @@ from typing import Any
 from meshtrace.api.reviewing import review, with_memory_checked
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import Target
-from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.errors import MeshtraceError, StoppedByFence, UsageError
 from meshtrace.graph_checks.agreement import check_agreement
 from meshtrace.ir import Trace
 from meshtrace.tracing import fake_ranks, real_ranks
@@ -62,7 +62,7 @@ class Runner:
         if outline.command is not None:
             return self._run_job(outline)
         with self._loader(
-            LoadPacked(outline.name, pack(workload)), outline.name, outline.file
+            LoadPacked(outline.name, pack(workload)), outline.name, outline.file, outline.network
         ) as loader:
             (run,) = self._runs(loader, [outline])
         if isinstance(run, UsageError):
@@ -87,13 +87,15 @@ class Runner:
         budgets = self.settings.policies_for(outline.policy).memory_budgets
         return replace(outline, measures=bool(budgets or self.settings.hardware))
 
-    def _loader(self, task: Task[Result], label: str, file: str) -> Loader[Result]:
+    def _loader(self, task: Task[Result], label: str, file: str, network: bool) -> Loader[Result]:
         return Loader(
             task,
             label=label,
             progress=self.progress,
             for_real_ranks=self._is_real,
             imports=opening_imports(file),
+            network=network,
+            keeps_saved_programs=True,
         )
 
     def _runs_of(self, target: Target) -> Iterator[Run | UsageError]:
@@ -111,7 +113,8 @@ class Runner:
                 raise UsageError(f"--{next(iter(overrides))} cannot change the saved {path}")
             yield from map(Run, self._saved(target))
             return
-        with self._loader(LoadFile(path, target.name, overrides), str(path), str(path)) as loader:
+        load, network = LoadFile(path, target.name, overrides), "network" in overrides
+        with self._loader(load, str(path), str(path), network) as loader:
             outlines, other_names = loader.result
             self.passed_over.extend((target, name) for name in other_names)
             if not outlines and not target.optional:
@@ -169,9 +172,11 @@ class Runner:
             how = (settings.ranks, settings.timeout or fake_ranks.DEFAULT_TIMEOUT, self.progress)
             runs = fake_ranks.trace_on_fake_ranks(loader, outlines, *how)
             for outline, run in zip(outlines, runs, strict=True):
-                yield (
-                    trace_on_linked_ranks(loader, outline, *how) if needs_linked_ranks(run) else run
-                )
+                try:
+                    is_final = isinstance(run, UsageError) or not needs_linked_ranks(run)
+                    yield run if is_final else trace_on_linked_ranks(loader, outline, *how)
+                except StoppedByFence as error:
+                    yield error
             return
         timeout = settings.timeout or real_ranks.DEFAULT_TIMEOUT
         ranks = real_ranks.RealRanks(loader, check_agreement, timeout, self.progress)

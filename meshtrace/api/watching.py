@@ -4,13 +4,11 @@ A file is known by how it was when it was read, so an edit during a run is seen 
 watcher only says when to look.
 """
 
-import json
 import os
-import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from meshtrace.api.settings import Settings, resolve, settings_file
 from meshtrace.api.targets import Target, find_targets
@@ -18,7 +16,7 @@ from meshtrace.errors import MeshtraceError
 from meshtrace.reports.results import Result, Traced, Watching
 from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.client import read_log
-from meshtrace.worker.protocol import Stamps, has_changed, stamp_of
+from meshtrace.worker.protocol import Access, Stamps, has_changed, stamp_of
 
 Command = Callable[[str | Job, Settings], Iterator[Result]]
 #: An editor may save in several writes. A network drive may send no event at all.
@@ -36,7 +34,8 @@ def watch(
     watch = _Watch(arguments, command, settings)
     while True:
         yield from watch.run_what_changed()
-        watch.accept_own_changes(of_goldens=updates)
+        if updates:
+            watch.accept_goldens()
         yield Watching(len(watch.files()))
         watch.wait()
 
@@ -55,8 +54,6 @@ class _Watch:
         self._listed: list[Target] = []
         self._settings_file, self._goldens = _stamps(()), _stamps(())
         self._has_settings = False
-        #: What the programs of this round may have changed themselves. A job changes nothing.
-        self._touched: set[str] = set()
 
     def files(self) -> set[str]:
         known = (file for stamps in self._read.values() for file, stamp in stamps.items() if stamp)
@@ -94,27 +91,21 @@ class _Watch:
             if is_due:
                 yield from self._run(target)
 
-    def accept_own_changes(self, *, of_goldens: bool) -> None:
-        """Else a program that writes what it has read would run for ever."""
-        for stamps in self._read.values():
-            stamps |= _stamps(self._touched.intersection(stamps))
-        self._touched.clear()
-        if of_goldens:
-            self._goldens = self._shared_files()[1]
+    def accept_goldens(self) -> None:
+        self._goldens = self._shared_files()[1]
 
     def _run(self, target: Target) -> Iterator[Result]:
         own = _stamps([target.path] * (target.job is None))
-        with tempfile.NamedTemporaryFile(prefix="meshtrace-") as log:
-            before = read_log.set(log.name)
-            try:
-                name = f"{target.path}::{target.name}" if target.name else str(target.path)
-                results = list(self._command(target.job or name, self._settings))
-            except MeshtraceError as error:
-                results = [error]
-            finally:
-                read_log.reset(before)
-            by_label, touched = _accesses(log)
-        self._touched |= touched[str(target.path)]
+        accesses: dict[str, list[Any]] = {}
+        before = read_log.set(accesses)
+        try:
+            name = f"{target.path}::{target.name}" if target.name else str(target.path)
+            results = list(self._command(target.job or name, self._settings))
+        except MeshtraceError as error:
+            results = [error]
+        finally:
+            read_log.reset(before)
+        by_label = {label: inputs for label, each in accesses.items() if (inputs := _inputs(each))}
         own |= by_label.pop(str(target.path), {})
         if target.name is None:
             jobs = {Target(target.path, label): stamps for label, stamps in by_label.items()}
@@ -162,17 +153,13 @@ def _could_not_run(result: Result) -> bool:
     return isinstance(result, MeshtraceError)
 
 
-def _accesses(lines: Iterable[bytes]) -> tuple[dict[str, Stamps], dict[str, set[str]]]:
-    """By the label of a loader: its inputs, and what it has written or listed.
-
-    A file that is written before it is read is no input.
-    """
-    inputs: dict[str, Stamps] = defaultdict(dict)
-    touched: dict[str, set[str]] = defaultdict(set)
-    for label, path, access, stamp in map(json.loads, lines):
-        is_file_input = access == "read" and path not in touched[label] and not os.path.isdir(path)
-        if is_file_input or access == "list":
-            inputs[label].setdefault(path, stamp and tuple(stamp))
-        if access != "read":
-            touched[label].add(path)
-    return inputs, touched
+def _inputs(accesses: Iterable[tuple[str, Access, list[int] | None]]) -> Stamps:
+    """Return the files that were read before any write, and the folders that were listed."""
+    inputs: Stamps = {}
+    written: set[str] = set()
+    for path, access, stamp in accesses:
+        if access == "write":
+            written.add(path)
+        elif access == "list" or not (path in written or os.path.isdir(path)):
+            inputs.setdefault(path, None if stamp is None else tuple(stamp))
+    return inputs

@@ -58,6 +58,7 @@ def trace(
     graphs: Annotated[bool, typer.Option("--graphs", help="Also show and save graphs.")] = False,
     watch: opt.Watch = False,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
+    network: opt.Network = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
@@ -70,7 +71,7 @@ def trace(
     opt.check_output(output)
     given = Given(
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps, backend),
+        overrides=opt.program_overrides(mesh, compile, device, steps, backend, network=network),
         real=real,
         graphs=graphs or None,
         policy=opt.policy(forbid, allow),
@@ -103,6 +104,7 @@ def check(
     name: opt.Name = None,
     backend: opt.BackendName = None,
     real: opt.Real = False,
+    network: opt.Network = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
@@ -125,14 +127,14 @@ def check(
         "backend": backend,
     }
     flags = [word for flag, value in repeated.items() if value for word in (f"--{flag}", value)]
-    flags += ["--graphs"] * graphs + ["--real"] * real
+    flags += ["--graphs"] * graphs + ["--real"] * real + ["--network"] * network
     request = CheckRequest(
         targets=opt.targets(targets, name), update=update, variant=variant, prune=prune, flags=flags
     )
     given = Given(
         golden_dir=golden_dir,
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps, backend),
+        overrides=opt.program_overrides(mesh, compile, device, steps, backend, network=network),
         real=real,
         graphs=graphs or None,
         policy=opt.policy(forbid, allow),
@@ -168,6 +170,7 @@ def estimate(
     steps: opt.Steps = None,
     name: opt.Name = None,
     backend: opt.BackendName = None,
+    network: opt.Network = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
@@ -187,7 +190,7 @@ def estimate(
     given = Given(
         hardware=hardware,
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps, backend),
+        overrides=opt.program_overrides(mesh, compile, device, steps, backend, network=network),
         policy=opt.policy(forbid, allow),
         timeout=timeout,
         verbose=verbose,
@@ -229,6 +232,7 @@ def verify(
             metavar="COMMAND", help="What a job must equal (default: itself on one rank)."
         ),
     ] = None,
+    network: opt.Network = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
@@ -240,7 +244,7 @@ def verify(
         backend=backend,
         rtol=rtol,
         atol=atol,
-        overrides=opt.program_overrides(mesh, compile, device, steps),
+        overrides=opt.program_overrides(mesh, compile, device, steps, network=network),
         policy=opt.policy(forbid, allow),
         timeout=timeout,
         verbose=verbose,
@@ -283,6 +287,7 @@ def report(
     name: opt.Name = None,
     backend: opt.BackendName = None,
     real: opt.Real = False,
+    network: opt.Network = False,
     forbid: opt.Forbid = None,
     allow: opt.Allow = None,
     timeout: opt.Timeout = None,
@@ -296,7 +301,7 @@ def report(
         hardware=hardware,
         golden_dir=golden_dir,
         ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps, backend),
+        overrides=opt.program_overrides(mesh, compile, device, steps, backend, network=network),
         real=real,
         policy=opt.policy(forbid, allow),
         timeout=timeout,

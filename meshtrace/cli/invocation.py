@@ -29,7 +29,7 @@ def invoke(command: Callable[[Settings, ProgressLine], Iterator[Result]], given:
     settings, status = resolve(given), 0
     output = _OUTPUTS[settings.format](verbose=given.verbose)
     with ExitStack() as stack:
-        # Python's own way with this signal would leave the scratch files behind.
+        # Unwinding on this signal lets the progress line be cleared, and the ranks be ended.
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         stack.callback(signal.signal, signal.SIGTERM, before)
         stack.callback(_printing, output.close)

@@ -67,6 +67,9 @@ Timeout = Annotated[
 Real = Annotated[
     bool, typer.Option("--real", help="Run on gloo, for communication that depends on values.")
 ]
+Network = Annotated[
+    bool, typer.Option("--network", help="Let your code open connections, as for streamed data.")
+]
 Watch = Annotated[
     bool, typer.Option("--watch", help="Run again whenever a file that a workload reads changes.")
 ]
@@ -155,8 +158,12 @@ def program_overrides(
     device: str | None = None,
     steps: int | None = None,
     backend: str | None = None,
+    *,
+    network: bool,
 ) -> dict[str, Any]:
     overrides: dict[str, Any] = {} if steps is None else {"steps": steps}
+    if network:
+        overrides["network"] = True
     for word in split_commas(mesh):
         if not (pair := re.fullmatch(r"([^=]+)=(-?[0-9]{1,9})", word)):
             raise UsageError(f"--mesh takes axis=size, such as tp=8 or dp=2,tp=8; got {word!r}")

@@ -65,7 +65,13 @@ class Doctor(Loader[str]):
     """Runs the probes in workers. Its ``result`` is the version of the torch that they loaded."""
 
     def __init__(self, progress: Progress) -> None:
-        super().__init__(AskTorchRelease(), label="torch", progress=progress, for_real_ranks=True)
+        super().__init__(
+            AskTorchRelease(),
+            label="torch",
+            progress=progress,
+            for_real_ranks=True,
+            is_fenced=False,
+        )
         self.progress = progress
 
     def diagnoses(self) -> Iterator[Diagnosis]:

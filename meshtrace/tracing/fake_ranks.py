@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from meshtrace.errors import UsageError
 from meshtrace.tracing.choosing import AutoRanks, Ranks, listed_ranks
 from meshtrace.tracing.processes.children import Progress
 from meshtrace.tracing.processes.client import Loader, cores
-from meshtrace.tracing.processes.supervision import Rank, give_up, poll
+from meshtrace.tracing.processes.supervision import Rank, fence_error, give_up, poll
 from meshtrace.tracing.runs import Run, assemble
 from meshtrace.worker.failures import Failure
 from meshtrace.worker.tasks import RankTrace, Seat, TraceRank
@@ -46,7 +47,9 @@ class _Tracing:
         self.wanted += added
         return added
 
-    def run(self) -> Run:
+    def run(self) -> Run | UsageError:
+        if error := fence_error(self.outline.name, self.failures):
+            return error
         run = assemble(self.outline, self.results, self.failures)
         return run.with_problems(*self.auto.problems()) if self.auto else run
 
@@ -57,7 +60,7 @@ def trace_on_fake_ranks(
     ranks: Ranks,
     timeout: float,
     progress: Progress,
-) -> Iterator[Run]:
+) -> Iterator[Run | UsageError]:
     """The run of each workload, in order. Ranks of later ones fill idle cores."""
     unfinished = deque(_Tracing(outline, ranks) for outline in outlines)
     queue = deque((tracing, number) for tracing in unfinished for number in tracing.wanted)
@@ -67,7 +70,8 @@ def trace_on_fake_ranks(
             tracing, number = queue.popleft()
             outline = tracing.outline
             task = TraceRank(outline.name, Seat(outline.mesh, number), outline.measures)
-            running[Rank(loader, task)] = (tracing, number)
+            view = loader.new_team(network=outline.network)
+            running[Rank(loader, task, view)] = (tracing, number)
         poll(running)
         for rank, (tracing, number) in list(running.items()):
             if not rank.done and time.monotonic() - rank.started > timeout:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self, get_args
 
-from meshtrace.errors import UsageError, require_one_of
+from meshtrace.errors import UsageError, require_bool, require_one_of
 from meshtrace.ir.budget import Policy
 from meshtrace.ir.trace_json import MAX_STEPS
 from meshtrace.worker.workloads import Command, Device, Outline, TraceBackend, Workload
@@ -87,7 +87,8 @@ class Job(Workload):
         name: Its name, which also names its golden.
         file: The file that defines it; empty for one from the command line.
         line: The line in that file.
-        steps, device, backend, env, cwd, reference, allow, forbid, budgets: As given to ``job``.
+        steps, device, backend, env, cwd, network, reference: As given to ``job``.
+        allow, forbid, budgets: Likewise.
 
     Example:
         >>> job = meshtrace.job("torchrun --nproc-per-node 8 train.py --lr 0.1")
@@ -104,6 +105,7 @@ class Job(Workload):
     backend: TraceBackend | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: str = field(default_factory=os.getcwd)
+    network: bool = False
     reference: tuple[str, ...] | None = None
     allow: Sequence[str] = ()
     forbid: Sequence[str] = ()
@@ -124,6 +126,7 @@ class Job(Workload):
         require_one_of("device", self.device, get_args(Device))
         if self.backend is not None:
             require_one_of("backend", self.backend, get_args(TraceBackend))
+        require_bool("network", self.network)
         if not isinstance(self.env, Mapping) or not all(
             isinstance(each, str) for pair in self.env.items() for each in pair
         ):
@@ -163,7 +166,9 @@ class Job(Workload):
             command = dataclasses.replace(command, reference=reference)
         origin = origin or (Path(self.file).stem if self.file else words.script)
         policy = Policy.of(self.allow, self.forbid, self.budgets)
-        return Outline(self.name, origin, self.file, self.line, {}, policy, command)
+        return Outline(
+            self.name, origin, self.file, self.line, {}, policy, command, network=self.network
+        )
 
     def _command(self, words: _Words) -> Command:
         return Command(
@@ -196,6 +201,7 @@ def job(
     forbid: Sequence[str] = (),
     budgets: Sequence[str] = (),
     backend: TraceBackend | None = None,
+    network: bool = False,
 ) -> Job:
     """Name a launch command, so that it can be traced and checked wherever a program can.
 
@@ -207,6 +213,7 @@ def job(
         backend: ``"aot_eager"`` or ``"inductor"``, in place of what the script asks for.
         env: Variables to set for the script.
         cwd: The folder to run in, as seen from the file that defines the job; by default its own.
+        network: Whether the script may open connections, as for streamed data.
         reference: For ``verify``, another ``torchrun`` or ``python`` command that must compute the
             same. By default it is this command on one rank.
         allow: Warnings to leave out, as for a program.
@@ -229,6 +236,7 @@ def job(
         steps=steps,
         device=device,
         backend=backend,
+        network=network,
         env={} if env is None else env,
         cwd=os.path.normpath(folder / (cwd or "")),
         reference=None if reference is None else split_command(reference),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
-from meshtrace.errors import UsageError, require_one_of
+from meshtrace.errors import UsageError, require_bool, require_one_of
 from meshtrace.ir.budget import Budget, Policy
 from meshtrace.ir.trace_json import MAX_WORLD
 from meshtrace.worker.workloads import (
@@ -60,7 +60,7 @@ class Program(StepWorkload):
         file: The file that defines it.
         line: The line in that file.
         mesh, compile, compile_options, backward, tensors, device: As given to ``program``.
-        backend, reference, rtol, atol, allow, forbid, budgets: Likewise.
+        backend, network, reference, rtol, atol, allow, forbid, budgets: Likewise.
 
     Example:
         >>> tp_mlp.name, tp_mlp.mesh, tp_mlp.compile
@@ -86,8 +86,8 @@ class Program(StepWorkload):
         for option in self.compile_options:
             valid = _EXPORT_OPTIONS if self.compile == "export" else _COMPILE_OPTIONS
             require_one_of(f"option for compile={self.compile!r}:", option, valid)
-        if not isinstance(self.backward, bool):
-            raise UsageError(f"backward must be True or False; got {self.backward!r}")
+        require_bool("backward", self.backward)
+        require_bool("network", self.network)
         if self.reference is not None and not callable(self.reference):
             raise UsageError("reference must be a function that returns (fn, args)")
 
@@ -135,7 +135,15 @@ class Program(StepWorkload):
             ('basics', 4)
         """
         origin = origin or Path(self.file).stem
-        return Outline(self.name, origin, self.file, self.line, dict(self.mesh), self.policy)
+        return Outline(
+            self.name,
+            origin,
+            self.file,
+            self.line,
+            dict(self.mesh),
+            self.policy,
+            network=self.network,
+        )
 
 
 def program(
@@ -153,6 +161,7 @@ def program(
     forbid: Sequence[str] = (),
     budgets: Sequence[str] = (),
     backend: TraceBackend = "aot_eager",
+    network: bool = False,
 ) -> Callable[[Builder], Program]:
     """Mark a builder: a function of a DeviceMesh that returns ``(fn, args[, kwargs])``.
 
@@ -174,6 +183,7 @@ def program(
         forbid: Warnings to make errors, in the same forms.
         budgets: Rules such as ``"at most 2 GiB over tp"``.
         backend: The compiler whose schedule is traced: ``"aot_eager"`` or ``"inductor"``.
+        network: Whether the builder and the step may open connections.
 
     Returns:
         A decorator that makes a Program.
@@ -217,6 +227,7 @@ def program(
             forbid=forbid,
             budgets=budgets,
             backend=backend,
+            network=network,
         )
 
     return mark

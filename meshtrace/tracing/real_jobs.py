@@ -1,7 +1,6 @@
 """Running a job on gloo ranks."""
 
 import dataclasses
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,14 +54,11 @@ class RealJob:
             )
         room = (teams.free_memory() // world - teams.RANK_BYTES) // (_TRAINING_COPIES + copies)
         outline = dataclasses.replace(self.outline, mesh={"world": world})
-        with tempfile.TemporaryDirectory(
-            prefix="meshtrace-", ignore_cleanup_errors=True
-        ) as scratch:
 
-            def for_seat(seat: Seat) -> Task[Result]:
-                return task(RealJobRank(self.command, self.launch, scratch, room, seat))
+        def for_seat(seat: Seat) -> Task[Result]:
+            return task(RealJobRank(self.command, self.launch, room, seat))
 
-            run, results = self.ranks.perform(outline, for_seat)
+        run, results = self.ranks.perform(outline, for_seat)
         for problem in run.problems:
             if isinstance(problem, RanksFailed) and problem.failure.kind == "refused":
                 raise UsageError(f"{name}: {problem.failure.cause}")
@@ -90,7 +86,12 @@ class RealJobs:
     def opened(self, outline: Outline, command: Command) -> Iterator[RealJob]:
         read, progress = ReadLaunch(command), self.progress
         with Loader(
-            read, label=outline.name, progress=progress, for_real_ranks=True, env=command.env
+            read,
+            label=outline.name,
+            progress=progress,
+            for_real_ranks=True,
+            env=command.env,
+            network=outline.network,
         ) as loader:
             ranks = RealRanks(loader, self.check_agreement, self.timeout, progress)
             outline = dataclasses.replace(outline, file=outline.file or loader.result.script)

@@ -16,7 +16,7 @@ from meshtrace.ir.traces import merge_schedules
 from meshtrace.tracing.processes import teams
 from meshtrace.tracing.processes.children import Progress
 from meshtrace.tracing.processes.client import Loader
-from meshtrace.tracing.processes.supervision import Rank, poll
+from meshtrace.tracing.processes.supervision import Rank, fence_error, poll
 from meshtrace.tracing.runs import RanksFailed, Run, assemble, failed_alike
 from meshtrace.worker.packing import Packed, pack
 from meshtrace.worker.tasks import (
@@ -45,7 +45,8 @@ class RealRanks:
     def require_room(self, outline: Outline, *, with_reference: bool = False) -> None:
         """Builds the program without weights, to learn what it would take with them."""
         teams.require_room(outline.name, outline.mesh)
-        rank = Rank(self.loader, MeasureWeights(outline.name))
+        view = self.loader.new_team(network=outline.network)
+        rank = Rank(self.loader, MeasureWeights(outline.name), view)
         while not rank.done and time.monotonic() - rank.started < self.timeout:
             poll([rank])
             self.progress(f"{outline.name}: estimating its memory")
@@ -79,9 +80,12 @@ class RealRanks:
             outline.mesh,
             timeout=self.timeout,
             progress=lambda text: self.progress(f"{outline.name}: {text}"),
+            network=outline.network,
             should_stop=disagree,
         )
         trace, failures = _trace_so_far(outline, ranks), teams.failures_of(ranks)
+        if error := fence_error(outline.name, failures):
+            raise error
         if disagreements := self.check_agreement(trace):
             # gloo answers a mismatch with an abort or an error of its own, which only distract.
             failures = {n: f for n, f in failures.items() if f.kind == "raised" and not f.from_gloo}
@@ -118,7 +122,9 @@ def call_on_real_ranks(
     name = getattr(function, "__name__", "the function")
     teams.require_room(name, mesh)
     load = LoadPacked(name, pack(function))
-    with Loader(load, label=name, progress=progress, for_real_ranks=True) as loader:
+    with Loader(
+        load, label=name, progress=progress, for_real_ranks=True, is_fenced=False
+    ) as loader:
         task: ForEachSeat[Packed[Result]] = partial(CallFunction, name)
         ranks = teams.run_team(loader, task, mesh, timeout=timeout, progress=progress)
     if failed := failed_alike(teams.failures_of(ranks), None):

@@ -24,7 +24,7 @@ _NEEDS_A_GPU = r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver"
 #: What fails on a fake rank by itself, and works on linked ones.
 _NEEDS_LINKS = (
     *(_READS_A_VALUE, _NEEDS_MEMORY, _NEEDS_A_GPU),
-    r"sourceRank\(\) may only be called|comm\.cpp|reducer\.cpp",
+    r"local object 'WeakValueDictionary|sourceRank\(\) may only be called|comm\.cpp|reducer\.cpp",
     r"learns its shapes from its neighbours|FlexAttention does not support backward",
 )
 _ADVICE: dict[str, str | Diagnosis] = {

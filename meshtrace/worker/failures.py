@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+import subprocess
 import traceback
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -61,8 +62,9 @@ class Raised:
 class Failure:
     """Why a rank gave no result."""
 
-    #: ``refused`` is an error of ours; ``raised`` is any other exception.
-    kind: Literal["refused", "raised", "died", "timed out"]
+    #: ``refused`` is an error of ours, and ``raised`` any other exception. ``fenced`` is any of
+    #: these that the fence has caused.
+    kind: Literal["refused", "raised", "died", "timed out", "fenced"]
     #: The exception's first line, our message, how the process ended, or the time limit.
     cause: str
     source: str | None = None
@@ -77,6 +79,8 @@ class Failure:
     from_gloo: bool = False
     #: Whether a program would get further on ranks that have values, and exchange them.
     needs_links: bool = False
+    #: Whether a file, a connection or a subprocess failed on the way to the exception.
+    is_about_io: bool = False
     #: After a time-out in which every running rank waited for a peer: the ranks that had ended.
     all_waited_for: tuple[int, ...] | None = None
 
@@ -97,6 +101,7 @@ class Failure:
             peer_is_gone=says_a_peer_is_gone(raised.summary),
             from_gloo=comes_from_gloo(raised.summary),
             needs_links=needs_links(chain(error)),
+            is_about_io=is_about_io(error),
         )
 
     @property
@@ -105,6 +110,11 @@ class Failure:
         if self.kind != "raised":
             return self
         return self.source, self.explanation or re.sub(r"0x[0-9a-f]+|\d+", "", self.cause)
+
+
+def is_about_io(error: BaseException) -> bool:
+    kinds = (OSError, EOFError, subprocess.SubprocessError)
+    return any(isinstance(link, kinds) for link in chain(error))
 
 
 def format_frames(frames: Iterable[FrameSummary]) -> list[str]:

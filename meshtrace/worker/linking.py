@@ -7,9 +7,9 @@ from typing import NoReturn
 
 from meshtrace.capture.observers.provenance import Provenance
 from meshtrace.capture.steps import Steps
+from meshtrace.fence.views import ChangeFeed
 from meshtrace.simulation.checkpoints import partial_checkpoints
 from meshtrace.simulation.cuda.runtime import cuda_runtime
-from meshtrace.simulation.files.overlay import Overlay
 from meshtrace.simulation.launched_groups import LaunchedGroups
 from meshtrace.simulation.linking.exchange import Exchange
 from meshtrace.simulation.linking.groups import SharedStore, answering
@@ -33,13 +33,13 @@ class Link:
         *,
         has_gpus: bool,
         keeps_weights: bool = False,
-        files: Overlay | None = None,
     ) -> None:
         """``give_up`` ends a rank that waits for a letter which will never come."""
         self._has_gpus, self._first_ranks = has_gpus, first_ranks
-        self.mailbox = Mailbox(process.send, process.receive, files)
+        assert process.fence is not None
+        self.mailbox = Mailbox(process.send, process.receive, ChangeFeed(process.fence.view))
         self.groups = LaunchedGroups("fake", partial(SharedStore, self.mailbox), has_gpus=has_gpus)
-        self.alternatives = Alternatives(process, self.mailbox, files)
+        self.alternatives = Alternatives(process, self.mailbox, process.fence)
         self._values = ValuesMode(keeps_weights=keeps_weights)
 
         def give_up_unless_a_copy(absence: Absence) -> NoReturn:

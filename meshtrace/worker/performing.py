@@ -5,10 +5,13 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import singledispatch
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from meshtrace.worker.protocol import Activity, Done
 from meshtrace.worker.tasks import Task
+
+if TYPE_CHECKING:
+    from meshtrace.fence.inside import Fence
 
 T = TypeVar("T")
 
@@ -32,6 +35,8 @@ class Process:
     reloading: Reloading | None = None
     #: Where real ranks meet; None if the loader was started for fake ones.
     store_socket: socket.socket | None = None
+    #: None for the user's own real runs, and for the doctor.
+    fence: "Fence | None" = None
     send: Callable[[object], None] = lambda message: None
     #: Waits for the caller's next message.
     receive: Callable[[], Any] = lambda: None

@@ -1,23 +1,27 @@
 """The messages between the caller and its forks.
 
 A loader is sent one ``LoaderRequest``, and answers with ``Done`` or a MeshtraceError. A rank is
-sent one task, reports ``Activity`` and ``JournalLine``s, and ends with ``Done`` or a ``Failure``.
+sent a ``RankRequest``, reports ``Activity`` and ``JournalLine``s, and ends with ``Done`` or a
+``Failure``.
 """
 
 import os
-from dataclasses import dataclass
+import posix
+import time
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from meshtrace.fence.views import PAST_THE_OVERLAY, View
 from meshtrace.worker.tasks import Task
 
-#: A job's rank redirects the one in ``os``.
-_stat = os.stat
 #: Files, as they were when they were read.
 Stamps = dict[str, tuple[int, ...] | None]
-#: The server's program. Its arguments are a descriptor and the caller's import path.
+#: The server's program. Its arguments are a descriptor, the scratch folder and the import path.
 BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    f"from {__package__}.processes.server import main; main(int(sys.argv[1]))"
+    "import sys; sys.path[:] = sys.argv[3:]; control = int(sys.argv[1]); "
+    "from meshtrace.fence.gatekeeper import fork_server; "
+    "gatekeeper = fork_server(sys.argv[2], control); "
+    f"from {__package__}.processes.server import main; main(control, gatekeeper)"
 )
 
 
@@ -30,8 +34,16 @@ class LoaderRequest:
     environment: dict[str, str]
     for_real_ranks: bool
     task: Task[Any]
-    #: A file in which to note what the workload reads, and the label to note it under.
-    read_log: tuple[str, str] | None = None
+    #: None leaves it outside the fence.
+    view: View | None
+    #: Whether to note which files the workload reads.
+    logs_reads: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RankRequest:
+    task: Task[Any]
+    view: View | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +58,7 @@ class WarmRequest:
     path: list[str]
     environment: dict[str, str]
     imports: str
+    view: View
 
 
 class Stale:
@@ -57,9 +70,9 @@ Access = Literal["read", "write", "list"]
 
 
 def stamp_of(path: str) -> tuple[int, ...] | None:
-    """It changes whenever the file does. It starts with its mtime and ctime, in nanoseconds."""
+    """It changes whenever the real file does, and starts with its mtime and ctime in ns."""
     try:
-        found = _stat(path)
+        found = posix.stat(os.path.abspath(path), dir_fd=PAST_THE_OVERLAY)
     except (OSError, ValueError):
         return None
     return found.st_mtime_ns, found.st_ctime_ns, found.st_size, found.st_ino
@@ -74,6 +87,7 @@ class Activity:
     text: str
     #: Whether the rank is about to block in our own code until its peers come.
     waits_for_peers: bool = False
+    since: int = field(default_factory=time.monotonic_ns)
 
 
 @dataclass(frozen=True, slots=True)

@@ -155,8 +155,6 @@ class TraceJobRank(Task[RankTrace]):
     launch: Launch
     rank: int
     first_ranks: tuple[int, ...]
-    #: A folder for all that the ranks write.
-    scratch: str
     measures: bool = False
 
 
@@ -166,7 +164,6 @@ class RealJobRank:
 
     command: Command
     launch: Launch
-    scratch: str
     #: The most bytes of weights that the rank may build.
     room: int
     seat: Seat

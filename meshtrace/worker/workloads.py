@@ -55,6 +55,8 @@ class Outline:
     command: Command | None = None
     #: Whether its ranks are to write a tape.
     measures: bool = False
+    #: Whether its code may open connections.
+    network: bool = False
 
     @property
     def world_size(self) -> int:
@@ -99,6 +101,7 @@ class StepWorkload(Workload, ABC):
     rtol: float | None = None
     atol: float | None = None
     backend: TraceBackend = field(default="aot_eager", kw_only=True)
+    network: bool = field(default=False, kw_only=True)
 
     @property
     def is_for_inference(self) -> bool:

@@ -21,21 +21,21 @@ def eventually(condition):
 
 
 @pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+    ("number", "status"),
+    [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, -1), (signal.SIGKILL, -9)],
 )
 def test_nothing_outlives_the_command(write, tmp_path, number, status):
     write(
         "model.py",
         """
-        import os, pathlib, subprocess, time
+        import os, subprocess, time
         server = os.getppid()
         @meshtrace.program({"tp": 2}, compile="manual")
         def stuck(mesh):
             def step():
-                helper = subprocess.Popen(["sleep", "600"])
-                pids = f"{server} {os.getppid()} {os.getpid()} {helper.pid}"
-                pathlib.Path(f"{dist.get_rank()}.new").write_text(pids)
-                os.rename(f"{dist.get_rank()}.new", f"{dist.get_rank()}.pids")
+                helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
+                open("written", "w")
+                os.write(2, f"pids {server} {os.getppid()} {os.getpid()} {helper.pid}\\n".encode())
                 time.sleep(600)
             return step, ()
         """,
@@ -49,12 +49,14 @@ def test_nothing_outlives_the_command(write, tmp_path, number, status):
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as process:
-        assert eventually(lambda: len(list(tmp_path.glob("*.pids"))) == 2)
-        pids = {pid for file in tmp_path.glob("*.pids") for pid in file.read_text().split()}
+        lines = (line.split()[1:] for line in process.stderr if line.startswith(b"pids"))
+        pids = set(map(int, next(lines) + next(lines)))
+        assert list(scratch.glob("meshtrace*"))
         assert len(pids) == 6 and all(map(alive, pids))
         process.send_signal(number)
         assert b"Traceback" not in process.communicate()[1] and process.returncode == status
     assert eventually(lambda: not any(map(alive, pids)))
+    assert eventually(lambda: not list(scratch.glob("meshtrace*")))
     assert not [path for path in scratch.rglob("*") if path.is_file()]
     assert not (tmp_path / "golden_graphs").exists()
 

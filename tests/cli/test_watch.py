@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,12 +40,14 @@ def watching(folder, *arguments):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
 
-    def answers():
+    def answers(while_it_runs=None):
         """Each workload that ran, with the size of its last collective; or an error's text."""
         found = []
         while not (line := process.stdout.readline()).startswith("watching"):
             assert line, "the watch has ended"
-            if line.startswith("{"):
+            if line == "running\n" and while_it_runs:
+                while_it_runs()
+            elif line.startswith("{"):
                 trace = json.loads(line)
                 call = trace["schedules"][0]["collectives"][-1]
                 codes = (each["code"] for each in trace["findings"] if each["severity"] == "error")
@@ -67,13 +68,7 @@ def watching(folder, *arguments):
     assert children and not psutil.wait_procs(children, 20)[1]
 
 
-def edit_while_it_runs(helper, size, edit):
-    ran = helper.with_name(f"ran{size}")
-    helper.write_text(f"import time; SIZE = {size}; open({ran.name!r}, 'w'); time.sleep(1)\n")
-    for _ in range(10_000):
-        if ran.exists():
-            return edit()
-        time.sleep(0.01)
+SLOW_HELPER = "import time; SIZE = {size}; print('running', flush=True); time.sleep(1)\n"
 
 
 def test_each_edit_runs_what_read_the_file(write, tmp_path):
@@ -93,8 +88,9 @@ def test_each_edit_runs_what_read_the_file(write, tmp_path):
             assert answers() == [("train", size)]
         helper.write_text("SIZE = (\n")
         assert "SyntaxError" in answers()[0]
-        edit_while_it_runs(helper, 6, lambda: helper.write_text("SIZE = 7\n"))
-        assert answers() + answers() == [("first", 6), ("first", 7)]
+        helper.write_text(SLOW_HELPER.format(size=6))
+        assert answers(lambda: helper.write_text("SIZE = 7\n")) == [("first", 6)]
+        assert answers() == [("first", 7)]
         write("second.py", PROGRAM.format(name="second", size=9))
         assert answers() == [("second", 9)]
 
@@ -135,9 +131,9 @@ def test_goldens_and_settings_are_watched_too(cli, write, tmp_path):
     with watching(tmp_path, "check", ".") as answers:
         assert answers() == [("first", 1), ("second", 2)]
         changed = golden.read_text().replace("[2]", "[3]")
-        edit_while_it_runs(helper, 1, lambda: golden.write_text(changed))
+        helper.write_text(SLOW_HELPER.format(size=1))
         both = [("first", 1), ("second", 2, "golden-changed")]
-        assert answers() + answers() == [("first", 1), *both]
+        assert answers(lambda: golden.write_text(changed)) + answers() == [("first", 1), *both]
         settings.write_text("[tool.meshtrace]\nranks = ")
         assert "pyproject.toml" in answers()[0]
         settings.unlink()
@@ -151,29 +147,29 @@ def test_what_cannot_be_watched_is_refused(cli):
 
 @pytest.fixture
 def package(tmp_path, monkeypatch):
-    """An installed package that counts its imports."""
+    """An installed package with a number that each import draws again."""
     (folder := tmp_path / "site-packages").mkdir()
     monkeypatch.syspath_prepend(folder)
-    counting = f"import os; os.environ['SLOW'] = '1'; open({str(tmp_path / 'imports')!r}, 'a').write('x')\n"
-    (folder / "slow.py").write_text(counting + "SIZE = 2\n")
+    drawing = "import os; os.environ['SLOW'] = '1'; DRAWN = int.from_bytes(os.urandom(4))\n"
+    (folder / "slow.py").write_text(drawing + "SIZE = 2\n")
     return folder / "slow.py"
 
 
 def test_opening_imports_stay_loaded_until_their_files_change(cli, package):
     Path("model.py").write_text(
         "import os, slow, torch, meshtrace, torch.distributed as dist\n"
-        + PROGRAM.format(name="step", size="slow.SIZE * int(os.environ['SLOW'])").replace(
-            ", helper", ""
-        )
+        + PROGRAM.format(
+            name="step", size="slow.SIZE * int(os.environ['SLOW']), slow.DRAWN"
+        ).replace(", helper", "")
     )
 
     def traced():
         return cli("trace", "model.py", "--ranks", "0", "--format", "json").json
 
-    assert traced() == (first := traced()) and Path("imports").read_text() == "x"
+    assert traced() == (first := traced())
     package.write_text(package.read_text().replace("= 2", "= 30"))
     changed = traced()
-    assert json.dumps(changed).count("[30]") == json.dumps(first).count("[2]") > 0
+    assert json.dumps(changed).count("[30,") == json.dumps(first).count("[2,") > 0
     assert traced() == changed
 
 

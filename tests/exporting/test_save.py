@@ -56,6 +56,16 @@ def test_a_rank_without_weights_can_write_it(tmp_path):
     load_and_compare(cases.mlp, ONE_D, tmp_path / "p")
 
 
+def test_a_trace_replaces_only_a_saved_program(tmp_path):
+    (path := tmp_path / "p").write_bytes(SAMPLE.read_bytes())
+    save_from_a_fake_rank(cases.mlp, ONE_D, path)
+    assert path.read_bytes() != SAMPLE.read_bytes()
+    path.write_text("precious")
+    with pytest.raises(UsageError, match="p is no saved program"):
+        save_from_a_fake_rank(cases.mlp, ONE_D, path)
+    assert path.read_text() == "precious"
+
+
 def test_the_sample_of_format_1_still_runs():
     load_and_compare(cases.mlp, ONE_D, SAMPLE)
 

@@ -3,7 +3,7 @@
 import pytest
 
 import meshtrace
-from tests.jobs.test_files import SHARDED
+from tests.fence.test_files import SHARDED
 from tests.jobs.test_gpu_code import CUDA_BUILD, FLEX, RING, SYNC_NORM, TRITON
 
 LOOP = "\nlist(losses())"
@@ -17,8 +17,6 @@ CASES = {
     "torch.no_grad()(net.eval())(torch.ones(1, 2, 4), None, torch.tensor([[False, True]]))" + LOOP,
     "assign-data": "x = torch.ones(2, 2)\nx.data = nn.Linear(2, 2).weight\nx.tolist()" + LOOP,
     "save-fakes": "torch.save(nn.Linear(2, 2).weight, 'w')\ntorch.load('w') @ torch.ones(2)" + LOOP,
-    "native-files": "torch.save(1, 'w')\nassert os.system('test -e w')" + LOOP,
-    "scratch-files": "open('w', 'w')\nassert os.system('test -e w')" + LOOP,
     "cuda-devices": "torch.tensor([1], device='cuda').pin_memory()" + LOOP,
     "cuda-runtime": LOOP,
     "flex-backward": FLEX.format(attend="flex_attention"),

@@ -51,7 +51,7 @@ def test_right_programs_pass(program):
 
 
 @programs(basics)
-def test_fake_and_real_schedules_agree_with_the_groups_own_counters(program, tmp_path):
+def test_fake_and_real_schedules_agree_with_the_groups_own_counters(program):
     def counting(mesh):
         from meshtrace.worker.session import Session
 
@@ -62,18 +62,19 @@ def test_fake_and_real_schedules_agree_with_the_groups_own_counters(program, tmp
 
         def counted(session):
             counts = [g._get_sequence_number_for_group() - before[a] for a, g in groups.items()]
-            (tmp_path / str(dist.get_rank())).write_text(str(counts))
+            assert counts == expected[dist.get_rank()]
             return result(session)
 
         Session.rank_trace = counted
         return step
 
     fake = meshtrace.trace(program, "all")
+    expected = [
+        [len(fake.collectives(axis=axis, rank=rank)) for axis in fake.mesh]
+        for rank in fake.traced_ranks
+    ]
     real = meshtrace.trace(program.with_options(build=counting), real=True)
-    assert real.schedules == fake.schedules
-    for rank in real.traced_ranks:
-        counts = [len(real.collectives(axis=axis, rank=rank)) for axis in real.mesh]
-        assert (tmp_path / str(rank)).read_text() == str(counts)
+    assert real.schedules == fake.schedules and not real.errors
 
 
 def test_real_ranks_see_communication_that_depends_on_values():

@@ -4,14 +4,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from meshtrace.fence.views import FileChange
 from meshtrace.simulation.origins import Origin
-
-
-class FileChange(NamedTuple):
-    path: str
-    #: The file that now stands at this path, or None if it was deleted.
-    backing: str | None
-    time: int
 
 
 class Values(NamedTuple):
@@ -43,7 +37,6 @@ class Post:
 @dataclass(frozen=True, slots=True)
 class Ask:
     number: int
-    #: None asks for no letter, and for all changes to files so far.
     key: Hashable
     #: None takes the letter of whichever rank has sent one.
     senders: tuple[int, ...] | None

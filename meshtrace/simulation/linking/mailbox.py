@@ -2,10 +2,11 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
 
-from meshtrace.simulation.linking.letters import Answer, Ask, FileChange, Letter, Post
+from meshtrace.fence.views import ChangeFeed
+from meshtrace.simulation.linking.letters import Answer, Ask, Letter, Post
 
 
 class Changed(NamedTuple):
@@ -20,12 +21,6 @@ class Mail(NamedTuple):
     instead: Mapping[Hashable, Changed]
 
 
-class Files(Protocol):
-    def take_changes(self) -> Sequence[FileChange]: ...
-
-    def apply(self, changes: Iterable[FileChange]) -> None: ...
-
-
 class Mailbox:
     """A rank sees what a peer did to files when it gets a letter that the peer sent afterwards.
 
@@ -36,7 +31,7 @@ class Mailbox:
         self,
         send: Callable[[Post | Ask], None],
         receive: Callable[[], Answer],
-        files: Files | None,
+        files: ChangeFeed,
     ) -> None:
         self._send, self._receive, self._files = send, receive, files
         self._numbers = itertools.count()
@@ -64,7 +59,7 @@ class Mailbox:
 
     def post(self, key: Hashable, letter: Letter) -> None:
         if not self._is_cut_off:
-            self._send(Post(key, letter, self._files.take_changes() if self._files else ()))
+            self._send(Post(key, letter, self._files.take_changes()))
 
     def collect(
         self, key: Hashable, senders: tuple[int, ...] | None, *, needs_letters: bool = True
@@ -77,14 +72,13 @@ class Mailbox:
             blocks = threading.current_thread() is threading.main_thread()
             self._send(Ask(number, key, senders, blocks, needs_letters))
             answer = self.history[key] = self._answer_to(number)
-        if self._files:
-            self._files.apply(answer.changes)
+        self._files.apply(answer.changes)
         return answer
 
-    def cut_off(self, mail: Mail) -> None:
+    def cut_off(self, mail: Mail, files: ChangeFeed) -> None:
         """For a copy of the rank, which gets what the rank itself went on to get."""
         self.history, self.sent, self._instead = mail
-        self._is_cut_off = True
+        self._is_cut_off, self._files = True, files
 
     def _answer_to(self, number: int) -> Answer:
         """Several threads may wait, and whichever of them reads hands the others their answers."""

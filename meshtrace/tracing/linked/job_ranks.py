@@ -1,7 +1,6 @@
 """Tracing a job: which of its ranks run, and what is made of their results."""
 
 import dataclasses
-import tempfile
 from collections.abc import Iterator, Mapping
 
 from meshtrace.ir.layout import Layout
@@ -22,16 +21,14 @@ _SYMMETRIC = ("pipelining", "context_parallel")
 def trace_job(outline: Outline, ranks: Ranks, timeout: float, progress: Progress) -> Run:
     command = outline.command
     assert command is not None
-    with (
-        tempfile.TemporaryDirectory(prefix="meshtrace-", ignore_cleanup_errors=True) as scratch,
-        Loader(
-            ReadLaunch(command),
-            label=outline.name,
-            progress=progress,
-            for_real_ranks=False,
-            env=command.env,
-        ) as loader,
-    ):
+    with Loader(
+        ReadLaunch(command),
+        label=outline.name,
+        progress=progress,
+        for_real_ranks=False,
+        env=command.env,
+        network=outline.network,
+    ) as loader:
         launch = loader.result
         outline = dataclasses.replace(outline, mesh={"world": launch.world_size})
         if not outline.file:
@@ -39,9 +36,10 @@ def trace_job(outline: Outline, ranks: Ranks, timeout: float, progress: Progress
         first = tuple(_corners(launch) if ranks == "auto" else listed_ranks(ranks, outline))
         team = Team(
             loader,
-            lambda rank: TraceJobRank(command, launch, rank, first, scratch, outline.measures),
+            lambda rank: TraceJobRank(command, launch, rank, first, outline.measures),
             timeout,
-            lambda text: progress(f"{outline.name}: {text}"),
+            progress,
+            outline,
         )
         outcome = team.run(first, _other_kinds if ranks == "auto" else lambda results: ())
     require_training(outline.name, outcome.results, outcome.failures)

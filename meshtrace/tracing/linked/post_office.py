@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
-from meshtrace.simulation.linking.letters import Absence, Answer, Ask, FileChange, Letter, Post
+from meshtrace.fence.views import FileChange
+from meshtrace.simulation.linking.letters import Absence, Answer, Ask, Letter, Post
 
 
 class _Kept(NamedTuple):
@@ -55,7 +56,7 @@ class PostOffice:
     ) -> tuple[bool, Absence | None]:
         letters = self._letters.get(ask.key, {})
         if ask.senders is None:
-            return ask.key is None or bool(letters), None
+            return bool(letters), None
         reasons = [absence(sender) for sender in ask.senders if sender not in letters]
         return all(reasons), next(iter(reasons), None)
 
@@ -63,8 +64,6 @@ class PostOffice:
         kept = self._letters.get(ask.key, {})
         kept = {n: kept[n] for n in (kept if ask.senders is None else ask.senders) if n in kept}
         known = {sender: each.changes for sender, each in kept.items()}
-        if ask.key is None:
-            known = {sender: len(changes) for sender, changes in self._changes.items()}
         changes: list[FileChange] = []
         for sender, count in known.items():
             changes += self._changes[sender][self._told[rank, sender] : count]

@@ -39,7 +39,8 @@ def trace_on_linked_ranks(
             outline.name, Seat(outline.mesh, rank), first, outline.measures
         ),
         timeout,
-        lambda text: progress(f"{outline.name}: {text}"),
+        progress,
+        outline,
     )
     outcome = team.run(first, more)
     results = {n: each for n, each in outcome.results.items() if auto or n in first}

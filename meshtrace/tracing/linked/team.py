@@ -13,10 +13,11 @@ from meshtrace.tracing.choosing import MAX_AUTO_RANKS
 from meshtrace.tracing.linked.post_office import PostOffice
 from meshtrace.tracing.processes.children import Progress
 from meshtrace.tracing.processes.client import Loader
-from meshtrace.tracing.processes.supervision import Rank, give_up, poll
+from meshtrace.tracing.processes.supervision import Rank, fence_error, give_up, poll
 from meshtrace.tracing.processes.teams import RANK_BYTES, free_memory
 from meshtrace.worker.failures import Failure
 from meshtrace.worker.tasks import RankTrace, Task
+from meshtrace.worker.workloads import Outline
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Team:
     task: Callable[[int], Task[RankTrace]]
     timeout: float
     progress: Progress
+    outline: Outline
     _ranks: dict[int, Rank[RankTrace]] = field(default_factory=dict)
     _office: PostOffice = field(default_factory=PostOffice)
     _time: float = field(default_factory=time.monotonic)
@@ -48,6 +50,7 @@ class Team:
                 f"{room}. Choose fewer with --ranks."
             )
         self._most = len(first) + MAX_AUTO_RANKS if len(first) > MAX_AUTO_RANKS else MAX_AUTO_RANKS
+        self._view = self.loader.new_team(network=self.outline.network)
         try:
             self._start(first)
             while self._running:
@@ -57,6 +60,8 @@ class Team:
         finally:
             for rank in self._ranks.values():
                 rank.child.close()
+        if error := fence_error(self.outline.name, self._outcome.failures):
+            raise error
         return self._outcome
 
     @property
@@ -69,7 +74,8 @@ class Team:
                 self._outcome.sampled = True
             else:
                 mail = partial(self._office.take, number)
-                self._ranks[number] = Rank(self.loader, self.task(number), mail)
+                view = self._view.for_member() if self._view else None
+                self._ranks[number] = Rank(self.loader, self.task(number), view, mail)
 
     def _serve(self) -> None:
         waiting = self._office.blocked()
@@ -92,7 +98,7 @@ class Team:
                 running[number].child.channel.send(answer)
         for number, rank in list(running.items())[:1]:
             count = f"{len(self._ranks) - len(running)} of {len(self._ranks)} ranks done"
-            self.progress(f"{count}; rank {number} is {rank.activity.text}")
+            self.progress(f"{self.outline.name}: {count}; rank {number} is {rank.activity.text}")
 
     def _absence(self, number: int) -> Absence | None:
         if number not in self._ranks:

@@ -8,11 +8,9 @@ import socket
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from typing import Any
 
 from meshtrace.errors import MeshtraceError
-from meshtrace.worker.protocol import LoaderRequest, WarmRequest
-from meshtrace.worker.tasks import Task
+from meshtrace.worker.protocol import LoaderRequest, RankRequest, WarmRequest
 
 Progress = Callable[[str], None]
 TICK = 0.25
@@ -23,7 +21,7 @@ class Child:
     """A fork that has been sent its request. Closing it kills it."""
 
     def __init__(
-        self, parent: socket.socket, request: LoaderRequest | WarmRequest | Task[Any]
+        self, parent: socket.socket, request: LoaderRequest | WarmRequest | RankRequest
     ) -> None:
         self.socket, far_channel = socket.socketpair()
         self.status, far_status = socket.socketpair()

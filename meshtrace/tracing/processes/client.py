@@ -1,19 +1,21 @@
 """The caller's handle on a loader, from which it forks ranks."""
 
 import os
-import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, Generic, Self
 
 from meshtrace.errors import MeshtraceError
+from meshtrace.fence.saved_programs import keep_saved_programs
+from meshtrace.fence.views import View
 from meshtrace.tracing.processes.children import Child, Progress
-from meshtrace.tracing.processes.servers import ENVIRONMENT, warm_server
-from meshtrace.worker.protocol import Done, LoaderRequest, WarmRequest
+from meshtrace.tracing.processes.scratch import Scratch
+from meshtrace.tracing.processes.servers import like_the_caller, warm_server
+from meshtrace.worker.protocol import Done, LoaderRequest, RankRequest
 from meshtrace.worker.tasks import Result, Task
 
-#: The file in which loaders note what their workloads read, while somebody watches those.
-read_log: ContextVar[str | None] = ContextVar("read_log", default=None)
+#: While somebody watches files: what the workloads have read, by the label of their loader.
+read_log: ContextVar[dict[str, list[Any]] | None] = ContextVar("read_log", default=None)
 
 
 def cores() -> int:
@@ -33,21 +35,38 @@ class Loader(Generic[Result]):
         for_real_ranks: bool,
         env: Mapping[str, str] | None = None,
         imports: str = "",
+        is_fenced: bool = True,
+        network: bool = False,
+        keeps_saved_programs: bool = False,
     ) -> None:
         """``env`` has a job's own variables, some of which torch must find when it is imported.
 
         The task starts with ``imports``, so a process that has made them can be kept for the next.
         """
         server = warm_server(env)
-        like_us = (os.getcwd(), list(sys.path), os.environ | ENVIRONMENT)
-        log = read_log.get()
-        request = LoaderRequest(*like_us, for_real_ranks, task, (log, label) if log else None)
+        cwd, path, environment = like_the_caller()
+        self.label, self._reads = label, read_log.get()
+        self.scratch: Scratch | None = None
         self._ranks: list[Child] = []
+        self._teams: list[View] = []
+        self._keeps_saved_programs = keeps_saved_programs
+
+        def request_in(parent: View | None, variables: dict[str, str]) -> LoaderRequest:
+            if self.scratch is not None:
+                self.scratch.close()
+            if is_fenced:
+                own = environment | dict(env or {})
+                self.scratch = Scratch(server.root, own, network=network, parent=parent)
+            view, logs_reads = self.scratch.view if self.scratch else None, self._reads is not None
+            like_us = (cwd, path, environment | variables)
+            return LoaderRequest(*like_us, for_real_ranks, task, view, logs_reads)
+
         child = None
         try:
-            wanted = WarmRequest(*like_us, imports)
-            warm = server.load_warm(wanted, request, label, progress) if imports else None
-            child = self._child = warm[0] if warm else server.fork(request)
+            warm = None
+            if imports:
+                warm = server.load_warm(imports, request_in, label, progress, network=network)
+            child = self._child = warm[0] if warm else server.fork(request_in(None, {}))
             answer = warm[1] if warm else self._first_answer(label, progress)
             server.ready = True
             if isinstance(answer, MeshtraceError):
@@ -59,6 +78,7 @@ class Loader(Generic[Result]):
                 server.stop()
             if child is not None:
                 child.close()
+            self._close_scratch()
             raise
 
     def _first_answer(self, label: str, progress: Progress) -> object:
@@ -68,9 +88,16 @@ class Loader(Generic[Result]):
             cause = self._child.cause_of_death()
             raise MeshtraceError(f"cannot load {label}: the process {cause}") from None
 
-    def fork(self, task: Task[Any]) -> Child:
+    def new_team(self, *, network: bool) -> View | None:
+        """Return a view for ranks that run together. No other ranks see what these write."""
+        if self.scratch is None:
+            return None
+        self._teams.append(self.scratch.view.for_team(network=network))
+        return self._teams[-1]
+
+    def fork(self, task: Task[Any], view: View | None) -> Child:
         self._ranks = [rank for rank in self._ranks if not rank.channel.closed]
-        self._ranks.append(Child(self._child.socket, task))
+        self._ranks.append(Child(self._child.socket, RankRequest(task, view)))
         return self._ranks[-1]
 
     def end_ranks(self) -> None:
@@ -82,8 +109,18 @@ class Loader(Generic[Result]):
     def close(self) -> None:
         try:
             self.end_ranks()
+            keep_saved_programs(self._teams if self._keeps_saved_programs else ())
         finally:
             self._child.close()
+            self._close_scratch()
+
+    def _close_scratch(self) -> None:
+        scratch, self.scratch = self.scratch, None
+        if scratch is not None:
+            if self._reads is not None:
+                self._reads.setdefault(self.label, []).extend(scratch.view.reads().read())
+            scratch.print_notes(self.label)
+            scratch.close()
 
     def __enter__(self) -> Self:
         return self

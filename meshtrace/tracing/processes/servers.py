@@ -6,13 +6,16 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from meshtrace.errors import MeshtraceError
+from meshtrace.fence.gatekeeper import remove_folder
+from meshtrace.fence.views import View
 from meshtrace.tracing.processes.children import Child, Progress
+from meshtrace.tracing.processes.scratch import Scratch
 from meshtrace.worker.protocol import BOOT, Done, LoaderRequest, WarmRequest
 
 #: A GPU context does not survive a fork, and no rank needs one.
@@ -23,6 +26,7 @@ _MOST_WARM = 3
 class _Warm(NamedTuple):
     child: Child
     variables: dict[str, str]
+    scratch: Scratch
 
 
 class Server:
@@ -37,11 +41,14 @@ class Server:
         self._warm: dict[str, _Warm | None] = {}
         self._warming = threading.Lock()
         self.control, far = socket.socketpair()
+        #: The scratch folder, which the gatekeeper deletes when it ends.
+        self.root = os.path.realpath(tempfile.mkdtemp(prefix="meshtrace-"))
         with far:
             far.setblocking(True)
+            arguments = (str(far.fileno()), self.root, *filter(None, sys.path))
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", BOOT, str(far.fileno()), *filter(None, sys.path)],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-u", "-c", BOOT, *arguments],
+                stdin=subprocess.PIPE,
                 stdout=2,
                 pass_fds=[far.fileno()],
                 env=os.environ | settings | ENVIRONMENT,
@@ -57,39 +64,58 @@ class Server:
         return Child(control, request)
 
     def load_warm(
-        self, wanted: WarmRequest, request: LoaderRequest, label: str, progress: Progress
+        self,
+        imports: str,
+        request_in: Callable[[View, dict[str, str]], LoaderRequest],
+        label: str,
+        progress: Progress,
+        *,
+        network: bool,
     ) -> tuple[Child, object] | None:
-        """A loader and its answer. If anything goes wrong here, a plain loader meets it again."""
+        """Return a loader that is forked from a warm copy, and its answer.
+
+        ``request_in`` makes the loader's request from the copy's view and the variables that its
+        imports have set. If anything goes wrong, this returns None, and a plain loader meets it.
+        """
+        cwd, path, environment = like_the_caller()
         # pytest names each test in this variable, and no import depends on that.
-        key = repr(replace(wanted, environment=wanted.environment | {"PYTEST_CURRENT_TEST": ""}))
+        key = repr((cwd, path, environment | {"PYTEST_CURRENT_TEST": ""}, imports, network))
         with self._warming:
             if key not in self._warm:
-                child = self.fork(wanted)
+                scratch = Scratch(self.root, environment, network=network)
+                child = self.fork(WarmRequest(cwd, path, environment, imports, scratch.view))
                 variables = _answer_of(child, dict, label, progress)
-                self._warm[key] = None if variables is None else _Warm(child, variables)
+                (scratch.close if variables is None else scratch.fill_caches)()
+                self._warm[key] = None if variables is None else _Warm(child, variables, scratch)
             warm = self._warm[key] = self._warm.pop(key)
             if warm is None:
                 return None
-            request = replace(request, environment=request.environment | warm.variables)
-            child = self.fork(request, warm.child)
+            child = self.fork(request_in(warm.scratch.view, warm.variables), warm.child)
             answer = _answer_of(child, (Done, MeshtraceError), label, progress)
             for old in [key] if answer is None else list(self._warm)[:-_MOST_WARM]:
                 if dropped := self._warm.pop(old):
                     dropped.child.hang_up()
+                    dropped.scratch.close()
             return None if answer is None else (child, answer)
 
     def hang_up(self) -> None:
         for warm in filter(None, self._warm.values()):
             warm.child.hang_up()
         self.control.close()
+        assert self.process.stdin is not None
+        self.process.stdin.close()
 
     def stop(self) -> None:
+        """The gatekeeper then ends all processes below it, and deletes the scratch folder."""
         self.hang_up()
-        try:
-            self.process.wait(2 if self.ready else 0)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        self.process.terminate()  # A fork of the caller's may still hold its stdin open.
+        self.process.wait()
+        remove_folder(self.root)  # It may have been too young to do that.
+
+
+def like_the_caller() -> tuple[str, list[str], dict[str, str]]:
+    """Return the working folder, the import path and the variables for a loader."""
+    return os.getcwd(), list(sys.path), os.environ | ENVIRONMENT
 
 
 def _answer_of(child: Child, kinds: type | tuple[type, ...], label: str, progress: Progress) -> Any:

@@ -2,12 +2,14 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing.connection import wait
 from traceback import FrameSummary
 from typing import Any, Generic, Literal
 
 from meshtrace._torch import frames
+from meshtrace.errors import StoppedByFence
+from meshtrace.fence.views import View
 from meshtrace.ir.journal import Journal, decode_entry
 from meshtrace.simulation.linking.letters import Ask, Post
 from meshtrace.tracing.processes.children import TICK
@@ -30,12 +32,13 @@ class Rank(Generic[Result]):
         self,
         loader: Loader[Any],
         task: Task[Result],
+        view: View | None,
         mail: Callable[[Post | Ask], None] = lambda message: None,
     ) -> None:
-        self._mail = mail
-        self.child = loader.fork(task)
-        self.started = time.monotonic()
+        self._mail, self._scratch, self._view = mail, loader.scratch, view
         self.activity = Activity("starting")
+        self.child = loader.fork(task, view)
+        self.started = time.monotonic()
         self.journal = Journal()
         self.done = False
         #: After a time-out: whether it was waiting for a peer.
@@ -60,19 +63,32 @@ class Rank(Generic[Result]):
             case Done(result):
                 self.done, self.result = True, result
             case Failure():
-                self.done, self.failure = True, message
+                self._end_with(message)
+
+    def _end_with(self, failure: Failure) -> None:
+        if self._scratch and self._view:
+            failure = self._scratch.judged(failure, self._view, self.activity.since)
+        self.done, self.failure = True, failure
 
     def _fail(self, kind: Literal["died", "timed out"], cause: str) -> None:
         stack = frames.printed_frames(self.child.stack())[::-1]
-        self.done = True
         self.was_waiting = self.activity.waits_for_peers or _waits_for_a_peer(stack)
-        self.failure = Failure(
+        failure = Failure(
             kind,
             cause,
             frames.last_user_line(stack),
             detail=tuple(format_frames(stack)),
             advice=advice_for_stack(frame.filename for frame in stack),
         )
+        self._end_with(failure)
+
+
+def fence_error(name: str, failures: Mapping[int, Failure | None]) -> StoppedByFence | None:
+    """Return the error for the lowest rank that the fence has stopped. That is no finding."""
+    for number, failure in sorted(failures.items()):
+        if failure and failure.kind == "fenced":
+            return StoppedByFence(f"the fence stopped {name}: rank {number} {failure.cause}")
+    return None
 
 
 def give_up(ranks: Sequence[Rank[Any]], timeout: float) -> None:

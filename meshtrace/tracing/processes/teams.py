@@ -56,6 +56,7 @@ def run_team(
     *,
     timeout: float,
     progress: Progress,
+    network: bool = False,
     should_stop: Callable[[list[Rank[Result]]], bool] = lambda ranks: False,
 ) -> list[Rank[Result]]:
     """Perform a task on each rank of the mesh, until all end or one fails.
@@ -63,9 +64,10 @@ def run_team(
     Only culprits keep their failure; a rank that was merely left waiting has none.
     """
     ranks: list[Rank[Result]] = []
+    view = loader.new_team(network=network)  # Real ranks see each other's files at once.
     try:
         seats = (Seat(dict(mesh), number, timeout) for number in range(math.prod(mesh.values())))
-        ranks += (Rank(loader, task(seat)) for seat in seats)
+        ranks += (Rank(loader, task(seat), view) for seat in seats)
         deadline = time.monotonic() + timeout
         while not all(rank.done for rank in ranks):
             poll(ranks)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
-from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.errors import MeshtraceError, StoppedByFence, UsageError
 from meshtrace.tracing.job_results import facts_of
 from meshtrace.tracing.processes import teams
 from meshtrace.tracing.real_jobs import RealJob, RealJobs
@@ -81,6 +81,8 @@ class _Verifier:
         """Its results, or else what went wrong."""
         try:
             run, results = _measured(self.reference, "eager")
+        except StoppedByFence:
+            raise
         except UsageError as error:
             return str(error).removeprefix(f"{self.job.outline.name}: ")
         if run.problems:

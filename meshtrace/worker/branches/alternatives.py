@@ -15,9 +15,10 @@ import torch
 from meshtrace._torch import frames
 from meshtrace.capture.observers.provenance import Provenance
 from meshtrace.capture.steps import Steps
+from meshtrace.fence.inside import Fence
+from meshtrace.fence.views import ChangeFeed
 from meshtrace.ir import Finding
 from meshtrace.ir.lineage import DATA
-from meshtrace.simulation.files.overlay import Overlay
 from meshtrace.simulation.linking.mailbox import Mail, Mailbox
 from meshtrace.simulation.origins import Origin
 from meshtrace.worker.branches.copies import Copy, Resumed
@@ -27,6 +28,7 @@ from meshtrace.worker.branches.readers import is_loading, place_of_read, reading
 from meshtrace.worker.branches.reads import Read
 from meshtrace.worker.branches.replays import MAX_OPS, Order, Replay
 from meshtrace.worker.branches.trials import Trials
+from meshtrace.worker.failures import is_about_io
 from meshtrace.worker.performing import Process
 from meshtrace.worker.tasks import RankTrace
 
@@ -34,13 +36,15 @@ MAX_READS = 48
 
 
 class Alternatives:
-    def __init__(self, process: Process, mailbox: Mailbox, files: Overlay | None) -> None:
-        self._process, self._mailbox, self._files = process, mailbox, files
+    def __init__(self, process: Process, mailbox: Mailbox, fence: Fence) -> None:
+        self._process, self._mailbox, self._fence = process, mailbox, fence
         self._reads: dict[Hashable, Read] = {}
         #: The nodes of what was read at each place.
         self._values: dict[Hashable, list[int]] = defaultdict(list)
         self._first_left_out: str | None = None
         self._replay: Replay | None = None
+        #: The size of the rank's log of changes to files when its latest copy was made.
+        self._changes_at_copy = 0
 
     def follow(self, steps: Steps, provenance: Provenance) -> None:
         self._stream, self._steps, self._provenance = steps.stream, steps, provenance
@@ -81,6 +85,7 @@ class Alternatives:
             if read is not None:
                 read.copy.close()
             facts = (steps.current, steps.ops, None if origin else reader)
+            self._changes_at_copy = self._fence.view.changes().size()
             new = Read(place, source, origin, others_for(values), Copy(), *facts)
             new.visit(calls, reader, steps.current)
             new.only_fetches |= read is not None and read.only_fetches
@@ -88,17 +93,22 @@ class Alternatives:
 
     def _become_a_copy(self, resumed: Resumed) -> None:
         self._process.send = lambda message: None
+        self._fence.become_trial(self._changes_at_copy)
+        self._mailbox.cut_off(resumed.order.mail, ChangeFeed(self._fence.view))
         self._replay = Replay(resumed, self._steps, self._provenance, self._mailbox)
-        if self._files:
-            self._files.branch_off()
 
     @contextmanager
     def ending_copies(self) -> Iterator[None]:
         """A copy that raises in the block never gets out of it."""
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             if self._replay is not None:
+                pretended = self._fence.pretended_lines().values()
+                if is_about_io(error) and not all(pretended):
+                    self._replay.give_up()
+                if pretended and all(pretended):  # The rank got a real answer there.
+                    self._replay.abandon()
                 self._replay.raised()
             raise
 

@@ -1,11 +1,13 @@
 """A copy of this process, kept as it was at one moment, from which that moment can be run again."""
 
+import _thread
 import contextlib
 import fcntl
 import os
 import random
 import signal
 import stat
+import sys
 import threading
 import time
 import warnings
@@ -13,7 +15,6 @@ from collections import deque
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from types import FrameType
 from typing import Any, NoReturn
 
 #: These are taken before any patch, since a copy must get at the real files.
@@ -67,16 +68,21 @@ class Copy:
 def when_stuck(action: Callable[[], object]) -> None:
     """Call ``action`` once this process waits for a thread that it lacks, or has long been idle."""
     used = deque([time.process_time()], maxlen=round(_IDLE_SECONDS / _TICK_SECONDS))
+    main = threading.get_ident()
 
-    def look(number: int, frame: FrameType | None) -> None:
-        used.append(time.process_time())
-        is_waiting = frame is not None and frame.f_code is threading.Condition.wait.__code__
-        is_idle = len(used) == used.maxlen and used[-1] - used[0] < _BUSY_SECONDS
-        if is_idle or (is_waiting and threading.active_count() == 1):
-            action()
+    def watch() -> None:
+        # A timer's signals would interrupt system calls that wait for the gatekeeper.
+        while True:
+            time.sleep(_TICK_SECONDS)
+            used.append(time.process_time())
+            is_waiting = sys._current_frames()[main].f_code is threading.Condition.wait.__code__
+            is_idle = len(used) == used.maxlen and used[-1] - used[0] < _BUSY_SECONDS
+            if is_idle or (is_waiting and threading.active_count() == 1):
+                signal.pthread_kill(main, signal.SIGALRM)
+                return
 
-    signal.signal(signal.SIGALRM, look)
-    signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
+    signal.signal(signal.SIGALRM, lambda *_: action())
+    _thread.start_new_thread(watch, ())  # `threading` neither counts nor wraps this one.
 
 
 def _descriptors() -> list[tuple[int, int]]:

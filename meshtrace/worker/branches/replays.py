@@ -68,7 +68,6 @@ class Replay:
         self._jumps: list[Jump] = []
         steps.stream.listen(CallStarted, self._see_call)
         before, steps.at_start = steps.at_start, lambda step: self._see_step(step, before)
-        mailbox.cut_off(self.order.mail)
         when_stuck(self.abandon)
         if self.order.jumps:
             log_jumps(self._see_jump, lambda: len(self._calls))
@@ -99,13 +98,17 @@ class Replay:
             self._require(self.order.updates[done - 1])
         self._reply(self._verdict)
 
+    def give_up(self) -> NoReturn:
+        """Reply that the copy cannot be followed, as past a connection that is no web request."""
+        self._reply(Verdict("unknown"))
+
     def abandon(self) -> NoReturn:
         """Between two steps, it is usually the thread of a data loader that a copy lacks."""
         steps = self._steps
         if steps.is_between_steps:
             self._finish(steps.current + 1)
         if not (steps.current > self._first_step or self._verdict.actual):
-            self._reply(Verdict("unknown"))
+            self.give_up()
         self._reply(self._verdict._replace(tried=set(self._changed)))
 
     def _finish(self, step: int | None) -> NoReturn:
@@ -121,7 +124,7 @@ class Replay:
 
     def _see_jump(self, jump: Jump) -> None:
         if len(self._jumps) == self.order.jumps:
-            self._reply(Verdict("unknown"))
+            self.give_up()
         self._jumps.append(jump)
 
     def _see_call(self, event: CallStarted) -> None:

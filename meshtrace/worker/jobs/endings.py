@@ -7,18 +7,6 @@ from contextlib import contextmanager
 from meshtrace.errors import UsageError
 from meshtrace.worker.failures import Raised, chain
 
-#: The documented switches of loggers that would report a made-up run to a server.
-OFFLINE = {
-    "WANDB_MODE": "disabled",
-    "COMET_START_ONLINE": "0",
-    "COMET_MODE": "DISABLED",
-    "NEPTUNE_MODE": "offline",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "disabled",
-    "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db",
-    "DISABLE_MLFLOW_INTEGRATION": "TRUE",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 _GPU_PACKAGES = re.compile(
     r"flash_attn\w*|apex|amp_C|transformer_engine\w*|deep_ep|deep_gemm|xformers|cupy|cuda|cutlass"
     r"|mamba_ssm|causal_conv1d|flashinfer|pynvml|nvidia|grouped_gemm|fbgemm_gpu|\w+_cuda"

@@ -2,7 +2,6 @@
 
 import dataclasses
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import NoReturn
 
 from meshtrace._torch import frames
@@ -11,8 +10,6 @@ from meshtrace._torch.job_groups import JobGroups
 from meshtrace.capture.observers.taping import Taping
 from meshtrace.ir.journal import Journal
 from meshtrace.ir.tape import Start, Tape
-from meshtrace.simulation.files.overlay import Overlay
-from meshtrace.simulation.files.scratch import download_caches, scratch_files
 from meshtrace.simulation.linking.letters import Absence, Letter
 from meshtrace.worker import worlds
 from meshtrace.worker.jobs.rank_kinds import other_kinds_of_rank
@@ -32,17 +29,10 @@ class _FakeRank(ScriptRank):
     def __init__(self, task: TraceJobRank, process: Process) -> None:
         self._task, self._process = task, process
         launch, has_gpus = task.launch, task.command.device == "cuda"
-        files = Overlay(task.scratch, download_caches())
         self._link = link = Link(
-            process, task.rank, task.first_ranks, self._give_up, has_gpus=has_gpus, files=files
+            process, task.rank, task.first_ranks, self._give_up, has_gpus=has_gpus
         )
-        catch_up = partial(link.mailbox.collect, None, None)
-        world = link.world(
-            worlds.JOB,
-            link.groups.installed,
-            partial(scratch_files, files, task.scratch, catch_up),
-            gpus=launch.gpus,
-        )
+        world = link.world(worlds.JOB, link.groups.installed, gpus=launch.gpus)
         world = worlds.measuring(world, is_job=True) if task.measures else world
         names = JobGroups(task.rank, launch.world_size)
         session = link.watched_by(

@@ -20,8 +20,6 @@ from meshtrace.errors import UsageError
 from meshtrace.ir.cost import format_bytes
 from meshtrace.ir.journal import Entry, Journal
 from meshtrace.simulation.cuda.runtime import cuda_runtime
-from meshtrace.simulation.files.scratch import download_caches, scratch_files
-from meshtrace.simulation.files.shared import SharedOverlay
 from meshtrace.simulation.launched_groups import LaunchedGroups
 from meshtrace.simulation.peers import Meeting
 from meshtrace.worker import worlds
@@ -51,11 +49,9 @@ class RealRank(ScriptRank):
         groups = LaunchedGroups(
             "gloo", lambda: dist.PrefixStore(str(next(numbers)), store), has_gpus=has_gpus
         )
-        files = SharedOverlay(task.scratch, download_caches())
         world = worlds.gloo_job(
             groups.installed,
             partial(patches.GROUP_TIMEOUT.applied, lambda _: meeting.limit),
-            partial(scratch_files, files, task.scratch, lambda: None),
             *[lambda: cuda_runtime(launch.gpus, self.steps.capturing)] * has_gpus,
             has_gpus=has_gpus,
             verifies=verifies,

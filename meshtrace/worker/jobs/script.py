@@ -1,7 +1,6 @@
 """One rank of a job: the user's script, run as ``__main__`` until it has taken its steps."""
 
 import dataclasses
-import os
 import runpy
 import warnings
 from abc import ABC, abstractmethod
@@ -12,7 +11,7 @@ from meshtrace._torch.echoes import without_echoes
 from meshtrace._torch.job_groups import JobGroups
 from meshtrace.capture.steps import Steps
 from meshtrace.simulation.launched_groups import LaunchedGroups
-from meshtrace.worker.jobs.endings import OFFLINE, explained
+from meshtrace.worker.jobs.endings import explained
 from meshtrace.worker.jobs.launch import become_rank
 from meshtrace.worker.session import Session
 from meshtrace.worker.tasks import JobFacts, Launch, RankTrace
@@ -31,7 +30,6 @@ class ScriptRank(ABC):
 
     def run(self, limit: int) -> None:
         launch, session = self._launch, self.session
-        os.environ.update(OFFLINE)
         become_rank(launch, self._names.rank)
         session.say("setting up")
         with (

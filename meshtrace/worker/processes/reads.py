@@ -2,16 +2,15 @@
 
 import contextlib
 import importlib.util
-import json
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from meshtrace._torch.frames import is_called_by_importlib, is_own_file
 from meshtrace._torch.layers import wrapped_attribute
+from meshtrace.fence.views import View
 from meshtrace.worker.protocol import Access, stamp_of
 
 #: Bytecode is trusted if it was written this long after its source's last change of any kind.
@@ -34,17 +33,15 @@ def without_stale_bytecode() -> contextlib.AbstractContextManager[None]:
     return wrapped_attribute(SourceFileLoader, "path_stats", wrap)
 
 
-def log_reads(log: str, label: str) -> None:
+def log_reads(view: View) -> None:
     """From now on, in forks too, add a line to the log for each own file that is opened.
 
     A folder that is listed counts, and so do the places where a missing module could have been.
     """
-    descriptor, seen = os.open(log, os.O_WRONLY | os.O_APPEND), set()
-    write, absolute = os.write, os.path.abspath
-    scratch = os.path.join(os.path.realpath(tempfile.gettempdir()), "meshtrace-")
+    log, seen = view.reads(), set()
 
     def note(given: object, access: Access) -> None:
-        path = absolute(given) if isinstance(given, str | os.PathLike) else None
+        path = os.path.abspath(given) if isinstance(given, str | os.PathLike) else None
         if not isinstance(path, str) or (path, access) in seen:
             return
         seen.add((path, access))
@@ -52,8 +49,8 @@ def log_reads(log: str, label: str) -> None:
             with contextlib.suppress(ValueError):
                 path = importlib.util.source_from_cache(path)
         is_own = is_own_file(os.path.join(path, "") if access == "list" else path)
-        if is_own and not path.startswith(("/proc/", "/sys/", "/dev/", scratch)):
-            write(descriptor, f"{json.dumps([label, path, access, stamp_of(path)])}\n".encode())
+        if is_own and not path.startswith(("/proc/", "/sys/", "/dev/", view.root)):
+            log.append([(path, access, stamp_of(path))])
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":

@@ -14,6 +14,8 @@ from multiprocessing.connection import Connection
 
 from meshtrace._torch.frames import is_own_file
 from meshtrace.errors import MeshtraceError
+from meshtrace.fence.inside import Fence
+from meshtrace.fence.views import View
 from meshtrace.worker.advice import Diagnosis
 from meshtrace.worker.failures import Failure
 from meshtrace.worker.performing import Process, perform
@@ -23,6 +25,7 @@ from meshtrace.worker.processes.warm_up import warm_up
 from meshtrace.worker.protocol import (
     Done,
     LoaderRequest,
+    RankRequest,
     Stale,
     Stamps,
     WarmRequest,
@@ -31,7 +34,7 @@ from meshtrace.worker.protocol import (
 )
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, gatekeeper: socket.socket) -> None:
     """Import torch, compile once, and then fork a loader for each request."""
     gc.disable()
     failure = None
@@ -46,11 +49,17 @@ def main(descriptor: int) -> None:
     gc.enable()
     os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=descriptor)
-    _fork_loaders(control, failure, {})
+    _fork_loaders(control, gatekeeper, failure, {})
 
 
-def _fork_loaders(control: socket.socket, failure: MeshtraceError | None, stamps: Stamps) -> None:
-    serve = partial(_serve_request, failure, stamps)
+def _fork_loaders(
+    control: socket.socket,
+    fencing: socket.socket | Fence,
+    failure: MeshtraceError | None,
+    stamps: Stamps,
+) -> None:
+    """``fencing`` is the socket to the gatekeeper, or the fence that is already up."""
+    serve = partial(_serve_request, fencing, failure, stamps)
     Forker(control, serve, own_groups=True, prepare=_load_inductor).serve()
     os._exit(0)
 
@@ -62,7 +71,12 @@ def _load_inductor() -> None:
     gc.freeze()
 
 
-def _serve_request(failure: MeshtraceError | None, stamps: Stamps, channel: Connection) -> None:
+def _serve_request(
+    fencing: socket.socket | Fence,
+    failure: MeshtraceError | None,
+    stamps: Stamps,
+    channel: Connection,
+) -> None:
     request: LoaderRequest | WarmRequest = channel.recv()
     if failure is not None:
         channel.send(failure)
@@ -79,9 +93,17 @@ def _serve_request(failure: MeshtraceError | None, stamps: Stamps, channel: Conn
     gc.disable()
     _watch_imports()
     if isinstance(request, WarmRequest):
-        _serve_warm(request, channel)
+        _serve_warm(request, _fenced(request.view, fencing), channel)
     else:
-        _serve_loader(request, channel)
+        fence = None if request.view is None else _fenced(request.view, fencing)
+        _serve_loader(request, fence, channel)
+
+
+def _fenced(view: View, fencing: socket.socket | Fence) -> Fence:
+    if not isinstance(fencing, Fence):
+        return Fence(view, fencing)
+    fencing.enter(view)
+    return fencing
 
 
 @cache
@@ -95,7 +117,7 @@ def _watch_imports() -> ExitStack:
     return lifetime
 
 
-def _serve_warm(request: WarmRequest, channel: Connection) -> None:
+def _serve_warm(request: WarmRequest, fence: Fence, channel: Connection) -> None:
     """It declines imports that a loader, which is made like the caller again, could not inherit."""
     before = set(sys.modules)
     try:
@@ -118,16 +140,16 @@ def _serve_warm(request: WarmRequest, channel: Connection) -> None:
     os.setpgid(0, 0)
     changed = os.environ.items() - request.environment.items()
     channel.send(dict(changed))
-    _fork_loaders(socket.socket(fileno=channel.fileno()), None, stamps)
+    _fork_loaders(socket.socket(fileno=channel.fileno()), fence, None, stamps)
 
 
-def _serve_loader(request: LoaderRequest, channel: Connection) -> None:
+def _serve_loader(request: LoaderRequest, fence: Fence | None, channel: Connection) -> None:
     """Load the user's code once, and fork ranks from then on."""
-    process = Process()
+    process = Process(fence=fence)
     if request.for_real_ranks:
         process.store_socket = socket.create_server(("127.0.0.1", 0), backlog=256)
-    if request.read_log is not None:
-        log_reads(*request.read_log)
+    if request.view and request.logs_reads:
+        log_reads(request.view)
     try:
         result = perform(request.task, process)
     except MeshtraceError as error:
@@ -155,12 +177,16 @@ def _serve_rank(process: Process, channel: Connection) -> None:
             channel.send(message)
 
     process.send, process.receive = send, channel.recv
-    task = channel.recv()
+    request: RankRequest = channel.recv()
+    if process.fence and request.view:
+        process.fence.enter(request.view)
     # torch rebuilds its thread pool on first use after a fork, and aborts if two threads race to.
     torch.set_num_threads(1)
     try:
-        outcome: Done | Failure = Done(perform(task, process))
+        outcome: Done | Failure = Done(perform(request.task, process))
     except BaseException as error:
+        if process.fence:
+            process.fence.note_failure(str(error))
         outcome = Failure.of(error, _diagnosis(error))
     send(outcome)
     channel.recv()  # Peers may still need this process; the caller ends it.

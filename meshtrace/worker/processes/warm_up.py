@@ -9,6 +9,7 @@ from collections.abc import Callable
 from meshtrace._torch import patches
 from meshtrace._torch.version import check_version
 from meshtrace.errors import MeshtraceError
+from meshtrace.fence.inside import fence_support
 
 _MODULES = (
     "cloudpickle",
@@ -46,6 +47,7 @@ def warm_up() -> None:
     for module in _MODULES:
         importlib.import_module(module)
     _import_pattern_matcher()
+    fence_support()
 
     from meshtrace._torch import compiler
     from meshtrace.simulation.shortcuts import shortcuts

@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager
 from functools import partial, reduce
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from meshtrace._torch import patches
 from meshtrace._torch.importing import after_import
 from meshtrace._torch.layers import standing_for
 from meshtrace._torch.patching import together
-from meshtrace.simulation.files.redirects import Redirects
+from meshtrace.fence.python.redirects import Redirects
 
 
 class _Native(NamedTuple):
@@ -45,23 +46,39 @@ _NATIVE = (
     _Native("pyarrow.parquet", "read_table", 0, "source", "reads"),
     _Native("h5py", "File", 0, "name", "mode"),
 )
-#: sqlite's names for what is no file.
-_NO_PATHS = (":memory:", "file:")
+_FLAGS = {
+    "reads": os.O_RDONLY,
+    "writes": os.O_WRONLY | os.O_CREAT | os.O_TRUNC,
+    "changes": os.O_RDWR | os.O_CREAT,
+    "mode": os.O_RDWR | os.O_CREAT,
+}
 _READING = (None, False, "r", "rb")
 #: CPython's Py_TPFLAGS_BASETYPE.
 _MAY_BE_SUBCLASSED = 1 << 10
+
+
+def _real_uri(uri: str, redirects: Redirects) -> str:
+    """Return sqlite's ``file:PATH?OPTIONS`` with the real path in it."""
+    parts = urlsplit(uri)
+    mode, path = dict(parse_qsl(parts.query)).get("mode"), unquote(parts.path)
+    if mode == "memory" or path in ("", ":memory:"):
+        return uri
+    real = redirects.real_path(path, _FLAGS["reads" if mode == "ro" else "changes"])
+    return f"file:{quote(real)}?{parts.query}"
 
 
 def _with_real_path(native: _Native, redirects: Redirects, original: Any) -> Callable[..., object]:
     def call(*given: Any, **kwargs: Any) -> object:
         args, at = list(given), native.position
         path = args[at] if at < len(args) else kwargs.get(native.keyword)
-        if isinstance(path, str | os.PathLike) and not str(path).startswith(_NO_PATHS):
+        if isinstance(path, str | os.PathLike) and path not in ("", ":memory:"):
             mode = args[at + 1] if at + 1 < len(args) else kwargs.get("mode", kwargs.get("shared"))
-            if native.access == "reads" or (native.access == "mode" and mode in _READING):
-                path = redirects.for_reading(path)
+            only_reads = native.access == "mode" and mode in _READING
+            flags = _FLAGS["reads" if only_reads else native.access]
+            if native.keyword == "database" and str(path).startswith("file:"):
+                path = _real_uri(str(path), redirects)
             else:
-                path = redirects.for_writing(path, keep=native.access != "writes")
+                path = redirects.real_path(path, flags)
             if at < len(args):
                 args[at] = path
             else:
