@@ -286,6 +286,12 @@ def user_line() -> str | None:
     return frame and source_name(file_of(frame), frame.f_lineno)
 
 
+def own_line() -> str | None:
+    """Return the innermost running line of the user's own files, or else of a package of theirs."""
+    frame = next((each for each in outwards() if is_own_file(file_of(each))), None)
+    return source_name(file_of(frame), frame.f_lineno) if frame else user_line()
+
+
 def caller_past_modes(frame: FrameType) -> FrameType:
     """Any ``__torch_function__`` only passes a call on, as do the methods of Tensor."""
     return next(

@@ -428,7 +428,7 @@ RESTARTED_CALLS = _declare(
 LAZY_MEMMAPS = _declare(
     "lazy-memmaps",
     Scope.FENCED,
-    _each("numpy:memmap", "__new__", "__getitem__", "__setitem__", "flush"),
+    _each("numpy:memmap", "__new__", "__getitem__", "__setitem__", "__array_wrap__", "flush"),
     "`np.memmap` opens a file for writing by default. A large one is copied to the scratch folder "
     "only when the script does write to it.",
 )

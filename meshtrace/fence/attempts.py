@@ -23,6 +23,8 @@ from meshtrace.fence.views import View
 Function = Callable[..., Any]
 #: A script that has done nothing for this long but wait and try a connection again is stopped.
 _RETRY_SECONDS, _RETRIES, _BUSY_SHARE = 15.0, 4, 0.1
+#: It gets so many times as long for a port that nothing listens on, since it may start a server.
+_PATIENCE_FOR_A_SERVER = 4
 
 
 class KeepsTrying(BaseException):
@@ -46,7 +48,7 @@ class Attempts:
         )
 
     def _refuse(self, reason: Reason, action: str) -> NoReturn:
-        report(self.view, refused := Refused(reason, action), frames.user_line())
+        report(self.view, refused := Refused(reason, action), frames.own_line())
         raise refused
 
     def _starting(self, original: Function) -> Function:
@@ -55,7 +57,7 @@ class Attempts:
             if self._is_the_only_guard and not frames.is_called_by_inductor():
                 words = args[0] if isinstance(args[0], list | tuple) else args[:1]
                 self._refuse("process", f"run `{' '.join(map(os.fsdecode, words))[:200]}`")
-            self.view.lines().append([(None, frames.user_line())])
+            self.view.lines().append([(None, frames.own_line())])
             return original(*args, **kwargs)
 
         return start
@@ -87,22 +89,24 @@ class Attempts:
 
     @contextmanager
     def _refusable(self) -> Iterator[None]:
-        source = frames.user_line()
+        source = frames.own_line()
         self.view.lines().append([(threading.get_native_id(), source)])
         try:
             yield
-        except PermissionError as error:
-            if threading.current_thread() is threading.main_thread() and self._is_retrying(source):
+        except (PermissionError, ConnectionRefusedError) as error:
+            is_main = threading.current_thread() is threading.main_thread()
+            patience = 1 if isinstance(error, PermissionError) else _PATIENCE_FOR_A_SERVER
+            if is_main and not self.view.network and self._is_retrying(source, patience):
                 raise KeepsTrying("it kept trying") from error
             raise
 
-    def _is_retrying(self, source: str | None) -> bool:
-        now, used = time.monotonic(), time.process_time()
+    def _is_retrying(self, source: str | None, patience: int) -> bool:
+        now, used, seconds = time.monotonic(), time.process_time(), _RETRY_SECONDS * patience
         count, start, used_before = self._retries.get(source, (0, now, used))
-        if now - start >= _RETRY_SECONDS and used - used_before > _BUSY_SHARE * (now - start):
+        if now - start >= seconds and used - used_before > _BUSY_SHARE * (now - start):
             count, start, used_before = 0, now, used
         self._retries[source] = (count + 1, start, used_before)
-        return count >= _RETRIES and now - start >= _RETRY_SECONDS
+        return count >= _RETRIES and now - start >= seconds
 
 
 def _is_loopback(host: str) -> bool:

@@ -20,6 +20,10 @@ from meshtrace.fence.views import FileChange
 _BYTECODE = re.compile(r".*/(site|dist)-packages/(.*/)?__pycache__(/[^/]+\.pyc)?")
 #: A part of the hub's folder for one repository.
 _HUB_ENTRY = re.compile(r"[a-z]+s--[^/]+/(?P<part>blobs|snapshots|refs|\.no_exist)/.+")
+#: What Inductor itself writes, in a folder that the user may also keep other files in.
+_COMPILED = re.compile(
+    r"([^/]*/)?(\w\w/c\w{30,}[\w.]*|(fxgraph|aotautograd|triton|precompiled_headers|cache)/.+)"
+)
 
 
 class Caches(NamedTuple):
@@ -79,7 +83,10 @@ def _is_worth_keeping(change: FileChange, caches: Caches) -> bool:
         return entry is not None and (entry["part"] != "blobs" or _is_download(change))
     if path.startswith(caches.torch_hub):
         return _is_download(change)
-    is_compiled = path.startswith(caches.inductor) or bool(_BYTECODE.fullmatch(path))
+    is_inductors = path.startswith(caches.inductor) and _COMPILED.fullmatch(
+        path.removeprefix(caches.inductor)
+    )
+    is_compiled = bool(is_inductors or _BYTECODE.fullmatch(path))
     return is_compiled and backing.is_file() and not backing.is_symlink()
 
 

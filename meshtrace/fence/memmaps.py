@@ -4,6 +4,7 @@ NumPy opens a file for writing by default, though most scripts only read their d
 mapped privately at first. At a write, the mapping moves to the copy in the scratch folder.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -34,9 +35,10 @@ class _PrivateMap:
     def __init__(self, memory: mmap.mmap, path: str, offset: int) -> None:
         self._memory, self._path, self._offset = memory, path, offset
         self._start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        with open(path, "rb") as file:
-            remap(self._start, len(memory), mmap.MAP_PRIVATE | _UNRESERVED, file.fileno(), offset)
-            self._original = os.fstat(file.fileno())
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file).atexit = False
+        remap(self._start, len(memory), mmap.MAP_PRIVATE | _UNRESERVED, self._file, offset)
+        self._original = os.fstat(self._file)
 
     def _at_its_path(self) -> os.stat_result | None:
         try:
@@ -54,15 +56,22 @@ class _PrivateMap:
         """Map the scratch copy in place of the file, with the pages that were written so far."""
         if _private.pop(id(self._memory), None) is None or self._memory.closed:
             return
-        if self._at_its_path() is None:
-            return  # The script has deleted it, so nobody else could read the writes.
-        with open(self._path, "r+b") as copy:
+        # If the script has renamed the file, its descriptor leads to the new name. If it has
+        # deleted it, nobody else could read the writes.
+        path = self._path if self._at_its_path() else f"/proc/self/fd/{self._file}"
+        with contextlib.suppress(FileNotFoundError), open(path, "r+b") as copy:
             for page in self._written_pages():
-                start = page * mmap.PAGESIZE
-                os.pwrite(
-                    copy.fileno(), self._memory[start : start + mmap.PAGESIZE], self._offset + start
-                )
+                self._write_changes(page * mmap.PAGESIZE, copy.fileno())
             remap(self._start, len(self._memory), mmap.MAP_SHARED, copy.fileno(), self._offset)
+
+    def _write_changes(self, start: int, copy: int) -> None:
+        """Write only the changed bytes of a page, since a peer may have written others."""
+        ours, place = self._memory[start : start + mmap.PAGESIZE], self._offset + start
+        pages = (ours, os.pread(self._file, len(ours), place), os.pread(copy, len(ours), place))
+        now, before, theirs = (numpy.frombuffer(each, numpy.uint8) for each in pages)
+        if len(changed := numpy.flatnonzero(now != before)):
+            merged = numpy.where(now != before, now, theirs)[changed[0] : changed[-1] + 1]
+            os.pwrite(copy, merged.tobytes(), place + int(changed[0]))
 
     def close(self) -> None:
         """A write through a tensor or a plain array shows only in the kernel's count of pages."""
@@ -128,12 +137,24 @@ def _after(action: Callable[[_PrivateMap], None], original: Function) -> Functio
     return method
 
 
+def _sharing_if_written(original: Function) -> Function:
+    """NumPy wraps the result of ``array += 1``, which is the array itself."""
+
+    def __array_wrap__(array: Any, result: Any, *args: object, **kwargs: object) -> object:
+        if result is array and (private := _private.get(id(array._mmap))):
+            private.share()
+        return original(array, result, *args, **kwargs)
+
+    return __array_wrap__
+
+
 def lazy_memmaps() -> AbstractContextManager[None]:
     if not os.path.exists("/proc/self/pagemap"):
         return nullcontext()
     patch = patches.LAZY_MEMMAPS
     return together(
         patch.applied_at("__new__", _mapping_privately),
+        patch.applied_at("__array_wrap__", _sharing_if_written),
         patch.applied_at("__getitem__", lambda f: _after(_PrivateMap.share_if_copied, f)),
         *(
             patch.applied_at(name, lambda f: _after(_PrivateMap.share, f))

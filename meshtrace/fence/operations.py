@@ -39,6 +39,10 @@ class Operations:
         """Return the real file to open with these flags, which is a copy if it may be written."""
         if flags & WRITING and not place.path.endswith(_OUTPUTS):
             place = self._named(place)
+            target = link_target(place) if DESCRIPTOR_LINK.fullmatch(place.path) else None
+            is_users = target and not target.startswith((f"{self.overlay.view.root}/", "/proc/"))
+            if is_users and stat.S_ISREG(Place(place.path, target).mode or 0):
+                raise failure(errno.ENOENT)  # The job has deleted or replaced this file.
         mode = place.mode
         if mode is None and not flags & os.O_CREAT:
             return place.existing()

@@ -9,13 +9,15 @@ from typing import Literal, NamedTuple
 from meshtrace.fence.logs import Log
 from meshtrace.fence.views import View
 
-Reason = Literal["network", "upload", "device", "room", "tracer", "process", "library"]
+Reason = Literal["network", "no server", "upload", "device", "room", "tracer", "process", "library"]
 
 LOOK_UP = "look up a host's name"
 
 _ADVICE: dict[Reason, str] = {
     "network": "A trace opens no connection. If this one is needed and does no harm, pass "
     "--network, or set network=True on the job or program. Otherwise switch it off for the trace.",
+    "no server": "Nothing listens there, and a trace reaches only the servers that the job starts "
+    "itself. To reach another one, pass --network. Otherwise switch the call off for the trace.",
     "upload": "A trace only reads from the hub, since its weights are stand-ins. Switch the upload "
     "off, as with push_to_hub=False. To allow it, pass --network.",
     "device": "A trace writes to no device, named pipe or setting of the kernel. Switch that off "
@@ -35,7 +37,8 @@ class Refused(PermissionError):
     """The error that the user's code gets. ``action`` completes "it tried to"."""
 
     def __init__(self, reason: Reason, action: str) -> None:
-        super().__init__(errno.EPERM, f"meshtrace does not let a traced job {action}")
+        code = errno.ECONNREFUSED if reason == "no server" else errno.EPERM
+        super().__init__(code, f"meshtrace does not let a traced job {action}")
         self.reason, self.action = reason, action
 
     def __reduce__(self) -> tuple[object, ...]:

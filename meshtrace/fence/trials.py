@@ -45,20 +45,20 @@ class Pretence:
 
     def _returning(self, value: object) -> Function:
         def pretend(*args: object, **kwargs: object) -> object:
-            self.lines.add(frames.user_line())
+            self.lines.add(frames.own_line())
             return value
 
         return pretend
 
     def _refuse(self, *_: object) -> None:
-        self.lines.add(frames.user_line())
+        self.lines.add(frames.own_line())
         raise failure(errno.EPERM)
 
     def _connect(self, own: socket.socket) -> None:
         """Put a socket in its place whose other end, in this process, has already answered."""
         if own.family == socket.AF_UNIX:
             self._refuse()
-        self.lines.add(frames.user_line())
+        self.lines.add(frames.own_line())
         near, far = socket.socketpair()
         far.sendall(_ANSWER)
         self._far_ends.append(far)

@@ -11,7 +11,9 @@ LOGGERS_OFF = {
     "NEPTUNE_MODE": "offline",
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
-    "MLFLOW_TRACKING_URI": "sqlite:///mlflow.db",
+    # MLflow has no switch. mlflow-skinny has only the store in plain files, which must be allowed.
+    "MLFLOW_TRACKING_URI": "file:meshtrace-mlruns",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }

@@ -258,3 +258,49 @@ def test_git_and_a_folder_of_thousands(traced, tmp_path, leaves_all_as_it_was):
     """,
         "--nproc-per-node 1",
     ).findings
+
+
+def test_each_way_to_write_to_a_large_memmap_reaches_the_file(traced, tmp_path):
+    for name in ("counts", "whole", "moved"):
+        (tmp_path / name).write_bytes(bytes(LARGE_BYTES))
+    trace = traced("""
+        import numpy
+        counts, whole, moved = map(numpy.memmap, ("counts", "whole", "moved"))
+        counts[rank : rank + 1] += 1
+        if rank == 0:
+            whole += 3
+            os.rename("moved", "there")
+            moved[0] = 7
+        dist.barrier()
+        firsts = [numpy.fromfile(name, "u1", 2).tolist() for name in ("counts", "whole", "there")]
+        assert firsts == [[1, 1], [3, 3], [7, 0]], firsts
+        list(losses())
+    """)
+    assert not trace.findings
+    assert not any(any((tmp_path / name).read_bytes()) for name in ("counts", "whole", "moved"))
+
+
+def test_a_deleted_file_cannot_be_written_through_its_descriptor(traced, leaves_all_as_it_was):
+    assert not traced("""
+        import contextlib
+        with open("log.txt") as file, contextlib.suppress(FileNotFoundError):
+            os.remove("log.txt")
+            open(f"/proc/self/fd/{file.fileno()}", "w")
+            assert False
+        list(losses())
+    """).findings
+
+
+def test_inductors_cache_gains_only_inductors_files(traced, tmp_path):
+    kernel = f"cache-and-runs/ab/c{'a' * 51}.py"
+    trace = traced(
+        f"""
+        for name in ("cache-and-runs/run1/best.pt", "{kernel}"):
+            os.makedirs(os.path.dirname(name), exist_ok=True)
+            open(name, "w").close()
+        list(losses())
+        """,
+        env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache-and-runs")},
+    )
+    assert not trace.findings
+    assert list(tmp_path.glob("cache-and-runs/*/*")) == [tmp_path / kernel]

@@ -150,3 +150,45 @@ def test_a_process_outside_gets_no_signal(traced):
         pytest.skip("Landlock limits signals from Linux 6.12")
     (finding,) = traced(f"os.kill({os.getpid()}, 0)").findings
     assert "PermissionError" in finding.message
+
+
+def test_a_job_may_wait_for_a_server_of_its_own(traced, capfd):
+    assert not traced("""
+        import socket, threading, time
+        (server := socket.socket()).bind(("127.0.0.1", 0))
+        threading.Timer(0.3, server.listen).start()
+        while True:
+            try:
+                socket.create_connection(server.getsockname()).close()
+                break
+            except ConnectionRefusedError:
+                time.sleep(0.05)
+        list(losses())
+    """).findings
+    assert "fence" not in capfd.readouterr().err
+
+
+def test_a_library_that_connects_is_told_by_the_scripts_line(traced, mock):
+    with pytest.raises(
+        StoppedByFence, match=rf"connect to 127.0.0.1:{mock.port} at train.py:\d+\n"
+    ):
+        traced("import requests; requests.post(f'http://127.0.0.1:{os.environ[\"PORT\"]}')")
+    assert mock.connections == 0
+
+
+def test_a_missing_file_in_a_later_step_is_the_scripts_own_fault(traced, mock):
+    trace = traced("""
+        import contextlib, urllib.request
+        with contextlib.suppress(OSError):
+            urllib.request.urlopen(f"http://127.0.0.1:{os.environ['PORT']}/ping")
+        for loss in losses():
+            open("confg.yaml")
+    """)
+    assert [finding.code for finding in trace.findings] == ["rank-failed"]
+
+
+@pytest.mark.stacks
+def test_mlflow_logs_to_the_scratch_folder(traced, mock, leaves_all_as_it_was):
+    text = "import mlflow; mlflow.start_run(); mlflow.log_metric('loss', 1); list(losses())"
+    assert not traced(text, env={"MLFLOW_TRACKING_URI": mock.url}).findings
+    assert mock.connections == 0

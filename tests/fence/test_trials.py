@@ -68,3 +68,18 @@ def test_a_rank_that_starts_later_sees_no_trials_files(traced, leaves_all_as_it_
     )
     assert 5 in trace.traced_ranks and "rank-failed" not in codes(trace)
     assert "rank-mismatch" in codes(trace)  # It got past its check.
+
+
+def test_nor_is_one_that_uses_a_connection_which_was_already_open(traced, mock):
+    trace = traced(
+        """
+        import http.client, math
+        (connection := http.client.HTTPConnection("127.0.0.1", int(os.environ["PORT"]))).connect()
+        for loss in losses(batch=lambda: torch.ones(2, 4) * rank):
+            if not math.isfinite(loss.item()):
+                connection.request("POST", "/alert")
+                dist.barrier()
+        """,
+        network=True,
+    )
+    assert (codes(trace), mock.heard) == (["value-dependent"], [])

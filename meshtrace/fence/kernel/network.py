@@ -13,7 +13,7 @@ from meshtrace.fence.kernel.calls import Call, signed
 from meshtrace.fence.kernel.files import FileCall
 from meshtrace.fence.operations import Operations
 from meshtrace.fence.overlay import failure
-from meshtrace.fence.refusals import LOOK_UP, Refused
+from meshtrace.fence.refusals import LOOK_UP, Reason, Refused
 
 #: libc asks these for the names of users and groups.
 _NAME_SERVICES = ("/run/nscd/", "/run/nslcd/", "/run/systemd/userdb/", "/var/lib/sss/pipes/nss")
@@ -30,10 +30,6 @@ class OwnSockets:
     inodes: set[int] = field(default_factory=set)
     #: The addresses of Unix sockets that have no file.
     names: set[bytes] = field(default_factory=set)
-
-    def has_port(self, port: int) -> bool:
-        listening = set(_listening_on(port))
-        return bool(listening) and listening <= self.inodes
 
 
 def _listening_on(port: int) -> Iterator[int]:
@@ -117,6 +113,7 @@ class SocketCall:
         if self._view.network or family in (socket.AF_UNSPEC, socket.AF_NETLINK):
             return
         is_own, target = False, f"an address of the family {family}"
+        reason: Reason = "network"
         if family == socket.AF_UNIX and (path := _path_in(name)):
             backing, target = self._files.place_of(path).existing(), path
             if backing.startswith(_NAME_SERVICES):
@@ -131,10 +128,13 @@ class SocketCall:
                 raise Refused("network", LOOK_UP)
             if not port and not self._view.is_trial:
                 return  # Nothing can be sent there. libc does this to sort a host's addresses.
-            is_own = _is_this_host(host) and self._own.has_port(port)
+            listening = set(_listening_on(port)) if _is_this_host(host) else None
+            is_own = bool(listening and listening <= self._own.inodes)
+            if listening == set() and verb == "connect to":
+                reason = "no server"  # The job may be waiting for one that it has started.
             target = f"{host}:{port}" if host.version == 4 else f"[{host}]:{port}"
         if self._view.is_trial or not is_own:
-            raise Refused("network", f"{verb} {target}")
+            raise Refused(reason, f"{verb} {target}")
 
 
 def _path_in(name: bytes) -> str:

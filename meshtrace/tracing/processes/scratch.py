@@ -42,8 +42,8 @@ class Scratch:
     def judged(self, failure: Failure, view: View, active_since: int) -> Failure:
         """Return a rank's failure, with the kind ``fenced`` if a refusal may have caused it.
 
-        A script may catch a refusal and go on. An error that is about no file, connection or
-        subprocess is then its own, if torch has raised it or the rank has since begun another step.
+        A script may catch a refusal and go on. An error that torch raises, or one in a later step,
+        is then the script's own, unless it is a time-out or a failed connection, read or write.
         """
         is_open_ended = failure.is_about_io or failure.kind == "timed out"
         if failure.peer_is_gone or (failure.internals and not is_open_ended):
@@ -52,6 +52,8 @@ class Scratch:
         refusals = [each for each in self._refusals_so_far() if each.folder in folders]
         if not _ABOUT_A_NAME.search(failure.cause):
             refusals = [each for each in refusals if not each.may_be_torchs]
+        if failure.cause.startswith("FileNotFoundError"):  # Only a subprocess fails unnoticed.
+            refusals = [each for each in refusals if each.command or each.time >= active_since]
         cause = cause_among(refusals, failure.source, 0 if is_open_ended else active_since)
         if cause is None:
             return failure
@@ -62,7 +64,8 @@ class Scratch:
         where = f" at {failure.source}" if failure.source else ""
         lines = [
             cause.describe(failure.source),
-            f"  {how or f'It then stopped{where}:'} {failure.cause}",
+            f"  {how or f'It then stopped{where}:'} {failure.cause.removeprefix('KeepsTrying: ')}",
+            *(f"    {line}" for line in failure.detail if failure.source != cause.source),
             f"  {cause.advice}",
         ]
         return dataclasses.replace(
@@ -72,6 +75,7 @@ class Scratch:
     def print_notes(self, label: str) -> None:
         """Say what was refused without stopping a rank, since the trace may lack what followed."""
         refusals = (each for each in self._refusals_so_far() if not each.may_be_torchs)
+        refusals = (each for each in refusals if each.reason != "no server")
         notes = {each.describe(): each.advice for each in refusals}
         for text, advice in () if self._has_blamed else list(notes.items())[:_MAX_NOTES]:
             note = f"meshtrace: note: {label} {text}, which the fence refused. {advice}"

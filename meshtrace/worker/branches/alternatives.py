@@ -23,12 +23,12 @@ from meshtrace.simulation.linking.mailbox import Mail, Mailbox
 from meshtrace.simulation.origins import Origin
 from meshtrace.worker.branches.copies import Copy, Resumed
 from meshtrace.worker.branches.drift import Drift
+from meshtrace.worker.branches.errors import is_cut_off, is_raised_on_purpose
 from meshtrace.worker.branches.other_values import others_for
 from meshtrace.worker.branches.readers import is_loading, place_of_read, reading_frame
 from meshtrace.worker.branches.reads import Read
 from meshtrace.worker.branches.replays import MAX_OPS, Order, Replay
 from meshtrace.worker.branches.trials import Trials
-from meshtrace.worker.failures import is_about_io
 from meshtrace.worker.performing import Process
 from meshtrace.worker.tasks import RankTrace
 
@@ -105,7 +105,7 @@ class Alternatives:
         except BaseException as error:
             if self._replay is not None:
                 pretended = self._fence.pretended_lines().values()
-                if is_about_io(error) and not all(pretended):
+                if not is_raised_on_purpose(error) and (not all(pretended) or is_cut_off(error)):
                     self._replay.give_up()
                 if pretended and all(pretended):  # The rank got a real answer there.
                     self._replay.abandon()
