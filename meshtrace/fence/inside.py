@@ -17,7 +17,6 @@ from functools import cache
 from meshtrace._torch import patches
 from meshtrace.fence.attempts import Attempts
 from meshtrace.fence.kernel import filters, landlock
-from meshtrace.fence.kernel.calls import answer_on_the_same_core
 from meshtrace.fence.mappings import unshare_memory
 from meshtrace.fence.memmaps import lazy_memmaps
 from meshtrace.fence.python.native import natives_redirected
@@ -130,7 +129,6 @@ def _register(view: View, proxy: socket.socket, gatekeeper: socket.socket) -> st
             except OSError as error:
                 gap = f"seccomp's notifications are not available: {error.strerror}"
             else:
-                answer_on_the_same_core(listener)
                 sender.submit(send, proxy.fileno(), listener).result()
                 os.close(listener)
                 return None

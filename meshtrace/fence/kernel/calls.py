@@ -16,10 +16,10 @@ from meshtrace.fence.refusals import Refused
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
 
-_RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
+_RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
 _REQUEST, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _NEW_DESCRIPTOR = struct.Struct("QIIII")
-_CONTINUE, _SAME_CORE = 1, 1
+_CONTINUE = 1
 _AT_GIVEN_NUMBER, _AS_THE_RESULT = 1, 2
 _PATH_MAX = 4096
 _SEIZE, _INTERRUPT, _DETACH, _GET_REGISTERS, _SET_REGISTERS = 0x4206, 0x4207, 17, 0x4204, 0x4205
@@ -52,12 +52,6 @@ def checked(result: int) -> int:
 
 def signed(argument: int) -> int:
     return ctypes.c_int(argument).value
-
-
-def answer_on_the_same_core(listener: int) -> None:
-    """From Linux 6.6, the kernel can switch straight to the gatekeeper and back."""
-    with contextlib.suppress(OSError):
-        fcntl.ioctl(listener, _SET_FLAGS, _SAME_CORE)
 
 
 class Call:
