@@ -5,14 +5,15 @@ TORCH ?= $(DEFAULT_TORCH)
 VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 TESTS ?= tests
+MARKS ?= not stacks and not sweep
 QUICK := $(addprefix tests/,ir test_architecture.py records/test_simulated_hangs.py \
   reports/test_output.py $(addprefix estimating/test_,allocator.py hardware.py output.py replay.py) \
-  $(addprefix graph_checks/,test_agreement.py test_budgets.py test_nccl_rules.py \
+  $(addprefix graph_checks/,hangs budgets/test_budgets.py \
   goldens/test_diff.py goldens/test_golden_format.py goldens/test_store.py))
 # uv installs no bytecode, and without it every import of torch takes ten seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test quick lint goldens docs setup stacks titan
+.PHONY: demo check test quick lint goldens docs setup stacks trainers titan
 
 demo: setup
 	$(BIN)/meshtrace trace -- torchrun --nnodes 64 --nproc-per-node 8 examples/jobs/fsdp_tp.py
@@ -22,13 +23,15 @@ check: setup
 	$(BIN)/meshtrace check $(addprefix examples/,basics.py exported.py remedies.py training.py)
 
 test: setup
-	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "$(MARKS)" $(TESTS)
 
 quick: setup
 	$(BIN)/pytest -n 2 --dist worksteal -p tests.without_torch -m "not stacks and not traces" $(QUICK)
 
-stacks: setup
+trainers: setup
 	$(BIN)/meshtrace check examples/hugging_face.py examples/jobs
+
+stacks: trainers
 	$(BIN)/pytest -n 2 --dist worksteal -m stacks $(TESTS)
 
 # torchtitan needs the newest torch, and its other packages clash with the development tools.

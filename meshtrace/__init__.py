@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from meshtrace.api.programs import run as run
     from meshtrace.api.programs import trace as trace
     from meshtrace.api.programs import verify as verify
+    from meshtrace.api.recording import record as record
     from meshtrace.errors import FormatError as FormatError
     from meshtrace.errors import MeshtraceError as MeshtraceError
     from meshtrace.errors import RankError as RankError
@@ -30,11 +31,10 @@ if TYPE_CHECKING:
     from meshtrace.ir import Trace as Trace
     from meshtrace.ir.estimates import Estimate as Estimate
     from meshtrace.ir.trace_json import read_traces as read_traces
-    from meshtrace.tracing.jobs import Job as Job
-    from meshtrace.tracing.jobs import job as job
-    from meshtrace.tracing.programs import Program as Program
-    from meshtrace.tracing.programs import program as program
-    from meshtrace.worker.recording import record as record
+    from meshtrace.workloads.jobs import Job as Job
+    from meshtrace.workloads.jobs import job as job
+    from meshtrace.workloads.programs import Program as Program
+    from meshtrace.workloads.programs import program as program
 
 __version__ = "0.1.0"
 
@@ -48,9 +48,9 @@ _HOMES = {
     "exporting.entry": ("compile", "export", "lower"),
     "exporting.loading": ("load",),
     "exporting.saving": ("save",),
-    "worker.recording": ("record",),
-    "tracing.jobs": ("Job", "job"),
-    "tracing.programs": ("Program", "program"),
+    "api.recording": ("record",),
+    "workloads.jobs": ("Job", "job"),
+    "workloads.programs": ("Program", "program"),
 }
 _SUBPACKAGES = ("opaque", "sharding")
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

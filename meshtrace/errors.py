@@ -31,6 +31,10 @@ class StoppedByFence(UsageError):
     """The user's code failed because the fence refused it something."""
 
 
+class NoRoom(UsageError):
+    """A real rank needs more memory than this machine has for it."""
+
+
 class RefusedOp(UsageError, RuntimeError):
     """A UsageError where stock torch raises a RuntimeError, which its callers may be catching."""
 

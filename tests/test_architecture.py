@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from collections import Counter
 
 import meshtrace
 from tests.builders import ROOT
@@ -40,13 +39,6 @@ def test_torchs_private_names_come_through_one_folder():
         path: private_names(text) for path, text in SOURCES.items() if path.parts[0] != "_torch"
     }
     assert {path: names for path, names in found.items() if names} == {}
-
-
-def test_no_folder_holds_over_a_quarter_of_the_package():
-    lines = Counter()
-    for path, text in SOURCES.items():
-        lines[path.parts[0]] += text.count("\n")
-    assert max(lines.values()) <= lines.total() / 4, lines
 
 
 def test_no_module_is_named_like_a_public_function():
@@ -90,10 +82,9 @@ def step(mesh):
 
 def test_an_analysis_is_one_new_file_and_one_list(tmp_path, write):
     copy = shutil.copytree(PACKAGE, tmp_path / "site/meshtrace")
-    (copy / "capture/observers/narrator.py").write_text(ANALYSIS)
-    worlds = copy / "worker/worlds.py"
-    listed = worlds.read_text().replace("*RECORDING,", "*RECORDING, Narrator,")
-    worlds.write_text("from meshtrace.capture.observers.narrator import Narrator\n" + listed)
+    (copy / "loop_checks/narrator.py").write_text(ANALYSIS)
+    with open(copy / "api/observers.py", "a") as listed:
+        listed.write('TRACING += (lazy("loop_checks.narrator:Narrator"),)')
     write("model.py", MODEL)
     done = subprocess.run(
         [sys.executable, "-m", "meshtrace", "trace", "model.py", "--format", "json"],

@@ -15,21 +15,24 @@ import time
 from contextlib import nullcontext
 from examples.llama import llama_8b_fsdp_tp
 from meshtrace.capture import calls, causes, sites
-from meshtrace.capture.observers.waste import Waste
-from meshtrace.worker import worlds
-from meshtrace.worker.session import Session
+from meshtrace.capture.capturing import Capture
+from meshtrace.graph_checks.lints.waste import Waste
+from meshtrace.tracing.rank import Rank
 
 if not {attribute}:
     calls.cause_here = causes.cause_here = lambda op: None
     sites.Sites.here = lambda self: sites.Site()
     sites.Sites.marking_autograd_nodes = lambda self: nullcontext()
-    worlds.TRACING = tuple(each for each in worlds.TRACING if each is not Waste)
+    add = Capture.add
+    Capture.add = lambda self, new: (
+        self.stream.stop_listening(new) if type(new) is Waste else add(self, new)
+    )
 
-def timed(session, finish=Session.rank_trace):
+def timed(rank, finish=Rank._own_result):
     print("seconds", time.process_time())
-    return finish(session)
+    return finish(rank)
 
-Session.rank_trace = timed
+Rank._own_result = timed
 """
 
 

@@ -25,8 +25,8 @@ from meshtrace.estimating.durations import Durations
 from meshtrace.estimating.hardware import find_hardware
 from meshtrace.estimating.peaks import peak_of
 from meshtrace.estimating.replay import replay
+from meshtrace.estimating.taping.tape import Allocate, Free, Tape
 from meshtrace.ir.layout import Layout
-from meshtrace.ir.tape import Allocate, Free, Tape
 
 USUAL = {
     "matmul": 0.75,
@@ -61,9 +61,9 @@ class Rebuilt:
 def rebuild(run: Run) -> Rebuilt:
     settings = resolve(Given(hardware=run.gpu, ranks=[0]))
     traced = Runner(settings, lambda text: None).run_of(run.program())
-    if not traced.tapes:
+    if not (tapes := traced.reports(Tape)):
         raise SystemExit(f"{run.source}: {traced.problems}")
-    return Rebuilt(run, traced.tapes[0])
+    return Rebuilt(run, tapes[0])
 
 
 def constants_at(logs: Mapping[tuple[str, str], float]) -> Constants:

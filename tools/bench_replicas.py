@@ -10,11 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
-SCRIPT = Path(__file__).parent.parent / "tests/jobs/scripts/llama_8b.py"
+SCRIPT = Path(__file__).parent.parent / "tests/scripts/llama_8b.py"
 #: The script runs in the rank, so it can take the observers' work away.
 WITHOUT = """
-from meshtrace.capture.observers import ties
 from meshtrace.capture.provenance import deliveries, flow, weights
+from meshtrace.loop_checks.replicas import ties
 
 flow.Flow.follow = deliveries.Deliveries.follow = ties.Ties._look = lambda *args: None
 weights.Weights.find = lambda *args: None

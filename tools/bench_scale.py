@@ -8,14 +8,14 @@ from pathlib import Path
 
 import msgspec
 
-from meshtrace.graph_checks.agreement import check_agreement
 from meshtrace.graph_checks.goldens.diff import compare
 from meshtrace.graph_checks.goldens.golden_format import Golden, parse_golden
+from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Collective, TensorType, Trace
-from meshtrace.ir.journal import Entry, Journal
-from meshtrace.ir.recording import RECORD_FORMAT, Header
+from meshtrace.ir.journal import Journal, JournalEntry
 from meshtrace.ir.trace_json import read_traces, write_traces
 from meshtrace.ir.traces import merge_schedules
+from meshtrace.records.headers import RECORD_FORMAT, Header
 from meshtrace.records.merging import merge_records
 
 
@@ -69,8 +69,8 @@ def measure(count, folder):
             file.write(msgspec.json.encode(header) + b"\n")
             journal = Journal(file.write)
             for entry in (
-                *(Entry(call=call) for call in calls(424, rank % 16)),
-                Entry(finished=True),
+                *(JournalEntry(call=call) for call in calls(424, rank % 16)),
+                JournalEntry(finished=True),
             ):
                 journal.add(entry)
     return {

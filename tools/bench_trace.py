@@ -15,7 +15,7 @@ from statistics import median
 
 ROOT = Path(__file__).parent.parent
 LLAMA = "examples/llama.py::llama_8b_tp"
-JOB = "tests/jobs/scripts/llama_8b.py"
+JOB = "tests/scripts/llama_8b.py"
 SHAPES_405B = {
     "layers=32": "layers=126",
     "=4096": "=16384",

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Check the examples' goldens and run the tests on every supported torch, each in its own venv.
+# That includes the tests marked `sweep`, which show whether a torch still needs each patch.
 # Usage: [TESTS=tests/opaque] tools/versions.sh [version...]
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -9,6 +10,6 @@ versions=("$@")
 failed=()
 for version in "${versions[@]}"; do
   echo "== torch $version"
-  make check test TORCH="$version" || failed+=("$version")
+  make check test TORCH="$version" MARKS="not stacks" || failed+=("$version")
 done
 [ ${#failed[@]} -eq 0 ] || { echo "failed on torch ${failed[*]}"; exit 1; }

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from meshtrace._torch.patches import REGISTRY
-from meshtrace._torch.patching import SKIP_VARIABLE, Scope, Target
+from meshtrace._torch.patching import SKIP_VARIABLE, PatchTarget, Scope
 from meshtrace._torch.version import format_version
 
 PAGE = Path(__file__).parent.parent / "docs/patches.md"
@@ -21,7 +21,7 @@ unless the patch is what adds it. `{SKIP_VARIABLE}=name,name` leaves some out.
 """
 
 
-def describe(target: Target) -> str:
+def describe(target: PatchTarget) -> str:
     owner = target.owner.replace(":", ".").rpartition(".")[2]
     notes = ["added"] * target.addition
     notes += [f"from {format_version(target.since)}"] if target.since else []

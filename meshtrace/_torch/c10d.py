@@ -92,12 +92,6 @@ def fake_group_options() -> object:
     return FakeProcessGroup.Options()  # type: ignore[call-arg]
 
 
-def init_fake_process_group(rank: int, world_size: int) -> None:
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
-
-
 def bind_init_arguments(args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     return _INIT_SIGNATURE.bind(*args, **kwargs).arguments
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from meshtrace._torch.c10d import group_of_ranks, resolve_process_group
 from meshtrace._torch.dispatch import OpOverload, tree_leaves
-from meshtrace.ir.collective import Kind
+from meshtrace.ir.collective import CollectiveKind
 
 NAMESPACES = (
     "_c10d_functional",
@@ -27,7 +27,7 @@ NAMESPACES = (
     "device_mesh",
 )
 Size = int | torch.SymInt
-Role = Kind | Literal["batch", "wait", "local", "one-sided", "unknown"]
+Role = CollectiveKind | Literal["batch", "wait", "local", "one-sided", "unknown"]
 
 _FUNCTIONAL: dict[Role, str] = {
     "all_gather": "all_gather_into_tensor all_gather_into_tensor_out "
@@ -155,7 +155,7 @@ class Shaped:
 class Message:
     """One collective or one end of a transfer. A batch of sends and receives has several."""
 
-    kind: Kind
+    kind: CollectiveKind
     inputs: Sequence[Shaped] = ()
     outputs: Sequence[Shaped] = ()
     reduce: str | None = None
@@ -205,7 +205,7 @@ def gloo_calls(op: OpOverload, bound: Mapping[str, Any]) -> int:
     return len(input_tensors(bound)) if role_of(op) in ("reduce_scatter", "batch") else 1
 
 
-def _reduction(kind: Kind, bound: Mapping[str, Any]) -> str | None:
+def _reduction(kind: CollectiveKind, bound: Mapping[str, Any]) -> str | None:
     if "reduce" not in kind:
         return None
     op = _first(bound, "reduce_op", "reduceOp", "red_op")
@@ -218,7 +218,9 @@ def _shapes(tensors: Sequence[torch.Tensor]) -> list[Shaped]:
     return [Shaped(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]
 
 
-def _transfer(kind: Kind, tensors: Sequence[Shaped], peer: int | None, tag: int) -> Message:
+def _transfer(
+    kind: CollectiveKind, tensors: Sequence[Shaped], peer: int | None, tag: int
+) -> Message:
     if kind == "send":
         return Message(kind, inputs=tensors, peer=peer, tag=tag)
     return Message(kind, outputs=tensors, peer=peer, tag=tag)
@@ -259,7 +261,7 @@ def messages(op: OpOverload, bound: Mapping[str, Any], members: int) -> Iterator
         yield Message(kind, inputs, outputs, _reduction(kind, bound), root, splits=splits)
 
 
-def _result(kind: Kind, tensor: Shaped, bound: Mapping[str, Any], members: int) -> Shaped:
+def _result(kind: CollectiveKind, tensor: Shaped, bound: Mapping[str, Any], members: int) -> Shaped:
     if "shard_dim" in bound:
         gathered = tensor.scaled(bound["gather_dim"], members)
         return gathered.scaled(bound["shard_dim"], over=members)

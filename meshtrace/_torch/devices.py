@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.jit._builtins import _register_builtin
 from torch.utils._device import _device_constructors
 
-from meshtrace._torch.layers import wrapped_attribute
+from meshtrace._torch.patch_stack import wrapped_attribute
 
 T = TypeVar("T")
 _MORE = ("normal", "hann_window", "sparse_coo_tensor")

@@ -19,7 +19,7 @@ from torch.fx.graph_module import _get_attr as get_attr
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from meshtrace._torch.layers import wrapped_attribute
+from meshtrace._torch.patch_stack import wrapped_attribute
 
 __all__ = ["AttrKind", "PythonReferenceAnalysis", "assign_attr", "get_attr", "sympy_interp"]
 

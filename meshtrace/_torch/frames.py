@@ -30,7 +30,7 @@ _TYPED_IN = ("<stdin", "<ipython", "<doctest")
 _FIXED_FOLDER: list[str] = []
 
 
-class Owner(enum.Enum):
+class CodeOwner(enum.Enum):
     #: Libraries other than torch count as the user's, since a model often lives in one.
     USER = enum.auto()
     TORCH = enum.auto()
@@ -47,30 +47,32 @@ def _folder_of(package: str) -> str:
 
 
 @cache
-def owner_of(file: str) -> Owner:
+def owner_of(file: str) -> CodeOwner:
     if file.startswith(_folder_of("torch")):
-        return Owner.TORCH
+        return CodeOwner.TORCH
     if file.startswith(_folder_of("meshtrace")):
-        return Owner.MESHTRACE
+        return CodeOwner.MESHTRACE
     if file.startswith(("<eval_with_key>", "fx_generated_")) or _INDUCTOR_FILE.search(file):
-        return Owner.GENERATED
+        return CodeOwner.GENERATED
     if file.startswith("<"):
-        return Owner.USER if file.startswith(_TYPED_IN) else Owner.PYTHON
+        return CodeOwner.USER if file.startswith(_TYPED_IN) else CodeOwner.PYTHON
     if packages := _PACKAGES.match(file):
         # This backport of the standard library wraps torch's deprecated functions.
-        return Owner.PYTHON if file[packages.end() :] == "typing_extensions.py" else Owner.USER
-    return Owner.PYTHON if file.startswith(_STDLIB) else Owner.USER
+        return (
+            CodeOwner.PYTHON if file[packages.end() :] == "typing_extensions.py" else CodeOwner.USER
+        )
+    return CodeOwner.PYTHON if file.startswith(_STDLIB) else CodeOwner.USER
 
 
 @cache
 def is_user_file(file: str) -> bool:
-    return owner_of(file) is Owner.USER
+    return owner_of(file) is CodeOwner.USER
 
 
 @cache
 def torch_module(file: str) -> str:
     """The name of the module of torch's that a file holds, or "" for any other file."""
-    if owner_of(file) is not Owner.TORCH:
+    if owner_of(file) is not CodeOwner.TORCH:
         return ""
     parts = Path("torch", file.removeprefix(_folder_of("torch"))).with_suffix("").parts
     return ".".join(parts).removesuffix(".__init__")
@@ -211,14 +213,6 @@ ALIKE_ON_ALL_RANKS = (
     C10D,
     DTENSOR,
 )
-#: Code whose tensors are bookkeeping, which it must be able to read or must keep on meta.
-BOOKKEEPING = (
-    Part("torch.distributed.device_mesh"),
-    Part("torch.distributed._mesh_layout"),
-    Part("torch.distributed._ops.device_mesh"),
-    DTENSOR_DECOMPOSITIONS,
-    SHARD_OFFSETS,
-)
 #: Code that only hands an op on, from its caller to a dispatch mode or a kernel.
 PLUMBING = (
     Part("torch._compile"),
@@ -242,7 +236,7 @@ def library_of(file: str) -> str | None:
 @cache
 def is_plumbing(file: str) -> bool:
     """All of our own code counts, since it only ever runs on behalf of its caller."""
-    return owner_of(file) is Owner.MESHTRACE or any(part.holds(file) for part in PLUMBING)
+    return owner_of(file) is CodeOwner.MESHTRACE or any(part.holds(file) for part in PLUMBING)
 
 
 def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -267,7 +261,7 @@ def is_called_by_torch() -> bool:
     """For a function of ours that stands in for one of torch's."""
     files = (file_of(frame) for frame in outwards())
     owners = (owner_of(file) for file in files if not file.startswith("<frozen"))
-    return next(each for each in owners if each is not Owner.MESHTRACE) is Owner.TORCH
+    return next(each for each in owners if each is not CodeOwner.MESHTRACE) is CodeOwner.TORCH
 
 
 def is_called_by_inductor() -> bool:
@@ -314,7 +308,7 @@ def passes_a_poll_on(file: str) -> bool:
 
 def lists_a_mapping(frame: FrameType) -> bool:
     """Whether this is the standard library going through all items of a mapping."""
-    is_pythons = owner_of(file_of(frame)) is Owner.PYTHON
+    is_pythons = owner_of(file_of(frame)) is CodeOwner.PYTHON
     return is_pythons and frame.f_code.co_name in ("__iter__", "copy", "__or__")
 
 

@@ -8,7 +8,7 @@ import torch
 from torch._library import opaque_object
 from torch.distributed.device_mesh import DeviceMesh
 
-Kind = Literal["reference", "value"]
+OpaqueKind = Literal["reference", "value"]
 MemberType = opaque_object.MemberType
 
 _RENAMED = hasattr(opaque_object, "register_custom_class")
@@ -29,7 +29,7 @@ def registered_info(cls: type) -> opaque_object._OpaqueTypeInfo:
     return info
 
 
-def kind_of(cls: type) -> Kind | None:
+def kind_of(cls: type) -> OpaqueKind | None:
     """Tell how a class is registered with torch as an opaque type.
 
     Args:
@@ -57,7 +57,7 @@ def value_types() -> list[type]:
 
 
 @contextmanager
-def registered(cls: type, kind: Kind, **options: object) -> Iterator[None]:
+def registered(cls: type, kind: OpaqueKind, **options: object) -> Iterator[None]:
     """Register inside the block, and put back what was there before."""
     before = opaque_object._OPAQUE_TYPES.get(cls)
     register = getattr(

@@ -4,7 +4,7 @@ Targets are named, not imported, so this module loads no torch. The code of each
 the feature that needs it.
 """
 
-from meshtrace._torch.patching import Patch, Scope, Target
+from meshtrace._torch.patching import Patch, PatchTarget, Scope
 
 REGISTRY: dict[str, Patch] = {}
 
@@ -17,20 +17,20 @@ _WORK = "torch.distributed:Work"
 _PIPELINING = "torch.distributed.pipelining"
 _CHECKPOINT = "torch.distributed.checkpoint"
 _AOT = "torch._functorch._aot_autograd"
-_OPAQUE_TYPES = Target("torch._library.opaque_object", "_OPAQUE_TYPES")
+_OPAQUE_TYPES = PatchTarget("torch._library.opaque_object", "_OPAQUE_TYPES")
 
 
-def _declare(name: str, scope: Scope, targets: list[Target], reason: str) -> Patch:
+def _declare(name: str, scope: Scope, targets: list[PatchTarget], reason: str) -> Patch:
     REGISTRY[name] = Patch(name, scope, tuple(targets), reason)
     return REGISTRY[name]
 
 
-def _each(owner: str, *attributes: str) -> list[Target]:
-    return [Target(owner, attribute) for attribute in attributes]
+def _each(owner: str, *attributes: str) -> list[PatchTarget]:
+    return [PatchTarget(owner, attribute) for attribute in attributes]
 
 
-def _added(attribute: str, *owners: str) -> list[Target]:
-    return [Target(owner, attribute, addition=True) for owner in owners]
+def _added(attribute: str, *owners: str) -> list[PatchTarget]:
+    return [PatchTarget(owner, attribute, addition=True) for owner in owners]
 
 
 LATE_INDUCTOR = _declare(
@@ -51,7 +51,7 @@ REDISTRIBUTES = _declare(
     "redistributes",
     Scope.WATCHING,
     [
-        Target(f"{_TENSOR}.{module}", "redistribute_local_tensor")
+        PatchTarget(f"{_TENSOR}.{module}", "redistribute_local_tensor")
         for module in ("_api", "_dispatch", "_redistribute")
     ],
     "Tells which tensor and which change of placement a collective serves.",
@@ -66,14 +66,16 @@ WORK_WAITS = _declare(
     "work-waits",
     Scope.WATCHING,
     [
-        Target("torch._C._distributed_c10d:FakeWork", "wait"),
+        PatchTarget("torch._C._distributed_c10d:FakeWork", "wait"),
         *_each(_WORK, "wait", "synchronize", "block_current_stream", "is_completed"),
         *_each(_WORK, "get_future", "get_future_result"),
         *_each("torch._C:Future", "wait", "done", "then", "add_done_callback", "set_result"),
         *_each("torch._C", "_collect_all", "wait"),
         *_each("threading:Event", "set", "wait"),
         *_each("torch.distributed:ProcessGroup", "_start_coalescing", "_end_coalescing"),
-        Target("torch.distributed._functional_collectives:AsyncCollectiveTensor", "trigger_wait"),
+        PatchTarget(
+            "torch.distributed._functional_collectives:AsyncCollectiveTensor", "trigger_wait"
+        ),
     ],
     "Tells when an asynchronous call is waited for.",
 )
@@ -103,8 +105,8 @@ INDUCTOR_KERNELS = _declare(
     "inductor-kernels",
     Scope.TRACING,
     [
-        Target("torch._inductor.lowering", "lowerings"),
-        Target("torch._inductor.pattern_matcher:LoweringPatternEntry", "apply"),
+        PatchTarget("torch._inductor.lowering", "lowerings"),
+        PatchTarget("torch._inductor.pattern_matcher:LoweringPatternEntry", "apply"),
     ],
     "Makes FlexAttention one opaque kernel, since its template for CPUs has no backward. Skips the "
     "patterns that only choose a kernel, since they leave nodes that Python cannot run.",
@@ -156,13 +158,13 @@ RANK_READS = _declare(
     "rank-reads",
     Scope.TRACING,
     [
-        Target("torch.distributed:ProcessGroup", "rank"),
+        PatchTarget("torch.distributed:ProcessGroup", "rank"),
         *_each(_MESH, "get_coordinate", "_sym_get_coordinate"),
-        Target("torch._C._distributed_c10d:Backend", "rank"),
-        Target(f"{_C10D}:_World", "pg_group_ranks"),
-        Target(_C10D, "_new_group_with_tag"),
-        Target(_DTENSOR, "to_local"),
-        Target("os:_Environ", "__getitem__"),
+        PatchTarget("torch._C._distributed_c10d:Backend", "rank"),
+        PatchTarget(f"{_C10D}:_World", "pg_group_ranks"),
+        PatchTarget(_C10D, "_new_group_with_tag"),
+        PatchTarget(_DTENSOR, "to_local"),
+        PatchTarget("os:_Environ", "__getitem__"),
     ],
     "Notices code that asks for its rank. It is in force during `meshtrace.export` too.",
 )
@@ -198,16 +200,6 @@ COPY_REAL = _declare(
     _each("torch:Tensor", "__deepcopy__"),
     "Copying a real tensor, such as a mesh's ranks, fails while new tensors are fake.",
 )
-PIPELINE_VOTE = _declare(
-    "pipeline-vote",
-    Scope.STANDING_IN,
-    [
-        Target(f"{_PIPELINING}.schedules", "dist"),
-        Target(f"{_PIPELINING}:PipelineStage", "_warmup_backward_result", until=(2, 14)),
-    ],
-    "Stages read the result of a vote, which fake peers do not cast. From torch 2.14 they skip "
-    "the vote on a fake backend, so the trace would lack calls that a real job makes.",
-)
 SIDE_GROUPS = _declare(
     "side-groups",
     Scope.STANDING_IN,
@@ -217,7 +209,10 @@ SIDE_GROUPS = _declare(
 FAKE_POLLS = _declare(
     "fake-polls",
     Scope.STANDING_IN,
-    [Target(_WORK, "is_completed"), Target("torch._C._distributed_c10d:FakeWork", "wait")],
+    [
+        PatchTarget(_WORK, "is_completed"),
+        PatchTarget("torch._C._distributed_c10d:FakeWork", "wait"),
+    ],
     "A fake call is never done on torch 2.13, so polling it hangs. Later it is done at once, so "
     "a loop that polls it could not be told from a single look.",
 )
@@ -231,8 +226,8 @@ LOADER_WORKERS = _declare(
     "loader-workers",
     Scope.STANDING_IN,
     [
-        Target("torch.utils.data:DataLoader", "__iter__"),
-        Target("torch.utils.data", "get_worker_info"),
+        PatchTarget("torch.utils.data:DataLoader", "__iter__"),
+        PatchTarget("torch.utils.data", "get_worker_info"),
     ],
     "Fake tensors cannot be sent between processes, so the rank loads its batches itself.",
 )
@@ -315,13 +310,13 @@ CUDA_ATTENTION = _declare(
 CUDA_NAMES = _declare(
     "cuda-names",
     Scope.GPUS,
-    [Target("torch.cuda", "_lazy_init"), Target(_MESH, "__init__")],
+    [PatchTarget("torch.cuda", "_lazy_init"), PatchTarget(_MESH, "__init__")],
     'Lets code name the device `"cuda"`. The mesh part also holds on gloo ranks.',
 )
 
 LAUNCHED_GROUPS = _declare(
     "launched-groups",
-    Scope.LINKED,
+    Scope.STANDING_IN,
     [
         *_each(_C10D, "rendezvous", "init_process_group", "split_group", "default_pg_nccl_timeout"),
         *_each("torch.distributed", "init_process_group", "split_group"),
@@ -332,25 +327,25 @@ LAUNCHED_GROUPS = _declare(
 )
 DELIVER_VALUES = _declare(
     "deliver-values",
-    Scope.LINKED,
+    Scope.STANDING_IN,
     _each(_WORK, "wait", "is_completed", "get_future", "_source_rank"),
     "An asynchronous call gets its peers' values when it is waited for.",
 )
 PIPELINE_PEERS = _declare(
     "pipeline-peers",
-    Scope.LINKED,
+    Scope.STANDING_IN,
     _each(f"{_PIPELINING}.stage:_PipelineStageBase", "__init__"),
     "Tells which ranks form a pipeline, so that each stage is traced, and only in one pipeline.",
 )
 FAKE_WEIGHTS = _declare(
     "fake-weights",
-    Scope.LINKED,
+    Scope.STANDING_IN,
     _each("torch.nn:Parameter", "__new__"),
     "A small weight would keep its values, and a router's choices would follow from them.",
 )
 READ_STAND_INS = _declare(
     "read-stand-ins",
-    Scope.LINKED,
+    Scope.STANDING_IN,
     [
         *_each("torch:Tensor", "tolist", "numpy"),
         *_each("torch._subclasses.fake_tensor:FakeTensor", "tolist", "__format__", "__repr__"),
@@ -359,29 +354,29 @@ READ_STAND_INS = _declare(
 )
 ASSIGN_DATA = _declare(
     "assign-data",
-    Scope.LINKED,
+    Scope.STANDING_IN,
     _each("torch:Tensor", "data"),
     "`x.data = y` fails if one of the two is real and the other fake.",
 )
 SAVE_FAKES = _declare(
     "save-fakes",
-    Scope.LINKED,
+    Scope.STANDING_IN,
     [
         *_each("torch._subclasses.fake_tensor:FakeTensor", "__reduce_ex__", "data_ptr"),
-        Target("torch._utils", "_rebuild_tensor"),
-        Target("torch", "load"),
-        Target("torch:UntypedStorage", "data_ptr"),
+        PatchTarget("torch._utils", "_rebuild_tensor"),
+        PatchTarget("torch", "load"),
+        PatchTarget("torch:UntypedStorage", "data_ptr"),
     ],
     "A fake tensor is saved as one value, or by safetensors as a hole in the file, and is fake "
     "again when it is loaded. Real checkpoints are mapped, and their weights are never read.",
 )
 PARTIAL_CHECKPOINTS = _declare(
     "partial-checkpoints",
-    Scope.LINKED,
+    Scope.STANDING_IN,
     [
         *_each(f"{_CHECKPOINT}.default_planner", "_validate_global_plan", "dedup_save_plans"),
-        Target(f"{_CHECKPOINT}.state_dict_saver", "_ProcessBasedAsyncCheckpointExecutor"),
-        Target(
+        PatchTarget(f"{_CHECKPOINT}.state_dict_saver", "_ProcessBasedAsyncCheckpointExecutor"),
+        PatchTarget(
             f"{_CHECKPOINT}.state_dict_saver:_ThreadBasedAsyncCheckpointExecutor", "execute_save"
         ),
     ],
@@ -390,7 +385,7 @@ PARTIAL_CHECKPOINTS = _declare(
 )
 FLEX_BACKWARD = _declare(
     "flex-backward",
-    Scope.LINKED,
+    Scope.STANDING_IN,
     _each("torch.nn.attention.flex_attention", "_validate_device"),
     "FlexAttention refuses gradients on a CPU, for lack of a kernel that fake tensors do not need.",
 )
@@ -400,8 +395,8 @@ NEW_PROCESSES = _declare(
     Scope.FENCED,
     [
         *_each("os", "system", "posix_spawn", "posix_spawnp", "execv", "execve"),
-        Target("subprocess", "_fork_exec"),
-        Target("_posixsubprocess", "fork_exec"),
+        PatchTarget("subprocess", "_fork_exec"),
+        PatchTarget("_posixsubprocess", "fork_exec"),
     ],
     "The line that starts a process is noted, to be named if the fence refuses that process "
     "something. Without a fence in the kernel, the process is refused.",
@@ -436,9 +431,9 @@ TRIAL_FORKS = _declare(
     "trial-forks",
     Scope.FENCED,
     [
-        Target("os", "fork"),
-        Target("socket:socket", "setsockopt"),
-        Target("ssl:SSLContext", "wrap_socket"),
+        PatchTarget("os", "fork"),
+        PatchTarget("socket:socket", "setsockopt"),
+        PatchTarget("ssl:SSLContext", "wrap_socket"),
     ],
     "A fork that tries other values cannot fork again, and its web requests seem to succeed.",
 )
@@ -446,14 +441,17 @@ SCRATCH_FILES = _declare(
     "scratch-files",
     Scope.NO_KERNEL_FENCE,
     [
-        Target("builtins", "open"),
+        PatchTarget("builtins", "open"),
         *_each("io", "open", "FileIO"),
         *_each("os", "open", "stat", "lstat", "access", "readlink", "statvfs", "listdir"),
         *_each("os", "scandir", "mkdir", "mkfifo", "symlink", "link", "remove", "unlink", "rmdir"),
         *_each("os", "rename", "replace", "truncate", "chmod", "chown", "lchown", "utime"),
         *_each("os", "chdir", "getcwd"),
-        *(Target("os", f"{verb}xattr", addition=True) for verb in ("get", "list", "set", "remove")),
-        Target("importlib.machinery:SourceFileLoader", "set_data"),
+        *(
+            PatchTarget("os", f"{verb}xattr", addition=True)
+            for verb in ("get", "list", "set", "remove")
+        ),
+        PatchTarget("importlib.machinery:SourceFileLoader", "set_data"),
     ],
     "Writes, renames and deletions go to the scratch folder, and no bytecode is written beside the "
     "user's files.",
@@ -468,62 +466,64 @@ NATIVE_FILES = _declare(
 
 CUDA_DEVICES = _declare(
     "cuda-devices",
-    Scope.LINKED_GPUS,
+    Scope.GPUS,
     [
         *_each("torch:Tensor", "to", "cuda", "pin_memory", "record_stream", "is_cuda"),
         *_each("torch", "Generator", "is_autocast_enabled", "get_autocast_dtype"),
-        Target("torch._C._nn", "_parse_to"),
-        Target("torch.utils._device:DeviceContext", "__init__"),
-        Target("torch._subclasses.fake_tensor:FakeTensor", "__new__"),
-        Target("torch.amp:autocast", "__init__"),
-        Target("torch.amp:GradScaler", "__init__"),
-        Target("torch.nn.parallel:DistributedDataParallel", "__init__"),
-        Target("torch.serialization", "default_restore_location"),
+        PatchTarget("torch._C._nn", "_parse_to"),
+        PatchTarget("torch.utils._device:DeviceContext", "__init__"),
+        PatchTarget("torch._subclasses.fake_tensor:FakeTensor", "__new__"),
+        PatchTarget("torch.amp:autocast", "__init__"),
+        PatchTarget("torch.amp:GradScaler", "__init__"),
+        PatchTarget("torch.nn.parallel:DistributedDataParallel", "__init__"),
+        PatchTarget("torch.serialization", "default_restore_location"),
     ],
     "Turns a GPU into the CPU, here and in every function that makes a tensor on a `device`.",
 )
 CUDA_RUNTIME = _declare(
     "cuda-runtime",
-    Scope.LINKED_GPUS,
-    [Target("torch.cuda", "is_available"), Target("torch.accelerator", "is_available")],
+    Scope.GPUS,
+    [PatchTarget("torch.cuda", "is_available"), PatchTarget("torch.accelerator", "is_available")],
     "These two modules answer as on a host of H100s: devices, memory, streams, events and graphs.",
 )
 CUDA_BUILD = _declare(
     "cuda-build",
-    Scope.LINKED_GPUS,
+    Scope.GPUS,
     [
-        Target("torch.backends.cudnn", "version"),
-        Target("torch.nn.parallel:DistributedDataParallel", "_check_comm_hook"),
-        Target("torch:UntypedStorage", "cuda"),
-        Target("torch.distributed.fsdp:FullyShardedDataParallel", "__init__"),
-        Target("torch.distributed.fsdp._flat_param:FlatParamHandle", "to_cpu"),
-        Target("torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states"),
+        PatchTarget("torch.backends.cudnn", "version"),
+        PatchTarget("torch.nn.parallel:DistributedDataParallel", "_check_comm_hook"),
+        PatchTarget("torch:UntypedStorage", "cuda"),
+        PatchTarget("torch.distributed.fsdp:FullyShardedDataParallel", "__init__"),
+        PatchTarget("torch.distributed.fsdp._flat_param:FlatParamHandle", "to_cpu"),
+        PatchTarget(
+            "torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states"
+        ),
     ],
     "A script gets `torch.device(0)`, `torch.version.cuda` and `torch.cuda.FloatTensor` as with "
     "CUDA. FSDP1 and DDP's bfloat16 hooks, which ask for a GPU, take the CPU.",
 )
 FUSED_ATTENTION = _declare(
     "fused-attention",
-    Scope.LINKED_GPUS,
+    Scope.GPUS,
     [
-        Target("torch:ops.aten", "scaled_dot_product_attention"),
-        Target("torch.nn.attention._registry", "_FLASH_ATTENTION_IMPLS"),
+        PatchTarget("torch:ops.aten", "scaled_dot_product_attention"),
+        PatchTarget("torch.nn.attention._registry", "_FLASH_ATTENTION_IMPLS"),
     ],
     "Chooses the GPU's kernels, the only ones that context parallelism knows. Another version of "
     "FlashAttention can be activated without its package, since no such kernel is ever run.",
 )
 SYNC_BATCH_NORM = _declare(
     "sync-batch-norm",
-    Scope.LINKED_GPUS,
+    Scope.GPUS,
     [
-        Target("torch.nn:SyncBatchNorm", "forward"),
-        Target("torch.nn.parallel:DistributedDataParallel", "_passing_sync_batchnorm_handle"),
+        PatchTarget("torch.nn:SyncBatchNorm", "forward"),
+        PatchTarget("torch.nn.parallel:DistributedDataParallel", "_passing_sync_batchnorm_handle"),
     ],
     "SyncBatchNorm refuses a CPU, for lack of five kernels, which are filled in.",
 )
 TRITON = _declare(
     "triton",
-    Scope.LINKED_GPUS,
+    Scope.GPUS,
     _each("builtins", "__import__"),
     "Launching a Triton kernel does nothing. If triton is missing, scripts import a stand-in.",
 )
@@ -586,10 +586,10 @@ TRACEABLE_SPECS = _declare(
     "traceable-specs",
     Scope.OPAQUE,
     [
-        Target("torch._dynamo.variables.builder", "is_opaque_type", until=(2, 13)),
-        Target("torch._dynamo.variables.builder", "is_opaque_value_type", until=(2, 13)),
-        Target("torch._dynamo.variables.builder", "is_custom_class", since=(2, 14)),
-        Target("torch._dynamo.variables.builder", "is_opaque_constant_type", since=(2, 14)),
+        PatchTarget("torch._dynamo.variables.builder", "is_opaque_type", until=(2, 13)),
+        PatchTarget("torch._dynamo.variables.builder", "is_opaque_value_type", until=(2, 13)),
+        PatchTarget("torch._dynamo.variables.builder", "is_custom_class", since=(2, 14)),
+        PatchTarget("torch._dynamo.variables.builder", "is_opaque_constant_type", since=(2, 14)),
     ],
     "An opaque spec's properties fail to compile.",
 )
@@ -603,12 +603,12 @@ EXPORT_OPS = _declare(
     "export-ops",
     Scope.OPAQUE,
     [
-        Target("torch.export._trace", "_export_to_aten_ir_make_fx"),
-        Target("torch.fx.experimental.proxy_tensor", "snapshot_fake"),
-        Target(f"{_TENSOR}._api:_FromTorchTensor", "apply"),
-        Target(f"{_TENSOR}._redistribute:Redistribute", "apply"),
-        Target(f"{_TENSOR}._api:_ToTorchTensor", "apply"),
-        Target(_DTENSOR, "to_local"),
+        PatchTarget("torch.export._trace", "_export_to_aten_ir_make_fx"),
+        PatchTarget("torch.fx.experimental.proxy_tensor", "snapshot_fake"),
+        PatchTarget(f"{_TENSOR}._api:_FromTorchTensor", "apply"),
+        PatchTarget(f"{_TENSOR}._redistribute:Redistribute", "apply"),
+        PatchTarget(f"{_TENSOR}._api:_ToTorchTensor", "apply"),
+        PatchTarget(_DTENSOR, "to_local"),
     ],
     "During export, keeps `from_local`, `redistribute` and `to_local` as ops.",
 )

@@ -4,11 +4,14 @@ import atexit
 import enum
 import os
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import ModuleType
 
-from meshtrace._torch.layers import Wrap, wrapped_attribute
+import wrapt
+
+from meshtrace._torch.patch_stack import Wrap, wrapped_attribute
 from meshtrace._torch.version import Version, torch_release, torch_version
 from meshtrace.errors import MeshtraceError
 
@@ -24,8 +27,6 @@ class Scope(enum.Enum):
     STANDING_IN = "While a rank runs without a cluster"
     SHORTCUT = "While a rank is traced, only to save time"
     GPUS = 'While a rank is traced with `device="cuda"`'
-    LINKED = "While a job is traced, or a program that needs values"
-    LINKED_GPUS = 'The same, with `device="cuda"`'
     FENCED = "While the user's code runs behind [the fence](fence.md)"
     NO_KERNEL_FENCE = "The same, on a system that has no fence in the kernel"
     MEASURING = "While a rank is traced for an estimate or a budget of memory"
@@ -38,7 +39,7 @@ class Scope(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class PatchTarget:
     """An attribute that a patch replaces, or a table or function that it works on."""
 
     #: The module or class that holds it, written as ``pkgutil.resolve_name`` takes it.
@@ -63,7 +64,7 @@ class Patch:
 
     name: str
     scope: Scope
-    targets: tuple[Target, ...]
+    targets: tuple[PatchTarget, ...]
     reason: str
 
     @property
@@ -92,7 +93,7 @@ class Patch:
         return self._wrapping(targets, wrap)
 
     @contextmanager
-    def _wrapping(self, targets: Sequence[Target], wrap: Wrap) -> Iterator[None]:
+    def _wrapping(self, targets: Sequence[PatchTarget], wrap: Wrap) -> Iterator[None]:
         with ExitStack() as stack:
             for target in () if self.is_skipped else targets:
                 if target.is_in(torch_version()):
@@ -104,7 +105,7 @@ class Patch:
         """The same change on what no declaration can name, such as a class of the user's."""
         return nullcontext() if self.is_skipped else wrapped_attribute(owner, attribute, wrap)
 
-    def owner_of(self, target: Target) -> object:
+    def owner_of(self, target: PatchTarget) -> object:
         """The object that holds a target. A target that torch no longer has is an error."""
         try:
             owner = pkgutil.resolve_name(target.owner)
@@ -124,6 +125,23 @@ def together(*contexts: AbstractContextManager[object]) -> Iterator[None]:
     with ExitStack() as stack:
         for context in contexts:
             stack.enter_context(context)
+        yield
+
+
+@contextmanager
+def after_import(
+    name: str, patch: Callable[[ModuleType], AbstractContextManager[object]]
+) -> Iterator[None]:
+    """Inside the block, ``patch(module)`` is in force from the moment that the module is imported.
+
+    Importing it only to patch it could take seconds.
+    """
+    with ExitStack() as stack:
+        open_stacks = [stack]  # wrapt cannot take a hook back.
+        stack.callback(open_stacks.clear)
+        wrapt.register_post_import_hook(
+            lambda module: [each.enter_context(patch(module)) for each in open_stacks], name
+        )
         yield
 
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from meshtrace._torch import frames, patches
 from meshtrace._torch.compiler import TracingContext
 from meshtrace._torch.dispatch import FakeTensor, disable_dynamo
-from meshtrace._torch.frames import Owner, file_of, outwards, owner_of
+from meshtrace._torch.frames import CodeOwner, file_of, outwards, owner_of
 from meshtrace._torch.patching import together
 
 Group = TypeVar("Group")
@@ -89,7 +89,7 @@ class RankReads:
         @torch.compiler.assume_constant_result  # So Dynamo calls it, instead of tracing it.
         def note() -> bool:
             stack = list(outwards(sys._getframe(1)))
-            asking = next(f for f in stack if owner_of(file_of(f)) is not Owner.MESHTRACE)
+            asking = next(f for f in stack if owner_of(file_of(f)) is not CodeOwner.MESHTRACE)
             # A library that goes through all variables is not after the rank.
             if not (frames.lists_a_mapping(asking) and frames.package_of(_asker(asking)[0])):
                 self._note(asking, self.groups, [None])
@@ -145,8 +145,7 @@ class RankReads:
     @disable_dynamo
     def _note_shard(self, tensor: DTensor, frame: FrameType) -> None:
         local = tensor._local_tensor
-        has_values = not isinstance(local, FakeTensor) or local.constant is not None
-        if has_values and not local.is_meta:
+        if not (isinstance(local, FakeTensor) or local.is_meta):
             mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
             cut = (mesh.get_group(dim) for dim, each in placements if not each.is_replicate())
             self._note(frame, self.groups, cut)
@@ -163,7 +162,7 @@ def _asker(frame: FrameType) -> tuple[str, int]:
     stack = (
         each
         for each in outwards(frame)
-        if owner_of(file_of(each)) is not Owner.PYTHON
+        if owner_of(file_of(each)) is not CodeOwner.PYTHON
         if not any(accessor.runs(each) for accessor in frames.RANK_ACCESSORS)
     )
     asking = next(stack, frame)
@@ -171,11 +170,13 @@ def _asker(frame: FrameType) -> tuple[str, int]:
         compiled = [(each.filename, each.lineno or 1) for each in TracingContext.extract_stack()]
         return next((each for each in reversed(compiled) if not _passes_on(each[0])), ("<>", 0))
     file = file_of(asking)
-    if owner_of(file) is Owner.TORCH and not any(p.holds(file) for p in frames.ALIKE_ON_ALL_RANKS):
+    if owner_of(file) is CodeOwner.TORCH and not any(
+        p.holds(file) for p in frames.ALIKE_ON_ALL_RANKS
+    ):
         asking = next((each for each in stack if frames.is_user_file(file_of(each))), asking)
     return file_of(asking), asking.f_lineno
 
 
 def _passes_on(file: str) -> bool:
     is_helper = frames.SHARD_OFFSETS.holds(file) or frames.DYNAMO.holds(file)
-    return is_helper or owner_of(file) in (Owner.PYTHON, Owner.MESHTRACE)
+    return is_helper or owner_of(file) in (CodeOwner.PYTHON, CodeOwner.MESHTRACE)

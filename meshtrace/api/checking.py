@@ -23,8 +23,8 @@ from meshtrace.reports.results import (
     Traced,
     UnusedGoldens,
 )
-from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.children import Progress
+from meshtrace.workloads.jobs import Job
 
 
 @dataclass(frozen=True, kw_only=True)

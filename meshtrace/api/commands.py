@@ -1,10 +1,8 @@
-"""The commands that are a few lines each: ``trace``, ``verify``, ``merge`` and ``doctor``."""
+"""The commands that are a few lines each: ``trace``, ``verify``, and ``merge``."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import meshtrace
-from meshtrace._torch.version import check_version
 from meshtrace.api.reviewing import review
 from meshtrace.api.running import Runner
 from meshtrace.api.settings import Settings
@@ -16,16 +14,14 @@ from meshtrace.records.attempts import attempts
 from meshtrace.records.flight.merging import merge_dumps
 from meshtrace.records.merging import merge_records
 from meshtrace.reports.results import (
-    Diagnosed,
     FileChanged,
     Restarted,
     Result,
-    TorchSupport,
     Traced,
 )
-from meshtrace.tracing.doctor import Doctor
-from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.children import Progress
+from meshtrace.tracing.results import Run
+from meshtrace.workloads.jobs import Job
 
 
 def trace_target(
@@ -67,7 +63,7 @@ def merge_folder(
         )
     else:
         trace, problems = merge_records(folder)
-    trace = review(trace, settings.policies_for(trace.policy), problems)
+    trace = review(Run(trace, problems), settings.policies_for(trace.policy))
     write_traces([trace], output)
     yield Traced(trace, "verdict")
     yield FileChanged(output)
@@ -80,9 +76,3 @@ def _only_trace(path: Path) -> Trace:
     if others:
         raise UsageError(f"--against takes one trace, and {path} has {len(others) + 1}")
     return first
-
-
-def diagnose_torch(settings: Settings, progress: Progress) -> Iterator[Result]:
-    with Doctor(progress) as doctor:
-        yield TorchSupport(meshtrace.__version__, doctor.result, check_version(doctor.result))
-        yield from map(Diagnosed, doctor.diagnoses())

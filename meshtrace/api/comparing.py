@@ -7,19 +7,20 @@ import msgspec
 
 from meshtrace.api.targets import Target
 from meshtrace.errors import UsageError
-from meshtrace.graph_checks.goldens.diff import OnlyOnOneSide, compare
+from meshtrace.graph_checks.budgets.policies import is_complete
+from meshtrace.graph_checks.goldens.diff import compare
 from meshtrace.graph_checks.goldens.golden_format import MAX_BYTES, Golden, parse_golden
 from meshtrace.graph_checks.goldens.graph_goldens import (
     compare_graphs,
     is_graph_golden,
     read_graph_golden,
 )
+from meshtrace.graph_checks.goldens.problems import OnlyOnOneSide
 from meshtrace.graph_checks.goldens.store import Slot
-from meshtrace.graph_checks.policies import is_complete
 from meshtrace.ir import Schedule, Trace
 from meshtrace.ir.files import read_text
+from meshtrace.ir.finding import findings_of
 from meshtrace.reports.results import EstimateChanged, NoDifference, Result, Traced
-from meshtrace.reports.wording import findings_of
 
 _Side = dict[str, tuple[Trace, Golden]]
 

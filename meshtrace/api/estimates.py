@@ -15,9 +15,9 @@ from meshtrace.ir.files import write_files
 from meshtrace.ir.trace_json import write_traces
 from meshtrace.reports.perfetto import perfetto_text
 from meshtrace.reports.results import Compared, FileChanged, Result, Traced
-from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.children import Progress
-from meshtrace.worker.workloads import Outline
+from meshtrace.workloads.jobs import Job
+from meshtrace.workloads.workload import Outline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,12 +57,13 @@ def estimate_targets(
 
 
 def _splits(outline: Outline) -> list[Outline]:
-    if outline.command is not None:
+    plan = outline.plan
+    if plan.mesh is None:
         raise UsageError(
-            f"--sweep resizes a program's mesh, and the job {outline.name} makes its own. Define a "
+            f"--sweep resizes a program's mesh, and the job {plan.name} makes its own. Define a "
             "job for each split in one file, and estimate that file."
         )
-    return [replace(outline, mesh=mesh) for mesh in splits_of(outline.mesh)]
+    return [replace(outline, plan=plan.on_mesh(mesh)) for mesh in splits_of(plan.mesh)]
 
 
 def _rank(trace: Trace) -> tuple[bool, float]:

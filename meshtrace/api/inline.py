@@ -9,10 +9,10 @@ from meshtrace.errors import FormatError
 from meshtrace.graph_checks.goldens.diff import compare
 from meshtrace.graph_checks.goldens.golden_format import Golden, parse_golden
 from meshtrace.ir import Trace
+from meshtrace.ir.finding import findings_of
 from meshtrace.reports.text import findings_text
-from meshtrace.reports.wording import findings_of
-from meshtrace.tracing.jobs import Job
-from meshtrace.tracing.programs import Program
+from meshtrace.workloads.jobs import Job
+from meshtrace.workloads.programs import Program
 
 
 def assert_inline(trace: Trace | Program | Job, expected: str) -> None:

@@ -8,12 +8,14 @@ from meshtrace.api.running import Runner
 from meshtrace.api.settings import Given, Settings, check_timeout, resolve
 from meshtrace.errors import RankError, UsageError
 from meshtrace.ir import Trace
+from meshtrace.ir.finding import findings_of
 from meshtrace.reports.progress import ProgressLine
-from meshtrace.reports.wording import findings_of
-from meshtrace.tracing.choosing import Ranks
-from meshtrace.tracing.jobs import Job
-from meshtrace.tracing.programs import Program, check_mesh, require_workload
-from meshtrace.tracing.real_ranks import call_on_real_ranks
+from meshtrace.tracing.choosing.chooser import RankChoice
+from meshtrace.tracing.supervisor import Supervisor
+from meshtrace.workloads.jobs import Job
+from meshtrace.workloads.programs import Program, check_mesh
+from meshtrace.workloads.starting import function_on_gloo
+from meshtrace.workloads.workload import require_workload
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -23,7 +25,7 @@ T = TypeVar("T")
 
 def trace(
     program: Program | Job,
-    ranks: Ranks = "auto",
+    ranks: RankChoice = "auto",
     *,
     real: bool = False,
     timeout: float | None = None,
@@ -78,7 +80,7 @@ def verify(
 def estimate(
     workload: Program | Job,
     hardware: str | os.PathLike[str],
-    ranks: Ranks = "auto",
+    ranks: RankChoice = "auto",
     *,
     timeout: float | None = None,
 ) -> Trace:
@@ -131,8 +133,8 @@ def run(fn: Callable[["DeviceMesh"], T], mesh: Mapping[str, int], timeout: float
         raise UsageError(f"run takes a function of the mesh, not a {type(fn).__name__}")
     check_mesh(mesh)
     check_timeout(timeout)
-    with ProgressLine() as progress:
-        failed, results = call_on_real_ranks(fn, mesh, timeout, progress)
-    if failed:
-        raise RankError(findings_of(failed))
-    return results
+    with ProgressLine() as progress, function_on_gloo(fn, mesh, progress) as ranks:
+        done = Supervisor(progress, timeout).run(*ranks)
+    if done.problems:
+        raise RankError(findings_of(done.problems))
+    return [result.value.unpack() for result in done.results.values()]

@@ -12,22 +12,21 @@ from meshtrace.api.running import Runner
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import find_targets
 from meshtrace.errors import FormatError, MeshtraceError
+from meshtrace.graph_checks.budgets.policies import is_complete
 from meshtrace.graph_checks.goldens.store import Slot, check_goldens
-from meshtrace.graph_checks.policies import is_complete
 from meshtrace.ir import Finding, Trace
 from meshtrace.ir.files import write_files
-from meshtrace.reports.page import page, section
+from meshtrace.ir.finding import findings_of
+from meshtrace.reports.page import Context, page, section
 from meshtrace.reports.results import FileChanged, Result, Traced
-from meshtrace.reports.wording import findings_of
-from meshtrace.tracing.jobs import Job
 from meshtrace.tracing.processes.children import Progress
+from meshtrace.workloads.jobs import Job
 
 
 def write_report(
     target: str | Job, output: Path, settings: Settings, progress: Progress
 ) -> Iterator[Result]:
-    sections: list[str] = []
-    names = []
+    sections: list[Context] = []
     for each in Runner(settings, progress).of_targets(find_targets([target])):
         if isinstance(each, MeshtraceError):
             yield each
@@ -35,12 +34,11 @@ def write_report(
         found, trace = each
         changes = _changes(trace, settings.golden_dir)
         sections.append(section(trace, len(sections), changes, _SourceLines(found.path.parent)))
-        names.append(trace.program)
         # Failing on a golden is for ``check`` to do.
         warnings = (msgspec.structs.replace(each, severity="warning") for each in changes or ())
         yield Traced(trace.without_graphs().with_findings(warnings), "verdict", bool(changes))
     if sections:
-        write_files({output: page(sections, ", ".join(names))})
+        write_files({output: page(sections)})
         yield FileChanged(output)
 
 

@@ -9,51 +9,63 @@ from meshtrace.errors import FormatError
 from meshtrace.estimating.allocator import reserved_for
 from meshtrace.estimating.estimator import estimate_of
 from meshtrace.estimating.hardware import Hardware
-from meshtrace.graph_checks.agreement import check_agreement, find_stranded
-from meshtrace.graph_checks.branches import check_branches
+from meshtrace.estimating.memory_check import check_memory
+from meshtrace.estimating.taping.tape import Tape
+from meshtrace.graph_checks.budgets.policies import Policies, check_budgets, is_complete, judged
 from meshtrace.graph_checks.goldens.owners import Owner
+from meshtrace.graph_checks.goldens.problems import with_way_to_accept
 from meshtrace.graph_checks.goldens.store import Slot, Update, check_goldens
-from meshtrace.graph_checks.lints import LintCode, lint
-from meshtrace.graph_checks.memory import check_memory
-from meshtrace.graph_checks.pairs import pairs_in
-from meshtrace.graph_checks.policies import Policies, check_budgets, is_complete, judged
-from meshtrace.graph_checks.replicas import check_replicas
-from meshtrace.ir import Finding, Trace
-from meshtrace.ir.finding import Problem, merge_findings, merge_modules
+from meshtrace.graph_checks.hangs.agreement import check_agreement, find_stranded
+from meshtrace.graph_checks.hangs.new_groups import check_new_groups
+from meshtrace.graph_checks.lints.check import lint
+from meshtrace.graph_checks.lints.problems import Lint, LintCode
+from meshtrace.ir import WARNING_CODES, Trace
+from meshtrace.ir.finding import findings_of, merge_findings, merge_modules
 from meshtrace.ir.lineage import Lineage
-from meshtrace.ir.tape import Tape
-from meshtrace.reports.wording import findings_of, word
-from meshtrace.reports.wording.goldens import with_way_to_accept
+from meshtrace.loop_checks.branches.check import check_branches
+from meshtrace.loop_checks.branches.outcomes import TriedReads
+from meshtrace.loop_checks.replicas.check import check_replicas
+from meshtrace.loop_checks.replicas.pairs import pairs_in
+from meshtrace.tracing.results import Run
 
 #: Worked out afresh for a saved trace, whose policy may have changed since.
 _RECOMPUTED = (*get_args(LintCode), "budget", "out-of-memory")
 #: With one of these, a replay would only find the same fault again.
-_SETTLE_AGREEMENT = ("rank-mismatch", "deadlock", "invalid-call")
+_SETTLE_AGREEMENT = {"rank-mismatch", "deadlock", "invalid-call"}
 #: With one of these, calls do not pair up between ranks.
-_SPOIL_VALUES = (*_SETTLE_AGREEMENT, "rank-failed", "rank-timeout", "unknown-collective")
+_SPOIL_VALUES = {*_SETTLE_AGREEMENT, "rank-failed", "rank-timeout", "unknown-collective"}
 
 
-def review(
-    trace: Trace,
-    policies: Policies,
-    problems: tuple[Problem, ...] = (),
-    lineages: Mapping[int, Lineage] | None = None,
-) -> Trace:
-    """The trace with all its findings. ``problems`` are what went wrong while it was made."""
-    kept = (finding for finding in trace.findings if finding.code not in _RECOMPUTED)
-    trace = msgspec.structs.replace(trace, findings=(*findings_of(problems), *kept))
-    findings = list(policies.applied_to(trace.findings))
-    if trace.from_dumps:  # Its calls lack most of what the checks compare.
-        return msgspec.structs.replace(trace, findings=tuple(findings))
-    if not any(finding.code in _SETTLE_AGREEMENT for finding in findings):
-        findings += findings_of(check_agreement(trace))
-    if not any(finding.severity == "error" for finding in findings):
-        findings += findings_of(find_stranded(trace))
-    if lineages and not any(finding.code in _SPOIL_VALUES for finding in findings):
-        findings = _with_values_compared(findings, trace, policies, lineages)
-    lints = (judged(word(each), each.verdict) for each in lint(trace, policies))
-    findings += merge_findings(finding for kept in lints for finding in kept)
-    if is_complete(trace):
+def review(run: Run, policies: Policies) -> Trace:
+    """Return the run's trace with all its findings."""
+    trace, reads = run.trace, run.reports(TriedReads)
+    seen = [finding for finding in trace.findings if finding.code not in _RECOMPUTED]
+    problems = [*run.problems, *check_new_groups(run)]
+
+    def codes() -> set[str]:
+        return {each.code for each in seen} | {each.code for each in problems}
+
+    lints: list[Lint] = []
+    if not trace.from_dumps:  # Its calls lack most of what these checks compare.
+        if not codes() & _SETTLE_AGREEMENT:
+            problems += check_agreement(trace)
+        if codes() <= set(WARNING_CODES):
+            problems += find_stranded(trace)
+        lineages = {} if codes() & _SPOIL_VALUES else run.reports(Lineage)
+        diverged = check_replicas(pairs_in(trace, lineages), policies.allows_replicas_to_differ)
+        # Once weights differ, so does all that is computed from them.
+        problems[:0] = (*diverged, *check_branches(trace, reads, {} if diverged else lineages))
+        lints += lint(trace, policies)
+
+    findings = list(policies.applied_to((*findings_of(problems), *seen)))
+    findings += merge_findings(
+        kept for each in lints for kept in judged(each.finding(), each.verdict)
+    )
+    balanced = {each.chosen_at: each for own in reads.values() for each in own.balanced}
+    trace = msgspec.structs.replace(
+        trace, findings=tuple(findings), stand_ins=tuple(balanced.values()) or trace.stand_ins
+    )
+    if is_complete(trace) and not trace.from_dumps:
         findings += findings_of(check_budgets(trace, policies))
     return msgspec.structs.replace(trace, findings=merge_modules(findings))
 
@@ -61,7 +73,7 @@ def review(
 def with_memory_checked(
     trace: Trace, policies: Policies, tapes: Mapping[int, Tape], hardware: Hardware | None
 ) -> Trace:
-    """For a reviewed trace. It gets an estimate if there is hardware, and its ranks all ended."""
+    """Add an estimate to a reviewed trace whose ranks all ended, and check its memory."""
     if not is_complete(trace) or any(each.code in _SPOIL_VALUES for each in trace.findings):
         return trace
     if tapes and hardware:
@@ -69,20 +81,6 @@ def with_memory_checked(
     budgets = policies.memory_budgets
     reserved = {rank: reserved_for(tape).bytes for rank, tape in tapes.items() if budgets}
     return trace.with_findings(findings_of(check_memory(trace, budgets, reserved)))
-
-
-def _with_values_compared(
-    findings: list[Finding], trace: Trace, policies: Policies, lineages: Mapping[int, Lineage]
-) -> list[Finding]:
-    def is_allowed(module: str, source: str | None) -> bool:
-        return policies.verdict("replicas-diverge", module, source) == "allow"
-
-    diverged = findings_of(check_replicas(pairs_in(trace, lineages), is_allowed))
-    # Once weights differ, so does all that is computed from them.
-    branches = () if diverged else findings_of(check_branches(trace, lineages))
-    judged_reads = {finding.source for finding in branches}
-    others = (f for f in findings if f.code != "value-dependent" or f.source not in judged_reads)
-    return [*diverged, *policies.applied_to(branches), *others]
 
 
 def hold_against_goldens(

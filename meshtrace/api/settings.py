@@ -11,12 +11,12 @@ import msgspec
 
 from meshtrace.errors import FormatError, UsageError, require_one_of
 from meshtrace.estimating.hardware import Hardware, find_hardware
-from meshtrace.graph_checks.policies import Policies
+from meshtrace.graph_checks.budgets.policies import Policies
 from meshtrace.ir.budget import Policy
-from meshtrace.tracing.choosing import Ranks
-from meshtrace.tracing.programs import check_tolerance
-from meshtrace.worker.tasks import Backend
-from meshtrace.worker.verifying.tasks import Tolerance
+from meshtrace.machine.specs import CompilerBackend
+from meshtrace.tracing.choosing.chooser import RankChoice
+from meshtrace.verifying.quantities import Tolerance
+from meshtrace.workloads.programs import check_tolerance
 
 Format = Literal["text", "json", "github"]
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Given:
     golden_dir: str | Path | None = None
     format: str | None = None
     graphs: bool | None = None
-    ranks: Ranks | None = None
+    ranks: RankChoice | None = None
     real: bool = False
     verbose: bool = False
     timeout: float | None = None
@@ -48,10 +48,10 @@ class Settings:
     golden_dir: Path
     format: Format
     graphs: bool
-    ranks: Ranks
+    ranks: RankChoice
     #: None leaves it to the kind of ranks.
     timeout: float | None
-    backend: Backend
+    backend: CompilerBackend
     tolerance: Tolerance
     file_policy: Policy
     #: What to make an estimate for, if anything.
@@ -69,7 +69,7 @@ def resolve(given: Given) -> Settings:
     format = given.format or file.format or ("github" if on_github else "text")
     require_one_of("format", format, get_args(Format))
     backend = _first(given.backend, file.backend)
-    require_one_of("backend", backend, get_args(Backend))
+    require_one_of("backend", backend, get_args(CompilerBackend))
     check_tolerance(given.rtol, given.atol)
     check_timeout(given.timeout)
     if given.real and given.ranks not in (None, "auto", "all"):
@@ -83,7 +83,7 @@ def resolve(given: Given) -> Settings:
         graphs=_first(given.graphs, file.graphs),
         ranks=file.ranks if given.ranks is None else given.ranks,
         timeout=_first(given.timeout, file.timeout),
-        backend=cast(Backend, backend),
+        backend=cast(CompilerBackend, backend),
         tolerance=Tolerance(given.rtol, given.atol),
         file_policy=file.policy,
         hardware=None if given.hardware is None else find_hardware(given.hardware),
@@ -106,7 +106,7 @@ class _Table(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     graphs: bool = False
     ranks: Literal["auto", "all"] | list[int] = "auto"
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
-    backend: Backend = "aot_eager"
+    backend: CompilerBackend = "aot_eager"
     forbid: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
     budgets: tuple[str, ...] = ()

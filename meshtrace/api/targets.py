@@ -9,7 +9,7 @@ from pathlib import Path
 from meshtrace.errors import UsageError, not_one_of
 from meshtrace.ir import Trace
 from meshtrace.ir.trace_json import read_traces
-from meshtrace.tracing.jobs import Job
+from meshtrace.workloads.jobs import Job
 
 _NOT_PROGRAMS = re.compile(r"[._].*|test_.*|.*_test\.py|conftest\.py|setup\.py")
 

@@ -14,9 +14,9 @@ from meshtrace.api.settings import Settings, resolve, settings_file
 from meshtrace.api.targets import Target, find_targets
 from meshtrace.errors import MeshtraceError
 from meshtrace.reports.results import Result, Traced, Watching
-from meshtrace.tracing.jobs import Job
-from meshtrace.tracing.processes.client import read_log
-from meshtrace.worker.protocol import Access, Stamps, has_changed, stamp_of
+from meshtrace.tracing.processes.loaders import read_log
+from meshtrace.tracing.processes.protocol import Access, Stamps, has_changed, stamp_of
+from meshtrace.workloads.jobs import Job
 
 Command = Callable[[str | Job, Settings], Iterator[Result]]
 #: An editor may save in several writes. A network drive may send no event at all.

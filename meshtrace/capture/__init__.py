@@ -1,5 +1,5 @@
 """Watching one rank, without changing what it does.
 
-The modules here turn what the rank does into a stream of ``events``. Each module in ``observers``
+The modules here turn what the rank does into a stream of ``events``. Each feature's ``Observer``
 asks one question of that stream. ``Capture`` puts the two together.
 """

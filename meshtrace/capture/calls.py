@@ -11,7 +11,7 @@ from meshtrace._torch import comm_ops, frames
 from meshtrace._torch.comm_ops import Message, Shaped
 from meshtrace._torch.dispatch import OpOverload, in_backward
 from meshtrace._torch.modes import Args, Kwargs
-from meshtrace.capture import manners
+from meshtrace.capture import call_attributes
 from meshtrace.capture.causes import cause_here
 from meshtrace.capture.events import CallStarted
 from meshtrace.capture.members import MemberNode
@@ -27,7 +27,7 @@ class CallReader:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._symbols = Symbols()
-        self._batches = manners.Batches()
+        self._batches = call_attributes.Batches()
 
     def read(self, op: OpOverload, args: Args, kwargs: Kwargs, *, is_hidden: bool) -> CallStarted:
         stream, arguments = self._stream, comm_ops.bind(op, args, kwargs)
@@ -45,8 +45,10 @@ class CallReader:
         if cause and in_backward() and is_recomputing():
             cause = msgspec.structs.replace(cause, recomputed=True)
         compiled = running is not None or in_compiled_code()
-        backend = manners.backend_of(group, comm_ops.input_tensors(arguments), stream.fake_backend)
-        asynchronous = manners.asked_for_a_handle(op, arguments)
+        backend = call_attributes.backend_of(
+            group, comm_ops.input_tensors(arguments), stream.fake_backend
+        )
+        asynchronous = call_attributes.asked_for_a_handle(op, arguments)
         batches = self._batch_places(op, group, len(actual))
         members = tuple(self._member(*each, span.size) for each in node.members) if node else ()
         if members:
@@ -72,7 +74,7 @@ class CallReader:
                 tag=message.tag,
                 splits=_uneven_splits(message),
                 position=group.rank() if _is_uneven(message) else None,
-                scale=manners.scale_of(message.reduce, arguments),
+                scale=call_attributes.scale_of(message.reduce, arguments),
                 asynchronous=asynchronous,
                 batch=batch,
                 backend=backend,

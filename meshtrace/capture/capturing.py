@@ -1,45 +1,55 @@
-"""Connecting the sources of events with a world's observers."""
+"""Connecting the sources of events with a rank's observers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 from meshtrace._torch.kernels import intercepting_collectives
 from meshtrace._torch.modes import in_new_threads, off_while_compiling
 from meshtrace._torch.patching import together
+from meshtrace.capture.call_counts import CallCounts
 from meshtrace.capture.dispatching import WatchingMode
 from meshtrace.capture.events import Redistribution, StepStarted, ValueRead
 from meshtrace.capture.redistributes import watching_redistributes
+from meshtrace.capture.schedule import ScheduleWriter
 from meshtrace.capture.stream import Observer, Stream
 from meshtrace.capture.value_reads import watching_value_reads
 from meshtrace.capture.waits import Waits
-from meshtrace.ir.journal import Entry
+from meshtrace.ir.journal import JournalEntry
 
-Kind = TypeVar("Kind", bound=Observer)
+Watcher = TypeVar("Watcher", bound=Observer)
 
 
 class Capture:
     """``building`` and ``step`` go inside ``installed``, in this order."""
 
-    def __init__(self, stream: Stream, observers: Iterable[type[Observer]]) -> None:
+    def __init__(self, stream: Stream, *first: Observer) -> None:
         self.stream = stream
-        self._observers = [kind(stream) for kind in observers]
-        self._waits = Waits(stream)
-        self._mode = WatchingMode(stream, self._waits)
+        self._schedule = ScheduleWriter(stream)
+        self._observers = [*first, self._schedule, CallCounts(stream)]
 
-    def observer(self, kind: type[Kind]) -> Kind:
+    def add(self, observer: Watcher) -> Watcher:
+        self._observers.append(observer)
+        return observer
+
+    def observer(self, kind: type[Watcher]) -> Watcher:
         return next(each for each in self._observers if isinstance(each, kind))
 
-    def keep_only(self, kinds: tuple[type[Observer], ...]) -> None:
-        """For a step that is run again, of which the other observers are to know nothing."""
+    def keep_only(self, observers: Sequence[Observer]) -> None:
+        """Stop all other observers, for a step that is run again. The journal goes on."""
+        kept = [self._schedule, *observers]
         for observer in self._observers:
-            if not isinstance(observer, kinds):
+            if observer not in kept:
                 self.stream.stop_listening(observer)
-        self._observers = [each for each in self._observers if isinstance(each, kinds)]
+        self._observers = kept
 
     def installed(self, *, threads: bool) -> AbstractContextManager[None]:
+        """``threads`` says whether threads that start inside the block are watched too."""
         stream = self.stream
+        self._waits = Waits(stream)
+        self._mode = WatchingMode(stream, self._waits)
         return together(
+            stream.groups.watching(),
             off_while_compiling(),
             in_new_threads(self._mode) if threads else nullcontext(),
             watching_redistributes(stream) if stream.is_heard(Redistribution) else nullcontext(),
@@ -65,7 +75,7 @@ class Capture:
                 self.finish()
             finally:
                 self.stream.in_step = False
-        self.stream.notes.journal.add(Entry(finished=True))
+        self.stream.notes.journal.add(JournalEntry(finished=True))
 
     def finish(self) -> None:
         """``step`` calls this at its end. It is also for a rank that is stopped inside it."""

@@ -17,7 +17,7 @@ from meshtrace._torch import frames, patches
 from meshtrace._torch.comm_ops import communicates, role_of
 from meshtrace._torch.dispatch import OpOverload
 from meshtrace._torch.dtensor import DTensorSpec, StridedShard
-from meshtrace._torch.frames import Owner, Part, file_of, owner_of
+from meshtrace._torch.frames import CodeOwner, Part, file_of, owner_of
 from meshtrace.ir import Cause
 
 NODE_KEY = "meshtrace_cause"
@@ -51,9 +51,9 @@ def _stack() -> Iterator[FrameType]:
     """The frames that are about this call: up to the user's, a graph's node or autograd's."""
     for frame in frames.outwards():
         owner = owner_of(file_of(frame))
-        if owner is not Owner.MESHTRACE:
+        if owner is not CodeOwner.MESHTRACE:
             yield frame
-        if owner is Owner.USER or frames.RUN_BACKWARD.runs(frame) or _runs_a_node(frame):
+        if owner is CodeOwner.USER or frames.RUN_BACKWARD.runs(frame) or _runs_a_node(frame):
             return
 
 
@@ -118,7 +118,7 @@ def _direct_cause(stack: Sequence[FrameType]) -> Cause | None:
         node = outermost.f_locals[outermost.f_code.co_varnames[1]]
         if NODE_KEY in node.meta:
             return node.meta[NODE_KEY]  # The graph is being traced a second time.
-    if any(owner_of(file_of(frame)) is Owner.GENERATED for frame in stack):
+    if any(owner_of(file_of(frame)) is CodeOwner.GENERATED for frame in stack):
         return None  # Generated code has lost the reason.
     if frames.RUN_BACKWARD.runs(outermost):
         # With no Python between it and the engine, C++ made the call, and we cannot tell whose.

@@ -17,6 +17,7 @@ from torch import fx, nn
 from meshtrace._torch.dispatch import HigherOrderOperator, OpOverload
 from meshtrace._torch.dtensor import DTensorSpec
 from meshtrace._torch.modes import Args, Kwargs
+from meshtrace.capture.declared_step import Step
 from meshtrace.capture.members import MemberNode
 from meshtrace.capture.sites import Region, RegionCall, Site
 from meshtrace.ir import Cause, Collective
@@ -132,7 +133,27 @@ class StepStarted(Event):
 
 
 @dataclass(slots=True)
+class StepDeclared(Event):
+    """A script has built the one step that it is about to run, so no step has to be detected."""
+
+    step: Step
+    #: False for a step that is exported for inference.
+    trains: bool
+    #: Whether the script adds a backward to the step's own code.
+    has_backward: bool
+
+
+@dataclass(slots=True)
+class StepReturned(Event):
+    """The declared step has run, with its backward."""
+
+    outputs: object
+
+
+@dataclass(slots=True)
 class JobStepStarted(Event):
+    """The next step of a training loop is detected to start."""
+
     number: int
 
 
@@ -216,3 +237,8 @@ class Recompiled(Event):
     code: CodeType
     #: The guards that failed, in Dynamo's words.
     reasons: Sequence[str]
+
+    @property
+    def is_only_ours(self) -> bool:
+        """Whether it met a fake tensor where it had met a real one, which on a GPU are alike."""
+        return any("FakeTensor" in reason for reason in self.reasons)

@@ -98,5 +98,5 @@ def _report_undecided(stream: Stream, name: str, suspects: list[object]) -> None
 
 
 def _value_of(predicate: object) -> bool | None:
-    value = predicate.constant if isinstance(predicate, FakeTensor) else predicate
-    return None if value is None or isinstance(value, torch.SymBool) else bool(value)
+    is_unknown = isinstance(predicate, FakeTensor | torch.SymBool)
+    return None if is_unknown else bool(predicate)

@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from meshtrace._torch import frames, patches
 from meshtrace._torch.compiler import is_compiling
 from meshtrace._torch.dispatch import current_autograd_node, disable_dynamo, in_backward
-from meshtrace._torch.frames import Owner, file_of, is_user_file, owner_of, source_name
+from meshtrace._torch.frames import CodeOwner, file_of, is_user_file, owner_of, source_name
 
 _WRAPPER = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.|$)")
 
@@ -64,8 +64,9 @@ class _Current(threading.local):
 
 
 class Sites:
-    def __init__(self, fallback_source: str | None, *, is_job: bool = False) -> None:
-        self.fallback_source, self._is_job = fallback_source, is_job
+    def __init__(self, fallback_source: str | None, *, finds_models: bool = False) -> None:
+        """With ``finds_models``, a model is named after the variable of the script that holds it."""
+        self.fallback_source, self._finds_models = fallback_source, finds_models
         self.current = _Current()
         self._names: dict[nn.Module, str] = {}
         #: One names all that it wraps, even where the script calls only a part of that.
@@ -105,7 +106,7 @@ class Sites:
 
     def _as_root(self, root: nn.Module) -> dict[str, nn.Module]:
         """A job's first model has no name, nor has a pipeline's stage. Others have a variable's."""
-        if not self._is_job:
+        if not self._finds_models:
             return {type(root).__name__ if self._names else "": root}
         root = next((each for each in self.wrappers if root in each.modules()), root)
         stack = list(frames.outwards())
@@ -219,9 +220,9 @@ def in_compiled_code() -> bool:
     """For a job that we only watch, whose graphs another backend runs."""
     for frame in frames.outwards():
         owner = owner_of(file_of(frame))
-        if owner is Owner.GENERATED or frames.INDUCTOR_OUTPUT.runs(frame):
+        if owner is CodeOwner.GENERATED or frames.INDUCTOR_OUTPUT.runs(frame):
             return True
-        if owner is Owner.USER:
+        if owner is CodeOwner.USER:
             break
     return False
 

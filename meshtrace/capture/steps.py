@@ -28,6 +28,7 @@ from meshtrace.capture.events import (
     JobStepStarted,
     OpRan,
     RegionEntered,
+    StepDeclared,
     SubclassOp,
 )
 from meshtrace.capture.stream import Observer, Stream
@@ -61,7 +62,7 @@ class Steps(Observer):
         self._calls = stream.notes.journal.collectives
         self._steps: list[_Step] = []
         #: Whether the open step has had a forward that records gradients.
-        self._is_training = False
+        self._is_training = self._is_declared = False
         self._forward: _Forward | None = None
         #: Where a forward without any module would have started.
         self._bare_start: int | None = None
@@ -74,8 +75,8 @@ class Steps(Observer):
         self.optimizer_calls = 0
         self._limit = sys.maxsize
         self._stop: Callable[[], None] = lambda: None
-        #: Gets the number of each step that starts.
-        self.at_start: Callable[[int], None] = lambda step: None
+        #: Each gets the number of a step that starts, before any observer hears of it.
+        self.at_start: list[Callable[[int], None]] = []
 
     @contextmanager
     def counting(self, limit: int, stop: Callable[[], None]) -> Iterator[None]:
@@ -112,7 +113,10 @@ class Steps(Observer):
     def backwards(self) -> int:
         return sum(step.backwards for step in self._steps)
 
-    def labelled(self, calls: Sequence[Collective]) -> list[Collective]:
+    def labelled(self, calls: Sequence[Collective]) -> Sequence[Collective]:
+        """Return the calls with their steps and phases. Those of a declared step need none."""
+        if self._is_declared:
+            return calls
         labelled = []
         steps = [_Step(0), *self._steps, _Step(len(calls))]
         for number, (step, after) in enumerate(itertools.pairwise(steps)):
@@ -121,6 +125,9 @@ class Steps(Observer):
                 phase = "update" if is_update else call.phase if number else "forward"
                 labelled.append(msgspec.structs.replace(call, step=number, phase=phase))
         return labelled
+
+    def on_declared(self, event: StepDeclared) -> None:
+        self._steps, self._is_training, self._is_declared = [_Step(0)], True, True
 
     def on_op(self, event: OpRan) -> None:
         self.ops += 1
@@ -202,7 +209,10 @@ class Steps(Observer):
             # A trainer may have turned this off, and backward's lines come from it.
             if not torch.is_anomaly_enabled():
                 torch.set_anomaly_enabled(True, False)
-            self.at_start(len(self._steps))
+            if len(self._steps) == 1:
+                self.stream.sites.forget_names()
+            for hook in self.at_start:
+                hook(len(self._steps))
             self.stream.emit(JobStepStarted(len(self._steps)))
 
     def _stepped(self) -> None:
@@ -221,7 +231,7 @@ class Steps(Observer):
         outer = (self._steps, self._is_training, self._limit, self.at_start)
         inner, calls = _Step(first), list[Collective]()
         self._steps, self._is_training, self._limit = [inner], False, sys.maxsize
-        self.at_start = lambda step: None
+        self.at_start = []
 
         def replay() -> None:
             if is_step and not self._is_training:

@@ -9,35 +9,23 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
 import msgspec
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
-from meshtrace._torch.groups import Groups
-from meshtrace._torch.job_groups import JobGroups
 from meshtrace.capture.events import Event, Redistribution, RunningNode
+from meshtrace.capture.groups import DeclaredGroups, DetectedGroups
 from meshtrace.capture.sites import Site, Sites
 from meshtrace.ir import Finding, Graph
 from meshtrace.ir.collective import Backend
-from meshtrace.ir.journal import Entry, Journal
-from meshtrace.ir.layout import GroupMade
+from meshtrace.ir.journal import Journal, JournalEntry
 
 E = TypeVar("E", bound=Event)
 
 
 @dataclass
 class Notes:
-    """All that observers find out about a rank."""
+    """What goes into the rank's part of the trace."""
 
     journal: Journal
     graphs: list[Graph] = field(default_factory=list)
-    #: Ranks that may do something else than this one, and so are worth tracing too.
-    other_ranks: list[int] = field(default_factory=list)
-    #: The axes along which the user's code asked for its position, and the first line that did.
-    axes_read: list[str] = field(default_factory=list)
-    rank_read: str | None = None
-    groups_made: list[GroupMade] = field(default_factory=list)
-    #: Whether any op gave floats of 16 bits or fewer, as under autocast.
-    mixed_precision: bool = False
     #: Axes whose names another mesh gives to other ranks.
     disputed_axes: list[str] = field(default_factory=list)
 
@@ -54,22 +42,20 @@ class Stream:
 
     def __init__(
         self,
-        mesh: DeviceMesh | JobGroups,
+        groups: DeclaredGroups | DetectedGroups,
         journal: Journal,
         fallback_source: str | None,
         *,
-        has_weights: bool,
-        has_real_peers: bool,
-        fake_backend: Backend,
+        has_weights: bool = True,
+        has_real_peers: bool = False,
+        fake_backend: Backend = "gloo",
     ) -> None:
-        """A job has no mesh yet when it starts, and gives its groups in place of one."""
-        self.mesh = mesh if isinstance(mesh, DeviceMesh) else None
+        """``fallback_source`` is the line to blame where no frame of the user's is running."""
         self.has_weights, self.has_real_peers = has_weights, has_real_peers
         #: The backend that fake groups stand in for.
         self.fake_backend = fake_backend
-        self.rank = dist.get_rank() if isinstance(mesh, DeviceMesh) else mesh.rank
-        self.groups = Groups(mesh) if isinstance(mesh, DeviceMesh) else mesh
-        self.sites = Sites(fallback_source, is_job=self.mesh is None)
+        self.groups, self.rank = groups, groups.rank
+        self.sites = Sites(fallback_source, finds_models=groups.declared is None)
         self.notes = Notes(journal)
         self.in_step = False
         self.under_way = _UnderWay()
@@ -108,7 +94,7 @@ class Stream:
             # It names no rank, so that ranks that agree write the same journal.
             finding = Finding.of(code, message, source=source or site.source)
             finding = msgspec.structs.replace(finding, module=module or site.module)
-            self.notes.journal.add(Entry(finding=finding))
+            self.notes.journal.add(JournalEntry(finding=finding))
 
 
 class Observer:

@@ -61,7 +61,7 @@ class Waits:
         #: or because one look found them done. With each, the calls started by then, if known.
         self._presumed: dict[int, int | None] = {}
         self._callbacks = _Callbacks()
-        #: In a job: the backward pass that made the last call, and the first call that it made.
+        #: The backward pass that made the last call, and the first call that it made.
         self._backward = (-1, 0)
         stream.listen(CallReturned, self._see_call)
         stream.listen(OpRan, self._see_op)
@@ -193,8 +193,7 @@ class Waits:
 
     def _see_call(self, event: CallReturned) -> None:
         call, result = event.call, event.result
-        if is_job := self._stream.mesh is None:
-            self._see_backward_end(call.indices[0])
+        self._see_backward_end(call.indices[0])
         if call.collectives[0].wait is not None:
             return
         if call.op.namespace != "c10d":
@@ -209,13 +208,13 @@ class Waits:
             if _python_gets_the_work():
                 self._hold(dist.Work.unbox(boxed), call.indices)
             else:
-                is_over = is_job and not in_backward()  # C++ waits before it returns to Python.
+                is_over = not in_backward()  # C++ waits before it returns to Python.
                 self._presumed |= dict.fromkeys(
                     call.indices, call.indices.stop if is_over else None
                 )
 
     def _see_backward_end(self, index: int) -> None:
-        """A job goes on after its backward, whose calls must not stay open until the job's end."""
+        """Count the calls of a backward pass as waited for, once a call comes from outside it."""
         (number, first), now = self._backward, backward_number()
         if now != number:
             self._backward = (now, index)

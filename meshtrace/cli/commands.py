@@ -10,13 +10,15 @@ import typer
 
 import meshtrace
 from meshtrace.api.checking import CheckRequest, check_targets
-from meshtrace.api.commands import diagnose_torch, merge_folder, trace_target, verify_targets
+from meshtrace.api.commands import merge_folder, trace_target, verify_targets
 from meshtrace.api.comparing import diff_files
+from meshtrace.api.doctor import diagnose_torch
 from meshtrace.api.estimates import EstimateRequest, estimate_targets
 from meshtrace.api.reporting import write_report
 from meshtrace.api.settings import Given
 from meshtrace.cli import options as opt
 from meshtrace.cli.invocation import invoke, invoke_watching
+from meshtrace.cli.run_options import RunOptions, with_run_options
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.reports.output import print_error
 
@@ -45,48 +47,29 @@ def root(
 
 
 @app.command()
+@with_run_options()
 def trace(
-    target: opt.Target,
-    ranks: opt.RanksText = None,
-    mesh: opt.Mesh = None,
-    compile: opt.Compile = None,
-    device: opt.DeviceName = None,
-    steps: opt.Steps = None,
-    name: opt.Name = None,
-    backend: opt.BackendName = None,
-    real: opt.Real = False,
+    run: RunOptions,
+    target: opt.OneTarget,
     graphs: Annotated[bool, typer.Option("--graphs", help="Also show and save graphs.")] = False,
     watch: opt.Watch = False,
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
-    network: opt.Network = False,
-    forbid: opt.Forbid = None,
-    allow: opt.Allow = None,
-    timeout: opt.Timeout = None,
-    verbose: opt.Verbose = False,
-    format: opt.Format = None,
+    output: opt.JsonOutput = None,
 ) -> None:
     """Show the collectives and findings of a job or a program."""
     if watch and output is not None:
         raise UsageError("--watch runs only what has changed, so it does not go with -o")
     opt.check_output(output)
-    given = Given(
-        ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps, backend, network=network),
-        real=real,
-        graphs=graphs or None,
-        policy=opt.policy(forbid, allow),
-        timeout=timeout,
-        verbose=verbose,
-        format=format,
-    )
-    only = opt.one_target(target, name)
+    given = run.given(graphs=graphs or None)
+    only = opt.one_target(target, run.name)
     if watch:
         invoke_watching([only], lambda each, *rest: trace_target(each, None, *rest), given)
     invoke(partial(trace_target, only, output), given)
 
 
 @app.command()
+@with_run_options()
 def check(
+    run: RunOptions,
     targets: opt.Targets,
     golden_dir: opt.GoldenDir = None,
     update: Annotated[bool, typer.Option("--update", help="Write the goldens.")] = False,
@@ -96,52 +79,22 @@ def check(
     variant: Annotated[
         bool, typer.Option("--variant", help="With --update: write for this torch version alone.")
     ] = False,
-    ranks: opt.RanksText = None,
-    mesh: opt.Mesh = None,
-    compile: opt.Compile = None,
-    device: opt.DeviceName = None,
-    steps: opt.Steps = None,
-    name: opt.Name = None,
-    backend: opt.BackendName = None,
-    real: opt.Real = False,
-    network: opt.Network = False,
-    forbid: opt.Forbid = None,
-    allow: opt.Allow = None,
-    timeout: opt.Timeout = None,
-    verbose: opt.Verbose = False,
-    format: opt.Format = None,
 ) -> None:
     """Compare collectives with their goldens."""
     if variant and not update:
         raise UsageError("--variant goes with --update")
     if watch and prune:
         raise UsageError("--watch runs only what has changed, so it does not go with --prune")
-    repeated = {
-        "golden-dir": golden_dir,
-        "ranks": ranks,
-        "mesh": ",".join(mesh or ()),
-        "compile": compile,
-        "device": device,
-        "steps": steps and str(steps),
-        "name": name,
-        "backend": backend,
-    }
-    flags = [word for flag, value in repeated.items() if value for word in (f"--{flag}", value)]
-    flags += ["--graphs"] * graphs + ["--real"] * real + ["--network"] * network
+    flags = ["--golden-dir", golden_dir] if golden_dir else []
+    flags += run.flags_of_the_schedule() + (["--graphs"] if graphs else [])
     request = CheckRequest(
-        targets=opt.targets(targets, name), update=update, variant=variant, prune=prune, flags=flags
+        targets=opt.targets(targets, run.name),
+        update=update,
+        variant=variant,
+        prune=prune,
+        flags=flags,
     )
-    given = Given(
-        golden_dir=golden_dir,
-        ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps, backend, network=network),
-        real=real,
-        graphs=graphs or None,
-        policy=opt.policy(forbid, allow),
-        timeout=timeout,
-        verbose=verbose,
-        format=format,
-    )
+    given = run.given(golden_dir=golden_dir, graphs=graphs or None)
     if watch:
         invoke_watching(
             request.targets,
@@ -153,29 +106,18 @@ def check(
 
 
 @app.command()
+@with_run_options(but=["real"])
 def estimate(
+    run: RunOptions,
     targets: opt.Targets,
-    hardware: opt.Hardware,
+    hardware: opt.HardwareName,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Rank all splits of a program's world over its axes.")
     ] = False,
     timeline: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the step for Perfetto (.json).")
     ] = None,
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")] = None,
-    ranks: opt.RanksText = None,
-    mesh: opt.Mesh = None,
-    compile: opt.Compile = None,
-    device: opt.DeviceName = None,
-    steps: opt.Steps = None,
-    name: opt.Name = None,
-    backend: opt.BackendName = None,
-    network: opt.Network = False,
-    forbid: opt.Forbid = None,
-    allow: opt.Allow = None,
-    timeout: opt.Timeout = None,
-    verbose: opt.Verbose = False,
-    format: opt.Format = None,
+    output: opt.JsonOutput = None,
 ) -> None:
     """Estimate the memory and the time of a step."""
     opt.check_output(output)
@@ -185,17 +127,9 @@ def estimate(
     }:
         raise UsageError(f"--timeline must not overwrite {timeline}, which holds a trace")
     request = EstimateRequest(
-        targets=opt.targets(targets, name), sweep=sweep, output=output, timeline=timeline
+        targets=opt.targets(targets, run.name), sweep=sweep, output=output, timeline=timeline
     )
-    given = Given(
-        hardware=hardware,
-        ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps, backend, network=network),
-        policy=opt.policy(forbid, allow),
-        timeout=timeout,
-        verbose=verbose,
-        format=format,
-    )
+    given = run.given(hardware=hardware)
     invoke(partial(estimate_targets, request), given)
 
 
@@ -210,7 +144,9 @@ def diff(
 
 
 @app.command()
+@with_run_options(but=["ranks", "backend", "real"])
 def verify(
+    run: RunOptions,
     targets: opt.Targets,
     backend: Annotated[
         str | None, typer.Option(help="eager, aot_eager (default) or inductor.")
@@ -221,36 +157,16 @@ def verify(
     atol: Annotated[
         float | None, typer.Option(help="Absolute tolerance; default by dtype.")
     ] = None,
-    mesh: opt.Mesh = None,
-    compile: opt.Compile = None,
-    device: opt.DeviceName = None,
-    steps: opt.Steps = None,
-    name: opt.Name = None,
     reference: Annotated[
         str | None,
         typer.Option(
             metavar="COMMAND", help="What a job must equal (default: itself on one rank)."
         ),
     ] = None,
-    network: opt.Network = False,
-    forbid: opt.Forbid = None,
-    allow: opt.Allow = None,
-    timeout: opt.Timeout = None,
-    verbose: opt.Verbose = False,
-    format: opt.Format = None,
 ) -> None:
     """Run on gloo ranks, and compare values and gradients with a single process."""
-    given = Given(
-        backend=backend,
-        rtol=rtol,
-        atol=atol,
-        overrides=opt.program_overrides(mesh, compile, device, steps, network=network),
-        policy=opt.policy(forbid, allow),
-        timeout=timeout,
-        verbose=verbose,
-        format=format,
-    )
-    invoke(partial(verify_targets, opt.targets(targets, name, reference)), given)
+    given = run.given(backend=backend, rtol=rtol, atol=atol)
+    invoke(partial(verify_targets, opt.targets(targets, run.name, reference)), given)
 
 
 @app.command()
@@ -274,41 +190,19 @@ def merge(
 
 
 @app.command()
+@with_run_options()
 def report(
-    target: opt.Target,
+    run: RunOptions,
+    target: opt.OneTarget,
     output: Annotated[Path, typer.Option("-o", "--output", help="The page to write (.html).")],
     golden_dir: opt.GoldenDir = None,
     hardware: opt.OptionalHardware = None,
-    ranks: opt.RanksText = None,
-    mesh: opt.Mesh = None,
-    compile: opt.Compile = None,
-    device: opt.DeviceName = None,
-    steps: opt.Steps = None,
-    name: opt.Name = None,
-    backend: opt.BackendName = None,
-    real: opt.Real = False,
-    network: opt.Network = False,
-    forbid: opt.Forbid = None,
-    allow: opt.Allow = None,
-    timeout: opt.Timeout = None,
-    verbose: opt.Verbose = False,
-    format: opt.Format = None,
 ) -> None:
     """Write one self-contained HTML page about a step."""
     if output.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"-o names the page to write, which must end in .html; got {output}")
-    given = Given(
-        hardware=hardware,
-        golden_dir=golden_dir,
-        ranks=opt.parse_ranks(ranks),
-        overrides=opt.program_overrides(mesh, compile, device, steps, backend, network=network),
-        real=real,
-        policy=opt.policy(forbid, allow),
-        timeout=timeout,
-        verbose=verbose,
-        format=format,
-    )
-    invoke(partial(write_report, opt.one_target(target, name), output), given)
+    given = run.given(hardware=hardware, golden_dir=golden_dir)
+    invoke(partial(write_report, opt.one_target(target, run.name), output), given)
 
 
 @app.command()

@@ -19,7 +19,7 @@ from meshtrace.reports.output import Output
 from meshtrace.reports.progress import ProgressLine
 from meshtrace.reports.results import Compared, Result, Traced
 from meshtrace.reports.terminal import Terminal
-from meshtrace.tracing.jobs import Job
+from meshtrace.workloads.jobs import Job
 
 _OUTPUTS: dict[str, type[Output]] = {"text": Terminal, "json": JsonLines, "github": GitHub}
 

@@ -1,25 +1,23 @@
-"""The options that several commands share, and their parsing."""
+"""Arguments that several commands take, and the parsing of values."""
 
 import re
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated
 
 import typer
 
-from meshtrace.errors import UsageError, require_one_of
+from meshtrace.errors import UsageError
 from meshtrace.estimating.hardware import known_hardware
 from meshtrace.ir import ERROR_CODES, WARNING_CODES
 from meshtrace.ir.budget import Policy
 from meshtrace.ir.trace_json import MAX_WORLD
-from meshtrace.tracing.choosing import Ranks
-from meshtrace.tracing.jobs import Job, split_command
-from meshtrace.tracing.programs import check_mesh
-from meshtrace.worker.workloads import CompileMode, Device, TraceBackend
+from meshtrace.tracing.choosing.chooser import RankChoice
+from meshtrace.workloads.jobs import Job
+from meshtrace.workloads.launchers.commands import split_command
 
-_RULE_HELP = "CODE, 'CODE in MODULE' or 'CODE at FILE'."
 _TARGET_HELP = (
     "file.py, file.py::name, a folder of such files, a saved trace (.json), or -- and then a "
     "torchrun command."
@@ -28,58 +26,18 @@ _TARGET_HELP = (
 Targets = Annotated[
     list[str], typer.Argument(metavar="TARGET...", help=_TARGET_HELP, show_default=False)
 ]
-Target = Annotated[
+OneTarget = Annotated[
     list[str], typer.Argument(metavar="TARGET", help=_TARGET_HELP, show_default=False)
 ]
-Steps = Annotated[
-    int | None, typer.Option("--steps", metavar="N", help="A job's optimizer steps (default: 3).")
-]
-Name = Annotated[
-    str | None, typer.Option("--name", help="A command's name (default: its script's stem).")
-]
 Format = Annotated[str | None, typer.Option("--format", help="text, json or github.")]
-RanksText = Annotated[
-    str | None, typer.Option("--ranks", help="auto (default), all, or a list such as 0,4-7.")
-]
-Mesh = Annotated[
-    list[str] | None, typer.Option("--mesh", help="Resize mesh axes, such as tp=8 or dp=2,tp=8.")
-]
-Compile = Annotated[
-    str | None,
-    typer.Option("--compile", help=f"Override the mode: {', '.join(get_args(CompileMode))}."),
-]
-DeviceName = Annotated[str | None, typer.Option("--device", help="Override the device: cpu, cuda.")]
-BackendName = Annotated[
-    str | None,
-    typer.Option("--backend", help="aot_eager or inductor (default: the program's or job's own)."),
-]
-Forbid = Annotated[
-    list[str] | None,
-    typer.Option("--forbid", metavar="RULE", help=f"Make a warning an error: {_RULE_HELP}"),
-]
-Allow = Annotated[
-    list[str] | None,
-    typer.Option("--allow", metavar="RULE", help=f"Leave a warning out: {_RULE_HELP}"),
-]
-Timeout = Annotated[
-    float | None, typer.Option("--timeout", metavar="S", help="Seconds that a rank may take.")
-]
-Real = Annotated[
-    bool, typer.Option("--real", help="Run on gloo, for communication that depends on values.")
-]
-Network = Annotated[
-    bool, typer.Option("--network", help="Let your code open connections, as for streamed data.")
-]
+JsonOutput = Annotated[Path | None, typer.Option("-o", "--output", help="Save as JSON.")]
 Watch = Annotated[
     bool, typer.Option("--watch", help="Run again whenever a file that a workload reads changes.")
-]
-Verbose = Annotated[
-    bool, typer.Option("--verbose", help="For a rank that failed, show all that torch said.")
 ]
 _HARDWARE = typer.Option(
     "--hardware", metavar="NAME|FILE", help=f"{', '.join(known_hardware())}, or a TOML file."
 )
-Hardware = Annotated[str, _HARDWARE]
+HardwareName = Annotated[str, _HARDWARE]
 OptionalHardware = Annotated[str | None, _HARDWARE]
 GoldenDir = Annotated[
     str | None,
@@ -138,7 +96,7 @@ def _rules(values: Sequence[str] | None) -> tuple[str, ...]:
     return tuple(rules)
 
 
-def parse_ranks(text: str | None) -> Ranks | None:
+def parse_ranks(text: str | None) -> RankChoice | None:
     if text is None:
         return None
     if text == "auto":
@@ -150,35 +108,6 @@ def parse_ranks(text: str | None) -> Ranks | None:
     if not ends or len(ends) < len(spans) or not all(a <= b < MAX_WORLD for a, b in ends):
         raise UsageError(f"--ranks takes auto, all or a list such as 0,4-7; got {text!r}")
     return [rank for first, last in ends for rank in range(first, last + 1)]
-
-
-def program_overrides(
-    mesh: Sequence[str] | None,
-    compile: str | None,
-    device: str | None = None,
-    steps: int | None = None,
-    backend: str | None = None,
-    *,
-    network: bool,
-) -> dict[str, Any]:
-    overrides: dict[str, Any] = {} if steps is None else {"steps": steps}
-    if network:
-        overrides["network"] = True
-    for word in split_commas(mesh):
-        if not (pair := re.fullmatch(r"([^=]+)=(-?[0-9]{1,9})", word)):
-            raise UsageError(f"--mesh takes axis=size, such as tp=8 or dp=2,tp=8; got {word!r}")
-        overrides.setdefault("mesh", {})[pair[1]] = int(pair[2])
-        check_mesh(overrides["mesh"])
-    if compile is not None:
-        require_one_of("compile mode", compile, get_args(CompileMode))
-        overrides["compile"] = compile
-    if device is not None:
-        require_one_of("device", device, get_args(Device))
-        overrides["device"] = device
-    if backend is not None:
-        require_one_of("backend", backend, get_args(TraceBackend))
-        overrides["backend"] = backend
-    return overrides
 
 
 def check_output(path: Path | None, flag: str = "-o") -> None:

@@ -12,7 +12,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshtrace.ir.tape import Allocate, Free, Tape
+from meshtrace.estimating.taping.tape import Allocate, Free, Tape
 
 _MIB = 1 << 20
 _GRAIN, _MOST_SMALL, _LEAST_ALONE = 512, _MIB, 10 * _MIB

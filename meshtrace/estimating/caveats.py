@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from meshtrace.estimating.calibration import calibration
 from meshtrace.estimating.hardware import Hardware, known_hardware
 from meshtrace.estimating.replay import Played
+from meshtrace.estimating.taping.tape import Kernel, Tape
 from meshtrace.ir import Trace
 from meshtrace.ir.cost import bytes_sent, format_bytes
-from meshtrace.ir.tape import Kernel, Tape
 from meshtrace.ir.words import plural
 
 #: The CUDA context and NCCL's buffers are outside the allocator, and may not fit into less.

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from meshtrace.estimating.calibration import Constants
 from meshtrace.estimating.hardware import Hardware
+from meshtrace.estimating.taping.tape import Work
 from meshtrace.ir import Collective
 from meshtrace.ir.cost import bytes_sent, total_bytes
-from meshtrace.ir.tape import Work
 
 #: Peak rates against that of bf16, as NVIDIA gives them for the A100 and the H100.
 _RATES = {"8-bit": 2.0, "16-bit": 1.0, "tf32": 0.5, "full": 1 / 15}

@@ -12,10 +12,10 @@ from meshtrace.estimating.hardware import Hardware
 from meshtrace.estimating.peaks import peak_of
 from meshtrace.estimating.replay import replay
 from meshtrace.estimating.summaries import summary
+from meshtrace.estimating.taping.tape import Tape
 from meshtrace.ir import Trace
 from meshtrace.ir.estimates import Estimate, RankEstimate
 from meshtrace.ir.layout import Layout
-from meshtrace.ir.tape import Tape
 
 #: Less than this makes no kind of rank of its own, as when only one of them logs.
 _NOISE = {"peak_bytes": 4096, "compute_seconds": 5e-5, "bubble_seconds": 5e-5}

@@ -4,10 +4,10 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
+from meshtrace.estimating.taping.tape import USES, Allocate, Free, Kernel, Tape
 from meshtrace.ir.collective import Phase
-from meshtrace.ir.estimates import Holder
+from meshtrace.ir.estimates import Holder, Use
 from meshtrace.ir.modules import common_module
-from meshtrace.ir.tape import USES, Allocate, Free, Kernel, Tape, Use
 
 _MAX_HOLDERS = 12
 

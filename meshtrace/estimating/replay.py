@@ -11,9 +11,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshtrace.estimating.durations import Durations
+from meshtrace.estimating.taping.tape import (
+    MAIN_STREAM,
+    Await,
+    Boundary,
+    Kernel,
+    Record,
+    Start,
+    Tape,
+    Wait,
+)
 from meshtrace.ir import Collective
 from meshtrace.ir.layout import Layout
-from meshtrace.ir.tape import MAIN_STREAM, Await, Boundary, Kernel, Record, Start, Tape, Wait
 
 
 @dataclass(eq=False)

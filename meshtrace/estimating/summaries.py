@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from meshtrace.estimating.peaks import Peak
 from meshtrace.estimating.replay import Played, Stall
+from meshtrace.estimating.taping.tape import MAIN_STREAM
 from meshtrace.ir.collective import format_call, format_group
 from meshtrace.ir.estimates import Exposure, RankEstimate, Span
 from meshtrace.ir.modules import common_module
-from meshtrace.ir.tape import MAIN_STREAM
 
 _SLICES = 400
 _MAX_EXPOSURES = 12

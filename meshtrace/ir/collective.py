@@ -9,7 +9,7 @@ import msgspec
 
 from meshtrace.ir.words import format_group_of
 
-Kind = Literal[
+CollectiveKind = Literal[
     "all_gather",
     "all_reduce",
     "reduce_scatter",
@@ -25,7 +25,7 @@ Kind = Literal[
 Phase = Literal["forward", "backward", "update"]
 #: Whose rules decide how calls meet. An eager NCCL group made its one communicator up front.
 Backend = Literal["gloo", "nccl", "nccl-eager"]
-KINDS: tuple[str, ...] = get_args(Kind)
+KINDS: tuple[str, ...] = get_args(CollectiveKind)
 PHASES: tuple[str, ...] = get_args(Phase)
 SHORT_DTYPES = {
     "bfloat16": "bf16",
@@ -142,7 +142,7 @@ class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
         ('forward', '2', ('tp',), 2)
     """
 
-    kind: Kind
+    kind: CollectiveKind
     axes: tuple[str, ...]
     step: int = 1
     phase: Phase = "forward"

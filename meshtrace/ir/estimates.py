@@ -1,14 +1,15 @@
 """What a step is estimated to need on some hardware."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from meshtrace.ir.collective import Phase
-from meshtrace.ir.tape import Use
 
 Bytes = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+
+Use = Literal["weights", "gradients", "optimizer", "activations", "communication"]
 
 
 class Holder(msgspec.Struct, frozen=True):

@@ -1,6 +1,5 @@
 """Reading text that people and tools may have touched, and writing it all or not at all."""
 
-import codecs
 import os
 import re
 import shutil
@@ -17,22 +16,17 @@ _CONFLICT = re.compile(r"^[ \t]*(<{7}|={7}|>{7}|\|{7})(?:\s|$)", re.MULTILINE)
 
 
 def read_text(path: Path, limit: int) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, with any line endings made ``\\n``."""
+    """Return a UTF-8 file's text, with any line endings made ``\\n``."""
     try:
-        with path.open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > limit
-            data = b"" if too_large else file.read(limit + 1)
+        with path.open(encoding="utf-8-sig") as file:
+            is_too_large = os.fstat(file.fileno()).st_size > limit
+            text = "" if is_too_large else file.read(limit + 1)
     except OSError as error:
         raise FormatError(path, None, f"cannot read it: {error.strerror}") from None
-    if too_large or len(data) > limit:
+    except UnicodeDecodeError:
+        raise FormatError(path, None, "not UTF-8 text; save it as UTF-8") from None
+    if is_too_large or len(text) > limit:
         raise FormatError(path, None, f"larger than the limit of {format_bytes(limit)}")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FormatError(path, line, "not UTF-8 text") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if marker := _CONFLICT.search(text):
         line = text.count("\n", 0, marker.start()) + 1
         raise FormatError(path, line, f"unresolved merge conflict marker {marker[1]}")

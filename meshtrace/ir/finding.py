@@ -1,7 +1,7 @@
 """Something that a check has to say about a program."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -47,9 +47,18 @@ ALLOWABLE_ERRORS = ("replicas-diverge", "divergent-branch")
 
 
 class Problem:
-    """What a check found, as data. ``reports.wording`` turns each kind into a Finding."""
+    """What a check has found, as data. It is put into words only once all checks have run."""
 
     __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def code(self) -> str:
+            """The code of its finding, which also gives the severity."""
+
+    def finding(self) -> "Finding":
+        raise NotImplementedError
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -102,6 +111,11 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         return f"{self.code}  {self.message}"
+
+
+def findings_of(problems: Iterable[Problem]) -> tuple[Finding, ...]:
+    """Put problems into words. Those that read alike on several ranks become one finding."""
+    return merge_findings(problem.finding() for problem in problems)
 
 
 def merge_findings(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -13,7 +13,7 @@ from meshtrace.ir.collective import Collective
 from meshtrace.ir.finding import Finding
 
 
-class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+class JournalEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     call: Collective | None = None
     #: The index of a call for which the rank now starts to wait.
     wait: int | None = None
@@ -27,7 +27,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     finished: bool | None = None
 
 
-decode_entry = msgspec.json.Decoder(Entry).decode
+decode_entry = msgspec.json.Decoder(JournalEntry).decode
 
 
 class Journal:
@@ -37,7 +37,7 @@ class Journal:
         self.findings: dict[Finding, None] = {}
         self.finished = False
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: JournalEntry) -> None:
         if entry.call is not None:
             self.collectives.append(entry.call)
         if entry.wait is not None:

@@ -3,16 +3,11 @@
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
 
 from meshtrace.ir.collective import Collective
 
-
-class GroupMade(NamedTuple):
-    """A call of ``new_group`` that all ranks must make alike."""
-
-    ranks: tuple[int, ...]
-    source: str | None
+#: The one axis of a job that makes no mesh.
+WORLD_AXIS = "world"
 
 
 class Layout:

@@ -5,11 +5,11 @@ the graphs of two ranks in that way.
 """
 
 import enum
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from meshtrace.ir.collective import Collective, Kind
+from meshtrace.ir.collective import CollectiveKind
 
 Ranks = tuple[int, ...]
 
@@ -35,7 +35,7 @@ LEARNT, DATA, UNCERTAIN = 1, 2, 4
 class Delivery(NamedTuple):
     """A collective, as one member makes it."""
 
-    kind: Kind
+    kind: CollectiveKind
     members: Ranks
     position: int
     #: Equal on all members.
@@ -95,26 +95,6 @@ class Weight:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Branch:
-    """A read of a value which, were it another, would change the rank's calls or its weights."""
-
-    place: Hashable
-    source: str | None
-    #: The other value, in words, and the line that then goes the other way.
-    other: str
-    turns_at: str | None = None
-    #: The call that the rank made, and the one that it would make in its place.
-    expected: Collective | None = None
-    actual: Collective | None = None
-    #: For each of some peers: the weights that would then differ from that peer's.
-    drifts: Mapping[int, Sequence[str]] = field(default_factory=dict)
-    #: The ranks that would be told of the other value, and would go the same way.
-    followers: Ranks = ()
-    #: Whether the rank could not be followed far enough to tell any of this.
-    is_unfinished: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
 class Lineage:
     rank: int
     nodes: Nodes
@@ -127,9 +107,6 @@ class Lineage:
     has_update: bool
     #: The nodes that went into a call, or came out of one.
     exchanged: frozenset[int]
-    #: What Python read at each place, time after time.
-    reads: Mapping[Hashable, Sequence[int]] = field(default_factory=dict)
-    branches: Sequence[Branch] = ()
 
 
 def needed_for(roots: Iterable[int], nodes: Nodes) -> dict[int, Node]:

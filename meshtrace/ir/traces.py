@@ -16,8 +16,7 @@ from meshtrace.ir.selection import Selection
 from meshtrace.ir.words import format_mesh, format_ranks
 
 TRACE_FORMAT = 1
-#: The format of a program's golden, and the one that adds the steps of a job.
-GOLDEN_FORMAT, JOB_GOLDEN_FORMAT = 2, 3
+GOLDEN_FORMAT = 3
 GraphKind = Literal["dynamo", "aot_forward", "aot_backward", "export"]
 
 

@@ -143,7 +143,7 @@ def _member_types(members: Members) -> dict[str, object]:
     return {name: types.get(way, way) for name, way in ways.items()}
 
 
-def _register(cls: type, kind: opaque_types.Kind, **options: object) -> None:
+def _register(cls: type, kind: opaque_types.OpaqueKind, **options: object) -> None:
     if cls in pytree.SUPPORTED_NODES:
         raise UsageError(f"{cls.__qualname__} is a pytree node; remove that registration first")
     if kind_of(cls) not in (None, kind):

@@ -15,9 +15,9 @@ from meshtrace.graph_checks.goldens.store import Slot, Update
 from meshtrace.ir import Trace
 from meshtrace.pytest_plugin.ledger import Ledger, flag, golden_dir, stem_of_test
 from meshtrace.reports.text import findings_text
-from meshtrace.tracing.choosing import Ranks
-from meshtrace.tracing.jobs import Job
-from meshtrace.tracing.programs import Program
+from meshtrace.tracing.choosing.chooser import RankChoice
+from meshtrace.workloads.jobs import Job
+from meshtrace.workloads.programs import Program
 
 
 class GoldenFixture:
@@ -40,7 +40,7 @@ class GoldenFixture:
         *,
         graphs: bool | None = None,
         name: str | None = None,
-        ranks: Ranks | None = None,
+        ranks: RankChoice | None = None,
     ) -> Trace:
         """Compare a program's collectives with this test's golden, and fail on any error finding.
 
@@ -73,7 +73,7 @@ class GoldenFixture:
         subject: Program | Job | Trace,
         graphs: bool | None,
         name: str | None,
-        ranks: Ranks | None,
+        ranks: RankChoice | None,
     ) -> Trace:
         path, options = self._item.path, self._item.config.option
         settings = resolve(Given(golden_dir=golden_dir(path), graphs=graphs, ranks=ranks))

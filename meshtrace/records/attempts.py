@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from meshtrace.ir.recording import RESTART_FOLDER
+from meshtrace.records.headers import RESTART_FOLDER
 
 
 def attempts(folder: Path) -> dict[int, list[Path]]:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -12,8 +11,7 @@ from meshtrace._torch.gloo_errors import says_a_peer_is_gone
 from meshtrace.errors import FormatError, UsageError
 from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.finding import Problem, merge_findings
-from meshtrace.ir.journal import Entry, Journal, decode_entry
-from meshtrace.ir.recording import RECORD_FORMAT, Header
+from meshtrace.ir.journal import Journal, JournalEntry, decode_entry
 from meshtrace.ir.trace_json import (
     newer_format,
     validate_collective,
@@ -21,21 +19,8 @@ from meshtrace.ir.trace_json import (
     with_ordered_mesh,
 )
 from meshtrace.records.attempts import attempts
-
-
-@dataclass(frozen=True, slots=True)
-class NoRecord(Problem):
-    ranks: tuple[int, ...]
-    folder: Path
-
-
-@dataclass(frozen=True, slots=True)
-class CutShort(Problem):
-    """Ranks that never left the recorded block, and raised nothing."""
-
-    ranks: tuple[int, ...]
-    started: int
-    last: Collective | None
+from meshtrace.records.headers import RECORD_FORMAT, Header
+from meshtrace.records.problems import CutShort, NoRecord
 
 
 def merge_records(folder: Path) -> tuple[Trace, tuple[Problem, ...]]:
@@ -67,7 +52,7 @@ def merge_records(folder: Path) -> tuple[Trace, tuple[Problem, ...]]:
         raise UsageError(f"{folder} has no whole rank-*.jsonl file from meshtrace.record")
 
     header = first[1]
-    entries: dict[bytes, Entry] = {}
+    entries: dict[bytes, JournalEntry] = {}
     journals = [
         (sorted(ranks), _read_journal(body, seen[ranks[0]], header, entries))
         for body, ranks in bodies.items()
@@ -120,14 +105,16 @@ def _read_header(line: bytes, path: Path) -> Header:
         raise FormatError(path, 1, str(error)) from None
 
 
-def _read_journal(body: bytes, path: Path, header: Header, entries: dict[bytes, Entry]) -> Journal:
+def _read_journal(
+    body: bytes, path: Path, header: Header, entries: dict[bytes, JournalEntry]
+) -> Journal:
     journal = Journal()
     *lines, rest = body.split(b"\n")
     # A crash may have torn the last line; if it is whole, it only lacks its line end.
     for number, line in enumerate([*lines, rest] if rest.endswith(b"true}") else lines, 2):
         try:
             if line not in entries:
-                entries[line] = entry = decode_entry(line) if line.strip() else Entry()
+                entries[line] = entry = decode_entry(line) if line.strip() else JournalEntry()
                 if entry.call is not None:
                     validate_collective(entry.call, header.mesh)
             journal.add(entries[line])

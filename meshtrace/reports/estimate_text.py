@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from meshtrace.estimating.problems import format_place, holder_lines, uses_line
 from meshtrace.ir import Trace
 from meshtrace.ir.cost import format_bytes
-from meshtrace.ir.estimates import Estimate, Holder, RankEstimate
+from meshtrace.ir.estimates import Estimate, RankEstimate
 from meshtrace.ir.words import format_mesh, name_ranks, one_line, plural
 from meshtrace.reports.text import columns, traced_ranks
 
 _SHOWN = 5
-_USES = {"optimizer": "optimizer state", "communication": "communication buffers"}
 
 
 def format_seconds(seconds: float, *, signed: bool = False) -> str:
@@ -24,20 +24,6 @@ def format_seconds(seconds: float, *, signed: bool = False) -> str:
     return (
         f"{sign}{number:,.0f} {unit}" if number >= 999.5 else f"{sign}{round(number, 3):.3g} {unit}"
     )
-
-
-def _where(module: str | None, source: str | None) -> str:
-    return " ".join(filter(None, [source, module and f"in {module}"]))
-
-
-def uses_line(kind: RankEstimate) -> str:
-    return ", ".join(f"{_USES.get(use, use)} {format_bytes(n)}" for use, n in kind.uses.items())
-
-
-def holder_lines(holders: Sequence[Holder]) -> Iterator[str]:
-    for each in holders:
-        where = _where(each.module, each.source) or "made before the step"
-        yield one_line(f"  {format_bytes(each.bytes):>11}  {each.use:<13}  {where}".rstrip())
 
 
 def headlines(estimate: Estimate) -> list[str]:
@@ -69,7 +55,7 @@ def rank_lines(kind: RankEstimate) -> Iterator[str]:
     )
     for each in kind.exposures[:_SHOWN]:
         what = f"{each.phase} {each.call}, {plural(each.calls, 'wait')}"
-        where = _where(each.module, each.source)
+        where = format_place(each.module, each.source)
         yield one_line(f"  {format_seconds(each.seconds):>11}  {what}  {where}".rstrip())
 
 

@@ -1,140 +1,122 @@
-"""A trace as one HTML page. It has no script, loads nothing, and escapes all text."""
+"""Traces as one HTML page, which has no script and loads nothing. Its templates escape all text."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from html import escape
-from importlib.resources import files
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jinja2
+
+from meshtrace.estimating.problems import format_place
 from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.collective import format_call, format_payload
 from meshtrace.ir.cost import Costs, bytes_sent, format_bytes
+from meshtrace.ir.estimates import Estimate
 from meshtrace.ir.modules import common_module
 from meshtrace.ir.notation import explain_steps, format_cause, format_members, place_of
 from meshtrace.ir.words import format_mesh, name_ranks, plural
 from meshtrace.reports import text
-from meshtrace.reports.estimate_page import estimate_section
-from meshtrace.reports.timeline import timeline
+from meshtrace.reports.charts import WIDTH, estimate_chart, timeline
+from meshtrace.reports.estimate_text import doubt_lines, headlines, rank_lines
 
-_MAX_ROWS = 2000
-_MAX_SCHEDULES = 16
+_MAX_ROWS, _MAX_SCHEDULES, _MAX_SHARES = 2000, 16, 24
 _COMMUNICATION = re.compile(
     r"c10d|_dtensor\.shard|symm_mem|= (meshtrace\.)?redistribute\(|full_tensor\("
 )
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 #: Gives the text of a line such as ``model.py:41``, or nothing.
 SourceText = Callable[[str], str]
+#: What a template shows, by the names that it uses.
+Context = dict[str, Any]
 
 
-def page(sections: Sequence[str], title: str) -> str:
-    style = files(__package__).joinpath("page.css").read_text()
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>meshtrace: {escape(title)}</title><style>{style}</style></head>\n"
-        f"<body>{''.join(sections)}</body></html>\n"
+def page(sections: Sequence[Context]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
+    templates.globals["WIDTH"] = WIDTH
+    templates.filters.update(
+        bytes=format_bytes,
+        call=format_call,
+        cause=format_cause,
+        number="{:,}".format,
+        payload=format_payload,
+        plural=plural,
+        ranks=name_ranks,
+    )
+    return templates.get_template("page.html").render(sections=sections).lstrip() + "\n"
 
 
 def section(
     trace: Trace, number: int, changes: Sequence[Finding] | None, source: SourceText
-) -> str:
-    """``changes`` are the differences from the golden; None if there is no golden."""
+) -> Context:
+    """``changes`` are the differences from the golden. They are None if there is no golden."""
+
+    def blocks(findings: Sequence[Finding]) -> list[tuple[str, str]]:
+        return [(each.severity, "\n".join(text.finding_lines(each, trace))) for each in findings]
+
     version = f", torch {trace.torch}" if trace.torch else ""
-    about = f"mesh {format_mesh(trace.mesh)}, {text.traced_ranks(trace)}{version}"
-    parts = [f"<h1>{escape(trace.program)}</h1><div class=faint>{escape(about)}</div>"]
-    if changes is not None:
-        parts += ["<h2>Golden</h2>", _findings(changes, trace, "The collectives match the golden.")]
-    parts += ["<h2>Findings</h2>", _findings(trace.findings, trace, "None.")]
-    parts += (f"<p class=faint>Note: {escape(str(each))}.</p>" for each in trace.stand_ins)
-    parts += estimate_section(trace.estimate) if trace.estimate else ()
-    for index, schedule in enumerate(trace.schedules[:_MAX_SCHEDULES]):
-        parts += _schedule(schedule, trace, f"p{number}s{index}", source)
-    if more := trace.schedules[_MAX_SCHEDULES:]:
-        parts.append(f"<p>{plural(len(more), 'more schedule')} not shown; see meshtrace trace.</p>")
-    return "\n".join([*parts, *_graphs(trace)])
+    schedules = enumerate(trace.schedules[:_MAX_SCHEDULES])
+    return {
+        "trace": trace,
+        "about": f"mesh {format_mesh(trace.mesh)}, {text.traced_ranks(trace)}{version}",
+        "changes": None if changes is None else blocks(changes),
+        "findings": blocks(trace.findings),
+        "estimate": trace.estimate and _estimate(trace.estimate),
+        "schedules": [_schedule(each, trace, f"p{number}s{n}", source) for n, each in schedules],
+        "graphs": [
+            (graph, [(line, _COMMUNICATION.search(line)) for line in graph.text.split("\n")])
+            for graph in sorted(trace.graphs or (), key=lambda graph: graph.region)
+        ],
+    }
 
 
-def _findings(findings: Sequence[Finding], trace: Trace, none: str) -> str:
-    blocks = (
-        f"<pre class={finding.severity}>"
-        + escape("\n".join(text.finding_lines(finding, trace)))
-        + "</pre>"
-        for finding in findings
-    )
-    return "".join(blocks) or f"<div class=good>{none}</div>"
+def _estimate(estimate: Estimate) -> Context:
+    ranks = estimate.ranks[:_MAX_SCHEDULES]
+    return {
+        "hardware": estimate.hardware,
+        "headlines": headlines(estimate),
+        "doubts": doubt_lines([estimate]),
+        "ranks": [(list(rank_lines(kind)), estimate_chart(kind, estimate)) for kind in ranks],
+    }
 
 
-def _schedule(schedule: Schedule, trace: Trace, prefix: str, source: SourceText) -> Iterator[str]:
-    calls = schedule.of_step()
-    costs = Costs(calls, trace.mesh)
-    headline = next(text.cost_lines(schedule, trace))
-    yield f"<h2>{escape(headline[0].upper() + headline[1:])}</h2>"
-    if schedule.steps is not None:
-        steps = "\n".join(explain_steps(schedule.collectives, schedule.steps)[:_MAX_ROWS])
-        yield f"<details><summary>The set-up and all steps</summary><pre>{escape(steps)}</pre>"
-        yield "</details>"
-    if not calls:
-        return
+def _schedule(schedule: Schedule, trace: Trace, prefix: str, source: SourceText) -> Context:
+    calls, headline = schedule.of_step(), next(text.cost_lines(schedule, trace))
     places: dict[object, list[Collective]] = defaultdict(list)
     for call in calls:
         places[place_of(call)].append(call)
     anchors = {place: f"{prefix}c{index}" for index, place in enumerate(places)}
-    yield timeline(calls, trace.axis_sizes, lambda call: anchors[place_of(call)])
-    yield f"<div class=pair>{_bars(costs, 'module')}{_bars(costs, 'axis', 'kind', 'phase')}</div>"
-    yield "<h3>Collectives, in the order of their first run</h3><table class=calls>"
-    yield "<tr><th>phase<th>collective<th class=number>runs"
-    yield "<th class=number>sent<th>cause and source"
-    for place, same in list(places.items())[:_MAX_ROWS]:
-        yield _row(same, anchors[place], trace, source)
-    yield "</table>"
-    if len(places) > _MAX_ROWS:
-        yield f"<p>{len(places) - _MAX_ROWS:,} more are not shown; see meshtrace trace.</p>"
+    shown = list(places.items())[:_MAX_ROWS]
+    steps = [] if schedule.steps is None else explain_steps(schedule.collectives, schedule.steps)
+    costs = Costs(calls, trace.mesh)
+    return {
+        "headline": headline[0].upper() + headline[1:],
+        "steps": "\n".join(steps[:_MAX_ROWS]),
+        "timeline": calls and timeline(calls, trace.axis_sizes, lambda c: anchors[place_of(c)]),
+        "costs": {keys: _shares(costs, keys) for keys in (("module",), ("axis", "kind", "phase"))},
+        "rows": [_row(same, anchors[place], trace, source) for place, same in shown],
+        "left_out": len(places) - len(shown),
+    }
 
 
-def _bars(costs: Costs, *keys: str) -> str:
-    rows = list(costs.by(*keys).items())[:24]
-    most = max(cost.bytes for _, cost in rows) or 1
-    lines = (
-        f"<tr><td><code>{escape(' '.join(names) or '(top level)')}</code>"
-        f"<td class=number>{format_bytes(cost.bytes)}"
-        f'<td width="28%"><div class=bar style="width:{100 * cost.bytes / most:.1f}%"></div>'
-        for names, cost in rows
-    )
-    return f"<div><h3>Bytes by {', '.join(keys)}</h3><table>{''.join(lines)}</table></div>"
+def _shares(costs: Costs, keys: Sequence[str]) -> list[tuple[str, int, float]]:
+    rows = list(costs.by(*keys).items())[:_MAX_SHARES]
+    most = max((cost.bytes for _, cost in rows), default=0) or 1
+    return [(" ".join(names), cost.bytes, 100 * cost.bytes / most) for names, cost in rows]
 
 
-def _row(calls: Sequence[Collective], anchor: str, trace: Trace, source: SourceText) -> str:
-    call, module = calls[0], common_module(each.module for each in calls)
-    where = " ".join(filter(None, [call.source, module and f"in {module}"]))
-    sent = bytes_sent(call, trace.mesh)
-    members = "\n".join(format_members(calls))
-    return (
-        f"<tr id={anchor}><td class=number>{call.phase}"
-        f"<td><code><b>{escape(format_call(call))}</b><br>{escape(format_payload(call))}</code>"
-        f"<td class=number>{len(calls):,}"
-        f"<td class=number>{'?' if sent is None else format_bytes(sent * len(calls))}"
-        f"<td>{escape(format_cause(call.cause) or 'cause not known')}"
-        f"<br><span class=faint>{escape(where)}</span>"
-        f"<br><code>{escape(source(call.source or ''))}</code>"
-    ) + f"<pre>{escape(members)}</pre>" * bool(members)
-
-
-def _graphs(trace: Trace) -> Iterator[str]:
-    yield "<h2>Graphs</h2>"
-    if not trace.graphs:
-        yield "None: nothing was compiled, or the trace was saved without --graphs."
-    for graph in sorted(trace.graphs or (), key=lambda graph: graph.region):
-        lines = [(escape(line), _COMMUNICATION.search(line)) for line in graph.text.split("\n")]
-        marked = sum(bool(found) for _, found in lines)
-        title = f"region {graph.region}, {graph.kind}, {name_ranks(graph.ranks)}"
-        about = f"{graph.source or ''}, {plural(len(lines), 'line')}, {marked:,} marked".lstrip(
-            ", "
-        )
-        body = "\n".join(f"<mark>{line}</mark>" if found else line for line, found in lines)
-        yield (
-            f"<details><summary>{escape(title)} <span class=faint>{escape(about)}</span></summary>"
-            f"<pre>{body}</pre></details>"
-        )
+def _row(calls: Sequence[Collective], anchor: str, trace: Trace, source: SourceText) -> Context:
+    call, sent = calls[0], bytes_sent(calls[0], trace.mesh)
+    return {
+        "anchor": anchor,
+        "call": call,
+        "runs": len(calls),
+        "sent": sent and sent * len(calls),
+        "place": format_place(common_module(each.module for each in calls), call.source),
+        "source": source(call.source or ""),
+        "members": "\n".join(format_members(calls)),
+    }

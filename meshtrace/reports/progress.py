@@ -1,9 +1,12 @@
 """A sign of life on stderr, for work that takes long."""
 
-import shutil
 import sys
 import time
 from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
 from meshtrace.ir.words import one_line
 
@@ -15,25 +18,24 @@ class ProgressLine:
     """Call it with what is going on. A terminal gets one changing line, a log an occasional one."""
 
     def __init__(self) -> None:
+        self._live = Live(
+            console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
+        )
         self._start = self._logged = time.monotonic()
-        self._shown = False
 
     def __call__(self, text: str) -> None:
         now = time.monotonic()
         line = f"meshtrace [{now - self._start:.0f} s] {one_line(text)}"
-        if sys.stderr.isatty():
-            if now - self._start > _TERMINAL_DELAY:
-                width = shutil.get_terminal_size().columns - 1
-                print(f"\r{line[:width]}\x1b[K", end="", file=sys.stderr, flush=True)
-                self._shown = True
-        elif now - self._logged > _LOG_INTERVAL:
-            print(line, file=sys.stderr, flush=True)
-            self._logged = now
+        if not sys.stderr.isatty():
+            if now - self._logged > _LOG_INTERVAL:
+                print(line, file=sys.stderr, flush=True)
+                self._logged = now
+        elif now - self._start > _TERMINAL_DELAY:
+            self._live.start()
+            self._live.update(Text(line, no_wrap=True, overflow="ellipsis"), refresh=True)
 
     def clear(self) -> None:
-        if self._shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-            self._shown = False
+        self._live.stop()
 
     def restart(self) -> None:
         self._start = self._logged = time.monotonic()

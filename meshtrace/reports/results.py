@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from meshtrace.doctor.faults import FaultStatus
 from meshtrace.errors import MeshtraceError
 from meshtrace.ir import Trace
 from meshtrace.ir.estimates import Estimate
 from meshtrace.ir.words import plural
 from meshtrace.reports.estimate_text import change_lines
-from meshtrace.tracing.doctor import Diagnosis
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +130,7 @@ class TorchSupport(Note):
 
 @dataclass(frozen=True, slots=True)
 class Diagnosed(Note):
-    diagnosis: Diagnosis
+    diagnosis: FaultStatus
 
     def lines(self) -> Iterator[str]:
         each = self.diagnosis

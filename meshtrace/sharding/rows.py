@@ -10,7 +10,7 @@ _ENTRY = re.compile(r"(R|_)|(S)\(\s*(-?\d{1,3})\s*\)|(P)(?:\(\s*(\w+)\s*\))?")
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class RowItem:
     #: "R", "S", "P", or "_" for an output that is None.
     kind: str
     dim: int = 0
@@ -24,8 +24,8 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    inputs: tuple[Entry, ...]
-    outputs: tuple[Entry, ...]
+    inputs: tuple[RowItem, ...]
+    outputs: tuple[RowItem, ...]
 
     def __str__(self) -> str:
         return " -> ".join(
@@ -47,7 +47,7 @@ def parse_row(text: str) -> Row:
     return Row(_entries(text, 0, len(left), is_output=False), outputs)
 
 
-def _entries(text: str, start: int, end: int, *, is_output: bool) -> tuple[Entry, ...]:
+def _entries(text: str, start: int, end: int, *, is_output: bool) -> tuple[RowItem, ...]:
     entries = []
     for part in text[start:end].split(","):
         column = start + len(part) - len(part.lstrip())
@@ -67,6 +67,6 @@ def _entries(text: str, start: int, end: int, *, is_output: bool) -> tuple[Entry
             )
             raise row_error(text, column + found.start(3), problem)
         entries.append(
-            Entry(found[1] or found[2] or found[4], int(found[3] or 0), found[5] or "sum")
+            RowItem(found[1] or found[2] or found[4], int(found[3] or 0), found[5] or "sum")
         )
     return tuple(entries)

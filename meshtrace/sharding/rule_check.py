@@ -8,11 +8,11 @@ import torch
 
 from meshtrace._torch.dispatch import OpOverload, pytree
 from meshtrace.errors import UsageError
-from meshtrace.sharding.rows import Entry, Row
+from meshtrace.sharding.rows import Row, RowItem
 from meshtrace.sharding.rules import Op, Rows, Rule, TensorInfo, active, is_foreach, overload_of
 
-_REPLICATE = Entry("R")
-_PARTIALS = [Entry("P", reduction=name) for name in ("sum", "avg", "max", "min")]
+_REPLICATE = RowItem("R")
+_PARTIALS = [RowItem("P", reduction=name) for name in ("sum", "avg", "max", "min")]
 _REDUCERS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
     "avg": lambda a, b: (a + b) / 2,
@@ -62,7 +62,7 @@ class RuleReport:
         return "\n".join(lines + [f"  missing  {row}" for row in self.missing])
 
 
-def _split(tensor: torch.Tensor, entry: Entry, noise: torch.Generator) -> Sequence[torch.Tensor]:
+def _split(tensor: torch.Tensor, entry: RowItem, noise: torch.Generator) -> Sequence[torch.Tensor]:
     if entry.kind == "R":
         return tensor, tensor
     if entry.kind == "S":
@@ -93,7 +93,7 @@ def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
     )
 
 
-def _joins_to(parts: Sequence[torch.Tensor], entry: Entry, expected: torch.Tensor | None) -> bool:
+def _joins_to(parts: Sequence[torch.Tensor], entry: RowItem, expected: torch.Tensor | None) -> bool:
     if expected is None or entry.kind == "_":
         return expected is None and entry.kind == "_"
     if entry.kind == "S":
@@ -130,11 +130,11 @@ class _Experiment:
             return copies if self.only_mutates else copies[:1]
         return list(result) if isinstance(result, list | tuple) else [result]
 
-    def can_split(self, inputs: Sequence[Entry]) -> bool:
+    def can_split(self, inputs: Sequence[RowItem]) -> bool:
         pairs = zip(self.tensors, inputs, strict=True)
         return all(entry.kind != "S" or tensor.shape[entry.dim] > 1 for tensor, entry in pairs)
 
-    def outputs(self, inputs: Sequence[Entry]) -> _Trials:
+    def outputs(self, inputs: Sequence[RowItem]) -> _Trials:
         """For each of a few ways to split, each output's two parts."""
         noise = torch.Generator().manual_seed(0)
         trials = []
@@ -145,7 +145,7 @@ class _Experiment:
             trials.append(list(zip(*map(self.call, zip(*halves, strict=True)), strict=True)))
         return trials
 
-    def holds(self, trials: _Trials, index: int, entry: Entry) -> bool:
+    def holds(self, trials: _Trials, index: int, entry: RowItem) -> bool:
         return all(_joins_to(trial[index], entry, self.expected[index]) for trial in trials)
 
     def fault(self, row: Row) -> str | None:
@@ -159,16 +159,16 @@ class _Experiment:
                 return f"output {index} is {truth or 'in no placement'}, not {entry}"
         return None
 
-    def placement_of(self, trials: _Trials, index: int) -> Entry | None:
+    def placement_of(self, trials: _Trials, index: int) -> RowItem | None:
         dims = range(getattr(self.expected[index], "ndim", 0))
-        candidates = (Entry("_"), _REPLICATE, *(Entry("S", dim) for dim in dims), *_PARTIALS)
+        candidates = (RowItem("_"), _REPLICATE, *(RowItem("S", dim) for dim in dims), *_PARTIALS)
         return next((entry for entry in candidates if self.holds(trials, index, entry)), None)
 
     def valid_rows(self) -> Iterator[Row]:
         choices = [
             [
                 _REPLICATE,
-                *(Entry("S", d) for d in range(t.ndim)),
+                *(RowItem("S", d) for d in range(t.ndim)),
                 *_PARTIALS * t.is_floating_point(),
             ]
             for t in self.tensors

@@ -27,10 +27,10 @@ from meshtrace._torch.dtensor import (
     op_handlers,
     propagator,
 )
-from meshtrace._torch.layers import ABSENT, replaced_entry
+from meshtrace._torch.patch_stack import ABSENT, replaced_entry
 from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
-from meshtrace.sharding.rows import Entry, Row, parse_row, row_error
+from meshtrace.sharding.rows import Row, RowItem, parse_row, row_error
 
 #: An overload, a packet that has a default overload, or what ``torch.library.custom_op`` made.
 Op = OpOverload | OpOverloadPacket | torch.library.CustomOpDef
@@ -174,7 +174,7 @@ class Rule:
         ]
 
 
-def _placement(entry: Entry) -> Placement | ShardingPlaceholder | None:
+def _placement(entry: RowItem) -> Placement | ShardingPlaceholder | None:
     if entry.kind == "S":
         return ShardingPlaceholder(entry.dim)
     return {"R": Replicate(), "P": Partial(entry.reduction), "_": None}[entry.kind]

@@ -24,7 +24,7 @@ from meshtrace._torch.dtensor import (
     propagator,
     strides_as_shard_order,
 )
-from meshtrace._torch.layers import replaced_entry
+from meshtrace._torch.patch_stack import replaced_entry
 from meshtrace._torch.patching import together
 from meshtrace.errors import RefusedOp
 from meshtrace.sharding.layouts import Cut, Layout, Shape, cheapest, route

@@ -1,4 +1,1 @@
-"""The caller's side of a trace: defining workloads, choosing ranks, and running their processes.
-
-Nothing here loads torch; only ranks pay for it.
-"""
+"""Runs a Plan: starts its ranks in processes of their own, and joins what they report."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import meshtrace
 from meshtrace._torch import frames
-from meshtrace._torch.frames import Owner, Part, owner_of
+from meshtrace._torch.frames import CodeOwner, Part, owner_of
 from tests.builders import line_of
 
 PARTS = {
@@ -73,14 +73,14 @@ def test_whose_file_it_is(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     graph = torch.fx.symbolic_trace(lambda x: x + 1)
     for file, owner in {
-        write("pass", "py")[1]: Owner.GENERATED,
-        graph.forward.__code__.co_filename: Owner.GENERATED,
-        torch.__file__: Owner.TORCH,
-        frames.__file__: Owner.MESHTRACE,
-        inspect.__file__: Owner.PYTHON,
-        pytest.__file__: Owner.USER,
-        str(Path(torch.__file__).parent.with_name("torchtitan") / "train.py"): Owner.USER,
-        "/home/torchinductor_notes/eval_with_key.py": Owner.USER,
-        "/home/meshtrace/tracing/capture/my_typing_extensions.py": Owner.USER,
+        write("pass", "py")[1]: CodeOwner.GENERATED,
+        graph.forward.__code__.co_filename: CodeOwner.GENERATED,
+        torch.__file__: CodeOwner.TORCH,
+        frames.__file__: CodeOwner.MESHTRACE,
+        inspect.__file__: CodeOwner.PYTHON,
+        pytest.__file__: CodeOwner.USER,
+        str(Path(torch.__file__).parent.with_name("torchtitan") / "train.py"): CodeOwner.USER,
+        "/home/torchinductor_notes/eval_with_key.py": CodeOwner.USER,
+        "/home/meshtrace/tracing/capture/my_typing_extensions.py": CodeOwner.USER,
     }.items():
         assert owner_of(file) is owner, file

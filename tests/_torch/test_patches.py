@@ -17,11 +17,11 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty
 import meshtrace
 from examples import basics
 from meshtrace._torch import patches
-from meshtrace.simulation.shortcuts import LazyChunks
-from meshtrace.simulation.weightless import weightless
+from meshtrace.machine.compiler.shortcuts import LazyChunks
+from meshtrace.machine.tensors import mode
 from tests import messages, silent
 from tests.builders import ROOT, codes
-from tests.simulation.test_stand_ins import attention
+from tests.machine.test_stand_ins import attention
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
@@ -113,11 +113,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep
 def test_stock_torch_falls_short_without(name, monkeypatch):
     program, works = CASES[name]
     assert works(meshtrace.trace(program, [0]))
-    # Without groups, a second attempt on linked ranks cannot make up for it.
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", f"{name},launched-groups")
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
     assert not works(meshtrace.trace(program, [0]))
 
 
@@ -136,6 +136,7 @@ def polled(mesh):
 @pytest.mark.parametrize(
     ("name", "program"), [("side-groups", silent.gloo_side_group), ("fake-polls", polled)]
 )
+@pytest.mark.sweep
 def test_a_fake_rank_would_hang_or_miss_a_wait_without(name, program, monkeypatch):
     def works(trace):
         return not trace.errors and trace.collectives()[0].wait == 0
@@ -145,7 +146,7 @@ def test_a_fake_rank_would_hang_or_miss_a_wait_without(name, program, monkeypatc
     assert not works(meshtrace.trace(program, timeout=4))
 
 
-A_JOB = meshtrace.job("torchrun --nproc-per-node 4 fsdp_tp.py", cwd=ROOT / "tests/jobs/scripts")
+A_JOB = meshtrace.job("torchrun --nproc-per-node 4 fsdp_tp.py", cwd=ROOT / "tests/scripts")
 
 
 @pytest.mark.parametrize("program", [basics.fsdp_and_tp, breaks_and_recompiles, A_JOB])
@@ -167,7 +168,7 @@ def test_lazy_chunks_are_fsdps():
         assert described(LazyChunks(weight, count, dim)) == expected
 
 
-def test_quick_fakes_have_the_layouts_and_aliases_of_real_tensors():
+def test_quick_fakes_have_the_layouts_and_aliases_of_real_tensors(monkeypatch):
     def layouts():
         base = torch.empty(6, 4, 2, 3)
         empties = [torch.empty(0, 3), torch.empty(()), torch.empty_strided((2, 3), (7, 2))]
@@ -185,7 +186,8 @@ def test_quick_fakes_have_the_layouts_and_aliases_of_real_tensors():
                 shared = y.untyped_storage() is x.untyped_storage()
                 yield y.shape, y.stride(), y.storage_offset(), y.dtype, y.device, shared
 
-    with weightless():
+    monkeypatch.setattr(mode, "_user_is_calling", lambda: False)  # All new floats are then fake.
+    with mode.ValuesMode(keeps_weights=False):
         assert isinstance(torch.empty(2).clone(), FakeTensor)
         fake = list(layouts())
     assert fake == list(layouts())
@@ -193,7 +195,7 @@ def test_quick_fakes_have_the_layouts_and_aliases_of_real_tensors():
 
 def test_a_trace_loads_none_of_inductors_kernels():
     script = (
-        "import sys; from meshtrace.worker.processes.warm_up import warm_up; warm_up();"
+        "import sys; from meshtrace.tracing.processes.warm_up import warm_up; warm_up();"
         "print('torch._inductor.lowering' in sys.modules);"
         "print(len(sys.modules['torch._inductor.pattern_matcher'].select_decomp_table()) > 100)"
     )

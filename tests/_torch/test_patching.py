@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 import meshtrace
 from meshtrace import opaque, sharding
 from meshtrace._torch.dtensor import propagator
-from meshtrace._torch.layers import ABSENT, replaced_entry, wrapped_attribute
+from meshtrace._torch.patch_stack import ABSENT, replaced_entry, wrapped_attribute
 from meshtrace._torch.patches import REGISTRY
-from meshtrace._torch.patching import Patch, Scope, Target
+from meshtrace._torch.patching import Patch, PatchTarget, Scope
 from meshtrace._torch.version import torch_version
 from tools import write_patches
 
@@ -66,11 +66,15 @@ def test_a_rule_that_outlasts_the_view_rules():
 
 @pytest.mark.parametrize(
     "gone",
-    [Target("torch.utils", "gone"), Target("torch.utils:Gone", "x"), Target("torch.gone", "x")],
+    [
+        PatchTarget("torch.utils", "gone"),
+        PatchTarget("torch.utils:Gone", "x"),
+        PatchTarget("torch.gone", "x"),
+    ],
 )
 def test_a_target_that_has_left_torch_fails_and_changes_nothing(gone, monkeypatch):
     stock = torch.utils.swap_tensors
-    patch = Patch("mine", Scope.TRACING, (Target("torch.utils", "swap_tensors"), gone), "")
+    patch = Patch("mine", Scope.TRACING, (PatchTarget("torch.utils", "swap_tensors"), gone), "")
     with pytest.raises(meshtrace.MeshtraceError) as error, patch.applied(lambda _: None):
         pass
     assert f"torch {torch.__version__} has no {gone}, which the patch mine needs" in str(
@@ -85,7 +89,10 @@ def test_a_target_that_has_left_torch_fails_and_changes_nothing(gone, monkeypatc
 
 
 def test_additions_and_targets_of_other_versions_may_be_missing():
-    targets = (Target("torch.utils", "new", addition=True), Target("torch", "old", until=(2, 0)))
+    targets = (
+        PatchTarget("torch.utils", "new", addition=True),
+        PatchTarget("torch", "old", until=(2, 0)),
+    )
     with Patch("mine", Scope.TRACING, targets, "").applied(lambda original: [original]):
         assert torch.utils.new == [None] and not hasattr(torch, "old")
     assert not hasattr(torch.utils, "new")

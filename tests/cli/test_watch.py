@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from meshtrace.tracing.processes.openings import opening_imports
+from meshtrace.tracing.processes.leading_imports import leading_imports
 
 PROGRAM = """
 import json, helper
@@ -186,4 +186,4 @@ def test_only_imports_before_any_code_of_the_users_are_made_early(package, tmp_p
         ("import slow\n(", ""),
     ]:
         (tmp_path / "model.py").write_text(text)
-        assert opening_imports(tmp_path / "model.py") == expected
+        assert leading_imports(tmp_path / "model.py") == expected

@@ -2,7 +2,7 @@
 
 from meshtrace.estimating.calibration import Constants
 from meshtrace.estimating.hardware import Hardware
-from meshtrace.ir.tape import Allocate, Boundary, Kernel, Place, Tape, Work
+from meshtrace.estimating.taping.tape import Allocate, Boundary, Kernel, Place, Tape, Work
 
 HERE = Place("forward", "layers.0", "model.py:1")
 PEAKS = Constants(

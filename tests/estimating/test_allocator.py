@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from meshtrace.estimating.allocator import reserved_for
 from meshtrace.estimating.peaks import peak_of
-from meshtrace.ir.tape import Free
+from meshtrace.estimating.taping.tape import Free
 from tests.estimating.tapes import allocating, tape_of
 
 MIB = 1 << 20

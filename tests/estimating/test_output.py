@@ -10,8 +10,8 @@ import pytest
 import meshtrace
 from meshtrace.estimating.estimator import estimate_of
 from meshtrace.estimating.hardware import find_hardware
+from meshtrace.estimating.taping.tape import Free, Place, Start, Wait
 from meshtrace.ir.budget import Policy
-from meshtrace.ir.tape import Free, Place, Start, Wait
 from meshtrace.ir.trace_json import write_traces
 from tests.builders import call, trace_of
 from tests.estimating.tapes import allocating, computing, tape_of

@@ -4,8 +4,8 @@ from pytest import approx
 
 from meshtrace.estimating.durations import Durations
 from meshtrace.estimating.replay import replay
+from meshtrace.estimating.taping.tape import Await, Record, Start, Wait, Work
 from meshtrace.ir.layout import Layout
-from meshtrace.ir.tape import Await, Record, Start, Wait, Work
 from tests.builders import call
 from tests.estimating.tapes import PEAKS, ROUND, computing, tape_of
 

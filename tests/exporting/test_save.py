@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import tracemalloc
 import zipfile
 
@@ -12,7 +13,6 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 import meshtrace
 from meshtrace import FormatError, UsageError, opaque
-from meshtrace.simulation.peers import make_mesh
 from tests.builders import ROOT
 from tests.exporting import cases
 from tests.exporting.cases import CASES, IDS, ONE_D, Lambda, assert_right, put
@@ -28,14 +28,16 @@ def save_from_a_fake_rank(build, sizes, path, tensors="real"):
         meshtrace.save(program, path)
         return (lambda: None), ()
 
-    return meshtrace.trace(saver, [saver.outline().world_size - 1])
+    return meshtrace.trace(saver, [math.prod(saver.mesh.values()) - 1])
 
 
 def load_and_compare(build, sizes, path):
     def on_rank(_):
         for _ in range(3):
             dist.new_group()  # so that the mesh below has other group names
-        mesh = make_mesh(sizes)
+        mesh = torch.distributed.init_device_mesh(
+            "cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes)
+        )
         case = build(mesh)
         assert_right(case, meshtrace.load(path, mesh, case.module.state_dict()))
         return True

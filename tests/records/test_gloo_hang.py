@@ -3,7 +3,7 @@
 import json
 
 from tests.builders import line_of
-from tests.jobs.real_runs import SCRIPTS, on_gloo
+from tests.real_runs import SCRIPTS, on_gloo
 
 
 def test_the_culprit_is_named_and_a_trace_adds_the_step_the_module_and_the_line(

@@ -1,11 +1,12 @@
 """Compare two goldens."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-from meshtrace.graph_checks.goldens.changes import Change, find_changes
+from meshtrace.graph_checks.goldens.changes import find_changes
 from meshtrace.graph_checks.goldens.golden_format import Golden, Section
+from meshtrace.graph_checks.goldens.old_formats import comparable
+from meshtrace.graph_checks.goldens.problems import MeshChanged, RanksNotTraced, ScheduleChanged
 from meshtrace.ir import Collective
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.notation import by_step, name_steps
@@ -13,44 +14,9 @@ from meshtrace.ir.notation import by_step, name_steps
 Calls = Sequence[Collective]
 
 
-@dataclass(frozen=True, slots=True)
-class MeshChanged(Problem):
-    old: Mapping[str, int]
-    new: Mapping[str, int]
-
-
-@dataclass(frozen=True, slots=True)
-class RanksNotTraced(Problem):
-    """The old side has a schedule of their own for these ranks, and the new side lacks them."""
-
-    ranks: tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class OnlyOnOneSide(Problem):
-    """A program that only one of two saved traces has."""
-
-    file: str
-
-
-@dataclass(frozen=True, slots=True)
-class ScheduleChanged(Problem):
-    changes: Sequence[Change]
-    old: Sequence[Collective]
-    new: Sequence[Collective]
-    old_mesh: Mapping[str, int]
-    new_mesh: Mapping[str, int]
-    ranks: tuple[int, ...]
-    #: Whether other ranks have another schedule, on either side.
-    ranks_differ: bool
-    #: In a job, the steps that changed in this way, as a golden names them.
-    steps: str | None = None
-    backends: tuple[str | None, str | None] = (None, None)
-
-
 def compare(old: Golden, new: Golden) -> list[Problem]:
-    """The two are compared on the facts that both of their formats hold."""
-    old, new = old.in_format(new.format), new.in_format(old.format)
+    """Return a problem for each way in which the new golden communicates otherwise."""
+    old, new = comparable(old, new)
     problems: list[Problem] = []
     if list(old.mesh.items()) != list(new.mesh.items()):
         problems.append(MeshChanged(old.mesh, new.mesh))

@@ -31,7 +31,7 @@ from meshtrace.ir.trace_json import (
     validate_collective,
     validate_mesh,
 )
-from meshtrace.ir.traces import GOLDEN_FORMAT, JOB_GOLDEN_FORMAT
+from meshtrace.ir.traces import GOLDEN_FORMAT
 from meshtrace.ir.words import format_mesh, format_name, format_ranks
 
 MAX_BYTES = 64 << 20
@@ -74,9 +74,9 @@ class Golden:
     def of(cls, trace: Trace, *, keep_ranks: bool = False) -> "Golden":
         """Merge the ranks of a trace that communicate alike."""
         merged: dict[Hashable, Section] = {}
-        version = min(max(trace.golden_format, 1), JOB_GOLDEN_FORMAT)
+        version = min(max(trace.golden_format, 1), GOLDEN_FORMAT)
         for schedule in trace.schedules:
-            calls = _in_format(tuple(map(_without_pickles, schedule.collectives)), version)
+            calls = tuple(map(_without_pickles, schedule.collectives))
             meaning = tuple((call.step, call.signature) for call in calls)
             key = (meaning, tuple(wait_points(calls)), schedule.steps)
             first = merged.get(key, Section((), calls))
@@ -86,15 +86,6 @@ class Golden:
         if len(sections) == 1 and not keep_ranks:
             sections = (replace(sections[0], ranks=None),)
         return cls(trace.mesh, sections, version, trace.backend)
-
-    def in_format(self, version: int) -> "Golden":
-        """Without the facts that an older format cannot hold."""
-        if version >= self.format:
-            return self
-        sections = (
-            replace(s, collectives=_in_format(s.collectives, version)) for s in self.sections
-        )
-        return replace(self, sections=tuple(sections), format=version)
 
     def body(self, *, comments: bool = True) -> str:
         lines = [f"mesh {format_mesh(self.mesh)}"]
@@ -127,31 +118,6 @@ def _without_pickles(call: Collective) -> Collective:
         for side in (call.inputs, call.outputs)
     )
     return msgspec.structs.replace(call, inputs=inputs, outputs=outputs)
-
-
-def _in_format(calls: tuple[Collective, ...], version: int) -> tuple[Collective, ...]:
-    """Format 1 has no waits, batches, tags, scales, own shares or bounds."""
-    if version > 1:
-        return calls
-
-    def unbounded(tensors: tuple[TensorType, ...]) -> tuple[TensorType, ...]:
-        return tuple(msgspec.structs.replace(tensor, bounds=None) for tensor in tensors)
-
-    plain = {
-        key: msgspec.structs.replace(
-            call,
-            inputs=unbounded(call.inputs),
-            outputs=unbounded(call.outputs),
-            wait=0,
-            asynchronous=False,
-            batch=None,
-            tag=0,
-            scale=None,
-            position=None,
-        )
-        for key, call in {id(call): call for call in calls}.items()
-    }
-    return tuple(plain[id(call)] for call in calls)
 
 
 def read_golden(path: Path) -> Golden:
@@ -208,8 +174,8 @@ class _Parser:
     def feed(self, line: str, number: int) -> None:
         if self.format is None and (header := HEADER.match(line)):
             self.format = int(header[1])
-            if not 1 <= self.format <= JOB_GOLDEN_FORMAT:
-                raise ValueError(newer_format("golden", self.format, JOB_GOLDEN_FORMAT))
+            if not 1 <= self.format <= GOLDEN_FORMAT:
+                raise ValueError(newer_format("golden", self.format, GOLDEN_FORMAT))
         statement, _, comment = line.partition("#")
         if not (words := statement.split()):
             return
@@ -227,13 +193,13 @@ class _Parser:
             self.said_empty = True
         elif keyword == "ranks":
             self.start_section("".join(rest), math.prod(self.mesh.values()))
-        elif keyword == "axis" and self.format >= JOB_GOLDEN_FORMAT:
+        elif keyword == "axis":
             self.add_axis(" ".join(rest), self.mesh)
-        elif keyword in _STEP_WORDS and self.format >= JOB_GOLDEN_FORMAT:
+        elif keyword in _STEP_WORDS:
             self.start_steps(" ".join(words))
         elif keyword == "repeat":
             self.start_repeat(" ".join(rest), number)
-        elif keyword == "wait" and self.format > 1:
+        elif keyword == "wait":
             if not re.fullmatch(r"[1-9][0-9]{0,8}", which := " ".join(rest) or "1"):
                 raise ValueError(f"`wait` takes a number from 1, or none; not {which[:40]!r}")
             self.count(1)
@@ -354,8 +320,8 @@ class _Parser:
             elif tensor := _TENSOR.fullmatch(word):
                 self.count(copies := int(tensor[1] or 1))
                 sides[-1] += [_parse_tensor(tensor[2], tensor[3])] * copies
-            elif self.format != 1 and (manner := _parse_manner(word)):
-                fields |= manner
+            elif attributes := _parse_attribute(word):
+                fields |= attributes
             else:
                 raise ValueError(f"expected a tensor such as f32[4,8], not {word[:40]!r}")
         if sides[1:] == [[]]:
@@ -392,7 +358,7 @@ def _parse_mesh(keyword: str, words: list[str]) -> dict[str, int]:
     return mesh
 
 
-def _parse_manner(word: str) -> dict[str, object]:
+def _parse_attribute(word: str) -> dict[str, object]:
     """The fields for a word after the tensors; none if it is no such word."""
     if number := re.fullmatch(rf"(tag|own)=(-?{_NUMBER})", word):
         return {"tag" if number[1] == "tag" else "position": int(number[2])}

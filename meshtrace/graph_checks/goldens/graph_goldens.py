@@ -7,9 +7,9 @@ from pathlib import Path
 
 from meshtrace.errors import FormatError, UsageError
 from meshtrace.graph_checks.goldens.golden_format import MAX_BYTES, Golden
+from meshtrace.graph_checks.goldens.problems import GraphChanged
 from meshtrace.ir import Trace
 from meshtrace.ir.files import read_text
-from meshtrace.ir.finding import Problem
 from meshtrace.ir.trace_json import newer_format
 
 GRAPHS_FORMAT = 1
@@ -49,15 +49,6 @@ class GraphGolden:
         # The printer escapes every # inside a string, so the first one starts a comment.
         lines = (" ".join(line.partition("#")[0].split()) for line in self.body.split("\n"))
         return [line for line in lines if line]
-
-
-@dataclass(frozen=True, slots=True)
-class GraphChanged(Problem):
-    kind: str
-    #: The statements that differ, each with whether it is the new side's.
-    edits: list[tuple[bool, str]]
-    old_torch: str | None
-    new_torch: str | None
 
 
 def is_graph_golden(text: str) -> bool:

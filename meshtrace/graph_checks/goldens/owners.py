@@ -10,14 +10,14 @@ from meshtrace.errors import FormatError
 from meshtrace.graph_checks.goldens.golden_format import MAX_BYTES
 from meshtrace.ir.files import read_text
 
-Kind = Literal["program", "test", "trace", "command"]
+OwnerKind = Literal["program", "test", "trace", "command"]
 OWNER_LINE = re.compile(
     r"^[ \t]*# of the (program|test|trace|command) in (\S+)[ \t]*$\n?", re.MULTILINE
 )
 
 
 class Owner(NamedTuple):
-    kind: Kind
+    kind: OwnerKind
     file: Path
 
     def line(self, golden: Path) -> str:
@@ -30,7 +30,7 @@ def owner_in(text: str, golden: Path) -> Owner | None:
     if not (found := OWNER_LINE.search(text)):
         return None
     path = golden.parent / unquote(found[2], errors="surrogateescape")
-    return Owner(cast(Kind, found[1]), Path(os.path.abspath(path)))
+    return Owner(cast(OwnerKind, found[1]), Path(os.path.abspath(path)))
 
 
 def read_owner(golden: Path) -> Owner | None:

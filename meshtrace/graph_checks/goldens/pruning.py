@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from meshtrace.graph_checks.goldens.owners import Kind, read_owner
+from meshtrace.graph_checks.goldens.owners import OwnerKind, read_owner
 from meshtrace.graph_checks.goldens.store import SUFFIX, Slot
 from meshtrace.ir.files import safe_name
 
@@ -24,7 +24,7 @@ class Survey:
     """What one run has learnt about the users of a folder of goldens."""
 
     golden_dir: Path
-    kind: Kind
+    kind: OwnerKind
     #: The files all of whose programs or tests were run, and the folders that were searched.
     whole_files: Sequence[Path]
     folders: Sequence[Path]

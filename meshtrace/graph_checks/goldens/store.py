@@ -25,7 +25,9 @@ from meshtrace.graph_checks.goldens.graph_goldens import (
     compare_graphs,
     read_graph_golden,
 )
+from meshtrace.graph_checks.goldens.old_formats import upgraded
 from meshtrace.graph_checks.goldens.owners import OWNER_LINE, Owner, owner_in
+from meshtrace.graph_checks.goldens.problems import GoldenMissing
 from meshtrace.ir import Trace
 from meshtrace.ir.files import read_text, safe_name
 from meshtrace.ir.finding import Problem
@@ -68,11 +70,6 @@ class Slot:
         return str(self.path().resolve()).casefold()
 
 
-@dataclass(frozen=True, slots=True)
-class GoldenMissing(Problem):
-    path: Path
-
-
 def check_goldens(trace: Trace, slot: Slot, *, graphs: bool) -> list[Problem]:
     problems: list[Problem] = []
     for kind in (None, *(GRAPH_KINDS if graphs else ())):
@@ -110,8 +107,12 @@ class Update:
         )
         current = variant if self.files.get(variant, variant.exists()) else shared
         if current not in self.files:
-            old = read_text(current, MAX_BYTES)
-            new = _with_backend(_upgraded(old, text, traced), traced)
+            new = old = read_text(current, MAX_BYTES)
+            if parse_golden(old).format < traced.format:
+                new = upgraded(
+                    old, text, passes=lambda each: not compare(parse_golden(each), traced)
+                )
+            new = _with_backend(new, traced)
             if (new := _with_owner(new, owner, current)) != old:
                 self.files[current] = new
         for kind in GRAPH_KINDS if graphs else ():
@@ -154,18 +155,6 @@ class Update:
                 self.files[variant] = text
         else:
             self.files[variant if old is not None and keep(old) else shared] = text
-
-
-def _upgraded(old: str, fresh: str, traced: Golden) -> str:
-    """The text of a golden that passes, in the format of the trace if that is newer."""
-    if parse_golden(old).format >= traced.format:
-        return old
-    header, body = fresh.split("\n", 1)
-    relabelled = HEADER.sub(header, old, count=1)
-    if not compare(parse_golden(relabelled), traced):
-        return relabelled
-    comments = (line.strip() for line in old.split("\n") if line.lstrip().startswith("#"))
-    return "\n".join([header, *(line for line in comments if not HEADER.match(line)), body])
 
 
 def _with_backend(text: str, traced: Golden) -> str:

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import msgspec
 
 from meshtrace.errors import FormatError
-from meshtrace.ir.collective import KINDS, Kind
+from meshtrace.ir.collective import KINDS, CollectiveKind
 from meshtrace.ir.cost import format_bytes
 from meshtrace.ir.trace_json import MAX_WORLD
 
@@ -21,10 +21,10 @@ _Count = Annotated[int, msgspec.Meta(ge=-1, lt=1 << 62)]
 Shapes = tuple[tuple[_Count, ...], ...]
 _TRANSFER = re.compile(r":(send|recv) \d+(?:->|<-)(\d{1,9})")
 #: The longest first, since reduce_scatter and all_reduce_barrier hold the names of others.
-_BY_NAME: list[Kind] = sorted(KINDS, key=lambda kind: (kind != "barrier", -len(kind)))  # type: ignore[arg-type]
+_BY_NAME: list[CollectiveKind] = sorted(KINDS, key=lambda kind: (kind != "barrier", -len(kind)))  # type: ignore[arg-type]
 
 
-class Entry(msgspec.Struct, gc=False):
+class DumpEntry(msgspec.Struct, gc=False):
     """One call of a rank."""
 
     record_id: _Count
@@ -55,7 +55,7 @@ class Frame(msgspec.Struct):
     line: int
 
 
-class FramedEntry(Entry):
+class FramedEntry(DumpEntry):
     #: The innermost first.
     frames: tuple[Frame, ...] = ()
 
@@ -84,7 +84,7 @@ class Dump(msgspec.Struct):
     #: By a group's name, and by its ``pg_id``.
     pg_config: dict[str, Group] = {}
     pg_status: dict[str, Status] = {}
-    entries: list[Entry] = []
+    entries: list[DumpEntry] = []
 
 
 class FramedDump(Dump):
@@ -123,7 +123,7 @@ def members_in(text: str) -> tuple[int, ...]:
 
 
 @cache
-def call_named(name: str) -> tuple[Kind | None, int | None]:
+def call_named(name: str) -> tuple[CollectiveKind | None, int | None]:
     """The kind and, for a transfer, the peer's place in the group. A batch's end has no kind.
 
     >>> call_named("nccl:_reduce_scatter_base"), call_named("nccl:recv 3<-0")

@@ -1,69 +1,26 @@
 """Join a folder of dumps into a trace, and say what is wrong with the job and with the dumps."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 
-from meshtrace.errors import FormatError, UsageError
+from meshtrace.errors import UsageError
 from meshtrace.ir import Schedule, Trace
 from meshtrace.ir.finding import Problem
-from meshtrace.records.flight.calls import Calls, Sighting
+from meshtrace.records.flight.calls import Calls
 from meshtrace.records.flight.folders import Folder, read_folder
 from meshtrace.records.flight.groups import groups_of, world_size_of
 from meshtrace.records.flight.mismatches import Disagreement, find_disagreements
+from meshtrace.records.flight.problems import (
+    MAX_ROWS,
+    CallsDiffer,
+    Culprit,
+    DumpsLacking,
+    DumpsWrapped,
+    Hung,
+    Wait,
+)
 from meshtrace.records.flight.waits import Hang, Meeting, Reason, find_hang
-
-#: Each row reads one dump again.
-MAX_ROWS = 12
-
-
-@dataclass(frozen=True, slots=True)
-class Culprit:
-    rank: int
-    reason: Reason
-    #: The call that it stands at, and the last one that it issued.
-    standing: Sighting | None
-    last: Sighting | None
-
-
-@dataclass(frozen=True, slots=True)
-class Wait:
-    ranks: Sequence[int]
-    absent: Sequence[int]
-    #: That of the first of the ranks. The others stand at calls like it, in so many groups.
-    at: Sighting
-    groups: int
-
-
-@dataclass(frozen=True, slots=True)
-class Hung(Problem):
-    culprits: Mapping[int, Reason]
-    waiting: Sequence[int]
-    #: Both end after ``MAX_ROWS``.
-    shown: Sequence[Culprit]
-    chain: Sequence[Wait]
-    is_gloo: bool
-
-
-@dataclass(frozen=True, slots=True)
-class CallsDiffer(Problem):
-    culprits: Sequence[int]
-    sides: Sequence[tuple[Sequence[int], Sighting]]
-
-
-@dataclass(frozen=True, slots=True)
-class DumpsLacking(Problem):
-    missing: Sequence[int]
-    damaged: Mapping[int, FormatError]
-    folder: Path
-
-
-@dataclass(frozen=True, slots=True)
-class DumpsWrapped(Problem):
-    ranks: Sequence[int]
-    #: The most calls that one of them has lost.
-    dropped: int
 
 
 def merge_dumps(

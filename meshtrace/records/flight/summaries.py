@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from meshtrace.ir.collective import Kind
-from meshtrace.records.flight.dumps import Dump, Entry, Shapes, Status, call_named, elements
+from meshtrace.ir.collective import CollectiveKind
+from meshtrace.records.flight.dumps import Dump, DumpEntry, Shapes, Status, call_named, elements
 
 DEFAULT_GROUP = "default_pg"
 #: In these each member gives as many elements as any other.
@@ -19,7 +19,7 @@ class Call(NamedTuple):
     #: Its place among the entries of the dump.
     place: int
     group: str
-    kind: Kind | None
+    kind: CollectiveKind | None
     #: Its number among the group's collectives, from 1. A transfer has a peer instead.
     number: int
     peer: int | None = None
@@ -48,7 +48,7 @@ class Summary:
     groups: dict[str, tuple[str, str]]
     histories: dict[str, History]
     #: By group, kind and peer: the places of the rank's transfers.
-    transfers: dict[tuple[str, Kind, int], array]
+    transfers: dict[tuple[str, CollectiveKind, int], array]
     #: The groups in which it has made transfers, and whose status so tells nothing.
     with_transfers: set[str]
     status: dict[str, Status]
@@ -61,9 +61,9 @@ class Summary:
 def summarise(dump: Dump) -> Summary:
     entries = dump.entries
     histories: dict[str, History] = defaultdict(History)
-    transfers: dict[tuple[str, Kind, int], array] = defaultdict(lambda: array("I"))
-    unfinished: dict[int, Entry] = {}
-    lasts: dict[str, Entry] = {}
+    transfers: dict[tuple[str, CollectiveKind, int], array] = defaultdict(lambda: array("I"))
+    unfinished: dict[int, DumpEntry] = {}
+    lasts: dict[str, DumpEntry] = {}
     for place, entry in enumerate(entries):
         group, number = entry.process_group[0], entry.collective_seq_id
         lasts[group] = entry
@@ -86,7 +86,7 @@ def summarise(dump: Dump) -> Summary:
     is_gloo = any(entry.profiling_name.startswith("gloo") for entry in lasts.values())
     groups = {name: (entry.process_group[1], "[]") for name, entry in lasts.items()}
     groups |= {name: (each.desc, each.ranks) for name, each in dump.pg_config.items() if name}
-    first: dict[tuple[str, Kind | None, int | None], Call] = {}
+    first: dict[tuple[str, CollectiveKind | None, int | None], Call] = {}
     for place, entry in unfinished.items():
         group, (kind, peer) = entry.process_group[0], call_named(entry.profiling_name)
         call = Call(place, group, kind, entry.collective_seq_id, peer, entry.state == "started")
@@ -109,12 +109,12 @@ def summarise(dump: Dump) -> Summary:
 
 
 @lru_cache(maxsize=4096)
-def _signature(kind: Kind | None, sizes: Shapes, dtypes: tuple[str, ...]) -> int:
+def _signature(kind: CollectiveKind | None, sizes: Shapes, dtypes: tuple[str, ...]) -> int:
     """The same in every process, as ``hash`` of a string is not."""
     return zlib.crc32(repr((kind, elements(sizes), dtypes[: bool(sizes)])).encode())
 
 
-def _finish_batch(end: Entry, place: int, unfinished: dict[int, Entry]) -> None:
+def _finish_batch(end: DumpEntry, place: int, unfinished: dict[int, DumpEntry]) -> None:
     """On NCCL the calls of a batch have no state of their own. One more entry follows with it."""
     if not end.profiling_name.endswith("coalesced"):
         return
@@ -125,7 +125,7 @@ def _finish_batch(end: Entry, place: int, unfinished: dict[int, Entry]) -> None:
         del unfinished[place]
 
 
-def _status_by_name(dump: Dump, lasts: dict[str, Entry]) -> dict[str, Status]:
+def _status_by_name(dump: Dump, lasts: dict[str, DumpEntry]) -> dict[str, Status]:
     """Only an entry links a status to a name. But both count up as a rank makes its groups."""
     links = {name: str(entry.pg_id) for name, entry in lasts.items()}
     if all(key.isdecimal() and len(key) < 10 for key in (*dump.pg_config, *dump.pg_status)):
@@ -138,7 +138,7 @@ def _status_by_name(dump: Dump, lasts: dict[str, Entry]) -> dict[str, Status]:
     }
 
 
-def _gathered_ranks(entries: list[Entry]) -> int:
+def _gathered_ranks(entries: list[DumpEntry]) -> int:
     for entry in entries:
         if entry.process_group[1] == DEFAULT_GROUP and entry.profiling_name == "gloo:all_gather":
             return elements(entry.output_sizes) // (elements(entry.input_sizes) or 1)

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from meshtrace.ir.collective import Kind
+from meshtrace.ir.collective import CollectiveKind
 from meshtrace.records.flight.groups import Group
 from meshtrace.records.flight.summaries import Call, Summary
 
@@ -85,12 +85,12 @@ class _Waits:
                 unanswered = places[len(theirs.transfers.get(answer, ())) :]
                 yield from (call._replace(place=place) for place in unanswered[:1])
 
-    def _other_end(self, rank: int, call: Call) -> tuple[int, tuple[str, Kind, int]]:
+    def _other_end(self, rank: int, call: Call) -> tuple[int, tuple[str, CollectiveKind, int]]:
         """The peer of a transfer, and the group, kind and peer of its own side of it."""
         members, peer = self._groups[call.group].members, call.peer or 0
         if peer >= len(members) or rank not in members:
             return -1, ("", "send", -1)
-        kind: Kind = "send" if call.kind == "recv" else "recv"
+        kind: CollectiveKind = "send" if call.kind == "recv" else "recv"
         return members[peer], (call.group, kind, members.index(rank))
 
     def _absent(self, meeting: Meeting) -> list[int]:

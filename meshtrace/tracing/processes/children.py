@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 
 from meshtrace.errors import MeshtraceError
-from meshtrace.worker.protocol import LoaderRequest, RankRequest, WarmRequest
+from meshtrace.tracing.processes.protocol import LoaderRequest, RankRequest, WarmRequest
 
 Progress = Callable[[str], None]
 TICK = 0.25

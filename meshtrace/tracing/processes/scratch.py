@@ -7,13 +7,13 @@ import re
 import sys
 from collections.abc import Mapping
 
-from meshtrace.fence.caches import Caches, keep_new_files
-from meshtrace.fence.gatekeeper import remove_folder
-from meshtrace.fence.refusals import Refusal, cause_among, refusal_log
-from meshtrace.fence.variables import hub_settings
-from meshtrace.fence.views import FileChange, View
 from meshtrace.ir.words import one_line
-from meshtrace.worker.failures import Failure
+from meshtrace.machine.files.caches import Caches, keep_new_files
+from meshtrace.machine.files.refusals import Refusal, cause_among, refusal_log
+from meshtrace.machine.files.views import FileChange, View
+from meshtrace.tracing.failures.failure import Failure
+from meshtrace.tracing.fence.gatekeeper import remove_folder
+from meshtrace.tracing.fence.variables import hub_settings
 
 _MAX_NOTES = 5
 _ABOUT_A_NAME = re.compile(r"(?i)resol(ve|ution)|addrinfo|gai ?error|herror|\bdns\b")
@@ -68,9 +68,7 @@ class Scratch:
             *(f"    {line}" for line in failure.detail if failure.source != cause.source),
             f"  {cause.advice}",
         ]
-        return dataclasses.replace(
-            failure, kind="fenced", cause="\n".join(lines), needs_links=False
-        )
+        return dataclasses.replace(failure, kind="fenced", cause="\n".join(lines))
 
     def print_notes(self, label: str) -> None:
         """Say what was refused without stopping a rank, since the trace may lack what followed."""

@@ -12,11 +12,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from meshtrace.errors import MeshtraceError
-from meshtrace.fence.gatekeeper import remove_folder
-from meshtrace.fence.views import View
+from meshtrace.machine.files.views import View
+from meshtrace.tracing.fence.gatekeeper import remove_folder
+from meshtrace.tracing.plans import LAZY_MODULES
 from meshtrace.tracing.processes.children import Child, Progress
+from meshtrace.tracing.processes.leading_imports import Imports
+from meshtrace.tracing.processes.protocol import BOOT, Done, LoaderRequest, WarmRequest
 from meshtrace.tracing.processes.scratch import Scratch
-from meshtrace.worker.protocol import BOOT, Done, LoaderRequest, WarmRequest
 
 #: A GPU context does not survive a fork, and no rank needs one.
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -45,7 +47,12 @@ class Server:
         self.root = os.path.realpath(tempfile.mkdtemp(prefix="meshtrace-"))
         with far:
             far.setblocking(True)
-            arguments = (str(far.fileno()), self.root, *filter(None, sys.path))
+            arguments = (
+                str(far.fileno()),
+                self.root,
+                " ".join(LAZY_MODULES),
+                *filter(None, sys.path),
+            )
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-c", BOOT, *arguments],
                 stdin=subprocess.PIPE,
@@ -65,7 +72,8 @@ class Server:
 
     def load_warm(
         self,
-        imports: str,
+        imports: Imports,
+        environment: dict[str, str],
         request_in: Callable[[View, dict[str, str]], LoaderRequest],
         label: str,
         progress: Progress,
@@ -77,13 +85,13 @@ class Server:
         ``request_in`` makes the loader's request from the copy's view and the variables that its
         imports have set. If anything goes wrong, this returns None, and a plain loader meets it.
         """
-        cwd, path, environment = like_the_caller()
         # pytest names each test in this variable, and no import depends on that.
-        key = repr((cwd, path, environment | {"PYTEST_CURRENT_TEST": ""}, imports, network))
+        key = repr((environment | {"PYTEST_CURRENT_TEST": ""}, imports, network))
         with self._warming:
             if key not in self._warm:
                 scratch = Scratch(self.root, environment, network=network)
-                child = self.fork(WarmRequest(cwd, path, environment, imports, scratch.view))
+                where = (imports.cwd, list(imports.path), environment)
+                child = self.fork(WarmRequest(*where, imports.source, imports.around, scratch.view))
                 variables = _answer_of(child, dict, label, progress)
                 (scratch.close if variables is None else scratch.fill_caches)()
                 self._warm[key] = None if variables is None else _Warm(child, variables, scratch)

@@ -8,7 +8,7 @@ from meshtrace.graph_checks.goldens.align import align
 from meshtrace.graph_checks.goldens.changes import find_changes
 from meshtrace.graph_checks.goldens.diff import compare
 from meshtrace.graph_checks.goldens.golden_format import Golden, parse_golden
-from meshtrace.reports.wording import findings_of
+from meshtrace.ir.finding import findings_of
 from tests.builders import call, collectives, schedules, trace_of
 
 

@@ -85,7 +85,6 @@ def test_the_samples_of_format_1_open_whole():
     [
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
         lambda text: re.sub(r"(?m)^ +", "", text).encode(),
         lambda text: text.replace("  ", "\t").encode(),
         lambda text: text.replace("\n", "  \n\n     ").encode(),

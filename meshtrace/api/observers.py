@@ -1,0 +1,32 @@
+"""Which observers watch a rank. A new analysis is a folder, and a line here."""
+
+from meshtrace.tracing.plans import lazy
+
+_INVALID_CALLS = lazy("graph_checks.hangs.invalid_calls:InvalidCalls")
+_NEW_GROUPS = lazy("graph_checks.hangs.group_observer:NewGroups")
+_PROVENANCE = lazy("capture.provenance.observer:Provenance")
+_REPLICAS = lazy("loop_checks.replicas.observer:WeightLineage")
+_TIES = lazy("loop_checks.replicas.ties:Ties")
+
+#: These are cheap, and need no view into compiled graphs, so they also run on the user's cluster.
+RECORDING = (
+    _INVALID_CALLS,
+    lazy("graph_checks.lints.mesh_copies:MeshCopies"),
+    lazy("graph_checks.lints.wrong_groups:WrongGroups"),
+    lazy("graph_checks.lints.other_meshes:OtherMeshes"),
+)
+TRACING = (
+    *RECORDING,
+    _PROVENANCE,
+    # A trial of other values ends at its report, so this comes before all others that have one.
+    lazy("loop_checks.branches.observer:Branches"),
+    _REPLICAS,
+    _TIES,
+    _NEW_GROUPS,
+    lazy("graph_checks.lints.waste:Waste"),
+    lazy("graph_checks.lints.compile_warnings:CompileWarnings"),
+    lazy("capture.graphs:Graphs"),
+)
+VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS)
+#: Only an estimate and a budget of memory pay for a tape.
+MEASURING = (lazy("estimating.taping.observer:Taping"),)

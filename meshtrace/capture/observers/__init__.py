@@ -1,1 +1,0 @@
-"""The analyses. Each is one file that knows no other; ``worker.worlds`` lists them."""

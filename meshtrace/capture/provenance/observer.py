@@ -1,0 +1,131 @@
+"""Where the rank's weights come from, so that they can be held against those of its replicas."""
+
+import threading
+from contextlib import AbstractContextManager
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from meshtrace._torch import comm_ops
+from meshtrace._torch.dispatch import (
+    HigherOrderOperator,
+    OpOverload,
+    disable_dynamo,
+    fake_mode_is_on,
+)
+from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
+from meshtrace._torch.patching import together
+from meshtrace.capture import events
+from meshtrace.capture.provenance.contents import Contents
+from meshtrace.capture.provenance.deliveries import Deliveries
+from meshtrace.capture.provenance.draws import Draws
+from meshtrace.capture.provenance.flow import Flow
+from meshtrace.capture.provenance.graphs import follow_node
+from meshtrace.capture.provenance.weights import Weights
+from meshtrace.capture.stream import Observer, Stream
+from meshtrace.ir.lineage import Form, Lineage, Moment, needed_for
+
+
+class Provenance(Observer):
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self.contents = contents = Contents()
+        self.weights = Weights(contents, stream.sites, are_real=stream.has_real_peers)
+        self._draws = Draws(has_gpus=stream.fake_backend != "gloo")
+        self._flow = Flow(contents, self._draws)
+        self.deliveries = Deliveries(contents, stream.rank)
+        #: Further nodes that the lineage is to explain.
+        self.also_needed: list[int] = []
+        self._step = 1
+        #: The last step in which an optimizer ran.
+        self._updated: int | None = None
+
+    def installed(self) -> AbstractContextManager[object]:
+        hook = register_optimizer_step_pre_hook(self._before_update)
+        return together(hook, self.weights.watching(), self._draws.watching())
+
+    def building(self) -> AbstractContextManager[object]:
+        return _Building(self)
+
+    @disable_dynamo
+    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        own = [each for group in optimizer.param_groups for each in group["params"]]
+        if self.stream.in_step and any(each.grad is not None for each in own):
+            self._updated = self._step
+            self.weights.find(own)
+            self.weights.note(Moment(self._step, 1))
+            self.weights.note_gradients(are_final=False)
+
+    def on_start(self, event: events.StepStarted) -> None:
+        self.weights.find()
+        self.weights.note(Moment(1, 0))
+
+    def on_step(self, event: events.JobStepStarted) -> None:
+        self._step = event.number
+        self.weights.note(Moment(event.number, 0))
+
+    def on_op(self, event: events.OpRan) -> None:
+        if not fake_mode_is_on():
+            self._flow.follow(event.op, event.args, event.kwargs, event.result)
+
+    def on_subclass_op(self, event: events.SubclassOp) -> None:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(event.op, "tags", ())
+        if threading.current_thread() is threading.main_thread():
+            first = event.tensors[0] if is_random else None
+            self._draws.subject = first if isinstance(first, DTensor) else None
+
+    def on_call(self, event: events.CallReturned) -> None:
+        self.deliveries.follow(event.call.op, (), event.call.arguments, event.result)
+
+    def on_node(self, event: events.NodeRan) -> None:
+        follow_node(event, self.contents, self._flow)
+
+    def on_higher_order(self, event: events.HigherOrderRan) -> None:
+        contents, results = self.contents, comm_ops.tensors_in(event.result)
+        if new := [tensor for tensor in results if not contents.is_known(tensor)]:
+            node = contents.add(Form.COMPUTED, 0, list(map(contents.value, event.tensors)))
+            for tensor in new:
+                contents.put(tensor, node)
+
+    def finish(self) -> None:
+        self.weights.note(Moment(self._updated or 1, 2))
+        self.weights.note_gradients(are_final=not self._updated)
+
+    def lineage(self) -> Lineage:
+        """Return the weights' histories, with all the nodes that they come from."""
+        weights = self.weights.known
+        roots = [node for each in weights.values() for node in each.history.values()]
+        roots += (each.gradient for each in weights.values() if each.gradient is not None)
+        claimed = {id(group): group for each in weights.values() for group, _ in each.replicas}
+        return Lineage(
+            rank=self.stream.rank,
+            nodes=needed_for([*roots, *self.also_needed], self.contents.nodes),
+            weights=weights,
+            groups=tuple(dict.fromkeys([*self.deliveries.groups, *claimed.values()])),
+            transfers=hash(tuple(self.deliveries.transfers)),
+            exchanged=frozenset(self.deliveries.exchanged),
+            has_update=bool(self._updated),
+        )
+
+
+class _Building(LocalMode):
+    """A builder's ops are no part of the step, and so are not in the stream."""
+
+    def __init__(self, observer: Provenance) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        result = op(*args, **kwargs)
+        if not comm_ops.communicates(op):
+            self._observer.on_op(events.OpRan(op, args, kwargs, result))
+        elif not fake_mode_is_on() and comm_ops.role_of(op) not in ("unknown", "one-sided"):
+            self._observer.deliveries.follow(op, args, kwargs, result)
+        return result
+
+    def run_wrapped(
+        self, op: OpOverload | HigherOrderOperator, args: Args, kwargs: Kwargs
+    ) -> object:
+        self._observer.on_subclass_op(events.SubclassOp(op, operands(args, kwargs)))
+        return NotImplemented

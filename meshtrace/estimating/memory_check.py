@@ -1,0 +1,23 @@
+"""Whether the ranks' memory fits the hardware and the budgets."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from meshtrace.estimating.problems import MemoryOverBudget, OutOfMemory
+from meshtrace.ir import Trace
+from meshtrace.ir.budget import Budget
+from meshtrace.ir.finding import Problem
+
+
+def check_memory(
+    trace: Trace, budgets: Sequence[Budget], reserved: Mapping[int, int]
+) -> Iterator[Problem]:
+    """``reserved`` is by rank. Without it, a saved trace's estimate tells."""
+    kinds = trace.estimate.ranks if trace.estimate else ()
+    for kind in kinds:
+        if trace.estimate and kind.reserved_bytes > trace.estimate.capacity_bytes:
+            yield OutOfMemory(trace.estimate, kind, trace.source)
+    reserved = reserved or {rank: kind.reserved_bytes for kind in kinds for rank in kind.ranks}
+    for budget in budgets:
+        over = tuple(rank for rank, size in reserved.items() if not budget.allows(size))
+        if over or not reserved:
+            yield MemoryOverBudget(budget, max(reserved.values(), default=None), over, trace.source)

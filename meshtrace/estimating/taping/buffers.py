@@ -1,0 +1,109 @@
+"""Following the life of each storage."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+
+from meshtrace._torch import patches
+from meshtrace._torch.devices import was_put_on_gpu
+from meshtrace._torch.dispatch import FakeTensor, dense_part, local_part, storage_number
+from meshtrace.estimating.taping.sizes import concrete
+from meshtrace.estimating.taping.tape import Allocate, Free, Place, TapeEntry
+from meshtrace.ir.estimates import Use
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Memory of the GPU's. Among fake tensors, several storages may stand for one."""
+
+    allocation: Allocate
+    holders: int = 0
+    #: Whether an op of a step has used all of it at once, which none does to a data set.
+    is_used_whole: bool = False
+
+
+class Buffers:
+    def __init__(
+        self, write: Callable[[TapeEntry], None], stream: Callable[[], int], *, counts_meta: bool
+    ) -> None:
+        """In a program, a meta tensor stands for one that holds data."""
+        self._write, self._stream, self._counts_meta = write, stream, counts_meta
+        self._numbers = itertools.count()
+        self._known: dict[int, tuple[Buffer, weakref.ref[torch.UntypedStorage]]] = {}
+
+    def storage_of(self, tensor: torch.Tensor) -> torch.UntypedStorage | None:
+        local = dense_part(local_part(tensor))
+        if local is None or not (type(local) is FakeTensor or self._counts_meta or local.is_cpu):
+            return None
+        return local.untyped_storage()
+
+    def find(self, tensor: torch.Tensor) -> Buffer | None:
+        storage = self.storage_of(tensor)
+        known = None if storage is None else self._known.get(storage_number(storage))
+        return known[0] if known else None
+
+    def see(self, tensor: torch.Tensor, place: Callable[[], Place], size: int = 0) -> Buffer | None:
+        """The tensor's buffer. A new one is allocated now, with at least ``size`` bytes."""
+        if (storage := self.storage_of(tensor)) is None:
+            return None
+        if known := self._known.get(storage_number(storage)):
+            return known[0]
+        buffer = self.allocate(max(concrete(storage.nbytes()), size), place())
+        self.bind(tensor, buffer)
+        return buffer
+
+    def allocate(self, size: int, place: Place, use: Use = "activations") -> Buffer:
+        allocation = Allocate(next(self._numbers), size, self._stream(), place, use)
+        self._write(allocation)
+        return Buffer(allocation)
+
+    def bind(self, tensor: torch.Tensor, buffer: Buffer) -> None:
+        """The buffer lives as long as the tensor's storage, unless that is known already."""
+        storage = self.storage_of(tensor)
+        if storage is None or (number := storage_number(storage)) in self._known:
+            return
+        buffer.holders += 1
+        # torch keeps a storage's Python object for as long as the storage lives.
+        watch = weakref.ref(storage, lambda _: self.release(self._known.pop(number)[0]))
+        self._known[number] = (buffer, watch)
+
+    def borrow(self, size: int, place: Place, use: Use) -> None:
+        """For what a kernel needs only while it runs."""
+        self._write(Free(self.allocate(size, place, use).allocation.buffer))
+
+    def release(self, buffer: Buffer) -> None:
+        buffer.holders -= 1
+        if not buffer.holders:
+            self._write(Free(buffer.allocation.buffer))
+
+    def resized(self, storage: torch.UntypedStorage, use: Use | None = None) -> None:
+        """An op only ever makes a storage larger. Any other resizing comes with its ``use``."""
+        if not (known := self._known.get(storage_number(storage))):
+            return
+        buffer, size = known[0], concrete(storage.nbytes())
+        if (old := buffer.allocation).bytes < size or (use and old.bytes > size):
+            old.use = use or old.use
+            buffer.allocation = self.allocate(size, old.place, old.use).allocation
+            self._write(Free(old.buffer))
+
+    def following_resizes(self) -> AbstractContextManager[None]:
+        """This is how FSDP frees the weights that it has gathered, and makes room for them."""
+
+        def wrap(original: Callable[..., object]) -> Callable[..., object]:
+            def resize_(storage: torch.UntypedStorage, size: int) -> object:
+                result = original(storage, size)
+                self.resized(storage, "communication")
+                return result
+
+            return resize_
+
+        return patches.STORAGE_SIZES.applied(wrap)
+
+    def maybe_on_host(self) -> set[Buffer]:
+        """Those that are alive, and for which no GPU was named."""
+        known = list(self._known.values())
+        return {buffer for buffer, storage in known if not was_put_on_gpu(storage())}

@@ -1,0 +1,1 @@
+"""Budgets, and the policies that allow or forbid warnings."""

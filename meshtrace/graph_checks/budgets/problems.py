@@ -1,0 +1,40 @@
+"""``budget``: one that is broken, and one that cannot be checked."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from meshtrace.ir import Finding
+from meshtrace.ir.finding import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Uncheckable(Problem):
+    """A budget or a ``forbid`` that would pass only because it is about something else."""
+
+    rule: str
+    because: Literal["no such module", "axis of two meshes"]
+    name: str
+    source: str | None
+
+    code = "budget"
+
+    def finding(self) -> Finding:
+        why = {
+            "no such module": f"there is no module {self.name!r}",
+            "axis of two meshes": f"the model has a mesh of its own, whose {self.name!r} is not "
+            "the program's",
+        }[self.because]
+        return Finding.of(self.code, f'"{self.rule}" cannot be checked: {why}', source=self.source)
+
+
+@dataclass(frozen=True, slots=True)
+class BudgetBroken(Problem):
+    #: As ``Selection.breaches`` puts it, so that a test's assertion and a finding read alike.
+    breach: str
+    ranks: tuple[int, ...]
+    source: str | None
+
+    code = "budget"
+
+    def finding(self) -> Finding:
+        return Finding.of(self.code, self.breach, ranks=self.ranks, source=self.source)

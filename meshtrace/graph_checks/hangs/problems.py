@@ -1,0 +1,157 @@
+"""``rank-mismatch`` and ``deadlock``."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshtrace.graph_checks.hangs.matching import Aspect, SplitsDiffer
+from meshtrace.ir import Collective, Finding
+from meshtrace.ir.collective import format_group, format_in_full
+from meshtrace.ir.finding import Problem
+from meshtrace.ir.notation import format_origin
+from meshtrace.ir.words import name_ranks, plural
+
+_MAX_ROWS = 8
+_NCCL_MATCHING = (
+    "  NCCL has no tags: transfers meet in their order, and one in a batch meets only another "
+    "in a batch."
+)
+_NCCL_QUEUES = (
+    "  On NCCL a call runs only after those before it on its communicator. Transfers that must "
+    "run together go in one batch_isend_irecv."
+)
+
+
+class GroupMade(NamedTuple):
+    """A call of ``new_group`` that all ranks must make alike."""
+
+    ranks: tuple[int, ...]
+    source: str | None
+
+
+def _table(rows: Iterable[tuple[Sequence[int], Sequence[str]]]) -> list[str]:
+    """Ranks on the left, what they do on the right."""
+    rows = list(rows)
+    labels = [name_ranks(ranks) for ranks, _ in rows[:_MAX_ROWS]]
+    width = min(max(map(len, labels)), 24)
+    lines = [
+        f"  {'' if number else label:<{width}}  {line}"
+        for label, (_, text) in zip(labels, rows, strict=False)
+        for number, line in enumerate(filter(None, text))
+    ]
+    return lines + [f"  and {len(rows) - _MAX_ROWS} more"] * (len(rows) > _MAX_ROWS)
+
+
+def _shown(call: Collective, has_steps: bool, before: str = "") -> tuple[str, str]:
+    when = f"step {call.step} {call.phase}" if call.step else "set-up"
+    return f"{before}{when if has_steps else call.phase} {format_in_full(call)}", format_origin(
+        [call]
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Mismatch(Problem):
+    #: How many calls of the queue went well before this one.
+    number: int
+    first: Collective
+    #: None if the calls fit, and a rank is missing.
+    aspect: Aspect | None
+    #: Each distinct call with the ranks that make it. None stands for having ended.
+    calls: Sequence[tuple[Collective | None, set[int]]]
+    #: Whether the calls are those of a job.
+    has_steps: bool
+
+    code = "rank-mismatch"
+
+    def finding(self) -> Finding:
+        first, aspect, hints = self.first, self.aspect, []
+        if isinstance(aspect, SplitsDiffer):
+            sent = f"rank {aspect.sender} sends {aspect.sent} elements to rank {aspect.receiver}"
+            what = f"ranks differ in splits ({sent}, which expects {aspect.expected})"
+            hints.append(
+                "  Fake ranks cannot exchange split sizes; if yours do, trace with --real."
+            )
+        else:
+            what = f"ranks differ in {aspect}" if aspect else "a rank is missing"
+        noun = "transfer" if first.kind in ("send", "recv") else "call"
+        hints += [_NCCL_MATCHING] * (noun == "transfer" and first.backend != "gloo")
+        headline = f"{what} at {noun} {self.number + 1} over {format_group(first)}"
+        ended = [f"no matching call: it ends after {plural(self.number, 'call')} here"]
+        rows = (
+            (sorted(ranks), _shown(call, self.has_steps) if call else ended)
+            for call, ranks in self.calls
+        )
+        return Finding.of(
+            self.code,
+            "\n".join([headline, *_table(rows), *hints]),
+            ranks={rank for _, ranks in self.calls for rank in ranks},
+            source=first.source,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class GroupsDiffer(Problem):
+    #: How many calls of ``new_group`` were alike before this one.
+    number: int
+    #: Each distinct call with the ranks that make it. None stands for making no more.
+    calls: Sequence[tuple[GroupMade | None, list[int]]]
+
+    code = "rank-mismatch"
+
+    def finding(self) -> Finding:
+        def shown(call: GroupMade | None) -> list[str]:
+            if call is None:
+                return [f"no such call: it makes only {plural(self.number, 'group')}"]
+            return [f"new_group of {name_ranks(call.ranks)}", call.source or ""]
+
+        lines = [
+            f"ranks differ in group {self.number + 1} that they make",
+            *_table((ranks, shown(call)) for call, ranks in self.calls),
+            "  Every rank must make every group, in the same order, even one that it is not in.",
+        ]
+        return Finding.of(
+            self.code,
+            "\n".join(lines),
+            ranks=[rank for _, ranks in self.calls for rank in ranks],
+            source=next(call.source for call, _ in self.calls if call),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Deadlock(Problem):
+    #: Each rank waits in its call for the next rank, and the last one for the first.
+    circle: Sequence[tuple[int, Collective]]
+    #: Whether the calls are those of a job.
+    has_steps: bool
+
+    code = "deadlock"
+
+    def finding(self) -> Finding:
+        ranks, calls = zip(*self.circle, strict=True)
+        rows = (
+            ([rank], _shown(call, self.has_steps, f"waits for rank {peer} in "))
+            for rank, call, peer in zip(ranks, calls, [*ranks[1:], ranks[0]], strict=True)
+        )
+        headline = f"{name_ranks(sorted(set(ranks)))} wait for each other in a circle"
+        if len(set(ranks)) == 1:
+            headline = f"rank {ranks[0]} waits for itself"
+        is_queued = any(call.backend != "gloo" and call.kind in ("send", "recv") for call in calls)
+        message = "\n".join([headline, *_table(rows), *[_NCCL_QUEUES] * is_queued])
+        return Finding.of(self.code, message, ranks=set(ranks), source=calls[0].source)
+
+
+@dataclass(frozen=True, slots=True)
+class Stranded(Problem):
+    """Ranks that were stopped in a call, since nobody was left to answer it."""
+
+    ranks: Sequence[int]
+    last: Collective | None
+    has_steps: bool
+
+    code = "deadlock"
+
+    def finding(self) -> Finding:
+        lines, last = ["a call waits for a peer that never answers"], self.last
+        lines += _table([(self.ranks, _shown(last, self.has_steps) if last else ["no call"])])
+        source = last.source if last else None
+        return Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=source)

@@ -1,0 +1,1 @@
+"""Warnings about collectives that are waste, and about meshes and compiles that surprise."""

@@ -1,0 +1,155 @@
+"""Finds out whether a value that Python reads decides the schedule, by going on with other values.
+
+At each line that reads a stand-in or a batch's data, the rank forks a snapshot of itself. Once the
+rank has ended, ``trials`` resumes the snapshots with other values.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+import torch
+
+from meshtrace._torch import frames
+from meshtrace.capture.provenance.observer import Provenance
+from meshtrace.ir.layout import Layout
+from meshtrace.ir.lineage import DATA
+from meshtrace.loop_checks.branches.drift import Drift
+from meshtrace.loop_checks.branches.errors import is_cut_off, is_raised_on_purpose
+from meshtrace.loop_checks.branches.other_values import others_for
+from meshtrace.loop_checks.branches.outcomes import MAX_READS, TriedReads
+from meshtrace.loop_checks.branches.readers import is_loading, place_of_read, reading_frame
+from meshtrace.loop_checks.branches.reads import Read
+from meshtrace.loop_checks.branches.replays import MAX_OPS, Replay, TrialOrder
+from meshtrace.loop_checks.branches.snapshots import Resumed, Snapshot
+from meshtrace.loop_checks.branches.trials import Trials
+from meshtrace.machine.files.views import ChangeFeed
+from meshtrace.machine.network.mailbox import Mail
+from meshtrace.machine.stand_ins import AmongSimulatedPeers
+from meshtrace.machine.tensors.origins import Origin
+from meshtrace.tracing.rank import Rank, RankObserver
+
+
+class Branches(RankObserver):
+    """Among gloo peers it does nothing, since a fork could not talk to them."""
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self._steps, self._provenance = rank.steps, rank.capture.observer(Provenance)
+        self._reads: dict[Hashable, Read] = {}
+        #: The nodes of what was read at each place.
+        self._values: dict[Hashable, list[int]] = defaultdict(list)
+        self._first_left_out: str | None = None
+        #: Set in a process that was resumed from a snapshot.
+        self._replay: Replay | None = None
+        #: The size of the rank's log of changes to files when its latest snapshot was made.
+        self._changes_at_snapshot = 0
+        self._is_on = False
+        if isinstance(rank.stand_ins, AmongSimulatedPeers) and rank.process.fence:
+            self._is_on, self._fence = True, rank.process.fence
+            self._mailbox, rank.stand_ins.values.reader = rank.stand_ins.mailbox, self._read
+
+    def _read(
+        self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
+    ) -> torch.Tensor:
+        """Return the values that Python gets for these tensors: other ones in a trial."""
+        reader = reading_frame() if self._is_on and (origin or self._steps.current) else None
+        if reader is None or not values.numel() or self.stream.under_way.is_trial:
+            return values
+        contents = self._provenance.contents
+        node = contents.joined(list(map(contents.value, tensors)))
+        if origin is None and (not contents.nodes[node].traits & DATA or is_loading()):
+            return values
+        place = place_of_read(reader)
+        if self._replay is None:
+            self._values[place].append(node)
+            try:
+                self._note(place, values, origin, reader)
+            except Resumed as resumed:
+                self._become_a_trial(resumed)
+        return values if self._replay is None else self._replay.read(place, values, reader)
+
+    def _note(
+        self, place: Hashable, values: torch.Tensor, origin: Origin | None, reader: FrameType
+    ) -> None:
+        """Make a snapshot at a new place. One that is far behind is replaced, to save time."""
+        read, steps = self._reads.get(place), self._steps
+        source = frames.source_name(frames.file_of(reader), reader.f_lineno)
+        if read is None and len(self._reads) == MAX_READS:
+            self._first_left_out = self._first_left_out or source
+            return
+        calls = len(self.stream.notes.journal.collectives)
+        if read is not None:
+            read.visit(calls, reader, steps.current)
+        if read is None or (steps.current > read.step and steps.ops - read.ops > MAX_OPS):
+            if read is not None:
+                read.snapshot.close()
+            facts = (steps.current, steps.ops, None if origin else reader)
+            self._changes_at_snapshot = self._fence.view.changes().size()
+            new = Read(place, source, origin, others_for(values), Snapshot(), *facts)
+            new.visit(calls, reader, steps.current)
+            new.only_fetches |= read is not None and read.only_fetches
+            self._reads[place] = new
+
+    def _become_a_trial(self, resumed: Resumed) -> None:
+        self.rank.process.is_muted = True
+        self._fence.become_trial(self._changes_at_snapshot)
+        self._mailbox.cut_off(resumed.order.mail, ChangeFeed(self._fence.view))
+        self._replay = Replay(resumed, self._steps, self._provenance, self._mailbox)
+
+    @contextmanager
+    def around_script(self) -> Iterator[None]:
+        """A trial that raises replies from here, and never gets out of the block."""
+        try:
+            yield
+        except BaseException as error:
+            if self._replay is not None:
+                pretended = self._fence.pretended_lines().values()
+                if not is_raised_on_purpose(error) and (not all(pretended) or is_cut_off(error)):
+                    self._replay.give_up()
+                if pretended and all(pretended):  # The rank got a real answer there.
+                    self._replay.abandon()
+                self._replay.raised()
+            raise
+
+    def report(self) -> TriedReads | None:
+        """Run the trials. In a trial, this replies to the rank instead."""
+        rank, steps = self.rank, self._steps
+        calls = self.stream.notes.journal.collectives[: steps.end]
+        if self._replay is not None:
+            if rank.lacked_a_peer:
+                self._replay.abandon()
+            self._replay.end(len(calls))
+        if not (self._is_on and rank.finished):
+            return None
+        self._is_on = False
+        reads = sorted(self._reads.values(), key=lambda read: read.time)
+        order = TrialOrder(
+            other=None,
+            reads=(),
+            calls=calls,
+            visits=(),
+            starts=steps.starts,
+            updates=steps.updates,
+            mail=Mail(self._mailbox.history, self._mailbox.sent, {}),
+            was_stopped=rank.was_stopped,
+            fetching={read.place for read in reads if read.only_fetches},
+        )
+        drift = Drift(self._provenance, rank.spec.contributors)
+        guesses, balanced, branches = Trials(order, drift, rank.process.say).run(reads)
+        self._provenance.also_needed += (n for nodes in self._values.values() for n in nodes)
+        layout = Layout(*self.stream.groups.mesh())
+        rank.hints.groups_to_compare += (
+            layout.members(call, rank.number)
+            for branch in branches
+            for call in (branch.expected, branch.actual)
+            if call and set(call.axes) <= layout.mesh.keys()
+        )
+        return TriedReads(
+            values=dict(self._values),
+            branches=branches,
+            guesses=guesses,
+            balanced=balanced,
+            first_left_out=self._first_left_out,
+        )

@@ -1,0 +1,55 @@
+"""What a rank has found by trying other values. This loads no torch."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from meshtrace.ir import Collective
+from meshtrace.ir.lineage import Ranks
+from meshtrace.ir.traces import BalancedSize
+
+MAX_READS = 48
+
+
+@dataclass(frozen=True, kw_only=True)
+class Branch:
+    """A read of a value which, were it another, would change the rank's calls or its weights."""
+
+    place: Hashable
+    source: str | None
+    #: The other value, in words, and the line that then goes the other way.
+    other: str
+    turns_at: str | None = None
+    #: The call that the rank made, and the one that it would make in its place.
+    expected: Collective | None = None
+    actual: Collective | None = None
+    #: For each of some peers: the weights that would then differ from that peer's.
+    drifts: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    #: The ranks that would be told of the other value, and would go the same way.
+    followers: Ranks = ()
+    #: Whether the rank could not be followed far enough to tell any of this.
+    is_unfinished: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guess:
+    """A read of a stand-in, for which another value changes the schedule."""
+
+    place: Hashable
+    source: str | None
+    other: str
+    changes: Literal["calls", "sizes", "unknown"]
+    #: The call that the rank made, and the one that it would make in its place.
+    expected: Collective | None
+    actual: Collective | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TriedReads:
+    #: For each place, the node in the rank's Lineage of each value that was read there.
+    values: Mapping[Hashable, Sequence[int]]
+    branches: Sequence[Branch]
+    guesses: Sequence[Guess]
+    #: Sizes that rest on an even choice, as of experts, and that real data would change.
+    balanced: Sequence[BalancedSize]
+    first_left_out: str | None

@@ -1,0 +1,36 @@
+"""The reads of a rank that might have gone otherwise, each with a copy of the rank at that time."""
+
+import inspect
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+
+from meshtrace.loop_checks.branches.other_values import Other
+from meshtrace.loop_checks.branches.snapshots import Snapshot
+from meshtrace.machine.tensors.origins import Origin
+
+
+@dataclass(eq=False)
+class Read:
+    place: Hashable
+    source: str | None
+    #: None for real data, which another batch would change.
+    origin: Origin | None
+    others: Sequence[Other]
+    snapshot: Snapshot
+    step: int
+    ops: int
+    #: Held only for real data, to tell whether later steps read it in the same call.
+    frame: FrameType | None
+    time: float = field(default_factory=time.monotonic)
+    #: How many calls the rank had started each time that it came to this line, from the copy on.
+    visits: list[int] = field(default_factory=list)
+    #: Whether the line is in a function that gives each step its batch, and not in the loop.
+    only_fetches: bool = False
+
+    def visit(self, calls: int, reader: FrameType, step: int) -> None:
+        self.visits.append(calls)
+        if self.frame is not None:
+            is_generator = bool(reader.f_code.co_flags & inspect.CO_GENERATOR)
+            self.only_fetches |= is_generator or (step > self.step and reader is not self.frame)

@@ -1,0 +1,153 @@
+"""A copy's side: it goes on with other values, and replies as soon as it can tell what changes."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from types import FrameType
+from typing import Literal, NamedTuple, NoReturn
+
+import torch
+
+from meshtrace.capture.events import CallStarted
+from meshtrace.capture.provenance.observer import Provenance
+from meshtrace.capture.steps import Steps
+from meshtrace.ir import Collective
+from meshtrace.loop_checks.branches.drift import Ending, ending
+from meshtrace.loop_checks.branches.other_values import Other, other_values
+from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
+from meshtrace.loop_checks.branches.turns import Jump, log_jumps
+from meshtrace.machine.network.mailbox import Changed, Mail, Mailbox
+
+#: A copy is followed for so many ops, and then to the end of its step.
+MAX_OPS = 5000
+
+
+class TrialOrder(NamedTuple):
+    #: None leaves the values as they are.
+    other: Other | None
+    #: The places of the reads that get it. The copy was made at the first.
+    reads: Sequence[Hashable]
+    #: What the rank went on to do: its calls, and how many of them it had started each time that
+    #: it came to the first read's line, at the start of each step, and after each backward.
+    calls: Sequence[Collective]
+    visits: Sequence[int]
+    starts: Sequence[int]
+    updates: Sequence[int]
+    mail: Mail
+    was_stopped: bool
+    #: The places in functions that only fetch a batch, and that may try again for another.
+    fetching: Collection[Hashable]
+    #: How many jumps from line to line to log.
+    jumps: int = 0
+
+
+class TrialResult(NamedTuple):
+    kind: Literal["same", "sizes", "calls", "unknown"]
+    #: The call that the rank made, and the one that the copy makes in its place.
+    expected: Collective | None = None
+    actual: Collective | None = None
+    #: The reads that got other values, and after which the copy was followed without an error.
+    tried: Collection[Hashable] = ()
+    ending: Ending | None = None
+    #: The payloads in which the copy has told its peers something else than the rank did.
+    told: Mapping[Hashable, Changed] = {}
+    jumps: Sequence[Jump] = ()
+
+
+class Replay:
+    def __init__(
+        self, resumed: Resumed, steps: Steps, provenance: Provenance, mailbox: Mailbox
+    ) -> None:
+        self.order: TrialOrder = resumed.order
+        self._send, self._steps = resumed.reply, steps
+        self._provenance, self._mailbox = provenance, mailbox
+        self._calls = steps.stream.notes.journal.collectives
+        self._changed: list[Hashable] = []
+        self._readers: dict[Hashable, tuple[FrameType, int]] = {}
+        self._first_step, self._first_op, self._first_done = steps.current, steps.ops, steps.done
+        self._first_node = provenance.contents.unknown()
+        self._verdict = TrialResult("same")
+        self._jumps: list[Jump] = []
+        steps.stream.listen(CallStarted, self._see_call)
+        steps.at_start.append(self._see_step)
+        when_stuck(self.abandon)
+        if self.order.jumps:
+            log_jumps(self._see_jump, lambda: len(self._calls))
+
+    def read(self, place: Hashable, values: torch.Tensor, reader: FrameType) -> torch.Tensor:
+        """A copy that comes round to its line again with fewer calls made has skipped some."""
+        order = self.order
+        if place not in order.reads:
+            return values
+        if place in order.fetching and self._readers.get(place) == (reader, self._steps.current):
+            self._reply(self._verdict)
+        self._readers[place] = (reader, self._steps.current)
+        if place == order.reads[0]:
+            visits, count = order.visits, self._changed.count(place)
+            self._require(visits[count] if count < len(visits) else visits[-1] + 1)
+        self._changed.append(place)
+        return other_values(values, order.other, len(self._changed) - 1) if order.other else values
+
+    def end(self, count: int) -> NoReturn:
+        self._require(len(self.order.calls))
+        if count > len(self.order.calls):
+            self._reply(TrialResult("calls", None, self._calls[len(self.order.calls)]))
+        self._finish(None)
+
+    def raised(self) -> NoReturn:
+        """A job that stops with an error has no other schedule, unless a backward fell short."""
+        if self._first_done < (done := self._steps.done) <= len(self.order.updates):
+            self._require(self.order.updates[done - 1])
+        self._reply(self._verdict)
+
+    def give_up(self) -> NoReturn:
+        """Reply that the copy cannot be followed, as past a connection that is no web request."""
+        self._reply(TrialResult("unknown"))
+
+    def abandon(self) -> NoReturn:
+        """Between two steps, it is usually the thread of a data loader that a copy lacks."""
+        steps = self._steps
+        if steps.is_between_steps:
+            self._finish(steps.current + 1)
+        if not (steps.current > self._first_step or self._verdict.actual):
+            self.give_up()
+        self._reply(self._verdict._replace(tried=set(self._changed)))
+
+    def _finish(self, step: int | None) -> NoReturn:
+        """With the weights, as they are at the start of this step or at the end of the run."""
+        end = ending(self._provenance, step, self._first_node)
+        self._reply(self._verdict._replace(tried=set(self._changed), ending=end))
+
+    def _reply(self, verdict: TrialResult) -> NoReturn:
+        self._send(verdict._replace(told=self._mailbox.changed, jumps=self._jumps))
+
+    def _expected(self, index: int) -> Collective | None:
+        return self.order.calls[index] if index < len(self.order.calls) else None
+
+    def _see_jump(self, jump: Jump) -> None:
+        if len(self._jumps) == self.order.jumps:
+            self.give_up()
+        self._jumps.append(jump)
+
+    def _see_call(self, event: CallStarted) -> None:
+        for index, call in zip(event.indices, event.collectives, strict=True):
+            expected = self._expected(index)
+            if expected is None and self._steps.is_at_limit:
+                continue  # It may be of the step after the last, and is judged at the end.
+            if expected is None and self.order.was_stopped:
+                self._finish(None)  # It has skipped only an optimizer's step.
+            if expected is None or _what(expected) != _what(call):
+                self._reply(TrialResult("calls", expected, call))
+            if expected.signature != call.signature and not (call.pickled or self._verdict.actual):
+                self._verdict = TrialResult("sizes", expected, call)
+
+    def _see_step(self, step: int) -> None:
+        if self._steps.ops - self._first_op > MAX_OPS and step <= len(self.order.starts):
+            self._require(self.order.starts[step - 1])
+            self._finish(step)
+
+    def _require(self, count: int) -> None:
+        if len(self._calls) < min(count, len(self.order.calls)):
+            self._reply(TrialResult("calls", self._expected(len(self._calls))))
+
+
+def _what(call: Collective) -> Hashable:
+    return call.kind, call.group, call.channel, call.root, call.peer

@@ -1,0 +1,1 @@
+"""``replicas-diverge`` and ``untied``: weights that should stay equal, and do not."""

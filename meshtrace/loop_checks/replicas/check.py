@@ -1,0 +1,120 @@
+"""Weights that should be equal on two ranks, and are not."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property, partial
+
+from meshtrace.ir.lineage import DATA, Moment, Ranks, Weight
+from meshtrace.loop_checks.replicas.fingerprints import Divergence
+from meshtrace.loop_checks.replicas.pairs import Pair
+from meshtrace.loop_checks.replicas.problems import SHARE_A_GRADIENT, START_EQUAL, Diverged
+
+#: Whether the policies let a weight of this module differ, by a value from this line.
+IsAllowed = Callable[[str, str | None], bool]
+
+
+def check_replicas(pairs: Sequence[Pair], is_allowed: IsAllowed) -> list[Diverged]:
+    """One problem for all weights that part alike. Each is told of only for its nearest pair."""
+    found: dict[Hashable, Diverged] = {}
+    told: set[str] = set()
+    for pair in pairs:
+        replicas = Replicas(pair)
+        for name in (name for name in pair.ours.weights if name not in told):
+            for each in replicas.problems(name):
+                source = each.difference and each.difference.root.source
+                told.add(name)
+                if not is_allowed(each.module, source):
+                    found.setdefault((each.axes, each.after, source), each).names.append(name)
+    # What parts later has mostly only followed.
+    first = min((each.after or 0 for each in found.values()), default=0)
+    return [each for each in found.values() if (each.after or 0) == first]
+
+
+class Replicas:
+    def __init__(self, pair: Pair) -> None:
+        self._pair, self._peer = pair, pair.theirs.rank
+
+    def reason(self, name: str) -> str | None:
+        """Why the two ranks should hold the same under this name, if they should."""
+        if (both := self._alike(name)) is None:
+            return None
+        ours = both[0]
+        if declared := self._declared(ours.replicas):
+            return declared
+        if not self._pair.is_of_one_stage or not self._pair.ours.has_update:
+            return None
+        arrival = None if ours.gradient is None else self._pair.values.arrival(ours.gradient)
+        if arrival is not None and arrival.kind == "all_reduce":
+            return SHARE_A_GRADIENT
+        if arrival is not None and not arrival.is_shared:
+            return None  # It is a shard that was cut by hand.
+        # Zeros are equal on all ranks also where they are a shard, as is the weight beside them.
+        # A matrix of them, unlike a norm, is a shard anywhere in a model that is cut up.
+        start = self._pair.ours.nodes[ours.history[min(ours.history)]]
+        is_blank = len(ours.shape) > 1 and not start.traits & DATA
+        inside = f"{ours.module}." * bool(ours.module and not is_blank)
+        return None if any(each.startswith(inside) for each in self._split) else START_EQUAL
+
+    def problems(self, name: str) -> Iterator[Diverged]:
+        if (both := self._alike(name)) is None:
+            return
+        ours, theirs = both
+        diverged = partial(
+            Diverged, module=ours.module, ranks=self._pair.ranks, axes=self._pair.axes
+        )
+        if (reason := self.reason(name)) and (parted := self._parting(ours, theirs, reason)):
+            moment, difference = parted
+            after = moment.step - (moment.stage < 2)
+            yield diverged(reason=reason, after=after, difference=difference)
+        elif (reason := self._declared(ours.gradient_replicas)) and theirs.gradient is not None:
+            assert ours.gradient is not None
+            if ours.gradient_digest is not None and ours.gradient_digest == theirs.gradient_digest:
+                return
+            if difference := self._pair.values.difference(ours.gradient, theirs.gradient):
+                yield diverged(reason=reason, after=None, difference=difference)
+
+    def _alike(self, name: str) -> tuple[Weight, Weight] | None:
+        ours, theirs = self._pair.ours.weights[name], self._pair.theirs.weights.get(name)
+        if theirs is None or (ours.shape, ours.shard) != (theirs.shape, theirs.shard):
+            return None
+        return (ours, theirs) if ours.history.keys() & theirs.history.keys() else None
+
+    def _declared(self, replicas: Sequence[tuple[Ranks, str]]) -> str | None:
+        return next((who for members, who in replicas if self._peer in members), None)
+
+    @cached_property
+    def _split(self) -> list[str]:
+        """The weights that start otherwise on the two ranks, with no placement that says so."""
+        names = []
+        for name, ours in self._pair.ours.weights.items():
+            theirs = self._pair.theirs.weights.get(name)
+            if theirs is None or ours.shape != theirs.shape:
+                names.append(name)
+            elif self._alike(name):
+                start = min(ours.history.keys() & theirs.history.keys())
+                names += [name] * self._differ(ours, theirs, start, by_design=False)[0]
+        return names
+
+    def _parting(
+        self, ours: Weight, theirs: Weight, reason: str
+    ) -> tuple[Moment, Divergence | None] | None:
+        """Weights that come together again do so by design, as in local SGD or a late gather."""
+        moments = sorted(ours.history.keys() & theirs.history.keys())
+        if moments[0].stage == 0 and len(moments) > 1 and moments[1].stage == 1:
+            del moments[0]  # The first forward may still broadcast them.
+        parted = None
+        for moment in moments:
+            differ, difference = self._differ(ours, theirs, moment, by_design=reason == START_EQUAL)
+            if parted and not differ:
+                return None
+            parted = parted or ((moment, difference) if differ else None)
+        return parted
+
+    def _differ(
+        self, ours: Weight, theirs: Weight, moment: Moment, *, by_design: bool
+    ) -> tuple[bool, Divergence | None]:
+        has_bytes = moment in ours.digests and moment in theirs.digests
+        if has_bytes and ours.digests[moment] == theirs.digests[moment]:
+            return False, None
+        nodes = (ours.history[moment], theirs.history[moment])
+        difference = self._pair.values.difference(*nodes, by_design=by_design)
+        return bool(difference) or (has_bytes and not by_design), difference

@@ -1,0 +1,24 @@
+"""Inductor takes seconds to import and to set up its patterns, which forks can share."""
+
+import warnings
+from functools import cache
+
+import torch
+from torch import fx
+
+from meshtrace._torch import compiler
+
+
+@cache
+def preload_inductor() -> None:
+    from meshtrace.machine.compiler.inductor.scheduling import compile_with_inductor
+
+    def backend(module: fx.GraphModule, inputs: list[object]) -> object:
+        return compile_with_inductor(
+            module, inputs, {}, make_runner=lambda _, graph: graph.forward, warn=lambda _: None
+        )
+
+    with warnings.catch_warnings(), compiler.aot_config.patch(enable_autograd_cache=False):
+        warnings.simplefilter("ignore")
+        weight = torch.ones(2, 2, requires_grad=True)
+        torch.compile(lambda x: (x @ x).relu(), backend=backend)(weight)

@@ -1,0 +1,1 @@
+"""The GPUs that a rank believes it has. Its tensors stay on the CPU."""

@@ -1,0 +1,75 @@
+"""Keeping the payloads of linked ranks, and answering a rank once all that it asks for is in."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import NamedTuple
+
+from meshtrace.machine.files.views import FileChange
+from meshtrace.machine.network.payloads import Absence, Answer, Ask, Payload, Post
+
+
+class _Kept(NamedTuple):
+    payload: Payload
+    #: How many changes to files its sender had made by then.
+    changes: int
+
+
+class Broker:
+    def __init__(self) -> None:
+        self._payloads: dict[Hashable, dict[int, _Kept]] = defaultdict(dict)
+        self._changes: dict[int, list[FileChange]] = defaultdict(list)
+        #: For a reader and a writer: how many of the writer's changes the reader has.
+        self._told: Counter[tuple[int, int]] = Counter()
+        self._asks: list[tuple[int, Ask]] = []
+
+    def take(self, rank: int, message: Post | Ask) -> None:
+        if isinstance(message, Ask):
+            self._asks.append((rank, message))
+            return
+        self._changes[rank] += message.changes
+        self._payloads[message.key][rank] = _Kept(message.payload, len(self._changes[rank]))
+
+    def wanted(self) -> list[int]:
+        """The ranks whose payloads are being waited for."""
+        return [sender for _, ask in self._asks for sender in ask.senders or ()]
+
+    def blocked(self) -> set[int]:
+        return {rank for rank, ask in self._asks if ask.blocks}
+
+    def answers(
+        self,
+        running: Collection[int],
+        absence: Callable[[int], Absence | None],
+        *,
+        more_will_start: bool,
+    ) -> Iterator[tuple[int, Answer]]:
+        """``absence`` says why a rank will send no more, or None while it may."""
+        self._asks = [(rank, ask) for rank, ask in self._asks if rank in running]
+        answered = [(each, self._outcome(each[1], absence)) for each in self._asks]
+        ready = [(each, why) for each, (is_ready, why) in answered if is_ready]
+        if not (ready or more_will_start) and running and self.blocked().issuperset(running):
+            # Some only wait for files, and their going on may still free the others.
+            patient = [each for each in self._asks if not each[1].needs_payloads]
+            ready = [(each, "stuck") for each in patient or self._asks]
+        for (rank, ask), why in ready:
+            self._asks.remove((rank, ask))
+            yield rank, self._answer(rank, ask, why)
+
+    def _outcome(
+        self, ask: Ask, absence: Callable[[int], Absence | None]
+    ) -> tuple[bool, Absence | None]:
+        payloads = self._payloads.get(ask.key, {})
+        if ask.senders is None:
+            return bool(payloads), None
+        reasons = [absence(sender) for sender in ask.senders if sender not in payloads]
+        return all(reasons), next(iter(reasons), None)
+
+    def _answer(self, rank: int, ask: Ask, absence: Absence | None) -> Answer:
+        kept = self._payloads.get(ask.key, {})
+        kept = {n: kept[n] for n in (kept if ask.senders is None else ask.senders) if n in kept}
+        known = {sender: each.changes for sender, each in kept.items()}
+        changes: list[FileChange] = []
+        for sender, count in known.items():
+            changes += self._changes[sender][self._told[rank, sender] : count]
+            self._told[rank, sender] = max(self._told[rank, sender], count)
+        return Answer(ask.number, {n: each.payload for n, each in kept.items()}, changes, absence)

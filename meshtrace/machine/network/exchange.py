@@ -1,0 +1,322 @@
+"""Collectives among linked ranks. A call on fake tensors returns at once, as it has nothing to get.
+
+A call on real ones waits for the traced members. An asynchronous one does so only when its result
+is waited for or used, so ranks block each other no more than real ones would.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from meshtrace._torch import comm_ops, frames
+from meshtrace._torch.c10d import finished_work, members_of
+from meshtrace._torch.dispatch import (
+    FakeTensor,
+    OpOverload,
+    disable_current_modes,
+    storage_of,
+    tree_map_only,
+)
+from meshtrace._torch.modes import Args, Kwargs
+from meshtrace.errors import UsageError
+from meshtrace.machine.network import combining
+from meshtrace.machine.network.mailbox import Mailbox
+from meshtrace.machine.network.payloads import Absence, Payload, Values
+from meshtrace.machine.tensors import marks
+from meshtrace.machine.tensors.mode import ValuesMode
+from meshtrace.machine.tensors.origins import Origin
+
+_FROM_ONE = ("broadcast", "scatter", "recv")
+
+
+@dataclass(eq=False)
+class _Call:
+    """One collective or one end of a transfer, as this rank makes it."""
+
+    message: comm_ops.Message
+    members: tuple[int, ...]
+    position: int
+    key: Hashable
+    inputs: list[torch.Tensor]
+    #: The tensors that get the result.
+    targets: list[torch.Tensor]
+    is_pickled: bool
+    #: For a call with one sender: the rank whose payload it takes, or None for any.
+    sender: int | None = None
+    own: Payload | None = None
+    is_done: bool = False
+
+
+class Exchange:
+    def __init__(
+        self,
+        mode: ValuesMode,
+        mailbox: Mailbox,
+        rank: int,
+        contributors: Sequence[int],
+        give_up: Callable[[Absence], NoReturn],
+    ) -> None:
+        """Only ``contributors`` add to results, so that these do not depend on who starts when."""
+        self._mode, self._mailbox, self._give_up = mode, mailbox, give_up
+        self._rank, self._contributors = rank, contributors
+        self._counts: Counter[Hashable] = Counter()
+        self._pending: dict[Hashable, list[_Call]] = {}
+        self._works: dict[int, tuple[dist.Work, list[_Call]]] = {}
+        self._last_sender: int | None = None
+        #: The first rank of this rank's pipeline. All pipelines hear from that of rank 0.
+        self.pipeline_start = 0
+        #: The positions of the traced members of the last call that gathered objects.
+        self.heard: Collection[int] = ()
+
+    def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        bound = comm_ops.bind(op, args, kwargs)
+        group, inputs = comm_ops.group_of(bound), comm_ops.input_tensors(bound)
+        result: Any = None
+        if op.namespace == "c10d":
+            targets = comm_ops.output_tensors(bound) or inputs
+        else:
+            result = self._functional_result(op, args, kwargs, inputs)
+            is_transfer = comm_ops.role_of(op) in ("send", "recv", "batch")
+            targets = inputs if is_transfer else comm_ops.tensors_in(result)
+        messages = list(comm_ops.messages(op, bound, group.size()))
+        if comm_ops.role_of(op) == "batch":
+            calls = [self._start(m, group, [t], [t]) for m, t in zip(messages, inputs, strict=True)]
+        elif op.namespace in ("_dtensor", "symm_mem"):
+            calls = []
+            for tensor in filter(marks.has_data, targets):
+                marks.mark(tensor, marks.origin_here("peers"))
+        else:
+            calls = [self._start(messages[0], group, inputs, targets)]
+        calls = [call for call in calls if not call.is_done]
+        if op.namespace == "c10d":
+            result = self._c10d_result(op, args, targets, calls)
+        if not comm_ops.is_asynchronous(op, bound):
+            self._finish(calls)
+        for call in (call for call in calls if not call.is_done):
+            for tensor in filter(marks.has_data, call.targets):
+                self._pending.setdefault(storage_of(tensor), []).append(call)
+        return result
+
+    def settle(self, tensors: Sequence[torch.Tensor]) -> None:
+        for tensor in tensors if self._pending else ():
+            if type(tensor) is not FakeTensor and tensor.layout is torch.strided:
+                self._finish(self._pending.pop(storage_of(tensor), ()))
+
+    def wait_for(self, work: dist.Work) -> None:
+        with disable_current_modes():
+            self._finish(self._works.pop(id(work), (None, ()))[1])
+
+    def last_sender(self) -> int:
+        """The position of the member that the last recv from any rank has heard from."""
+        return self._last_sender or 0
+
+    def _functional_result(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, inputs: list[torch.Tensor]
+    ) -> object:
+        def real(tensor: torch.Tensor) -> torch.Tensor:
+            is_kept = self._mode.keeps_weights or marks.is_small(tensor)
+            if type(tensor) is FakeTensor and is_kept and all(map(marks.has_data, inputs)):
+                return torch.zeros(tensor.shape, dtype=tensor.dtype)
+            return tensor
+
+        return tree_map_only(torch.Tensor, real, self._mode.on_fakes(op, args, kwargs))
+
+    def _c10d_result(
+        self, op: OpOverload, args: Args, targets: list[torch.Tensor], calls: list[_Call]
+    ) -> object:
+        """A c10d op returns its first argument and a Work, only the Work, or nothing."""
+        work, returns = finished_work(targets), len(op._schema.returns)
+        if calls:
+            self._works[id(work)] = (work, calls)
+        return (args[0], work.boxed()) if returns == 2 else work.boxed() if returns else None
+
+    def _start(
+        self,
+        message: comm_ops.Message,
+        group: dist.ProcessGroup,
+        inputs: list[torch.Tensor],
+        targets: list[torch.Tensor],
+    ) -> _Call:
+        members, kind = members_of(group), message.kind
+        position, other = members.index(self._rank), message.peer or message.root or 0
+        call = _Call(message, members, position, None, inputs, targets, frames.sends_objects())
+        if not 0 <= other < len(members):
+            call.is_done = True  # It is an invalid-call.
+            return call
+        lane: Hashable = (group.group_name, members[0], len(members))
+        if kind in ("send", "recv"):
+            is_stage = any(map(frames.PIPELINING.runs, frames.torchs_callers()))
+            shift = self.pipeline_start if is_stage else 0
+            me, peer = self._rank - shift, members[other] - shift
+            lane = (None if is_stage else lane, message.tag, me if kind == "recv" else peer)
+            is_any = kind == "recv" and message.peer is None
+            if is_any:
+                call.key = lane
+                return call
+            call.sender = peer if kind == "recv" else me
+            call.key = self._next_on(lane, call.sender, kind)
+        else:
+            call.key = self._next_on(lane, None, "collective")
+            call.sender = members[other] if kind in _FROM_ONE else None
+        if kind != "recv":
+            is_mute = kind == "barrier" or (kind in _FROM_ONE and position != other)
+            payload = Payload(kind) if is_mute else self._payload(call)
+            call.own = self._mailbox.put_in(call.key, payload, members)
+        gets_nothing = (
+            kind == "send"
+            or (kind in ("reduce", "gather") and position != other)
+            or (kind == "broadcast" and position == other and targets is inputs)
+        )
+        call.is_done = kind != "barrier" and (gets_nothing or not any(map(marks.has_data, targets)))
+        return call
+
+    def _next_on(self, lane: Hashable, sender: int | None, side: str) -> Hashable:
+        self._counts[lane, sender, side] += 1
+        return lane, sender, self._counts[lane, sender, side]
+
+    def _payload(self, call: _Call) -> Payload:
+        is_known = all(
+            marks.has_data(t)
+            and t.layout is torch.strided
+            and (call.is_pickled or self._mode.keeps_weights or marks.is_small(t))
+            for t in call.inputs
+        )
+        if not is_known:
+            return Payload(call.message.kind)
+        splits = tuple(map(int, call.message.splits[0])) if call.message.splits else ()
+        values = [_packed(tensor) for tensor in call.inputs]
+        return Payload(call.message.kind, values, marks.origin_of(call.inputs), splits)
+
+    def _finish(self, calls: Sequence[_Call]) -> None:
+        for call in (call for call in calls if not call.is_done):
+            call.is_done = True
+            payloads = self._payloads_for(call)
+            if call.is_pickled and "gather" in call.message.kind:
+                self.heard = payloads.keys()
+            if call.message.kind != "barrier":
+                _deliver(call, payloads)
+
+    def _payloads_for(self, call: _Call) -> dict[int, Payload]:
+        """By position in the group."""
+        kind, own = call.message.kind, {call.position: call.own} if call.own else {}
+        if kind == "recv" and call.sender is None:
+            return self._from_any_rank(call)
+        if call.sender is not None:
+            senders = (call.sender,)
+        else:
+            senders = tuple(rank for rank in self._contributors if rank in call.members)  # type: ignore[assignment]
+        others = tuple(rank for rank in senders if rank != self._rank or kind == "recv")
+        if not others:
+            return own
+        answer = self._mailbox.collect(call.key, others, needs_payloads=kind != "barrier")
+        if kind == "barrier":
+            return {}  # It only brought files along. If a member is missing, the schedules tell.
+        expected = "send" if kind == "recv" else kind
+        if any(payload.kind != expected for payload in answer.payloads.values()):
+            self._give_up("stuck")
+        if answer.absence not in (None, "untraced"):
+            self._give_up(answer.absence)
+        if call.sender is not None:
+            if not answer.payloads and call.is_pickled:
+                raise UsageError(
+                    f"this call needs an object from rank {call.sender}, and there is no room to "
+                    "trace one more rank. Trace the job with fewer ranks."
+                )
+            return dict.fromkeys([0], *answer.payloads.values()) if answer.payloads else {}
+        theirs = {call.members.index(rank): payload for rank, payload in answer.payloads.items()}
+        # Members must agree on a reduction, so one that started late leaves its own share out.
+        is_left_out = "reduce" in kind and self._rank not in senders and theirs
+        return theirs if is_left_out and len(theirs) + 1 < len(call.members) else theirs | own
+
+    def _from_any_rank(self, call: _Call) -> dict[int, Payload]:
+        """The members are heard in turns, so that a trace does not depend on who is faster."""
+        others = [rank for rank in call.members if rank != self._rank]
+        others.sort(key=lambda rank: self._counts[call.key, rank, "recv"])
+        for sender in others:
+            key = (call.key, sender, self._counts[call.key, sender, "recv"] + 1)
+            answer = self._mailbox.collect(key, (sender,))
+            if answer.payloads or answer.absence == "untraced":
+                self._next_on(call.key, sender, "recv")
+                self._last_sender = call.members.index(sender)
+                return dict(enumerate(answer.payloads.values()))
+        self._give_up("ended")
+
+
+def _packed(tensor: torch.Tensor) -> Values:
+    flat = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+    data = bytes(torch.Tensor.__base__.numpy(flat))  # type: ignore[union-attr]
+    return Values(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
+
+
+def _unpacked(values: Values) -> torch.Tensor:
+    dtype = getattr(torch, values.dtype)
+    if not values.data:
+        return torch.empty(values.shape, dtype=dtype)
+    return torch.frombuffer(bytearray(values.data), dtype=dtype).reshape(values.shape)
+
+
+def _deliver(call: _Call, payloads: dict[int, Payload]) -> None:
+    """Write the result into the call's real targets, and mark them if any of it was made up."""
+    origin = marks.strongest(payload.origin for payload in payloads.values())
+    results: Sequence[torch.Tensor | None] = [None] * len(call.targets)
+    if payloads and all(payload.values is not None for payload in payloads.values()):
+        sent = {at: list(map(_unpacked, payload.values or ())) for at, payload in payloads.items()}
+        # If the members' tensors do not fit each other, the schedules will show that.
+        with contextlib.suppress(RuntimeError, IndexError):
+            results = _results(call, sent, payloads)
+        is_guess = call.message.kind not in _FROM_ONE and len(payloads) < len(call.members)
+        is_uniform = (
+            len(payloads) > 1 and len({str(each.values) for each in payloads.values()}) == 1
+        )
+        if is_guess and not (is_uniform or call.is_pickled):
+            origin = origin or marks.origin_here("peers")
+    for target, result in zip(call.targets, results, strict=False):
+        if marks.has_data(target):
+            _write(target, result, origin, is_pickled=call.is_pickled)
+
+
+def _write(
+    target: torch.Tensor, result: torch.Tensor | None, origin: Origin | None, *, is_pickled: bool
+) -> None:
+    target = target.data  # A collective does not count as a change for autograd.
+    if result is not None and result.numel() == target.numel():
+        target.copy_(result.reshape(target.shape))
+    elif result is not None and is_pickled:  # Each rank pads to the longest that it knows of.
+        target[: result.numel()] = result[: target.numel()]
+    else:
+        target.fill_(marks.is_float(target))
+        origin = marks.origin_here("value")
+    marks.mark_overwritten(target, origin)
+
+
+def _results(
+    call: _Call, sent: dict[int, list[torch.Tensor]], payloads: dict[int, Payload]
+) -> Sequence[torch.Tensor]:
+    kind, count, me = call.message.kind, len(call.members), call.position
+    first = next(iter(sent.values()))
+    if kind in ("broadcast", "recv"):
+        return first
+    if kind == "scatter":
+        return [combining.share_of(first, (), me, count)]
+    is_list = len(call.targets) != len(first)
+    if kind == "all_to_all":
+        # A member that is not traced sends this rank what the rank keeps for itself.
+        sources = (at if at in sent else me for at in range(count))
+        shares = [combining.share_of(sent[at], payloads[at].splits, me, count) for at in sources]
+        return shares if len(call.targets) == count else [torch.cat(shares)]
+    everyone = partial(combining.of_all_members, members=count, may_continue=not call.is_pickled)
+    columns = [everyone({at: each[n] for at, each in sent.items()}) for n in range(len(first))]
+    if "gather" in kind and is_list:
+        return [column[at] for at in range(count) for column in columns]
+    if "gather" in kind:
+        return [torch.cat([each.reshape(-1) for each in column]) for column in columns]
+    totals = [combining.reduced(column, call.message.reduce or "sum") for column in columns]
+    if kind != "reduce_scatter":
+        return totals
+    return [totals[me]] if is_list else [total.reshape(count, -1)[me] for total in totals]

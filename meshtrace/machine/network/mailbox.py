@@ -1,0 +1,94 @@
+"""A rank's end of the line to its peers."""
+
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+from meshtrace.machine.files.views import ChangeFeed
+from meshtrace.machine.network.payloads import Answer, Ask, Payload, Post
+
+
+class Changed(NamedTuple):
+    payload: Payload
+    members: tuple[int, ...]
+
+
+class Mail(NamedTuple):
+    answers: dict[Hashable, Answer]
+    sent: dict[Hashable, Payload]
+    #: Letters that a copy is to put in, whatever its own tensors hold.
+    instead: Mapping[Hashable, Changed]
+
+
+class Mailbox:
+    """A rank sees what a peer did to files when it gets a payload that the peer sent afterwards.
+
+    So it never finds the checkpoint of a peer that merely ran ahead.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[Post | Ask], None],
+        receive: Callable[[], Answer],
+        files: ChangeFeed,
+    ) -> None:
+        self._send, self._receive, self._files = send, receive, files
+        self._numbers = itertools.count()
+        self._arrived: dict[int, Answer] = {}
+        self._news, self._is_reading = threading.Condition(), False
+        #: Every answer so far, by its key.
+        self.history: dict[Hashable, Answer] = {}
+        #: The payloads that the rank has put into calls.
+        self.sent: dict[Hashable, Payload] = {}
+        #: In a copy: those that it has put in with other values.
+        self.changed: dict[Hashable, Changed] = {}
+        self._instead: Mapping[Hashable, Changed] = {}
+        self._is_cut_off = False
+
+    def put_in(self, key: Hashable, payload: Payload, members: tuple[int, ...]) -> Payload:
+        """Post a rank's part of a call, and give the payload that counts as its own."""
+        if not self._is_cut_off:
+            self.sent[key] = payload
+        elif key in self._instead:
+            return self._instead[key].payload
+        elif key in self.sent and self.sent[key].values != payload.values:
+            self.changed[key] = Changed(payload, members)
+        self.post(key, payload)
+        return payload
+
+    def post(self, key: Hashable, payload: Payload) -> None:
+        if not self._is_cut_off:
+            self._send(Post(key, payload, self._files.take_changes()))
+
+    def collect(
+        self, key: Hashable, senders: tuple[int, ...] | None, *, needs_payloads: bool = True
+    ) -> Answer:
+        """Wait for the payloads of these ranks. One that is not running yet is started."""
+        if self._is_cut_off:
+            answer = self.history.get(key, Answer(0, {}, absence="untraced"))
+        else:
+            number = next(self._numbers)
+            blocks = threading.current_thread() is threading.main_thread()
+            self._send(Ask(number, key, senders, blocks, needs_payloads))
+            answer = self.history[key] = self._answer_to(number)
+        self._files.apply(answer.changes)
+        return answer
+
+    def cut_off(self, mail: Mail, files: ChangeFeed) -> None:
+        """For a copy of the rank, which gets what the rank itself went on to get."""
+        self.history, self.sent, self._instead = mail
+        self._is_cut_off, self._files = True, files
+
+    def _answer_to(self, number: int) -> Answer:
+        """Several threads may wait, and whichever of them reads hands the others their answers."""
+        while True:
+            with self._news:
+                self._news.wait_for(lambda: number in self._arrived or not self._is_reading)
+                if number in self._arrived:
+                    return self._arrived.pop(number)
+                self._is_reading = True
+            answer = self._receive()
+            with self._news:
+                self._arrived[answer.number], self._is_reading = answer, False
+                self._news.notify_all()

@@ -1,0 +1,59 @@
+"""What linked ranks send to the caller, which passes it on. None of it needs torch."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from meshtrace.machine.files.views import FileChange
+from meshtrace.machine.tensors.origins import Origin
+
+
+class Values(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Payload:
+    """What one rank put into one call."""
+
+    kind: str
+    #: None if the rank does not know its tensors' values.
+    values: Sequence[Values] | None = None
+    origin: Origin | None = None
+    splits: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    #: Equal on all ranks for calls that meet.
+    key: Hashable
+    payload: Payload
+    #: What the rank did to files since its last payload.
+    changes: Sequence[FileChange]
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    number: int
+    key: Hashable
+    #: None takes the payload of whichever rank has sent one.
+    senders: tuple[int, ...] | None
+    #: Whether the rank can do nothing else until it has the answer.
+    blocks: bool
+    #: False if it only waits to see what the senders did to files.
+    needs_payloads: bool
+
+
+#: Why a sender has no payload: it was stopped after its last step, it has ended otherwise, all
+#: ranks wait for each other, or there is no room to trace it.
+Absence = Literal["stopped", "ended", "stuck", "untraced"]
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    number: int
+    payloads: Mapping[int, Payload]
+    changes: Sequence[FileChange] = ()
+    absence: Absence | None = None

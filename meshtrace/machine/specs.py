@@ -1,0 +1,39 @@
+"""The machine that a rank runs on, as data. This loads no torch."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+TraceBackend = Literal["aot_eager", "inductor"]
+CompilerBackend = Literal["eager", "aot_eager", "inductor"]
+
+
+#: DTensor prices an axis that stays within one host lower, which can change its plan.
+GPUS_PER_HOST = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    peers: Literal["simulated", "gloo"] = "simulated"
+    #: Whether weights hold data. Among gloo peers they always do.
+    has_data: bool = False
+    has_gpus: bool = False
+    #: Whether a tensor on the meta device counts as one on the rank's device, with no data.
+    meta_is_device: bool = False
+    #: The compiler for every compiled region. None leaves the choice to the user's code.
+    backend: CompilerBackend | None = None
+    #: Whether compiled code runs as in the real job. Otherwise we run its graphs, node by node.
+    compiles_for_real: bool = False
+
+    def on_gloo(self) -> "Machine":
+        return dataclasses.replace(self, peers="gloo", has_data=True, meta_is_device=False)
+
+    @property
+    def simulates_nccl(self) -> bool:
+        return self.has_gpus and self.peers == "simulated"
+
+
+def main_backend(backends: Iterable[str | None]) -> str | None:
+    """Return the backend that names a trace: of several, the one that changes graphs most."""
+    return max(backends, key=(None, "eager", "aot_eager", "inductor").index, default=None)

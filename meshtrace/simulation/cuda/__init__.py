@@ -1,1 +1,0 @@
-"""GPUs for a script to find, while its tensors stay on the CPU."""

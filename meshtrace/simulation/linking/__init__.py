@@ -1,1 +1,0 @@
-"""Fake peers that pass the values which they know to each other, through the caller."""

@@ -1,0 +1,1 @@
+"""Which ranks are traced: the chooser, and the observers that give it hints."""

@@ -1,0 +1,1 @@
+"""Ranks that give no result: how they fail, what to advise, and the finding."""

@@ -1,0 +1,89 @@
+"""What to do about errors whose own message does not say."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from meshtrace._torch.frames import DTENSOR_DECOMPOSITIONS
+
+
+class Diagnosis(NamedTuple):
+    """What went wrong in the user's terms, if torch's message does not say, and what to do."""
+
+    cause: str | None
+    fix: str | None
+
+
+_READS_A_VALUE = (
+    r"DataDependentOutputException|DynamicOutputShapeException|GuardOnDataDependentSymNode"
+    r"|\.numpy\(\) is not supported for tensor subclasses|data pointer of .*FakeTensor"
+    r"|unsupported format string passed to (Sym|FakeTensor)|valid indices \(got Sym"
+)
+_NEEDS_MEMORY = r"Attempted to set the storage of a tensor on device|data is not allocated yet"
+_NEEDS_A_GPU = r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver"
+_ADVICE: dict[str, str | Diagnosis] = {
+    _READS_A_VALUE: Diagnosis(
+        "this code reads a tensor's value, and the tensors of a trace are fake: they have none",
+        'Pass in what the value decides, or set tensors="real" on the program. '
+        "If the value comes from a collective, trace with --real.",
+    ),
+    r"got mixed torch.Tensor and DTensor": Diagnosis(
+        "an op got both a DTensor and a plain tensor",
+        "If the plain one is the same on every rank, wrap it with DTensor.from_local(x, mesh).",
+    ),
+    r"Cannot unflatten unevenly sharded": Diagnosis(
+        "a view splits a sharded dimension, and its first part does not divide by the mesh axis",
+        "Choose a number of heads or groups that the axis divides, or redistribute first.",
+    ),
+    _NEEDS_MEMORY: "This code needs a tensor's memory, and the weights of a trace have none.",
+    r"Mixing fake modes": (
+        "torch cannot carry a fake tensor from one compiled region to the next here, as happens "
+        "after a graph break that follows a row-parallel embedding. Remove the break, or "
+        "redistribute the embedding's partial result before it."
+    ),
+    r"Tensor' object has no attribute '_local_tensor'": (
+        "If a compiled region is given the pending result of a collective, as after a row-parallel "
+        "embedding, torch hands back a gradient of the wrong type. Pass x.clone(), which "
+        'waits, or use compile="whole".'
+    ),
+    r"Node tangents_\d+ was invalid, but is output": (
+        "torch fails so when an op has run eagerly on one slice of a mesh and is then compiled on "
+        'an equal one. Slice once, as in tp = mesh["tp"], and use that everywhere.'
+    ),
+    r"_scaled_dot_product_flash_attention_for_cpu": (
+        'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program.'
+    ),
+    _NEEDS_A_GPU: (
+        'No rank has a GPU. With device="cuda" most code gets a stand-in for one; docs/limits.md '
+        "lists what does not."
+    ),
+    r"does not have a sharding strategy": "meshtrace.sharding.register_rule can give the op one.",
+    r"PREMUL_SUM with Gloo": (
+        "gloo has no such reduction. On FSDP modules, set_force_sum_reduction_for_comms(True) "
+        "avoids it; or give the data-parallel axis the size 1 with --mesh."
+    ),
+    r"Trying to backward through the graph a second time": (
+        "If the step runs its own backward, set backward=False on the program."
+    ),
+}
+
+
+def _text_of(errors: Iterable[BaseException]) -> str:
+    return "\n".join(f"{type(error).__name__}: {error}" for error in errors)
+
+
+def advice_for(errors: Iterable[BaseException]) -> Diagnosis:
+    """For an exception and those that led to it. torch tells its faults apart by text alone."""
+    text = _text_of(errors)
+    found = next((advice for sign, advice in _ADVICE.items() if re.search(sign, text)), None)
+    return found if isinstance(found, Diagnosis) else Diagnosis(None, found)
+
+
+def advice_for_stack(files: Iterable[str]) -> str | None:
+    """For a rank that was stopped in these files."""
+    if not any(map(DTENSOR_DECOMPOSITIONS.holds, files)):
+        return None
+    return (
+        "DTensor has no rule for this op, and is trying every placement of its parts. For "
+        'attention set device="cuda" on the program; otherwise see sharding.register_rule.'
+    )

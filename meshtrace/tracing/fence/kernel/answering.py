@@ -1,0 +1,88 @@
+"""The gatekeeper's loop body on Linux: take a stopped call, find its view, and answer it."""
+
+import contextlib
+import errno
+import resource
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+from meshtrace.machine.files.operations import Operations
+from meshtrace.machine.files.overlay import Overlay
+from meshtrace.machine.files.refusals import Refused, report
+from meshtrace.machine.files.views import View
+from meshtrace.tracing.fence.kernel import files, network
+from meshtrace.tracing.fence.kernel.calls import Call
+from meshtrace.tracing.fence.kernel.filters import VIEW_LIMIT, number_of
+
+#: An overlay that is dropped is built again from its logs if it is needed.
+_OVERLAYS_KEPT = 1024
+_LONGEST_COMMAND = 200
+
+
+class Answering:
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._file_answers = _by_number(files.ANSWERS)
+        self._socket_answers = _by_number(network.ANSWERS)
+        self._operations = lru_cache(_OVERLAYS_KEPT)(self._new_operations)
+        #: The inodes of the sockets of the hub's proxies, which every run may connect to.
+        self.proxies: set[int] = set()
+        self._own: dict[str, network.OwnSockets] = defaultdict(network.OwnSockets)
+
+    def _new_operations(self, number: int) -> Operations | None:
+        view = View.load(self._root, number)
+        return None if view is None else Operations(Overlay(view))
+
+    def answer(self, listener: int, first: View) -> None:
+        """``first`` is the view of the process that made the listener."""
+        try:
+            call = Call(listener)
+        except FileNotFoundError:
+            return  # A signal has ended the call.
+        with call:
+            try:
+                number = resource.prlimit(call.pid, VIEW_LIMIT)[0]
+                operations = self._operations(number) or self._operations(first.number)
+                if operations is None:
+                    return call.fail(errno.EPERM)  # Its run is over.
+                self._answer(call, operations)
+            except OSError as error:
+                call.fail(error.errno or errno.EIO)
+            except Exception:
+                traceback.print_exc()
+                call.fail(errno.EIO)
+
+    def _answer(self, call: Call, operations: Operations) -> None:
+        view = operations.overlay.view
+        operations.overlay.catch_up()
+        try:
+            if answer := self._file_answers.get(call.number):
+                return answer(files.FileCall(call, operations), *call.arguments)
+            own = self._own[view.run]
+            own.inodes |= self.proxies
+            socket_call = network.SocketCall(call, operations, own)
+            self._socket_answers[call.number](socket_call, *call.arguments)
+        except Refused as refused:
+            report(view, refused, *_origin_of(call, view))
+            raise
+
+
+def _by_number(answers: dict[str, Callable[..., None]]) -> dict[int, Callable[..., None]]:
+    return {number_of(name): answer for name, answer in answers.items()}
+
+
+def _origin_of(call: Call, view: View) -> tuple[str | None, str | None]:
+    """Return the user's line and, for a subprocess, its command. ``attempts`` logs the lines."""
+    command = Path(f"/proc/{call.pid}/cmdline").read_bytes()
+    attempts = view.lines().read()[::-1]
+    with contextlib.suppress(OSError):
+        if command == Path("/proc/self/cmdline").read_bytes():  # It is a fork of the server.
+            is_connecting = call.number in _by_number(network.ANSWERS)
+            own = (line for thread, line in attempts if thread == call.pid and is_connecting)
+            return next(own, None), None
+    words = command.replace(b"\0", b" ").decode(errors="replace").strip()
+    started = next((line for thread, line in attempts if thread is None), None)
+    return started, words if len(words) < _LONGEST_COMMAND else f"{words[:_LONGEST_COMMAND]}..."

@@ -1,0 +1,55 @@
+"""The process that user's code runs in: a loader, or a rank, which inherits its loader's state."""
+
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from meshtrace.tracing.failures.failure import Failure
+from meshtrace.tracing.plans import lazy
+from meshtrace.tracing.processes.protocol import Activity, Done
+
+if TYPE_CHECKING:
+    from meshtrace.tracing.fence.inside import Fence
+
+
+class Process:
+    #: None for the user's own real runs, and for the doctor.
+    fence: "Fence | None" = None
+    #: In a loader: sends the caller its answer, and from then on forks ranks.
+    fork_ranks: Callable[[object], NoReturn]
+
+    def connect(self, channel: Connection) -> None:
+        self._channel, self._lock = channel, threading.Lock()
+        self.has_finished = self.is_muted = False
+
+    def send(self, message: object) -> None:
+        if not (self.has_finished or self.is_muted):
+            with self._lock:
+                self._channel.send(message)
+
+    def receive(self) -> Any:
+        return self._channel.recv()
+
+    def say(self, activity: str, *, waits_for_peers: bool = False) -> None:
+        """Tell the caller what this rank is doing now."""
+        self.send(Activity(activity, waits_for_peers))
+
+    def finish(self, outcome: Done | Failure) -> None:
+        """Send the last message. Nothing that the process does afterwards reaches the caller."""
+        self.send(outcome)
+        self.has_finished = True
+
+    def fail(self, error: BaseException) -> None:
+        if self.fence:
+            self.fence.note_failure(str(error))
+        try:
+            diagnosis = _DIAGNOSE(error)
+        except Exception:
+            diagnosis = None  # The rank's objects may be half built, and its error is what counts.
+        self.finish(Failure.of(error, diagnosis))
+
+
+_DIAGNOSE = lazy("tracing.failures.diagnoses:diagnose")
+#: There is one, and each fork has its own copy.
+this_process = Process()

@@ -1,0 +1,286 @@
+"""The main function of every rank. This is the only place where watching and standing in meet.
+
+A plan's script gets the ``Rank``, and calls it in this order::
+
+    with rank.watched():
+        with rank.building(): ...     # only a script that marks its own step
+        with rank.recording(): ...
+        with rank.repeating(): ...    # only if rank.wants_a_second_step
+"""
+
+import _thread
+import dataclasses
+import gc
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import NoReturn
+
+import numpy
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from meshtrace._torch import frames
+from meshtrace._torch.duplicate_tracebacks import without_duplicate_tracebacks
+from meshtrace._torch.version import format_version, torch_version
+from meshtrace.capture.capturing import Capture
+from meshtrace.capture.groups import DeclaredGroups, DetectedGroups
+from meshtrace.capture.steps import Steps
+from meshtrace.capture.stream import Observer, Stream
+from meshtrace.ir import Collective
+from meshtrace.ir.journal import Journal
+from meshtrace.machine.compiler.backends import Compiler
+from meshtrace.machine.files.views import ChangeFeed
+from meshtrace.machine.network.gloo import Rendezvous
+from meshtrace.machine.network.mailbox import Mailbox
+from meshtrace.machine.network.payloads import Absence, Payload
+from meshtrace.machine.stand_ins import AmongGlooPeers, AmongSimulatedPeers, StandIns
+from meshtrace.tracing.plans import RankSpec
+from meshtrace.tracing.processes.process import Process
+from meshtrace.tracing.processes.protocol import Done, JournalLine
+from meshtrace.tracing.results import Hints, RankResult
+from meshtrace.tracing.weight_limit import limited_weights
+
+#: It is far from any seed that a script would choose.
+_FIRST_SEED = 0x5EED_0000
+
+
+class RankObserver(Observer):
+    """An observer that needs more of the rank than its events, or that reports to a check."""
+
+    #: Whether it wants to see a marked step a second time, when the optimizer has its state.
+    wants_a_second_step = False
+
+    def __init__(self, rank: "Rank") -> None:
+        super().__init__(rank.stream)
+        self.rank = rank
+
+    def around_script(self) -> AbstractContextManager[object]:
+        """Hooks that lie on top of the machine's stand-ins while the script runs."""
+        return nullcontext()
+
+    def around_steps(self) -> AbstractContextManager[object]:
+        """Hooks that lie on top of all others while the rank is recording."""
+        return nullcontext()
+
+    def report(self) -> object:
+        """Return what the caller is to get, or None. It is called once the rank has ended."""
+        return None
+
+
+class Rank:
+    def __init__(self, spec: RankSpec, process: Process) -> None:
+        self.spec, self.plan, self.number, self.process = spec, spec.plan, spec.rank, process
+        self.hints = Hints()
+        #: How the script has ended. ``RankResult`` explains the first two.
+        self.finished, self.was_stopped, self.lacked_a_peer = True, False, False
+        self._result: RankResult | None = None
+        self._enter_launch()
+        self.stand_ins = self._meet_peers()
+
+    def run(self) -> None:
+        with self.stand_ins.process_groups(), without_duplicate_tracebacks():
+            self.process.finish(Done(RankResult(value=self.plan.script(self))))
+
+    def _enter_launch(self) -> None:
+        """Take this rank's variables and arguments, and a seed of its own as a real process has."""
+        for seed in (random.seed, numpy.random.seed, torch.default_generator.manual_seed):
+            seed(_FIRST_SEED + self.number)
+        os.environ.update(self.plan.launch.variables_of(self.number))
+        sys.argv[:] = self.plan.launch.argv_of(self.number) or sys.argv
+
+    def _meet_peers(self) -> StandIns:
+        process, machine = self.process, self.plan.machine
+        # A compile makes little garbage for its many objects, but garbage can hold real weights.
+        gc.set_threshold(200_000 if machine.has_data else 2_000_000, 20, 20)
+        if machine.peers == "gloo":
+            return AmongGlooPeers(machine, Rendezvous(self.spec.store, self.spec.timeout))
+        assert process.fence is not None
+        mailbox = Mailbox(process.send, process.receive, ChangeFeed(process.fence.view))
+        return AmongSimulatedPeers(
+            machine, mailbox, self.number, self.spec.contributors, self._give_up
+        )
+
+    @contextmanager
+    def watched(self, mesh: DeviceMesh | None = None) -> Iterator[None]:
+        """Run the block on the plan's machine, under its observers, and then send the result.
+
+        Without a ``mesh``, groups are named after the meshes that the block makes.
+        """
+        plan, machine = self.plan, self.plan.machine
+        self._make_observers(mesh)
+        with ExitStack() as stack:
+            # Capture comes first, so that in a new thread its mode lies on top of the stand-ins'.
+            stack.enter_context(self.capture.installed(threads=not machine.compiles_for_real))
+            stack.enter_context(self.stand_ins.installed(plan.launch.gpus, self.steps.capturing))
+            stack.enter_context(self.compiler.installed())
+            if self.spec.room is not None:
+                stack.enter_context(limited_weights(self.spec.room, plan))
+            for observer in self._observers:
+                stack.enter_context(observer.around_script())
+            yield
+            self._end()
+
+    def _make_observers(self, mesh: DeviceMesh | None) -> None:
+        plan, machine, process = self.plan, self.plan.machine, self.process
+        on_gloo = machine.peers == "gloo"
+        # A gloo rank may never return, so its journal goes out as it grows. The supervisor then
+        # compares calls that were written at different times, whose groups must keep their names.
+        journal = Journal((lambda line: process.send(JournalLine(line))) if on_gloo else None)
+        groups = (
+            DetectedGroups(self.number, plan.launch.world_size, names_early=not on_gloo)
+            if mesh is None
+            else DeclaredGroups(mesh)
+        )
+        self.stream = Stream(
+            groups,
+            journal,
+            None if mesh is None else plan.source,
+            has_weights=machine.has_data,
+            has_real_peers=on_gloo,
+            fake_backend="nccl" if machine.simulates_nccl else "gloo",
+        )
+        self.compiler = Compiler(self.stream, machine, self.stand_ins.prune, say=process.say)
+        self.steps = Steps(self.stream)
+        self.capture = Capture(self.stream, self.steps)
+        self._observers: list[RankObserver] = []
+        for each in plan.observers:
+            if issubclass(each.resolve(), RankObserver):
+                self._observers.append(self.capture.add(each(self)))
+            else:
+                self.capture.add(each(self.stream))
+
+    def building(self) -> AbstractContextManager[None]:
+        """The block makes the model, and is no part of the trace."""
+        self.process.say("building")
+        return self.capture.building()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """The block's calls make the trace. With ``plan.steps``, it is stopped after that many."""
+        with ExitStack() as stack:
+            if self.plan.steps is not None:
+                self.steps.at_start.insert(0, self._start_step)
+                stack.enter_context(self.steps.counting(self.plan.steps, self._stop_after_steps))
+            stack.enter_context(self.capture.step())
+            for observer in self._observers:
+                stack.enter_context(observer.around_steps())
+            yield
+
+    @property
+    def wants_a_second_step(self) -> bool:
+        return any(observer.wants_a_second_step for observer in self._observers)
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """The block runs the step again. Only the observers that want that see it."""
+        staying = [each for each in self._observers if each.wants_a_second_step]
+        self._observers = [each for each in self._observers if each not in staying]
+        self._on_another_thread(self._collect)
+        self._observers = staying
+        self.capture.keep_only(staying)
+        with self.recording():
+            yield
+
+    def calls(self) -> tuple[Collective, ...]:
+        """Return the calls so far, with their steps and the names that their groups have by now."""
+        groups, calls = self.stream.groups, self.stream.notes.journal.collectives
+        groups.mesh()
+        return tuple(map(groups.renamed, self.steps.labelled(calls[: self.steps.end])))
+
+    def _start_step(self, step: int) -> None:
+        """A rank that starts a step sees the files that its peers wrote before the last one."""
+        self.process.say(f"in step {step}")
+        if isinstance(self.stand_ins, AmongSimulatedPeers):
+            mailbox = self.stand_ins.mailbox
+            mailbox.post(("step", step), Payload("step"))
+            if 1 < step <= (self.plan.steps or 0):
+                others = tuple(rank for rank in self.spec.contributors if rank != self.number)
+                mailbox.collect(("step", step - 1), others, needs_payloads=False)
+
+    def _stop_after_steps(self) -> None:
+        """A gloo rank then goes on in silence, since a peer may still need its next call."""
+        if not self.process.has_finished:
+            self.was_stopped = True
+            self._end()
+
+    def _give_up(self, absence: Absence) -> NoReturn:
+        """End a rank whose peer will not answer. That is no fault if the peer has run its steps."""
+        self.lacked_a_peer, calls = True, self.stream.notes.journal.collectives
+        is_joining = any(map(frames.JOIN.runs, frames.outwards()))
+        if absence == "stopped" and (
+            is_joining or (self.steps.is_at_limit and calls[-1].kind == "recv")
+        ):
+            self.steps.end, self.was_stopped = len(calls) - 1, True
+        else:
+            self.finished = False
+        self._end()
+        raise AssertionError("a rank among simulated peers does not go on")
+
+    def _end(self) -> None:
+        """Send the result. Among simulated peers this never returns."""
+
+        def send() -> None:
+            if isinstance(self.stand_ins, AmongSimulatedPeers):
+                self.stand_ins.mailbox.post("end", Payload("end"))
+            if self.stream.in_step and self.finished:
+                self.capture.finish()
+            self.stream.in_step = False
+            self._collect()
+            self.process.finish(Done(self._result))
+
+        if not self.process.has_finished:
+            self._on_another_thread(send, returns=self.plan.machine.peers == "gloo")
+
+    def _on_another_thread(self, work: Callable[[], None], *, returns: bool = True) -> None:
+        """Wait while a fresh thread does the work.
+
+        The script may be stopped in the middle of an op, under its modes, its autocast and its
+        autograd. All of these are per thread, and ``_thread`` passes our patch of ``threading`` by.
+        """
+        done = _thread.allocate_lock()
+        done.acquire()
+
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self.process.fail(error)
+            else:
+                if returns:
+                    done.release()
+
+        _thread.start_new_thread(run, ())
+        done.acquire()
+
+    def _collect(self) -> None:
+        """Make the result if there is none yet, and add the reports of the observers."""
+        reports = [observer.report() for observer in self._observers]
+        result = self._result or self._own_result()
+        by_type = {type(each): each for each in reports if each is not None}
+        self._result = dataclasses.replace(result, reports={**result.reports, **by_type})
+
+    def _own_result(self) -> RankResult:
+        notes, (mesh, order) = self.stream.notes, self.stream.groups.mesh()
+        if isinstance(self.stand_ins, AmongSimulatedPeers):
+            pipelines = self.stand_ins.pipelines
+            self.hints.other_ranks[:0] = (n for stages in pipelines if 0 in stages for n in stages)
+        return RankResult(
+            torch=format_version(torch_version()),
+            backend=self.compiler.backend,
+            mesh=mesh,
+            mesh_ranks=order,
+            collectives=self.calls(),
+            graphs=tuple(notes.graphs),
+            findings=tuple(notes.journal.findings),
+            modules=self.stream.sites.modules,
+            disputed_axes=tuple(notes.disputed_axes),
+            finished=self.finished,
+            was_stopped=self.was_stopped,
+            steps=self.steps.done,
+            backwards=self.steps.backwards,
+            made_a_group=self.stand_ins.groups.was_initialised,
+            hints=self.hints,
+        )

@@ -1,0 +1,69 @@
+"""What ranks send back, and the Run that is made of it. This loads no torch."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+from meshtrace.ir import Collective, Finding, Graph, Trace
+from meshtrace.ir.finding import Problem
+
+T = TypeVar("T")
+
+
+@dataclass
+class Hints:
+    """What a rank has noticed about which other ranks could differ from it."""
+
+    #: Ranks with shards of other sizes, in groups of their own, or set apart by a test.
+    other_ranks: list[int] = field(default_factory=list)
+    #: The axes along which the user's code asked for its position, and the first line that did.
+    axes_read: list[str] = field(default_factory=list)
+    rank_read: str | None = None
+    #: Groups in which a check needs two traced members, to compare them.
+    groups_to_compare: list[tuple[int, ...]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankResult:
+    #: What the script returned, if it ran with no observers. The other fields are then empty.
+    value: Any = None
+    torch: str | None = None
+    backend: str | None = None
+    mesh: Mapping[str, int] = field(default_factory=dict)
+    mesh_ranks: tuple[int, ...] | None = None
+    collectives: tuple[Collective, ...] = ()
+    graphs: tuple[Graph, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    modules: tuple[str, ...] = ()
+    disputed_axes: tuple[str, ...] = ()
+    #: False if it waited for a peer that would never answer.
+    finished: bool = True
+    #: Whether it was stopped after its last step, and did not end by itself.
+    was_stopped: bool = False
+    steps: int = 0
+    backwards: int = 0
+    made_a_group: bool = False
+    hints: Hints = field(default_factory=Hints)
+    #: What its observers have reported, by type.
+    reports: Mapping[type, object] = field(default_factory=dict)
+
+    def report(self, kind: type[T]) -> T:
+        return cast(T, self.reports[kind])
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """A trace, what went wrong while it was made, and each rank's own result."""
+
+    trace: Trace
+    problems: tuple[Problem, ...] = ()
+    results: Mapping[int, RankResult] = field(default_factory=dict)
+
+    def with_problems(self, *problems: Problem) -> "Run":
+        return dataclasses.replace(self, problems=(*self.problems, *problems))
+
+    def reports(self, kind: type[T]) -> dict[int, T]:
+        """Return the reports of one type, for the ranks of the trace that have one."""
+        ranks = (rank for rank in self.trace.traced_ranks if rank in self.results)
+        return {n: self.results[n].report(kind) for n in ranks if kind in self.results[n].reports}

@@ -1,0 +1,1 @@
+"""The running ranks of one plan, among simulated peers or on gloo."""

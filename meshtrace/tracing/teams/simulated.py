@@ -1,0 +1,95 @@
+"""Ranks among simulated peers: those that are chosen, and those whose values they ask for."""
+
+import time
+from collections.abc import Iterable
+from functools import partial
+
+from meshtrace.errors import UsageError
+from meshtrace.machine.network.broker import Broker
+from meshtrace.machine.network.payloads import Absence
+from meshtrace.tracing.assembly import assemble
+from meshtrace.tracing.choosing.chooser import MAX_AUTO_RANKS, Chooser
+from meshtrace.tracing.plans import Plan, RankSpec
+from meshtrace.tracing.processes.loaders import Loader
+from meshtrace.tracing.processes.ranks import RankProcess, time_out
+from meshtrace.tracing.results import Run
+from meshtrace.tracing.teams.team import RANK_BYTES, Team, free_memory
+
+
+class SimulatedTeam(Team):
+    def __init__(self, loader: Loader, plan: Plan, timeout: float, chooser: Chooser) -> None:
+        super().__init__(loader, plan, timeout)
+        self._chooser, self._broker = chooser, Broker()
+        self._view = loader.new_team(network=plan.network)
+        self._queue = list(chooser.chosen)
+        #: When the ranks were last looked at, and those that were then waiting for a peer.
+        self._time, self._waiting = time.monotonic(), set[int]()
+        self._has_chosen_all = False
+        room = max(MAX_AUTO_RANKS, free_memory() // RANK_BYTES)
+        if chooser.start_together and len(self._queue) > room:
+            self.refusal = UsageError(
+                f"{len(self._queue):,} ranks would have to run at once, and this machine has room "
+                f"for {room}. Choose fewer with --ranks."
+            )
+            self._queue, self._has_chosen_all = [], True
+
+    @property
+    def busy(self) -> int:
+        return len(self.running.keys() - self._broker.blocked())
+
+    @property
+    def is_done(self) -> bool:
+        return self._has_chosen_all
+
+    def start(self, idle_cores: int, *, is_first: bool) -> int:
+        due = self._queue[: None if self._chooser.start_together else max(idle_cores, 0)]
+        self._start(due)
+        return len(due)
+
+    def _start(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if number in self._queue:
+                self._queue.remove(number)
+            if number not in self.ranks:
+                spec = RankSpec(
+                    plan=self.plan, rank=number, contributors=self._chooser.contributors
+                )
+                view = self._view.for_member() if self._view else None
+                mail = partial(self._broker.take, number)
+                self.ranks[number] = RankProcess(self.loader, spec, view, mail)
+
+    def update(self) -> None:
+        self._enforce_timeout()
+        for rank in self.ranks.values():
+            if rank.done:
+                rank.child.close()
+        self._start(self._chooser.admit(self._broker.wanted()))
+        running = self.running
+        answers = self._broker.answers(running, self._absence, more_will_start=bool(self._queue))
+        for number, answer in answers:
+            running[number].answer(answer)
+        self._waiting = self._broker.blocked()
+        if not (running or self._queue or self._has_chosen_all):
+            # More are chosen only once all are in, so that it does not matter which was faster.
+            self._queue = [] if self.failures else self._chooser.more(self.results)
+            self._has_chosen_all = not self._queue
+
+    def _enforce_timeout(self) -> None:
+        """The time that a rank waits for a peer counts as that peer's."""
+        before, self._time = self._time, time.monotonic()
+        for number, rank in self.running.items():
+            if number in self._waiting:
+                rank.started += self._time - before
+            if self._time - rank.started > self.timeout:
+                time_out([rank], self.timeout)
+
+    def _absence(self, number: int) -> Absence | None:
+        if (rank := self.ranks.get(number)) is None:
+            return "untraced"
+        if not rank.done:
+            return None
+        return "stopped" if rank.result and rank.result.was_stopped else "ended"
+
+    def _run(self) -> Run:
+        results = {n: each for n, each in self.results.items() if self._chooser.is_shown(n)}
+        return assemble(self.plan, results, self.failures).with_problems(*self._chooser.problems())

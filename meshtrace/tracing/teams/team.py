@@ -1,0 +1,86 @@
+"""What the supervisor needs of a team, and how many ranks this machine has room for."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import psutil
+
+from meshtrace.errors import StoppedByFence, UsageError
+from meshtrace.tracing.failures.failure import Failure
+from meshtrace.tracing.plans import Plan
+from meshtrace.tracing.processes.loaders import Loader
+from meshtrace.tracing.processes.ranks import RankProcess
+from meshtrace.tracing.results import RankResult, Run
+
+#: What a rank needs beyond the pages that it shares with the server, before any weights.
+RANK_BYTES = 200 << 20
+
+
+def free_memory() -> int:
+    """Return the bytes that are available, within the limit of a container."""
+    available: int = psutil.virtual_memory().available
+    try:
+        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return available
+
+
+class Team(ABC):
+    def __init__(self, loader: Loader, plan: Plan, timeout: float) -> None:
+        self.loader, self.plan, self.timeout = loader, plan, timeout
+        self.ranks: dict[int, RankProcess] = {}
+        #: Why no rank could be started, if so.
+        self.refusal: UsageError | None = None
+
+    @property
+    def running(self) -> dict[int, RankProcess]:
+        return {n: rank for n, rank in self.ranks.items() if not rank.done and rank.is_alive}
+
+    @property
+    def results(self) -> dict[int, RankResult]:
+        return {n: rank.result for n, rank in sorted(self.ranks.items()) if rank.result}
+
+    @property
+    def failures(self) -> dict[int, Failure]:
+        return {n: rank.failure for n, rank in sorted(self.ranks.items()) if rank.failure}
+
+    @property
+    def busy(self) -> int:
+        """How many cores its ranks keep busy."""
+        return len(self.running)
+
+    @property
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    @abstractmethod
+    def start(self, idle_cores: int, *, is_first: bool) -> int:
+        """Start the ranks that are due, and return how many. No team is ahead of the first."""
+
+    @abstractmethod
+    def update(self) -> None:
+        """Act on what the ranks have sent."""
+
+    @abstractmethod
+    def _run(self) -> Run: ...
+
+    def status(self) -> str:
+        number, rank = next(iter(self.running.items()))
+        count = f"{len(self.ranks) - len(self.running)} of {len(self.ranks)} ranks done"
+        return f"{self.plan.name}: {count}; rank {number} is {rank.activity.text}"
+
+    def outcome(self) -> Run | UsageError:
+        """A failure that is no fault of the user's job gives an error, and no finding."""
+        name = self.plan.name
+        for number, failure in self.failures.items():
+            if failure.kind == "fenced":
+                return StoppedByFence(f"the fence stopped {name}: rank {number} {failure.cause}")
+            if failure.kind == "no room":
+                return UsageError(f"{name}: {failure.cause}")
+        return self.refusal or self._run()
+
+    def close(self) -> None:
+        for rank in self.ranks.values():
+            rank.child.kill()
+        for rank in self.ranks.values():
+            rank.child.close()

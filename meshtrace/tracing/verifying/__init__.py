@@ -1,1 +1,0 @@
-"""``verify``: run the reference and the ranks, and gather what is wrong."""

@@ -1,0 +1,1 @@
+"""``verify``: the ranks and a reference each record their numbers, and a third process compares."""

@@ -1,1 +1,0 @@
-"""A rank of the user's own job: its launch, and its script."""

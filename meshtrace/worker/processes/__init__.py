@@ -1,1 +1,0 @@
-"""The far ends of the processes that ``tracing.processes`` starts."""

@@ -1,1 +1,0 @@
-"""Comparing a program on real ranks with its single-process reference."""

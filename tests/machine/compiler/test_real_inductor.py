@@ -1,0 +1,47 @@
+"""Traces against real Inductor on gloo ranks, which builds every kernel with a C++ compiler."""
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import meshtrace
+from examples.hugging_face import SIZES
+from tests.machine.compiler import programs
+from tests.machine.compiler.against_real import assert_equals_real_inductor, random_program
+
+pytestmark = pytest.mark.stacks
+
+
+@pytest.mark.parametrize(
+    "name", ["gather_of_a_clone", "inference_keeps_every_gather", "bucketed_weights"]
+)
+def test_the_measured_programs(name):
+    sums_its_gradients_twice = name == "bucketed_weights"
+    assert_equals_real_inductor(
+        getattr(programs, name), ["wrong-gradient"] * sums_its_gradients_twice
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs(seed):
+    assert_equals_real_inductor(random_program(seed))
+
+
+def test_a_small_llama_with_fsdp_and_tensor_parallelism():
+    def build(mesh):
+        config = LlamaConfig(**SIZES, attn_implementation="eager")
+        plan = {
+            "model.layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
+            "model.layers.*.self_attn.o_proj": RowwiseParallel(),
+            "model.layers.*.mlp.[gu]*_proj": ColwiseParallel(),
+            "model.layers.*.mlp.down_proj": RowwiseParallel(),
+        }
+        model = parallelize_module(LlamaForCausalLM(config), mesh["tp"], plan)
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh["dp"])
+        return model, (torch.randint(64, (2, 8)),)
+
+    program = meshtrace.program({"dp": 2, "tp": 2}, compile="blocks")(build)
+    assert_equals_real_inductor(program)
