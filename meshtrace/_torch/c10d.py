@@ -39,7 +39,7 @@ _INIT_SIGNATURE = inspect.signature(dist.init_process_group)
 
 
 def gloo_call_counts() -> dict[dist.ProcessGroup, int]:
-    """How many calls each group's gloo backend has counted so far."""
+    """Return how many calls each group's gloo backend has counted so far."""
     counts = {}
     for group in list(world().pg_group_ranks):
         if isinstance(group, dist.ProcessGroup) and torch.device("cpu") in group._device_types:
@@ -50,7 +50,10 @@ def gloo_call_counts() -> dict[dist.ProcessGroup, int]:
 
 
 def premul_factor(reduce_op: object, callers_values: Iterable[object]) -> float | None:
-    """Up to torch 2.13 the op's own argument hides it, and only the caller still has it."""
+    """Return the factor of a premul_sum.
+
+    Up to torch 2.13 the op's own argument hides it, and only the caller still has it.
+    """
     if isinstance(reduce_op, torch.ScriptObject) and hasattr(dist.ReduceOp, "unbox"):
         reduce_op = dist.ReduceOp.unbox(reduce_op)
     for value in (reduce_op, *callers_values):
@@ -65,7 +68,7 @@ def premul_factor(reduce_op: object, callers_values: Iterable[object]) -> float 
 
 
 def world() -> distributed_c10d._World:
-    """torch's record of the process groups that exist."""
+    """Return torch's record of the process groups that exist."""
     return distributed_c10d._world
 
 
@@ -83,12 +86,18 @@ def axis_group_name(mesh: DeviceMesh, axis: int) -> str:
 
 
 def register_fake_backend() -> None:
-    """A job that is only recorded must not get it."""
+    """Register torch's fake backend.
+
+    That is not done on import, to keep it out of a recorded job.
+    """
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
 
 def fake_group_options() -> object:
-    """A fake group that is made without any has None, where torch expects a time-out."""
+    """Return the options for a fake group.
+
+    A fake group that is made without any has None, where torch expects a time-out.
+    """
     return FakeProcessGroup.Options()  # type: ignore[call-arg]
 
 
@@ -115,7 +124,10 @@ def members_of(group: dist.ProcessGroup) -> tuple[int, ...]:
 
 
 def finished_work(tensors: list[torch.Tensor]) -> dist.Work:
-    """DDP reads a call's tensors from the future of its Work."""
+    """Return a Work that is done, and whose future holds the tensors.
+
+    DDP reads a call's tensors from the future of its Work.
+    """
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(tensors)
     return _create_work_from_future(future)
@@ -129,7 +141,7 @@ def split_fake_group(
     group_desc: str | None = None,
     **options: object,
 ) -> object:
-    """``split_group``, which only the parent's members call, and which fake groups lack."""
+    """Do what ``split_group`` does, for a fake group. Only the parent's members call it."""
     parent = parent_pg or distributed_c10d._get_default_group()
     members, own = members_of(parent), dist.get_rank(parent)
     _SPLITS[parent] += 1

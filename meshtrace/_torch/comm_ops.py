@@ -115,7 +115,7 @@ _GROUP_ARGUMENT = re.compile(r"(process_)?group_name|process_group|c10d\.Process
 
 @cache
 def role_of(op: object) -> Role | None:
-    """None for an op that has nothing to do with communication."""
+    """Return an op's role in communication, or None if it has none."""
     if not isinstance(op, OpOverload):
         return None
     if op._schema.name in ROLES:
@@ -199,7 +199,7 @@ def group_of(bound: Mapping[str, Any]) -> dist.ProcessGroup:
 
 
 def gloo_calls(op: OpOverload, bound: Mapping[str, Any]) -> int:
-    """By how much an op raises the count of a gloo group, which runs some ops as several calls."""
+    """Return how many calls gloo counts for an op. It runs some ops as several."""
     if op._schema.name == "c10d::monitored_barrier_":
         return 2
     return len(input_tensors(bound)) if role_of(op) in ("reduce_scatter", "batch") else 1

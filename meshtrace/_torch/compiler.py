@@ -15,7 +15,6 @@ from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import AOTConfig
 from torch._guards import Guard, TracingContext, detect_fake_mode
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._logging import _internal as logs
 from torch.fx._lazy_graph_module import _use_lazy_graph_module as use_lazy_graph_module
 
@@ -47,22 +46,21 @@ def is_compiling() -> bool:
 
 
 def backend_holder(output: OutputGraph) -> tuple[object, str]:
-    """Where the user's backend is. Under DDP it gets the graph in parts, one for each bucket."""
+    """Return where the user's backend is.
+
+    Under DDP it gets the graph in parts, one for each bucket.
+    """
     splitter = getattr(output.compiler_fn, "__self__", None)
     is_split = hasattr(splitter, "backend_compile_fn")
     return (splitter, "backend_compile_fn") if is_split else (output, "compiler_fn")
 
 
 def asked_backend(wrapper: Any) -> tuple[str, dict[str, Any]]:
-    """The name of the backend that Dynamo was given and, for Inductor, its mode and options."""
+    """Return the name of Dynamo's backend and, for Inductor, its mode and options."""
     while (inner := getattr(wrapper, "_torchdynamo_orig_backend", None)) is not None:
         wrapper = inner
     name = getattr(wrapper, "compiler_name", None) or getattr(wrapper, "__name__", "")
     return str(name), dict(getattr(wrapper, "config", {})) if name == "inductor" else {}
-
-
-def compile_cache_folder() -> str:
-    return cache_dir()
 
 
 def any_log_is_on() -> bool:

@@ -33,7 +33,7 @@ def was_put_on_gpu(storage: torch.UntypedStorage | None) -> bool:
 
 
 def tensor_constructors() -> list[tuple[object, str]]:
-    """Each as its owner and its name."""
+    """Return the owner and the name of each function that makes a tensor."""
     known = _device_constructors()
     functions = [
         name
@@ -61,5 +61,5 @@ def constructors_replaced() -> Iterator[None]:
 
 
 def cpu_as_other_accelerator() -> AbstractContextManager[None]:
-    """For code that takes GPUs, and the one device that a third party may add."""
+    """Let the CPU pass for a third party's accelerator, for code that refuses the CPU."""
     return wrapped_attribute(torch._C, "_get_privateuse1_backend_name", lambda _: lambda: "cpu")

@@ -95,7 +95,7 @@ def written_tensors(
 
 
 def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """Past ``Parameter.__new__``, and so past any patch of it."""
+    """Make a Parameter without ``Parameter.__new__``, which may be patched."""
     return torch.Tensor._make_subclass(torch.nn.Parameter, tensor, requires_grad)
 
 
@@ -104,7 +104,7 @@ def storage_number(storage: torch.UntypedStorage) -> int:
 
 
 def backward_number() -> int:
-    """Tells the backward passes apart; -1 outside of any."""
+    """Return the number of the running backward pass, or -1 outside of any."""
     return int(torch._C._current_graph_task_id())
 
 
@@ -122,12 +122,12 @@ def in_backward() -> bool:
 
 
 def fake_mode_is_on() -> bool:
-    """A compiler is tracing, or DTensor is running an op on fakes to learn its result's shape."""
+    """Return whether a compiler is tracing, or DTensor is working out a result's shape on fakes."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def export_is_tracing() -> bool:
-    """False while an op runs, since export's tracer steps aside for that."""
+    """Return whether export's tracer is on. It steps aside while an op runs."""
     return _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
@@ -137,20 +137,23 @@ def allow_cuda_devices() -> None:
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
-    """Equal for a tensor and its views. It holds no data, and is never reused for another."""
+    """Return a key that is equal for a tensor and its views.
+
+    It holds no data, and is never reused.
+    """
     dense = dense_part(tensor)
     return StorageWeakRef((tensor if dense is None else dense).untyped_storage())
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself, or the first one that a subclass such as DTensor wraps."""
+    """Return the tensor itself, or the first one that a subclass such as DTensor wraps."""
     while hasattr(tensor, "__tensor_flatten__"):
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     return tensor
 
 
 def dense_part(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that holds the values, if there is one."""
+    """Return the tensor that holds the values, if there is one."""
     if tensor.layout is torch.strided:
         return None if tensor.is_nested else tensor
     with disable_current_modes():
@@ -171,7 +174,10 @@ def works_on_lists(op: OpOverload) -> bool:
 def generator_of(
     op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> torch.Generator | None:
-    """What a call draws from. Attention and dropout draw nothing unless they drop something."""
+    """Return what a call draws from.
+
+    Attention and dropout draw nothing unless they drop something.
+    """
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return None
     formals = op._schema.arguments

@@ -80,12 +80,12 @@ def propagator() -> ShardingPropagator:
 
 
 def op_handlers() -> dict[OpOverload, Callable[..., Any]]:
-    """The ops that DTensor runs through a function of their own, with no sharding rule."""
+    """Return the ops that DTensor runs through a function of their own, with no sharding rule."""
     return stock_dispatcher()._custom_op_handlers
 
 
 def forget_decisions() -> None:
-    """After any change of rules. Clearing only the Python cache would leave the C++ one stale."""
+    """Clear DTensor's caches of sharding decisions, in Python and in C++, as a new rule needs."""
     _clear_sharding_prop_cache()
 
 
@@ -98,7 +98,9 @@ def cheapest_redistribution_is_forced() -> bool:
 
 
 def uneven_dims(spec: DTensorSpec) -> dict[int, list[int]]:
-    """Each tensor dimension that does not divide evenly, with the mesh dimensions that split it."""
+    """Return each tensor dimension that does not divide evenly, with the mesh dimensions that split
+    it.
+    """
     splitting: dict[int, list[int]] = defaultdict(list)
     for mesh_dim, placement in enumerate(spec.placements):
         if isinstance(placement, Shard | StridedShard):
@@ -112,19 +114,24 @@ def uneven_dims(spec: DTensorSpec) -> dict[int, list[int]]:
 
 
 def example_size(size: int | torch.SymInt) -> int | None:
-    """A size's value in this call, read without a guard. None if it depends on data."""
+    """Return a size's value in this call, read without a guard. None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint
 
 
 def mesh_of(value: object) -> DeviceMesh | None:
-    """The mesh of a DTensor, or the mesh itself, also from the fakes that Dynamo makes of them."""
+    """Return the mesh of a DTensor, or the mesh itself, also from the fakes that Dynamo makes of
+    them.
+    """
     value = value._spec.mesh if isinstance(value, DTensor) else value
     value = getattr(value, "real_obj", value)
     return value if isinstance(value, DeviceMesh) else None
 
 
 def places_in_whole(spec: DTensorSpec) -> torch.Tensor:
-    """For each element of this rank's shard, its flat index in the whole. This makes no call."""
+    """Return the flat index in the whole tensor of each element of this rank's shard.
+
+    This runs no collective.
+    """
     whole = torch.arange(math.prod(spec.shape)).view(spec.shape)
     placements = tuple(Replicate() if each.is_partial() else each for each in spec.placements)
     if not spec.shard_order or spec.is_default_device_order(spec.shard_order):

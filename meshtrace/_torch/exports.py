@@ -52,7 +52,8 @@ class _StopCompiling(BaseException):
 
 
 def graph_cache_key(compile_and_run: Callable[[], object]) -> str | None:
-    """The key that a compilation looks up in AOTAutograd's disk cache; None if it does not look.
+    """Return the key that a compilation looks up in AOTAutograd's disk cache; None if it does not
+    look.
 
     The compilation is stopped as soon as the answer is known.
     """
@@ -98,12 +99,12 @@ def dynamo_failed_on_a_member(error: Exception) -> bool:
 
 
 def count_collectives(mesh: DeviceMesh) -> int:
-    """How many collectives the group of a one-axis gloo mesh has run."""
+    """Return how many collectives the group of a one-axis gloo mesh has run."""
     return mesh.get_group()._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 
 def count_priced_plans(run: Callable[[], object]) -> int:
-    """How often DTensor's sharding rules price a redistribution during a call."""
+    """Return how often DTensor's sharding rules price a redistribution during a call."""
     count = 0
 
     def counting(price: Callable[..., float]) -> Callable[..., float]:

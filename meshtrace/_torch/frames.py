@@ -71,7 +71,7 @@ def is_user_file(file: str) -> bool:
 
 @cache
 def torch_module(file: str) -> str:
-    """The name of the module of torch's that a file holds, or "" for any other file."""
+    """Return the name of the module of torch's that a file holds, or "" for any other file."""
     if owner_of(file) is not CodeOwner.TORCH:
         return ""
     parts = Path("torch", file.removeprefix(_folder_of("torch"))).with_suffix("").parts
@@ -80,14 +80,14 @@ def torch_module(file: str) -> str:
 
 @cache
 def package_of(file: str) -> str | None:
-    """The installed package that a file belongs to, unless that is torch."""
+    """Return the installed package that a file belongs to, unless that is torch."""
     packages = _PACKAGES.match(file) if is_user_file(file) else None
     return Path(file[packages.end() :]).parts[0].removesuffix(".py") if packages else None
 
 
 @cache
 def is_own_file(file: str) -> bool:
-    """The user's, and in no installed package."""
+    """Return whether a file is the user's, and in no installed package."""
     return is_user_file(file) and not package_of(file)
 
 
@@ -235,12 +235,15 @@ def library_of(file: str) -> str | None:
 
 @cache
 def is_plumbing(file: str) -> bool:
-    """All of our own code counts, since it only ever runs on behalf of its caller."""
+    """Return whether a file's code only passes calls on.
+
+    All of our own code counts, since it only ever runs on behalf of its caller.
+    """
     return owner_of(file) is CodeOwner.MESHTRACE or any(part.holds(file) for part in PLUMBING)
 
 
 def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """The frames from this one, or from the caller's, to the outermost."""
+    """Yield the frames from this one, or from the caller's, to the outermost."""
     frame = frame or sys._getframe(1)
     while frame is not None:
         yield frame
@@ -248,7 +251,7 @@ def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def torchs_callers() -> Iterator[FrameType]:
-    """The frames between the op that is being dispatched and the user's code."""
+    """Return the frames between the op that is being dispatched and the user's code."""
     return itertools.takewhile(lambda frame: not is_user_file(file_of(frame)), outwards())
 
 
@@ -258,7 +261,7 @@ def sends_objects() -> bool:
 
 
 def is_called_by_torch() -> bool:
-    """For a function of ours that stands in for one of torch's."""
+    """Return whether torch has called the stand-in that is running."""
     files = (file_of(frame) for frame in outwards())
     owners = (owner_of(file) for file in files if not file.startswith("<frozen"))
     return next(each for each in owners if each is not CodeOwner.MESHTRACE) is CodeOwner.TORCH
@@ -269,13 +272,13 @@ def is_called_by_inductor() -> bool:
 
 
 def is_called_by_importlib() -> bool:
-    """It lists the folders of the import path, for modules and for packages' metadata."""
+    """Return whether importlib is the caller, as when it lists the folders of the import path."""
     names = (each.f_globals.get("__name__") or "" for each in torchs_callers())
     return any(name.startswith(("importlib", "_frozen_importlib")) for name in names)
 
 
 def user_line() -> str | None:
-    """The innermost line of the user's that is running."""
+    """Return the innermost line of the user's that is running."""
     frame = next((each for each in outwards() if is_user_file(file_of(each))), None)
     return frame and source_name(file_of(frame), frame.f_lineno)
 
@@ -287,7 +290,7 @@ def own_line() -> str | None:
 
 
 def caller_past_modes(frame: FrameType) -> FrameType:
-    """Any ``__torch_function__`` only passes a call on, as do the methods of Tensor."""
+    """Return the first frame that is no ``__torch_function__`` and no method of Tensor."""
     return next(
         each
         for each in outwards(frame)
@@ -313,7 +316,7 @@ def lists_a_mapping(frame: FrameType) -> bool:
 
 
 def caller_of_op() -> FrameType | None:
-    """The frame that called the op that is being dispatched."""
+    """Return the frame that called the op that is being dispatched."""
     return next((frame for frame in outwards() if not is_plumbing(file_of(frame))), None)
 
 
@@ -323,7 +326,7 @@ def is_called_by_autograd() -> bool:
 
 
 def frame_running(code: CodeType) -> FrameType | None:
-    """The innermost call of a function. Dynamo runs a rewritten copy of its code object."""
+    """Return the innermost call of a function. Dynamo runs a rewritten copy of its code object."""
     wanted = (code.co_filename, code.co_name)
     return next((f for f in outwards() if (file_of(f), f.f_code.co_name) == wanted), None)
 
@@ -338,12 +341,12 @@ def _short_path(file: str, cwd: str) -> str:
 
 
 def name_sources_from(folder: str) -> None:
-    """From now on, in place of the working folder, which is a job's own to change."""
+    """From now on, show paths as seen from this folder. A job may change the working folder."""
     _FIXED_FOLDER[:] = [folder]
 
 
 def source_name(file: str, line: int | None) -> str:
-    """``model.py:41``, with the path as seen from the working folder or from the import path."""
+    """Return ``model.py:41``, with the path as seen from the working folder or the import path."""
     return f"{_short_path(file, *_FIXED_FOLDER or [os.getcwd()])}:{line or 1}"
 
 
@@ -362,7 +365,7 @@ def last_user_line(frames: Iterable[FrameSummary]) -> str | None:
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
-    """The variables that a function has captured, without those that are not set yet."""
+    """Return the variables that a function has captured, without those that are not set yet."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):

@@ -33,7 +33,10 @@ def axis_sizes(mesh: DeviceMesh) -> dict[str, int]:
 
 
 def channel_of(group: dist.ProcessGroup) -> int:
-    """Every member holds all the groups of these ranks, and made them in the same order."""
+    """Return a group's number among the groups with the same ranks.
+
+    Every member holds all the groups of these ranks, and made them in the same order.
+    """
     known = dist.distributed_c10d._world.pg_group_ranks
     twins = [pg.group_name for pg, members in known.items() if list(members) == list(known[group])]
     return twins.index(group.group_name)
@@ -66,7 +69,7 @@ class Groups:
         return name if is_ours_too and axes != (name,) else None
 
     def axes_reached(self, group: dist.ProcessGroup) -> tuple[str, ...]:
-        """The axes along which the members differ, even if they fill no slice."""
+        """Return the axes along which the members differ, even if they fill no slice."""
         return self._axes_reached(dist.get_process_group_ranks(group))
 
     def _axes_reached(self, ranks: Iterable[int]) -> tuple[str, ...]:

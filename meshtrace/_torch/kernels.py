@@ -64,7 +64,7 @@ def overriding_composite(op: OpOverload, wrap: Callable[..., object]) -> Iterato
 def filling_in(
     kernels: Mapping[str, Callable[..., object]], keys: tuple[str, ...] = ("CPU", "Meta")
 ) -> Iterator[None]:
-    """CPU and meta kernels, by the names of aten's ops. One that torch has of its own stays."""
+    """Register CPU and meta kernels for the aten ops of these names, unless torch has its own."""
     library = torch.library.Library("aten", "IMPL")
     for name, kernel in kernels.items():
         for key in keys:

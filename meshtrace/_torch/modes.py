@@ -52,7 +52,7 @@ class LocalMode(TorchDispatchMode):
     def run_wrapped(
         self, op: OpOverload | HigherOrderOperator, args: Args, kwargs: Kwargs
     ) -> object:
-        """For an op on tensor subclasses. NotImplemented lets them lower it, with us still on."""
+        """Run an op on tensor subclasses. NotImplemented lets them lower it under this mode."""
         return NotImplemented
 
     def run_higher_order(self, op: HigherOrderOperator, args: Args, kwargs: Kwargs) -> object:
@@ -60,7 +60,10 @@ class LocalMode(TorchDispatchMode):
 
 
 def in_new_threads(mode: LocalMode) -> AbstractContextManager[None]:
-    """Modes are per thread, so a collective on a worker thread would go unseen."""
+    """Turn a mode on in each thread that starts inside the block.
+
+    Modes are per thread, so a collective on a worker thread would go unseen.
+    """
 
     def wrap(original: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
         def bootstrap(thread: threading.Thread) -> None:
@@ -84,7 +87,10 @@ def off_while_compiling() -> AbstractContextManager[None]:
 
 
 def operands(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    """An op's tensor arguments. This runs for every op, and pytree is several times slower."""
+    """Return an op's tensor arguments.
+
+    This runs for every op, and pytree is several times slower.
+    """
     found = []
     for arg in (*args, *kwargs.values()):
         if isinstance(arg, torch.Tensor):

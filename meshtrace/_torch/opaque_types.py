@@ -18,12 +18,12 @@ ReferenceBase: type = DeviceMesh.__mro__[1]
 
 
 def info_of(cls: type) -> opaque_object._OpaqueTypeInfo | None:
-    """torch's record for a class or its nearest registered base, or None."""
+    """Return torch's record for a class or its nearest registered base, or None."""
     return opaque_object._resolve_opaque_type_info(cls)
 
 
 def registered_info(cls: type) -> opaque_object._OpaqueTypeInfo:
-    """torch's record for a class that is known to be registered."""
+    """Return torch's record for a class that is known to be registered."""
     info = info_of(cls)
     assert info is not None, f"{cls.__qualname__} is not an opaque type"
     return info
@@ -49,7 +49,7 @@ def kind_of(cls: type) -> OpaqueKind | None:
 
 
 def value_types() -> list[type]:
-    """Those outside torch that are registered as values, or derive from one that is."""
+    """Return the types outside torch that are registered as values, or derive from one that is."""
     found = [cls for cls in opaque_object._OPAQUE_TYPES if kind_of(cls) == "value"]
     for cls in found:
         found += type.__subclasses__(cls)

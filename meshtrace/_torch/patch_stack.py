@@ -121,7 +121,9 @@ def replaced_entry(
 
 
 def standing_for(cls: type, make: Callable[..., object]) -> type:
-    """A class that passes for ``cls`` in ``isinstance`` and as a base, and is made by ``make``."""
+    """Return a class that passes for ``cls`` in ``isinstance`` and as a base, and is made by
+    ``make``.
+    """
 
     class Passing(type(cls)):  # type: ignore[misc]
         def __call__(self, *args: object, **kwargs: object) -> object:

@@ -69,7 +69,7 @@ class Patch:
 
     @property
     def is_skipped(self) -> bool:
-        """A way out if a patch gets in the way, and how tests show what each patch is for."""
+        """Whether the user has switched it off. Tests do so to show what a patch is for."""
         return self.name in os.environ.get(SKIP_VARIABLE, "").split(",")
 
     def is_wanted(self) -> bool:
@@ -86,7 +86,7 @@ class Patch:
         return self._wrapping(self.targets, wrap)
 
     def applied_at(self, ending: str, wrap: Wrap) -> AbstractContextManager[None]:
-        """The same for the targets whose names end so, such as ``wait`` or ``Work.wait``."""
+        """Apply it to the targets whose names end so, such as ``wait`` or ``Work.wait``."""
         targets = [target for target in self.targets if f".{target}".endswith(f".{ending}")]
         if not targets:
             raise LookupError(f"the patch {self.name} declares no target {ending}")
@@ -102,11 +102,11 @@ class Patch:
             yield
 
     def applied_to(self, owner: object, attribute: str, wrap: Wrap) -> AbstractContextManager[None]:
-        """The same change on what no declaration can name, such as a class of the user's."""
+        """Apply it to an attribute that no declaration can name, such as one of a user's class."""
         return nullcontext() if self.is_skipped else wrapped_attribute(owner, attribute, wrap)
 
     def owner_of(self, target: PatchTarget) -> object:
-        """The object that holds a target. A target that torch no longer has is an error."""
+        """Return the object that holds a target. A target that torch no longer has is an error."""
         try:
             owner = pkgutil.resolve_name(target.owner)
             if not target.addition:
@@ -146,7 +146,10 @@ def after_import(
 
 
 def until_exit() -> ExitStack:
-    """For changes that may outlast the program. Undoing one imports, which a finalizer cannot."""
+    """Return a stack that is closed when Python exits.
+
+    A finalizer would not do, since undoing a patch imports.
+    """
     stack = ExitStack()
     atexit.register(stack.close)
     return stack

@@ -65,7 +65,7 @@ class RankReads:
         )
 
     def watching_new_groups(self) -> AbstractContextManager[None]:
-        """Being in a group or not is a difference too, which no call has to ask about."""
+        """Note the members of each new group, since being in a group sets a rank apart too."""
 
         def wrap(original: Callable[..., object]) -> Callable[..., object]:
             def new_group(
@@ -106,7 +106,9 @@ class RankReads:
         return patches.RANK_READS.applied_at("__getitem__", wrap)
 
     def watching_shards(self) -> AbstractContextManager[None]:
-        """A shard that holds values tells its rank as well as any call."""
+        """Note each ``to_local`` of a shard that holds values, which tell its rank as well as any
+        call.
+        """
 
         def wrap(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
             def to_local(tensor: DTensor, **options: object) -> torch.Tensor:
@@ -158,7 +160,10 @@ class RankReads:
 
 
 def _asker(frame: FrameType) -> tuple[str, int]:
-    """The file and line that get the answer. For a part of torch that acts on it, its caller's."""
+    """Return the file and line that get the answer.
+
+    For a part of torch that acts on it, its caller's.
+    """
     stack = (
         each
         for each in outwards(frame)

@@ -21,7 +21,7 @@ def format_version(version: Version) -> str:
 
 
 def torch_release() -> str:
-    """The full version, such as ``2.13.0+cpu``. Calling this loads torch."""
+    """Return the full version, such as ``2.13.0+cpu``. Calling this loads torch."""
     return str(importlib.import_module("torch").__version__)
 
 

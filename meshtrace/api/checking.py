@@ -40,7 +40,10 @@ class CheckRequest:
 def check_targets(
     request: CheckRequest, settings: Settings, progress: Progress
 ) -> Iterator[Result]:
-    """No file changes unless every workload has run and has no error."""
+    """Check each target against its goldens.
+
+    No file changes unless every workload has run and has no error.
+    """
     targets = find_targets(request.targets)
     runner, checker, failed = Runner(settings, progress), _Checker(request, settings), False
     for each in runner.of_targets(targets):

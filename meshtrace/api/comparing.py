@@ -34,7 +34,9 @@ def diff_files(old: str, new: str) -> Iterator[Result]:
 
 
 def _differences(old: str, new: str) -> Iterator[Trace | EstimateChanged]:
-    """For each program, the new side with a finding for each difference, and what that costs."""
+    """Yield each program's new side with a finding for each difference, and any change of its
+    estimate.
+    """
     targets = [
         Target(Path(file), name or None)
         for file, _, name in (s.partition("::") for s in (old, new))

@@ -110,7 +110,7 @@ def record(folder: str | os.PathLike[str], mesh: DeviceMesh, name: str = "step")
 
 
 def _keep_if_unfinished(path: Path) -> None:
-    """The record of a crash is the one that matters, so a later run only moves it aside."""
+    """Move a record aside if its run crashed, since that is the one that the user needs."""
     if path.exists() and not path.read_bytes().rstrip().endswith(b'"finished":true}'):
         names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
         path.rename(next(name for name in names if not name.exists()))

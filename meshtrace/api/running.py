@@ -89,7 +89,10 @@ class Runner:
     def _runs(
         self, outlines: Sequence[Outline], loader: Loader | None
     ) -> Iterator[Run | UsageError]:
-        """Traces that fork from the file's own loader overlap. All else runs one at a time."""
+        """Yield the run of each workload, in order.
+
+        Traces that fork from the file's own loader overlap. All else runs one at a time.
+        """
         variants = [each for outline in outlines for each in self.variants(outline)]
         for overlap, alike in itertools.groupby(variants, lambda each: each.command is None):
             if overlap and loader and not self.verifies:

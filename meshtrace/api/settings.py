@@ -58,7 +58,10 @@ class Settings:
     hardware: Hardware | None
 
     def policies_for(self, own: Policy) -> Policies:
-        """The caller's rules override a workload's own, and those override the file's."""
+        """Return the rules for a workload.
+
+        The caller's rules override a workload's own, and those override the file's.
+        """
         return Policies(self.given.policy, own, self.file_policy)
 
 
@@ -122,7 +125,7 @@ def settings_file(start: Path) -> Path | None:
 
 
 def _read_table(start: Path) -> _Table:
-    """``[tool.meshtrace]`` of the nearest pyproject.toml."""
+    """Return ``[tool.meshtrace]`` of the nearest pyproject.toml."""
     if (path := settings_file(start)) is None:
         return _Table()
     try:

@@ -39,7 +39,10 @@ class Target:
 
 
 def find_targets(arguments: Sequence[str | Job]) -> list[Target]:
-    """Each program is named once, however the arguments overlap."""
+    """Return the targets that the arguments name.
+
+    Each program is named once, however the arguments overlap.
+    """
     unique: dict[tuple[Path, str | None], Target] = {}
     for argument in arguments:
         for target in _expand(argument):
@@ -70,7 +73,10 @@ def _expand(argument: str | Job) -> list[Target]:
 
 
 def _program_files(folder: Path) -> Iterator[Path]:
-    """Loading a file runs it, so a script that cannot define a program is left alone."""
+    """Yield the files below a folder that may define a workload.
+
+    Loading a file runs it, so a script that cannot define a program is left alone.
+    """
     for path in sorted(folder.iterdir()):
         if _NOT_PROGRAMS.fullmatch(path.name):
             continue

@@ -26,7 +26,9 @@ _QUIET_MS, _LOOK_MS = 30, 1000
 def watch(
     arguments: Sequence[str | Job], command: Command, settings: Settings, *, updates: bool
 ) -> Iterator[Result]:
-    """It never ends by itself, except for a target that is wrong from the start.
+    """Run a command, and run it again for each target whose files change.
+
+    It never ends by itself, except for a target that is wrong from the start.
 
     ``updates`` says that the command writes goldens, so that their changes are its own.
     """
@@ -60,7 +62,10 @@ class _Watch:
         return set(filter(os.path.isfile, known))
 
     def _targets(self) -> list[Target]:
-        """While a file is away, as when an editor replaces it, the targets stay what they were."""
+        """Return the targets as they are now.
+
+        While a file is away, as when an editor replaces it, the targets stay what they were.
+        """
         try:
             return find_targets(self._arguments)
         except MeshtraceError:

@@ -26,7 +26,10 @@ def backend_of(group: dist.ProcessGroup, tensors: list[torch.Tensor], of_fakes: 
 
 
 def asked_for_a_handle(op: OpOverload, arguments: Mapping[str, object]) -> bool:
-    """``send`` and ``recv`` get one too, but wait for it before they return."""
+    """Return whether the caller gets a handle to wait on.
+
+    ``send`` and ``recv`` get one too, but wait for it before they return.
+    """
     if op.namespace != "c10d" or not comm_ops.is_asynchronous(op, arguments):
         return False
     return not any(part.runs(f) for f in frames.torchs_callers() for part in frames.BLOCKING_CALLS)

@@ -124,7 +124,10 @@ class CallReader:
 
 
 def _within(members: int, position: int | None) -> int | None:
-    """A position outside the group is an ``invalid-call``, and has no place in a schedule."""
+    """Return a position if it is in the group.
+
+    A position outside the group is an ``invalid-call``, and has no place in a schedule.
+    """
     return position if position is not None and 0 <= position < members else None
 
 

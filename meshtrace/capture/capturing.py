@@ -44,7 +44,10 @@ class Capture:
         self._observers = kept
 
     def installed(self, *, threads: bool) -> AbstractContextManager[None]:
-        """``threads`` says whether threads that start inside the block are watched too."""
+        """Put the hooks in place.
+
+        With ``threads``, threads that start inside the block are watched too.
+        """
         stream = self.stream
         self._waits = Waits(stream)
         self._mode = WatchingMode(stream, self._waits)
@@ -78,7 +81,10 @@ class Capture:
         self.stream.notes.journal.add(JournalEntry(finished=True))
 
     def finish(self) -> None:
-        """``step`` calls this at its end. It is also for a rank that is stopped inside it."""
+        """Tell the observers that the step is over.
+
+        ``step`` calls this, and so does a rank that is stopped inside it.
+        """
         self._waits.finish()
         for observer in self._observers:
             observer.finish()

@@ -48,7 +48,7 @@ def _runs_a_node(frame: FrameType) -> bool:
 
 
 def _stack() -> Iterator[FrameType]:
-    """The frames that are about this call: up to the user's, a graph's node or autograd's."""
+    """Yield the frames that are about this call: up to the user's, a graph's node or autograd's."""
     for frame in frames.outwards():
         owner = owner_of(file_of(frame))
         if owner is not CodeOwner.MESHTRACE:
@@ -62,13 +62,13 @@ def _innermost(stack: Sequence[FrameType], part: Part) -> FrameType | None:
 
 
 def _forcing_op(stack: Sequence[FrameType]) -> OpOverload | None:
-    """The op whose DTensor dispatch is under way, if any."""
+    """Return the op whose DTensor dispatch is under way, if any."""
     inside = filter(frames.DTENSOR.runs, stack)
     return next((f.f_locals["op_call"] for f in inside if "op_call" in f.f_code.co_varnames), None)
 
 
 def _argument(op: OpOverload, frame: FrameType) -> str:
-    """The name of the argument that ``redistribute_local_args`` has got to."""
+    """Return the name of the argument that ``redistribute_local_args`` has got to."""
     index, structure = frame.f_locals["i"], frame.f_locals["op_info"].args_tree_spec
     if structure is None:
         return str(op._schema.arguments[index].name)
@@ -128,7 +128,7 @@ def _direct_cause(stack: Sequence[FrameType]) -> Cause | None:
 
 
 def redistribution_step() -> str | None:
-    """The step along one axis that the redistribution under way has got to."""
+    """Return the step along one axis that the redistribution under way has got to."""
     frame = _innermost(list(_stack()), frames.REDISTRIBUTE_SHARD)
     return None if frame is None else str(frame.f_locals["transform_info"].src_dst_placements)
 

@@ -43,7 +43,7 @@ class Communicates(BaseException):
 
 
 def remembering_kernels() -> AbstractContextManager[None]:
-    """The dispatcher does not give a Python kernel back."""
+    """Keep each Python kernel that is registered, since the dispatcher does not give it back."""
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
         def impl(
@@ -66,14 +66,17 @@ def remembering_kernels() -> AbstractContextManager[None]:
 
 
 def _without_torchs_wrapper(kernel: Kernel) -> Kernel:
-    """``register_kernel`` registers a function of its own, whose closure holds the user's."""
+    """Return the user's own kernel.
+
+    ``register_kernel`` registers a function of its own, whose closure holds the user's.
+    """
     inner = inspect.unwrap(kernel)
     is_torchs = inspect.isfunction(inner) and frames.torch_module(inner.__code__.co_filename)
     return frames.closure_of(inner).get("func", kernel) if is_torchs else kernel
 
 
 def _file_of(kernel: Kernel) -> str:
-    """Of a function, or of what a partial or a callable object runs."""
+    """Return the file of a function, or of what a partial or a callable object runs."""
     function = inspect.unwrap(getattr(kernel, "func", kernel))
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return code.co_filename if code else "<built-in>"
@@ -81,7 +84,10 @@ def _file_of(kernel: Kernel) -> str:
 
 @cache
 def python_kernel(op: OpOverload, on_gpus: bool = False) -> Kernel | None:
-    """None for torch's own ops too, unless they are from its distributed package."""
+    """Return an op's Python kernel.
+
+    torch's own ops have none, except those of its distributed package.
+    """
     if op.namespace in NAMESPACES:
         return None
     kernels = dict(_registered.get(op.name(), {}))
@@ -101,7 +107,7 @@ class CustomOps:
         self._on_real_tensors: dict[Hashable, Literal["communicates", "silent", "fails"]] = {}
 
     def kernel_to_run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Kernel | None:
-        """The kernel, if we must run it in the op's place to see what it sends."""
+        """Return the kernel, if we must run it in the op's place to see what it sends."""
         if (kernel := python_kernel(op, self._stream.fake_backend != "gloo")) is None:
             return None
         if self._stream.has_weights:
@@ -193,7 +199,7 @@ class CustomOps:
 
 
 def _without_data(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on which native code fails, where it would otherwise read from address 0."""
+    """Return a copy on which native code fails, where it would otherwise read from address 0."""
     return forbid_data_pointer(tensor.clone())
 
 

@@ -30,7 +30,7 @@ class Step:
     kwargs: dict[str, Any]
 
     def reachable(self) -> Iterator[tuple[str, nn.Module | torch.Tensor]]:
-        """The modules and tensors that the step holds or is given, each with a name."""
+        """Yield the modules and tensors that the step holds or is given, each with a name."""
         seen: dict[int, object] = {}
 
         def visit(
@@ -53,7 +53,10 @@ class Step:
         return [*((f"args[{i}]", arg) for i, arg in enumerate(self.args)), *self.kwargs.items()]
 
     def modules(self) -> dict[str, nn.Module]:
-        """The outermost modules. A single one gets no name, so that names match its state dict."""
+        """Return the outermost modules.
+
+        A single one gets no name, so that names match its state dict.
+        """
         found = [(name, value) for name, value in self.reachable() if isinstance(value, nn.Module)]
         inner = {id(m) for _, root in found for m in root.modules() if m is not root}
         roots: dict[str, nn.Module] = {}
@@ -69,7 +72,7 @@ class Step:
         return found
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """Those that it reaches by another way than through a module."""
+        """Return the parameters that it reaches by another way than through a module."""
         return {name: each for name, each in self.reachable() if isinstance(each, nn.Parameter)}
 
 
@@ -94,7 +97,7 @@ def _held_by(name: str, value: object) -> Iterator[tuple[str, object]]:
 
 
 def named_leaves(name: str, value: object, *, objects: int = 0) -> Iterator[tuple[str, object]]:
-    """The leaves of containers and dataclasses, with paths such as ``output['logits']``.
+    """Yield the leaves of containers and dataclasses, with paths such as ``output['logits']``.
 
     ``objects`` is how many levels of other objects' attributes to look into.
     """
@@ -114,7 +117,10 @@ def named_leaves(name: str, value: object, *, objects: int = 0) -> Iterator[tupl
 
 
 def output_leaves(outputs: object) -> list[tuple[str, object]]:
-    """Other objects are opened only as a last resort: one beside the loss is usually a cache."""
+    """Return the leaves of a step's outputs, with their names.
+
+    Other objects are opened only as a last resort: one beside the loss is usually a cache.
+    """
     leaves = list(named_leaves("output", outputs))
     if any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for _, leaf in leaves):
         return leaves

@@ -41,7 +41,10 @@ class _Current(threading.local):
 
 
 def _is_being_traced() -> bool:
-    """A lazily compiled backward, or an export, runs its collectives on fakes under our mode."""
+    """Return whether a compiler or an export is tracing.
+
+    A lazily compiled backward, or an export, runs its collectives on fakes under our mode.
+    """
     return fake_mode_is_on() and (is_compiling() or torch.compiler.is_exporting())
 
 
@@ -82,7 +85,10 @@ class WatchingMode(LocalMode):
     def _run_unknown(
         self, op: OpOverload, args: Args, kwargs: Kwargs, *, is_one_sided: bool
     ) -> object:
-        """An op that takes a group is understood if its kernel makes calls that we do know."""
+        """Run an op that takes a group, and report it unless it is understood.
+
+        An op that takes a group is understood if its kernel makes calls that we do know.
+        """
         calls = self.stream.notes.journal.collectives
         before = len(calls)
         try:
@@ -99,7 +105,9 @@ class WatchingMode(LocalMode):
     def run_unseen(
         self, op: OpOverload, args: Args, kwargs: Kwargs, run: Callable[[], object]
     ) -> object:
-        """For a communication op on its way to the backend, which this mode may have missed."""
+        """Record a communication op that is on its way to the backend, unless this mode has seen
+        it.
+        """
         if self._current.communicating or not self.stream.in_step:
             return run()
         return self._communicate(op, args, kwargs, run, is_hidden=True)

@@ -24,7 +24,7 @@ from meshtrace.capture.stream import Stream
 
 
 def _suspects(value: object) -> Iterator[object]:
-    """What may communicate in an op, a graph, or a function that a higher-order op is given."""
+    """Yield what may communicate in an op, a graph, or a higher-order op's function."""
     graph = getattr(value, "graph_module", value)
     if isinstance(value, OpOverload):
         if communicates(value) or python_kernel(value):

@@ -47,7 +47,7 @@ def turns_modes_off(kernel: Callable[..., object]) -> bool:
 
 
 def _reached_from(kernel: Callable[..., object]) -> Iterator[CodeType]:
-    """Its code, and that of the functions which the user's code among these names."""
+    """Find a function's code, and that of the user's functions which it names, at any depth."""
     pending: list[Any] = [kernel]
     seen = set()
     while pending:

@@ -106,7 +106,10 @@ class GraphRunner(fx.Interpreter):
             self._notes, self.env, self.args_iter = {}, {}, iter(())
 
     def run_boxed(self, args: list[object], *, is_from_inductor: bool) -> object:
-        """AOT passes its arguments in a list, which the callee empties so that they are freed."""
+        """Run the graph on a list of arguments.
+
+        AOT passes its arguments in a list, which the callee empties so that they are freed.
+        """
         stream, outputs = self.stream, None
         if is_heard := stream.in_step and stream.is_heard(GraphEntered):
             site_of, origins = self._site_finder(), self._all_origins
@@ -185,7 +188,9 @@ def call_region(
 
 
 def _modules_of(region: Region, stream: Stream) -> Mapping[str, str]:
-    """The module that each path stands for in this call: a region serves every layer like it."""
+    """Return the module that each path stands for in this call: a region serves every layer like
+    it.
+    """
     if region.code is None:  # Export has made the paths plain names.
         return {path: path.removeprefix("fn.") for path in region.paths}
     if (frame := frame_running(region.code)) is None:

@@ -65,7 +65,7 @@ class _Current(threading.local):
 
 class Sites:
     def __init__(self, fallback_source: str | None, *, finds_models: bool = False) -> None:
-        """With ``finds_models``, a model is named after the variable of the script that holds it."""
+        """With ``finds_models``, a model is named after the script's variable that holds it."""
         self.fallback_source, self._finds_models = fallback_source, finds_models
         self.current = _Current()
         self._names: dict[nn.Module, str] = {}
@@ -101,11 +101,16 @@ class Sites:
         return self._names[module]
 
     def forget_names(self) -> None:
-        """For a job, whose set-up handles the parts of a model before the whole is there."""
+        """Forget all modules' names.
+
+        A job's set-up handles the parts of a model before the whole is there.
+        """
         self._names.clear()
 
     def _as_root(self, root: nn.Module) -> dict[str, nn.Module]:
-        """A job's first model has no name, nor has a pipeline's stage. Others have a variable's."""
+        """Return a model under its name: none for the first and for a pipeline's stage, and else
+        its variable's.
+        """
         if not self._finds_models:
             return {type(root).__name__ if self._names else "": root}
         root = next((each for each in self.wrappers if root in each.modules()), root)
@@ -127,13 +132,13 @@ class Sites:
         return {name: root}
 
     def definition(self, code: CodeType | None) -> str | None:
-        """The line that defines a function, or the one that is running if that is torch's."""
+        """Return the line that defines a function of the user's, or else the running line."""
         if code and is_user_file(code.co_filename):
             return source_name(code.co_filename, code.co_firstlineno)
         return self.here().source
 
     def here(self) -> Site:
-        """The site of the code that is running now."""
+        """Return the site of the code that is running now."""
         source, fsdp_module = None, None
         modules: list[nn.Module] = []
         for frame in _frames_of_this_phase():
@@ -179,7 +184,10 @@ class Sites:
 
     @contextmanager
     def marking_autograd_nodes(self) -> Iterator[None]:
-        """Anomaly mode calls ``format_stack`` for each new node, and keeps what that returns."""
+        """Let each autograd node remember its site.
+
+        Anomaly mode calls ``format_stack`` for each new node, and keeps what that returns.
+        """
 
         def wrap(original: Callable[[], list[str]]) -> Callable[[], list[str]]:
             @disable_dynamo
@@ -204,12 +212,15 @@ class Sites:
 
 
 def clean_name(name: str) -> str:
-    """A module's or parameter's name without the wrappers that torch puts in."""
+    """Return a module's or parameter's name without the wrappers that torch puts in."""
     return _WRAPPER.sub("", name).lstrip(".")
 
 
 def _frames_of_this_phase() -> Iterator[FrameType]:
-    """In backward, the frames beyond autograd's engine belong to whoever called ``backward``."""
+    """Yield the frames of the running forward or backward.
+
+    In backward, the frames beyond autograd's engine belong to whoever called ``backward``.
+    """
     for frame in frames.outwards():
         if frames.RUN_BACKWARD.runs(frame):
             return
@@ -217,7 +228,9 @@ def _frames_of_this_phase() -> Iterator[FrameType]:
 
 
 def in_compiled_code() -> bool:
-    """For a job that we only watch, whose graphs another backend runs."""
+    """Return whether generated code is running, as in a recorded job, whose graphs another backend
+    runs.
+    """
     for frame in frames.outwards():
         owner = owner_of(file_of(frame))
         if owner is CodeOwner.GENERATED or frames.INDUCTOR_OUTPUT.runs(frame):
@@ -233,7 +246,10 @@ def is_recomputing() -> bool:
 
 
 def _is_user_frame(frame: FrameType) -> bool:
-    """A module's own ``__call__`` only passes the call on; its caller says more."""
+    """Return whether a frame is the user's.
+
+    A module's own ``__call__`` only passes the call on; its caller says more.
+    """
     code = frame.f_code
     if not is_user_file(code.co_filename):
         return False

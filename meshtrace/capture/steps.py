@@ -80,7 +80,10 @@ class Steps(Observer):
 
     @contextmanager
     def counting(self, limit: int, stop: Callable[[], None]) -> Iterator[None]:
-        """``stop`` is called when training is about to go on after ``limit`` steps."""
+        """Count optimizer steps.
+
+        ``stop`` is called when training is about to go on after ``limit`` of them.
+        """
         self._limit, self._stop = limit, stop
         with register_optimizer_step_post_hook(disable_dynamo(lambda *_: self._stepped())):
             yield
@@ -185,7 +188,10 @@ class Steps(Observer):
         return True
 
     def _start_of(self, frame: FrameType) -> int:
-        """A stage of a pipeline that is written by hand receives its input first."""
+        """Return where a forward starts in the schedule.
+
+        A hand-written pipeline stage starts with its recv.
+        """
         given = tree_leaves((frame.f_locals.get("args"), frame.f_locals.get("kwargs")))
         dense = (each for each in given if type(each).__name__ in ("Tensor", "FakeTensor"))
         start, calls = len(self._calls), self._calls
@@ -216,7 +222,10 @@ class Steps(Observer):
             self.stream.emit(JobStepStarted(len(self._steps)))
 
     def _stepped(self) -> None:
-        """A step with no backward before it only makes the optimizer's state."""
+        """Note an optimizer's step.
+
+        A step with no backward before it only makes the optimizer's state.
+        """
         self.optimizer_calls += 1
         if self._steps and self._steps[-1].backwards:
             self._steps[-1].is_done = True
@@ -226,7 +235,9 @@ class Steps(Observer):
 
     @contextmanager
     def capturing(self) -> Iterator[Callable[[], None]]:
-        """What runs while a CUDA graph is captured runs only at its replays. Gives the replay."""
+        """Take the block's calls out of the schedule, as a CUDA graph does, and give a function
+        that replays them.
+        """
         first, optimizer_calls = len(self._calls), self.optimizer_calls
         outer = (self._steps, self._is_training, self._limit, self.at_start)
         inner, calls = _Step(first), list[Collective]()
@@ -253,7 +264,7 @@ class Steps(Observer):
 
 
 def _outermost_forward() -> FrameType | None:
-    """The call of a module that has weights, or of a pipeline's schedule."""
+    """Return the call of a module that has weights, or of a pipeline's schedule."""
     found = [
         frame
         for frame in frames.outwards()

@@ -70,7 +70,7 @@ class Stream:
             handlers[:] = (h for h in handlers if getattr(h, "__self__", None) is not observer)
 
     def is_heard(self, kind: type[Event]) -> bool:
-        """A source whose events nobody listens for can save itself the work."""
+        """Return whether anybody listens for these events, or their source can save the work."""
         return bool(self._handlers[kind])
 
     def emit(self, event: Event) -> None:
@@ -82,7 +82,7 @@ class Stream:
         self.wants_subclass_results = True
 
     def site(self) -> Site:
-        """The module and the line of the user's that the rank is at."""
+        """Return the module and the line of the user's that the rank is at."""
         return self.under_way.node.site if self.under_way.node else self.sites.here()
 
     def report(
@@ -116,11 +116,11 @@ class Observer:
                 stream.listen(get_type_hints(method)[argument], getattr(self, name))
 
     def installed(self) -> AbstractContextManager[object]:
-        """Hooks of the observer's own, which are in force for as long as the rank is watched."""
+        """Return the observer's own hooks, which are in force while the rank is watched."""
         return nullcontext()
 
     def building(self) -> AbstractContextManager[object]:
-        """Hooks that are in force only while the workload sets itself up."""
+        """Return hooks that are in force only while a program's builder runs."""
         return nullcontext()
 
     def finish(self) -> None:

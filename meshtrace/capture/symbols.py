@@ -20,12 +20,15 @@ class Symbols:
 
 
 def constant_size(size: int | torch.SymInt) -> int | None:
-    """A size's value if it is constant. Asking a SymInt in any other way would add a guard."""
+    """Return a size's value if it is constant.
+
+    Asking a SymInt in any other way would add a guard.
+    """
     return size if isinstance(size, int) else size.node.maybe_as_int()
 
 
 def upper_bound(*sizes: int | torch.SymInt) -> int | None:
-    """The tightest bound that torch knows for a size, of which these are different records."""
+    """Return the tightest bound that torch knows for a size, from any of these records of it."""
     nodes = (size.node for size in sizes if isinstance(size, torch.SymInt))
     bounds = (float(node.shape_env.bound_sympy(node.expr).upper) for node in nodes)
     return min((int(bound) for bound in bounds if bound < 1 << 62), default=None)

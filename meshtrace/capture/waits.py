@@ -104,7 +104,10 @@ class Waits:
         return method
 
     def _polling(self, original: Method) -> Method:
-        """Asking once is no wait. Asking again from one place, with no call between, is one."""
+        """Count repeated polls from one place, with no call between, as a wait.
+
+        A single poll is none.
+        """
 
         def method(handle: object) -> object:
             is_done, known = original(handle), self._handles.get(id(handle))
@@ -153,7 +156,7 @@ class Waits:
         return method
 
     def _relaying(self, original: Method) -> Method:
-        """What a callback completes, a future or an event, stands for the callback's calls."""
+        """Let a future or an event that a callback completes stand for that callback's calls."""
 
         def method(handle: object, *args: object) -> object:
             if self._callbacks.after:
@@ -178,7 +181,7 @@ class Waits:
         return method
 
     def _triggering(self, original: Method) -> Method:
-        """AOT waits for a region's inputs while it compiles, when no dispatch mode is on."""
+        """Note AOT's wait for a region's inputs, which it makes while no dispatch mode is on."""
 
         def trigger_wait(tensor: AsyncCollectiveTensor) -> object:
             if type(tensor.elem) in (torch.Tensor, FakeTensor):
@@ -227,7 +230,7 @@ class Waits:
             self._self_waiting.add(storage)
 
     def _close_graph(self, event: CallsTakenBack) -> None:
-        """A replay ends only when all of its calls have."""
+        """Count a CUDA graph's calls as waited for, since a replay ends only when they have."""
         self._wait(range(event.first, len(self._stream.notes.journal.collectives)))
         self._presumed = {n: started for n, started in self._presumed.items() if n < event.first}
         self._by_storage = {k: v for k, v in self._by_storage.items() if v[0] < event.first}
@@ -253,12 +256,15 @@ class Waits:
 
 
 def _is_helper_thread() -> bool:
-    """Its wait does not hold up the step. On GPUs, that of autograd's own thread does."""
+    """Return whether this thread's waits leave the step running.
+
+    Those of autograd's thread on GPUs do not.
+    """
     return threading.current_thread() is not threading.main_thread() and not in_backward()
 
 
 def _python_gets_the_work() -> bool:
-    """It does if Python called a method of the group. DDP's reducer keeps its own in C++."""
+    """Return whether Python called a method of the group. DDP's reducer keeps its Work in C++."""
     caller = frames.caller_of_op()
     return caller is not None and (
         frames.C10D.runs(caller)

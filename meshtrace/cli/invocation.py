@@ -25,7 +25,9 @@ _OUTPUTS: dict[str, type[Output]] = {"text": Terminal, "json": JsonLines, "githu
 
 
 def invoke(command: Callable[[Settings, ProgressLine], Iterator[Result]], given: Given) -> NoReturn:
-    """The status is 1 for an error finding, and 2 if something could not be run."""
+    """Show a command's results, and exit: with 1 for an error finding, and 2 if something could not
+    be run.
+    """
     settings, status = resolve(given), 0
     output = _OUTPUTS[settings.format](verbose=given.verbose)
     with ExitStack() as stack:
@@ -51,7 +53,7 @@ def invoke_watching(
     *,
     updates: bool = False,
 ) -> NoReturn:
-    """The command takes one target at a time."""
+    """Run a command under ``--watch``. It gets one target at a time."""
 
     def run(settings: Settings, progress: ProgressLine) -> Iterator[Result]:
         def once(target: str | Job, now: Settings) -> Iterator[Result]:

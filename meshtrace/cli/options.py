@@ -48,7 +48,10 @@ GoldenDir = Annotated[
 def targets(
     words: Sequence[str], name: str | None, reference: str | None = None
 ) -> list[str | Job]:
-    """The words after ``--`` are a command, unless they are all targets, as they may be too."""
+    """Return the targets.
+
+    The words after ``--`` are a command, unless they are all files of targets.
+    """
     arguments = sys.argv[1:]
     command = arguments[arguments.index("--") + 1 :] if "--" in arguments else []
     files = [Path(word.partition("::")[0]) for word in command]
@@ -86,7 +89,10 @@ def policy(forbid: Sequence[str] | None, allow: Sequence[str] | None) -> Policy:
 
 
 def _rules(values: Sequence[str] | None) -> tuple[str, ...]:
-    """Commas or spaces part rules, but the words of a scope stay with their code."""
+    """Split the values of a flag into rules.
+
+    Commas or spaces part rules, but the words of a scope stay with their code.
+    """
     rule = r"[^,\s]+(?:\s+(?:in|at)\s+[^,\s]+)*"
     rules: list[str] = []
     for text in ",".join(values or ()).split(","):

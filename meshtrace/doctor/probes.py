@@ -65,7 +65,7 @@ def _install_without(*patches: str) -> None:
 
 
 def _export_without(*patches: str) -> Export:
-    """torch's export with only as much of ``opaque.install`` as lets it reach the fault."""
+    """Return torch's export with only as much of ``opaque.install`` as lets it reach the fault."""
 
     def export(*args: Any, **kwargs: Any) -> ExportedProgram:
         _install_without(*patches)
@@ -83,12 +83,12 @@ def _install_opaque_specs() -> None:
 
 
 def _dtensor(result: torch.Tensor) -> DTensor:
-    """The result of an op on DTensors, which torch annotates as a plain tensor."""
+    """Return the result of an op on DTensors, which torch annotates as a plain tensor."""
     return cast(DTensor, result)
 
 
 def _twin(mesh: DeviceMesh, axis: str) -> DeviceMesh:
-    """A mesh of the same ranks with a process group of its own."""
+    """Return a mesh of the same ranks with a process group of its own."""
     return DeviceMesh.from_group(dist.new_group(), "cpu", mesh_dim_names=(axis,))
 
 

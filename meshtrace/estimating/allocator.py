@@ -73,7 +73,10 @@ class _Pool:
         return self.free.pop(bisect.bisect_left(self.free, _order(block), key=_order))
 
     def best_fit(self, size: int) -> _Block | None:
-        """The end of an expandable segment counts as the largest, since it can grow."""
+        """Find the smallest free block that fits.
+
+        The end of an expandable segment counts as the largest, since it can grow.
+        """
         first = bisect.bisect_left(self.free, (size, 0), key=_order)
         return min(self.free[first : first + 2], key=lambda each: each is self.tail, default=None)
 
@@ -137,7 +140,9 @@ class _Allocator:
 
 
 def reserved_for(tape: Tape, capacity: float = math.inf) -> Reserved:
-    """Over all steps, since a cache keeps what an earlier one has reserved."""
+    """Return what the allocator reserves over all steps, since it keeps what an earlier one has
+    reserved.
+    """
     allocator = _Allocator(capacity, is_expandable=tape.expandable_segments)
     blocks: dict[int, tuple[_Pool, _Block]] = {}
     for entry in tape.entries:

@@ -32,12 +32,15 @@ class Durations:
         self._spreads: dict[tuple[int, ...], tuple[int, int]] = {}
 
     def of_kernel(self, work: Work) -> float:
-        """The two are added, since a GPU at its power limit pays for both."""
+        """Return a kernel's time.
+
+        Arithmetic and memory traffic add up, since a GPU at its power limit pays for both.
+        """
         rate = self._flops * _RATES[work.precision] * (self._attention if work.is_attention else 1)
         return _KERNEL_SECONDS + work.flops / rate + work.bytes / self._memory
 
     def of_call(self, call: Collective, members: Sequence[int], mesh: Mapping[str, int]) -> float:
-        """For a transfer, the members are its two ends."""
+        """Return a call's time. For a transfer, the members are its two ends."""
         size = len(members)
         if size == 1:
             return _KERNEL_SECONDS
@@ -59,7 +62,7 @@ class Durations:
         return _CALL_SECONDS + hops + sent / ring
 
     def _spread(self, members: Sequence[int]) -> tuple[int, int]:
-        """The number of hosts, and the fewest members on one."""
+        """Return the number of hosts, and the fewest members on one."""
         key = (members[0], members[1], members[-1], len(members))
         if key not in self._spreads:
             counts = Counter(rank // self._per_host for rank in members)

@@ -50,7 +50,10 @@ def estimate_of(trace: Trace, tapes: Mapping[int, Tape], hardware: Hardware) -> 
 
 
 def _kinds(ranks: list[RankEstimate]) -> tuple[RankEstimate, ...]:
-    """Ranks within a hundredth of each other are one kind, with the worst one's figures."""
+    """Group the ranks' estimates.
+
+    Ranks within a hundredth of each other are one kind, with the worst one's figures.
+    """
     kinds: list[list[RankEstimate]] = []
     for rank in ranks:
         if (kind := next((each for each in kinds if _are_alike(each[0], rank)), None)) is None:

@@ -11,7 +11,10 @@ from meshtrace.ir.finding import Problem
 def check_memory(
     trace: Trace, budgets: Sequence[Budget], reserved: Mapping[int, int]
 ) -> Iterator[Problem]:
-    """``reserved`` is by rank. Without it, a saved trace's estimate tells."""
+    """Yield what does not fit.
+
+    ``reserved`` is by rank; if it is empty, a saved trace's estimate is used.
+    """
     kinds = trace.estimate.ranks if trace.estimate else ()
     for kind in kinds:
         if trace.estimate and kind.reserved_bytes > trace.estimate.capacity_bytes:

@@ -39,7 +39,10 @@ def peak_of(tape: Tape) -> Peak:
 
 
 def _holders(alive: list[Allocate]) -> tuple[Holder, ...]:
-    """Layers that differ only in their numbers count as one."""
+    """Return the lines whose tensors are live at the peak.
+
+    Layers that differ only in their numbers count as one.
+    """
     alike: dict[object, list[Allocate]] = defaultdict(list)
     for each in alive:
         names = (each.place.module or "").split(".")

@@ -27,8 +27,8 @@ class OutOfMemory(Problem):
     def finding(self) -> Finding:
         estimate, kind = self.estimate, self.kind
         lines = [
-            f"an estimated {format_bytes(kind.reserved_bytes)} on {name_ranks(kind.ranks)} does not "
-            f"fit the {format_bytes(estimate.capacity_bytes)} of {estimate.hardware}",
+            f"an estimated {format_bytes(kind.reserved_bytes)} on {name_ranks(kind.ranks)} does "
+            f"not fit the {format_bytes(estimate.capacity_bytes)} of {estimate.hardware}",
             f"  {format_bytes(kind.peak_bytes)} is live in {kind.peak_phase}: {uses_line(kind)}",
             *holder_lines(kind.holders[:_HOLDERS]),
             "  Shard over more ranks, checkpoint activations, or take a smaller batch.",

@@ -146,7 +146,7 @@ class _Player:
         self.played = Played()
 
     def play(self, tape: Tape) -> Iterator[Meeting]:
-        """It yields each call whose end it must know before it can go on."""
+        """Play the rank's tape, and yield each call whose end it must know before it can go on."""
         clocks, last = self._clocks, len(tape.entries) - 1
         events: dict[int, Clock] = {}
         calls: dict[int, tuple[Collective, Meeting]] = {}

@@ -51,7 +51,10 @@ def _exposures(stalls: list[Stall]) -> tuple[Exposure, ...]:
 
 
 def _spans(played: Played) -> Iterator[Span]:
-    """The kernels that one module runs without a pause make one span."""
+    """Return the spans of the time line.
+
+    The kernels that one module runs without a pause make one span.
+    """
 
     def since_start(time: float) -> float:
         return round(max(time - played.start, 0), 9)

@@ -31,7 +31,8 @@ from meshtrace.opaque.registry import install_mesh_identity
 
 
 def compile(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """``torch.compile``, right for equal meshes with different groups and for shared disk caches.
+    """Compile as ``torch.compile`` does, and get equal meshes with different groups, and shared
+    disk caches, right.
 
     The guard and the cache rule are installed for the process, until ``opaque.uninstall()``.
 
@@ -78,7 +79,9 @@ def export(
     *,
     training: bool = False,
 ) -> ExportedProgram:
-    """``torch.export.export`` for a module that uses DTensors. It calls ``opaque.install()``.
+    """Export a module that uses DTensors, as ``torch.export.export`` would.
+
+    It calls ``opaque.install()``.
 
     Args:
         module: A module or a function.
@@ -143,7 +146,10 @@ def export(
 
 @contextmanager
 def _keeping_the_backward() -> Iterator[None]:
-    """Under the caller's ``no_grad``, the module's own would leave no mark in the graph."""
+    """Turn gradients on for the export.
+
+    Under the caller's ``no_grad``, the module's own would leave no mark in the graph.
+    """
     before = for_training.set(True)
     try:
         with torch.inference_mode(False), torch.enable_grad(), keeping_grad_modes():

@@ -161,7 +161,10 @@ def require_no_module_hooks(module: nn.Module) -> None:
 
 
 def require_no_parameter_hooks(program: ExportedProgram) -> None:
-    """``module()`` holds the very same parameters, so their hooks are lost only in a file."""
+    """Raise if a parameter has a hook.
+
+    ``module()`` holds the very same parameters, so their hooks are lost only in a file.
+    """
     for name, value in program.state_dict.items():
         if value._backward_hooks or value._post_accumulate_grad_hooks:
             raise UsageError(

@@ -64,7 +64,10 @@ def decode_op(name: str) -> Callable[..., object]:
 
 
 def encode(value: Any, fallback: Callable[[object], object]) -> Any:
-    """The value as JSON data. ``fallback`` encodes what needs context: nodes, meshes and groups."""
+    """Return the value as JSON data.
+
+    ``fallback`` encodes what needs context: nodes, meshes and groups.
+    """
     cls = type(value)
     if value is None or cls in (bool, str) or (cls is int and abs(value) < 1 << 63):
         return value

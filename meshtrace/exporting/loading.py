@@ -171,7 +171,7 @@ class _Reader:
         return DTensor.from_local(value, self.meshes[saved.tensor.mesh])
 
     def mismatch(self, saved: schema.Input, value: object) -> str | None:
-        """What is wrong with a weight or an argument, if anything."""
+        """Return what is wrong with a weight or an argument, if anything."""
         wanted, name = saved.tensor, saved.name
         if wanted is None:
             exported = value if saved.value == {"any": None} else self.decode(saved.value)
@@ -246,7 +246,10 @@ class LoadedProgram(nn.Module):
             super().train(reader.program.training.mode)
 
     def train(self, mode: bool = True) -> Self:
-        """Like any exported module, it cannot leave the mode that its graph has baked in."""
+        """Refuse to change the mode.
+
+        Like any exported module, it cannot leave the mode that its graph has baked in.
+        """
         training = self._reader.program.training
         if training is not None and mode != training.mode:
             name = "train" if mode else "eval"

@@ -26,7 +26,10 @@ def name_of(cls: type) -> str:
 
 
 def construction_of(value: object) -> Construction:
-    """The call that the value's FX repr makes. It is evaluated with its classes held back."""
+    """Return the call that the value's FX repr makes.
+
+    It is evaluated with its classes held back.
+    """
     cls = type(value)
     if isinstance(value, enum.Enum):
         return Construction(cls, (value.value,), {})
@@ -50,7 +53,10 @@ def construction_of(value: object) -> Construction:
 
 
 def construct(name: str, args: list[object], kwargs: dict[str, Any]) -> object:
-    """Only a type that this process has registered is ever called, and nothing is imported."""
+    """Make an opaque value from its saved call.
+
+    Only a type that this process has registered is ever called, and nothing is imported.
+    """
     cls = next((each for each in reversed(value_types()) if name_of(each) == name), None)
     if cls is None:
         raise LookupError(f"the opaque value type {name!r}; call opaque.register_value on it first")

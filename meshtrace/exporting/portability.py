@@ -28,7 +28,9 @@ _SIZE_READS = ("shape", "size", "numel", "nelement", "stride", "__len__", "__ite
 
 
 def uneven_shards(program: ExportedProgram) -> Iterator[tuple[fx.Node, list[int]]]:
-    """Plain tensors that are a shard of an unevenly split DTensor, with the uneven dimensions."""
+    """Return the plain tensors that are a shard of an unevenly split DTensor, with the uneven
+    dimensions.
+    """
     for node in all_nodes(program.graph_module):
         if str(node.target) == "meshtrace.to_local.default":
             shard, whole = node, node.all_input_nodes[0].meta["val"]

@@ -102,7 +102,10 @@ def read_program(path: Path) -> Program:
 
 
 def read_constants(path: Path, program: Program) -> dict[str, bytes]:
-    """The bytes of each constant, by its name. Nothing is unpacked until all sizes are right."""
+    """Return the bytes of each constant, by its name.
+
+    Nothing is unpacked until all sizes are right.
+    """
     wanted = {
         constant_entry(index): each
         for index, each in enumerate(program.inputs)
@@ -127,7 +130,9 @@ def _bytes_of(tensor: Tensor | None) -> int:
 
 
 def _unpack(archive: zipfile.ZipFile, name: str) -> bytes:
-    """No more than the size that the entry declares. zipfile can stop only these two methods."""
+    """Unpack an entry, and no more than the size that it declares. zipfile can limit only two
+    methods so.
+    """
     entry = archive.getinfo(name)
     if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{name} is neither stored nor deflated")

@@ -219,7 +219,7 @@ class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
 
 
 def unbucketed(call: Collective) -> list[Collective]:
-    """A bucket's members as calls of their own, or else the call itself."""
+    """Return a bucket's members as calls of their own, or else the call itself."""
     fields = (msgspec.structs.asdict(member) for member in call.members)
     return [msgspec.structs.replace(call, members=(), **each) for each in fields] or [call]
 
@@ -244,7 +244,7 @@ def _format_tensors(tensors: Iterable[TensorType]) -> str:
 
 
 def format_call(call: Collective) -> str:
-    """The part of a collective before its tensors."""
+    """Return the part of a collective before its tensors."""
     words = [call.kind + (f"({call.reduce})" if call.reduce else ""), format_group(call)]
     if call.root is not None:
         words.append(f"root={call.root}")
@@ -257,7 +257,7 @@ def format_call(call: Collective) -> str:
 
 
 def format_in_full(call: Collective, *more: str) -> str:
-    """With the words after the tensors, which say how the call is made."""
+    """Return a collective with the words after its tensors, which say how the call is made."""
     words = [
         f"own={call.position}" * (call.position is not None),
         f"scale={call.scale}" * (call.scale is not None),

@@ -13,7 +13,10 @@ from meshtrace.ir.modules import module_labels
 
 @cache
 def itemsize(dtype: str) -> int:
-    """Bytes an element, from the width in torch's name for the dtype; narrow types take one."""
+    """Return an element's bytes, from the width in torch's name for the dtype.
+
+    Narrower types take one.
+    """
     width = re.search(r"\d+", dtype)
     return max(1, int(width[0]) // 8) if width else 1
 
@@ -28,7 +31,10 @@ def total_bytes(tensors: Iterable[TensorType]) -> int | None:
 
 
 def bytes_sent(call: Collective, mesh: Mapping[str, int]) -> int | None:
-    """None if a size depends on data. Rooted collectives give the mean over the group."""
+    """Return the bytes that a rank sends, or None if a size depends on data.
+
+    With a root, it is the group's mean.
+    """
     if call.kind in ("barrier", "recv"):
         return 0
     size, members = total_bytes(call.inputs), call.group_size(mesh)
@@ -46,7 +52,7 @@ def bytes_sent(call: Collective, mesh: Mapping[str, int]) -> int | None:
 
 
 def _uneven_bytes(call: Collective, size: int, position: int) -> int | None:
-    """All that an all_to_all is given, less the share that stays on this rank."""
+    """Return all that an all_to_all is given, less the share that stays on this rank."""
     if call.splits is None:
         return size - (total_bytes(call.inputs[position : position + 1]) or 0)
     rows = [count for count in call.splits[0] if count is not None]
@@ -92,7 +98,7 @@ class Costs:
         self.total = self.by().get((), Cost(0, 0))
 
     def by(self, *keys: str) -> dict[tuple[str, ...], Cost]:
-        """By any of "axis", "kind", "phase" and "module", the most bytes first."""
+        """Return the costs by any of "axis", "kind", "phase" and "module", the most bytes first."""
         for key in keys:
             require_one_of("way to sum", key, _KEYS)
         sums: dict[tuple[str, ...], Cost] = {}

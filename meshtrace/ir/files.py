@@ -34,7 +34,10 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def safe_name(name: str) -> str:
-    """A file name for ``name``. Names that had to be changed get a hash, to stay distinct."""
+    """Return a file name for ``name``.
+
+    Names that had to be changed get a hash, to stay distinct.
+    """
     cleaned = re.sub(r"[^\w\[\]=,+.-]|^\.", "_", name, flags=re.ASCII)[:120]
     if cleaned == name and name:
         return name

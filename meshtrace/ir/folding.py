@@ -104,7 +104,7 @@ def _best_repeat(tokens: list[int], following: list[int], start: int) -> tuple[i
 
 
 def _join(copies: Sequence[Line[T] | Repeat[T]]) -> Line[T] | Repeat[T]:
-    """One node that stands for all these nodes of one shape."""
+    """Return one node that stands for all these nodes of one shape."""
     repeats = [copy for copy in copies if isinstance(copy, Repeat)]
     if not repeats:
         return Line([item for line in lines_of(copies) for item in line.items])

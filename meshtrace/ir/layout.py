@@ -22,7 +22,7 @@ class Layout:
         self._slices: dict[tuple[Hashable, int], tuple[int, ...]] = {}
 
     def members(self, call: Collective, rank: int) -> tuple[int, ...]:
-        """The ranks of the group over which ``rank`` makes a call."""
+        """Return the ranks of the group over which ``rank`` makes a call."""
         if call.layout is None:
             return call.ranks or self.slice(call.axes, rank)
         size, stride = call.layout
@@ -32,7 +32,7 @@ class Layout:
         return self._slices[call.layout, first]
 
     def axes_between(self, rank: int, other: int) -> tuple[str, ...]:
-        """The axes along which two ranks differ.
+        """Return the axes along which two ranks differ.
 
         >>> Layout({"dp": 2, "tp": 3}).axes_between(1, 4)
         ('dp',)
@@ -42,7 +42,7 @@ class Layout:
         return tuple(axis for axis, n in steps if (a // n - b // n) % self.mesh[axis])
 
     def slice(self, axes: tuple[str, ...], rank: int) -> tuple[int, ...]:
-        """The ranks that differ from ``rank`` along ``axes`` alone, in group order.
+        """Return the ranks that differ from ``rank`` along ``axes`` alone, in group order.
 
         >>> Layout({"dp": 2, "tp": 3}).slice(("dp",), 4)
         (1, 4)

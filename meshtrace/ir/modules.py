@@ -11,7 +11,7 @@ _MAX_LISTED = 4
 
 
 def module_matcher(pattern: str) -> re.Pattern[str]:
-    """Matches the modules that ``pattern`` names, and those below them.
+    """Return a regex for the modules that ``pattern`` names, and those below them.
 
     >>> module_matcher("layers.*").match("layers.3.mlp")[0]
     'layers.3'
@@ -22,7 +22,9 @@ def module_matcher(pattern: str) -> re.Pattern[str]:
 
 @lru_cache(maxsize=1 << 16)
 def module_pattern(module: str | None) -> str:
-    """A name that is the same in every layer. A last number within a layer names a part of it.
+    """Return a name that is the same in every layer.
+
+    A last number within a layer names a part of it.
 
     >>> module_pattern("layers.3.experts.5.up"), module_pattern("blocks.3.2")
     ('layers.*.experts.*.up', 'blocks.*.2')
@@ -33,7 +35,7 @@ def module_pattern(module: str | None) -> str:
 
 
 def common_module(modules: Iterable[str | None]) -> str:
-    """One name for several modules, with a star where they differ.
+    """Return one name for several modules, with a star where they differ.
 
     >>> common_module(["layers.0.up", "layers.1.up"]), common_module(["mlp.1", "mlp.3"])
     ('layers.*.up', 'mlp.{1,3}')
@@ -44,7 +46,7 @@ def common_module(modules: Iterable[str | None]) -> str:
 
 
 def enclosing_module(modules: Iterable[str | None]) -> str:
-    """The innermost module that holds them all.
+    """Return the innermost module that holds them all.
 
     >>> enclosing_module(["layers.0.up", "layers.0.down"])
     'layers.0'
@@ -64,7 +66,7 @@ def _common_part(parts: set[str], *, is_whole_name: bool) -> str:
 
 
 def module_labels(contents: Iterable[tuple[str, Hashable]]) -> dict[str, str]:
-    """For each module, its name with a star for each number whose siblings hold the same things.
+    """Return each module's name, with a star for each number whose siblings hold the same things.
 
     So layers are summed, while the children of a Sequential that do different things stay apart.
 

@@ -50,14 +50,17 @@ def format_cause(cause: Cause | None) -> str:
 
 
 def format_origin(calls: Sequence[Collective], separator: str = ": ") -> str:
-    """The line, module and cause of calls that come from one place in the model."""
+    """Return the line, module and cause of calls that come from one place in the model."""
     module = common_module(call.module for call in calls)
     where = " ".join(filter(None, [calls[0].source, module and f"in {module}"]))
     return separator.join(map(one_line, filter(None, [where, format_cause(calls[0].cause)])))
 
 
 def format_members(buckets: Sequence[Collective]) -> list[str]:
-    """What the buckets of one place in the model hold. Members that are alike share a line."""
+    """Return what the buckets of one place in the model hold.
+
+    Members that are alike share a line.
+    """
     places: dict[Hashable, list[Collective]] = defaultdict(list)
     for bucket in (each for each in buckets if each.members):
         for member in unbucketed(bucket):
@@ -77,7 +80,9 @@ def format_members(buckets: Sequence[Collective]) -> list[str]:
 
 
 def place_of(call: Collective) -> Hashable:
-    """Equal for the calls that one place in the model makes, layer after layer."""
+    """Return a key that is equal for the calls which one place in the model makes, layer after
+    layer.
+    """
     return (call.signature, call.source, module_pattern(call.module), call.cause)
 
 
@@ -90,7 +95,10 @@ def _statement(item: Collective | WaitLine) -> str:
 
 
 def format_schedule(items: Sequence[Collective | WaitLine], *, comments: bool = True) -> list[str]:
-    """The folded lines of a golden. A repeat starts where a layer does, if that is possible."""
+    """Return the folded lines of a golden.
+
+    A repeat starts where a layer does, if that is possible.
+    """
 
     def meaning(item: Collective | WaitLine) -> Hashable:
         if isinstance(item, WaitLine):
@@ -106,7 +114,9 @@ def format_schedule(items: Sequence[Collective | WaitLine], *, comments: bool = 
 
 
 def explain_schedule(calls: Sequence[Collective]) -> list[str]:
-    """The same for a reader, with each collective's line and cause below it."""
+    """Return a schedule's folded lines for a reader, with each collective's line and cause below
+    it.
+    """
 
     def describe(same: Sequence[Collective]) -> list[str]:
         origin = format_members(same) or format_origin(same, "\n").splitlines()
@@ -116,7 +126,7 @@ def explain_schedule(calls: Sequence[Collective]) -> list[str]:
 
 
 def by_step(items: Sequence[Item], steps: int) -> list[list[Item]]:
-    """The set-up, each step, and what a job ran of one more step that it did not finish."""
+    """Return the set-up, each step, and what a job ran of one more step that it did not finish."""
     parts: list[list[Item]] = [[] for _ in range(steps + 2)]
     for item in items:
         parts[min(item.step, steps + 1)].append(item)
@@ -132,7 +142,10 @@ def name_steps(first: int, last: int, steps: int) -> str:
 def write_steps(
     items: Sequence[Item], steps: int | None, write: Callable[[Sequence[Item]], list[str]]
 ) -> list[str]:
-    """A job's steps under their names. Those that follow each other and read alike are one."""
+    """Return a job's steps under their names.
+
+    Those that follow each other and read alike are one.
+    """
     if steps is None:
         return write(items)
     parts = by_step(items, steps)
@@ -181,7 +194,7 @@ def _layout(
 def format_change(
     expected: Collective | None, actual: Collective | None, *, in_sizes: bool = False
 ) -> str:
-    """What a rank would do in place of the call that it made."""
+    """Return what a rank would do in place of the call that it made."""
 
     def named(call: Collective) -> str:
         by = call.cause.by if call.cause else None

@@ -38,7 +38,10 @@ class Rule(NamedTuple):
         return depth + bool(self.file) + bool(self.line)
 
     def covers(self, code: str, module: str | None, source: str | None) -> bool:
-        """A file may be given by the end of its path, by a pattern, or by a folder above it."""
+        """Return whether the rule is about a finding.
+
+        A file may be given by the end of its path, by a pattern, or by a folder above it.
+        """
         if code != self.code or not module_matcher(self.module or "").match(module or ""):
             return False
         if self.file is None:

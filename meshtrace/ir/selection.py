@@ -168,7 +168,10 @@ class Selection(list[Collective]):
             yield "\n".join(lines), part[0].source if part else None
 
     def _split(self, each: str, known: Iterable[str]) -> dict[str, "Selection"]:
-        """By module. One with no collective has a part too, which "exactly 2" must see."""
+        """Split the calls by module.
+
+        One with no collective gets a part too, which "exactly 2" must see.
+        """
         matcher = _LAYER if each == "layer" else module_matcher(each)
         names = (found[0] for name in known if (found := matcher.match(name)))
         parts = {name: Selection((), self.mesh) for name in names}

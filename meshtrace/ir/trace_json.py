@@ -36,7 +36,7 @@ def encode(trace: Trace) -> str:
 
 
 def _cost(costs: Costs) -> dict[str, object]:
-    """For readers of the JSON. It is worked out afresh when a trace is read."""
+    """Return the costs, for readers of the JSON. We work them out afresh."""
     keys = ("axis", "kind", "phase", "module")
     sums = {key: {name: cost.bytes for (name,), cost in costs.by(key).items()} for key in keys}
     return {"bytes": costs.total.bytes, **sums}
@@ -83,7 +83,7 @@ def read_traces(path: Path) -> list[Trace]:
 
 
 def with_ordered_mesh(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a trace or a record's header, with ``mesh`` in the order of ``axes``."""
+    """Return the fields of a trace or a record's header, with ``mesh`` in the order of ``axes``."""
     axes, mesh = msgspec.convert(fields.get("axes"), list[str] | None), fields.get("mesh")
     if axes is None or not isinstance(mesh, dict):
         return fields

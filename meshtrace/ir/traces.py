@@ -60,7 +60,10 @@ class Schedule(msgspec.Struct, frozen=True):
     steps: int | None = None
 
     def of_step(self, step: int | None = None) -> tuple[Collective, ...]:
-        """By default of the last step, which is what costs and budgets speak of."""
+        """Return one step's calls.
+
+        The default is the last step, which costs and budgets speak of.
+        """
         wanted = self.steps if step is None else step
         if wanted is None:
             return self.collectives
@@ -234,7 +237,7 @@ def merge_schedules(
     unfinished: Container[int] = (),
     steps: Mapping[int, int] | None = None,
 ) -> tuple[Schedule, ...]:
-    """One schedule for each set of ranks whose collectives are equal in every field."""
+    """Return one schedule for each set of ranks whose collectives are equal in every field."""
     ranks: dict[tuple[tuple[Collective, ...], bool, int | None], list[int]] = {}
     for rank in sorted(by_rank):
         key = (by_rank[rank], rank not in unfinished, (steps or {}).get(rank))

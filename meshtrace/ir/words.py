@@ -11,14 +11,14 @@ def plural(count: int, noun: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """Users' text with line breaks and terminal controls spelt out, so that it stays text."""
+    """Return a user's text with line breaks and terminal controls spelt out, as plain text."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def format_name(name: str) -> str:
-    """An axis name as one word: other characters are percent-encoded."""
+    """Return an axis name as one word: other characters are percent-encoded."""
     return re.sub(r"[^\w.-]", lambda match: quote(match[0], safe=""), name)
 
 

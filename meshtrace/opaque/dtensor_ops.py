@@ -57,7 +57,9 @@ def _from_local(
 
 
 def _base_method(tensor: DTensor, name: str) -> Callable[..., Any]:
-    """The method without a DTensorBase subclass's override, whose ops are in the graph already."""
+    """Return the method without a DTensorBase subclass's override, whose ops are in the graph
+    already.
+    """
     return getattr(tensor, f"_base_{name}", None) or getattr(tensor, name)
 
 
@@ -75,7 +77,7 @@ def _redistribute(
 
 
 def _comparable(placement: Placement) -> object:
-    """What to compare a placement by, since masked partials of two calls are never equal."""
+    """Return what to compare a placement by, since masked partials of two calls are never equal."""
     return (type(placement), placement.reduce_op) if isinstance(placement, Partial) else placement
 
 
@@ -132,7 +134,10 @@ def _call_kernel(
 
 
 def _define_ops() -> None:
-    """The ops are never removed, because an exported graph may still refer to them."""
+    """Define our ops.
+
+    The ops are never removed, because an exported graph may still refer to them.
+    """
     global _library
     if _library is None:
         prepare_refusals()
@@ -156,7 +161,10 @@ def _constant_spec(
     stride: Sequence[int],
     dtype: torch.dtype,
 ) -> DTensorSpec:
-    """Sizes are left out if one is symbolic; the tensor has them when the graph runs."""
+    """Return a spec to put into a graph.
+
+    Sizes are left out if one is symbolic; the tensor has them when the graph runs.
+    """
     static = all(type(size) is int for size in (*shape, *stride))
     meta = TensorMeta(torch.Size(shape), tuple(stride), dtype) if static else None
     return DTensorSpec(mesh, tuple(placements), meta)

@@ -22,7 +22,9 @@ def _is_distributed(node: fx.Node) -> bool:
 
 
 def bypassing_graph_cache() -> AbstractContextManager[None]:
-    """AOTAutograd's disk cache is keyed on the Dynamo graph, which all ranks share.
+    """Keep ranks from loading each other's graphs.
+
+    AOTAutograd's disk cache is keyed on the Dynamo graph, which all ranks share.
 
     The AOT graph has this rank's slices and group names baked in, so ranks would load each
     other's. Inductor's own cache is keyed on the AOT graph, and stays in use.
@@ -41,7 +43,7 @@ def bypassing_graph_cache() -> AbstractContextManager[None]:
 
 
 def specs_stay_traceable() -> AbstractContextManager[None]:
-    """Dynamo keeps reading a spec as the plain object that it read before.
+    """Let Dynamo go on reading a spec as a plain object.
 
     As an opaque value, a spec's properties fail an assertion, and its symbolic sizes cannot be
     hashed for a guard.
@@ -54,7 +56,10 @@ def specs_stay_traceable() -> AbstractContextManager[None]:
 
 
 def inlining_our_ops() -> AbstractContextManager[None]:
-    """Dynamo cannot hand a spec to an op, but it knows the calls that the op's kernel makes."""
+    """Have Dynamo trace into our ops.
+
+    Dynamo cannot hand a spec to an op, but it knows the calls that the op's kernel makes.
+    """
 
     def wrap(original: Callable[..., object]) -> Callable[..., object]:
         def call_function(called: Any, tx: Any, args: Any, kwargs: Any) -> object:

@@ -60,7 +60,10 @@ def _is_distributed(program: ExportedProgram) -> bool:
 
 
 def _correcting_input_order(original: Callable[..., None]) -> Callable[..., None]:
-    """Strict export numbers the graph's inputs as if no mesh stood between them."""
+    """Correct the order of a graph's inputs.
+
+    Strict export numbers the graph's inputs as if no mesh stood between them.
+    """
 
     def __init__(
         self: object,

@@ -116,7 +116,7 @@ def size_range(size: torch.SymInt) -> tuple[int, int | None]:
 
 
 def lower(program: ExportedProgram) -> ExportedProgram:
-    """This rank's program in plain ATen ops and collectives, with no DTensor left.
+    """Return this rank's program in plain ATen ops and collectives, with no DTensor left.
 
     Its state is this rank's shards, and DTensor inputs and outputs become their local shards.
     """

@@ -53,7 +53,10 @@ class Description(NamedTuple):
 
 
 def group_names(mesh: DeviceMesh) -> tuple[str, ...]:
-    """What tells equal meshes apart: torch's own equality leaves the process groups out."""
+    """Return the names of a mesh's groups.
+
+    They tell equal meshes apart, since torch's equality leaves them out.
+    """
     return tuple(getattr(mesh, "_dim_group_names", ()))
 
 
@@ -108,7 +111,10 @@ def _has_live_groups(mesh: DeviceMesh) -> bool:
 
 
 def _candidates(wanted: Description) -> dict[tuple[str, ...], DeviceMesh]:
-    """One mesh for each set of groups. Slices and copies with the same groups are as good."""
+    """Return one mesh for each set of groups.
+
+    Slices and copies with the same groups are as good.
+    """
     found: dict[tuple[str, ...], list[DeviceMesh]] = defaultdict(list)
     roots = []
     axes = tuple(name for name, _ in wanted.part or ())

@@ -56,7 +56,7 @@ def _install_once(
 
 
 def install_mesh_identity() -> None:
-    """The part of ``install`` that torch.compile needs."""
+    """Install only the part that torch.compile needs."""
     _install_once("mesh", lambda: (_guarding_groups(), bypassing_graph_cache()))
 
 

@@ -47,7 +47,10 @@ _next_number = itertools.count()
 
 
 def mask_buffer(number: int) -> MaskBuffer:
-    """Masked partials are equal only if they share a buffer, so a repr must find the same one."""
+    """Return the buffer for a masked partial's repr.
+
+    Masked partials are equal only if they share a buffer, so a repr must find the same one.
+    """
     return _buffers.setdefault(number, MaskBuffer())
 
 
@@ -73,12 +76,18 @@ def fx_repr(obj: object) -> tuple[str, dict[str, object]]:
 
 
 def replacing_repr(stock: Callable[[object], object] | None) -> Callable[[object], object]:
-    """An ``__fx_repr__`` for one of torch's classes. A user's subclass keeps what it inherited."""
+    """Return an ``__fx_repr__`` for one of torch's classes.
+
+    A user's subclass keeps what it inherited.
+    """
     return lambda self: fx_repr(self) if stock is None or type(self) in FIELDS else stock(self)
 
 
 def fields_of(obj: object) -> dict[str, object]:
-    """A spec's shard order is given only where it is not what the placements imply."""
+    """Return the fields that a repr shows.
+
+    A spec's shard order is given only where it is not what the placements imply.
+    """
     fields = {name: getattr(obj, name) for name in FIELDS[type(obj)]}
     if type(obj) is DTensorSpec:
         implied = DTensorSpec(obj.mesh, obj.placements)
@@ -130,7 +139,10 @@ def _source(obj: Any, names: dict[str, object]) -> str:
 
 
 def _has_own_repr(cls: type) -> bool:
-    """A placement that inherits torch's repr would come back as its base class."""
+    """Return whether a placement's class defines its repr.
+
+    A placement that inherits torch's repr would come back as its base class.
+    """
     owner = next((base for base in cls.__mro__ if "__fx_repr__" in vars(base)), None)
     return owner is cls or (owner is not None and not owner.__module__.startswith("torch."))
 

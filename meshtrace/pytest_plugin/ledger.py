@@ -24,7 +24,7 @@ def golden_dir(test_file: Path) -> Path:
 
 
 def flag(config: pytest.Config, name: str) -> str:
-    """The short flag for "update" or "prune", unless another plugin has it."""
+    """Return the short flag for "update" or "prune", unless another plugin has it."""
     ours = config._parser.getgroup("meshtrace").options
     is_ours = any(f"--golden-{name}" in option.names() for option in ours)
     return f"--golden-{name}" if is_ours else f"--meshtrace-{name}"

@@ -8,7 +8,7 @@ from meshtrace.records.headers import RESTART_FOLDER
 
 
 def attempts(folder: Path) -> dict[int, list[Path]]:
-    """The files of each attempt by its number of restarts, the earliest first."""
+    """Return the files of each attempt by its number of restarts, the earliest first."""
     found: dict[int, list[Path]] = defaultdict(list)
     for path in sorted(folder.rglob("rank-*.jsonl")):
         restart = re.fullmatch(RESTART_FOLDER.format(r"(\d{1,9})"), path.parent.name)

@@ -24,7 +24,10 @@ from meshtrace.records.problems import CutShort, NoRecord
 
 
 def merge_records(folder: Path) -> tuple[Trace, tuple[Problem, ...]]:
-    """Of a job that was restarted this takes the first attempt, which is the one that failed."""
+    """Return the trace of a folder of records, and its problems.
+
+    Of a job that was restarted this takes the first attempt, which is the one that failed.
+    """
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder; give the one with the records or the dumps")
     paths = next(iter(attempts(folder).values()), [])
@@ -124,7 +127,7 @@ def _read_journal(
 
 
 def _cut_short(schedules: list[Schedule], known: list[Finding]) -> Iterator[CutShort]:
-    """Those that got least far come first."""
+    """Report the ranks whose records end early, starting with those that got least far."""
     explained = {rank for f in known if f.code == "rank-failed" for rank in f.ranks}
     for schedule in sorted(schedules, key=lambda schedule: len(schedule.collectives)):
         calls = schedule.collectives

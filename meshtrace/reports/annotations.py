@@ -41,7 +41,10 @@ class Annotation:
 
 
 def most_useful_first(annotations: Sequence[Annotation]) -> Sequence[Annotation]:
-    """If GitHub will show them all, they keep the order of the log."""
+    """Order annotations by their use.
+
+    If GitHub will show them all, they keep the order of the log.
+    """
     severities = [each.severity for each in annotations]
     if all(severities.count(each) <= _MAX_OF_A_SEVERITY for each in set(severities)):
         return annotations
@@ -66,7 +69,7 @@ def _property(value: str) -> str:
 
 
 def _place(sources: Iterable[str | None]) -> dict[str, str]:
-    """The first line that is in the repository: GitHub can show no other."""
+    """Return the first line that is in the repository: GitHub can show no other."""
     root = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
     for source in filter(None, sources):
         file, _, line = source.rpartition(":")

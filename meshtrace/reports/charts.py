@@ -115,7 +115,10 @@ def estimate_chart(kind: RankEstimate, estimate: Estimate) -> Chart:
 
 
 def _draw_memory(chart: Chart, kind: RankEstimate, capacity: int, floor: int, height: int) -> None:
-    """A limit is drawn only if the curve would still be seen beneath it."""
+    """Draw the live memory and its limits.
+
+    A limit is drawn only if the curve would still be seen beneath it.
+    """
     limits = {"peak": kind.peak_bytes, "reserved": kind.reserved_bytes, "capacity": capacity}
     limits = {name: size for name, size in limits.items() if size <= 4 * kind.peak_bytes}
     scale, step = (

@@ -76,7 +76,10 @@ def estimate_lines(trace: Trace, estimate: Estimate) -> Iterator[str]:
 
 
 def table_lines(traces: Sequence[Trace]) -> Iterator[str]:
-    """A workload that has no estimate, or does not fit, is a row with its reason."""
+    """Return a table of estimates.
+
+    A workload that has no estimate, or does not fit, is a row with its reason.
+    """
     rows: list[tuple[str, ...]] = [
         ("workload", "mesh", "step", "exposed", "TFLOP/s", "live", "reserved")
     ]

@@ -18,7 +18,7 @@ _MAX_SUMMARY = 900_000
 
 
 def _escaped(value: str) -> str:
-    """For an HTML block of Markdown, which a blank line would end."""
+    """Escape text for an HTML block of Markdown, which a blank line would end."""
     return "&#10;".join(html.escape(one_line(line)) for line in value.split("\n"))
 
 

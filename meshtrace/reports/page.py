@@ -53,7 +53,10 @@ def page(sections: Sequence[Context]) -> str:
 def section(
     trace: Trace, number: int, changes: Sequence[Finding] | None, source: SourceText
 ) -> Context:
-    """``changes`` are the differences from the golden. They are None if there is no golden."""
+    """Return what the page shows of one trace.
+
+    ``changes`` are the differences from the golden. They are None if there is no golden.
+    """
 
     def blocks(findings: Sequence[Finding]) -> list[tuple[str, str]]:
         return [(each.severity, "\n".join(text.finding_lines(each, trace))) for each in findings]

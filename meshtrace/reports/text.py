@@ -45,7 +45,7 @@ def status_line(trace: Trace, status: str) -> str:
 
 
 def wrapped(lines: Iterable[str], width: int) -> Iterator[str]:
-    """Long lines go on below, further in. A word, such as a path, is never broken."""
+    """Wrap long lines, with an indent. A word, such as a path, is never broken."""
     for line in lines:
         if len(line) <= width:
             yield line
@@ -61,7 +61,7 @@ def wrapped(lines: Iterable[str], width: int) -> Iterator[str]:
 
 
 def columns(rows: Sequence[Sequence[str]], numeric: int) -> Iterator[str]:
-    """The last ``numeric`` columns are set to the right."""
+    """Align rows in columns, the last ``numeric`` ones to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (

@@ -27,7 +27,7 @@ def state_of(tensor: torch.Tensor) -> dict[str, object]:
 
 
 def wrap_as(tensor: DTensor, cls: type[D], state: State, requires_grad: bool | None = None) -> D:
-    """The same shard and spec as a ``cls``, unknown to autograd."""
+    """Return the same shard and spec as a ``cls``, unknown to autograd."""
     local = tensor._local_tensor
     wanted = local.requires_grad if requires_grad is None else requires_grad
     # The constructor is avoided because export records DTensor.__init__ in its graph.
@@ -64,7 +64,10 @@ class _Cast(torch.autograd.Function):
 
 
 def cast_to(tensor: DTensor, cls: type[D], state: State, *, view: bool = False) -> D:
-    """A differentiable change of type. The gradient gets the type and state of ``tensor``."""
+    """Change a DTensor's type, differentiably.
+
+    The gradient gets the type and state of ``tensor``.
+    """
     if not export_is_tracing():
         view = view and not torch.is_inference_mode_enabled()  # DTensor's views can fail there.
         if view and not (tensor.requires_grad and torch.is_grad_enabled()):
@@ -97,7 +100,7 @@ def _as_subclass(tensor: DTensor, name: str, state: str) -> DTensor:
 
 @functools.cache
 def export_op() -> OpOverload:
-    """The op that stands for a cast in an exported graph. It is defined on first use."""
+    """Return the op that stands for a cast in an exported graph. It is defined on first use."""
     library = torch.library.Library("meshtrace", "FRAGMENT")
     _libraries.append(library)
     library.define("as_subclass(Tensor tensor, str name, str state) -> Tensor")

@@ -32,7 +32,9 @@ _Block = tuple[Shape, Shape]
 
 
 def route(layout: Layout, mesh: Sequence[int], old: Shape, new: Shape) -> Layout | None:
-    """The layout of shape ``new`` that leaves every element on its rank; None if there is none."""
+    """Return the layout of shape ``new`` that leaves every element on its rank; None if there is
+    none.
+    """
     if any(provably(size == 0) for size in old):
         return tuple(
             cut if cut and cut.dim < len(new) and provably(old[cut.dim] == new[cut.dim]) else None
@@ -57,7 +59,7 @@ def route(layout: Layout, mesh: Sequence[int], old: Shape, new: Shape) -> Layout
 
 
 def cheapest(layout: Layout, mesh: Sequence[int], old: Shape, new: Shape) -> tuple[Layout, Layout]:
-    """The layout to move to before the view, and the layout after it."""
+    """Return the layout to move to before the view, and the layout after it."""
     if (routed := route(layout, mesh, old, new)) is not None:
         return layout, routed
     choices = [
@@ -75,7 +77,10 @@ def cheapest(layout: Layout, mesh: Sequence[int], old: Shape, new: Shape) -> tup
 
 
 def _same_dim_in_output(dim: int, blocks: list[_Block]) -> int | None:
-    """The output dimension that is ``dim`` itself. Any cut of it carries over, even or not."""
+    """Return the output dimension that is ``dim`` itself.
+
+    Any cut of it carries over, even or not.
+    """
     for out in sorted(range(len(blocks[0][1])), key=lambda out: abs(out - dim)):
         if all(
             provably(math.prod(old[:dim]) == math.prod(new[:out]))
@@ -95,7 +100,7 @@ def _cut_for_single_rank(cut: Cut, old: Shape, new: Shape) -> Cut | None:
 
 
 def _matching_cut(cut: Cut, ranks: int, blocks: list[_Block]) -> tuple[Cut, list[_Block]] | None:
-    """The output cut that has the same mesh mode as ``cut``, and the blocks that it leaves."""
+    """Return the output cut with the same mesh mode as ``cut``, and the blocks that it leaves."""
     for dim in range(len(blocks[0][1])):
         found = [_matching_split(dim, cut, ranks, *block) for block in blocks]
         matched = [one for one in found if one]
@@ -108,7 +113,9 @@ def _matching_cut(cut: Cut, ranks: int, blocks: list[_Block]) -> tuple[Cut, list
 def _matching_split(
     dim: int, cut: Cut, ranks: int, old: Shape, new: Shape
 ) -> tuple[Size, list[_Block]] | None:
-    """The split with which output dimension ``dim`` matches ``cut``, and the blocks it leaves."""
+    """Return the split with which output dimension ``dim`` matches ``cut``, and the blocks it
+    leaves.
+    """
     size, split = old[cut.dim], cut.split
     if not provably(size % split == 0):
         # There can be fewer pieces than were asked for: chunking 6 into 4 gives 3 pieces of 2.
@@ -159,7 +166,9 @@ def _new_cuts_are_even(source: Layout, target: Layout, mesh: Sequence[int], shap
 
 
 def _move_cost(source: Layout, target: Layout, mesh: Sequence[int]) -> tuple[float, int]:
-    """What a rank receives, in units of its shard; then, for ties, the copies left at the end."""
+    """Return what a rank receives, in units of its shard; then, for ties, the copies left at the
+    end.
+    """
     # A cut divides what earlier axes left, so it must be undone if they change its dimension.
     undone: list[int] = []
     disturbed: set[int] = set()

@@ -92,7 +92,10 @@ def overload_of(op: object) -> OpOverload:
 
 
 def is_foreach(op: OpOverload) -> bool:
-    """torch applies the rule of such an op to each element of its lists."""
+    """Return whether an op works on lists.
+
+    torch applies the rule of such an op to each element of its lists.
+    """
     return bool(op.name().startswith(("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_")))
 
 
@@ -134,7 +137,9 @@ class Rule:
         return self.rows(*positional, **{name: given[name] for name in named})
 
     def rows_for(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Row]:
-        """The rows that apply to a call whose tensors are TensorInfos, with no negative dims."""
+        """Return the rows that apply to a call whose tensors are TensorInfos, with no negative
+        dims.
+        """
         formals = self.op._schema.arguments
         given = {each.name: each.default_value for each in formals}
         given |= dict(zip(given, args, strict=False)) | dict(kwargs)
@@ -161,7 +166,10 @@ class Rule:
     def strategies(
         self, op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> list[list[Placement | ShardingPlaceholder | None]]:
-        """The rows in torch's form, with outputs first. torch adds the all-replicate row itself."""
+        """Return the rows in torch's form, with outputs first.
+
+        torch adds the all-replicate row itself.
+        """
         args, kwargs = tree_map_only(
             TensorMeta,
             lambda meta: TensorInfo(meta.shape, meta.dtype),

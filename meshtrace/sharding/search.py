@@ -86,7 +86,7 @@ class _Search:
         self._prices: list[dict[tuple[Placement, ...], float]] = [{} for _ in self.sources]
 
     def plan(self, choice: _Choice) -> OpSpec | None:
-        """torch's plan for one combination, or None if torch rules it out."""
+        """Return torch's plan for one combination, or None if torch rules it out."""
         try:
             plans = self.expand(_OneRowPerAxis([self.rows[number] for number in choice])).strategies
         except RuntimeError:
@@ -109,7 +109,7 @@ class _Search:
     def bound(
         self, source: DTensorSpec, axis: int, target: Placement, topology: MeshTopoInfo
     ) -> float:
-        """The least that moving one input to ``target`` along one axis can add to the price."""
+        """Return the least that moving one input to ``target`` along one axis adds to the price."""
         own = source.placements[axis]
         if own == target or source.is_replicated():
             return 0.0
@@ -133,7 +133,7 @@ class _Search:
         return float(placement_transition_cost(own, target, topology, axis, gigabytes)[0])
 
     def cheapest(self) -> tuple[_Choice, OpSpec] | None:
-        """The first combination of the lowest price."""
+        """Return the first combination of the lowest price."""
         topology = MeshTopoInfo.build_from_mesh(self.mesh)
         bounds = [
             {

@@ -33,7 +33,10 @@ _permanent_patches = until_exit()
 
 @functools.cache
 def _install_state_guard() -> None:
-    """Dynamo guards a DTensor's type and spec only, and a graph has the state baked in."""
+    """Have Dynamo guard a subclass's state.
+
+    Dynamo guards a DTensor's type and spec only, and a graph has the state baked in.
+    """
 
     def wrap(original: Callable[..., object]) -> Callable[..., object]:
         def wrap_tensor(self: VariableBuilder, value: torch.Tensor) -> object:
@@ -79,7 +82,7 @@ def _map_dtensors(fn: Callable[[DTensor], DTensor], value: Any) -> Any:
 
 @functools.cache
 def _out_of_place(func: OpOverload) -> OpOverload | None:
-    """``squeeze`` for ``squeeze_``; None unless the op is the in-place form of a view."""
+    """Return ``squeeze`` for ``squeeze_``, or None unless the op is the in-place form of a view."""
     if torch.Tag.inplace_view not in func.tags:
         return None
     packet = getattr(torch.ops.aten, func.overloadpacket.__name__.removesuffix("_"), None)

@@ -105,7 +105,7 @@ def _placements(layout: Layout, source: DTensorSpec) -> tuple[Placement, ...]:
 def _literal_spec(
     like: DTensorSpec, placements: tuple[Placement, ...], meta: TensorMeta | None
 ) -> DTensorSpec:
-    """A spec whose strided shards mean what they say, rather than an order of mesh axes."""
+    """Return a spec whose strided shards mean what they say, rather than an order of mesh axes."""
     return DTensorSpec(like.mesh, placements, meta, use_strided_shard_as_shard_order=False)
 
 

@@ -58,11 +58,11 @@ class RankObserver(Observer):
         self.rank = rank
 
     def around_script(self) -> AbstractContextManager[object]:
-        """Hooks that lie on top of the machine's stand-ins while the script runs."""
+        """Return hooks that lie on top of the machine's stand-ins while the script runs."""
         return nullcontext()
 
     def around_steps(self) -> AbstractContextManager[object]:
-        """Hooks that lie on top of all others while the rank is recording."""
+        """Return hooks that lie on top of all others while the rank is recording."""
         return nullcontext()
 
     def report(self) -> object:
@@ -153,13 +153,16 @@ class Rank:
                 self.capture.add(each(self.stream))
 
     def building(self) -> AbstractContextManager[None]:
-        """The block makes the model, and is no part of the trace."""
+        """Mark the block that makes the model, which is no part of the trace."""
         self.process.say("building")
         return self.capture.building()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """The block's calls make the trace. With ``plan.steps``, it is stopped after that many."""
+        """Record the block's calls as the trace.
+
+        With ``plan.steps``, it is stopped after that many.
+        """
         with ExitStack() as stack:
             if self.plan.steps is not None:
                 self.steps.at_start.insert(0, self._start_step)
@@ -175,7 +178,7 @@ class Rank:
 
     @contextmanager
     def repeating(self) -> Iterator[None]:
-        """The block runs the step again. Only the observers that want that see it."""
+        """Mark a second run of the step, which only the observers that want it see."""
         staying = [each for each in self._observers if each.wants_a_second_step]
         self._observers = [each for each in self._observers if each not in staying]
         self._on_another_thread(self._collect)
@@ -191,7 +194,9 @@ class Rank:
         return tuple(map(groups.renamed, self.steps.labelled(calls[: self.steps.end])))
 
     def _start_step(self, step: int) -> None:
-        """A rank that starts a step sees the files that its peers wrote before the last one."""
+        """Wait until the peers have begun the step before, so that the rank sees their earlier
+        files.
+        """
         self.process.say(f"in step {step}")
         if isinstance(self.stand_ins, AmongSimulatedPeers):
             mailbox = self.stand_ins.mailbox
@@ -201,7 +206,10 @@ class Rank:
                 mailbox.collect(("step", step - 1), others, needs_payloads=False)
 
     def _stop_after_steps(self) -> None:
-        """A gloo rank then goes on in silence, since a peer may still need its next call."""
+        """End the rank.
+
+        On gloo it then goes on in silence, since a peer may still need its next call.
+        """
         if not self.process.has_finished:
             self.was_stopped = True
             self._end()

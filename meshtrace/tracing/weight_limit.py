@@ -17,7 +17,10 @@ _ALLOCATION_FAILED = "DefaultCPUAllocator: "
 
 @contextmanager
 def limited_weights(room: int, plan: Plan) -> Iterator[None]:
-    """A parameter is counted when its module registers it, before it is filled with values."""
+    """Raise once the block's parameters take more than ``room`` bytes.
+
+    A parameter is counted when its module registers it, before it is filled with values.
+    """
     taken = 0
     remedy = (
         "Give the script a smaller model, or the command fewer ranks."

@@ -40,7 +40,9 @@ class Expected:
 
 
 def as_tensor(value: object) -> torch.Tensor | None:
-    """Floating-point values, in a dtype that is wide enough to subtract them."""
+    """Return floating-point values in a dtype that is wide enough to subtract them, or None for
+    others.
+    """
     if isinstance(value, float):
         return torch.tensor(value, dtype=torch.float64)
     if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
@@ -49,7 +51,10 @@ def as_tensor(value: object) -> torch.Tensor | None:
 
 
 def shows_nothing(expected: Expected) -> bool:
-    """NaN equals NaN whatever went before. Some infinities, as in a mask, are values like any."""
+    """Return whether equal values would prove nothing.
+
+    NaN equals NaN whatever went before. Some infinities, as in a mask, are values like any.
+    """
     values = as_tensor(expected.value)
     if values is None or not values.numel():
         return False
@@ -57,7 +62,10 @@ def shows_nothing(expected: Expected) -> bool:
 
 
 def _scale(sizes: torch.Tensor) -> float:
-    """A few huge values, such as those of a mask, must not excuse an error in the rest."""
+    """Return the usual size of a tensor's values.
+
+    A few huge values, such as those of a mask, must not excuse an error in the rest.
+    """
     sizes = sizes[sizes > 0]
     if not len(sizes):
         return 0.0
@@ -65,7 +73,10 @@ def _scale(sizes: torch.Tensor) -> float:
 
 
 def _has_16_bit_error(expected: Expected, sizes: torch.Tensor) -> bool:
-    """Under mixed precision a float32 gradient has only the digits that it was computed with."""
+    """Return whether a float32 value is only as exact as 16 bits.
+
+    Under mixed precision a float32 gradient has only the digits that it was computed with.
+    """
     if not expected.is_coarse or expected.moved is None or not sizes.numel():
         return False
     before = as_tensor(expected.before)
@@ -77,7 +88,7 @@ def _has_16_bit_error(expected: Expected, sizes: torch.Tensor) -> bool:
 def limits_of(
     expected: Expected, values: torch.Tensor, given: Tolerance
 ) -> tuple[torch.Tensor, Tolerance]:
-    """How far each element may be off, and the tolerance to tell the user."""
+    """Return how far each element may be off, and the tolerance to tell the user."""
     # A Python float most likely came out of a float32 tensor.
     dtype = getattr(expected.value, "dtype", torch.float32).to_real()
     relative, share = TOLERANCES.get(dtype, _NARROW)
@@ -111,7 +122,10 @@ def _type(value: object) -> str:
 
 
 def compare(got: object, expected: Expected, given: Tolerance, *, mixed: bool) -> Difference | None:
-    """``mixed`` says that the step computed in 16 bits or fewer somewhere."""
+    """Return how a rank's value differs, if it does.
+
+    ``mixed`` says that the step computed in 16 bits somewhere.
+    """
     wanted = expected.value
     if isinstance(got, float) and isinstance(wanted, float):
         got, wanted = as_tensor(got), as_tensor(wanted)
@@ -153,13 +167,16 @@ def compare(got: object, expected: Expected, given: Tolerance, *, mixed: bool) -
 
 
 def _is_noise(error: torch.Tensor, signal: torch.Tensor, noise: float) -> bool:
-    """Noise points anywhere, so that little of it lies along the signal. A wrong scale does."""
+    """Return whether an error is only rounding noise.
+
+    Noise points anywhere, so that little of it lies along the signal. A wrong scale does.
+    """
     along = (error * signal.conj()).sum().abs()
     return bool(error.norm() < _NOISE_MARGIN * noise and along <= noise * signal.norm())
 
 
 def _overall(got: torch.Tensor, wanted: torch.Tensor) -> tuple[float | None, float | None]:
-    """The fields ``error`` and ``factor`` of a difference."""
+    """Return the fields ``error`` and ``factor`` of a difference."""
     size = float(wanted.norm())
     if not 0 < size < torch.inf or wanted.numel() < 2 or not got.isfinite().all():
         return None, None

@@ -21,7 +21,7 @@ _Side = Sequence[Packed[object]]
 def compare_records(
     rank: Rank, *, ranks: _Side, reference: _Side, shaken: Sequence[_Side], tolerance: Tolerance
 ) -> Comparison:
-    """``shaken`` are further runs of the reference, with other rounding."""
+    """Compare the two sides. ``shaken`` are further runs of the reference, with other rounding."""
     rank.process.say("comparing")
     records, references = _unpacked(ranks), _unpacked(reference)
     whole = whole_of(references)
@@ -40,7 +40,7 @@ def compare_records(
             return Comparison(unpaired=pairing.unpaired)
         expected = with_drift(expected, tolerance)
         steps = min(max(each.steps or 0 for each in side) for side in (records, references))
-        # What is wrong spoils all that comes after it, so only the first stage with a fault is told.
+        # What is wrong spoils all that comes after it, so only the first wrong stage is told.
         due = (quantity for quantity in expected if quantity.step <= steps)
         stages = [list(alike) for _, alike in itertools.groupby(due, _stage)]
 

@@ -29,7 +29,10 @@ def gradients_at_optimizers(note: Callable[[list[Taken]], None]) -> Iterator[Non
         under_way.append([(w, None if w.grad is None else _copy(w.grad)) for w in weights])
 
     def final(weight: torch.Tensor, gradient: torch.Tensor | None) -> Taken:
-        """An optimizer may itself reduce the gradients, or get them from a closure."""
+        """Return the gradient that an optimizer has used.
+
+        An optimizer may itself reduce the gradients, or get them from a closure.
+        """
         if weight.grad is not None and (gradient is None or not is_same(weight.grad, gradient)):
             with disable_current_modes():
                 gradient = _copy(weight.grad) if _local(weight.grad).any() else gradient
@@ -50,7 +53,7 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Not through DTensor's rules, by which even a clone may communicate."""
+    """Copy a tensor without DTensor's rules, by which even a clone may communicate."""
     with disable_current_modes(), torch.no_grad():
         local = _local(tensor).clone()
         return (

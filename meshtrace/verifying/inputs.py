@@ -25,7 +25,7 @@ _ANY = torch.zeros(())
 
 
 def sample(tensor: torch.Tensor, source: str | None = None) -> Sample | None:
-    """None for a tensor whose own numbers say nothing."""
+    """Return a few sums over a tensor, or None if its own numbers say nothing."""
     if tensor.is_meta or (
         isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements)
     ):
@@ -44,7 +44,10 @@ def sample(tensor: torch.Tensor, source: str | None = None) -> Sample | None:
 
 
 def _python_has_drawn() -> bool:
-    """A Mersenne Twister that was only seeded stands at the end of its 624 words."""
+    """Return whether ``random`` or NumPy has drawn a number.
+
+    A Mersenne Twister that was only seeded stands at the end of its 624 words.
+    """
     return min(random.getstate()[1][-1], numpy.random.get_state()[2]) < 624  # type: ignore[index]
 
 

@@ -49,7 +49,9 @@ def with_movement(
 def with_drift(
     reference: Mapping[Quantity, Expected], given: Tolerance
 ) -> dict[Quantity, Expected]:
-    """For a job. ``reference`` has each gradient before its weight.
+    """Allow each weight the error that earlier steps explain.
+
+    ``reference`` has each gradient before its weight.
 
     Adam divides a gradient by its size, so an update is as uncertain as the gradient is in relation
     to itself.
@@ -70,7 +72,9 @@ def with_drift(
 
 
 def _with_noise_norms(reference: Mapping[Quantity, Expected]) -> dict[Quantity, Expected]:
-    """In a large model some input of a ReLU changes its sign, and another one in each run.
+    """Add to each value the norm of its noise.
+
+    In a large model some input of a ReLU changes its sign, and another one in each run.
 
     So only the size of the noise carries over, and a tensor may be as noisy as most of its step.
     """

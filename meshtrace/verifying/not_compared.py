@@ -107,7 +107,8 @@ class RowsOfOutput(Problem):
         return _not_compared(
             self.source,
             f"each rank returns its own rows of {self.name}, so no one gradient is right",
-            "The rows themselves are right. Return the loss, such as their mean, to compare gradients.",
+            "The rows themselves are right. Return the loss, such as their mean, to compare "
+            "gradients.",
         )
 
 
@@ -181,7 +182,7 @@ class OtherInputs(Problem):
 
 
 def other_inputs(ranks: Seen, reference: Seen, step: int, *, is_job: bool) -> OtherInputs | None:
-    """The first thing, up to this step, that would keep even a right job from its reference."""
+    """Return the first thing, up to this step, that would make even a right job differ."""
     for slot in sorted((slot for slot in {**reference, **ranks} if slot.step <= step), key=_order):
         if slot.kind == "output":
             continue

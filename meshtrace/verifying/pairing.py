@@ -31,7 +31,7 @@ class Pairing:
 
 
 def pair_by_name(records: Sequence[Record], reference: Mapping[Quantity, Expected]) -> Pairing:
-    """For a marked step, where both sides were built by functions of the user's that match."""
+    """Pair the values of a declared step by their names."""
     pairing, absent = Pairing(), defaultdict[Quantity, list[int]](list)
     for rank, record in enumerate(records):
         ours, theirs = record.values, {q: each.value for q, each in reference.items()}
@@ -97,7 +97,10 @@ def _namesakes(
 
 
 def _matters(theirs: Quantity, expected: Expected, record: Record, ours: Quantity | None) -> bool:
-    """State that neither side has changed is only an input, whose effect shows in the rest."""
+    """Return whether a quantity is to be compared.
+
+    State that neither side has changed is only an input, whose effect shows in the rest.
+    """
     if theirs.kind not in _STATE or expected.before is not None:
         return True
     start = record.starts.get(ours.name) if ours else None
@@ -105,7 +108,7 @@ def _matters(theirs: Quantity, expected: Expected, record: Record, ours: Quantit
 
 
 def pair_by_start(records: Sequence[Record], whole: Whole) -> Pairing:
-    """For detected steps: pair tensors by what they hold when training starts.
+    """Pair the tensors of a training loop by what they hold when training starts.
 
     Names alone would not do: a stage of a pipeline numbers its layers from 0, and a reference may
     wrap its model otherwise.
@@ -169,7 +172,10 @@ def _start_equal(ours: Start[Part], theirs: Start[torch.Tensor] | None) -> bool:
 def _by_content(
     ours: list[tuple[str, Start[Part]]], theirs: Mapping[str, Start[torch.Tensor]]
 ) -> dict[str, str]:
-    """A weight of zeros is like many, so it keeps its distance from the nearest unique one."""
+    """Pair weights that start equal.
+
+    A weight of zeros is like many, so it keeps its distance from the nearest unique one.
+    """
     names = list(theirs)
     alike = [
         [place for place, name in enumerate(names) if _start_equal(start, theirs[name])]

@@ -36,7 +36,7 @@ class Part:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Self:
-        """It makes no call, and no observer sees it."""
+        """Copy a rank's part of a tensor. This runs no collective, and no observer sees it."""
         with disable_current_modes(), without_torch_functions(), torch.no_grad():
             values = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
             values = values.to_dense().clone()
@@ -56,12 +56,15 @@ class Part:
 
 @functools.cache
 def _places(spec: DTensorSpec) -> torch.Tensor:
-    """Weights are looked at again when the script has destroyed its groups."""
+    """Return where a shard's elements lie.
+
+    It is cached, since the script may destroy its groups.
+    """
     return places_in_whole(spec)
 
 
 def reduced(parts: Mapping[int, Part], rank: int, done: int | None = None) -> Part:
-    """A rank's part once its pending reductions, or so many of them, are done."""
+    """Return a rank's part once its pending reductions, or so many of them, are done."""
     part = parts[rank]
     if not (done := len(part.pending) if done is None else done):
         return part
@@ -71,7 +74,7 @@ def reduced(parts: Mapping[int, Part], rank: int, done: int | None = None) -> Pa
 
 
 def joined(parts: Mapping[int, Part]) -> torch.Tensor:
-    """The whole tensor. Where ranks hold the same elements, the lowest one's count."""
+    """Return the whole tensor. Where ranks hold the same elements, the lowest one's count."""
     first = parts[min(parts)]
     whole = first.values.new_zeros(first.shape)
     for rank in sorted(parts, reverse=True):

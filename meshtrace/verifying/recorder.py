@@ -46,7 +46,10 @@ class Recorder(RankObserver):
         self._keeper.listen(self.stream)
 
     def around_script(self) -> AbstractContextManager[object]:
-        """This lies under the mode that makes events, so observers see the script's ops alone."""
+        """Turn on the other rounding.
+
+        This lies under the mode that makes events, so observers see the script's ops alone.
+        """
         return self._rounding if self._is_shaken else nullcontext()
 
     @contextmanager

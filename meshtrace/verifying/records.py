@@ -63,7 +63,10 @@ def whole_of(records: Sequence[Record]) -> Whole:
 
 
 def _joined(records: Sequence[Record]) -> Whole:
-    """The stages of a pipeline may use one name for several tensors, which get other names here."""
+    """Join the records of several ranks.
+
+    The stages of a pipeline may use one name for several tensors, which get other names here.
+    """
     holders: dict[tuple[str, int], list[int]] = defaultdict(list)
     quantities: dict[tuple[str, int], list[Quantity]] = defaultdict(list)
     for rank, record in enumerate(records):

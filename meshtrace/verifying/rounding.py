@@ -50,7 +50,10 @@ class OtherRounding(LocalMode):
         return tree_map_only(torch.Tensor, self._shaken, result)
 
     def _is_update(self, inputs: list[torch.Tensor], result: object) -> bool:
-        """Moving a new weight by its last place would drown an update of that size."""
+        """Return whether an op computes a new weight.
+
+        Moving a new weight by its last place would drown an update of that size.
+        """
         if torch.is_grad_enabled() or in_backward() or not isinstance(result, torch.Tensor):
             return False
         alike = (each for each in inputs if each.shape == result.shape and not each.is_sparse)
@@ -68,7 +71,8 @@ class OtherRounding(LocalMode):
 
 
 def allowance(size: torch.Tensor, moved: torch.Tensor, *, only_noise: bool) -> torch.Tensor:
-    """How far each value of this ``size`` may be off, given how far shaking has ``moved`` it.
+    """Return how far each value of this ``size`` may be off, given how far shaking has ``moved``
+    it.
 
     ``only_noise`` allows nothing for values that kept some digits.
     """

@@ -42,7 +42,10 @@ def pooled(sides: Iterable[Seen]) -> dict[SampleKey, list[Sample]]:
 
 
 def hold_the_same(ours: Sequence[Sample], theirs: Sequence[Sample]) -> bool:
-    """Ranks may each have a part, or each a copy. So copies are left out, or else all count."""
+    """Return whether two sides have the same numbers.
+
+    Ranks may each have a part, or each a copy. So copies are left out, or else all count.
+    """
     return _means_agree(ours, theirs) or _means_agree(
         distinct_samples(ours), distinct_samples(theirs)
     )

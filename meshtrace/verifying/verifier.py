@@ -159,7 +159,10 @@ class Verifier:
     def _wrong_numbers(
         self, found: Comparison, when_eager: Comparison | Problem, source: str | None
     ) -> Iterator[WrongNumbers]:
-        """Over several steps one wrong tensor spoils the others, so only the first is shown."""
+        """Yield a problem for each wrong tensor.
+
+        Over several steps one wrong tensor spoils the others, so only the first is shown.
+        """
         quantities, most = list(found.wrong), 1 if self._has_steps else _MAX_PROBLEMS
         for number, quantity in enumerate(quantities[:most], 1):
             yield WrongNumbers(

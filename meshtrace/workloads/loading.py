@@ -93,7 +93,10 @@ def loaded_on(rank: Rank) -> object:
 
 @contextmanager
 def _noticing_rank_reads(load: Callable[[], object]) -> Iterator[None]:
-    """Installed packages are not loaded again, so what they read counts for nothing."""
+    """Note whether the user's files read their rank while they are imported.
+
+    Installed packages are not loaded again, so what they read counts for nothing.
+    """
 
     def is_own(file: object) -> bool:
         return isinstance(file, str) and is_own_file(file)
@@ -117,7 +120,9 @@ def _is_imported(workload: Workload, module: types.ModuleType) -> bool:
 
 
 def _run_file(path: Path) -> types.ModuleType:
-    """Like ``python file.py`` but not as ``__main__``, and with relative imports in a package."""
+    """Run a file as ``python file.py`` would, but not as ``__main__``, and with relative imports in
+    a package.
+    """
     root, package = path.parent, list[str]()
     while (root / "__init__.py").exists() and root != root.parent:
         package.insert(0, root.name)

@@ -26,7 +26,10 @@ from meshtrace.workloads.programs import Program
 
 
 def run(rank: Rank, *, builder: str = "build", random_gradients: bool = False) -> None:
-    """``builder`` names the function to call: the program's own, or its ``reference``."""
+    """Build and run one step.
+
+    ``builder`` names the function to call: the program's own, or its ``reference``.
+    """
     program = loaded_on(rank)
     assert isinstance(program, Program)
     mesh = join_mesh(rank)

@@ -29,7 +29,10 @@ _copies: dict[int, list[tuple[dict[str, Any], str]]] = defaultdict(list)
 
 @contextmanager
 def as_on_a_rank(*, machine: Machine) -> Iterator[None]:
-    """If an import reads a launcher's variable, this ends the process, and no rank starts warm."""
+    """Run imports as a rank would.
+
+    If an import reads a launcher's variable, this ends the process, and no rank starts warm.
+    """
 
     def ending_at_a_read(original: Callable[[object, object], str]) -> object:
         def __getitem__(environment: object, key: str | bytes) -> str:
@@ -55,7 +58,7 @@ def as_on_a_rank(*, machine: Machine) -> Iterator[None]:
 
 
 def point_copies_at_patches() -> None:
-    """In a rank whose patches are all in place."""
+    """Point the names that the imports have copied at this rank's patches, which are in place."""
     for original, patched in patched_functions():
         for names, key in _copies.get(id(original), ()):
             names[key] = patched

@@ -35,7 +35,10 @@ class Workload(ABC):
 
     @abstractmethod
     def _outline(self, origin: str | None = None) -> Outline:
-        """``origin`` names its folder of goldens. By default that is the stem of its file."""
+        """Return its plan, with what else the caller needs.
+
+        ``origin`` names its folder of goldens. By default that is the stem of its file.
+        """
 
     @abstractmethod
     def _home(self) -> str | None:

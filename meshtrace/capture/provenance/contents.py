@@ -46,7 +46,7 @@ _line = cache(frames.source_name)
 
 
 def user_frame() -> FrameType:
-    """The innermost frame of the user's, or else the outermost of all."""
+    """Return the innermost frame of the user's, or else the outermost of all."""
     frame = sys._getframe(1)
     while frame.f_back and not frames.is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
@@ -70,7 +70,10 @@ class Contents:
         delivery: Delivery | None = None,
         frame: FrameType | None = None,
     ) -> int:
-        """Whoever adds many nodes at once can pass the ``user_frame``, which is slow to find."""
+        """Add a node, and return its number.
+
+        Whoever adds many nodes at once can pass the ``user_frame``, which is slow to find.
+        """
         has_raw_data = False
         for operand in operands:
             inherited = self.nodes[operand].traits
@@ -104,7 +107,10 @@ class Contents:
         return self.joined(self.pieces(tensor).nodes)
 
     def pieces(self, tensor: torch.Tensor, share: tuple[int, int] = (0, 1)) -> Pieces:
-        """``share`` picks one of so many equal parts, by its position."""
+        """Return the pieces that a tensor holds.
+
+        ``share`` picks one of so many equal parts, by its position.
+        """
         if (dense := dense_part(tensor)) is None:
             return Pieces((1,), (self.unknown(),))
         storage = dense.untyped_storage()
@@ -133,12 +139,15 @@ class Contents:
         return Pieces([(b - a) // item for a, b in cuts], parts)
 
     def put(self, tensor: torch.Tensor, node: int) -> None:
-        """For a new tensor, which has its storage to itself."""
+        """Set the value of a new tensor, which has its storage to itself."""
         if (dense := dense_part(tensor)) is not None:
             setattr(dense.untyped_storage(), _ATTRIBUTE, node)
 
     def write(self, tensor: torch.Tensor, pieces: Pieces, *, fills_gaps: bool = False) -> None:
-        """What lies between the elements of a strided tensor stays, unless it ``fills_gaps``."""
+        """Write pieces into a tensor.
+
+        What lies between the elements of a strided tensor stays, unless it ``fills_gaps``.
+        """
         if (dense := dense_part(tensor)) is None:
             return
         (sizes, nodes, rows), is_whole = pieces, _is_whole(dense)
@@ -171,7 +180,7 @@ class Contents:
 
 
 def digest(tensor: torch.Tensor, *, of_storage: bool = False) -> int | None:
-    """A hash of the bytes of a contiguous tensor, or of the start of any tensor's storage."""
+    """Return a hash of a contiguous tensor's bytes, or of the start of any tensor's storage."""
     if isinstance(tensor, FakeTensor) or not tensor.is_cpu:
         return None
     storage = tensor.untyped_storage()
@@ -181,7 +190,7 @@ def digest(tensor: torch.Tensor, *, of_storage: bool = False) -> int | None:
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The bytes from its first element to its last."""
+    """Return the bytes from its first element to its last."""
     if tensor._has_symbolic_sizes_strides:
         return 0, sys.maxsize
     span = tensor.numel()

@@ -63,7 +63,7 @@ class Deliveries:
             contents.write(target, sent._replace(nodes=nodes), fills_gaps=True)
 
     def _sent(self, delivery: Delivery, inputs: list[torch.Tensor], targets: int) -> list[Pieces]:
-        """For each result, the pieces of this rank's own that go into it."""
+        """Return the pieces of this rank's own that go into each result."""
         contents, kind, count = self._contents, delivery.kind, len(delivery.members)
         if delivery.is_passive or not inputs:
             return [Pieces((1,), ())] * targets

@@ -30,7 +30,9 @@ class Draws:
         return patches.GPU_SEEDS.applied(wrap)
 
     def fingerprint(self, generator: torch.Generator, *, is_on_activations: bool) -> int | None:
-        """None if it depends on the device, which a trace does not know of each tensor."""
+        """Return a hash of the generator's state, or None if that depends on a device which we do
+        not know.
+        """
         subject, self.subject = self.subject, None
         if self._has_gpus and subject is not None:
             # On GPUs DTensor gives all ranks the state of rank 0, and each shard its own offset.

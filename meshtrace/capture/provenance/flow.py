@@ -28,7 +28,7 @@ _PLACES = ("out", "device", "pin_memory", "non_blocking", "generator")
 
 
 def hashes_of(args: Iterable[object]) -> tuple[int, int]:
-    """Of the floats among an op's arguments, and of its integers."""
+    """Return a hash of the floats among an op's arguments, and one of its integers."""
     floats, integers = [], []
     for arg in args:
         for each in arg if isinstance(arg, list | tuple) else (arg,):
@@ -117,7 +117,9 @@ class Flow:
             self._contents.write(tensor, pieces)
 
     def _copy(self, op: OpOverload, source: torch.Tensor, target: torch.Tensor) -> None:
-        """A copy is the value itself, so that one which was put aside and back stays equal."""
+        """Give a copy the value of its source, so that one which was put aside and back stays
+        equal.
+        """
         pieces = self._contents.pieces(source)
         if source.dtype is not target.dtype:
             self._apply(op, (), [source], [], [target])
@@ -132,7 +134,10 @@ class Flow:
             self._copy(op, source, target)
 
     def _for_each(self, op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> None:
-        """Each place in the lists is an op of its own. What all write to depends on all."""
+        """Follow a foreach op as one op for each place in its lists.
+
+        A tensor that all write to depends on all.
+        """
         count, written = len(args[0]), {id(t) for t in written_tensors(op, args, kwargs)}
         given = [*args, *kwargs.values()]
         shared = [arg for arg in given if isinstance(arg, torch.Tensor) and id(arg) in written]
@@ -166,11 +171,11 @@ class Flow:
             self._computed(op, args, kwargs, result)
 
     def _packed(self, op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> None:
-        """FSDP's shards, end to end."""
+        """Follow FSDP's copy of its shards into one buffer, end to end."""
         self._contents.write(comm_ops.tensors_in(result)[0], self._flattened(args[0]))
 
     def _packed_in_rows(self, op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> None:
-        """FSDP's gradients, in a row for each rank."""
+        """Follow FSDP's copy of its gradients into one buffer, with a row for each rank."""
         bound = comm_ops.bind(op, args, kwargs)
         rows, tensors = bound["num_chunks"], args[0]
         sizes = [-(-len(each) // rows) * each.shape[1:].numel() for each in tensors]
@@ -178,7 +183,7 @@ class Flow:
         self._contents.write(bound.get("out") if result is None else result, pieces)  # type: ignore[arg-type]
 
     def _unpacked(self, op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> None:
-        """FSDP's weights, each from its columns."""
+        """Follow FSDP's copy of each weight out of its columns in the gathered buffer."""
         pieces, targets = self._contents.pieces(args[0]), kwargs.get("out") or result
         assert isinstance(targets, list | tuple)
         nodes = pieces.nodes
@@ -219,7 +224,10 @@ def _is_elementwise(op: OpOverload) -> bool:
 
 
 def _is_mask(op: OpOverload) -> bool:
-    """The CPU's dropout draws into an empty tensor, where a GPU's takes the activations."""
+    """Return whether an op draws the mask of a dropout.
+
+    The CPU's dropout draws into an empty tensor, where a GPU's takes the activations.
+    """
     return bool(op._opname == "bernoulli_")
 
 

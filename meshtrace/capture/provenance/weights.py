@@ -26,7 +26,7 @@ def _place_in(group: dist.ProcessGroup) -> tuple[Ranks, int]:
 
 
 def shard_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[Ranks, ...], _Replicas]:
-    """The fields ``shard``, ``cut_over`` and ``replicas`` of a weight, by its placements."""
+    """Return the fields ``shard``, ``cut_over`` and ``replicas`` of a weight, by its placements."""
     if not isinstance(tensor, DTensor) or tensor.device_mesh._coordinate_on_dim is None:
         return (), (), ()
     axes = [
@@ -59,7 +59,7 @@ class Weights:
         return register_module_module_registration_hook(note)
 
     def find(self, others: Iterable[torch.Tensor] = ()) -> None:
-        """``others`` are an optimizer's, which may be its own copies."""
+        """Look for new weights. ``others`` are an optimizer's, which may be its own copies."""
         found: list[tuple[str, str, torch.Tensor]] = [
             (f"{path}.{name}".lstrip("."), path, tensor)
             for module, path in list(self._modules.items())
@@ -111,7 +111,10 @@ class Weights:
             return digest(local.detach().contiguous())
 
     def note_gradients(self, *, are_final: bool) -> None:
-        """Final ones are those that a step without an optimizer leaves to whoever comes next."""
+        """Note the weights' gradients.
+
+        They are final if the step leaves them without running an optimizer.
+        """
         wrapped = dict(self._wrapped()) if are_final else {}
         for name, tensor in self.tensors.items():
             weight = self.known[name]

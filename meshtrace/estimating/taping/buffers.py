@@ -47,7 +47,7 @@ class Buffers:
         return known[0] if known else None
 
     def see(self, tensor: torch.Tensor, place: Callable[[], Place], size: int = 0) -> Buffer | None:
-        """The tensor's buffer. A new one is allocated now, with at least ``size`` bytes."""
+        """Return the tensor's buffer. A new one is allocated now, with at least ``size`` bytes."""
         if (storage := self.storage_of(tensor)) is None:
             return None
         if known := self._known.get(storage_number(storage)):
@@ -62,7 +62,7 @@ class Buffers:
         return Buffer(allocation)
 
     def bind(self, tensor: torch.Tensor, buffer: Buffer) -> None:
-        """The buffer lives as long as the tensor's storage, unless that is known already."""
+        """Let a buffer live as long as this tensor's storage, unless that already has one."""
         storage = self.storage_of(tensor)
         if storage is None or (number := storage_number(storage)) in self._known:
             return
@@ -72,7 +72,7 @@ class Buffers:
         self._known[number] = (buffer, watch)
 
     def borrow(self, size: int, place: Place, use: Use) -> None:
-        """For what a kernel needs only while it runs."""
+        """Allocate and free at once, for what a kernel needs only while it runs."""
         self._write(Free(self.allocate(size, place, use).allocation.buffer))
 
     def release(self, buffer: Buffer) -> None:
@@ -81,7 +81,10 @@ class Buffers:
             self._write(Free(buffer.allocation.buffer))
 
     def resized(self, storage: torch.UntypedStorage, use: Use | None = None) -> None:
-        """An op only ever makes a storage larger. Any other resizing comes with its ``use``."""
+        """Note a storage's new size.
+
+        An op only ever makes a storage larger. Any other resizing comes with its ``use``.
+        """
         if not (known := self._known.get(storage_number(storage))):
             return
         buffer, size = known[0], concrete(storage.nbytes())
@@ -91,7 +94,10 @@ class Buffers:
             self._write(Free(old.buffer))
 
     def following_resizes(self) -> AbstractContextManager[None]:
-        """This is how FSDP frees the weights that it has gathered, and makes room for them."""
+        """Follow ``resize_`` of storages.
+
+        This is how FSDP frees the weights that it has gathered, and makes room for them.
+        """
 
         def wrap(original: Callable[..., object]) -> Callable[..., object]:
             def resize_(storage: torch.UntypedStorage, size: int) -> object:
@@ -104,6 +110,6 @@ class Buffers:
         return patches.STORAGE_SIZES.applied(wrap)
 
     def maybe_on_host(self) -> set[Buffer]:
-        """Those that are alive, and for which no GPU was named."""
+        """Return the buffers that are alive, and for which no GPU was named."""
         known = list(self._known.values())
         return {buffer for buffer, storage in known if not was_put_on_gpu(storage())}

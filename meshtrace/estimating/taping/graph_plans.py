@@ -61,7 +61,7 @@ def _key(node: object) -> Hashable | None:
 
 
 def _is_fused(node: fx.Node) -> bool:
-    """Inductor writes no kernels for complex numbers."""
+    """Return whether Inductor would fuse a node. Inductor writes no kernels for complex numbers."""
     op = node.target
     if any(each.is_complex() for each in _tensors(node)):
         return False
@@ -72,7 +72,9 @@ def _is_fused(node: fx.Node) -> bool:
 
 
 def plan_of(graph: fx.Graph, symbols: Mapping[Any, int], *, fuses: bool) -> GraphPlan | None:
-    """None if a size depends on data, so that only running the graph tells."""
+    """Return a graph's plan, or None if a size depends on data, so that only running the graph
+    tells.
+    """
     if any(free_unbacked_symbols(each) for node in graph.nodes for each in _tensors(node)):
         return None
     with with_symbols(symbols):
@@ -147,7 +149,10 @@ class _Planner:
     def fuse(
         self, stage: Stage, operands: dict[Hashable, int], needed: set[Hashable]
     ) -> dict[Hashable, int]:
-        """The stored values that the node reads. What it need not store leaves ``stage.made``."""
+        """Return the stored values that the node reads.
+
+        What it need not store leaves ``stage.made``.
+        """
         reads: dict[Hashable, int] = {}
         for key, size in operands.items():
             reads |= self.sources.get(key, {key: size})

@@ -102,7 +102,10 @@ class Taping(RankObserver):
         return gpu_savings() if self._uses_gpu_kernels else nullcontext()
 
     def around_steps(self) -> AbstractContextManager[object]:
-        """A declared step's first run makes the trace, which an estimate must not change."""
+        """Use the GPU's foreach optimizers in a steady step.
+
+        A declared step's first run makes the trace, which an estimate must not change.
+        """
         is_steady, self._has_run = self._has_loop or self._has_run, True
         return foreach_optimizers() if self._uses_gpu_kernels and is_steady else nullcontext()
 
@@ -261,7 +264,10 @@ class Taping(RankObserver):
         self._start()
 
     def _close_job_step(self) -> None:
-        """A step is measured from one update to the next, so that it holds the whole loop."""
+        """Mark the end of the last step.
+
+        A step is measured from one update to the next, so that it holds the whole loop.
+        """
         if self._step_end is not None:
             self._entries.insert(self._step_end, Boundary())
             self._step_end = None

@@ -39,7 +39,7 @@ def name_of(op: Op) -> str:
 
 
 def bytes_of(tensor: torch.Tensor) -> int:
-    """What is broadcast is read once."""
+    """Return the bytes that a kernel reads of a tensor. What is broadcast is read once."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         return 0
     sizes = (
@@ -62,7 +62,10 @@ def is_look_up(op: Op) -> bool:
 
 
 def least_result(op: Op, args: Args) -> int:
-    """Before 2.16 these losses are reduced in place, and keep the storage of all their terms."""
+    """Return the fewest bytes that an op's result takes.
+
+    Before 2.16 these losses are reduced in place, and keep the storage of all their terms.
+    """
     keeps_terms = name_of(op) in ("mse_loss", "smooth_l1_loss") and torch_version() < (2, 16)
     return bytes_of(args[0]) if keeps_terms else 0
 
@@ -111,7 +114,10 @@ def _flops(op: Op, args: Args, kwargs: Kwargs, result: object) -> int:
 
 
 def _attention_flops(op: Op, args: Args, kwargs: Kwargs) -> int:
-    """torch's formulas know neither shared heads nor that kernels skip what a mask hides."""
+    """Return the FLOPs of an attention kernel.
+
+    torch's formulas know neither shared heads nor that kernels skip what a mask hides.
+    """
     named = bind(op, args, kwargs) if isinstance(op, OpOverload) else {}
     if not named and name_of(op).startswith("flex_attention"):
         named = {"query": args[0], "key": args[1], "value": args[2], "is_causal": True}

@@ -12,7 +12,10 @@ _values: ContextVar[Mapping[Any, int]] = ContextVar("values")
 
 
 def concrete(size: int | torch.SymInt) -> int:
-    """A size that depends on data counts as the most that it can be, or else as nothing."""
+    """Return a size as a number.
+
+    A size that depends on data counts as the most that it can be, or else as nothing.
+    """
     if isinstance(size, int):
         return size
     known = size.node.expr.xreplace(_values.get({}))
@@ -23,7 +26,7 @@ def concrete(size: int | torch.SymInt) -> int:
 
 
 def symbols_in(graph: fx.Graph, inputs: Sequence[Any]) -> dict[Any, int]:
-    """What each symbol of a graph is in the run with these inputs."""
+    """Return what each symbol of a graph is in the run with these inputs."""
     found = {}
     for node, given in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
         example = node.meta.get("val")

@@ -32,7 +32,10 @@ class Policies:
         ]
 
     def verdict(self, code: str, module: str | None, source: str | None) -> Verdict:
-        """The first policy that speaks of a finding decides, by its narrowest rule."""
+        """Return whether a finding is allowed, forbidden or neither.
+
+        The first policy that speaks of a finding decides, by its narrowest rule.
+        """
         for rules in self._rules:
             if fitting := [each for each in rules if each[0].covers(code, module, source)]:
                 return max(fitting, key=lambda each: each[0].narrowness)[1]

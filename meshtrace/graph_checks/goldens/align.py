@@ -14,7 +14,7 @@ _LARGE_SURPLUS = 10_000
 
 
 def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[tuple[int, int]]:
-    """Increasing pairs ``(i, j)`` with ``old[i] == new[j]``.
+    """Return increasing pairs ``(i, j)`` with ``old[i] == new[j]``.
 
     >>> align("abc", "acx")
     [(0, 0), (2, 1)]

@@ -16,7 +16,9 @@ _MAX_STARTS, _MAX_MEMBERS = 8, 1024
 def find_buckets(
     apart: Sequence[Collective], joined: Sequence[Collective], free: tuple[set[int], set[int]]
 ) -> Iterator[tuple[list[int], int]]:
-    """The places of each bucket's members, and its own. It takes them out of the ``free`` ones.
+    """Yield the places of each bucket's members, and its own.
+
+    It takes them out of the ``free`` ones.
 
     A golden lists no members, and symbolic ones have no sizes. Then they are a run of calls that
     send as many elements.

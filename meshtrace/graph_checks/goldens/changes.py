@@ -59,7 +59,10 @@ class _Unmatched(NamedTuple):
 
 
 def _facts_of(*sides: Sequence[Collective]) -> list[list[_Facts]]:
-    """A repeat in a golden unfolds to the same objects again, and each is looked at once."""
+    """Return what is compared of each call.
+
+    A repeat in a golden unfolds to the same objects again, and each is looked at once.
+    """
     numbers: dict[Hashable, int] = {}
     known: dict[int, _Facts] = {}
 
@@ -77,7 +80,9 @@ def _facts_of(*sides: Sequence[Collective]) -> list[list[_Facts]]:
 
 
 def find_changes(old: Sequence[Collective], new: Sequence[Collective]) -> list[Change]:
-    """Empty exactly when the two have equal signatures in the same order, and wait alike.
+    """Return the changes.
+
+    There are none exactly if both sides have the same signatures, order and waits.
 
     A model repeats a few signatures many times, so many alignments are equally short, and most
     blame the wrong line. Module names pick the right one. They are only a hint (they may have
@@ -100,7 +105,9 @@ def find_changes(old: Sequence[Collective], new: Sequence[Collective]) -> list[C
 def common_factor(
     changes: Sequence[Change], old: Sequence[Collective], new: Sequence[Collective]
 ) -> Fraction | None:
-    """The factor by which the bytes of every call grew, if several changes are nothing but that."""
+    """Return the factor by which the bytes of every call grew, if several changes are nothing but
+    that.
+    """
     factors = set()
     for change in changes:
         i, j = change.places[0]

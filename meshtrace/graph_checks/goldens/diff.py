@@ -33,7 +33,7 @@ def compare(old: Golden, new: Golden) -> list[Problem]:
 
 
 def _pair_steps(old: Section, new: Section) -> Iterator[tuple[str | None, Calls, Calls]]:
-    """A job's steps by number. The side with fewer is taken to go on as in its last one."""
+    """Pair a job's steps by number. The side with fewer is taken to go on as in its last one."""
     if old.steps is None or new.steps is None:
         yield None, _last_step(old), _last_step(new)
         return
@@ -52,7 +52,7 @@ def _pair_steps(old: Section, new: Section) -> Iterator[tuple[str | None, Calls,
 
 
 def _last_step(section: Section) -> Calls:
-    """So that a job can be held against a program, or against a recorded step."""
+    """Return the last step's calls, to hold a job against a program or a recorded step."""
     calls = section.collectives
     return calls if section.steps is None else by_step(calls, section.steps)[section.steps]
 

@@ -110,7 +110,10 @@ class Golden:
 
 
 def _without_pickles(call: Collective) -> Collective:
-    """The size of a pickle changes with any path or host name in it."""
+    """Return a call without the sizes of its pickled objects.
+
+    The size of a pickle changes with any path or host name in it.
+    """
     if not call.pickled:
         return call
     inputs, outputs = (
@@ -125,7 +128,7 @@ def read_golden(path: Path) -> Golden:
 
 
 def parse_golden(text: str, path: object = "<golden>", *, needs_header: bool = True) -> Golden:
-    """Where no header is needed, a text without one has format 1."""
+    """Parse a golden's text. Where no header is needed, a text without one has format 1."""
     parser = _Parser(needs_header)
     number = 0
     try:
@@ -359,7 +362,7 @@ def _parse_mesh(keyword: str, words: list[str]) -> dict[str, int]:
 
 
 def _parse_attribute(word: str) -> dict[str, object]:
-    """The fields for a word after the tensors; none if it is no such word."""
+    """Return the fields for a word after the tensors; none if it is no such word."""
     if number := re.fullmatch(rf"(tag|own)=(-?{_NUMBER})", word):
         return {"tag" if number[1] == "tag" else "position": int(number[2])}
     if scale := re.fullmatch(r"scale=(-?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?)", word):

@@ -25,7 +25,7 @@ class GraphGolden:
 
     @classmethod
     def of(cls, trace: Trace, kind: str) -> "GraphGolden":
-        """The graphs of the lowest rank of each distinct schedule."""
+        """Return the graphs of the lowest rank of each distinct schedule."""
         if trace.graphs is None:
             raise UsageError(f"the trace of {trace.program} has no graphs; save it with --graphs")
         sections = Golden.of(trace, keep_ranks=True).sections

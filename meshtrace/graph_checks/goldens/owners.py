@@ -21,7 +21,10 @@ class Owner(NamedTuple):
     file: Path
 
     def line(self, golden: Path) -> str:
-        """Links are not followed, so the path holds wherever the two are checked out."""
+        """Return the golden's comment that names this owner.
+
+        Links are not followed, so the path holds wherever the two are checked out.
+        """
         path = os.path.relpath(self.file, golden.parent)
         return f"# of the {self.kind} in {quote(path, errors='surrogateescape')}\n"
 

@@ -23,7 +23,9 @@ _PAST_TENSE = {"moved": "moved to another axis", "wait moved": "waited for at an
 
 
 def with_way_to_accept(problems: Sequence[Problem], command: str) -> list[Finding]:
-    """The findings, with the command that would update the goldens after the last of each kind."""
+    """Return the findings, with the command that would update the goldens after the last of each
+    kind.
+    """
     changed = [each.finding() for each in problems if not isinstance(each, GoldenMissing)]
     missing = [each.finding() for each in problems if isinstance(each, GoldenMissing)]
     for findings, lead in ((changed, "If this is intended"), (missing, "To create it")):
@@ -190,7 +192,7 @@ def _byte_change(
 def _calls(
     change: Change, old: Sequence[Collective], new: Sequence[Collective]
 ) -> list[Collective]:
-    """The calls that a change is about: the new ones, unless they were removed."""
+    """Return the calls that a change is about: the new ones, unless they were removed."""
     return [old[i or 0] if j is None else new[j] for i, j in change.places]
 
 
@@ -205,7 +207,10 @@ def _waited(calls: Sequence[Collective], index: int) -> str:
 def _describe_bucket(
     change: Change, old: Sequence[Collective], new: Sequence[Collective]
 ) -> list[str]:
-    """The members are those of the other side, which has their lines unless it is a golden."""
+    """Return the lines for calls that became a bucket, or the reverse.
+
+    The members are those of the other side, which has their lines unless it is a golden.
+    """
     is_new = change.verb == "bucketed"
     joined, apart = (new, old) if is_new else (old, new)
     held: dict[int, list[Member]] = defaultdict(list)

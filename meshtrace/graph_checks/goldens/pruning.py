@@ -78,7 +78,10 @@ class Survey:
 
 
 def _is_deleted(file: Path) -> bool:
-    """Not if a link on the way leads nowhere, or a folder cannot be read: it may come back."""
+    """Return whether a file is surely gone.
+
+    Behind a broken link or an unreadable folder, it may come back.
+    """
     for path in (file, *file.parents):
         try:
             path.lstat()
@@ -91,7 +94,9 @@ def _is_deleted(file: Path) -> bool:
 
 
 def python_files(roots: Iterable[Path]) -> Iterator[Path]:
-    """In hidden and linked folders too, but not in virtual environments or in git's own."""
+    """Find the Python files, in hidden and linked folders too, but not in virtual environments or
+    git's own.
+    """
     seen: set[str] = set()
     for root in roots:
         for folder, children, names in os.walk(root, followlinks=True):

@@ -93,7 +93,10 @@ class Update:
     files: dict[Path, str | None] = field(default_factory=dict)
 
     def plan(self, trace: Trace, slot: Slot, *, graphs: bool, owner: Owner | None = None) -> None:
-        """A golden that passes keeps its comments, and gets the newest format and its owner."""
+        """Plan the files for one trace.
+
+        A golden that passes keeps its comments, and gets the newest format and its owner.
+        """
         traced = Golden.of(trace, keep_ranks=True)
         shared, variant = slot.path(), slot.path(None, trace.torch)
         text = Golden.of(trace).text()
@@ -158,14 +161,20 @@ class Update:
 
 
 def _with_backend(text: str, traced: Golden) -> str:
-    """A golden that names no backend is of ``aot_eager``, or of code that is not compiled."""
+    """Return the text with the trace's backend.
+
+    A golden that names no backend is of ``aot_eager``, or of code that is not compiled.
+    """
     if BACKEND_LINE.search(text):
         return BACKEND_LINE.sub(lambda _: traced.backend_line, text, count=1)
     return _below_header(text, traced.backend_line * (traced.backend == "inductor"))
 
 
 def _with_owner(text: str, owner: Owner | None, golden: Path) -> str:
-    """A saved trace does not take a golden over from its program."""
+    """Return the text with this owner.
+
+    A saved trace does not take a golden over from its program.
+    """
     if owner is None or (owner.kind == "trace" and owner_in(text, golden)):
         return text
     if OWNER_LINE.search(text):

@@ -18,7 +18,7 @@ PENDING = 1
 
 
 def wait_points(calls: Sequence[Collective]) -> list[int | None]:
-    """For each call, the position of the last call that starts before the rank waits for it."""
+    """Return for each call the index of the last call that starts before its wait."""
     last = len(calls) - 1
     return [
         None if call.wait is None else min(index + call.wait, last)
@@ -66,7 +66,7 @@ def without_wait_lines(items: Sequence[Collective | int]) -> tuple[Collective, .
 def moved_waits(
     old: Sequence[Collective], new: Sequence[Collective], pairs: Sequence[tuple[int, int]]
 ) -> list[tuple[int, int]]:
-    """The paired calls whose waits are on different sides of another paired call."""
+    """Return the paired calls whose waits are on different sides of another paired call."""
     if all(call.wait == 0 for side in (old, new) for call in side):
         return []
     points = wait_points(old), wait_points(new)

@@ -1,1 +1,1 @@
-"""``rank-mismatch``, ``deadlock`` and ``invalid-call``: calls that would hang or fail on a cluster."""
+"""``rank-mismatch``, ``deadlock`` and ``invalid-call``: calls that would hang or fail."""

@@ -12,7 +12,7 @@ _MAX_MISMATCHES = 3
 
 
 def find_stranded(trace: Trace) -> list[Stranded]:
-    """For a trace with no error, in which nothing else says why a rank did not finish."""
+    """Return the ranks that did not finish. This is for a trace in which no error says why."""
     return [
         Stranded(each.ranks, next(reversed(each.collectives), None), each.steps is not None)
         for each in trace.schedules
@@ -40,7 +40,10 @@ def _is_symmetric(call: Collective) -> bool:
 
 
 def _mismatches(queues: Iterable[Queue], schedules: dict[int, Schedule]) -> list[Mismatch]:
-    """The first disagreement of each queue. Those that are alike in parallel groups are one."""
+    """Return the first disagreement of each queue.
+
+    Those that are alike in parallel groups are one.
+    """
     found: dict[Hashable, tuple[int, Mismatch]] = {}
     for queue in queues:
         if (mismatch := _first_mismatch(queue, schedules)) is None:
@@ -55,7 +58,7 @@ def _mismatches(queues: Iterable[Queue], schedules: dict[int, Schedule]) -> list
 
 
 def _look(call: Collective | None) -> Hashable:
-    """Equal for calls that a reader could not tell apart."""
+    """Return a key that is equal for calls which a reader could not tell apart."""
     return call and (call.signature, call.source, call.module, call.cause)
 
 

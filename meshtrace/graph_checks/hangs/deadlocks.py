@@ -138,7 +138,7 @@ class _Replay:
                     self.ready.update((party, None) for party, _ in meeting.queue.calls)
 
     def _holding_up(self, number: int, position: int | None) -> list[_Call]:
-        """The calls that keep a rank from finishing this one, or from going on at all."""
+        """Return the calls that keep a rank from finishing this one, or from going on at all."""
         rank = self.ranks[number]
         if position is None or position >= rank.started:
             if rank.connecting:
@@ -172,7 +172,10 @@ class _Replay:
 def find_deadlock(
     queues: Iterable[Queue], schedules: Mapping[int, Schedule], *, from_start: bool
 ) -> list[Deadlock]:
-    """``from_start`` says that no communicator has been used before these schedules."""
+    """Replay the schedules, and return the ranks that wait for each other.
+
+    ``from_start`` says that no communicator has been used before these schedules.
+    """
     replay = _Replay(queues, schedules, from_start=from_start)
     replay.run()
     # A call that waits only for a rank that is still at work leads nowhere, and is passed over.

@@ -69,7 +69,9 @@ def _bad_whole(
     members: int,
     event: CallStarted,
 ) -> str | None:
-    """``wholes`` must hold one of ``parts`` for each rank: in one tensor, or in a list."""
+    """Say what is wrong unless ``wholes`` holds one of ``parts`` for each rank, in one tensor or in
+    a list.
+    """
     if {tensor.dtype for tensor in parts} != {tensor.dtype for tensor in wholes}:
         return f"has {parts[0].dtype} on one side and {wholes[0].dtype} on the other"
     is_list = event.op._schema.name in comm_ops.WITH_A_TENSOR_FOR_EACH_RANK

@@ -40,7 +40,10 @@ class Queue:
 
 
 def has_own_communicator(call: Collective) -> bool:
-    """By default, NCCL makes a communicator for each pair that transfers outside a batch."""
+    """Return whether a transfer has a communicator to itself.
+
+    By default, NCCL makes a communicator for each pair that transfers outside a batch.
+    """
     return call.backend == "nccl" and call.kind in ("send", "recv") and call.batch is None
 
 
@@ -92,7 +95,7 @@ def _sizes(tensors: Sequence[TensorType]) -> tuple[int | None, ...]:
 
 
 def _payload(call: Collective) -> Sequence[TensorType]:
-    """The tensors that must be alike on all members."""
+    """Return the tensors that must be alike on all members."""
     if call.kind == "recv":
         return call.outputs
     if call.kind == "all_gather":
@@ -105,7 +108,7 @@ def _payload(call: Collective) -> Sequence[TensorType]:
 
 
 def _shares(call: Collective, side: int, members: int) -> list[int | None]:
-    """The elements that an all_to_all sends to (side 0) or receives from each member."""
+    """Return the elements that an all_to_all sends to (side 0) or receives from each member."""
     tensors = (call.inputs, call.outputs)[side]
     if len(tensors) != 1:
         return [*_sizes(tensors), *[None] * (members - len(tensors))]
@@ -119,7 +122,7 @@ def _shares(call: Collective, side: int, members: int) -> list[int | None]:
 
 
 def disagreement(calls: dict[tuple[int, str], Collective], group: Sequence[int]) -> Aspect | None:
-    """What differs among calls that meet."""
+    """Return what differs among calls that meet."""
     distinct = list({id(call): call for call in calls.values()}.values())
     first = distinct[0]
     for other in distinct[1:]:

@@ -30,7 +30,7 @@ class GroupMade(NamedTuple):
 
 
 def _table(rows: Iterable[tuple[Sequence[int], Sequence[str]]]) -> list[str]:
-    """Ranks on the left, what they do on the right."""
+    """Return lines with ranks on the left, and what they do on the right."""
     rows = list(rows)
     labels = [name_ranks(ranks) for ranks, _ in rows[:_MAX_ROWS]]
     width = min(max(map(len, labels)), 24)

@@ -41,7 +41,10 @@ def _suspects(
 
 
 def lint(trace: Trace, policies: Policies) -> Iterator[Lint]:
-    """Layers for which the policies decide differently are told apart."""
+    """Yield a warning for each place in the model that has a suspect call.
+
+    Layers for which the policies decide differently are told apart.
+    """
     for schedule in trace.schedules:
         # A result that one rank logs is not waste on the others.
         has_unused = any(call.unused for call in schedule.collectives)

@@ -163,7 +163,7 @@ class Waste(Observer):
             self._sent.pop(storage, None)
 
     def _earlier_send(self, event: CallStarted) -> int:
-        """The first call that sent this very value in this way, which may be this one."""
+        """Return the first call that sent this very value in this way, which may be this one."""
         call, inputs = event.collectives[0], comm_ops.input_tensors(event.arguments)
         if call.kind not in _JUDGED or len(inputs) != 1:
             return event.indices[0]
@@ -194,7 +194,7 @@ def _unused_nodes(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _repeated_nodes(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """Each collective that repeats an earlier one, found by numbering equal values alike."""
+    """Return each collective that repeats an earlier one, found by numbering equal values alike."""
     numbers: dict[fx.Node, fx.Node] = {}
     seen: dict[str, fx.Node] = {}
     repeats = {}

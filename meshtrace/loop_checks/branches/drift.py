@@ -43,7 +43,7 @@ class Drift:
         return fingerprints(self._nodes, None)
 
     def of(self, end: Ending | None) -> dict[int, list[str]]:
-        """For each peer, the names of the weights that would differ from that peer's."""
+        """Return for each peer the names of the weights that would differ from that peer's."""
         pairs = dict(self._pairs(end)) if end else {}
         if end is None or not pairs:
             return {}

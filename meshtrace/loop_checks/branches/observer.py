@@ -100,7 +100,7 @@ class Branches(RankObserver):
 
     @contextmanager
     def around_script(self) -> Iterator[None]:
-        """A trial that raises replies from here, and never gets out of the block."""
+        """Catch a trial's exception, and reply to the rank from here."""
         try:
             yield
         except BaseException as error:

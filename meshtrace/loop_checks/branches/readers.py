@@ -11,13 +11,16 @@ from meshtrace._torch import frames
 
 
 def place_of_read(reader: FrameType) -> Hashable:
-    """With its callers, since one helper may read for a logger and for a branch."""
+    """Return a key for a read.
+
+    It includes the callers, since one helper may read for a logger and for a branch.
+    """
     users = (each for each in frames.outwards(reader) if frames.is_user_file(frames.file_of(each)))
     return tuple((frames.file_of(each), each.f_lineno) for each in users), _instruction(reader)
 
 
 def reading_frame() -> FrameType | None:
-    """The user's frame that gets the value, unless it only makes text of it."""
+    """Return the user's frame that gets the value, unless it only makes text of it."""
     if threading.current_thread() is not threading.main_thread():
         return None
     for frame in frames.outwards():
@@ -39,7 +42,10 @@ def _instructions(code: CodeType) -> tuple[list[int], list[str]]:
 
 
 def _instruction(frame: FrameType) -> int:
-    """Python 3.11 may make a call from the PRECALL before its CALL."""
+    """Return the index of the instruction that a frame is at.
+
+    Python 3.11 may make a call from the PRECALL before its CALL.
+    """
     is_early = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "PRECALL"
     return bisect.bisect_right(_instructions(frame.f_code)[0], frame.f_lasti) - 1 + is_early
 

@@ -73,7 +73,10 @@ class Replay:
             log_jumps(self._see_jump, lambda: len(self._calls))
 
     def read(self, place: Hashable, values: torch.Tensor, reader: FrameType) -> torch.Tensor:
-        """A copy that comes round to its line again with fewer calls made has skipped some."""
+        """Return the values for a read.
+
+        If the trial is back at its first line with fewer calls made, it has skipped some.
+        """
         order = self.order
         if place not in order.reads:
             return values
@@ -93,17 +96,23 @@ class Replay:
         self._finish(None)
 
     def raised(self) -> NoReturn:
-        """A job that stops with an error has no other schedule, unless a backward fell short."""
+        """Reply for a trial that has raised.
+
+        A job that fails has no other schedule, unless its backward lost calls.
+        """
         if self._first_done < (done := self._steps.done) <= len(self.order.updates):
             self._require(self.order.updates[done - 1])
         self._reply(self._verdict)
 
     def give_up(self) -> NoReturn:
-        """Reply that the copy cannot be followed, as past a connection that is no web request."""
+        """Reply that the trial cannot be followed, as past a connection that is no web request."""
         self._reply(TrialResult("unknown"))
 
     def abandon(self) -> NoReturn:
-        """Between two steps, it is usually the thread of a data loader that a copy lacks."""
+        """Reply for a trial that is stuck.
+
+        Between two steps, it usually lacks only a data loader's thread.
+        """
         steps = self._steps
         if steps.is_between_steps:
             self._finish(steps.current + 1)
@@ -112,7 +121,7 @@ class Replay:
         self._reply(self._verdict._replace(tried=set(self._changed)))
 
     def _finish(self, step: int | None) -> NoReturn:
-        """With the weights, as they are at the start of this step or at the end of the run."""
+        """Reply with the weights at the start of this step, or at the end of the run."""
         end = ending(self._provenance, step, self._first_node)
         self._reply(self._verdict._replace(tried=set(self._changed), ending=end))
 

@@ -54,7 +54,7 @@ class Snapshot:
             os._exit(0)
 
     def run(self, order: object, seconds: float) -> Any:
-        """The reply, or None if it died or took too long."""
+        """Run one trial, and return its reply. That is None if it died or took too long."""
         self._line.send((order, seconds))
         return self._line.recv()
 
@@ -94,7 +94,10 @@ def _descriptors() -> list[tuple[int, int]]:
 
 
 def _positions_in_files() -> dict[int, int]:
-    """A fork shares these with the rank, which goes on reading."""
+    """Return the position in each file that is open for reading.
+
+    A fork shares these with the rank.
+    """
     return {
         number: os.lseek(number, 0, os.SEEK_CUR)
         for number, mode in _descriptors()

@@ -44,7 +44,10 @@ class Trials:
         return guesses, balanced, branches
 
     def _try(self, other: Other, reads: Sequence[Read]) -> None:
-        """Most numbers are only logged, which one run can show for all of them."""
+        """Try one other value at these reads.
+
+        Most numbers are only logged, which one run can show for all.
+        """
         numbers = [read for read in reads if not read.origin or read.origin.kind != "choice"]
         if other != "the opposite" and len(numbers) > 1:
             verdict = self._run(other, numbers)
@@ -63,7 +66,7 @@ class Trials:
         )
 
     def _branches(self, read: Read) -> Iterator[Branch]:
-        """The first trial that changes the calls, or else the first that changes the weights."""
+        """Yield the first trial that changes the calls, or else one that changes the weights."""
         verdicts = self._verdicts[read].items()
         parting = (
             (other, each, dict[int, list[str]]())
@@ -92,7 +95,9 @@ class Trials:
         return turn(self._run(None, [read], jumps=len(taken) + _MORE_JUMPS).jumps, taken)
 
     def _followers(self, read: Read, verdict: TrialResult) -> Ranks:
-        """Those who were told. A copy that reads nothing else, and is told the same, shows that."""
+        """Return the ranks that would get the other value through a call, and would then branch the
+        same way.
+        """
         if not verdict.told:
             return ()
         if not any(each.payload.kind in ("broadcast", "send") for each in verdict.told.values()):

@@ -22,7 +22,9 @@ class Jump(NamedTuple):
 
 
 def log_jumps(note: Callable[[Jump], None], count_calls: Callable[[], int]) -> None:
-    """From now on, in the user's functions that are running, and in later calls of them."""
+    """From now on, note each move from line to line in the user's running functions, and in later
+    calls of them.
+    """
     running = [each for each in frames.outwards() if frames.is_user_file(frames.file_of(each))]
     codes = {frame.f_code for frame in running}
 
@@ -44,7 +46,7 @@ def log_jumps(note: Callable[[Jump], None], count_calls: Callable[[], int]) -> N
 
 
 def turn(plain: Sequence[Jump], other: Sequence[Jump]) -> str | None:
-    """The first line after which the two do not meet again."""
+    """Return the first line after which the two do not meet again."""
     at = theirs = 0
     while at < len(other) and theirs < len(plain):
         if other[at] != plain[theirs]:
@@ -58,6 +60,8 @@ def turn(plain: Sequence[Jump], other: Sequence[Jump]) -> str | None:
 
 
 def _comes_round(taken: Sequence[Jump], meeting: Jump) -> bool:
-    """Meeting on an earlier line is meeting in the next turn of a loop, with a part skipped."""
+    """Return whether two runs meet again only in the next turn of a loop, so that one has skipped a
+    part.
+    """
     last = taken[-1] if taken else meeting
     return last.file == meeting.file and last.end < last.start

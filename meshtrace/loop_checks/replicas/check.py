@@ -13,7 +13,9 @@ IsAllowed = Callable[[str, str | None], bool]
 
 
 def check_replicas(pairs: Sequence[Pair], is_allowed: IsAllowed) -> list[Diverged]:
-    """One problem for all weights that part alike. Each is told of only for its nearest pair."""
+    """Return one problem for all weights that differ in the same way, each for its nearest pair of
+    ranks.
+    """
     found: dict[Hashable, Diverged] = {}
     told: set[str] = set()
     for pair in pairs:
@@ -34,7 +36,7 @@ class Replicas:
         self._pair, self._peer = pair, pair.theirs.rank
 
     def reason(self, name: str) -> str | None:
-        """Why the two ranks should hold the same under this name, if they should."""
+        """Return why the two ranks should hold the same under this name, if they should."""
         if (both := self._alike(name)) is None:
             return None
         ours = both[0]
@@ -97,7 +99,10 @@ class Replicas:
     def _parting(
         self, ours: Weight, theirs: Weight, reason: str
     ) -> tuple[Moment, Divergence | None] | None:
-        """Weights that come together again do so by design, as in local SGD or a late gather."""
+        """Return when and why two replicas first differ, if they stay apart.
+
+        Weights that come together again do so by design, as in local SGD or a late gather.
+        """
         moments = sorted(ours.history.keys() & theirs.history.keys())
         if moments[0].stage == 0 and len(moments) > 1 and moments[1].stage == 1:
             del moments[0]  # The first forward may still broadcast them.

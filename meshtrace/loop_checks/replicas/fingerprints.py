@@ -21,7 +21,10 @@ _ROUTING = ("all_to_all", "scatter")
 def fingerprints(
     nodes: Nodes, peer: int | None, known: Mapping[int, int] | None = None
 ) -> dict[int, int]:
-    """``known`` has those of earlier nodes, which ``nodes`` goes on from."""
+    """Return a hash of each node's value.
+
+    ``known`` has those of earlier nodes, which ``nodes`` goes on from.
+    """
     prints = dict(known or {})
     #: By the identity of a group's members, since hashing thousands of them would take long.
     has_peer: dict[int, bool] = {}
@@ -58,7 +61,7 @@ class LineagePair:
         self._found: dict[bool, dict[_Pair, Divergence | None]] = {False: {}, True: {}}
 
     def difference(self, ours: int, theirs: int, *, by_design: bool = False) -> Divergence | None:
-        """None unless they surely differ.
+        """Return where two values come to differ, or None unless they surely do.
 
         ``by_design`` excuses what ranks do on purpose when they split a model by hand: routing
         tokens, and picking their own part of an activation.
@@ -85,7 +88,9 @@ class LineagePair:
         return found[start]
 
     def arrival(self, ours: int) -> Delivery | None:
-        """The call with the peer that this value came out of, with only its scale changed since."""
+        """Return the call with the peer that this value came out of, with only its scale changed
+        since.
+        """
         node = self._nodes[0][ours]
         while node.form in (Form.MAPPED, Form.JOINED, Form.DELIVERED) and node.operands:
             if node.delivery is not None and self._peer in node.delivery.members:
@@ -94,7 +99,7 @@ class LineagePair:
         return None
 
     def _examined(self, ours: int, theirs: int, by_design: bool) -> tuple[list[_Pair], Node | None]:
-        """The pairs of operands to look into, and our node if it differs by itself."""
+        """Return the pairs of operands to look into, and our node if it differs by itself."""
         if self._prints()[0][ours] == self._prints()[1][theirs]:
             return [], None
         (a, left), (b, right) = self._opened(0, ours), self._opened(1, theirs)

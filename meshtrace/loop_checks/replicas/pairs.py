@@ -35,7 +35,7 @@ def pair_of(ours: Lineage, theirs: Lineage, layout: Layout) -> Pair:
 
 
 def pairs_in(trace: Trace, lineages: Mapping[int, Lineage]) -> list[Pair]:
-    """Each rank with the first traced member of each of its groups, the nearest pairs first."""
+    """Return each rank with the first traced member of each of its groups, nearest first."""
     layout, ranks = Layout(trace.mesh, trace.mesh_ranks), {}
     for rank, lineage in lineages.items():
         axes = (layout.slice((axis,), rank) for axis in trace.mesh)

@@ -43,7 +43,7 @@ _PLAIN_BACKENDS = ("aot_eager", "aot_eager_decomp_partition", "cudagraphs")
 def swapping_backends(
     choose: Callable[[OutputGraph, Compiled], Compiled],
 ) -> AbstractContextManager[None]:
-    """Each graph goes to the backend that ``choose`` gives for the one that it asks for."""
+    """Send each graph to the backend that ``choose`` returns for the one that it asks for."""
 
     def wrap(original: Callable[..., Compiled]) -> Callable[..., Compiled]:
         def call_user_compiler(
@@ -60,7 +60,10 @@ def swapping_backends(
 
 
 def forcing(backend: str) -> AbstractContextManager[object]:
-    """For ``verify``. Code that asks for Inductor itself keeps its mode and its options."""
+    """Force a real backend, for ``verify``.
+
+    Code that asks for Inductor itself keeps its mode and options.
+    """
     if backend != "inductor":
         return torch.compiler.set_stance(force_backend=backend)
     return swapping_backends(
@@ -81,7 +84,7 @@ class Compiler:
 
     @property
     def backend(self) -> str | None:
-        """The one that the trace shows. An export is traced as it is, whatever is forced."""
+        """The backend that the trace shows. An export is traced as it is, whatever is forced."""
         return main_backend(self._backends) or (None if self._has_exported else self._forced)
 
     def installed(self) -> AbstractContextManager[None]:

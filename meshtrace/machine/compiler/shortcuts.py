@@ -14,7 +14,10 @@ from meshtrace._torch.patching import together
 
 
 def _without_text(original: Callable[..., object]) -> Callable[..., object]:
-    """AOT prints each graph for a cache entry, which we never write, and for any logs."""
+    """Keep AOT from printing graphs that nobody reads.
+
+    AOT prints each graph for a cache entry, which we never write, and for any logs.
+    """
 
     def log(*args: object) -> object:
         if any_log_is_on() or "TORCH_TRACE" in os.environ:

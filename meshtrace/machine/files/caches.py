@@ -91,14 +91,20 @@ def _is_worth_keeping(change: FileChange, caches: Caches) -> bool:
 
 
 def _is_download(change: FileChange) -> bool:
-    """A download has a temporary name until it is whole, and is never written after that."""
+    """Return whether a file was downloaded.
+
+    A download has a temporary name until it is whole, and is never written after that.
+    """
     backing = Path(str(change.backing))
     written = backing.stat().st_mtime_ns - time.time_ns() + time.monotonic_ns()
     return backing.suffix in (".incomplete", ".partial") and written <= change.time
 
 
 def _add(backing: Path, path: Path) -> None:
-    """Creating a link never replaces a file, and shows no half-written one."""
+    """Add a file to the real cache.
+
+    Creating a link never replaces a file, and shows no half-written one.
+    """
     if os.path.lexists(path) or not (backing.is_symlink() or backing.is_file()):
         return
     path.parent.mkdir(parents=True, exist_ok=True)

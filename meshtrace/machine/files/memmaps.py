@@ -74,7 +74,10 @@ class _PrivateMap:
             os.pwrite(copy, merged.tobytes(), place + int(changed[0]))
 
     def close(self) -> None:
-        """A write through a tensor or a plain array shows only in the kernel's count of pages."""
+        """Share the mapping if anything has written to it.
+
+        A write through a tensor or a plain array shows only in the kernel's count of pages.
+        """
         maps = Path("/proc/self/smaps").read_text(errors="replace")
         counts = re.search(rf"(?ms)^{self._start:x}-.*?^Anonymous: +(\d+).*?^Swap: +(\d+)", maps)
         if counts is None or counts.groups() != ("0", "0"):
@@ -138,7 +141,10 @@ def _after(action: Callable[[_PrivateMap], None], original: Function) -> Functio
 
 
 def _sharing_if_written(original: Function) -> Function:
-    """NumPy wraps the result of ``array += 1``, which is the array itself."""
+    """Share a mapping after an in-place op.
+
+    NumPy wraps the result of ``array += 1``, which is the array itself.
+    """
 
     def __array_wrap__(array: Any, result: Any, *args: object, **kwargs: object) -> object:
         if result is array and (private := _private.get(id(array._mmap))):

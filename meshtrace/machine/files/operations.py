@@ -71,7 +71,10 @@ class Operations:
         self.overlay.record([(place.path, backing)])
 
     def _teams_copy(self, place: Place) -> str:
-        """Ranks that update or append to one file get one copy of it, as they would share it."""
+        """Return the team's copy of a file.
+
+        Ranks that update or append to one file get one copy of it, as they would share it.
+        """
         exists = place.mode is not None
         version = (place.path, exists and place.backing, self.overlay.changed_at(place.path))
         backing = self._new_backing(place, hashlib.sha256(ascii(version).encode()).hexdigest()[:24])

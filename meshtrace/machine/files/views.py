@@ -138,7 +138,7 @@ class View:
         return Log(f"{self.run}/reads")
 
     def members(self) -> Log:
-        """The paths of the logs of changes of the team's ranks."""
+        """Return the paths of the logs of changes of the team's ranks."""
         return Log(f"{self.folder}/members")
 
 

@@ -24,7 +24,10 @@ from meshtrace._torch.modes import Args, Kwargs
 
 
 def _attention_rows(outputs: int, activations: int) -> Callable[..., list[list[object]]]:
-    """By batch or by head, as the GPU kernels' rules have it. A mask may be broadcast."""
+    """Return a rule that shards attention by batch or by head, as the GPU kernels' do.
+
+    A mask may be broadcast.
+    """
 
     def rows(op: OpOverload, args: Args, kwargs: Kwargs) -> list[list[object]]:
         masks = [kwargs["attn_mask"]] if kwargs.get("attn_mask") is not None else []
@@ -56,7 +59,10 @@ def attention_rules() -> Iterator[None]:
 
 
 def causal_math_attention() -> AbstractContextManager[None]:
-    """The unfused kernel makes its causal mask as a plain tensor, which a DTensor refuses."""
+    """Give unfused attention a causal mask that is a DTensor.
+
+    The unfused kernel makes its causal mask as a plain tensor, which a DTensor refuses.
+    """
 
     def attention(
         stock: Callable[..., object],

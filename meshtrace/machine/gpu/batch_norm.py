@@ -13,7 +13,7 @@ from meshtrace._torch.patching import together
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    """With the channels last, so that a value for each of them broadcasts."""
+    """Return a tensor with its channels last, so that a value for each channel broadcasts."""
     return tensor.movedim(1, -1).to(torch.promote_types(tensor.dtype, torch.float32))
 
 

@@ -27,7 +27,10 @@ def _is_called(code: CodeType, offset: int) -> bool:
 
 
 def _device(frame: FrameType, real: Any) -> object:
-    """The class itself cannot be replaced, since annotations and type checks name it."""
+    """Return what ``torch.device`` is for the frame that asks.
+
+    The class itself cannot be replaced, since annotations and type checks name it.
+    """
     if not (frames.is_user_file(frames.file_of(frame)) and _is_called(frame.f_code, frame.f_lasti)):
         return real
 
@@ -38,7 +41,10 @@ def _device(frame: FrameType, real: Any) -> object:
 
 
 def _cuda_version(frame: FrameType, real: str | None) -> str | None:
-    """A library that got one would go on to load its CUDA kernels."""
+    """Return what ``torch.version.cuda`` is for the frame that asks.
+
+    A library that got one would load its CUDA kernels.
+    """
     return real or (_CUDA_VERSION if frames.is_own_file(frames.file_of(frame)) else None)
 
 

@@ -26,7 +26,10 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """The fused kernel that a GPU would choose. DTensor and context parallelism know only those."""
+    """Run the fused kernel that a GPU would choose.
+
+    DTensor and context parallelism know only those.
+    """
     backends, width = torch.backends.cuda, query.size(-1)
     is_fusable = query.dim() == 4 and query.dtype is key.dtype is value.dtype is not torch.float64
     has_flash = (

@@ -33,7 +33,7 @@ def _on_cpu(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def meshes_on_cpu() -> AbstractContextManager[None]:
-    """For libraries that make their own mesh, and assume "cuda"."""
+    """Put a mesh that asks for "cuda" on the CPU."""
     return patches.CUDA_NAMES.applied_at("__init__", _on_cpu)
 
 

@@ -112,7 +112,10 @@ def _loading(original: Function) -> Function:
 
 
 def _claiming_a_gpu(original: Any) -> property:
-    """Only to the user's own files. A library would go on to call its CUDA kernels."""
+    """Make ``is_cuda`` true for the user's own files alone.
+
+    A library would go on to call its CUDA kernels.
+    """
 
     def is_cuda(tensor: torch.Tensor) -> bool:
         file = sys._getframe(1).f_code.co_filename

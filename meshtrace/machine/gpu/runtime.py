@@ -99,7 +99,10 @@ def _capturing(cuda_graph: Any, *args: object, **kwargs: object) -> Iterator[Non
 
 
 def _in_place_of(answer: Any, original: Any) -> object:
-    """Dynamo tells torch's functions apart by identity, so no two may share a stand-in."""
+    """Return a stand-in for one of torch's functions.
+
+    Dynamo tells torch's functions apart by identity, so no two may share a stand-in.
+    """
     if isinstance(answer, type):
         return type(original.__name__, (answer,), {}) if answer is _Idle else answer
     return functools.wraps(original, updated=())(lambda *args, **kwargs: answer(*args, **kwargs))

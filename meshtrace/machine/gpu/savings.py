@@ -15,7 +15,10 @@ Stock = Callable[..., torch.Tensor]
 
 
 def _dropout(stock: Stock, x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
-    """The fused kernel keeps a mask of bytes, where the CPU keeps its noise."""
+    """Run dropout as a GPU does.
+
+    The fused kernel keeps a mask of bytes, where the CPU keeps its noise.
+    """
     return aten.native_dropout(x, p, True)[0] if train and 0 < p < 1 else stock(x, p, train)
 
 
@@ -38,7 +41,10 @@ def _fused_rms_norm(x: torch.Tensor, shape: Sequence[int], *_: object) -> tuple[
 
 
 def _with_foreach(optimizer: Optimizer, *_: object) -> None:
-    """An optimizer's default on GPUs. It makes its temporaries for all weights at once."""
+    """Make foreach an optimizer's default, as on GPUs.
+
+    It then makes temporaries for all weights at once.
+    """
     for group in optimizer.param_groups:
         has_choice = group.get("foreach", False) is None and not group.get("differentiable")
         if has_choice and not group.get("fused") and not torch.is_tensor(group.get("lr")):

@@ -22,7 +22,10 @@ from meshtrace.machine.tensors import marks
 
 
 def _launch(kernel: object, *args: object, **kwargs: object) -> None:
-    """Nothing tells inputs from outputs, so all count as made up from here on."""
+    """Skip a Triton kernel.
+
+    Nothing tells inputs from outputs, so all count as made up from here on.
+    """
     for value in (*args, *kwargs.values()):
         if type(value) is torch.Tensor and marks.has_data(value) and marks.is_small(value):
             marks.mark(value, marks.origin_of([value]) or marks.origin_here("value"))
@@ -103,7 +106,10 @@ def _never_launched(
 
 @contextmanager
 def triton_kernels(*, are_needed: bool = False) -> Iterator[None]:
-    """Where their results ``are_needed``, a launch is an error."""
+    """Skip the launches of Triton kernels.
+
+    If their results ``are_needed``, a launch is an error.
+    """
     launch = _refuse if are_needed else _launch
     if importlib.util.find_spec("triton") is None:
         patch = patches.TRITON.applied_to(builtins, "__import__", _importing_a_stand_in)

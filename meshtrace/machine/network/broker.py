@@ -30,7 +30,7 @@ class Broker:
         self._payloads[message.key][rank] = _Kept(message.payload, len(self._changes[rank]))
 
     def wanted(self) -> list[int]:
-        """The ranks whose payloads are being waited for."""
+        """Return the ranks whose payloads are being waited for."""
         return [sender for _, ask in self._asks for sender in ask.senders or ()]
 
     def blocked(self) -> set[int]:
@@ -43,7 +43,10 @@ class Broker:
         *,
         more_will_start: bool,
     ) -> Iterator[tuple[int, Answer]]:
-        """``absence`` says why a rank will send no more, or None while it may."""
+        """Yield each answer that is ready, with the rank that has asked.
+
+        ``absence`` says why a rank will send no more, or None while it may.
+        """
         self._asks = [(rank, ask) for rank, ask in self._asks if rank in running]
         answered = [(each, self._outcome(each[1], absence)) for each in self._asks]
         ready = [(each, why) for each, (is_ready, why) in answered if is_ready]

@@ -13,7 +13,10 @@ from meshtrace._torch.patching import after_import, together
 
 
 def _at_once(original: Callable[..., Future[Any]]) -> Callable[..., Future[Any]]:
-    """A thread's calls would fall at another place in the schedule in every run."""
+    """Make an asynchronous save finish before it returns.
+
+    A thread's calls would fall at another place in the schedule in every run.
+    """
 
     def execute_save(*args: object, **kwargs: object) -> Future[Any]:
         wait([future := original(*args, **kwargs)])
@@ -23,7 +26,10 @@ def _at_once(original: Callable[..., Future[Any]]) -> Callable[..., Future[Any]]
 
 
 def _among(heard: Callable[[], Collection[int]], original: Callable[..., object]) -> object:
-    """A rank that is not traced seems to hold a traced one's shards, and would get to save them."""
+    """Plan a save among the traced ranks alone.
+
+    A rank that is not traced seems to hold a traced one's shards, and would get to save them.
+    """
 
     def dedup_save_plans(plans: list[Any], *args: object) -> object:
         own = [p if n in heard() else replace(p, items=[]) for n, p in enumerate(plans)]
@@ -46,5 +52,8 @@ def _patched(
 
 
 def partial_checkpoints(heard: Callable[[], Collection[int]]) -> AbstractContextManager[None]:
-    """``heard`` gives the positions of the members whose own objects the last gather brought."""
+    """Let a distributed checkpoint be saved by the traced ranks alone.
+
+    ``heard`` gives the positions of the members whose own objects the last gather brought.
+    """
     return after_import("torch.distributed.checkpoint", partial(_patched, heard))

@@ -26,7 +26,7 @@ _PAIRWISE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 def of_all_members(
     known: Mapping[int, torch.Tensor], members: int, *, may_continue: bool
 ) -> list[torch.Tensor]:
-    """A tensor for each position in the group, from those of some positions."""
+    """Return a tensor for each position in the group, from those of some positions."""
     places = sorted(known)
     if len(places) < members and may_continue and (slope := _slope(known, places)) is not None:
         return [known[places[0]] + slope * (place - places[0]) for place in range(members)]
@@ -58,7 +58,7 @@ def reduced(tensors: Sequence[torch.Tensor], how: str) -> torch.Tensor:
 def share_of(
     tensors: Sequence[torch.Tensor], splits: Sequence[int], position: int, members: int
 ) -> torch.Tensor:
-    """What a member's all_to_all or scatter holds for one position."""
+    """Return what a member's all_to_all or scatter holds for one position."""
     if len(tensors) == members:
         return tensors[position]
     rows = torch.atleast_1d(tensors[0])

@@ -113,7 +113,7 @@ class Exchange:
             self._finish(self._works.pop(id(work), (None, ()))[1])
 
     def last_sender(self) -> int:
-        """The position of the member that the last recv from any rank has heard from."""
+        """Return the position of the member that the last recv from any rank has heard from."""
         return self._last_sender or 0
 
     def _functional_result(
@@ -130,7 +130,7 @@ class Exchange:
     def _c10d_result(
         self, op: OpOverload, args: Args, targets: list[torch.Tensor], calls: list[_Call]
     ) -> object:
-        """A c10d op returns its first argument and a Work, only the Work, or nothing."""
+        """Return what a c10d op does: its first argument and a Work, only the Work, or nothing."""
         work, returns = finished_work(targets), len(op._schema.returns)
         if calls:
             self._works[id(work)] = (work, calls)
@@ -203,7 +203,7 @@ class Exchange:
                 _deliver(call, payloads)
 
     def _payloads_for(self, call: _Call) -> dict[int, Payload]:
-        """By position in the group."""
+        """Wait for a call's payloads, and return them by their senders' positions in the group."""
         kind, own = call.message.kind, {call.position: call.own} if call.own else {}
         if kind == "recv" and call.sender is None:
             return self._from_any_rank(call)
@@ -235,7 +235,10 @@ class Exchange:
         return theirs if is_left_out and len(theirs) + 1 < len(call.members) else theirs | own
 
     def _from_any_rank(self, call: _Call) -> dict[int, Payload]:
-        """The members are heard in turns, so that a trace does not depend on who is faster."""
+        """Receive from any member.
+
+        The members are heard in turns, so that a trace does not depend on who is faster.
+        """
         others = [rank for rank in call.members if rank != self._rank]
         others.sort(key=lambda rank: self._counts[call.key, rank, "recv"])
         for sender in others:

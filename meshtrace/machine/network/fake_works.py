@@ -12,7 +12,7 @@ from meshtrace._torch.patching import together
 
 
 def works_that_finish() -> AbstractContextManager[None]:
-    """A fake call is under way when first asked, and done when asked again."""
+    """Make a fake call say that it is under way when first asked, and done when asked again."""
     asked: weakref.WeakSet[dist.Work] = weakref.WeakSet()
 
     def wrap(original: Callable[[dist.Work], bool]) -> Callable[[dist.Work], bool]:

@@ -18,7 +18,7 @@ _NCCL_TIMEOUT = timedelta(minutes=10)
 
 
 def _launched(variable: str) -> int:
-    """A process that no launcher started is alone."""
+    """Return a launcher's variable. A process that no launcher started is rank 0 of 1."""
     return int(os.getenv(variable, int(variable == "WORLD_SIZE")))
 
 

@@ -76,12 +76,15 @@ class Mailbox:
         return answer
 
     def cut_off(self, mail: Mail, files: ChangeFeed) -> None:
-        """For a copy of the rank, which gets what the rank itself went on to get."""
+        """Disconnect a trial. It gets the answers that the rank itself went on to get."""
         self.history, self.sent, self._instead = mail
         self._is_cut_off, self._files = True, files
 
     def _answer_to(self, number: int) -> Answer:
-        """Several threads may wait, and whichever of them reads hands the others their answers."""
+        """Wait for one answer.
+
+        Several threads may wait, and whichever of them reads hands the others their answers.
+        """
         while True:
             with self._news:
                 self._news.wait_for(lambda: number in self._arrived or not self._is_reading)

@@ -56,7 +56,9 @@ class SharedStore(dist.Store):
 
 @contextmanager
 def answering(exchange: Exchange, pipelines: list[tuple[int, ...]]) -> Iterator[None]:
-    """Waiting for a Work delivers its values. ``pipelines`` gets the ranks of each that is made."""
+    """Deliver a call's values when its Work is waited for, and add each new pipeline's ranks to
+    ``pipelines``.
+    """
 
     def delivering(original: Function) -> Function:
         def wait(work: dist.Work, *args: object, **kwargs: object) -> object:

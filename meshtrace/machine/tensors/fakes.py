@@ -53,7 +53,10 @@ class Fakes(FakeTensorMode):
     def blank(
         self, shape: tuple[int, ...], stride: tuple[int, ...], offset: int, dtype: torch.dtype
     ) -> torch.Tensor:
-        """A value of a compiled graph that is not computed. No mode sees it being made."""
+        """Return an empty value for a node of a compiled graph that is not computed.
+
+        No mode sees it being made.
+        """
         with without_dispatch():
             meta = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
             if offset:
@@ -66,6 +69,6 @@ class Fakes(FakeTensorMode):
 
 
 def move_generator(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
-    """A draw of fakes takes one number, so that what is drawn next shows that it was made."""
+    """Draw one number for a random op on fakes, so that the generator's state shows the draw."""
     if (generator := generator_of(op, args, kwargs)) is not None:
         torch.empty(1).uniform_(generator=generator)

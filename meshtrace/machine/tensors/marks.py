@@ -46,6 +46,9 @@ def mark(tensor: torch.Tensor, origin: Origin | None) -> None:
 
 
 def mark_overwritten(tensor: torch.Tensor, origin: Origin | None) -> None:
-    """The storage keeps its mark unless the tensor is all of it."""
+    """Mark a tensor that was overwritten.
+
+    The storage keeps its mark unless the tensor is all of it.
+    """
     is_whole = tensor.layout is torch.strided and tensor.nbytes >= tensor.untyped_storage().nbytes()
     mark(tensor, origin if is_whole else strongest([origin, origin_of([tensor])]))

@@ -35,7 +35,7 @@ class _Mixing:
         return type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_meta
 
     def reading(self, original: Method) -> Method:
-        """For ``tolist`` and its kin."""
+        """Let ``tolist`` and ``numpy`` read stand-ins."""
 
         @disable_dynamo
         def read(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
@@ -51,7 +51,7 @@ class _Mixing:
         return read
 
     def printing(self, original: Method) -> Method:
-        """Text decides nothing, so this counts as no read."""
+        """Let a fake tensor print its stand-in. Text decides nothing, so this counts as no read."""
 
         @disable_dynamo
         def text(tensor: FakeTensor, *args: object, **kwargs: object) -> object:
@@ -64,7 +64,7 @@ class _Mixing:
         return text
 
     def weights(self, original: Method) -> Method:
-        """What is learnt is never known, however small: a model acts alike at every size."""
+        """Make every new Parameter fake, however small, so that a model acts alike at any size."""
 
         def __new__(cls: type, data: Any = None, requires_grad: bool = True) -> object:
             local = data._local_tensor if isinstance(data, DTensor) else data
@@ -85,7 +85,7 @@ class _Mixing:
         return __new__
 
     def assigning(self, original: Any) -> property:
-        """``x.data = y`` needs both to be real or both to be fake."""
+        """Let ``x.data = y`` work when one is real and the other fake."""
 
         def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
             if self._is_ours(tensor) and self._is_ours(value):

@@ -122,7 +122,7 @@ class ValuesMode(LocalMode):
         return op(*args, **kwargs)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The values of a tensor, for Python to look at."""
+        """Return the values of a tensor, for Python to look at."""
         if type(tensor) is FakeTensor:
             return self.reader(stand_ins.stand_in(tensor), [tensor], marks.origin_here("value"))
         if self.peers is not None:
@@ -138,13 +138,16 @@ class ValuesMode(LocalMode):
         return FakeTensor(self.fakes, meta, _CPU)
 
     def without_values(self, tensor: torch.Tensor, *, contiguous: bool = False) -> torch.Tensor:
-        """``fake_like``, for callers outside of an op."""
+        """Return a fake like this tensor, for callers outside of an op."""
         with disable_current_modes():
             meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             return self.fake_like(meta if contiguous else tensor)
 
     def on_fakes(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        """The op's result with no values at all. An operand that it returns is given back."""
+        """Return the op's result with no values at all.
+
+        An operand that it returns is given back.
+        """
         given: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
         def faked(tensor: torch.Tensor) -> torch.Tensor:
@@ -183,7 +186,10 @@ class ValuesMode(LocalMode):
         return op(*args, **kwargs)
 
     def _make(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        """Floats that torch makes for itself are weights, their gradients or their buffers."""
+        """Run a factory op.
+
+        Floats that torch makes for itself are weights, gradients or buffers, and so are fake.
+        """
         fake = self.on_fakes(op, args, kwargs)
         if not isinstance(fake, torch.Tensor):
             return fake
@@ -197,7 +203,9 @@ class ValuesMode(LocalMode):
         return op(*args, **kwargs)
 
     def _with_masks_read(self, op: OpOverload, args: Args) -> Args:
-        """The size of the result tells Python about the mask, so that counts as read."""
+        """Return an op's arguments with their masks read, since the result's size tells Python
+        about a mask.
+        """
         if op.overloadpacket is not aten.index:
             return [*args[:-1], self.read(args[-1])]
         indices: list[torch.Tensor | None] = []
@@ -244,7 +252,9 @@ class ValuesMode(LocalMode):
         return self._scalar(result, tensors, origin)
 
     def _scalar(self, value: object, tensors: list[torch.Tensor], origin: Origin) -> object:
-        """For ops such as ``equal``, which give Python their result directly."""
+        """Pass on as a read the result of an op such as ``equal``, which gives Python a bool
+        directly.
+        """
         if type(value) is not bool:
             return value
         return self.reader(torch.tensor(value), tensors, origin).item()
@@ -271,7 +281,7 @@ class ValuesMode(LocalMode):
         return tree_map_only(torch.Tensor, kept, result)
 
     def _set_to_data(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        """A fake tensor can take only the size of a real storage."""
+        """Run ``set_`` on a fake tensor, which takes only the size of a real storage."""
 
         def faked(value: object) -> object:
             if isinstance(value, torch.UntypedStorage) and value.device.type != "meta":
@@ -320,7 +330,10 @@ class ValuesMode(LocalMode):
     def _make_up_writes(
         self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
     ) -> None:
-        """A real tensor cannot turn fake, so it gets what the op would make of the stand-ins."""
+        """Fill the real tensors that an op with fake operands writes to.
+
+        A real tensor cannot turn fake, so it gets what the op would make of the stand-ins.
+        """
         written = written_tensors(op, args, kwargs)
         if not (real := [tensor for tensor in written if has_data(tensor)]):
             return
@@ -350,7 +363,10 @@ def _user_is_calling() -> bool:
 
 
 def _is_surely_small(args: Args, tensors: Sequence[torch.Tensor]) -> bool:
-    """No result is larger than the product of all sizes that go in, which is quick to tell."""
+    """Return whether an op's result must be small.
+
+    It is never larger than the product of all sizes that go in.
+    """
     numbers = (n for arg in args for n in (arg if isinstance(arg, list | tuple) else [arg]))
     sizes = (*map(torch.numel, tensors), *(n for n in numbers if type(n) is int))
     return math.prod(size for size in sizes if size > 1) <= marks.MAX_FLOATS

@@ -63,14 +63,20 @@ def _may_be_remembered(op: OpOverload) -> bool:
 
 @cache
 def _goes_by_meta_kernel(op: OpOverload) -> bool:
-    """A composite such as ``to`` or ``reshape`` counts as a view, and may copy or do nothing."""
+    """Return whether an op's meta kernel gives its result.
+
+    A composite such as ``to`` or ``reshape`` counts as a view, and may copy or do nothing.
+    """
     is_composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     return op in _BY_META_KERNEL or (op.is_view and _may_be_remembered(op) and not is_composite)
 
 
 @cache
 def _ignores_floats(op: OpOverload) -> bool:
-    """An optimizer's factors change with each step, and no layout depends on them."""
+    """Return whether an op's floats can be left out of its key.
+
+    An optimizer's factors change with each step, and no layout depends on them.
+    """
     return torch.Tag.pointwise in op.tags or works_on_lists(op)
 
 

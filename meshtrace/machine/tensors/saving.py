@@ -52,7 +52,10 @@ def _mapping_the_file(original: Function) -> Function:
 
 
 def _with_addresses(original: Function) -> Function:
-    """Libraries find tied weights by their address, which is 0 for every fake."""
+    """Give each fake storage an address of its own.
+
+    Libraries find tied weights by their address, which is 0 for every fake.
+    """
 
     def data_ptr(storage: torch.UntypedStorage) -> object:
         is_fake = storage.device.type == "meta" and storage.nbytes()
@@ -76,7 +79,10 @@ def _with_own_address(original: Function) -> Function:
 def _write_safetensors(
     module: ModuleType, file: IO[bytes], tensors: Mapping[str, torch.Tensor], metadata: object
 ) -> None:
-    """A header of JSON after its length, and the tensors end to end. A fake one is a hole."""
+    """Write a safetensors file: the header's length, the header, and the tensors.
+
+    A fake one is a hole.
+    """
     names = {dtype: name for name, dtype in module._TYPES.items()}
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     ordered, end = sorted(tensors.items(), key=lambda item: -item[1].itemsize), 0

@@ -17,7 +17,9 @@ _CHOOSING = {
 
 
 def stand_in(like: torch.Tensor) -> torch.Tensor:
-    """Floats are 1, which is safe to divide by, and integers 0, which is safe to index with.
+    """Return the values that stand in for a tensor's.
+
+    Floats are 1, which is safe to divide by, and integers 0, which is safe to index with.
 
     It takes no memory, since all its elements are one.
     """
@@ -36,7 +38,7 @@ def is_choice(op: OpOverload) -> bool:
 
 
 def balanced_choice(op: OpOverload, args: Args, kwargs: Kwargs, like: torch.Tensor) -> torch.Tensor:
-    """Indices that pick each entry equally often, and none twice in a row of the result."""
+    """Return indices that pick each entry equally often, and none twice in a row of the result."""
     bound, scores = bind(op, args, kwargs), args[0]
     dim = bound.get("dim", -1 if op.overloadpacket is aten.multinomial else None)
     if dim is None or not scores.dim() or not like.numel():
@@ -53,7 +55,10 @@ def balanced_choice(op: OpOverload, args: Args, kwargs: Kwargs, like: torch.Tens
 
 
 def tests_finiteness(op: OpOverload, args: Args) -> bool:
-    """``isfinite`` and ``isinf`` may arrive as comparisons with itself and with infinity."""
+    """Return whether an op tests for NaN or infinity.
+
+    ``isfinite`` and ``isinf`` may arrive as comparisons with itself and with infinity.
+    """
     if op.overloadpacket in (aten.eq, aten.ne):
         return args[0] is args[1] or (isinstance(args[1], float) and math.isinf(args[1]))
     return op.overloadpacket in (aten.isnan, aten.isinf, aten.isposinf, aten.isneginf)

@@ -21,7 +21,10 @@ from meshtrace.machine.tensors.loaders import without_workers
 
 
 def _swapping(fakes: Fakes, swap: Callable[..., None]) -> Callable[..., None]:
-    """``Module.to`` swaps fake parameters, which any other reference to them forbids."""
+    """Let ``Module.to`` convert fake parameters.
+
+    It swaps them, which any other reference to them forbids.
+    """
 
     def swap_tensors(*pair: torch.Tensor) -> None:
         fakes.fake_tensor_converter.tensor_memo.clear()
@@ -39,7 +42,10 @@ def _drawn_once(tensor: torch.Tensor, *_: object, generator: Any = None) -> torc
 
 
 def _copying_real(original: Callable[..., object]) -> Callable[..., object]:
-    """A real tensor, such as a mesh's ranks, is copied by storage, which a fake cannot take."""
+    """Let a real tensor, such as a mesh's ranks, be deep-copied.
+
+    That goes by storage, which a fake cannot take.
+    """
 
     def __deepcopy__(tensor: torch.Tensor, memo: dict[int, object]) -> object:
         with disable_current_modes() if type(tensor) is torch.Tensor else nullcontext():

@@ -149,7 +149,7 @@ class _Queue:
         self._is_counted = is_counted
 
     def _at(self, index: int) -> tuple[Collective, int] | None:
-        """The call, and its step."""
+        """Return the call, and its step."""
         if index < 0 or (index >= len(self._calls) and not self._period):
             return None
         later = max(0, (index - len(self._calls)) // (self._period or 1) + 1)
@@ -157,7 +157,10 @@ class _Queue:
         return call, call.step + later
 
     def _score(self, around: Mapping[int, FramedEntry], index: int) -> int:
-        """How many calls match without a break, on both sides. None does unless the middle does."""
+        """Return how many calls match without a break, on both sides.
+
+        None does unless the middle does.
+        """
         score = 0
         for offsets in (
             sorted((n for n in around if n <= 0), reverse=True),
@@ -175,7 +178,7 @@ class _Queue:
     def find(
         self, around: Mapping[int, FramedEntry], number: int
     ) -> tuple[int, int, list[Collective]]:
-        """A score, the step or -1, and the calls that it may be.
+        """Return a score, the step or -1, and the calls that it may be.
 
         The count gives the step only if the calls before it bear that out. A job that also
         evaluates or saves has made more calls than its steps have.

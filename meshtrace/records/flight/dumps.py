@@ -124,7 +124,9 @@ def members_in(text: str) -> tuple[int, ...]:
 
 @cache
 def call_named(name: str) -> tuple[CollectiveKind | None, int | None]:
-    """The kind and, for a transfer, the peer's place in the group. A batch's end has no kind.
+    """Return the kind and, for a transfer, the peer's place in the group.
+
+    A batch's end has no kind.
 
     >>> call_named("nccl:_reduce_scatter_base"), call_named("nccl:recv 3<-0")
     (('reduce_scatter', None), ('recv', 0))

@@ -36,7 +36,10 @@ class Folder:
 
 
 def read_folder(folder: Path, progress: Callable[[str], None]) -> Folder:
-    """Files that are named alike belong together, and are dumps if one of them is."""
+    """Read a folder's dumps.
+
+    Files that are named alike belong together, and are dumps if one of them is.
+    """
     found = [
         (path, int(name[2]), (name[1], re.sub(r"[0-9]+", "", name[3])))
         for path in sorted(folder.rglob("*"))

@@ -22,7 +22,10 @@ class Group:
 
 
 def world_size_of(summaries: Mapping[int, Summary]) -> int:
-    """At least. On gloo the dumps may not tell of last ranks that left none."""
+    """Return the smallest world that fits the dumps.
+
+    On gloo they may not tell of last ranks that left none.
+    """
     texts = {members for each in summaries.values() for _, members in each.groups.values()}
     listed = (max(members_in(text), default=0) + 1 for text in texts)
     gathered = (min(each.world_size, MAX_WORLD) for each in summaries.values())

@@ -26,7 +26,10 @@ from meshtrace.records.flight.waits import Hang, Meeting, Reason, find_hang
 def merge_dumps(
     folder: Path, against: Trace | None, progress: Callable[[str], None]
 ) -> tuple[Trace, tuple[Problem, ...]]:
-    """The trace has one schedule: that of the first culprit, or else of the first rank."""
+    """Return the trace of a folder of dumps, and its problems.
+
+    The trace has one schedule: that of the first culprit, or else of the first rank.
+    """
     read = read_folder(folder, progress)
     summaries = read.summaries
     world_size = max(world_size_of(summaries), max(read.damaged, default=0) + 1)

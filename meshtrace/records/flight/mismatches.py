@@ -26,7 +26,10 @@ class Disagreement:
 def find_disagreements(
     summaries: Mapping[int, Summary], groups: Mapping[str, Group]
 ) -> list[Disagreement]:
-    """One that comes after another on any rank has only followed from it, and is left out."""
+    """Return the calls in which members differ.
+
+    One that comes after another on any rank is only its effect, and is left out.
+    """
     found = [each for group in groups.values() for each in _first_in(group, summaries)]
     first: dict[int, int] = {}
     for rank, place in (pair for each in found for side in each.sides for pair in side.items()):

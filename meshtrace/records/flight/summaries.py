@@ -110,12 +110,15 @@ def summarise(dump: Dump) -> Summary:
 
 @lru_cache(maxsize=4096)
 def _signature(kind: CollectiveKind | None, sizes: Shapes, dtypes: tuple[str, ...]) -> int:
-    """The same in every process, as ``hash`` of a string is not."""
+    """Return a hash of a call that is the same in every process, unlike Python's ``hash``."""
     return zlib.crc32(repr((kind, elements(sizes), dtypes[: bool(sizes)])).encode())
 
 
 def _finish_batch(end: DumpEntry, place: int, unfinished: dict[int, DumpEntry]) -> None:
-    """On NCCL the calls of a batch have no state of their own. One more entry follows with it."""
+    """Give a batch's calls their state.
+
+    On NCCL the calls of a batch have no state of their own. One more entry follows with it.
+    """
     if not end.profiling_name.endswith("coalesced"):
         return
     key = (end.process_group, end.collective_seq_id, end.p2p_seq_id)
@@ -126,7 +129,10 @@ def _finish_batch(end: DumpEntry, place: int, unfinished: dict[int, DumpEntry]) 
 
 
 def _status_by_name(dump: Dump, lasts: dict[str, DumpEntry]) -> dict[str, Status]:
-    """Only an entry links a status to a name. But both count up as a rank makes its groups."""
+    """Return each group's status by its name.
+
+    Only an entry links a status to a name. But both count up as a rank makes its groups.
+    """
     links = {name: str(entry.pg_id) for name, entry in lasts.items()}
     if all(key.isdecimal() and len(key) < 10 for key in (*dump.pg_config, *dump.pg_status)):
         names, ids = sorted(dump.pg_config, key=int), sorted(dump.pg_status, key=int)

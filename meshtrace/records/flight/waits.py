@@ -86,7 +86,7 @@ class _Waits:
                 yield from (call._replace(place=place) for place in unanswered[:1])
 
     def _other_end(self, rank: int, call: Call) -> tuple[int, tuple[str, CollectiveKind, int]]:
-        """The peer of a transfer, and the group, kind and peer of its own side of it."""
+        """Return the peer of a transfer, and the group, kind and peer of its own side of it."""
         members, peer = self._groups[call.group].members, call.peer or 0
         if peer >= len(members) or rank not in members:
             return -1, ("", "send", -1)
@@ -94,7 +94,10 @@ class _Waits:
         return members[peer], (call.group, kind, members.index(rank))
 
     def _absent(self, meeting: Meeting) -> list[int]:
-        """A member without a dump is blamed only if all others have come."""
+        """Return the members that have not come to a call.
+
+        A member without a dump is blamed only if all others have come.
+        """
         group, (rank, call) = meeting.group, next(iter(meeting.calls.items()))
         if call.peer is not None:
             other, answer = self._other_end(rank, call)
@@ -153,7 +156,9 @@ class _Waits:
     def _chain(
         self, culprits: set[int], ends: Sequence[Meeting]
     ) -> tuple[list[list[Meeting]], set[int]]:
-        """Outwards from the culprits, and from the calls that wait for none."""
+        """Return the waits in layers, outwards from the culprits and from the calls that wait for
+        nobody.
+        """
         held_up: dict[int, list[Meeting]] = defaultdict(list)
         for meeting in self._meetings:
             for rank in meeting.absent if not meeting.calls.keys() <= culprits else ():
@@ -170,7 +175,7 @@ class _Waits:
         return chain, reached
 
     def _knot(self, meeting: Meeting) -> list[Meeting]:
-        """Where the waits from here end: at a call that all have come to, or in a circle."""
+        """Return where the waits from here end: at a call that all have come to, or in a circle."""
         path: dict[Meeting, None] = {}
         while meeting not in path and meeting.absent:
             path[meeting] = None

@@ -94,7 +94,10 @@ class Chooser:
         return [rank for rank in self.chosen if rank not in results]
 
     def is_shown(self, rank: int) -> bool:
-        """With a list of ranks, any other rank ran only to send what those needed."""
+        """Return whether a rank goes into the trace.
+
+        With a list of ranks, any other rank ran only to send what those needed.
+        """
         return self._is_auto or rank in self._first
 
     def problems(self) -> list[RanksSampled]:

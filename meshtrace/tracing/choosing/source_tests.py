@@ -97,7 +97,10 @@ class _Evaluator:
         raise _Unknown
 
     def _known_of(self, values: Sequence[ast.expr]) -> Iterator[Any]:
-        """Any other part of an ``and`` or an ``or`` may go either way."""
+        """Yield the parts of an ``and`` or an ``or`` that can be worked out.
+
+        Any other may go either way.
+        """
         for value in values:
             with contextlib.suppress(_Unknown):
                 yield self.value(value)

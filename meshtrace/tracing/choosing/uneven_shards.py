@@ -19,7 +19,10 @@ class UnevenShards(RankObserver):
         self._seen: set[tuple[int, int, tuple[int, ...]]] = set()
 
     def building(self) -> AbstractContextManager[None]:
-        """A builder may keep only the local tensor, so the step would show no DTensor."""
+        """Look at each DTensor that the builder makes.
+
+        A builder may keep only the local tensor, so the step would show no DTensor.
+        """
 
         def wrap(original: Callable[..., None]) -> Callable[..., None]:
             def __init__(tensor: DTensor, *args: object, **kwargs: object) -> None:
@@ -50,7 +53,7 @@ class UnevenShards(RankObserver):
 
 
 def _one_rank_of_each_size(mesh: DeviceMesh, size: int, mesh_dims: list[int]) -> list[int]:
-    """Follows how ``torch.chunk`` cuts a dimension of this size, axis after axis."""
+    """Return one rank for each size of shard that ``torch.chunk`` cuts, axis after axis."""
     shards: dict[tuple[int, ...], int] = {(): size}
     for count in map(mesh.size, mesh_dims):
         cut: dict[tuple[tuple[int, ...], int], int] = {}

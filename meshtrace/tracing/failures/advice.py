@@ -73,14 +73,17 @@ def _text_of(errors: Iterable[BaseException]) -> str:
 
 
 def advice_for(errors: Iterable[BaseException]) -> Diagnosis:
-    """For an exception and those that led to it. torch tells its faults apart by text alone."""
+    """Return the advice for an exception and its causes.
+
+    torch tells its faults apart by text alone.
+    """
     text = _text_of(errors)
     found = next((advice for sign, advice in _ADVICE.items() if re.search(sign, text)), None)
     return found if isinstance(found, Diagnosis) else Diagnosis(None, found)
 
 
 def advice_for_stack(files: Iterable[str]) -> str | None:
-    """For a rank that was stopped in these files."""
+    """Return the advice for a rank that was stopped in these files."""
     if not any(map(DTENSOR_DECOMPOSITIONS.holds, files)):
         return None
     return (

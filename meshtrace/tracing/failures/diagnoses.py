@@ -45,12 +45,15 @@ def diagnose(error: BaseException) -> Diagnosis | None:
 
 
 def _alive(kind: type[T]) -> Iterator[T]:
-    """What this rank made. All that its loader made is frozen, and is not listed."""
+    """Return the objects of a type that this rank has made.
+
+    Its loader's are frozen, and so not listed.
+    """
     return (each for each in gc.get_objects() if issubclass(type(each), kind))
 
 
 def _parameter_names() -> dict[int, str]:
-    """A parameter has its longest name in the outermost module."""
+    """Return each parameter's longest name, which is the one in the outermost module."""
     named = (
         pair
         for module in _alive(nn.Module)
@@ -94,7 +97,10 @@ def _two_meshes(error: BaseException) -> Diagnosis | None:
 
 
 def _guessed_size(message: str) -> Diagnosis | None:
-    """The message must have both a size that does not divide, and this rank's guess at it."""
+    """Explain an error that comes from a size which ``from_local`` has guessed.
+
+    The message must have both a size that does not divide, and this rank's guess at it.
+    """
     numbers = set(map(int, re.findall(r"(?<![\w.])\d{1,18}\b", message)))
     for tensor in _alive(DTensor):
         spec = getattr(tensor, "_spec", None)

@@ -117,7 +117,7 @@ def is_about_io(error: BaseException) -> bool:
 
 
 def format_frames(frames: Iterable[FrameSummary]) -> list[str]:
-    """The user's frames, and the innermost one if that is torch's."""
+    """Return the user's frames, and the innermost one if that is torch's."""
     stack = list(frames)
     is_torchs = bool(stack) and owner_of(stack[-1].filename) is CodeOwner.TORCH
     return _printed([*(f for f in stack if is_user_file(f.filename)), *stack[-1:] * is_torchs])
@@ -129,7 +129,7 @@ def _printed(frames: Iterable[FrameSummary]) -> list[str]:
 
 
 def _traceback(error: BaseException) -> list[str]:
-    """The user's own frames, and the last few of the libraries that they called."""
+    """Return the user's own frames, and the last few of the libraries that they called."""
     frames = [frame for frame in _frames(error) if is_user_file(frame.filename)]
     first_kept = len(frames) - _MAX_LIBRARY_FRAMES
     shown = [f for n, f in enumerate(frames) if n >= first_kept or not package_of(f.filename)]
@@ -163,7 +163,7 @@ def _frames(error: BaseException) -> list[FrameSummary]:
 
 
 def chain(error: BaseException) -> list[BaseException]:
-    """From ``error`` back to what first went wrong."""
+    """Return an exception and its causes, back to what first went wrong."""
     links: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in links:

@@ -116,7 +116,10 @@ class _Gatekeeper:
                 self._is_over |= pid == self._server
 
     def _register(self) -> None:
-        """A process sends its view's number, the socket for the hub's proxy, and its listener."""
+        """Take a process under the fence.
+
+        A process sends its view's number, the socket for the hub's proxy, and its listener.
+        """
         from meshtrace.machine.files.views import View
 
         number, descriptors, _, _ = socket.recv_fds(self._registrations, 64, 2)
@@ -153,7 +156,10 @@ class _Gatekeeper:
 
 
 def _end_descendants(gatekeeper: "Process") -> None:
-    """On Linux the gatekeeper adopts orphans, so this also ends a daemon that a script started."""
+    """End every process below this one.
+
+    On Linux the gatekeeper adopts orphans, so this also ends a daemon that a script started.
+    """
     while children := gatekeeper.children(recursive=True):
         for child in children:
             with contextlib.suppress(ProcessLookupError):

@@ -1,7 +1,8 @@
 """A proxy on loopback that passes reads on to the Hugging Face hub, and refuses all else.
 
 The fenced process finds it in ``HF_ENDPOINT``. The gatekeeper starts it at the first connection, as
-``python -m meshtrace.tracing.fence.hub SOCKET ROOT``, with the variables that say how to reach the hub.
+``python -m meshtrace.tracing.fence.hub SOCKET ROOT``, with the variables that say how to reach
+the hub.
 """
 
 import contextlib

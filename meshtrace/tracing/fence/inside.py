@@ -108,7 +108,10 @@ class Fence:
         return {line: line in of_the_rank for line in self._pretence.lines}
 
     def note_failure(self, message: str) -> None:
-        """Without a gatekeeper, only a library's own error shows that Landlock has refused it."""
+        """Report a failure that looks like Landlock's refusal.
+
+        Without a gatekeeper, only a library's own error shows that Landlock has refused it.
+        """
         if self._redirects is not None and self._has_landlock and _DENIED.search(message):
             report(self.view, Refused("library", "write a file from native code"), None)
 

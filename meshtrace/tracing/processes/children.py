@@ -57,7 +57,7 @@ class Child:
             self.status.sendall(b"?")
 
     def stack(self, timeout: float = 1.0) -> str:
-        """What faulthandler wrote, after ``ask_for_stack`` or a crash."""
+        """Return what faulthandler wrote, after ``ask_for_stack`` or a crash."""
         while self._read_status(0.03 if self._status_text else timeout):
             pass
         return self._status_text.decode(errors="replace")
@@ -94,7 +94,10 @@ class Child:
         self.status.close()
 
     def answer(self, label: str, progress: Progress) -> object:
-        """The first message. It raises EOFError or ConnectionError if the fork ends without one."""
+        """Return the first message.
+
+        It raises EOFError or ConnectionError if the fork ends without one.
+        """
         deadline = time.monotonic() + _LOAD_SECONDS
         while not self.channel.poll(TICK):
             progress(f"loading {label}")

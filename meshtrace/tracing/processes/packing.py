@@ -35,12 +35,17 @@ class Packed(Generic[T]):
 
 
 def _find_op(name: str) -> object:
-    """``aten = torch.ops.aten`` is a common global, and does not pickle."""
+    """Return the op of a name.
+
+    ``aten = torch.ops.aten`` is a common global, and does not pickle.
+    """
     return functools.reduce(getattr, name.split("."), importlib.import_module("torch").ops)
 
 
 def _name_of_native(value: object) -> str | None:
-    """For what cloudpickle would try to copy: ``torch._dynamo.config``, or ``SDPBackend``."""
+    """Return the name of something that cloudpickle would try to copy, such as
+    ``torch._dynamo.config`` or ``SDPBackend``.
+    """
     if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
         return f"{value.__name__}:" if sys.modules.get(value.__name__) is value else None
     if type(value).__name__ == "pybind11_type":
@@ -148,7 +153,9 @@ def pack(value: V, *, with_globals: bool = True) -> Packed[V]:
             return name if is_module and not is_sent else None
 
         def in_own_module(self, function: types.FunctionType, home: str) -> Any:
-            """A builder goes by value, and cloudpickle would give it globals of its own."""
+            """Pickle a function by value, but with its module's globals, where cloudpickle would
+            give it its own.
+            """
             self.globals_ref.setdefault(id(function.__globals__), _ImportedGlobals(home))
             reduced = super().reducer_override(function)
             if reduced is not NotImplemented:
@@ -190,7 +197,7 @@ def _pack(value: object, pickler_class: type, with_globals: bool) -> bytes:
 
 
 def _cannot_be_imported(name: str, module: object) -> bool:
-    """A test module, which pytest loads in its own way, or any other loaded by path."""
+    """Return whether a module was loaded by its path, as pytest loads a test module."""
     spec = vars(module).get("__spec__") if type(module) is types.ModuleType else None
     if spec is None or spec.name != name or not str(spec.origin).endswith(".py"):
         return False

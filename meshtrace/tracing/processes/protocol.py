@@ -72,7 +72,10 @@ Access = Literal["read", "write", "list"]
 
 
 def stamp_of(path: str) -> tuple[int, ...] | None:
-    """It changes whenever the real file does, and starts with its mtime and ctime in ns."""
+    """Return a value that changes whenever the real file does.
+
+    It starts with the mtime and the ctime, in ns.
+    """
     try:
         found = posix.stat(os.path.abspath(path), dir_fd=PAST_THE_OVERLAY)
     except (OSError, ValueError):

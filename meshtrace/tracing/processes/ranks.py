@@ -101,7 +101,10 @@ def time_out(ranks: Sequence[RankProcess], timeout: float) -> None:
 
 
 def _waits_for_a_peer(stack: Sequence[FrameSummary]) -> bool:
-    """Judged by the innermost frame that is not plumbing, since the wait itself is in C++."""
+    """Return whether a stack waits for a peer.
+
+    The wait is in C++, so the innermost frame that is no plumbing decides.
+    """
     for frame in reversed(stack):
         if not frames.is_plumbing(frame.filename):
             return (

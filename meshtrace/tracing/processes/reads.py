@@ -18,7 +18,10 @@ _DOUBTFUL_NANOSECONDS = 2 * 10**9
 
 
 def without_stale_bytecode() -> contextlib.AbstractContextManager[None]:
-    """Bytecode misses an edit of the same length, if that leaves the file's time in its second."""
+    """Distrust bytecode that is hardly newer than its source.
+
+    Bytecode misses an edit of the same length, if that leaves the file's time in its second.
+    """
 
     def wrap(original: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
         def path_stats(loader: SourceFileLoader, path: str) -> dict[str, Any]:

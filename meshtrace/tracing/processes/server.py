@@ -59,7 +59,10 @@ def _fork_loaders(
     failure: MeshtraceError | None,
     stamps: Stamps,
 ) -> None:
-    """``fencing`` is the socket to the gatekeeper, or the fence that is already up."""
+    """Fork a loader or a warm server for each request.
+
+    ``fencing`` is the socket to the gatekeeper, or the fence that is already up.
+    """
     serve = partial(_serve_request, fencing, failure, stamps)
     Forker(control, serve, own_groups=True, prepare=_load_inductor).serve()
     os._exit(0)
@@ -109,7 +112,10 @@ def _fenced(view: View, fencing: socket.socket | Fence) -> Fence:
 
 @cache
 def _watch_imports() -> ExitStack:
-    """For as long as the process lives, which is how long the cache keeps the stack."""
+    """Install the hooks on imports.
+
+    They stay while the process lives, since the cache keeps their stack.
+    """
     from meshtrace.capture.custom_ops import remembering_kernels
 
     lifetime = ExitStack()
@@ -119,7 +125,10 @@ def _watch_imports() -> ExitStack:
 
 
 def _serve_warm(request: WarmRequest, fence: Fence, channel: Connection) -> None:
-    """It declines imports that a loader, which is made like the caller again, could not inherit."""
+    """Run a file's imports, and then fork loaders.
+
+    It declines imports whose effects a loader could not inherit.
+    """
     before = set(sys.modules)
     try:
         # These are import statements of installed packages, which the workload would run anyway.

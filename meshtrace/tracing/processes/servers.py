@@ -63,7 +63,7 @@ class Server:
             )
 
     def fork(self, request: LoaderRequest | WarmRequest, parent: Child | None = None) -> Child:
-        """Of the server itself, or of a warm copy."""
+        """Fork the server, or a warm server that has already run a file's imports."""
         control = parent.socket if parent else self.control
         if self.needs_inductor:
             with contextlib.suppress(OSError):
@@ -114,7 +114,7 @@ class Server:
         self.process.stdin.close()
 
     def stop(self) -> None:
-        """The gatekeeper then ends all processes below it, and deletes the scratch folder."""
+        """Stop the gatekeeper, which ends all processes below it and deletes the scratch folder."""
         self.hang_up()
         self.process.terminate()  # A fork of the caller's may still hold its stdin open.
         self.process.wait()
@@ -127,7 +127,7 @@ def like_the_caller() -> tuple[str, list[str], dict[str, str]]:
 
 
 def _answer_of(child: Child, kinds: type | tuple[type, ...], label: str, progress: Progress) -> Any:
-    """None, with the child closed, if it gives no answer of these kinds."""
+    """Return a child's answer. If that is not of these kinds, close the child and return None."""
     answer = None
     try:
         with contextlib.suppress(EOFError, ConnectionError):
@@ -143,7 +143,10 @@ _lock = threading.Lock()
 
 
 def warm_server(env: Mapping[str, str] | None = None) -> Server:
-    """torch reads its variables once, on import, so other values need another server."""
+    """Return a running server, and start one if needed.
+
+    torch reads its variables once, on import, so other values need another server.
+    """
     settings = {
         name: value
         for name, value in {**os.environ, **(env or {})}.items()

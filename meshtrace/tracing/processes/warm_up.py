@@ -54,7 +54,10 @@ def warm_up(own_modules: Sequence[str] = ()) -> None:
 
 
 def _import_pattern_matcher() -> None:
-    """AOT's partitioner imports it for two helpers, and with it every kernel of Inductor."""
+    """Import Inductor's pattern matcher without its kernels.
+
+    AOT's partitioner needs only two helpers of it.
+    """
     deferred = [name for name in _DEFERRED if name not in sys.modules]
     if patches.LATE_INDUCTOR.is_skipped:
         deferred = []
@@ -70,7 +73,7 @@ def _import_pattern_matcher() -> None:
 
 
 def _deferred_module(name: str, function: str) -> types.ModuleType:
-    """A module of one function, which imports the real module when it is called."""
+    """Return a module of one function, which imports the real module when it is called."""
 
     def call(*args: object, **kwargs: object) -> object:
         real: Callable[..., object] = getattr(importlib.import_module(name), function)

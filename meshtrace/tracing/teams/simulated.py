@@ -75,7 +75,10 @@ class SimulatedTeam(Team):
             self._has_chosen_all = not self._queue
 
     def _enforce_timeout(self) -> None:
-        """The time that a rank waits for a peer counts as that peer's."""
+        """Stop the ranks that have taken too long.
+
+        The time that a rank waits for a peer counts as that peer's.
+        """
         before, self._time = self._time, time.monotonic()
         for number, rank in self.running.items():
             if number in self._waiting:

@@ -70,7 +70,7 @@ class Team(ABC):
         return f"{self.plan.name}: {count}; rank {number} is {rank.activity.text}"
 
     def outcome(self) -> Run | UsageError:
-        """A failure that is no fault of the user's job gives an error, and no finding."""
+        """Return the run, or an error if a failure is no fault of the user's job."""
         name = self.plan.name
         for number, failure in self.failures.items():
             if failure.kind == "fenced":

@@ -40,7 +40,10 @@ class Command:
 def parse_command(
     given: object, *, cwd: str, env: Mapping[str, str], has_gpus: bool, may_be_plain: bool = False
 ) -> Command:
-    """``may_be_plain`` also accepts ``python script.py``, which is one rank with no launcher."""
+    """Split a command, and choose its launcher.
+
+    ``may_be_plain`` also accepts ``python script.py``, which is one rank with no launcher.
+    """
     words, env = list(split_command(given)), dict(env)
     while words and ((pair := _ASSIGNMENT.fullmatch(words[0])) or words[0] == "env"):
         env |= {pair[1]: pair[2]} if pair else {}

@@ -24,7 +24,10 @@ _PORT = "29500"
 
 
 def torchrun(words: Sequence[str], *, module: str | None, has_gpus: bool) -> NoReturn:
-    """``module`` is the one of torch's that reads the words. None stands for plain Python."""
+    """Read a torchrun command, and hand its ranks over.
+
+    ``module`` is the one of torch's that reads the words. None stands for plain Python.
+    """
     given = _parse(module or "torch.distributed.run", words)
     if given.no_python:
         raise UsageError("--no-python starts a program that is not Python, which cannot be traced")
@@ -55,7 +58,7 @@ def _parse(launcher: str, words: Sequence[str]) -> Namespace:
 
 
 def _nodes(text: str) -> int:
-    """An elastic job is traced at its largest."""
+    """Return the number of hosts. An elastic job is traced at its largest."""
     sizes = re.fullmatch(r"(?:([0-9]{1,9}):)?([0-9]{1,9})", text)
     if not sizes or not 0 < int(sizes[1] or sizes[2]) <= int(sizes[2]):
         raise UsageError(f"--nnodes takes a number from 1, or MIN:MAX; got {text!r}")

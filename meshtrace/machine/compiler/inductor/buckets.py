@@ -82,7 +82,10 @@ def _feeders(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _distances(call: fx.Node) -> dict[fx.Node | None, int]:
-    """How far each node is from the call, up to earlier calls. A buffer is filled by its users."""
+    """Return how far each node is from the call, up to earlier calls.
+
+    A buffer is filled by its users.
+    """
     found: dict[fx.Node | None, int] = {call: 0}
     queue = deque([call])
     while queue:
@@ -95,7 +98,7 @@ def _distances(call: fx.Node) -> dict[fx.Node | None, int]:
 
 
 def _fillers(node: fx.Node) -> Iterator[fx.Node]:
-    """The ops that write into this value, or into a view of it."""
+    """Yield the ops that write into this value, or into a view of it."""
     for user in node.users:
         schema = getattr(user.target, "_schema", None)
         is_view = getattr(user.target, "is_view", False) or user.target is operator.getitem

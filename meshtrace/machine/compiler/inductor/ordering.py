@@ -11,7 +11,10 @@ from meshtrace._torch.dispatch import OpOverload, storage_of, tree_leaves, writt
 
 
 def reorder(graph: fx.Graph, scheduled: Sequence[fx.Node]) -> None:
-    """Each scheduled node comes as soon as all that it needs has. The rest keep their order."""
+    """Put a graph's nodes in the scheduler's order.
+
+    Each scheduled node comes as soon as all that it needs has. The rest keep their order.
+    """
     kept = set(scheduled)
     for node in reversed(graph.nodes):
         if communicates(node.target) and node not in kept and not node.users:
@@ -31,7 +34,9 @@ def reorder(graph: fx.Graph, scheduled: Sequence[fx.Node]) -> None:
 
 
 def _needs(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
-    """Its inputs, the last writer of what it reads, and the readers of what it overwrites."""
+    """Return the nodes that must come first: its inputs, the last writer of what it reads, and
+    readers of what it overwrites.
+    """
     needs: dict[fx.Node, list[fx.Node]] = {}
     writers: dict[Hashable, fx.Node] = {}
     readers: dict[Hashable, list[fx.Node]] = defaultdict(list)

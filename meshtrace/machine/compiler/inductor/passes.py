@@ -40,7 +40,7 @@ def _timed_passes() -> list[str]:
 
 
 def left_out() -> Iterator[str]:
-    """A message for each pass that the options in force ask for in vain."""
+    """Yield a message for each pass that the options in force ask for in vain."""
     for option, (name, need) in _NEED_HARDWARE.items():
         if reduce(getattr, option.split("."), config):
             yield _MESSAGE.format(name, option, need)
@@ -57,5 +57,7 @@ def runnable_options() -> dict[str, object]:
 
 
 def without_peers() -> AbstractContextManager[object]:
-    """Ranks can average their estimates by a collective of the compiler's own."""
+    """Keep the compiler from averaging its estimates over the ranks, which takes a collective of
+    its own.
+    """
     return config_comms.patch(runtime_estimations_align_across_all_distributed_ranks=False)  # type: ignore[attr-defined]

@@ -48,7 +48,10 @@ def compile_with_inductor(
     make_runner: Callable[[GraphKind, fx.GraphModule], Compiled],
     warn: Callable[[str], None],
 ) -> Compiled:
-    """The backward is compiled when it first runs, under the options of that moment."""
+    """Compile a graph with Inductor, up to its scheduler.
+
+    The backward is compiled when it first runs, under the options of that moment.
+    """
 
     def inner_compile(graph: fx.GraphModule, examples: list[Any], **kwargs: Any) -> Compiled:
         for message in passes.left_out():
@@ -128,7 +131,7 @@ def _lower_as_one_kernel(*args: object, **kwargs: object) -> object:
 
 @cache
 def _opaque_kernel() -> Any:
-    """An op that reads its inputs, and gives what the node that is being lowered gives."""
+    """Return an op that reads its inputs, and gives what the node that is being lowered gives."""
 
     @torch.library.custom_op("meshtrace::opaque_kernel", mutates_args=())
     def kernel(inputs: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -37,7 +37,7 @@ class Answering:
         return None if view is None else Operations(Overlay(view))
 
     def answer(self, listener: int, first: View) -> None:
-        """``first`` is the view of the process that made the listener."""
+        """Answer one stopped call. ``first`` is the view of the process that made the listener."""
         try:
             call = Call(listener)
         except FileNotFoundError:

@@ -147,7 +147,10 @@ class FileCall:
         self._call.finish(len(data))
 
     def getdents64(self, descriptor: int, result: int, size: int, *_: int) -> None:
-        """The descriptor's position says which listing it is in, and so what is left to give."""
+        """Give the next entries of a folder.
+
+        The descriptor's position says which listing it is in, and so what is left to give.
+        """
         call, real, info = self._call, self._target_of(descriptor), f"fdinfo/{signed(descriptor)}"
         if not self._overlay.has_changes_in(path := self._overlay.shown_as(real)):
             return call.proceed()
@@ -170,7 +173,10 @@ class FileCall:
         call.finish(len(data))
 
     def _listing(self, folder: Place) -> deque[bytes]:
-        """Each entry says that its type is unknown, so a reader that needs the type asks for it."""
+        """Return a folder's entries as the kernel would write them.
+
+        Each entry says that its type is unknown, so a reader that needs the type asks for it.
+        """
         entries: deque[bytes] = deque()
         for name in map(os.fsencode, (".", "..", *self._overlay.names_in(folder))):
             size = (_ENTRY.size + len(name) + 8) & ~7

@@ -111,7 +111,10 @@ def forbid_processes() -> None:
 
 
 def _load(rules: Any, flags: int) -> int:
-    """libseccomp's own way keeps the listener to itself, and knows too few flags."""
+    """Load a filter with the system call itself.
+
+    libseccomp's own way keeps the listener to itself, and knows too few flags.
+    """
     with open(os.memfd_create("filter"), "r+b") as file:
         rules.export_bpf(file)
         file.seek(0)

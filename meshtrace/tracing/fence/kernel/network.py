@@ -33,7 +33,10 @@ class OwnSockets:
 
 
 def _listening_on(port: int) -> Iterator[int]:
-    """The kernel lists these first, and takes milliseconds to go through the others."""
+    """Yield the inodes of the sockets that listen on a port.
+
+    The kernel lists these first, and the others slowly.
+    """
     for table in filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6")):
         with open(table) as lines:
             next(lines)

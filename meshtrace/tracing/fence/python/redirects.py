@@ -203,7 +203,10 @@ def _is_folder(descriptor: int) -> bool:
 
 
 def _with_opener(original: Function, position: int) -> Function:
-    """The file keeps the name that the script gave, and ``os.open`` finds what stands for it."""
+    """Open a file through the overlay.
+
+    The file keeps the name that the script gave, and ``os.open`` finds what stands for it.
+    """
 
     def opener(path: str, flags: int) -> int:
         return os.open(path, flags, 0o666)
