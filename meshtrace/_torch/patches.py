@@ -168,12 +168,6 @@ RANK_READS = _declare(
     ],
     "Notices code that asks for its rank. It is in force during `meshtrace.export` too.",
 )
-PRINTED_FAKES = _declare(
-    "printed-fakes",
-    Scope.TRACING,
-    _each("torch._subclasses.fake_tensor:FakeTensor", "__repr__"),
-    "Printing a fake tensor runs no op, and yet a result that is printed is not dead.",
-)
 UNEVEN_SHARDS = _declare(
     "uneven-shards",
     Scope.TRACING,
@@ -194,12 +188,6 @@ SKIP_TRUNC_NORMAL = _declare(
     "It draws again until all values are in range, and fake tensors have none. A plain "
     "tensor is drawn once, and a DTensor not at all.",
 )
-COPY_REAL = _declare(
-    "copy-real",
-    Scope.STANDING_IN,
-    _each("torch:Tensor", "__deepcopy__"),
-    "Copying a real tensor, such as a mesh's ranks, fails while new tensors are fake.",
-)
 SIDE_GROUPS = _declare(
     "side-groups",
     Scope.STANDING_IN,
@@ -210,7 +198,7 @@ FAKE_POLLS = _declare(
     "fake-polls",
     Scope.STANDING_IN,
     [
-        PatchTarget(_WORK, "is_completed"),
+        *_each(_WORK, "is_completed", "wait"),
         PatchTarget("torch._C._distributed_c10d:FakeWork", "wait"),
     ],
     "A fake call is never done on torch 2.13, so polling it hangs. Later it is done at once, so "
@@ -230,12 +218,6 @@ LOADER_WORKERS = _declare(
         PatchTarget("torch.utils.data", "get_worker_info"),
     ],
     "Fake tensors cannot be sent between processes, so the rank loads its batches itself.",
-)
-STORAGE_BYTES = _declare(
-    "storage-bytes",
-    Scope.STANDING_IN,
-    _each("torch:UntypedStorage", "__getitem__"),
-    "It reads a byte through a new tensor, which would be fake. Loading weights does that.",
 )
 FAKE_TANGENTS = _declare(
     "fake-tangents",

@@ -73,9 +73,8 @@ class RankReads:
             ) -> object:
                 if ranks is not None:
                     callers = (file_of(each) for each in outwards(sys._getframe(1)))
-                    caller = next(
-                        f for f in callers if not any(p.holds(f) for p in frames.C10D_API)
-                    )
+                    others = (f for f in callers if owner_of(f) is not CodeOwner.MESHTRACE)
+                    caller = next(f for f in others if not any(p.holds(f) for p in frames.C10D_API))
                     (self.made_by_user if frames.is_user_file(caller) else self.made).append(
                         sorted(ranks)
                     )
@@ -105,14 +104,15 @@ class RankReads:
 
         return patches.RANK_READS.applied_at("__getitem__", wrap)
 
-    def watching_shards(self) -> AbstractContextManager[None]:
+    def watching_shards(self, *, of_floats: bool) -> AbstractContextManager[None]:
         """Note each ``to_local`` of a shard that holds values, which tell its rank as well as any
         call.
         """
 
         def wrap(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
             def to_local(tensor: DTensor, **options: object) -> torch.Tensor:
-                if not torch.compiler.is_dynamo_compiling():
+                is_compiling = torch.compiler.is_dynamo_compiling()
+                if not is_compiling and (of_floats or not tensor.is_floating_point()):
                     self._note_shard(tensor, sys._getframe(1))
                 return original(tensor, **options)
 

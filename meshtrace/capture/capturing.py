@@ -9,11 +9,10 @@ from meshtrace._torch.modes import in_new_threads, off_while_compiling
 from meshtrace._torch.patching import together
 from meshtrace.capture.call_counts import CallCounts
 from meshtrace.capture.dispatching import WatchingMode
-from meshtrace.capture.events import Redistribution, StepStarted, ValueRead
+from meshtrace.capture.events import Redistribution, StepStarted
 from meshtrace.capture.redistributes import watching_redistributes
 from meshtrace.capture.schedule import ScheduleWriter
 from meshtrace.capture.stream import Observer, Stream
-from meshtrace.capture.value_reads import watching_value_reads
 from meshtrace.capture.waits import Waits
 from meshtrace.ir.journal import JournalEntry
 
@@ -56,7 +55,6 @@ class Capture:
             off_while_compiling(),
             in_new_threads(self._mode) if threads else nullcontext(),
             watching_redistributes(stream) if stream.is_heard(Redistribution) else nullcontext(),
-            watching_value_reads(stream) if stream.is_heard(ValueRead) else nullcontext(),
             *(observer.installed() for observer in self._observers),
         )
 

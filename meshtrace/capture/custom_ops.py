@@ -101,6 +101,10 @@ def python_kernel(op: OpOverload, on_gpus: bool = False) -> Kernel | None:
     return None if module and not frames.DISTRIBUTED.holds(file) else kernel
 
 
+class ReadsValues(Exception):
+    """Raised in a kernel that is being tried out on fakes, where it looks at their values."""
+
+
 class CustomOps:
     def __init__(self, mode: LocalMode, stream: Stream) -> None:
         self._mode, self._stream = mode, stream

@@ -196,7 +196,7 @@ class NodeRan(Event):
 
 @dataclass(slots=True)
 class ValueRead(Event):
-    """Python looks at a tensor's value: by ``item()`` and its kin, or by printing a fake one."""
+    """Python looks at a tensor's value: by ``item()``, ``bool()`` and the like."""
 
     tensor: torch.Tensor
 

@@ -64,14 +64,14 @@ def run_higher_order(
     if name == "invoke_subgraph":
         with mode:
             return args[0](*args[2:])
-    if name == "cond" and (taken := _value_of(args[0])) is not None:
+    if name == "cond" and (taken := _value_of(args[0], stream)) is not None:
         with mode:
             return args[1 if taken else 2](*args[3])
     if any(isinstance(body, OpOverload) for body in bodies):
         # with_effects, auto_functionalized and their like are Python that calls the op it is given.
         with mode:
             return op.py_kernels[DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
-    if any(isinstance(tensor, FakeTensor) for tensor in operands(args, kwargs)):
+    if any(_is_unknown(tensor, stream) for tensor in operands(args, kwargs)):
         _report_undecided(stream, name, [each for body in bodies for each in _suspects(body)])
         return op(*args, **kwargs)
 
@@ -97,6 +97,11 @@ def _report_undecided(stream: Stream, name: str, suspects: list[object]) -> None
     )
 
 
-def _value_of(predicate: object) -> bool | None:
-    is_unknown = isinstance(predicate, FakeTensor | torch.SymBool)
-    return None if is_unknown else bool(predicate)
+def _is_unknown(tensor: torch.Tensor, stream: Stream) -> bool:
+    return isinstance(tensor, FakeTensor) or bool(stream.is_made_up(tensor))
+
+
+def _value_of(predicate: object, stream: Stream) -> bool | None:
+    if isinstance(predicate, torch.Tensor) and _is_unknown(predicate, stream):
+        return None
+    return None if isinstance(predicate, torch.SymBool) else bool(predicate)

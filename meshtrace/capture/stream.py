@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
 import msgspec
+import torch
 
 from meshtrace.capture.events import Event, Redistribution, RunningNode
 from meshtrace.capture.groups import DeclaredGroups, DetectedGroups
@@ -57,6 +58,8 @@ class Stream:
         self.groups, self.rank = groups, groups.rank
         self.sites = Sites(fallback_source, finds_models=groups.declared is None)
         self.notes = Notes(journal)
+        #: Whether a real tensor's values are stand-ins. Whoever makes those up sets it.
+        self.is_made_up: Callable[[torch.Tensor], object] = lambda tensor: False
         self.in_step = False
         self.under_way = _UnderWay()
         self.wants_subclass_results = False

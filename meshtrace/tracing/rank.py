@@ -37,6 +37,7 @@ from meshtrace.machine.network.gloo import Rendezvous
 from meshtrace.machine.network.mailbox import Mailbox
 from meshtrace.machine.network.payloads import Absence, Payload
 from meshtrace.machine.stand_ins import AmongGlooPeers, AmongSimulatedPeers, StandIns
+from meshtrace.machine.tensors import marks
 from meshtrace.tracing.plans import RankSpec
 from meshtrace.tracing.processes.process import Process
 from meshtrace.tracing.processes.protocol import Done, JournalLine
@@ -142,6 +143,7 @@ class Rank:
             has_real_peers=on_gloo,
             fake_backend="nccl" if machine.simulates_nccl else "gloo",
         )
+        self.stream.is_made_up = lambda tensor: not machine.has_data and marks.origin_of([tensor])
         self.compiler = Compiler(self.stream, machine, self.stand_ins.prune, say=process.say)
         self.steps = Steps(self.stream)
         self.capture = Capture(self.stream, self.steps)

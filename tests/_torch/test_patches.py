@@ -1,6 +1,5 @@
 """Each patch is still needed: when one of these fails, torch has caught up and it can go."""
 
-import copy
 import itertools
 import os
 import re
@@ -36,18 +35,26 @@ def breaks_and_recompiles(mesh):
 
 @meshtrace.program({"tp": 2}, compile="manual")
 def cast(mesh):
-    scales = torch.nn.ParameterList([torch.tensor(1.0)]).double()
-    return (lambda: scales[0] * 2), ()
+    model = torch.nn.Linear(2, 2)
+    _view = model.weight.view(-1)
+    return model.double(), (torch.ones(2).double(),)
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
 def initialised(mesh):
-    return torch.nn.init.trunc_normal_, (torch.empty(4),)
+    return torch.nn.init.trunc_normal_, (torch.nn.Linear(2, 2).weight, 0, 1, -0.5, 0.5)
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
 def threaded(mesh):
-    return (lambda: ThreadPoolExecutor(1).submit(dist.all_reduce, torch.ones(2)).result()), ()
+    model = torch.nn.Linear(2, 2)
+    return (
+        lambda: (
+            ThreadPoolExecutor(1)
+            .submit(lambda: dist.all_reduce(model(torch.ones(2)).detach().argmax()))
+            .result()
+        )
+    ), ()
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
@@ -61,12 +68,7 @@ def library_op(mesh):
     library.define("summed(Tensor x) -> Tensor")
     library.impl("summed", lambda x: syncer.sync(x.clone()), "CPU")
     library.impl("summed", torch.empty_like, "Meta")
-    return (lambda _=library: torch.ops.tests.summed(torch.ones(2))), ()
-
-
-@meshtrace.program({"tp": 2}, compile="manual")
-def copied(mesh):
-    return copy.deepcopy, (mesh,)
+    return (lambda _=library: torch.ops.tests.summed(torch.ones(1 << 21))), ()
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
@@ -75,16 +77,13 @@ def waited(mesh):
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
-def logged(mesh):
-    return (lambda x: print(x.sum().full_tensor())), (
-        basics.put(torch.ones(2), mesh, basics.Shard(0)),
+def batches(mesh):
+    """A fork that tries another loss would wait for a worker that it does not have."""
+    model, loader = (
+        torch.nn.Linear(4, 1),
+        torch.utils.data.DataLoader(torch.ones(8, 4), num_workers=1),
     )
-
-
-@meshtrace.program({"tp": 2}, compile="manual")
-def loaded(mesh):
-    storage = torch.UntypedStorage(1 << 20)
-    return (lambda: storage[0]), ()
+    return (lambda: [model(batch).item() > 5 for batch in loader]), ()
 
 
 def is_quiet(trace):
@@ -93,14 +92,11 @@ def is_quiet(trace):
 
 CASES = {
     "beneath-modes": (silent.under_no_dispatch, lambda trace: len(trace.collectives()) == 1),
-    "loader-workers": (silent.loader_with_worker, is_quiet),
-    "storage-bytes": (loaded, is_quiet),
+    "loader-workers": (batches, is_quiet),
     "causal-mask": (attention(unfused=True), is_quiet),
     "fake-tangents": (messages.unused_compiled_output, lambda trace: "is unused" in str(trace)),
-    "printed-fakes": (logged, lambda trace: not trace.findings),
     "node-causes": (basics.implicit_gather, lambda trace: bool(trace.collectives()[0].cause)),
     "work-waits": (waited, lambda trace: trace.collectives()[0].wait == 0),
-    "copy-real": (copied, lambda trace: not trace.errors),
     "skip-trunc-normal": (initialised, lambda trace: not trace.errors),
     "threads": (threaded, lambda trace: not trace.errors and len(trace.collectives()) == 1),
     "custom-kernels": (library_op, lambda trace: len(trace.collectives()) == 1),
@@ -108,6 +104,7 @@ CASES = {
     "graph-breaks": (breaks_and_recompiles, lambda trace: "graph-break" in codes(trace)),
     "recompiles": (breaks_and_recompiles, lambda trace: "recompile" in codes(trace)),
     "autograd-sites": (basics.tp_mlp, lambda trace: trace.collectives()[-1].module == "0"),
+    "launched-groups": (waited, is_quiet),
     "swap-fakes": (cast, lambda trace: not trace.errors),
 }
 
@@ -118,7 +115,7 @@ def test_stock_torch_falls_short_without(name, monkeypatch):
     program, works = CASES[name]
     assert works(meshtrace.trace(program, [0]))
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
-    assert not works(meshtrace.trace(program, [0]))
+    assert not works(meshtrace.trace(program, [0], timeout=10))
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
@@ -134,7 +131,8 @@ def polled(mesh):
 
 
 @pytest.mark.parametrize(
-    ("name", "program"), [("side-groups", silent.gloo_side_group), ("fake-polls", polled)]
+    ("name", "program"),
+    [("side-groups", silent.gloo_side_group.with_options(device="cuda")), ("fake-polls", polled)],
 )
 @pytest.mark.sweep
 def test_a_fake_rank_would_hang_or_miss_a_wait_without(name, program, monkeypatch):

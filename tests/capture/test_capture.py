@@ -61,15 +61,18 @@ def test_plain_distributed_calls(tensors):
             dist.all_gather(two, x, tp)
             dist.all_gather_into_tensor(torch.empty(8), x, tp)
             dist.reduce_scatter(x, two, group=tp)
-            dist.broadcast(x, src=2, group=mesh.get_group("dp"))
-            dist.reduce(x, dst=1, group=tp)
-            dist.gather(x, two, dst=0, group=tp)
-            dist.scatter(x, None, src=1, group=tp)
+            dist.broadcast(x, group_src=1, group=mesh.get_group("dp"))
+            dist.reduce(x, group_dst=1, group=tp)
+            is_first = tp.rank() == 0
+            dist.gather(x, two if is_first else None, group_dst=0, group=tp)
+            dist.scatter(x, None if is_first else two, group_src=1, group=tp)
             dist.all_to_all_single(torch.empty(3), x, [1, 2], [1, 3], tp)
             dist.all_to_all(two, [x, x], tp)
             dist.barrier(tp)
-            dist.send(x, 3, pair)
-            for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 1, tp)]):
+            if dist.get_rank() == 0:
+                dist.send(x, 3, pair)
+            op = dist.irecv if is_first else dist.isend
+            for work in dist.batch_isend_irecv([dist.P2POp(op, x, group=tp, group_peer=+is_first)]):
                 work.wait()
             funcol.all_reduce_coalesced([x, x.long()], "min", tp)
 
@@ -238,7 +241,7 @@ def branching(mesh):
 
         return torch.cond(x.sum() > 0, reduce, lambda x: x - 1, (x,))
 
-    return step, (torch.ones(3),)
+    return step, (nn.Parameter(torch.ones(3)).detach(),)
 
 
 def test_a_subgraph_counts_when_it_runs():

@@ -14,6 +14,10 @@ from tests.builders import codes
 TABLE = {"sum": dist.all_reduce}
 
 
+def without_data():
+    return torch.nn.Parameter(torch.ones(2)).detach()
+
+
 def of_kernel(body, **options):
     @meshtrace.program({"tp": 2}, **{"compile": "manual"} | options)
     def program(mesh):
@@ -23,7 +27,7 @@ def of_kernel(body, **options):
             return y
 
         op.register_fake(torch.empty_like)
-        return (lambda x: op(x)), (torch.ones(2),)
+        return (lambda x: op(x)), (without_data(),)
 
     return program
 
@@ -135,7 +139,7 @@ def test_an_undecided_branch_is_judged_by_the_kernel_of_the_device(device, code)
         op.register_kernel("cuda", on_gpus)
         op.register_fake(torch.empty_like)
         return (lambda x: torch.cond(x.sum() > 0, lambda y: op(y), torch.neg, (x,))), (
-            torch.ones(2),
+            without_data(),
         )
 
     assert codes(meshtrace.trace(program, ranks=[0])) == [code]

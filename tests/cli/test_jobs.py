@@ -85,7 +85,6 @@ def test_the_fixture(pytester, script):
     [
         ("step 2", "step 3", "expected `step 2`"),
         ("set-up\n", "step 1\n", "set-up"),
-        ("golden 3", "golden 2", "set-up"),
     ],
 )
 def test_a_malformed_golden_of_a_job(cli, tmp_path, old, new, said):

@@ -9,7 +9,7 @@ from tests.tracing.fence.test_files import SHARDED
 LOOP = "\nlist(losses())"
 CASES = {
     "deliver-values": "x = torch.tensor([1])\ndist.all_reduce(x, async_op=True).wait()\n"
-    "assert bytes(x.untyped_storage())[0] == 2" + LOOP,
+    "assert __import__('ctypes').string_at(x.data_ptr(), 1)[0] == 2" + LOOP,
     "fake-weights": "assert (nn.Parameter(torch.zeros(2)) + 5).tolist() == [1, 1]" + LOOP,
     "read-stand-ins": "[loss.numpy() for loss in losses()]",
     "cuda-build": CUDA_BUILD,

@@ -40,9 +40,8 @@ def test_splits_that_ranks_exchange():
 
         return step, (torch.tensor([2, 3]) + 2 * mesh.get_rank(),)
 
-    errors = meshtrace.trace(program).errors
-    assert all("trace with --real" in error.message for error in errors)
-    assert errors and not meshtrace.trace(program, real=True).errors
+    fake, real = (meshtrace.trace(program, real=real) for real in (False, True))
+    assert not fake.errors and fake.schedules == real.schedules
 
 
 class Embedded(nn.Module):

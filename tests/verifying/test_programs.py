@@ -161,7 +161,7 @@ def test_a_failing_reference_is_named():
 
 def test_a_model_too_large_is_refused():
     program = meshtrace.program({"tp": 2})(lambda mesh: (nn.Linear(1 << 20, 1 << 20), ()))
-    with pytest.raises(meshtrace.UsageError, match=r"needs about 24 TiB .* --mesh"):
+    with pytest.raises(meshtrace.UsageError, match=r"its weights take more than .* --mesh"):
         meshtrace.verify(program)
 
 

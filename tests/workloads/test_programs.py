@@ -26,8 +26,13 @@ def shapes(trace):
     ("ranks", "traced"), [("auto", (0, 3)), ("all", (0, 1, 2, 3)), ([2, 1, 2], (1, 2))]
 )
 def test_choosing_ranks(ranks, traced):
-    program = meshtrace.program({"tp": 4}, compile="manual")(lambda mesh: announce(1))
+    program = meshtrace.program({"tp": 4}, compile="manual")(lambda mesh: announce(1 << 21))
     assert meshtrace.trace(program, ranks).traced_ranks == traced
+
+
+def test_the_ranks_whose_values_are_needed_are_traced_too():
+    program = meshtrace.program({"tp": 4}, compile="manual")(lambda mesh: announce(1))
+    assert meshtrace.trace(program).traced_ranks == (0, 1, 2, 3)
 
 
 def test_each_rank_is_fresh_and_equally_seeded():

@@ -19,11 +19,7 @@ def comparable(old: Golden, new: Golden) -> tuple[Golden, Golden]:
     """Return both goldens with only the facts that both of their formats hold."""
     if min(old.format, new.format) == 1:
         old, new = _without_waits(old), _without_waits(new)
-    if old.format < GOLDEN_FORMAT <= new.format:
-        return old, _as_vague_as(old, new)
-    if new.format < GOLDEN_FORMAT <= old.format:
-        return _as_vague_as(new, old), new
-    return old, new
+    return old, _as_vague_as(old, new) if old.format < GOLDEN_FORMAT <= new.format else new
 
 
 def upgraded(old: str, fresh: str, *, passes: Callable[[str], bool]) -> str:
@@ -65,16 +61,20 @@ def _without_waits(golden: Golden) -> Golden:
 
 def _as_vague_as(old: Golden, new: Golden) -> Golden:
     """Return the new golden, with the old one's call wherever that only knew less about it."""
-
-    def reconciled(section: Section) -> Section:
-        ranks = set(section.ranks or ())
-        before = next((s for s in old.sections if ranks & set(s.ranks or ranks)), old.sections[0])
-        if len(before.collectives) != len(section.collectives):
-            return section
-        calls = map(_vague_call, before.collectives, section.collectives)
-        return replace(section, collectives=tuple(calls))
-
-    return replace(new, sections=tuple(map(reconciled, new.sections)))
+    sections: list[Section] = []
+    for section in new.sections:
+        # Ranks that now agree may have differed in what was not known of them.
+        left = set(section.ranks or ())
+        for before in old.sections:
+            shared = left.intersection(left if before.ranks is None else before.ranks)
+            calls = tuple(map(_vague_call, before.collectives, section.collectives))
+            is_as_long = len(before.collectives) == len(section.collectives)
+            if shared and is_as_long and calls != section.collectives:
+                sections.append(replace(section, ranks=tuple(sorted(shared)), collectives=calls))
+                left -= shared
+        if left or section.ranks is None:
+            sections.append(replace(section, ranks=tuple(sorted(left)) or None))
+    return replace(new, sections=tuple(sections))
 
 
 def _vague_call(old: Collective, new: Collective) -> Collective:

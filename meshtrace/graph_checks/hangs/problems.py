@@ -68,9 +68,7 @@ class Mismatch(Problem):
         if isinstance(aspect, SplitsDiffer):
             sent = f"rank {aspect.sender} sends {aspect.sent} elements to rank {aspect.receiver}"
             what = f"ranks differ in splits ({sent}, which expects {aspect.expected})"
-            hints.append(
-                "  Fake ranks cannot exchange split sizes; if yours do, trace with --real."
-            )
+            hints.append("  If the sizes come from ranks that were not traced, trace with --real.")
         else:
             what = f"ranks differ in {aspect}" if aspect else "a rank is missing"
         noun = "transfer" if first.kind in ("send", "recv") else "call"

@@ -125,9 +125,11 @@ class Waste(Observer):
             inputs if call.op.namespace == "c10d" else comm_ops.tensors_in(event.result)
         )
         self._overwrite(outputs)
-        # Real values can be read behind the dispatcher's back, by tolist() or numpy().
+        # Real values can be read with no op, as when a job saves them. A step hardly does that.
         is_implicit = collective.cause is not None and collective.cause.kind == "implicit"
-        is_followed = is_implicit or all(isinstance(tensor, FakeTensor) for tensor in outputs)
+        is_a_step = self.stream.groups.declared is not None and not self.stream.has_weights
+        is_fake = all(isinstance(tensor, FakeTensor) for tensor in outputs)
+        is_followed = is_implicit or is_fake or is_a_step
         # In an AOT graph the arithmetic that reads a result may be skipped.
         running = self.stream.under_way.node
         is_eager = call.node is None and (running is None or running.aot_graph is None)

@@ -12,6 +12,7 @@ from types import FrameType
 import torch
 
 from meshtrace._torch import frames
+from meshtrace.capture.custom_ops import ReadsValues
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.lineage import DATA
@@ -54,6 +55,8 @@ class Branches(RankObserver):
         self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
     ) -> torch.Tensor:
         """Return the values that Python gets for these tensors: other ones in a trial."""
+        if origin and self.stream.under_way.is_trial:
+            raise ReadsValues
         reader = reading_frame() if self._is_on and (origin or self._steps.current) else None
         if reader is None or not values.numel() or self.stream.under_way.is_trial:
             return values

@@ -154,7 +154,8 @@ class Exchange:
             is_stage = any(map(frames.PIPELINING.runs, frames.torchs_callers()))
             shift = self.pipeline_start if is_stage else 0
             me, peer = self._rank - shift, members[other] - shift
-            lane = (None if is_stage else lane, message.tag, me if kind == "recv" else peer)
+            tag = 0 if "nccl" in dist.get_backend(group) else message.tag  # NCCL has no tags.
+            lane = (None if is_stage else lane, tag, me if kind == "recv" else peer)
             is_any = kind == "recv" and message.peer is None
             if is_any:
                 call.key = lane

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 import torch.distributed as dist
 
 from meshtrace._torch import patches
-from meshtrace._torch.c10d import FakeWork
 from meshtrace._torch.patching import together
 
 
@@ -17,8 +16,6 @@ def works_that_finish() -> AbstractContextManager[None]:
 
     def wrap(original: Callable[[dist.Work], bool]) -> Callable[[dist.Work], bool]:
         def is_completed(work: dist.Work) -> bool:
-            if not isinstance(work, FakeWork):
-                return original(work)
             is_done = work in asked
             asked.add(work)
             return is_done

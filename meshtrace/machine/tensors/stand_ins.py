@@ -28,9 +28,11 @@ def stand_in(like: torch.Tensor) -> torch.Tensor:
 
 
 def use(tensor: torch.Tensor) -> None:
-    """Run an op on a fake that Python reads or saves, so that whoever watches sees it used."""
+    """Run an op on a tensor that Python reads or saves, so that observers see it used."""
     if isinstance(tensor, FakeTensor):
         tensor.detach() * 1
+    elif tensor.layout is torch.strided and not tensor.is_quantized:
+        tensor.detach().as_strided((0,), (1,)) * 1
 
 
 def is_choice(op: OpOverload) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -41,27 +41,6 @@ def _drawn_once(tensor: torch.Tensor, *_: object, generator: Any = None) -> torc
         return tensor if isinstance(tensor, DTensor) else tensor.normal_(generator=generator)
 
 
-def _copying_real(original: Callable[..., object]) -> Callable[..., object]:
-    """Let a real tensor, such as a mesh's ranks, be deep-copied.
-
-    That goes by storage, which a fake cannot take.
-    """
-
-    def __deepcopy__(tensor: torch.Tensor, memo: dict[int, object]) -> object:
-        with disable_current_modes() if type(tensor) is torch.Tensor else nullcontext():
-            return original(tensor, memo)
-
-    return __deepcopy__
-
-
-def _without_modes(original: Callable[..., object]) -> Callable[..., object]:
-    def __getitem__(storage: torch.UntypedStorage, index: object) -> object:
-        with disable_current_modes():
-            return original(storage, index)
-
-    return __getitem__
-
-
 def _checking_fakes(original: Callable[..., object]) -> Callable[..., object]:
     def process_runtime_tangent(
         tangent: object, meta: object, *args: object, **kwargs: object
@@ -79,9 +58,7 @@ def working_without_data(fakes: Fakes) -> AbstractContextManager[None]:
     return together(
         patches.SWAP_FAKES.applied(partial(_swapping, fakes)),
         patches.SKIP_TRUNC_NORMAL.applied(lambda _: _drawn_once),
-        patches.COPY_REAL.applied(_copying_real),
         without_workers(),
         patches.SLOW_ENCODER.applied(lambda _: False),
-        patches.STORAGE_BYTES.applied(_without_modes),
         patches.FAKE_TANGENTS.applied(_checking_fakes),
     )

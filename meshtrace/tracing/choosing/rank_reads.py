@@ -21,7 +21,8 @@ class RankDependence(RankObserver):
             reads.watching(),
             reads.watching_environment(),
             reads.watching_new_groups(),
-            reads.watching_shards(),
+            # Without weights, what depends on a float is found by trying other values.
+            reads.watching_shards(of_floats=self.stream.has_weights),
         )
 
     def finish(self) -> None:

@@ -6,6 +6,7 @@ from meshtrace.api.reviewing import review
 from meshtrace.graph_checks.budgets.policies import Policies
 from meshtrace.ir import Cause, TensorType
 from meshtrace.ir.budget import Policy
+from meshtrace.tracing.results import Run
 from tests.builders import call, codes, trace_of
 from tests.graph_checks.goldens.test_diff import diff
 
@@ -30,7 +31,7 @@ TRACE = trace_of([call("all_gather", "dp", phase="backward"), *LAYERS])
     ],
 )
 def test_rules(rule, complaint):
-    errors = review(TRACE, Policies(Policy(budgets=(rule,)))).errors
+    errors = review(Run(TRACE), Policies(Policy(budgets=(rule,)))).errors
     assert [complaint in finding.message for finding in errors] == ([True] if complaint else [])
 
 
@@ -44,7 +45,7 @@ def test_bad_rules(rule):
 
 def test_unknown_sizes_do_not_pass_for_zero():
     trace = trace_of([call(inputs=(TensorType("float32", ("u0",), (None,)),))])
-    assert codes(review(trace, Policies(Policy(budgets=("at most 1 GiB",))))) == ["budget"]
+    assert codes(review(Run(trace), Policies(Policy(budgets=("at most 1 GiB",))))) == ["budget"]
 
 
 def test_a_failed_assertion_prints_the_collectives():

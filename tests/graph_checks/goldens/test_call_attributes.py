@@ -1,5 +1,6 @@
 """What format 2 holds beyond format 1: how each call is made, and where it is waited for."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -63,10 +64,6 @@ def batched(x, mesh, changed):
         work.wait()
 
 
-def bound(x, mesh, changed):
-    dist.all_reduce(torch.ones(4000 if changed else 4).nonzero())
-
-
 def arithmetic(x, mesh, changed):
     work = dist.all_reduce(x, async_op=True)
     y = torch.ones(3).sin() if changed else None
@@ -96,12 +93,12 @@ def both(step):
         divide_factor_of_a_sum,
         tag,
         batched,
-        bound,
     ],
 )
-def test_only_format_2_sees_the_change(step):
+def test_format_1_does_not_see_the_change(step):
     old, new = both(step)
-    second, first = (parse_golden(each.text()) for each in (old, old.in_format(1)))
+    second = parse_golden(old.text())
+    first = dataclasses.replace(second, format=1)
     assert not compare(second, old) and compare(second, new)
     assert not compare(first, old) and not compare(first, new)
 
@@ -120,7 +117,7 @@ def test_an_update_upgrades_format_1_and_keeps_its_comments(cli):
         "all_reduce(sum) tp f32[1024] -> f32[1024]\n"
     )
     assert cli("check", "t.json").code == cli("check", "t.json", "--update").code == 0
-    assert all(words in golden.read_text() for words in ("golden 2\n", "# mine\n", " async\n"))
+    assert all(words in golden.read_text() for words in ("golden 3\n", "# mine\n", " async\n"))
     write_traces([trace_of([call()])], Path("t.json"))
     assert cli("check", "t.json").code == 1
 

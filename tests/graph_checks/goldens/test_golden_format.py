@@ -1,4 +1,6 @@
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -72,6 +74,17 @@ def test_goldens_that_format_1_wrote_still_pass(cli, file):
     assert result.code == 0, result.out
 
 
+@pytest.mark.traces
+def test_goldens_from_when_a_program_had_no_values_pass_until_a_size_leaves_its_bound(cli):
+    shutil.copytree(ROOT / "tests/samples/goldens-2", ".", dirs_exist_ok=True)
+    assert cli("check", "model.py", "--golden-dir", ".").code == 0
+    model = Path("model.py")
+    model.write_text(
+        model.read_text().replace("torch.ones(2, 4))\n\n\n", "torch.ones(3, 4))\n\n\n")
+    )
+    assert "i64[12,1]" in cli("check", "model.py::selected", "--golden-dir", ".").out
+
+
 def test_the_samples_of_format_1_open_whole():
     golden = read_golden(SAMPLE)
     assert [(s.ranks, len(s.collectives)) for s in golden.sections] == [((0, 1, 2), 13), ((7,), 0)]
@@ -104,7 +117,7 @@ def test_spelling_does_not_count(tmp_path, respell):
         ("mesh tp=2\n", 1, "expected `# meshtrace golden 1`"),
         ("# meshtrace golden 4\n", 1, "format 4 is newer than this meshtrace"),
         ("# meshtrace golden 1\nmesh tp=2 tp=2\n", 2, "each axis once"),
-        (HEAD + "all_reduce(sum) tp f32[4] async", 4, "expected a tensor"),
+        (HEAD + "all_reduce(sum) tp f32[4] soon", 4, "expected a tensor"),
         (HEAD.replace("1", "2") + LINE + "wait", 5, "no pending call"),
         (HEAD.replace("1", "2") + "barrier tp async", 4, "needs a `wait` line"),
         (HEAD, 3, "either collectives or"),
@@ -133,7 +146,7 @@ def test_refusals_name_file_line_and_cause(tmp_path, text, line, cause):
 
 def test_binary_and_oversized_files_are_refused(tmp_path):
     (tmp_path / "g").write_bytes(HEAD.encode() + b"\x80")
-    with pytest.raises(FormatError, match="g:4: not UTF-8"):
+    with pytest.raises(FormatError, match="g: not UTF-8 text; save it as UTF-8"):
         read_golden(tmp_path / "g")
     with (tmp_path / "g").open("wb") as file:
         file.truncate(MAX_BYTES + 1)
