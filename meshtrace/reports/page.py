@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jinja2
-
 from meshtrace.estimating.problems import format_place
 from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.collective import format_call, format_payload
@@ -31,6 +29,8 @@ Context = dict[str, Any]
 
 
 def page(sections: Sequence[Context]) -> str:
+    import jinja2
+
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,

@@ -16,13 +16,12 @@ from meshtrace.tracing.plans import Lazy, RankSpec, lazy
 
 #: Files, as they were when they were read.
 Stamps = dict[str, tuple[int, ...] | None]
-#: The server's program. Its arguments are a descriptor, the scratch folder, the modules to import,
-#: and the import path.
+#: The server's program. Its arguments are a descriptor, the scratch folder and the import path.
 BOOT = (
-    "import sys; sys.path[:] = sys.argv[4:]; control = int(sys.argv[1]); "
+    "import sys; sys.path[:] = sys.argv[3:]; control = int(sys.argv[1]); "
     "from meshtrace.tracing.fence.gatekeeper import fork_server; "
     "gatekeeper = fork_server(sys.argv[2], control); "
-    f"from {__package__}.server import main; main(control, gatekeeper, sys.argv[3].split())"
+    f"from {__package__}.server import main; main(control, gatekeeper)"
 )
 
 

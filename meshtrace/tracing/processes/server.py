@@ -8,7 +8,6 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from multiprocessing.connection import Connection
@@ -35,12 +34,12 @@ from meshtrace.tracing.processes.reads import log_reads, without_stale_bytecode
 from meshtrace.tracing.processes.warm_up import warm_up
 
 
-def main(descriptor: int, gatekeeper: socket.socket, modules: Sequence[str]) -> None:
+def main(descriptor: int, gatekeeper: socket.socket) -> None:
     """Import torch, compile once, and then fork a loader for each request."""
     gc.disable()
     failure = None
     try:
-        warm_up(modules)
+        warm_up()
     except MeshtraceError as error:
         failure = error
     except Exception as error:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from meshtrace.errors import MeshtraceError
 from meshtrace.machine.files.views import View
 from meshtrace.tracing.fence.gatekeeper import remove_folder
-from meshtrace.tracing.plans import LAZY_MODULES
 from meshtrace.tracing.processes.children import Child, Progress
 from meshtrace.tracing.processes.leading_imports import Imports
 from meshtrace.tracing.processes.protocol import BOOT, Done, LoaderRequest, WarmRequest
@@ -47,12 +46,7 @@ class Server:
         self.root = os.path.realpath(tempfile.mkdtemp(prefix="meshtrace-"))
         with far:
             far.setblocking(True)
-            arguments = (
-                str(far.fileno()),
-                self.root,
-                " ".join(LAZY_MODULES),
-                *filter(None, sys.path),
-            )
+            arguments = (str(far.fileno()), self.root, *filter(None, sys.path))
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-c", BOOT, *arguments],
                 stdin=subprocess.PIPE,

@@ -4,12 +4,13 @@ import importlib
 import sys
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from meshtrace._torch import patches
 from meshtrace._torch.version import check_version
 from meshtrace.errors import MeshtraceError
 from meshtrace.tracing.fence.inside import fence_support
+from meshtrace.tracing.plans import LAZY_MODULES
 
 _MODULES = (
     "cloudpickle",
@@ -17,6 +18,7 @@ _MODULES = (
     "torch.distributed.run",
     "torch.distributed.tensor.experimental",  # Dynamo imports it on its first DTensor.
     "torch.distributed.tensor.parallel",
+    "meshtrace.api.running",  # It names, in LAZY_MODULES, all of ours that a rank may need.
 )
 #: All that Inductor's pattern matcher takes from its two slowest imports.
 _DEFERRED = {
@@ -25,7 +27,7 @@ _DEFERRED = {
 }
 
 
-def warm_up(own_modules: Sequence[str] = ()) -> None:
+def warm_up() -> None:
     import torch
 
     if warning := check_version(torch.__version__):
@@ -34,7 +36,9 @@ def warm_up(own_modules: Sequence[str] = ()) -> None:
         raise MeshtraceError("this build of torch has no torch.distributed")
     # A thread pool does not survive a fork, and ranks already use the cores.
     torch.set_num_threads(1)
-    for module in (*_MODULES, *own_modules):
+    for module in _MODULES:
+        importlib.import_module(module)
+    for module in list(LAZY_MODULES):
         importlib.import_module(module)
     _import_pattern_matcher()
     fence_support()

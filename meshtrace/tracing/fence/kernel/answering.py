@@ -14,17 +14,21 @@ from meshtrace.machine.files.overlay import Overlay
 from meshtrace.machine.files.refusals import Refused, report
 from meshtrace.machine.files.views import View
 from meshtrace.tracing.fence.kernel import files, network
-from meshtrace.tracing.fence.kernel.calls import Call
+from meshtrace.tracing.fence.kernel.calls import Call, share_a_core
 from meshtrace.tracing.fence.kernel.filters import VIEW_LIMIT, number_of
 
 #: An overlay that is dropped is built again from its logs if it is needed.
 _OVERLAYS_KEPT = 1024
 _LONGEST_COMMAND = 200
+#: After so many calls in a row, a thread counts as the only one that is busy.
+_CALLS_IN_A_ROW = 32
 
 
 class Answering:
     def __init__(self, root: str) -> None:
         self._root = root
+        #: For each listener: the thread of its last call, and how many that has made in a row.
+        self._streaks: dict[int, tuple[int, int]] = {}
         self._file_answers = _by_number(files.ANSWERS)
         self._socket_answers = _by_number(network.ANSWERS)
         self._operations = lru_cache(_OVERLAYS_KEPT)(self._new_operations)
@@ -42,6 +46,7 @@ class Answering:
             call = Call(listener)
         except FileNotFoundError:
             return  # A signal has ended the call.
+        self._follow_streak(listener, call.pid)
         with call:
             try:
                 number = resource.prlimit(call.pid, VIEW_LIMIT)[0]
@@ -54,6 +59,17 @@ class Answering:
             except Exception:
                 traceback.print_exc()
                 call.fail(errno.EIO)
+
+    def _follow_streak(self, listener: int, thread: int) -> None:
+        """Share a core with a thread that calls alone. That halves the time of each call.
+
+        With several callers it would pull them all onto one core.
+        """
+        last, before = self._streaks.get(listener, (0, 0))
+        now = before + 1 if thread == last else 0
+        self._streaks[listener] = (thread, now)
+        if (now >= _CALLS_IN_A_ROW) != (before >= _CALLS_IN_A_ROW):
+            share_a_core(listener, is_on=now >= _CALLS_IN_A_ROW)
 
     def _answer(self, call: Call, operations: Operations) -> None:
         view = operations.overlay.view

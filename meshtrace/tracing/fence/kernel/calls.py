@@ -16,7 +16,7 @@ from meshtrace.machine.files.refusals import Refused
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
 
-_RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
+_RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _REQUEST, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 _NEW_DESCRIPTOR = struct.Struct("QIIII")
 _CONTINUE = 1
@@ -52,6 +52,12 @@ def checked(result: int) -> int:
 
 def signed(argument: int) -> int:
     return ctypes.c_int(argument).value
+
+
+def share_a_core(listener: int, *, is_on: bool) -> None:
+    """Have the kernel switch straight between a caller and the gatekeeper, from Linux 6.6."""
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(listener, _SET_FLAGS, int(is_on))
 
 
 class Call:
