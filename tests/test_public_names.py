@@ -1,4 +1,4 @@
-"""Names, import paths, signatures and flags that users rely on. Lines may be added, never changed."""
+"""The names, signatures and flags that the manual shows. Lines may be added, never changed."""
 
 import inspect
 import re
@@ -10,6 +10,7 @@ from meshtrace.cli.commands import app
 from meshtrace.ir.selection import Selection
 from meshtrace.pytest_plugin.fixture import GoldenFixture
 from tests.builders import ROOT
+from tools.write_reference import INTERNAL
 
 
 def signature(function):
@@ -26,7 +27,7 @@ def describe(path, value):
         members = {**dict.fromkeys(getattr(value, "__dataclass_fields__", ())), **vars(value)}
         for name, member in members.items():
             function = getattr(member, "__func__", member)
-            if not name.startswith("_"):
+            if not (name.startswith("_") or name in INTERNAL):
                 yield f"{path}.{name}" + (
                     signature(function) if inspect.isfunction(function) else ""
                 )

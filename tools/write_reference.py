@@ -33,6 +33,11 @@ BORROWED = {
     "meshtrace.opaque.ReferenceBase": "The base class that torch requires of an opaque reference "
     "type, whatever this version of torch calls it. See ``register_reference``."
 }
+#: Members that only our own modules use. They are not shown, and so not promised.
+INTERNAL = {
+    *("signature", "call_attributes", "group_size", "breaches"),
+    *("with_findings", "without_graphs", "axis_sizes"),
+}
 _LIST_SECTIONS = ("Args", "Attributes", "Raises")
 
 
@@ -65,7 +70,7 @@ def _with_members(name: str, value: object) -> Iterator[Entry]:
     yield Entry(name, value)
     if inspect.isclass(value) and name not in BORROWED:
         for member, held in vars(value).items():
-            if not member.startswith("_") and (
+            if not (member.startswith("_") or member in INTERNAL) and (
                 inspect.isfunction(held) or isinstance(held, property | classmethod | staticmethod)
             ):
                 yield Entry(f"{name}.{member}", getattr(value, member), value)

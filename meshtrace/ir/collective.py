@@ -178,7 +178,7 @@ class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
             self.phase,
             self.kind,
             self.group,
-            self.manner,
+            self.call_attributes,
             self.splits,
             self.position,
             tuple((tensor.dtype, tensor.sizes, tensor.bounds) for tensor in self.inputs),
@@ -186,7 +186,7 @@ class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
         )
 
     @property
-    def manner(self) -> Hashable:
+    def call_attributes(self) -> Hashable:
         """The part of the signature that says how the call is made, whatever its sizes."""
         return (
             self.reduce,
@@ -205,11 +205,7 @@ class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
         return self.axes if self.ranks is None else self.ranks
 
     def group_size(self, mesh: Mapping[str, int]) -> int:
-        """How many ranks take part.
-
-        Args:
-            mesh: Axis names to sizes, as in ``Trace.mesh``.
-        """
+        """Return how many ranks take part."""
         if self.ranks is not None:
             return len(self.ranks)
         return self.layout[0] if self.layout else math.prod(mesh[axis] for axis in self.axes)

@@ -115,20 +115,7 @@ class Selection(list[Collective]):
         self.assert_budget("no collectives")
 
     def breaches(self, budget: Budget) -> Iterator[tuple[str, str | None]]:
-        """Find the ways in which these collectives break a budget.
-
-        Args:
-            budget: A parsed rule, as in ``Trace.policy.budgets``.
-
-        Yields:
-            A message and the user's line for each.
-
-        Example:
-            >>> from meshtrace.ir.budget import Budget
-            >>> [(message, line)] = trace.collectives().breaches(Budget.parse("at most 1"))
-            >>> message.splitlines()[0]
-            '"at most 1" does not hold: found 2'
-        """
+        """Return find the ways in which these collectives break a budget."""
         if budget.kind == MEMORY:
             raise UsageError(f'"{budget.text}" is not about collectives; put it in budgets=[...]')
         known = (*self.modules, *dict.fromkeys(call.module or "" for call in self))

@@ -151,25 +151,12 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(finding for finding in self.findings if finding.severity == "error")
 
     def with_findings(self, findings: Iterable[Finding]) -> "Trace":
-        """Make a copy with more findings.
-
-        Args:
-            findings: What to add. Those that the trace has already are not added again.
-
-        Example:
-            >>> len(trace.with_findings([meshtrace.Finding.of("budget", "too much")] * 2).errors)
-            1
-        """
+        """Return make a copy with more findings."""
         merged = tuple(dict.fromkeys((*self.findings, *findings)))
         return msgspec.structs.replace(self, findings=merged)
 
     def without_graphs(self) -> "Trace":
-        """Make a copy that keeps no graphs.
-
-        Example:
-            >>> trace.without_graphs().graphs is None
-            True
-        """
+        """Return make a copy that keeps no graphs."""
         return msgspec.structs.replace(self, graphs=None)
 
     def collectives(

@@ -92,7 +92,9 @@ class Program(Workload):
 
     def __post_init__(self) -> None:
         check_mesh(self.mesh)
-        for budget in map(Budget.parse, self.policy.check().budgets):
+        for budget in map(
+            Budget.parse, Policy.of(self.allow, self.forbid, self.budgets).check().budgets
+        ):
             if budget.axis is not None:
                 require_one_of("mesh axis", budget.axis, self.mesh)
         check_tolerance(self.rtol, self.atol)
@@ -109,16 +111,6 @@ class Program(Workload):
         require_bool("network", self.network)
         if self.reference is not None and not callable(self.reference):
             raise UsageError("reference must be a function that returns (fn, args)")
-
-    @property
-    def policy(self) -> Policy:
-        """``allow``, ``forbid`` and ``budgets`` together.
-
-        Example:
-            >>> tp_mlp.with_options(forbid="recompile").policy.forbid
-            ('recompile',)
-        """
-        return Policy.of(self.allow, self.forbid, self.budgets)
 
     def __call__(self, mesh: "DeviceMesh") -> tuple[Any, ...]:
         return self.build(mesh)
@@ -164,7 +156,7 @@ class Program(Workload):
             weight_copies=2,  # Each rank builds the whole model, and then has gradients.
             origin=origin or Path(self.file).stem,
             source=source_name(self.file, self.line),
-            policy=self.policy,
+            policy=Policy.of(self.allow, self.forbid, self.budgets),
         ).on_mesh(self.mesh)
         alone = dataclasses.replace(plan.on_one_rank(), script=_SCRIPT.bind(builder="reference"))
         return Outline(

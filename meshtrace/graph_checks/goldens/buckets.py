@@ -56,7 +56,7 @@ def _lanes(calls: Sequence[Collective], indices: set[int]) -> dict[Hashable, deq
 
 
 def _lane(call: Collective) -> Hashable:
-    return call.phase, call.kind, call.group, call.manner
+    return call.phase, call.kind, call.group, call.call_attributes
 
 
 def _elements(call: Collective) -> int:

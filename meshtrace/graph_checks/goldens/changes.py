@@ -174,7 +174,7 @@ def _verb(old: Collective, new: Collective) -> Verb:
         return "reordered"
     if old.group != new.group:
         return "moved"
-    return "resized" if old.manner == new.manner else "changed"
+    return "resized" if old.call_attributes == new.call_attributes else "changed"
 
 
 def _pair_up(

@@ -1,4 +1,4 @@
-"""Which weights would come out otherwise in a copy, where no collective evens that out."""
+"""Which weights would come out otherwise in a trial, where no collective evens that out."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -10,11 +10,11 @@ from meshtrace.loop_checks.replicas.fingerprints import LineagePair, fingerprint
 
 
 class Ending(NamedTuple):
-    """A copy's weights where it was left."""
+    """A trial's weights, at the point where it was stopped."""
 
     #: The step at whose start they are, or None at the end of the run.
     step: int | None
-    #: The number of the copy's first own node, and its nodes from there on.
+    #: The number of the trial's first own node, and its nodes from there on.
     first: int
     nodes: Nodes
     weights: Mapping[str, tuple[object, int]]
@@ -22,7 +22,7 @@ class Ending(NamedTuple):
 
 def ending(provenance: Provenance, step: int | None, first: int) -> Ending:
     weights = provenance.weights
-    if not weights.known:  # The copy has skipped every optimizer step.
+    if not weights.known:  # The trial has skipped every optimizer step.
         weights.find()
     values = weights.values()
     nodes = {number: n for number, n in list(provenance.contents.nodes.items()) if number >= first}

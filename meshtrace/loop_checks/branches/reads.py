@@ -1,4 +1,4 @@
-"""The reads of a rank that might have gone otherwise, each with a copy of the rank at that time."""
+"""A place where a rank reads a value that could be another, with a snapshot of the rank there."""
 
 import inspect
 import time
@@ -24,7 +24,7 @@ class Read:
     #: Held only for real data, to tell whether later steps read it in the same call.
     frame: FrameType | None
     time: float = field(default_factory=time.monotonic)
-    #: How many calls the rank had started each time that it came to this line, from the copy on.
+    #: How many calls the rank had started each time that it came to this line, since the snapshot.
     visits: list[int] = field(default_factory=list)
     #: Whether the line is in a function that gives each step its batch, and not in the loop.
     only_fetches: bool = False

@@ -1,4 +1,4 @@
-"""A copy's side: it goes on with other values, and replies as soon as it can tell what changes."""
+"""A trial: it resumes a snapshot with other values, and replies once it can tell what changes."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import FrameType
@@ -16,14 +16,14 @@ from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
 from meshtrace.loop_checks.branches.turns import Jump, log_jumps
 from meshtrace.machine.network.mailbox import Changed, Mail, Mailbox
 
-#: A copy is followed for so many ops, and then to the end of its step.
+#: A trial is followed for so many ops, and then to the end of its step.
 MAX_OPS = 5000
 
 
 class TrialOrder(NamedTuple):
     #: None leaves the values as they are.
     other: Other | None
-    #: The places of the reads that get it. The copy was made at the first.
+    #: The places of the reads that get it. The snapshot was made at the first.
     reads: Sequence[Hashable]
     #: What the rank went on to do: its calls, and how many of them it had started each time that
     #: it came to the first read's line, at the start of each step, and after each backward.
@@ -41,13 +41,13 @@ class TrialOrder(NamedTuple):
 
 class TrialResult(NamedTuple):
     kind: Literal["same", "sizes", "calls", "unknown"]
-    #: The call that the rank made, and the one that the copy makes in its place.
+    #: The call that the rank made, and the one that the trial makes in its place.
     expected: Collective | None = None
     actual: Collective | None = None
-    #: The reads that got other values, and after which the copy was followed without an error.
+    #: The reads that got other values, and after which the trial was followed without an error.
     tried: Collection[Hashable] = ()
     ending: Ending | None = None
-    #: The payloads in which the copy has told its peers something else than the rank did.
+    #: The payloads in which the trial has sent other values than the rank did.
     told: Mapping[Hashable, Changed] = {}
     jumps: Sequence[Jump] = ()
 

@@ -1,4 +1,4 @@
-"""A copy of this process, kept as it was at one moment, from which that moment can be run again."""
+"""Snapshots: forks that wait as they were at one moment, and from which trials are forked."""
 
 import _thread
 import contextlib
@@ -17,15 +17,15 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-#: These are taken before any patch, since a copy must get at the real files.
+#: These are taken before any patch, since a snapshot must get at the real files.
 _open, _listdir = os.open, os.listdir
 _DESCRIPTORS = "/dev/fd"
-#: A copy has none of the rank's other threads, and may wait for one for ever.
+#: A fork has none of the rank's other threads, and may wait for one for ever.
 _TICK_SECONDS, _IDLE_SECONDS, _BUSY_SECONDS = 0.1, 2.0, 0.02
 
 
 class Resumed(BaseException):
-    """Raised where a copy was made, in a process that is to go on from there."""
+    """Raised where a snapshot was made, in a process that is to go on from there."""
 
     def __init__(self, order: Any, reply: Callable[[object], NoReturn]) -> None:
         self.order, self.reply = order, reply

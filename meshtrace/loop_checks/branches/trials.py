@@ -1,4 +1,4 @@
-"""Running a rank's copies with other values, and what is made of their verdicts."""
+"""Choosing the trials to run from a rank's snapshots, and reading their results."""
 
 import itertools
 import time

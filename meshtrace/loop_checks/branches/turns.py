@@ -1,4 +1,4 @@
-"""The line at which a copy goes another way, told by the lines that it and a plain run take."""
+"""Finding the line at which a trial turns off, by comparing its lines with those of a plain run."""
 
 import sys
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Keeping the payloads of linked ranks, and answering a rank once all that it asks for is in."""
+"""The broker keeps what simulated ranks send, and answers each once all that it asks for is in."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator

@@ -1,4 +1,4 @@
-"""Collectives among linked ranks. A call on fake tensors returns at once, as it has nothing to get.
+"""Collectives among simulated peers. A call on fake tensors gets nothing, and returns at once.
 
 A call on real ones waits for the traced members. An asynchronous one does so only when its result
 is waited for or used, so ranks block each other no more than real ones would.

@@ -17,7 +17,7 @@ class Changed(NamedTuple):
 class Mail(NamedTuple):
     answers: dict[Hashable, Answer]
     sent: dict[Hashable, Payload]
-    #: Letters that a copy is to put in, whatever its own tensors hold.
+    #: Payloads that a trial is to send, whatever its own tensors hold.
     instead: Mapping[Hashable, Changed]
 
 
@@ -41,7 +41,7 @@ class Mailbox:
         self.history: dict[Hashable, Answer] = {}
         #: The payloads that the rank has put into calls.
         self.sent: dict[Hashable, Payload] = {}
-        #: In a copy: those that it has put in with other values.
+        #: In a trial: those that it has sent with other values.
         self.changed: dict[Hashable, Changed] = {}
         self._instead: Mapping[Hashable, Changed] = {}
         self._is_cut_off = False

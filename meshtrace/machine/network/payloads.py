@@ -1,4 +1,4 @@
-"""What linked ranks send to the caller, which passes it on. None of it needs torch."""
+"""The messages between simulated ranks and the broker. This loads no torch."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass

@@ -23,7 +23,7 @@ class Scratch:
     def __init__(
         self, root: str, variables: Mapping[str, str], *, network: bool, parent: View | None = None
     ) -> None:
-        """``variables`` are those of the user's code, and ``parent`` is a warm copy's view."""
+        """``variables`` are those of the user's code, and ``parent`` is a warm server's view."""
         self._caches = Caches.of(variables).apart_from(os.getcwd())
         self.view = View.for_new_run(
             root, parent, caches=self._caches, hub=hub_settings(variables), network=network

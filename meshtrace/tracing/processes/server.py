@@ -1,4 +1,4 @@
-"""What each process of the tree does: the server, a warm copy of it, a loader, and a rank."""
+"""What each process of the tree does: the server, a warm server, a loader, and a rank."""
 
 import gc
 import importlib

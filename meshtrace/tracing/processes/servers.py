@@ -1,4 +1,4 @@
-"""The servers that the caller keeps, and their copies that have made a file's imports."""
+"""The servers that the caller keeps, and their warm forks, which have run a file's imports."""
 
 import atexit
 import contextlib
@@ -38,7 +38,7 @@ class Server:
         self.ready = False
         #: Once a trace has needed Inductor, later ones find it loaded.
         self.needs_inductor = False
-        #: Copies of it that have made some imports, the last used last. None for one that declined.
+        #: Its warm forks, the most recently used last. None stands for one that declined.
         self._warm: dict[str, _Warm | None] = {}
         self._warming = threading.Lock()
         self.control, far = socket.socketpair()
@@ -74,9 +74,9 @@ class Server:
         *,
         network: bool,
     ) -> tuple[Child, object] | None:
-        """Return a loader that is forked from a warm copy, and its answer.
+        """Return a loader that is forked from a warm server, and its answer.
 
-        ``request_in`` makes the loader's request from the copy's view and the variables that its
+        ``request_in`` makes the loader's request from that server's view and the variables that its
         imports have set. If anything goes wrong, this returns None, and a plain loader meets it.
         """
         # pytest names each test in this variable, and no import depends on that.
