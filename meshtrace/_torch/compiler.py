@@ -1,7 +1,9 @@
 """Private names of Dynamo and AOTAutograd."""
 
+from types import CodeType
 from typing import Any
 
+import torch
 from torch._dynamo import disable as never_compiled
 from torch._dynamo import reset, reset_code_caches
 from torch._dynamo.backends.debugging import aot_eager
@@ -65,3 +67,8 @@ def asked_backend(wrapper: Any) -> tuple[str, dict[str, Any]]:
 
 def any_log_is_on() -> bool:
     return bool(logs.log_state.artifact_names or logs.log_state.log_qname_to_level)
+
+
+def never_compile_alone(code: CodeType) -> None:
+    """Keep Dynamo from compiling a function as a frame of its own."""
+    torch._dynamo.eval_frame.skip_code(code)

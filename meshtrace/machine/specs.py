@@ -19,15 +19,16 @@ class Machine:
     #: Whether weights hold data. Among gloo peers they always do.
     has_data: bool = False
     has_gpus: bool = False
-    #: Whether a tensor on the meta device counts as one on the rank's device, with no data.
-    meta_is_device: bool = False
+    #: Whether the inputs only stand for real ones. A meta tensor then counts as one on the rank's
+    #: device, and an op that fails on their values, or would take long, gives a stand-in.
+    has_placeholders: bool = False
     #: The compiler for every compiled region. None leaves the choice to the user's code.
     backend: CompilerBackend | None = None
     #: Whether compiled code runs as in the real job. Otherwise we run its graphs, node by node.
     compiles_for_real: bool = False
 
     def on_gloo(self) -> "Machine":
-        return dataclasses.replace(self, peers="gloo", has_data=True, meta_is_device=False)
+        return dataclasses.replace(self, peers="gloo", has_data=True, has_placeholders=False)
 
     @property
     def simulates_nccl(self) -> bool:

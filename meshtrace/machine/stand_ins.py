@@ -98,7 +98,7 @@ class AmongSimulatedPeers(StandIns):
         super().__init__(machine, LaunchedGroups("fake", new_store, has_gpus=machine.has_gpus))
         self.mailbox = mailbox
         self.values = ValuesMode(
-            keeps_weights=machine.has_data, meta_is_device=machine.meta_is_device
+            keeps_weights=machine.has_data, has_placeholders=machine.has_placeholders
         )
         self.values.peers = self._exchange = Exchange(
             self.values, mailbox, rank, contributors, give_up

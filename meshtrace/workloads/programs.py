@@ -144,7 +144,7 @@ class Program(Workload):
         machine = Machine(
             has_data=has_data,
             has_gpus=self.device == "cuda",
-            meta_is_device=not has_data,
+            has_placeholders=not has_data,
             backend=self.backend,
         )
         plan = Plan(

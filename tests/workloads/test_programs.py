@@ -5,10 +5,11 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 
 import meshtrace
 from meshtrace import UsageError
-from tests.builders import line_of
+from tests.builders import codes, line_of
 
 STATE = []
 
@@ -106,3 +107,73 @@ def test_bad_calls():
         meshtrace.trace(program(lambda mesh: None), [2])
     with pytest.raises(UsageError, match="Create that object inside"):
         meshtrace.trace(program(lambda mesh: lock))
+
+
+def summed(step, *inputs, **options):
+    def build(mesh):
+        return (lambda *given: funcol.all_reduce(step(*given), "sum", mesh)), inputs
+
+    return meshtrace.trace(meshtrace.program({"dp": 2}, **options)(build))
+
+
+@pytest.mark.parametrize("tensors", ["fake", "real"])
+def test_tolist_breaks_no_graph(tensors):
+    options = {"tensors": tensors, "compile_options": {"fullgraph": True}}
+    trace = summed(lambda x, n: x * n.tolist()[0], torch.ones(4), torch.tensor([1, 1]), **options)
+    assert not trace.findings and len(trace.collectives()) == 1
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda: torch.ones(4, 2)[torch.full((3,), 9000)],
+        lambda: torch.linalg.inv(torch.zeros(2, 2)),
+        lambda: torch.ones(2, dtype=torch.long) // torch.zeros(2, dtype=torch.long),
+    ],
+)
+def test_the_values_of_placeholders_fail_only_if_they_are_to_be_real(step):
+    assert not summed(step, compile="manual").findings
+    assert codes(summed(step, compile="manual", tensors="real")) == ["rank-failed"]
+
+
+def test_shapes_of_placeholders_that_do_not_fit_still_fail():
+    assert codes(summed(lambda: torch.ones(2) + torch.ones(3), compile="manual")) == ["rank-failed"]
+
+
+def test_a_large_product_of_placeholders_is_not_computed():
+    def step():
+        small, large = (torch.ones(size, size) for size in (8, 512))
+        assert [type(x @ x).__name__ for x in (small, large)] == ["Tensor", "FakeTensor"]
+        return small
+
+    assert not summed(step, compile="manual").findings
+
+
+def test_a_kernel_that_needs_a_gpu_gives_a_warning_for_small_inputs_too():
+    def step(x):
+        @torch.library.custom_op("tests::flash", mutates_args=())
+        def flash(x: torch.Tensor) -> torch.Tensor:
+            import flash_attn
+
+            return flash_attn.run(x)
+
+        flash.register_fake(torch.empty_like)
+        return flash(x)
+
+    assert codes(summed(step, torch.ones(4), compile="manual")) == ["unseen-kernel"]
+
+
+@pytest.mark.parametrize(
+    ("sends", "traced", "found"), [(True, (0,), []), (False, (0, 1), ["rank-mismatch"])]
+)
+def test_an_unlisted_rank_shows_only_if_a_listed_one_waits_for_it_in_vain(sends, traced, found):
+    def step():
+        if dist.get_rank() == 0:
+            return dist.recv(torch.empty(2), 1)
+        if sends:
+            dist.send(torch.ones(2), 0)
+            raise ValueError("no concern of rank 0")
+
+    program = meshtrace.program({"pp": 2}, compile="manual")(lambda mesh: (step, ()))
+    trace = meshtrace.trace(program, [0])
+    assert (trace.traced_ranks, codes(trace)) == (traced, found)

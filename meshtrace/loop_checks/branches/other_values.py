@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-#: Each is named as a message does. A series moves on with each read, and so also turns round a
+#: A series moves on with each read, and so also turns round a
 #: comparison with an earlier value, such as the best loss so far.
 Other = Literal["the opposite", "0", "1", "smaller numbers", "larger numbers", "NaN"]
 _MAX_MOVES = 16

@@ -1,5 +1,6 @@
 """Letting real and fake tensors pass for each other where Python meets them, past any op."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from meshtrace._torch import patches
+from meshtrace._torch.compiler import never_compile_alone
 from meshtrace._torch.dispatch import (
     FakeTensor,
     disable_current_modes,
@@ -37,6 +39,8 @@ class _Mixing:
     def reading(self, original: Method) -> Method:
         """Let ``tolist`` and ``numpy`` read stand-ins."""
 
+        base = getattr(torch.Tensor.__base__, original.__name__)
+
         @disable_dynamo
         def read(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
             if not self._is_ours(tensor):
@@ -46,9 +50,14 @@ class _Mixing:
                 values = self._mode.read(tensor)
                 if isinstance(tensor, FakeTensor):
                     values = values.contiguous().requires_grad_(tensor.requires_grad)
-                return getattr(torch.Tensor.__base__, original.__name__)(values, *args, **kwargs)
+                return base(values, *args, **kwargs)
 
-        return read
+        @functools.wraps(base)  # Dynamo then takes it for torch's own method, which it can trace.
+        def method(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
+            return read(tensor, *args, **kwargs)
+
+        never_compile_alone(method.__code__)
+        return method
 
     def printing(self, original: Method) -> Method:
         """Let a fake tensor print its stand-in. Text decides nothing, so this counts as no read."""

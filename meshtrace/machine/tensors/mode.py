@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, Protocol
 
 import torch
+from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch import frames
@@ -18,6 +19,7 @@ from meshtrace._torch.c10d import WRAP_PENDING, AsyncCollectiveTensor
 from meshtrace._torch.comm_ops import communicates, role_of, tensors_in
 from meshtrace._torch.dispatch import (
     CAST,
+    CPU_ATTENTION,
     NEEDS_VALUES,
     PIN_MEMORY,
     READ_SCALAR,
@@ -40,6 +42,8 @@ from meshtrace.machine.tensors.quick_fakes import QuickFakes
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
+#: A product of placeholders with more elements than this is not worth computing.
+_MAX_FACTOR = 1 << 14
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_}
 _SIZED_BY_A_MASK = {aten.nonzero, aten.masked_select, aten.index}
 #: Gets the values that Python is about to read, and gives those that it will.
@@ -62,12 +66,12 @@ def _makes_a_tensor(op: OpOverload) -> bool:
 
 
 class ValuesMode(LocalMode):
-    def __init__(self, *, keeps_weights: bool, meta_is_device: bool = False) -> None:
+    def __init__(self, *, keeps_weights: bool, has_placeholders: bool = False) -> None:
         super().__init__()
-        self.keeps_weights = keeps_weights
-        self._own_devices = ("cpu",) if meta_is_device else ("cpu", "meta")
+        self.keeps_weights, self._has_placeholders = keeps_weights, has_placeholders
+        self._own_devices = ("cpu",) if has_placeholders else ("cpu", "meta")
         #: If the meta device stands for the rank's: a fake for each tensor that is there already.
-        self._off_meta = WeakIdKeyDictionary() if meta_is_device else None
+        self._off_meta = WeakIdKeyDictionary() if has_placeholders else None
         self.fakes = Fakes(allow_non_fake_inputs=True)
         self.peers: Peers | None = None
         self.reader: Reader = lambda values, tensors, origin: values
@@ -222,7 +226,8 @@ class ValuesMode(LocalMode):
     ) -> object:
         if op.is_view or op is aten.lift_fresh.default:
             return op(*args, **kwargs)
-        if op.namespace != "prim" and tensors and not has_cpu_kernel(op):
+        lacks_a_kernel = op.namespace != "prim" and tensors and not has_cpu_kernel(op)
+        if lacks_a_kernel or (self._has_placeholders and _is_costly(op, tensors)):
             return self._made_up(op, args, kwargs, tensors)
         if not (self.keeps_weights or op._schema.is_mutable or _is_surely_small(args, tensors)):
             with contextlib.suppress(Exception):  # The real op will say what is wrong, if any.
@@ -236,10 +241,10 @@ class ValuesMode(LocalMode):
         origin = marks.origin_of(tensors)
         try:
             result = op(*args, **kwargs)
-        except (IndexError, RuntimeError):
-            if origin is None or torch.Tag.dynamic_output_shape in op.tags:
+        except Exception as error:
+            if not self._may_be_ours(error, op, origin):
                 raise
-            return self._made_up(op, args, kwargs, tensors)  # The stand-ins may be at fault.
+            return self._made_up(op, args, kwargs, tensors)
         if origin is None:
             return result
         if op.overloadpacket in _OVERWRITING:
@@ -250,6 +255,16 @@ class ValuesMode(LocalMode):
         if not op._schema.returns or isinstance(result, torch.Tensor | list | tuple):
             return result
         return self._scalar(result, tensors, origin)
+
+    def _may_be_ours(self, error: Exception, op: OpOverload, origin: Origin | None) -> bool:
+        """Return whether an op may have failed only on made-up values, or for lack of a GPU."""
+        if op.namespace not in ("aten", "prim") and not self.keeps_weights:
+            return True
+        is_made_up = origin is not None or self._has_placeholders
+        has_fixed_size = (
+            op.overloadpacket is aten.index or torch.Tag.dynamic_output_shape not in op.tags
+        )
+        return is_made_up and has_fixed_size and isinstance(error, IndexError | RuntimeError)
 
     def _scalar(self, value: object, tensors: list[torch.Tensor], origin: Origin) -> object:
         """Pass on as a read the result of an op such as ``equal``, which gives Python a bool
@@ -347,6 +362,11 @@ class ValuesMode(LocalMode):
             if not is_done:
                 tensor.fill_(is_float(tensor))
             marks.mark(tensor, origin)
+
+
+def _is_costly(op: OpOverload, tensors: Sequence[torch.Tensor]) -> bool:
+    is_product = op.overloadpacket in flop_registry or op is CPU_ATTENTION
+    return is_product and any(is_float(t) and t.numel() > _MAX_FACTOR for t in tensors)
 
 
 def _is_on_meta(tensor: torch.Tensor) -> bool:

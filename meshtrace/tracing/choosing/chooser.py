@@ -52,6 +52,7 @@ class RanksSampled(Problem):
 class Chooser:
     def __init__(self, plan: Plan, choice: RankChoice) -> None:
         world, self._is_auto = plan.launch.world_size, choice == "auto"
+        self._is_job = plan.steps is not None
         self._first = _first_ranks(plan) if self._is_auto else _listed_ranks(choice, world)
         #: A training loop may wait for a peer in ways that we cannot see, as by polling for a file.
         self.start_together = plan.steps is not None
@@ -101,9 +102,8 @@ class Chooser:
         return self._is_auto or rank in self._first
 
     def problems(self) -> list[RanksSampled]:
-        traced = sum(map(self.is_shown, self.chosen))
-        sampled = RanksSampled(traced, self._axes, self._source, is_job=self.start_together)
-        return [sampled] if self._is_full else []
+        sampled = RanksSampled(len(self.chosen), self._axes, self._source, is_job=self._is_job)
+        return [sampled] if self._is_full and self._is_auto else []
 
 
 def _first_ranks(plan: Plan) -> list[int]:

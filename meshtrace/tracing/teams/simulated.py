@@ -94,5 +94,9 @@ class SimulatedTeam(Team):
         return "stopped" if rank.result and rank.result.was_stopped else "ended"
 
     def _run(self) -> Run:
-        results = {n: each for n, each in self.results.items() if self._chooser.is_shown(n)}
-        return assemble(self.plan, results, self.failures).with_problems(*self._chooser.problems())
+        results, failures, is_shown = self.results, self.failures, self._chooser.is_shown
+        # A rank that ran only to send values matters if one that was asked for waited in vain.
+        if all(each.finished for rank, each in results.items() if is_shown(rank)):
+            results = {rank: each for rank, each in results.items() if is_shown(rank)}
+            failures = {rank: each for rank, each in failures.items() if is_shown(rank)}
+        return assemble(self.plan, results, failures).with_problems(*self._chooser.problems())
