@@ -52,12 +52,12 @@ class _Mixing:
                     values = values.contiguous().requires_grad_(tensor.requires_grad)
                 return base(values, *args, **kwargs)
 
-        @functools.wraps(base)  # Dynamo then takes it for torch's own method, which it can trace.
         def method(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
             return read(tensor, *args, **kwargs)
 
         never_compile_alone(method.__code__)
-        return method
+        # Under that name Dynamo takes it for torch's own method, which it can trace.
+        return functools.wraps(base)(method)
 
     def printing(self, original: Method) -> Method:
         """Let a fake tensor print its stand-in. Text decides nothing, so this counts as no read."""
