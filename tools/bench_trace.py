@@ -5,7 +5,6 @@ Usage: python tools/bench_trace.py [--no-whole]. Leaving out whole-model compile
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -82,7 +81,7 @@ def answer_to_a_save(file):
             next(line for line in watch.stdout if line.startswith("watching"))
             times.append(time.perf_counter() - start)
             time.sleep(1)
-        watch.send_signal(signal.SIGINT)
+        watch.terminate()  # A shell's background job ignores SIGINT.
     return median(times[1:])
 
 

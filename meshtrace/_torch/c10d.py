@@ -35,6 +35,7 @@ EAGER_GROUPS: weakref.WeakSet[Any] = weakref.WeakSet()
 #: For a group from ``split_group``: its parent, and how many splits of that came before.
 SPLIT_FROM: dict[dist.ProcessGroup, tuple[dist.ProcessGroup, int]] = {}
 _SPLITS: Counter[dist.ProcessGroup] = Counter()
+_DEVICE_TYPES = vars(dist.ProcessGroup)["_device_types"].fget
 _INIT_SIGNATURE = inspect.signature(dist.init_process_group)
 
 
@@ -42,8 +43,8 @@ def gloo_call_counts() -> dict[dist.ProcessGroup, int]:
     """Return how many calls each group's gloo backend has counted so far."""
     counts = {}
     for group in list(world().pg_group_ranks):
-        if isinstance(group, dist.ProcessGroup) and torch.device("cpu") in group._device_types:
-            backend = group._get_backend(torch.device("cpu"))
+        if isinstance(group, dist.ProcessGroup):
+            backend = _backend_for(group, "cpu")
             if isinstance(backend, dist.ProcessGroupGloo):
                 counts[group] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
@@ -113,9 +114,21 @@ def rename_backend(group: dist.ProcessGroup, name: str) -> None:
         world().pg_backend_config[group] = config
 
 
-def is_fake_group(group: dist.ProcessGroup) -> bool:
-    cpu = torch.device("cpu")
-    return cpu in group._device_types and "Fake" in type(group._get_backend(cpu)).__name__
+def runs_on_gloo(group: dist.ProcessGroup) -> bool:
+    """Return whether gloo carries the tensors of the group's GPUs, whatever it was asked for."""
+    return isinstance(_backend_for(group, "cuda"), dist.ProcessGroupGloo)
+
+
+def _backend_for(group: dist.ProcessGroup, device: str) -> object:
+    has_one = torch.device(device) in _DEVICE_TYPES(group)
+    return group._get_backend(torch.device(device)) if has_one else None
+
+
+def devices_asked_for(group: dist.ProcessGroup) -> list[torch.device]:
+    """Return the devices for which the script's backends serve the group. Ours serve any."""
+    config = world().pg_backend_config.get(group, "")
+    devices = _DEVICE_TYPES(group)
+    return [each for each in devices if f"{each.type}:" in config] or devices
 
 
 @lru_cache(maxsize=4096)

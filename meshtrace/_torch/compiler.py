@@ -19,6 +19,7 @@ from torch._functorch._aot_autograd.schemas import AOTConfig
 from torch._guards import Guard, TracingContext, detect_fake_mode
 from torch._logging import _internal as logs
 from torch.fx._lazy_graph_module import _use_lazy_graph_module as use_lazy_graph_module
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 __all__ = [
     "AOTAutogradCache",
@@ -34,6 +35,7 @@ __all__ = [
     "aot_config",
     "aot_eager",
     "detect_fake_mode",
+    "guard_or_false",
     "install_guard",
     "lookup_backend",
     "never_compiled",

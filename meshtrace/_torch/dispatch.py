@@ -1,7 +1,9 @@
 """Private names of the dispatcher, of fake tensors, and of autograd."""
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, reduce
+from typing import Any
 
 import torch
 from torch._library.custom_ops import OPDEFS
@@ -19,7 +21,6 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
-    in_kernel_invocation_manager,
     is_fake,
     unset_fake_temporarily,
 )
@@ -39,7 +40,6 @@ __all__ = [
     "OpOverloadPacket",
     "disable_current_modes",
     "has_fake_kernel",
-    "in_kernel_invocation_manager",
     "infer_size",
     "is_fake",
     "pytree",
@@ -52,6 +52,14 @@ __all__ = [
 
 DispatchKey = torch._C.DispatchKey
 CPU_KEYS = torch._C.DispatchKeySet(DispatchKey.CPU)
+_ABOVE_KERNELS = reduce(
+    torch._C.DispatchKeySet.add,
+    (
+        *(DispatchKey.PythonTLSSnapshot, DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA),
+        *(DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView),
+    ),
+    torch._C.DispatchKeySet(DispatchKey.Python),
+)
 DisableTorchFunction = torch._C.DisableTorchFunction
 #: A decorator for our functions that may be called where Dynamo would compile them.
 disable_dynamo = torch._disable_dynamo
@@ -64,10 +72,8 @@ PIN_MEMORY = torch.ops.aten._pin_memory.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
-FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
-EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
-FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm.default
+attention_order = torch._C._get_sdp_priority_order
+set_attention_order = torch._C._set_sdp_priority_order
 #: A GradScaler's look for gradients that have overflowed.
 UNSCALE_GRADIENTS = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 CAST = torch.ops.aten._to_copy.default
@@ -94,9 +100,52 @@ def written_tensors(
     return [each for each in flat if isinstance(each, torch.Tensor)]
 
 
-def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """Make a Parameter without ``Parameter.__new__``, which may be patched."""
-    return torch.Tensor._make_subclass(torch.nn.Parameter, tensor, requires_grad)
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's ops go straight to their kernels, as a Parameter's do."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+class hidden_from_modes:
+    """Inside the block, ops go straight to their kernels: past modes, autocast and autograd."""
+
+    __slots__ = ("_functions", "_keys")
+
+    def __enter__(self) -> None:
+        self._keys = torch._C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS)
+        self._functions = torch._C.DisableTorchFunction()
+        self._keys.__enter__()
+        self._functions.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._functions.__exit__(*error)
+        self._keys.__exit__(*error)
+
+
+@contextmanager
+def with_modes_again() -> Iterator[None]:
+    """Inside the block, subclasses and new modes work, though modes were hidden or are on."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Python, False),
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.PythonTLSSnapshot, False),
+        disable_current_modes(),
+    ):
+        yield
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor._indices(), tensor._values()
+
+
+def sparse_tensor_like(
+    like: torch.Tensor, indices: torch.Tensor, values: torch.Tensor
+) -> torch.Tensor:
+    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+        *(indices.size(0), values.dim() - 1, like.shape, indices, values),
+        dtype=values.dtype,
+        layout=torch.sparse_coo,
+        device=values.device,
+        is_coalesced=like.is_coalesced(),
+    )
 
 
 def storage_number(storage: torch.UntypedStorage) -> int:
@@ -106,10 +155,6 @@ def storage_number(storage: torch.UntypedStorage) -> int:
 def backward_number() -> int:
     """Return the number of the running backward pass, or -1 outside of any."""
     return int(torch._C._current_graph_task_id())
-
-
-def has_cpu_kernel(op: OpOverload) -> bool:
-    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
 
 
 def forbid_data_pointer(fake: torch.Tensor) -> torch.Tensor:
@@ -129,11 +174,6 @@ def fake_mode_is_on() -> bool:
 def export_is_tracing() -> bool:
     """Return whether export's tracer is on. It steps aside while an op runs."""
     return _get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY) is not None
-
-
-def allow_cuda_devices() -> None:
-    """Let a build without CUDA make fake tensors that name a CUDA device."""
-    torch._C._ensureCUDADeviceGuardSet()
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
@@ -171,18 +211,30 @@ def works_on_lists(op: OpOverload) -> bool:
     return bool(op._opname.startswith(("_foreach_", "_amp_foreach_", "_fused_ada", "_fused_sgd")))
 
 
+@cache
+def is_random(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
 def generator_of(
-    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], device: torch.device
 ) -> torch.Generator | None:
-    """Return what a call draws from.
+    """Return what a call on this device draws from.
 
     Attention and dropout draw nothing unless they drop something.
     """
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+    if not is_random(op):
         return None
     formals = op._schema.arguments
     given = {arg.name: arg.default_value for arg in formals}
     given |= {**dict(zip(given, args, strict=False)), **kwargs}
     if given.get("dropout_p") == 0 or given.get("train") is False:
         return None
-    return given.get("generator") or torch.default_generator
+    return given.get("generator") or default_generator(device)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]

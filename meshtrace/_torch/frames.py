@@ -132,7 +132,6 @@ TENSOR_METHODS = Part("torch._tensor")
 TORCH_FUNCTION = Part("torch.overrides")
 
 CALL_MODULE = Part("torch.nn.modules.module", "Module._call_impl")
-CONVERT = Part("torch.nn.modules.module", "Module._apply")
 RUN_BACKWARD = Part("torch.autograd.graph", "_engine_run_backward")
 #: The second argument of each is the node.
 RUN_NODE = (

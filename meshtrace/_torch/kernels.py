@@ -5,7 +5,7 @@ given to. The dispatcher's BackendSelect key runs after the modes and is never o
 there gets every call on its way to a backend, also one that C++ makes.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -55,22 +55,6 @@ def overriding_composite(op: OpOverload, wrap: Callable[..., object]) -> Iterato
     library = torch.library.Library(op.namespace, "IMPL")
     try:
         library.impl(op, partial(wrap, decomposition), "AutogradCPU")
-        yield
-    finally:
-        library._destroy()
-
-
-@contextmanager
-def filling_in(
-    kernels: Mapping[str, Callable[..., object]], keys: tuple[str, ...] = ("CPU", "Meta")
-) -> Iterator[None]:
-    """Register CPU and meta kernels for the aten ops of these names, unless torch has its own."""
-    library = torch.library.Library("aten", "IMPL")
-    for name, kernel in kernels.items():
-        for key in keys:
-            if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
-                library.impl(name, kernel, key)
-    try:
         yield
     finally:
         library._destroy()

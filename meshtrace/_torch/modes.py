@@ -40,10 +40,8 @@ class LocalMode(TorchDispatchMode):
                 return self.run_wrapped(op, args, kwargs or {})
         if isinstance(op, HigherOrderOperator):
             return self.run_higher_order(op, args, kwargs or {})
-        if op is _DEVICE and type(args[0]) is FakeTensor:
-            # Every read of a fake tensor's device is an op, and no mode of ours needs to see it.
-            with torch._C._DisableTorchDispatch():
-                return FakeTensor.__torch_dispatch__(op, types, args, kwargs or {})
+        if op is _DEVICE:  # Every read of a fake tensor's device is an op.
+            return op(*args)
         return self.run(op, args, kwargs or {})
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:

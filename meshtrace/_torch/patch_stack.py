@@ -5,13 +5,12 @@ above it are taken off too, and are then made again on top of what is left.
 """
 
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 #: Gets the value that it replaces, or None if there is none, and returns the new one.
@@ -88,22 +87,6 @@ def patched_functions() -> list[tuple[object, object]]:
         for layer in lowest
         if layer.global_name and callable(layer.beneath)
     ]
-
-
-def seen_by_caller(
-    module: ModuleType, name: str, choose: Callable[[FrameType, Any], object]
-) -> AbstractContextManager[None]:
-    """Inside the block, ``module.name`` is what ``choose`` makes of it for the frame that asks."""
-
-    def get(_: ModuleType) -> object:
-        return choose(sys._getframe(1), vars(module)[name])
-
-    def make() -> type:
-        attribute = property(get, lambda _, value: vars(module).update({name: value}))
-        return type(type(module).__name__, (type(module),), {name: attribute})
-
-    read, write = partial(type, module), partial(setattr, module, "__class__")
-    return _layered((id(module), "__class__"), read, write, _Layer(make))
 
 
 def replaced_entry(

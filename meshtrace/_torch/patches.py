@@ -97,9 +97,12 @@ CAPTURE_BACKEND = _declare(
 INDUCTOR_SCHEDULE = _declare(
     "inductor-schedule",
     Scope.TRACING,
-    _each("torch._inductor.graph:GraphLowering", "compile_to_module"),
+    [
+        PatchTarget("torch._inductor.graph:GraphLowering", "compile_to_module"),
+        PatchTarget("torch._inductor.scheduler", "has_triton"),
+    ],
     "Leaves Inductor once its scheduler has ordered a graph. It would go on to write and build "
-    "kernels, which need a C++ compiler or a GPU, and which cannot run on fake tensors.",
+    "kernels, which needs Triton or takes long, and they cannot run on blank tensors.",
 )
 INDUCTOR_KERNELS = _declare(
     "inductor-kernels",
@@ -136,12 +139,6 @@ MODES_UNDER_DDP = _declare(
     "Dynamo switches dispatch modes off while it compiles, except inside DDP, where AOT would then "
     "fail on ours.",
 )
-GPU_SEEDS = _declare(
-    "gpu-seeds",
-    Scope.WATCHING,
-    _each("torch.cuda", "manual_seed", "manual_seed_all"),
-    "Tells when a GPU's generator has another seed than the CPU's, which stands in for it.",
-)
 THREADS = _declare(
     "threads",
     Scope.TRACING,
@@ -175,17 +172,11 @@ UNEVEN_SHARDS = _declare(
     "Notices uneven shards in a builder that keeps only the local tensors.",
 )
 
-SWAP_FAKES = _declare(
-    "swap-fakes",
-    Scope.STANDING_IN,
-    _each("torch.utils", "swap_tensors"),
-    "`Module.to` fails on fake parameters that the fake mode or a graph refers to.",
-)
 SKIP_TRUNC_NORMAL = _declare(
     "skip-trunc-normal",
     Scope.STANDING_IN,
     _each("torch.nn.init", "_no_grad_trunc_normal_"),
-    "It draws again until all values are in range, and fake tensors have none. A plain "
+    "It draws again until all values are in range, and blank tensors have none. A plain "
     "tensor is drawn once, and a DTensor not at all.",
 )
 SIDE_GROUPS = _declare(
@@ -217,19 +208,13 @@ LOADER_WORKERS = _declare(
         PatchTarget("torch.utils.data:DataLoader", "__iter__"),
         PatchTarget("torch.utils.data", "get_worker_info"),
     ],
-    "Fake tensors cannot be sent between processes, so the rank loads its batches itself.",
-)
-FAKE_TANGENTS = _declare(
-    "fake-tangents",
-    Scope.STANDING_IN,
-    _each(f"{_AOT}.runtime_wrappers:AOTDispatchAutograd", "process_runtime_tangent"),
-    "It checks no fake gradient, so one of the wrong type fails later, without torch's advice.",
+    "What a worker does cannot be watched, so the rank loads its batches itself.",
 )
 CAUSAL_MASK = _declare(
     "causal-mask",
     Scope.STANDING_IN,
     _each("torch:ops.aten", "_scaled_dot_product_attention_math"),
-    "With `is_causal=True` the unfused kernel, which stands in for the GPU's, fails on DTensors.",
+    "With `is_causal=True` the unfused kernel, the CPU's only one for DTensors, fails on them.",
 )
 GROUP_TIMEOUT = _declare(
     "group-timeout",
@@ -238,13 +223,6 @@ GROUP_TIMEOUT = _declare(
     "On gloo ranks a subgroup would wait 30 minutes, whatever the limit.",
 )
 
-QUICK_FAKES = _declare(
-    "quick-fakes",
-    Scope.SHORTCUT,
-    _each("torch._subclasses.fake_tensor:FakeTensorMode", "dispatch"),
-    "Views, and a few ops that allocate or gather, go straight to their meta kernels. Any other op "
-    "that has run on the same layouts gets its result from what it gave then.",
-)
 UNREAD_GRAPH_TEXT = _declare(
     "unread-graph-text",
     Scope.SHORTCUT,
@@ -270,31 +248,6 @@ LAZY_CHUNKS = _declare(
     "FSDP cuts each weight into a chunk for every rank, and looks at two of them.",
 )
 
-CUDA_ALL_TO_ALL = _declare(
-    "cuda-all-to-all",
-    Scope.GPUS,
-    _each(f"{_TENSOR}.placement_types", "shard_dim_alltoall"),
-    "A CPU mesh falls back on an all_gather.",
-)
-CUDA_HOSTS = _declare(
-    "cuda-hosts",
-    Scope.GPUS,
-    _each("torch.distributed.device_mesh:_MeshEnv", "num_devices_per_host"),
-    "Plans are priced by which axes stay within a host; we assume 8 GPUs.",
-)
-CUDA_ATTENTION = _declare(
-    "cuda-attention",
-    Scope.GPUS,
-    _each(_PROPAGATOR, "op_single_dim_strategy_funcs"),
-    "The CPU's attention kernel has no sharding rule, and the GPU's kernels do. This also holds on "
-    "gloo ranks.",
-)
-CUDA_NAMES = _declare(
-    "cuda-names",
-    Scope.GPUS,
-    [PatchTarget("torch.cuda", "_lazy_init"), PatchTarget(_MESH, "__init__")],
-    'Lets code name the device `"cuda"`. The mesh part also holds on gloo ranks.',
-)
 
 LAUNCHED_GROUPS = _declare(
     "launched-groups",
@@ -304,6 +257,7 @@ LAUNCHED_GROUPS = _declare(
         *_each("torch.distributed", "init_process_group", "split_group"),
         *_each("torch.distributed", "TCPStore", "is_nccl_available"),
         *_each("torch.distributed.device_mesh", "init_process_group"),
+        PatchTarget("torch.distributed:ProcessGroup", "_device_types"),
     ],
     "Groups and stores open no connection, and name the backend that the script asked for.",
 )
@@ -311,7 +265,8 @@ DELIVER_VALUES = _declare(
     "deliver-values",
     Scope.STANDING_IN,
     _each(_WORK, "wait", "is_completed", "get_future", "_source_rank"),
-    "An asynchronous call gets its peers' values when it is waited for.",
+    "An asynchronous call gets its peers' values when it is waited for. The future of a gloo call "
+    "holds the GPU's tensors.",
 )
 PIPELINE_PEERS = _declare(
     "pipeline-peers",
@@ -319,37 +274,29 @@ PIPELINE_PEERS = _declare(
     _each(f"{_PIPELINING}.stage:_PipelineStageBase", "__init__"),
     "Tells which ranks form a pipeline, so that each stage is traced, and only in one pipeline.",
 )
-FAKE_WEIGHTS = _declare(
-    "fake-weights",
-    Scope.STANDING_IN,
-    _each("torch.nn:Parameter", "__new__"),
-    "A small weight would keep its values, and a router's choices would follow from them.",
-)
 READ_STAND_INS = _declare(
     "read-stand-ins",
     Scope.STANDING_IN,
-    [
-        *_each("torch:Tensor", "tolist", "numpy"),
-        *_each("torch._subclasses.fake_tensor:FakeTensor", "tolist", "__format__", "__repr__"),
-    ],
-    "These read values without an op. On a fake tensor they get stand-ins.",
+    _each("torch:Tensor", "tolist", "numpy", "__format__", "__repr__"),
+    "These read values without an op. On a blank tensor they get stand-ins.",
 )
-ASSIGN_DATA = _declare(
-    "assign-data",
+STORAGES = _declare(
+    "storages",
     Scope.STANDING_IN,
-    _each("torch:Tensor", "data"),
-    "`x.data = y` fails if one of the two is real and the other fake.",
+    _each("torch:UntypedStorage", "__new__", "resize_"),
+    "torch would ask CUDA itself for a GPU's storage, and would copy a blank one to resize it. An "
+    "estimate follows resizes, since FSDP frees gathered weights so.",
 )
-SAVE_FAKES = _declare(
-    "save-fakes",
+SAVE_BLANKS = _declare(
+    "save-blanks",
     Scope.STANDING_IN,
     [
-        *_each("torch._subclasses.fake_tensor:FakeTensor", "__reduce_ex__", "data_ptr"),
+        PatchTarget("torch:Tensor", "__reduce_ex__"),
         PatchTarget("torch._utils", "_rebuild_tensor"),
         PatchTarget("torch", "load"),
-        PatchTarget("torch:UntypedStorage", "data_ptr"),
+        PatchTarget("torch.serialization", "default_restore_location"),
     ],
-    "A fake tensor is saved as one value, or by safetensors as a hole in the file, and is fake "
+    "A blank tensor is saved as one value, or by safetensors as a hole in the file, and is blank "
     "again when it is loaded. Real checkpoints are mapped, and their weights are never read.",
 )
 PARTIAL_CHECKPOINTS = _declare(
@@ -369,7 +316,7 @@ FLEX_BACKWARD = _declare(
     "flex-backward",
     Scope.STANDING_IN,
     _each("torch.nn.attention.flex_attention", "_validate_device"),
-    "FlexAttention refuses gradients on a CPU, for lack of a kernel that fake tensors do not need.",
+    "FlexAttention refuses gradients on a CPU, for lack of a kernel that blanks do not need.",
 )
 
 NEW_PROCESSES = _declare(
@@ -446,62 +393,25 @@ NATIVE_FILES = _declare(
     "pyarrow and h5py.",
 )
 
-CUDA_DEVICES = _declare(
-    "cuda-devices",
+CUDA_BINDINGS = _declare(
+    "cuda-bindings",
     Scope.GPUS,
     [
-        *_each("torch:Tensor", "to", "cuda", "pin_memory", "record_stream", "is_cuda"),
-        *_each("torch", "Generator", "is_autocast_enabled", "get_autocast_dtype"),
-        PatchTarget("torch._C._nn", "_parse_to"),
-        PatchTarget("torch.utils._device:DeviceContext", "__init__"),
-        PatchTarget("torch._subclasses.fake_tensor:FakeTensor", "__new__"),
-        PatchTarget("torch.amp:autocast", "__init__"),
-        PatchTarget("torch.amp:GradScaler", "__init__"),
-        PatchTarget("torch.nn.parallel:DistributedDataParallel", "__init__"),
-        PatchTarget("torch.serialization", "default_restore_location"),
+        *_each("torch._C", "_has_cuda"),
+        *_each("torch.cuda", "_cudart", "Stream", "Event", "CUDAGraph", "FloatTensor"),
+        PatchTarget("torch.version", "cuda"),
     ],
-    "Turns a GPU into the CPU, here and in every function that makes a tensor on a `device`.",
+    "These, and all else that `torch.cuda` takes from the driver, answer for the "
+    "[simulated GPUs](device.md).",
 )
-CUDA_RUNTIME = _declare(
-    "cuda-runtime",
-    Scope.GPUS,
-    [PatchTarget("torch.cuda", "is_available"), PatchTarget("torch.accelerator", "is_available")],
-    "These two modules answer as on a host of H100s: devices, memory, streams, events and graphs.",
-)
-CUDA_BUILD = _declare(
-    "cuda-build",
+BACKWARD_THREAD = _declare(
+    "backward-thread",
     Scope.GPUS,
     [
-        PatchTarget("torch.backends.cudnn", "version"),
-        PatchTarget("torch.nn.parallel:DistributedDataParallel", "_check_comm_hook"),
-        PatchTarget("torch:UntypedStorage", "cuda"),
-        PatchTarget("torch.distributed.fsdp:FullyShardedDataParallel", "__init__"),
-        PatchTarget("torch.distributed.fsdp._flat_param:FlatParamHandle", "to_cpu"),
-        PatchTarget(
-            "torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states"
-        ),
+        PatchTarget(name, "_engine_run_backward")
+        for name in ("torch.autograd", "torch.autograd.graph")
     ],
-    "A script gets `torch.device(0)`, `torch.version.cuda` and `torch.cuda.FloatTensor` as with "
-    "CUDA. FSDP1 and DDP's bfloat16 hooks, which ask for a GPU, take the CPU.",
-)
-FUSED_ATTENTION = _declare(
-    "fused-attention",
-    Scope.GPUS,
-    [
-        PatchTarget("torch:ops.aten", "scaled_dot_product_attention"),
-        PatchTarget("torch.nn.attention._registry", "_FLASH_ATTENTION_IMPLS"),
-    ],
-    "Chooses the GPU's kernels, the only ones that context parallelism knows. Another version of "
-    "FlashAttention can be activated without its package, since no such kernel is ever run.",
-)
-SYNC_BATCH_NORM = _declare(
-    "sync-batch-norm",
-    Scope.GPUS,
-    [
-        PatchTarget("torch.nn:SyncBatchNorm", "forward"),
-        PatchTarget("torch.nn.parallel:DistributedDataParallel", "_passing_sync_batchnorm_handle"),
-    ],
-    "SyncBatchNorm refuses a CPU, for lack of five kernels, which are filled in.",
+    "A backward runs on the thread that calls it. A thread for each GPU would not survive a fork.",
 )
 TRITON = _declare(
     "triton",
@@ -529,12 +439,6 @@ SPEC_VALUE = _declare(
     [_OPAQUE_TYPES],
     "Unless DTensorSpec is an opaque value type, a spec cannot stand in a graph.",
 )
-STORAGE_SIZES = _declare(
-    "storage-sizes",
-    Scope.MEASURING,
-    _each("torch:UntypedStorage", "resize_"),
-    "FSDP frees gathered weights by resizing their storage, which is no op.",
-)
 STREAMS = _declare(
     "streams",
     Scope.MEASURING,
@@ -542,14 +446,7 @@ STREAMS = _declare(
         *_each("torch.cpu:Stream", "record_event", "wait_event", "wait_stream"),
         *_each("torch.cpu:Event", "record", "wait"),
     ],
-    "Tells where FSDP's streams wait for each other. On a CPU these calls do nothing.",
-)
-GPU_SAVINGS = _declare(
-    "gpu-savings",
-    Scope.MEASURING,
-    _each("torch:ops.aten", "rms_norm", "_fused_rms_norm", "dropout"),
-    'With `device="cuda"`, these keep for the backward what the fused kernels keep, and an '
-    "optimizer that has the choice takes its foreach path.",
+    'With `device="cpu"`, tells where FSDP\'s streams wait for each other.',
 )
 
 FX_REPRS = _declare(

@@ -17,9 +17,10 @@ from torch.distributed.tensor import DTensor
 
 from meshtrace._torch import frames, patches
 from meshtrace._torch.compiler import TracingContext
-from meshtrace._torch.dispatch import FakeTensor, disable_dynamo
+from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.frames import CodeOwner, file_of, outwards, owner_of
 from meshtrace._torch.patching import together
+from meshtrace._torch.storages import has_data
 
 Group = TypeVar("Group")
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", b"RANK", b"LOCAL_RANK")
@@ -147,7 +148,7 @@ class RankReads:
     @disable_dynamo
     def _note_shard(self, tensor: DTensor, frame: FrameType) -> None:
         local = tensor._local_tensor
-        if not (isinstance(local, FakeTensor) or local.is_meta):
+        if has_data(local):
             mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
             cut = (mesh.get_group(dim) for dim, each in placements if not each.is_replicate())
             self._note(frame, self.groups, cut)

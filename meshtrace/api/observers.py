@@ -4,6 +4,7 @@ from meshtrace.tracing.plans import lazy
 
 _INVALID_CALLS = lazy("graph_checks.hangs.invalid_calls:InvalidCalls")
 _NEW_GROUPS = lazy("graph_checks.hangs.group_observer:NewGroups")
+_GPUS = lazy("graph_checks.hangs.gpu_observer:GpusInGroups")
 _PROVENANCE = lazy("capture.provenance.observer:Provenance")
 _REPLICAS = lazy("loop_checks.replicas.observer:WeightLineage")
 _TIES = lazy("loop_checks.replicas.ties:Ties")
@@ -23,10 +24,11 @@ TRACING = (
     _REPLICAS,
     _TIES,
     _NEW_GROUPS,
+    _GPUS,
     lazy("graph_checks.lints.waste:Waste"),
     lazy("graph_checks.lints.compile_warnings:CompileWarnings"),
     lazy("capture.graphs:Graphs"),
 )
-VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS)
+VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS, _GPUS)
 #: Only an estimate and a budget of memory pay for a tape.
 MEASURING = (lazy("estimating.taping.observer:Taping"),)

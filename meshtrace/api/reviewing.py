@@ -17,6 +17,7 @@ from meshtrace.graph_checks.goldens.problems import with_way_to_accept
 from meshtrace.graph_checks.goldens.store import Slot, Update, check_goldens
 from meshtrace.graph_checks.hangs.agreement import check_agreement, find_stranded
 from meshtrace.graph_checks.hangs.new_groups import check_new_groups
+from meshtrace.graph_checks.hangs.shared_gpus import check_shared_gpus
 from meshtrace.graph_checks.lints.check import lint
 from meshtrace.graph_checks.lints.problems import Lint, LintCode
 from meshtrace.ir import WARNING_CODES, Trace
@@ -40,7 +41,7 @@ def review(run: Run, policies: Policies) -> Trace:
     """Return the run's trace with all its findings."""
     trace, reads = run.trace, run.reports(TriedReads)
     seen = [finding for finding in trace.findings if finding.code not in _RECOMPUTED]
-    problems = [*run.problems, *check_new_groups(run)]
+    problems = [*run.problems, *check_new_groups(run), *check_shared_gpus(run)]
 
     def codes() -> set[str]:
         return {each.code for each in seen} | {each.code for each in problems}

@@ -14,6 +14,7 @@ from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.estimating.taping.tape import Tape
 from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Trace
+from meshtrace.machine.gpu.building import device_library
 from meshtrace.tracing.assembly import require_steps
 from meshtrace.tracing.plans import Plan
 from meshtrace.tracing.processes.children import Progress
@@ -127,7 +128,7 @@ class Runner:
 
     def _plan(self, outline: Outline) -> Plan:
         """Return the workload's plan, with the peers and the observers that the settings need."""
-        plan, settings = outline.plan, self.settings
+        plan, settings = self._with_gpus(outline.plan), self.settings
         if self.verifies:
             return dataclasses.replace(plan, observers=observers.VERIFYING).on_gloo()
         plan = plan.watched_by(*observers.TRACING)
@@ -136,6 +137,14 @@ class Runner:
         if settings.hardware or settings.policies_for(plan.policy).memory_budgets:
             return plan.watched_by(*observers.MEASURING)
         return plan
+
+    def _with_gpus(self, plan: Plan) -> Plan:
+        if not plan.machine.has_gpus:
+            return plan
+        hardware, library = self.settings.hardware, device_library(self.progress)
+        gpu = hardware.gpu if hardware else plan.machine.gpu
+        machine = dataclasses.replace(plan.machine, gpu=gpu, device_library=library)
+        return dataclasses.replace(plan, machine=machine)
 
     def _saved(self, target: Target) -> list[Trace]:
         path, given, hardware = target.path, self.settings.given, self.settings.hardware

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from meshtrace._torch import comm_ops, frames
-from meshtrace._torch.c10d import EAGER_GROUPS, is_fake_group, premul_factor, world
+from meshtrace._torch.c10d import EAGER_GROUPS, premul_factor, runs_on_gloo, world
 from meshtrace._torch.dispatch import OpOverload
 from meshtrace.ir.collective import Backend
 
@@ -17,12 +17,11 @@ def backend_of(group: dist.ProcessGroup, tensors: list[torch.Tensor], of_fakes: 
     name = dist.get_backend(group)
     if name == "fake":
         return of_fakes
-    if "nccl" in name and is_fake_group(group):  # Its tensors only pass for those of a GPU.
-        return "nccl-eager" if group in EAGER_GROUPS else "nccl"
     on_gpu = any(tensor.is_cuda for tensor in tensors)
-    if not on_gpu or "nccl" not in dist.get_backend_config(group):
+    config = dist.get_backend_config(group)
+    if "nccl" not in config or runs_on_gloo(group) or (not on_gpu and "cpu:" in config):
         return "gloo"
-    return "nccl" if group.bound_device_id is None else "nccl-eager"
+    return "nccl-eager" if group in EAGER_GROUPS or group.bound_device_id else "nccl"
 
 
 def asked_for_a_handle(op: OpOverload, arguments: Mapping[str, object]) -> bool:

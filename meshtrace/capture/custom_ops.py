@@ -21,10 +21,11 @@ from meshtrace._torch.dispatch import (
     OpOverload,
     disable_current_modes,
     forbid_data_pointer,
-    has_cpu_kernel,
     tree_map_only,
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
+from meshtrace._torch.registration import has_cpu_kernel
+from meshtrace._torch.storages import is_blank
 from meshtrace.capture.kernel_names import names_a_collective, only_computes, turns_modes_off
 from meshtrace.capture.stream import Stream
 
@@ -112,11 +113,13 @@ class CustomOps:
 
     def kernel_to_run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Kernel | None:
         """Return the kernel, if we must run it in the op's place to see what it sends."""
-        if (kernel := python_kernel(op, self._stream.fake_backend != "gloo")) is None:
+        if python_kernel(op) is None:
             return None
+        on_gpus = any(tensor.is_cuda for tensor in operands(args, kwargs))
+        kernel = python_kernel(op, on_gpus)
+        assert kernel is not None
         if self._stream.has_weights:
-            on_cpu = all(tensor.is_cpu for tensor in operands(args, kwargs))
-            return kernel if on_cpu and not has_cpu_kernel(op) else None
+            return None if on_gpus or has_cpu_kernel(op) else kernel
         if turns_modes_off(kernel):  # Native code would then read the fakes' missing memory.
             self._report_unrunnable(op, kernel, args, kwargs, "no_dispatch")
             return None
@@ -203,12 +206,16 @@ class CustomOps:
 
 
 def _without_data(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a copy on which native code fails, where it would otherwise read from address 0."""
-    return forbid_data_pointer(tensor.clone())
+    """Return a copy on which native code fails, where it would otherwise read zeros."""
+    copy = tensor.clone()
+    return forbid_data_pointer(copy) if is_blank(copy) else copy
 
 
 def _filler(value: int) -> Callable[[torch.Tensor], torch.Tensor]:
     # Integers are often indices, which must not be negative.
     return lambda like: torch.full(
-        like.shape, value if like.is_floating_point() else abs(value), dtype=like.dtype
+        like.shape,
+        value if like.is_floating_point() else abs(value),
+        dtype=like.dtype,
+        device=like.device,
     )

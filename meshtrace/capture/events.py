@@ -237,8 +237,3 @@ class Recompiled(Event):
     code: CodeType
     #: The guards that failed, in Dynamo's words.
     reasons: Sequence[str]
-
-    @property
-    def is_only_ours(self) -> bool:
-        """Whether it met a fake tensor where it had met a real one, which on a GPU are alike."""
-        return any("FakeTensor" in reason for reason in self.reasons)

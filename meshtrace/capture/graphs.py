@@ -1,11 +1,10 @@
 """The text of the graphs of each region that the step runs."""
 
 from collections import defaultdict
-from types import CodeType
 
 import msgspec
 
-from meshtrace.capture.events import GraphCompiled, Recompiled, RegionEntered
+from meshtrace.capture.events import GraphCompiled, RegionEntered
 from meshtrace.capture.graph_text import graph_text
 from meshtrace.capture.sites import Region
 from meshtrace.capture.stream import Observer, Stream
@@ -17,12 +16,6 @@ class Graphs(Observer):
         super().__init__(stream)
         self._not_yet_run: dict[Region, list[Graph]] = defaultdict(list)
         self._numbers: dict[Region, int] = {}
-        #: The functions that are being compiled again only because their inputs have turned fake.
-        self._again: set[CodeType] = set()
-
-    def on_recompile(self, event: Recompiled) -> None:
-        if event.is_only_ours:
-            self._again.add(event.code)
 
     def on_graph(self, event: GraphCompiled) -> None:
         stream = self.stream
@@ -39,8 +32,5 @@ class Graphs(Observer):
 
     def _keep(self, region: Region) -> None:
         graphs = self._not_yet_run.pop(region)
-        known = {graph.text for graph in self.stream.notes.graphs}
-        if region.code in self._again and known.issuperset(graph.text for graph in graphs):
-            return
         number = self._numbers.setdefault(region, len(self._numbers))
         self.stream.notes.graphs += (msgspec.structs.replace(g, region=number) for g in graphs)

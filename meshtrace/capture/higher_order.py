@@ -11,13 +11,13 @@ from torch import fx
 from meshtrace._torch.comm_ops import communicates
 from meshtrace._torch.dispatch import (
     DispatchKey,
-    FakeTensor,
     HigherOrderOperator,
     OpOverload,
     tree_leaves,
     tree_map_only,
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
+from meshtrace._torch.storages import has_data
 from meshtrace.capture.custom_ops import python_kernel
 from meshtrace.capture.kernel_names import names_a_collective
 from meshtrace.capture.stream import Stream
@@ -93,12 +93,12 @@ def _report_undecided(stream: Stream, name: str, suspects: list[object]) -> None
     stream.report(
         "unknown-collective" if is_certain else "unseen-kernel",
         f"{name} holds {'collectives' if is_certain else 'custom ops'}, and which of them run is "
-        'not known on fake tensors. Set tensors="real" on the program.',
+        'not known on blank tensors. Set tensors="real" on the program.',
     )
 
 
 def _is_unknown(tensor: torch.Tensor, stream: Stream) -> bool:
-    return isinstance(tensor, FakeTensor) or bool(stream.is_made_up(tensor))
+    return not has_data(tensor) or bool(stream.is_made_up(tensor))
 
 
 def _value_of(predicate: object, stream: Stream) -> bool | None:

@@ -193,7 +193,7 @@ class Steps(Observer):
         A hand-written pipeline stage starts with its recv.
         """
         given = tree_leaves((frame.f_locals.get("args"), frame.f_locals.get("kwargs")))
-        dense = (each for each in given if type(each).__name__ in ("Tensor", "FakeTensor"))
+        dense = (each for each in given if type(each).__name__ == "Tensor")
         start, calls = len(self._calls), self._calls
         places = [self._received.get(storage_of(each), start) for each in dense if self._received]
         first = min(places, default=start)

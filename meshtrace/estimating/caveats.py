@@ -100,8 +100,3 @@ def _about_tapes(tapes: list[Tape]) -> Iterator[str]:
             len(unknown) > 3
         )
         yield f"the arithmetic of {names} is guessed or left out"
-    if (on_host := max(tape.host_bytes for tape in tapes)) >= 1 << 20:
-        yield (
-            f"{format_bytes(on_host)} that the set-up made and no step uses whole is taken to be "
-            "data on the host"
-        )

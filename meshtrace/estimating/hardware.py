@@ -11,6 +11,7 @@ import msgspec
 
 from meshtrace.errors import FormatError, UsageError, require_one_of
 from meshtrace.ir.files import read_text
+from meshtrace.machine.specs import H100, Gpu
 
 _MAX_BYTES = 1 << 20
 #: A value outside its range is taken to be in another unit, or a slip.
@@ -22,6 +23,9 @@ _RANGES = {
     "network_gb_per_s_per_gpu": (1e-3, 1e6),
     "gpus_per_host": (1, 1 << 20),
     "sustained_share": (0.01, 1),
+    "compute_capability": (8, 20),
+    "multiprocessors": (1, 1 << 16),
+    "l2_cache_mib": (0.1, 1 << 16),
 }
 
 
@@ -36,6 +40,21 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     #: The share of its peak that a large matmul keeps up. None leaves it to the fitted constants.
     sustained_share: float | None = None
     source: str = ""
+    #: What the script is told. Without these, it is told of an H100 with this name and memory.
+    device_name: str = ""
+    compute_capability: float = 9.0
+    multiprocessors: int = H100.multiprocessors
+    l2_cache_mib: float = H100.cache >> 20
+
+    @property
+    def gpu(self) -> Gpu:
+        return Gpu(
+            name=self.device_name or self.name,
+            capability=divmod(round(self.compute_capability * 10), 10),
+            multiprocessors=self.multiprocessors,
+            memory=self.capacity,
+            cache=int(self.l2_cache_mib * (1 << 20)),
+        )
 
     @property
     def capacity(self) -> int:

@@ -9,8 +9,29 @@ TraceBackend = Literal["aot_eager", "inductor"]
 CompilerBackend = Literal["eager", "aot_eager", "inductor"]
 
 
-#: DTensor prices an axis that stays within one host lower, which can change its plan.
+#: For a program, and for a command that does not say.
 GPUS_PER_HOST = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """What ``torch.cuda.get_device_properties`` tells of a GPU."""
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    #: The bytes of its memory, and of its L2 cache.
+    memory: int
+    cache: int
+
+
+H100 = Gpu(
+    name="NVIDIA H100 80GB HBM3",
+    capability=(9, 0),
+    multiprocessors=132,
+    memory=int(79.2 * (1 << 30)),
+    cache=50 << 20,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +40,9 @@ class Machine:
     #: Whether weights hold data. Among gloo peers they always do.
     has_data: bool = False
     has_gpus: bool = False
+    gpu: Gpu = H100
+    #: The path of the compiled device, which a machine with GPUs needs before it runs.
+    device_library: str = ""
     #: Whether the inputs only stand for real ones. A meta tensor then counts as one on the rank's
     #: device, and an op that fails on their values, or would take long, gives a stand-in.
     has_placeholders: bool = False

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
@@ -15,13 +15,7 @@ from meshtrace.capture.higher_order import node_may_communicate
 from meshtrace.machine.compiler.backends import Prune
 from meshtrace.machine.compiler.shortcuts import shortcuts
 from meshtrace.machine.compiler.skeleton import skeleton
-from meshtrace.machine.gpu.attention import attention_rules, causal_math_attention
-from meshtrace.machine.gpu.batch_norm import sync_batch_norm
-from meshtrace.machine.gpu.builds import cuda_build
-from meshtrace.machine.gpu.kernels import flex_attention_backward, fused_attention
-from meshtrace.machine.gpu.meshes import as_cuda, meshes_on_cpu
-from meshtrace.machine.gpu.names import cuda_names
-from meshtrace.machine.gpu.runtime import cuda_runtime
+from meshtrace.machine.gpu.collectives import futures_on_the_device
 from meshtrace.machine.gpu.triton import triton_kernels
 from meshtrace.machine.network.checkpoints import partial_checkpoints
 from meshtrace.machine.network.exchange import Exchange
@@ -31,8 +25,10 @@ from meshtrace.machine.network.mailbox import Mailbox
 from meshtrace.machine.network.payloads import Absence
 from meshtrace.machine.network.stores import SharedStore, answering
 from meshtrace.machine.specs import Machine
+from meshtrace.machine.tensors.blanks import unseen_blank
+from meshtrace.machine.tensors.cpu_attention import causal_math_attention
+from meshtrace.machine.tensors.installing import known_values
 from meshtrace.machine.tensors.loaders import without_workers
-from meshtrace.machine.tensors.mixing import known_values
 from meshtrace.machine.tensors.mode import ValuesMode
 
 
@@ -47,17 +43,14 @@ class StandIns(ABC):
 
     def process_groups(self) -> AbstractContextManager[None]:
         """Inside the block, ``init_process_group`` and ``new_group`` reach the rank's peers."""
-        return together(self.groups.installed(), meshes_on_cpu())
+        return self.groups.installed()
 
     @contextmanager
-    def installed(self, gpus: int, capturing: Callable[[], Any]) -> Iterator[None]:
-        """Inside the block, the rank has its GPUs and its kind of tensors.
-
-        ``capturing`` is entered while the script captures a CUDA graph.
-        """
+    def installed(self) -> Iterator[None]:
+        """Inside the block, the rank has its kind of tensors."""
         with ExitStack() as stack:
             if self.machine.has_gpus:
-                stack.enter_context(gpu_stand_ins(self.machine, gpus, capturing))
+                stack.enter_context(triton_kernels(are_needed=self.machine.peers == "gloo"))
             stack.enter_context(causal_math_attention())
             if not self.machine.compiles_for_real:
                 stack.enter_context(shortcuts())
@@ -66,20 +59,6 @@ class StandIns(ABC):
 
     @abstractmethod
     def _tensors(self) -> AbstractContextManager[None]: ...
-
-
-@contextmanager
-def gpu_stand_ins(machine: Machine, gpus: int, capturing: Callable[[], Any]) -> Iterator[None]:
-    on_gloo = machine.peers == "gloo"
-    with ExitStack() as stack:
-        stack.enter_context(together(cuda_runtime(gpus, capturing), as_cuda(), cuda_names()))
-        stack.enter_context(together(cuda_build(), triton_kernels(are_needed=on_gloo)))
-        stack.enter_context(attention_rules())
-        if not machine.has_data:
-            stack.enter_context(fused_attention())
-        if on_gloo or not machine.has_data:
-            stack.enter_context(sync_batch_norm())
-        yield
 
 
 class AmongSimulatedPeers(StandIns):
@@ -98,7 +77,9 @@ class AmongSimulatedPeers(StandIns):
         super().__init__(machine, LaunchedGroups("fake", new_store, has_gpus=machine.has_gpus))
         self.mailbox = mailbox
         self.values = ValuesMode(
-            keeps_weights=machine.has_data, has_placeholders=machine.has_placeholders
+            keeps_weights=machine.has_data,
+            has_gpus=machine.has_gpus,
+            has_placeholders=machine.has_placeholders,
         )
         self.values.peers = self._exchange = Exchange(
             self.values, mailbox, rank, contributors, give_up
@@ -106,21 +87,18 @@ class AmongSimulatedPeers(StandIns):
         #: The ranks of each pipeline that the script has made.
         self.pipelines: list[tuple[int, ...]] = []
         if not machine.has_data:
-            self.prune = partial(
-                skeleton, may_communicate=node_may_communicate, blank=self.values.fakes.blank
-            )
+            self.prune = partial(skeleton, may_communicate=node_may_communicate, blank=unseen_blank)
 
     def _tensors(self) -> AbstractContextManager[None]:
         return together(
             answering(self._exchange, self.pipelines),
             partial_checkpoints(lambda: self._exchange.heard),
-            nullcontext() if self.machine.has_data else flex_attention_backward(),
             known_values(self.values),
         )
 
 
 class AmongGlooPeers(StandIns):
-    """Every rank runs, with real weights. It may find GPUs, and still computes on the CPU."""
+    """Every rank runs, with real weights. gloo carries the tensors of its GPUs too."""
 
     def __init__(self, machine: Machine, rendezvous: Rendezvous) -> None:
         store, numbers = rendezvous.store(), itertools.count()
@@ -136,4 +114,5 @@ class AmongGlooPeers(StandIns):
         return together(super().process_groups(), limit)
 
     def _tensors(self) -> AbstractContextManager[None]:
-        return without_workers()
+        futures = futures_on_the_device() if self.machine.has_gpus else nullcontext()
+        return together(without_workers(), futures)

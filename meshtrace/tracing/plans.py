@@ -55,13 +55,16 @@ class Launch:
     #: Whether each rank sees one GPU alone, and whether it gets ``--local-rank`` as an argument.
     hides_other_gpus: bool = False
     passes_local_rank: bool = False
+    #: A host has one GPU for each of its ranks, and no fewer than this.
+    least_gpus: int = 1
 
     @classmethod
     def of_mesh(cls, mesh: Mapping[str, int]) -> "Launch":
-        """Return one rank for each place in the mesh, on hosts of eight if they divide so."""
+        """Return one rank for each place in the mesh, on as few hosts of eight GPUs as divide."""
         world = math.prod(mesh.values())
-        per_node = world if world % GPUS_PER_HOST else GPUS_PER_HOST
-        return cls(nodes=world // per_node, ranks_per_node=per_node, variables={})
+        per_node = max(count for count in range(1, GPUS_PER_HOST + 1) if not world % count)
+        nodes = world // per_node
+        return cls(nodes=nodes, ranks_per_node=per_node, variables={}, least_gpus=GPUS_PER_HOST)
 
     @property
     def world_size(self) -> int:
@@ -69,8 +72,8 @@ class Launch:
 
     @property
     def gpus(self) -> int:
-        """How many GPUs a rank sees."""
-        return 1 if self.hides_other_gpus else self.ranks_per_node
+        """How many GPUs a host has."""
+        return max(self.ranks_per_node, self.least_gpus)
 
     def variables_of(self, rank: int) -> dict[str, str]:
         node, local = divmod(rank, self.ranks_per_node)
@@ -84,6 +87,8 @@ class Launch:
             "GROUP_RANK": node,
             "LOCAL_RANK": 0 if self.hides_other_gpus else local,
         }
+        if self.hides_other_gpus:
+            own["CUDA_VISIBLE_DEVICES"] = local
         if self.variables is None:
             return {}
         return {**self.variables, **{name: str(value) for name, value in own.items()}}

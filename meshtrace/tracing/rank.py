@@ -33,6 +33,7 @@ from meshtrace.ir import Collective
 from meshtrace.ir.journal import Journal
 from meshtrace.machine.compiler.backends import Compiler
 from meshtrace.machine.files.views import ChangeFeed
+from meshtrace.machine.gpu.device import plug_in
 from meshtrace.machine.network.gloo import Rendezvous
 from meshtrace.machine.network.mailbox import Mailbox
 from meshtrace.machine.network.payloads import Absence, Payload
@@ -79,6 +80,9 @@ class Rank:
         self.finished, self.was_stopped, self.lacked_a_peer = True, False, False
         self._result: RankResult | None = None
         self._enter_launch()
+        if (machine := self.plan.machine).has_gpus:
+            gpus, seed = self.plan.launch.gpus, _FIRST_SEED + self.number
+            plug_in(machine, gpus, lambda: self.steps.capturing(), seed)
         self.stand_ins = self._meet_peers()
 
     def run(self) -> None:
@@ -115,7 +119,7 @@ class Rank:
         with ExitStack() as stack:
             # Capture comes first, so that in a new thread its mode lies on top of the stand-ins'.
             stack.enter_context(self.capture.installed(threads=not machine.compiles_for_real))
-            stack.enter_context(self.stand_ins.installed(plan.launch.gpus, self.steps.capturing))
+            stack.enter_context(self.stand_ins.installed())
             stack.enter_context(self.compiler.installed())
             if self.spec.room is not None:
                 stack.enter_context(limited_weights(self.spec.room, plan))

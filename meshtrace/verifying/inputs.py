@@ -31,7 +31,7 @@ def sample(tensor: torch.Tensor, source: str | None = None) -> Sample | None:
     ):
         return None
     with without_torch_functions(), disable_current_modes(), torch.no_grad():
-        local = local_part(tensor).detach().to_dense().contiguous()
+        local = local_part(tensor).detach().to_dense().cpu().contiguous()
         x = (local.abs() if local.is_complex() else local).double().nan_to_num(0, 0, 0)
         sums = tuple(
             float(each.sum()) for each in (x, x.abs(), x.clamp(-_BOUND, _BOUND) ** 2, x.sin())

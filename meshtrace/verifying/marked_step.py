@@ -118,8 +118,8 @@ def random_gradient(output: torch.Tensor) -> torch.Tensor:
 
     All ones would hide shards in the wrong order, and any error before a softmax.
     """
-    values = torch.rand(output.shape, generator=torch.Generator().manual_seed(0))
-    whole = values.add(0.5).to(output.dtype)
+    values = torch.rand(output.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    whole = values.add(0.5).to(output.device, output.dtype)
     if not isinstance(output, DTensor):
         return whole
     placements = [Replicate() if each.is_partial() else each for each in output.placements]

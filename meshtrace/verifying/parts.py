@@ -39,7 +39,7 @@ class Part:
         """Copy a rank's part of a tensor. This runs no collective, and no observer sees it."""
         with disable_current_modes(), without_torch_functions(), torch.no_grad():
             values = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
-            values = values.to_dense().clone()
+            values = values.to_dense().to("cpu", copy=True)
             if not isinstance(tensor, DTensor):
                 return cls(values, tensor.shape)
             mesh = tensor.device_mesh
@@ -89,7 +89,7 @@ def joined(parts: Mapping[int, Part]) -> torch.Tensor:
 def kept(value: object) -> object:
     """Return a value in a form that another process can load, or NotImplemented if it has none."""
     if isinstance(value, numpy.ndarray | numpy.number) and value.dtype.kind in "biufc":
-        value = torch.as_tensor(value)
+        value = torch.as_tensor(value, device="cpu")
     if isinstance(value, torch.Tensor):
         return Part.of(value)
     return value if isinstance(value, bool | int | float | str | None) else NotImplemented

@@ -60,14 +60,16 @@ class OtherRounding(LocalMode):
         return any(storage_of(each) in (self._weights or ()) for each in alike)
 
     def _shaken(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_real = tensor.is_floating_point() and tensor.layout is torch.strided and tensor.is_cpu
+        is_real = (
+            tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_meta
+        )
         if not is_real or tensor.itemsize not in _SHAKE:
             return tensor
         epsilon = torch.finfo(tensor.dtype).eps
         self.epsilon = max(self.epsilon, epsilon)
         wide = torch.promote_types(tensor.dtype, torch.float32)
-        draw = torch.rand(tensor.shape, generator=self._random, dtype=wide) * 2 - 1
-        return tensor.clone().mul_(1 + draw * _SHAKE[tensor.itemsize] * epsilon)
+        draw = torch.rand(tensor.shape, generator=self._random, dtype=wide, device="cpu") * 2 - 1
+        return tensor.clone().mul_((1 + draw * _SHAKE[tensor.itemsize] * epsilon).to(tensor.device))
 
 
 def allowance(size: torch.Tensor, moved: torch.Tensor, *, only_noise: bool) -> torch.Tensor:

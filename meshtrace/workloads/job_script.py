@@ -1,7 +1,5 @@
 """The script of a job: whatever its launcher has handed over, until it has taken its steps."""
 
-import warnings
-
 from meshtrace.tracing.rank import Rank
 from meshtrace.workloads.launchers.handover import handed_over_main
 from meshtrace.workloads.script_errors import explained
@@ -12,8 +10,6 @@ def run(rank: Rank) -> None:
     rank.process.say("setting up")
     with rank.watched(), rank.recording(), explained():
         point_copies_at_patches()
-        # This holds for the CPU's mesh, and not for the GPUs' that it stands for.
-        warnings.filterwarnings("ignore", "DTensor .* may not have complete support")
         try:
             _kept.append(handed_over_main()())
         except SystemExit as ending:

@@ -34,6 +34,8 @@ def run(rank: Rank, *, builder: str = "build", random_gradients: bool = False) -
     assert isinstance(program, Program)
     mesh = join_mesh(rank)
     with rank.watched(mesh):
+        if rank.plan.machine.has_gpus:
+            torch.set_default_device("cuda")
         with rank.building():
             step = build_step(getattr(program, builder), *([mesh] if builder == "build" else []))
         if rank.plan.machine.peers == "gloo":

@@ -1,6 +1,6 @@
 """Running a job's leading imports once for all its ranks, to the same effect as on each.
 
-Packages ask at import whether there is a GPU, so the imports run under the GPU's stand-ins. They
+Packages ask at import whether there is a GPU, so the imports run with the rank's device. They
 also copy names, as in ``from safetensors.torch import save_file``. Each rank points those copies at
 its own patches.
 """
@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from meshtrace._torch import patches
-from meshtrace._torch.patch_stack import patched_functions
+from meshtrace._torch import frames, patches
+from meshtrace._torch.patch_stack import patched_functions, wrapped_attribute
+from meshtrace.machine.gpu.device import plug_in
+from meshtrace.machine.gpu.triton import triton_kernels
 from meshtrace.machine.network.groups import LaunchedGroups
 from meshtrace.machine.specs import GPUS_PER_HOST, Machine
-from meshtrace.machine.stand_ins import gpu_stand_ins
 
 _OF_THE_LAUNCHER = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
 
@@ -31,7 +33,8 @@ _copies: dict[int, list[tuple[dict[str, Any], str]]] = defaultdict(list)
 def as_on_a_rank(*, machine: Machine) -> Iterator[None]:
     """Run imports as a rank would.
 
-    If an import reads a launcher's variable, this ends the process, and no rank starts warm.
+    If an import reads a launcher's variable or counts the GPUs, this ends the process, and no rank
+    starts warm.
     """
 
     def ending_at_a_read(original: Callable[[object, object], str]) -> object:
@@ -42,12 +45,18 @@ def as_on_a_rank(*, machine: Machine) -> Iterator[None]:
 
         return __getitem__
 
+    def ending_at_a_count(original: Callable[[], int]) -> object:
+        # torch.cuda counts the GPUs to check an index, and tells the caller nothing by that.
+        return lambda: original() if frames.is_called_by_torch() else os._exit(0)
+
     before = set(sys.modules)
     with ExitStack() as stack:
         groups = LaunchedGroups("fake", dist.HashStore, has_gpus=machine.has_gpus)
         stack.enter_context(groups.installed())
         if machine.has_gpus:
-            stack.enter_context(gpu_stand_ins(machine, GPUS_PER_HOST, nullcontext))
+            plug_in(machine, GPUS_PER_HOST, nullcontext, seed=0)
+            stack.enter_context(triton_kernels(are_needed=machine.peers == "gloo"))
+            stack.enter_context(wrapped_attribute(torch.cuda, "device_count", ending_at_a_count))
         with patches.RANK_READS.applied_at("__getitem__", ending_at_a_read):
             yield
         originals = {id(patched): original for original, patched in patched_functions()}

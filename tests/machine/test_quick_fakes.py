@@ -1,9 +1,8 @@
 """What is remembered of an op, against torch's fake mode."""
 
 import torch
-from torch._subclasses import FakeTensorMode
-
 from meshtrace.machine.tensors.quick_fakes import QuickFakes
+from torch._subclasses import FakeTensorMode
 
 aten = torch.ops.aten
 CALLS = [

@@ -17,7 +17,8 @@ from typing import NamedTuple
 import torch
 
 from meshtrace._torch import frames
-from meshtrace._torch.dispatch import FakeTensor, dense_part
+from meshtrace._torch.dispatch import dense_part
+from meshtrace._torch.storages import holds_bytes
 from meshtrace.ir.lineage import DATA, LEARNT, UNCERTAIN, Delivery, Form, Node
 
 _ATTRIBUTE = "_meshtrace_contents"
@@ -181,9 +182,9 @@ class Contents:
 
 def digest(tensor: torch.Tensor, *, of_storage: bool = False) -> int | None:
     """Return a hash of a contiguous tensor's bytes, or of the start of any tensor's storage."""
-    if isinstance(tensor, FakeTensor) or not tensor.is_cpu:
+    # A GPU's memory is read as the host's, so a job on real GPUs must never come here.
+    if not holds_bytes(storage := tensor.untyped_storage()):
         return None
-    storage = tensor.untyped_storage()
     start, end = (0, _MAX_HASHED_BYTES) if of_storage else _extent(tensor)
     size = min(end, storage.nbytes()) - start
     return zlib.crc32(ctypes.string_at(storage.data_ptr() + start, size)) if size > 0 else 0

@@ -10,14 +10,15 @@ from meshtrace._torch.dispatch import (
     OpOverload,
     generator_of,
     in_backward,
+    is_random,
     reads_only_shapes,
     works_on_lists,
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
 from meshtrace.capture.provenance.contents import Contents, Pieces
-from meshtrace.capture.provenance.draws import Draws
-from meshtrace.ir.lineage import DATA, LEARNT, UNCERTAIN, Form
+from meshtrace.capture.provenance.draws import fingerprint
+from meshtrace.ir.lineage import DATA, LEARNT, Form
 
 #: These change no value, or only say where one is kept.
 _IDLE = ("set_", "resize_", "_unsafe_view", "record_stream", "record_grad_output_stream")
@@ -43,8 +44,8 @@ _Rule = Callable[["Flow", OpOverload, Args, Kwargs, object], None]
 
 
 class Flow:
-    def __init__(self, contents: Contents, draws: Draws) -> None:
-        self._contents, self._draws = contents, draws
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
 
     def follow(self, op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> None:
         if (rule := _rule_for(op)) is not None:
@@ -53,18 +54,17 @@ class Flow:
     def drawn(
         self, generator: torch.Generator, op: int, inputs: Sequence[int], traits: int = 0
     ) -> int:
-        nodes = self._contents.nodes
-        is_learnt = bool(traits & LEARNT) or any(nodes[each].traits & LEARNT for each in inputs)
-        state = self._draws.fingerprint(generator, is_on_activations=is_learnt)
-        traits |= DATA if state is not None else DATA | UNCERTAIN
-        return self._contents.add(Form.DRAWN, op, inputs, numbers=state or 0, traits=traits)
+        state = fingerprint(generator)
+        return self._contents.add(Form.DRAWN, op, inputs, numbers=state, traits=traits | DATA)
 
     def _computed(self, op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> None:
         written = written_tensors(op, args, kwargs) if op._schema.is_mutable else []
         made = [] if written else comm_ops.tensors_in(result)
         if not (made or written):
             return
-        generator = generator_of(op, args, kwargs)
+        generator = (
+            generator_of(op, args, kwargs, (made or written)[0].device) if is_random(op) else None
+        )
         is_fresh = op._opname in _OVERWRITING or (generator is not None and written)
         given = (*args[bool(is_fresh) :], *(v for k, v in kwargs.items() if k not in _PLACES))
         inputs = [] if reads_only_shapes(op) else operands(given, {})

@@ -27,7 +27,7 @@ class _Recipe(NamedTuple):
     numbers: int
     indices: int
     inputs: Sequence[fx.Node]
-    is_random: bool
+    generator: torch.Generator | None
 
 
 @cache
@@ -43,10 +43,13 @@ def _recipe(node: fx.Node) -> _Recipe:
         args = tuple(a[at % count] if isinstance(a, list) and len(a) == count else a for a in given)
     is_op = isinstance(op, OpOverload)
     inputs = [each for each in tree_leaves(args) if isinstance(each, fx.Node)]
-    is_random = is_op and generator_of(op, node.args, node.kwargs) is not None
+    made = next(iter(operands([node.meta.get("val")], {})), None)
+    generator = None
+    if is_op and made is not None:
+        generator = generator_of(op, node.args, node.kwargs, made.device)
     name = op._opname if is_op else getattr(op, "__name__", "")
     return _Recipe(
-        hash(name), *hashes_of(args), [] if is_op and reads_only_shapes(op) else inputs, is_random
+        hash(name), *hashes_of(args), [] if is_op and reads_only_shapes(op) else inputs, generator
     )
 
 
@@ -66,8 +69,8 @@ def follow_node(event: NodeRan, contents: Contents, flow: Flow) -> None:
         if node in known:
             continue
         inputs = [value for each in recipe.inputs if (value := known[each]) is not None]
-        if recipe.is_random:
-            known[node] = flow.drawn(torch.default_generator, recipe.op, inputs, LEARNT)
+        if recipe.generator is not None:
+            known[node] = flow.drawn(recipe.generator, recipe.op, inputs, LEARNT)
         else:
             known[node] = contents.add(
                 Form.COMPUTED,

@@ -1,25 +1,20 @@
 """Where the rank's weights come from, so that they can be held against those of its replicas."""
 
-import threading
 from contextlib import AbstractContextManager
 
-import torch
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from meshtrace._torch import comm_ops
 from meshtrace._torch.dispatch import (
-    HigherOrderOperator,
     OpOverload,
     disable_dynamo,
     fake_mode_is_on,
 )
-from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
+from meshtrace._torch.modes import Args, Kwargs, LocalMode
 from meshtrace._torch.patching import together
 from meshtrace.capture import events
 from meshtrace.capture.provenance.contents import Contents
 from meshtrace.capture.provenance.deliveries import Deliveries
-from meshtrace.capture.provenance.draws import Draws
 from meshtrace.capture.provenance.flow import Flow
 from meshtrace.capture.provenance.graphs import follow_node
 from meshtrace.capture.provenance.weights import Weights
@@ -32,8 +27,7 @@ class Provenance(Observer):
         super().__init__(stream)
         self.contents = contents = Contents()
         self.weights = Weights(contents, stream.sites, are_real=stream.has_real_peers)
-        self._draws = Draws(has_gpus=stream.fake_backend != "gloo")
-        self._flow = Flow(contents, self._draws)
+        self._flow = Flow(contents)
         self.deliveries = Deliveries(contents, stream.rank)
         #: Further nodes that the lineage is to explain.
         self.also_needed: list[int] = []
@@ -43,7 +37,7 @@ class Provenance(Observer):
 
     def installed(self) -> AbstractContextManager[object]:
         hook = register_optimizer_step_pre_hook(self._before_update)
-        return together(hook, self.weights.watching(), self._draws.watching())
+        return together(hook, self.weights.watching())
 
     def building(self) -> AbstractContextManager[object]:
         return _Building(self)
@@ -68,12 +62,6 @@ class Provenance(Observer):
     def on_op(self, event: events.OpRan) -> None:
         if not fake_mode_is_on():
             self._flow.follow(event.op, event.args, event.kwargs, event.result)
-
-    def on_subclass_op(self, event: events.SubclassOp) -> None:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(event.op, "tags", ())
-        if threading.current_thread() is threading.main_thread():
-            first = event.tensors[0] if is_random else None
-            self._draws.subject = first if isinstance(first, DTensor) else None
 
     def on_call(self, event: events.CallReturned) -> None:
         self.deliveries.follow(event.call.op, (), event.call.arguments, event.result)
@@ -123,9 +111,3 @@ class _Building(LocalMode):
         elif not fake_mode_is_on() and comm_ops.role_of(op) not in ("unknown", "one-sided"):
             self._observer.deliveries.follow(op, args, kwargs, result)
         return result
-
-    def run_wrapped(
-        self, op: OpOverload | HigherOrderOperator, args: Args, kwargs: Kwargs
-    ) -> object:
-        self._observer.on_subclass_op(events.SubclassOp(op, operands(args, kwargs)))
-        return NotImplemented

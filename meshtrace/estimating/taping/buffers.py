@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from meshtrace._torch import patches
-from meshtrace._torch.devices import was_put_on_gpu
-from meshtrace._torch.dispatch import FakeTensor, dense_part, local_part, storage_number
+from meshtrace._torch.dispatch import dense_part, local_part, storage_number
 from meshtrace.estimating.taping.sizes import concrete
 from meshtrace.estimating.taping.tape import Allocate, Free, Place, TapeEntry
 from meshtrace.ir.estimates import Use
@@ -18,26 +17,24 @@ from meshtrace.ir.estimates import Use
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory of the GPU's. Among fake tensors, several storages may stand for one."""
+    """Memory of the GPU's. In a compiled graph, several storages may stand for one."""
 
     allocation: Allocate
     holders: int = 0
-    #: Whether an op of a step has used all of it at once, which none does to a data set.
-    is_used_whole: bool = False
 
 
 class Buffers:
     def __init__(
-        self, write: Callable[[TapeEntry], None], stream: Callable[[], int], *, counts_meta: bool
+        self, write: Callable[[TapeEntry], None], stream: Callable[[], int], *, has_gpus: bool
     ) -> None:
-        """In a program, a meta tensor stands for one that holds data."""
-        self._write, self._stream, self._counts_meta = write, stream, counts_meta
+        """Without GPUs, the CPU's memory counts as the GPU's."""
+        self._write, self._stream, self._has_gpus = write, stream, has_gpus
         self._numbers = itertools.count()
         self._known: dict[int, tuple[Buffer, weakref.ref[torch.UntypedStorage]]] = {}
 
     def storage_of(self, tensor: torch.Tensor) -> torch.UntypedStorage | None:
         local = dense_part(local_part(tensor))
-        if local is None or not (type(local) is FakeTensor or self._counts_meta or local.is_cpu):
+        if local is None or not (local.is_cuda if self._has_gpus else local.is_cpu):
             return None
         return local.untyped_storage()
 
@@ -107,9 +104,4 @@ class Buffers:
 
             return resize_
 
-        return patches.STORAGE_SIZES.applied(wrap)
-
-    def maybe_on_host(self) -> set[Buffer]:
-        """Return the buffers that are alive, and for which no GPU was named."""
-        known = list(self._known.values())
-        return {buffer for buffer, storage in known if not was_put_on_gpu(storage())}
+        return patches.STORAGES.applied_at("resize_", wrap)

@@ -13,7 +13,6 @@ from torch import fx
 from meshtrace._torch.comm_ops import communicates
 from meshtrace.estimating.taping.buffers import Buffer, Buffers
 from meshtrace.estimating.taping.graph_plans import GraphPlan
-from meshtrace.estimating.taping.op_work import bytes_of
 from meshtrace.estimating.taping.tape import Kernel, Place, TapeEntry
 
 
@@ -33,7 +32,6 @@ class GraphRun:
         self.entries: dict[str, list[TapeEntry]] = defaultdict(list)
         for key, value in zip(plan.inputs, inputs, strict=True):
             if isinstance(value, torch.Tensor) and (buffer := buffers.see(value, here)):
-                buffer.is_used_whole |= bytes_of(value) >= buffer.allocation.bytes
                 self._hold(key, buffer)
 
     def _hold(self, key: Hashable, buffer: Buffer) -> None:

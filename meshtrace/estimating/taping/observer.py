@@ -5,7 +5,7 @@ import gc
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch.optim.optimizer import (
@@ -46,10 +46,9 @@ from meshtrace.estimating.taping.tape import (
 from meshtrace.ir.collective import Phase
 from meshtrace.ir.cost import total_bytes
 from meshtrace.ir.estimates import Use
-from meshtrace.machine.gpu.savings import foreach_optimizers, gpu_savings
 from meshtrace.tracing.rank import Rank, RankObserver
 
-#: Smaller work than this is on counters, which a job keeps on the host.
+#: Smaller work than this is on counters, and is left out.
 _LEAST_BYTES = 64
 #: A rank hardly collects garbage, for speed. A real one does, and frees the tensors in it.
 _PYTHONS_THRESHOLDS = (700, 10, 10)
@@ -63,13 +62,10 @@ class Taping(RankObserver):
         self._has_loop = rank.plan.steps is not None
         self.wants_a_second_step = not self._has_loop
         self._has_gpus = rank.plan.machine.simulates_nccl
-        #: With no data to compute on, the GPU's own kernels can stand in the CPU's place.
-        self._uses_gpu_kernels = self._has_gpus and not rank.plan.machine.has_data
-        self._has_run = False
         self._entries: list[TapeEntry] = []
-        self._streams = Streams(self._entries.append)
+        self._streams = Streams(self._entries.append, has_gpus=self._has_gpus)
         self._buffers = Buffers(
-            self._entries.append, self._streams.current, counts_meta=not self._has_loop
+            self._entries.append, self._streams.current, has_gpus=self._has_gpus
         )
         self._plans: dict[tuple[object, ...], GraphPlan | None] = {}
         #: One for each graph that is running. Only the outermost can have a plan.
@@ -78,7 +74,6 @@ class Taping(RankObserver):
         self._updates = 0
         #: Where the open step's last optimizer has returned.
         self._step_end: int | None = None
-        self._from_set_up: set[Buffer] = set()
         #: A program's tensors that gather gradients, its arguments among them.
         self._leaves: list[torch.Tensor] = []
         #: The calls of DDP's reducer, with their buckets. It waits for them in C++, before it
@@ -97,17 +92,6 @@ class Taping(RankObserver):
             register_optimizer_step_post_hook(disable_dynamo(lambda *a: self._after_update(*a))),
         ):
             yield
-
-    def around_script(self) -> AbstractContextManager[object]:
-        return gpu_savings() if self._uses_gpu_kernels else nullcontext()
-
-    def around_steps(self) -> AbstractContextManager[object]:
-        """Use the GPU's foreach optimizers in a steady step.
-
-        A declared step's first run makes the trace, which an estimate must not change.
-        """
-        is_steady, self._has_run = self._has_loop or self._has_run, True
-        return foreach_optimizers() if self._uses_gpu_kernels and is_steady else nullcontext()
 
     def _place(self, site: Site | None = None) -> Place:
         site = site or self.stream.site()
@@ -148,20 +132,20 @@ class Taping(RankObserver):
         for tensor in tensors_in(result):
             if isinstance(op, OpOverload) and op.is_view and given and given[0][1]:
                 buffers.bind(tensor, given[0][1])
-            elif buffer := buffers.see(tensor, here, op_work.least_result(op, args)):
-                buffer.is_used_whole |= self._has_started
-                if self._updates and buffer.allocation.place.phase == "update":
-                    buffer.allocation.use = "optimizer"
+                continue
+            buffer = buffers.see(tensor, here, op_work.least_result(op, args))
+            if buffer and self._updates and buffer.allocation.place.phase == "update":
+                buffer.allocation.use = "optimizer"
         for tensor in written_tensors(op, args, kwargs) if isinstance(op, OpOverload) else ():
             if (storage := buffers.storage_of(tensor)) is not None:
                 buffers.resized(storage)
-        if not self._has_started or op_work.runs_no_kernel(op):
+        is_on_the_host = not any(buffer for _, buffer in given) and not any(
+            map(buffers.find, tensors_in(result))
+        )
+        if not self._has_started or is_on_the_host or op_work.runs_no_kernel(op):
             return
         if self._reducing and frames.is_called_by_autograd():
             self._wait_for_buckets([buffer for _, buffer in given if buffer])
-        for tensor, buffer in given[op_work.is_look_up(op) :]:
-            if buffer and not buffer.is_used_whole:
-                buffer.is_used_whole = op_work.bytes_of(tensor) >= buffer.allocation.bytes
         if op_work.name_of(op).endswith("chunk_cat"):  # FSDP packs whole gradients with it.
             self._label(args[0], "gradients")
         if (work := op_work.work_of(op, args, kwargs, result)).bytes > _LEAST_BYTES:
@@ -188,10 +172,9 @@ class Taping(RankObserver):
         if call.op.namespace == "c10d":
             tensors += input_tensors(call.arguments)
         for tensor in tensors:
-            if buffer := self._buffers.see(tensor, lambda: self._place(call.site)):
-                buffer.is_used_whole |= self._has_started
-                if buffer.allocation.use == "activations":
-                    buffer.allocation.use = "communication"
+            buffer = self._buffers.see(tensor, lambda: self._place(call.site))
+            if buffer and buffer.allocation.use == "activations":
+                buffer.allocation.use = "communication"
         for each in () if self._has_gpus else call.collectives:
             # gloo works on a copy of the whole.
             whole = {"all_gather": each.outputs, "reduce_scatter": each.inputs}.get(each.kind, ())
@@ -228,7 +211,7 @@ class Taping(RankObserver):
     def _label(self, tensors: Iterable[object], use: Use, module: str | None = None) -> None:
         for tensor in (each for each in tensors if isinstance(each, torch.Tensor)):
             if buffer := self._buffers.see(tensor, lambda: _SET_UP):
-                buffer.allocation.use, buffer.is_used_whole = use, True
+                buffer.allocation.use = use
                 if module is not None:
                     buffer.allocation.place = self._shared(Place("forward", module, None))
 
@@ -274,7 +257,7 @@ class Taping(RankObserver):
 
     def _start(self) -> None:
         if not self._has_started:
-            self._has_started, self._from_set_up = True, self._buffers.maybe_on_host()
+            self._has_started = True
             self._entries.append(Boundary())
 
     def on_declared(self, event: events.StepDeclared) -> None:
@@ -299,11 +282,7 @@ class Taping(RankObserver):
         if len(ends) < 2:
             return None
         set_up, steps = self._entries[: ends[0]], self._entries[ends[0] : ends[-1] + 1]
-        # All tensors are on the CPU here, so what a job leaves on its host is told by its use.
-        is_told = self._has_loop and self._has_gpus
-        on_host = [each for each in self._from_set_up if is_told and not each.is_used_whole]
         gone = {each.buffer for each in set_up if type(each) is Free}
-        gone |= {each.allocation.buffer for each in on_host}
         calls = self.rank.calls()  # They have their phases and the names of their groups by now.
         entries = [
             Start(entry.stream, entry.number, calls[entry.number])
@@ -320,5 +299,4 @@ class Taping(RankObserver):
                 re.search(r"expandable_segments\s*:\s*True", next(filter(None, options), ""))
             ),
             unknown_ops=tuple(self._unknown),
-            host_bytes=sum(each.allocation.bytes for each in on_host if each.holders),
         )

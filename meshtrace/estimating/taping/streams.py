@@ -1,31 +1,40 @@
-"""Following the streams that FSDP works on. The CPU's do nothing, but are used as a GPU's are."""
+"""Following streams and events. The CPU's do nothing, but FSDP uses them as it does a GPU's."""
 
 import itertools
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from meshtrace._torch import patches
+from meshtrace._torch import cuda, patches
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.patching import together
 from meshtrace.estimating.taping.tape import MAIN_STREAM, Await, Record, TapeEntry
+from meshtrace.machine.gpu import native
 
 
 class Streams:
-    def __init__(self, write: Callable[[TapeEntry], None]) -> None:
-        self._write = write
-        self._numbers: dict[object, int] = {torch.cpu.current_stream(): MAIN_STREAM}
+    def __init__(self, write: Callable[[TapeEntry], None], *, has_gpus: bool) -> None:
+        self._write, self._has_gpus = write, has_gpus
+        self._numbers: dict[object, int] = {
+            0 if has_gpus else torch.cpu.current_stream(): MAIN_STREAM
+        }
         self._events: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._next_event = itertools.count()
 
     def current(self) -> int:
-        return self._number(None)
+        return self._number(
+            cuda.current_stream(cuda.current_device()).stream_id if self._has_gpus else None
+        )
 
     def _number(self, stream: object) -> int:
-        return self._numbers.setdefault(stream or torch.cpu.current_stream(), len(self._numbers))
+        stream = torch.cpu.current_stream() if stream is None else stream
+        return self._numbers.setdefault(stream, len(self._numbers))
+
+    def _on_event(self, is_wait: bool, event: int, stream: int) -> None:
+        self._write((Await if is_wait else Record)(self._number(stream), event))
 
     def _record(self, event: object, stream: object = None) -> None:
         self._events[event] = next(self._next_event)
@@ -40,6 +49,9 @@ class Streams:
         return event
 
     def following(self) -> AbstractContextManager[None]:
+        if self._has_gpus:
+            native.listen_to_events(disable_dynamo(self._on_event))
+            return nullcontext()
         methods: dict[str, Callable[..., Any]] = {
             "record": lambda event, stream=None: self._record(event, stream),
             "wait": lambda event, stream=None: self._wait(event, stream),

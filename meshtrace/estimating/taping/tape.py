@@ -93,8 +93,6 @@ class Tape(msgspec.Struct, frozen=True, kw_only=True):
     expandable_segments: bool
     #: Ops that may do arithmetic of which no formula is known.
     unknown_ops: tuple[str, ...] = ()
-    #: What was left out as data that stays on the host.
-    host_bytes: int = 0
 
     @property
     def boundaries(self) -> list[int]:

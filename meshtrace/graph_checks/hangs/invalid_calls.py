@@ -3,10 +3,12 @@
 Fake peers accept anything, and real ones may hang or write past a buffer.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from meshtrace._torch import comm_ops
 from meshtrace.capture.events import CallStarted
@@ -21,8 +23,24 @@ class InvalidCalls(Observer):
     def on_call(self, event: CallStarted) -> None:
         first = event.collectives[0]
         members = self.stream.groups.span(event.group).size
-        if fault := _bad_position(event, members) or _bad_buffers(event, members):
+        fault = _bad_position(event, members) or _bad_buffers(event, members) or _bad_device(event)
+        if fault:
             self.stream.report("invalid-call", f"{first.kind} {format_group(first)} {fault}")
+
+
+def _bad_device(event: CallStarted) -> str | None:
+    given = event.arguments
+    tensors = (*comm_ops.input_tensors(given), *comm_ops.output_tensors(given))
+    devices = {each.device for each in tensors if not each.is_meta}
+    is_nccl_alone = re.fullmatch("cuda:nccl[^,]*", dist.get_backend_config(event.group))
+    if is_nccl_alone and any(each.type == "cpu" for each in devices):
+        return (
+            "has a tensor on the CPU, and NCCL takes only those on a GPU\n"
+            '  Move it with .cuda(), or give the group the backend "cpu:gloo,cuda:nccl".'
+        )
+    if len(devices) > 1:
+        return f"has tensors on {' and '.join(sorted(map(str, devices)))}"
+    return None
 
 
 def _bad_position(event: CallStarted, members: int) -> str | None:

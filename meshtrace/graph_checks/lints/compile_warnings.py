@@ -31,7 +31,7 @@ class CompileWarnings(Observer):
 
     def on_recompile(self, event: Recompiled) -> None:
         reasons = [_NOISE.sub("", reason.split("\n")[0]) for reason in event.reasons]
-        if event.is_only_ours or any(map(_ONCE_IN_EVERY_MODEL.search, reasons)):
+        if any(map(_ONCE_IN_EVERY_MODEL.search, reasons)):
             return
         reason = next(iter(reasons), "")
         if "__dtensor_spec_" in reason:

@@ -15,13 +15,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from meshtrace._torch import comm_ops
 from meshtrace._torch.dispatch import (
-    FakeTensor,
     OpOverload,
     reads_only_shapes,
     storage_of,
     written_tensors,
 )
 from meshtrace._torch.modes import operands
+from meshtrace._torch.storages import is_blank
 from meshtrace.capture.causes import redistribution_step
 from meshtrace.capture.events import (
     CallReturned,
@@ -128,8 +128,7 @@ class Waste(Observer):
         # Real values can be read with no op, as when a job saves them. A step hardly does that.
         is_implicit = collective.cause is not None and collective.cause.kind == "implicit"
         is_a_step = self.stream.groups.declared is not None and not self.stream.has_weights
-        is_fake = all(isinstance(tensor, FakeTensor) for tensor in outputs)
-        is_followed = is_implicit or is_fake or is_a_step
+        is_followed = is_implicit or all(map(is_blank, outputs)) or is_a_step
         # In an AOT graph the arithmetic that reads a result may be skipped.
         running = self.stream.under_way.node
         is_eager = call.node is None and (running is None or running.aot_graph is None)

@@ -113,8 +113,6 @@ class LineagePair:
             return [], None if is_in_doubt or self._is_copy(0, a) or self._is_copy(1, b) else a
         is_excused = by_design and a.traits & LEARNT
         differs = a.numbers != b.numbers or (a.indices != b.indices and not is_excused)
-        if a.form is Form.DRAWN and any(n.traits & UNCERTAIN and not n.numbers for n in (a, b)):
-            differs = False  # The state of one of the generators is not known.
         return list(zip(left, right, strict=True)), a if differs else None
 
     def _opened(self, side: int, number: int) -> tuple[Node, list[int]]:

@@ -9,7 +9,6 @@ import torch
 
 from meshtrace._torch import patches
 from meshtrace._torch.compiler import AOTConfig, any_log_is_on
-from meshtrace._torch.dispatch import FakeTensor
 from meshtrace._torch.patching import together
 
 
@@ -46,7 +45,7 @@ class LazyChunks:
 
 def _lazily(original: Callable[..., object]) -> Callable[..., object]:
     def chunk(tensor: torch.Tensor, num_chunks: int, dim: int) -> object:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         return (LazyChunks if is_plain else original)(tensor, num_chunks, dim)
 
     return chunk

@@ -1,6 +1,6 @@
 """A graph cut down to its communication.
 
-On fake tensors the arithmetic tells us nothing that the nodes' ``meta["val"]`` does not, and it
+On blank tensors the arithmetic tells us nothing that the nodes' ``meta["val"]`` does not, and it
 takes most of the time of a deep model. So each value that is needed becomes an empty tensor.
 """
 
@@ -59,7 +59,7 @@ def skeleton(
             copies[node].name = node.name
         elif node in needed:
             value = node.meta["val"]
-            layout = (tuple(value.shape), value.stride(), value.storage_offset(), value.dtype)
-            copies[node] = cut.call_function(blank, layout)
+            layout = (tuple(value.shape), value.stride(), value.dtype, value.device)
+            copies[node] = cut.call_function(blank, (*layout, value.storage_offset()))
             copies[node].name, copies[node].meta["val"] = node.name, value
     return cut

@@ -1,1 +1,4 @@
-"""The GPUs that a rank believes it has. Its tensors stay on the CPU."""
+"""A ``cuda`` device with no GPU. Its tensors are ordinary ones, and its memory is the host's.
+
+``device.plug_in`` is the way in. docs/device.md tells how it works.
+"""

@@ -1,15 +1,9 @@
 """The five kernels of SyncBatchNorm, which torch has for GPUs only."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
-
-from meshtrace._torch import patches
-from meshtrace._torch.devices import cpu_as_other_accelerator
-from meshtrace._torch.kernels import filling_in
-from meshtrace._torch.patching import together
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -45,7 +39,7 @@ def _gathered_stats(
     mean = _total(shares * means)
     variance = _total(shares * (invstds.pow(-2) - eps + (means - mean) ** 2))
     for running, now in ((running_mean, mean), (running_var, variance * total / (total - 1))):
-        if running is not None and not running.is_meta:
+        if running is not None:
             running.lerp_(now.to(running.dtype), momentum)
     return mean, (variance + eps).rsqrt()
 
@@ -83,27 +77,10 @@ def _input_gradient(
     return _like(input, (_rows(gradient) - shared) * invstd * (1 if weight is None else weight))
 
 
-_KERNELS: dict[str, Callable[..., object]] = {
+KERNELS: dict[str, Callable[..., object]] = {
     "batch_norm_stats": _stats,
     "batch_norm_gather_stats_with_counts": _gathered_stats,
     "batch_norm_elemt": _normalised,
     "batch_norm_backward_reduce": _gradient_sums,
     "batch_norm_backward_elemt": _input_gradient,
 }
-
-
-def _on_any_device(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def forward(norm: torch.nn.Module, input: Tensor) -> Tensor:
-        with cpu_as_other_accelerator():
-            return original(norm, input)
-
-    return forward
-
-
-def sync_batch_norm() -> AbstractContextManager[None]:
-    patch = patches.SYNC_BATCH_NORM
-    return together(
-        patch.applied_at("forward", _on_any_device),
-        patch.applied_at("_passing_sync_batchnorm_handle", lambda _: lambda ddp, module: None),
-        filling_in(_KERNELS),
-    )

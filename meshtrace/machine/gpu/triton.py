@@ -17,6 +17,7 @@ import torch
 from meshtrace._torch import frames, patches
 from meshtrace._torch.patch_stack import wrapped_attribute
 from meshtrace._torch.patching import after_import, together
+from meshtrace._torch.storages import has_data
 from meshtrace.errors import UsageError
 from meshtrace.machine.tensors import marks
 
@@ -27,7 +28,7 @@ def _launch(kernel: object, *args: object, **kwargs: object) -> None:
     Nothing tells inputs from outputs, so all count as made up from here on.
     """
     for value in (*args, *kwargs.values()):
-        if type(value) is torch.Tensor and marks.has_data(value) and marks.is_small(value):
+        if type(value) is torch.Tensor and has_data(value) and marks.is_small(value):
             marks.mark(value, marks.origin_of([value]) or marks.origin_here("value"))
 
 

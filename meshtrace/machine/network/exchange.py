@@ -1,6 +1,6 @@
-"""Collectives among simulated peers. A call on fake tensors gets nothing, and returns at once.
+"""Collectives among simulated peers. A call on blank tensors gets nothing, and returns at once.
 
-A call on real ones waits for the traced members. An asynchronous one does so only when its result
+A call on values waits for the traced members. An asynchronous one does so only when its result
 is waited for or used, so ranks block each other no more than real ones would.
 """
 
@@ -17,14 +17,16 @@ import torch.distributed as dist
 from meshtrace._torch import comm_ops, frames
 from meshtrace._torch.c10d import finished_work, members_of
 from meshtrace._torch.dispatch import (
-    FakeTensor,
     OpOverload,
     disable_current_modes,
     storage_of,
     tree_map_only,
+    without_torch_functions,
 )
 from meshtrace._torch.modes import Args, Kwargs
+from meshtrace._torch.storages import has_data, is_blank
 from meshtrace.errors import UsageError
+from meshtrace.machine.gpu import native
 from meshtrace.machine.network import combining
 from meshtrace.machine.network.mailbox import Mailbox
 from meshtrace.machine.network.payloads import Absence, Payload, Values
@@ -89,7 +91,7 @@ class Exchange:
             calls = [self._start(m, group, [t], [t]) for m, t in zip(messages, inputs, strict=True)]
         elif op.namespace in ("_dtensor", "symm_mem"):
             calls = []
-            for tensor in filter(marks.has_data, targets):
+            for tensor in filter(has_data, targets):
                 marks.mark(tensor, marks.origin_here("peers"))
         else:
             calls = [self._start(messages[0], group, inputs, targets)]
@@ -99,17 +101,17 @@ class Exchange:
         if not comm_ops.is_asynchronous(op, bound):
             self._finish(calls)
         for call in (call for call in calls if not call.is_done):
-            for tensor in filter(marks.has_data, call.targets):
+            for tensor in filter(has_data, call.targets):
                 self._pending.setdefault(storage_of(tensor), []).append(call)
         return result
 
     def settle(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors if self._pending else ():
-            if type(tensor) is not FakeTensor and tensor.layout is torch.strided:
+            if tensor.layout is torch.strided:
                 self._finish(self._pending.pop(storage_of(tensor), ()))
 
     def wait_for(self, work: dist.Work) -> None:
-        with disable_current_modes():
+        with disable_current_modes(), without_torch_functions():
             self._finish(self._works.pop(id(work), (None, ()))[1])
 
     def last_sender(self) -> int:
@@ -121,11 +123,11 @@ class Exchange:
     ) -> object:
         def real(tensor: torch.Tensor) -> torch.Tensor:
             is_kept = self._mode.keeps_weights or marks.is_small(tensor)
-            if type(tensor) is FakeTensor and is_kept and all(map(marks.has_data, inputs)):
-                return torch.zeros(tensor.shape, dtype=tensor.dtype)
+            if is_blank(tensor) and is_kept and all(map(has_data, inputs)):
+                return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             return tensor
 
-        return tree_map_only(torch.Tensor, real, self._mode.on_fakes(op, args, kwargs))
+        return tree_map_only(torch.Tensor, real, self._mode.blank_results(op, args, kwargs))
 
     def _c10d_result(
         self, op: OpOverload, args: Args, targets: list[torch.Tensor], calls: list[_Call]
@@ -174,7 +176,7 @@ class Exchange:
             or (kind in ("reduce", "gather") and position != other)
             or (kind == "broadcast" and position == other and targets is inputs)
         )
-        call.is_done = kind != "barrier" and (gets_nothing or not any(map(marks.has_data, targets)))
+        call.is_done = kind != "barrier" and (gets_nothing or not any(map(has_data, targets)))
         return call
 
     def _next_on(self, lane: Hashable, sender: int | None, side: str) -> Hashable:
@@ -183,7 +185,7 @@ class Exchange:
 
     def _payload(self, call: _Call) -> Payload:
         is_known = all(
-            marks.has_data(t)
+            has_data(t)
             and t.layout is torch.strided
             and (call.is_pickled or self._mode.keeps_weights or marks.is_small(t))
             for t in call.inputs
@@ -253,7 +255,7 @@ class Exchange:
 
 
 def _packed(tensor: torch.Tensor) -> Values:
-    flat = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+    flat = native.on_host(tensor).detach().reshape(-1).contiguous().view(torch.uint8)
     data = bytes(torch.Tensor.__base__.numpy(flat))  # type: ignore[union-attr]
     return Values(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
@@ -261,7 +263,7 @@ def _packed(tensor: torch.Tensor) -> Values:
 def _unpacked(values: Values) -> torch.Tensor:
     dtype = getattr(torch, values.dtype)
     if not values.data:
-        return torch.empty(values.shape, dtype=dtype)
+        return torch.empty(values.shape, dtype=dtype, device="cpu")
     return torch.frombuffer(bytearray(values.data), dtype=dtype).reshape(values.shape)
 
 
@@ -281,7 +283,7 @@ def _deliver(call: _Call, payloads: dict[int, Payload]) -> None:
         if is_guess and not (is_uniform or call.is_pickled):
             origin = origin or marks.origin_here("peers")
     for target, result in zip(call.targets, results, strict=False):
-        if marks.has_data(target):
+        if has_data(target):
             _write(target, result, origin, is_pickled=call.is_pickled)
 
 

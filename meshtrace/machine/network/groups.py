@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -57,7 +57,7 @@ class LaunchedGroups:
                 raise UsageError('the script asks for NCCL, and device="cpu" gives it no GPU')
             device = given.pop("device_id", None)
             if self._has_gpus and given.get("backend") is None:
-                given["backend"] = "cpu:gloo,cuda:nccl" if device is None else "nccl"
+                given["backend"] = "nccl"
             original(**given)
             self.was_initialised = True
             if device is not None:
@@ -91,6 +91,7 @@ class LaunchedGroups:
             groups.applied_at("split_group", lambda _: c10d.split_fake_group),
             groups.applied_at("default_pg_nccl_timeout", lambda known: known or _NCCL_TIMEOUT),
             groups.applied_at("is_nccl_available", lambda _: lambda: self._has_gpus),
+            groups.applied_at("_device_types", lambda _: property(c10d.devices_asked_for)),
             patches.SIDE_GROUPS.applied(self._making),
-            *[works_that_finish()] * (self._backend == "fake"),
+            works_that_finish() if self._backend == "fake" else nullcontext(),
         )

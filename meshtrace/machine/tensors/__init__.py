@@ -1,1 +1,1 @@
-"""Tensors without memory for weights and activations, and with values for what is small."""
+"""Tensors without values for weights and activations, and with values for what is small."""

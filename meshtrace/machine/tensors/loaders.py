@@ -1,4 +1,4 @@
-"""DataLoaders without their workers, since a fake tensor cannot leave its process."""
+"""DataLoaders without their workers, since no mode would see what these do."""
 
 import copy
 from collections.abc import Callable
@@ -22,7 +22,8 @@ def without_workers() -> AbstractContextManager[None]:
             if loader.num_workers:
                 datasets[id(loader.dataset)] = loader.dataset
             own = copy.copy(loader)
-            vars(own).update(num_workers=0, timeout=0, pin_memory=False)
+            vars(own).update(num_workers=0, timeout=0)
+            vars(own)["pin_memory"] &= torch.accelerator.is_available()
             return original(own)
 
         return __iter__

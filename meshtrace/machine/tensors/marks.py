@@ -1,11 +1,10 @@
-"""Which real tensors hold made-up values. A mark is on the storage, so views share it."""
+"""Which tensors hold made-up values. A mark is on the storage, so views share it."""
 
 from collections.abc import Iterable
 
 import torch
 
 from meshtrace._torch import frames
-from meshtrace._torch.dispatch import FakeTensor
 from meshtrace.machine.tensors.origins import Origin
 
 #: The most elements of a tensor whose values are worth keeping.
@@ -21,10 +20,6 @@ def is_float(tensor: torch.Tensor) -> bool:
 
 def is_small(tensor: torch.Tensor) -> bool:
     return tensor.numel() <= (MAX_FLOATS if is_float(tensor) else MAX_INTEGERS)
-
-
-def has_data(tensor: torch.Tensor) -> bool:
-    return not isinstance(tensor, FakeTensor) and not tensor.is_meta
 
 
 def origin_here(kind: str) -> Origin:

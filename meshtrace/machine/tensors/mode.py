@@ -1,7 +1,7 @@
-"""The dispatch mode that keeps counters, seeds and token ids real, and weights fake.
+"""The dispatch mode that computes counters, seeds and token ids, and leaves weights blank.
 
-An op on real tensors runs as usual, unless its result would be large. An op with a fake operand
-gives fake floats, and real integers that are marked as made up.
+An op on tensors with values runs as usual, unless its result would be large. An op with a blank
+operand gives blank floats, and integers that are marked as made up.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -24,21 +25,25 @@ from meshtrace._torch.dispatch import (
     PIN_MEMORY,
     READ_SCALAR,
     UNSCALE_GRADIENTS,
+    DispatchKey,
     FakeTensor,
     HigherOrderOperator,
     OpOverload,
-    disable_current_modes,
     fake_mode_is_on,
-    has_cpu_kernel,
+    generator_of,
+    hidden_from_modes,
+    local_part,
     tree_map_only,
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
-from meshtrace.machine.tensors import marks, stand_ins
-from meshtrace.machine.tensors.fakes import Fakes, move_generator
-from meshtrace.machine.tensors.marks import has_data, is_float, is_small
+from meshtrace._torch.registration import has_cpu_kernel, is_composite
+from meshtrace._torch.storages import has_data, is_blank, is_blank_storage, mark_blank
+from meshtrace.machine.gpu import draws, kernels, placement
+from meshtrace.machine.tensors import blanks, marks, stand_ins
+from meshtrace.machine.tensors.marks import is_float, is_small
 from meshtrace.machine.tensors.origins import Origin
-from meshtrace.machine.tensors.quick_fakes import QuickFakes
+from meshtrace.machine.tensors.shapes import Shapes
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
@@ -60,153 +65,152 @@ class Peers(Protocol):
 
 @cache
 def _makes_a_tensor(op: OpOverload) -> bool:
-    """Whether it takes nothing but shapes from its operands."""
+    """Whether it makes one, and takes nothing but shapes from its operands."""
     takes_none = not any("Tensor" in str(each.type) for each in op._schema.arguments)
-    return bool(takes_none or op._opname.endswith("_like") or op._opname.startswith("new_"))
+    is_factory = takes_none or op._opname.endswith("_like") or op._opname.startswith("new_")
+    return bool(is_factory and op._schema.returns and not op._schema.is_mutable)
 
 
 class ValuesMode(LocalMode):
-    def __init__(self, *, keeps_weights: bool, has_placeholders: bool = False) -> None:
+    def __init__(
+        self, *, keeps_weights: bool, has_gpus: bool = False, has_placeholders: bool = False
+    ) -> None:
         super().__init__()
         self.keeps_weights, self._has_placeholders = keeps_weights, has_placeholders
-        self._own_devices = ("cpu",) if has_placeholders else ("cpu", "meta")
-        #: If the meta device stands for the rank's: a fake for each tensor that is there already.
-        self._off_meta = WeakIdKeyDictionary() if has_placeholders else None
-        self.fakes = Fakes(allow_non_fake_inputs=True)
+        self._has_gpus = has_gpus
+        #: If the meta device stands for the rank's: a blank for each tensor that is there already.
+        self._off_meta = WeakIdKeyDictionary()
         self.peers: Peers | None = None
         self.reader: Reader = lambda values, tensors, origin: values
-        self._quick = QuickFakes(self.fakes)
+        self._shapes = Shapes()
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        if fake_mode_is_on():
+        if fake_mode_is_on() or op.namespace == "profiler":
             return op(*args, **kwargs)
-        device = kwargs.get("device")
-        if device is not None and device.type not in self._own_devices:
-            kwargs = {**kwargs, "device": (device := _CPU)}
-        if kwargs.get("pin_memory"):
-            kwargs = {**kwargs, "pin_memory": False}
-        if op is PIN_MEMORY:
-            op, args, kwargs = aten.clone.default, args[:1], {}
         if op is WRAP_PENDING:
             return AsyncCollectiveTensor(args[0])
+        if self._has_placeholders:
+            args, kwargs = self._without_meta(args, kwargs)
         tensors = operands(args, kwargs)
-        if self._off_meta is not None and any(map(_is_on_meta, tensors)):
-            args, kwargs = tree_map_only(torch.Tensor, self._on_own_device, (args, kwargs))
-            tensors = operands(args, kwargs)
-            if op is aten.lift_fresh.default:
-                return args[0]
+        for tensor in tensors:
+            if type(tensor) is FakeTensor:
+                return op(*args, **kwargs)
+            if type(tensor) is not torch.Tensor:
+                self.withhold(tensor)
+        if is_composite(op) and op.namespace == "aten":
+            with self:
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if kernels.only_lays_out(op) and op is not PIN_MEMORY:
+            return _laid_out(op, args, kwargs)
+        return self.answer(op, args, kwargs, tensors)
+
+    def answer(
+        self,
+        op: OpOverload,
+        args: Args,
+        kwargs: Kwargs,
+        tensors: list[torch.Tensor] | None = None,
+    ) -> object:
+        """Return the result of an op that computes or communicates."""
+        tensors = operands(args, kwargs) if tensors is None else tensors
+        if op is PIN_MEMORY and (is_blank(args[0]) or not self._has_gpus):
+            op, args, kwargs = CAST, args[:1], {"pin_memory": True}
+        if kwargs.get("pin_memory") and not self._has_gpus:
+            kwargs = {**kwargs, "pin_memory": False}
         if self.peers is not None:
-            if not op.is_view:
-                self.peers.settle(tensors)
+            self.peers.settle(tensors)
             if role_of(op) == "wait":
                 return args[0]
             if communicates(op) and role_of(op) not in ("unknown", "one-sided"):
                 return self.peers.run(op, args, kwargs)
-        if op is READ_SCALAR and not args[0].is_meta:
+        device = kwargs.get("device")
+        if any(each.is_meta for each in tensors) if device is None else device.type == "meta":
+            return op(*args, **kwargs)
+        if op is READ_SCALAR:
             return self.read(args[0]).item()
-        is_meta = list(map(_is_on_meta, tensors))
-        if any(is_meta) if device is None else device.type == "meta":
-            return self._on_meta(op, args, kwargs)
-        if _makes_a_tensor(op) and op._schema.returns and not op._schema.is_mutable:
+        if _makes_a_tensor(op):
             return self._make(op, args, kwargs)
-        if any(is_meta):
-            return op(*args, **kwargs)  # It raises, as copying out of a meta tensor does.
         if op is UNSCALE_GRADIENTS and not self.keeps_weights:
             return None  # No gradient overflows, so a GradScaler takes every step.
         if op.overloadpacket in _SIZED_BY_A_MASK:
-            args = self._with_masks_read(op, args)
-        if any(type(tensor) is FakeTensor for tensor in tensors):
-            return self._with_fakes(op, args, kwargs, tensors)
+            args = self._with_masks_read(op, args, kwargs)
+            tensors = operands(args, kwargs)
+        if any(map(is_blank, tensors)):
+            return self._with_blanks(op, args, kwargs, tensors)
         return self._on_data(op, args, kwargs, tensors)
 
     def run_higher_order(self, op: HigherOrderOperator, args: Args, kwargs: Kwargs) -> object:
         if self.keeps_weights or fake_mode_is_on():
             return op(*args, **kwargs)
-        args, kwargs = tree_map_only(torch.Tensor, self.fake_like, (args, kwargs))
-        return op(*args, **kwargs)
+        return self._shapes.higher_order_results(op, args, kwargs)
+
+    def withhold(self, weight: torch.Tensor) -> None:
+        """Make a weight blank, however small it is, so that a model acts alike at any size."""
+        if self.keeps_weights or is_blank(weight) or not isinstance(weight, nn.Parameter):
+            return
+        with hidden_from_modes():
+            local = local_part(weight)
+            is_weight = is_float(local) and (weight.requires_grad or not is_small(local))
+            if is_weight and local.layout is torch.strided and local.numel() and has_data(local):
+                mark_blank(local.untyped_storage(), keeps_bytes=True)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the values of a tensor, for Python to look at."""
-        if type(tensor) is FakeTensor:
+        if is_blank(tensor):
             return self.reader(stand_ins.stand_in(tensor), [tensor], marks.origin_here("value"))
         if self.peers is not None:
             self.peers.settle([tensor])
         return self.reader(tensor, [tensor], marks.origin_of([tensor]))
 
-    def fake_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        if type(tensor) is FakeTensor:
-            return tensor
-        if tensor.layout is not torch.strided:
-            return self.fakes.from_tensor(tensor)
-        meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        return FakeTensor(self.fakes, meta, _CPU)
+    def blank_results(
+        self,
+        op: OpOverload,
+        args: Args,
+        kwargs: Kwargs,
+        tensors: list[torch.Tensor] | None = None,
+    ) -> Any:
+        """Return the op's results with no values at all. An operand among them is given back."""
+        tensors = operands(args, kwargs) if tensors is None else tensors
+        device = placement.device_of(op, args, kwargs, tensors)
+        return self._shapes.results(op, args, kwargs, tensors, device)
 
-    def without_values(self, tensor: torch.Tensor, *, contiguous: bool = False) -> torch.Tensor:
-        """Return a fake like this tensor, for callers outside of an op."""
-        with disable_current_modes():
-            meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            return self.fake_like(meta if contiguous else tensor)
+    def _without_meta(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Return an op's arguments with the rank's device in the place of the meta device."""
+        if (device := kwargs.get("device")) is not None and device.type == "meta":
+            kwargs = {**kwargs, "device": self._own_device()}
+        if any(map(_is_on_meta, operands(args, kwargs))):
+            args, kwargs = tree_map_only(_is_on_meta, self._on_own_device, (args, kwargs))
+        return args, kwargs
 
-    def on_fakes(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        """Return the op's result with no values at all.
-
-        An operand that it returns is given back.
-        """
-        given: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-        def faked(tensor: torch.Tensor) -> torch.Tensor:
-            fake = self.fake_like(tensor)
-            given[id(fake)] = (fake, tensor)
-            return fake
-
-        if any(type(tensor) is not FakeTensor for tensor in operands(args, kwargs)):
-            args, kwargs = tree_map_only(torch.Tensor, faked, (args, kwargs))
-        result = self._quick.run(op, args, kwargs)
-        if not given or not op._schema.is_mutable:
-            return result
-        for fake, tensor in given.values():
-            if fake.shape != tensor.shape:
-                tensor.resize_(fake.shape)
-        return tree_map_only(torch.Tensor, lambda t: given.get(id(t), (t, t))[1], result)
+    def _own_device(self) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device()) if self._has_gpus else _CPU
 
     def _on_own_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._off_meta is None or not _is_on_meta(tensor):
-            return tensor
         if tensor not in self._off_meta:
-            self._off_meta[tensor] = self.fake_like(tensor)
+            self._off_meta[tensor] = blanks.blank_like(tensor, self._own_device())
         return self._off_meta[tensor]
-
-    def _on_meta(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        # A copy of a fake's storage arrives as one of bytes on the meta device.
-        if op is aten.copy_.default and (
-            type(args[0]) is FakeTensor or args[1].dtype is torch.uint8
-        ):
-            return args[0]
-
-        def plain(fake: FakeTensor) -> torch.Tensor:
-            return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
-
-        args, kwargs = tree_map_only(FakeTensor, plain, (args, kwargs))
-        return op(*args, **kwargs)
 
     def _make(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         """Run a factory op.
 
-        Floats that torch makes for itself are weights, gradients or buffers, and so are fake.
+        Floats that torch makes for itself are weights, gradients or buffers, and so are blank.
         """
-        fake = self.on_fakes(op, args, kwargs)
-        if not isinstance(fake, torch.Tensor):
-            return fake
-        may_be_fake = not self.keeps_weights and fake.numel() > 1
-        if may_be_fake and (not is_small(fake) or (is_float(fake) and not _user_is_calling())):
-            move_generator(op, args, kwargs)
-            return fake
-        if "empty" in op._opname and fake.layout is torch.strided:
-            return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype).fill_(0)
-        args = [_blank(a) if isinstance(a, torch.Tensor) and not has_data(a) else a for a in args]
-        return op(*args, **kwargs)
+        if op.namespace != "aten" and not self.keeps_weights:
+            return self._on_data(op, args, kwargs, operands(args, kwargs))
+        made = self.blank_results(op, args, kwargs)
+        may_be_blank = (
+            isinstance(made, torch.Tensor) and not self.keeps_weights and made.numel() > 1
+        )
+        if may_be_blank and (not is_small(made) or (is_float(made) and not _user_is_calling())):
+            _advance_generator(op, args, kwargs, made.device)
+            return made
+        if "empty" in op._opname and made.layout is torch.strided:
+            options = {"dtype": made.dtype, "pin_memory": bool(kwargs.get("pin_memory"))}
+            empty = torch.empty_strided(made.shape, made.stride(), device=made.device, **options)
+            return empty if empty.is_cuda else empty.fill_(0)
+        return _on_stand_ins(op, args, kwargs)
 
-    def _with_masks_read(self, op: OpOverload, args: Args) -> Args:
+    def _with_masks_read(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Args:
         """Return an op's arguments with their masks read, since the result's size tells Python
         about a mask.
         """
@@ -224,23 +228,25 @@ class ValuesMode(LocalMode):
     def _on_data(
         self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
     ) -> object:
-        if op.is_view or op is aten.lift_fresh.default:
-            return op(*args, **kwargs)
-        lacks_a_kernel = op.namespace != "prim" and tensors and not has_cpu_kernel(op)
+        is_for_a_gpu = placement.is_for_a_gpu(tensors, kwargs)
+        has_a_kernel = kernels.can_compute if is_for_a_gpu else has_cpu_kernel
+        lacks_a_kernel = op.namespace != "prim" and tensors and not has_a_kernel(op)
         if lacks_a_kernel or (self._has_placeholders and _is_costly(op, tensors)):
             return self._made_up(op, args, kwargs, tensors)
         if not (self.keeps_weights or op._schema.is_mutable or _is_surely_small(args, tensors)):
             with contextlib.suppress(Exception):  # The real op will say what is wrong, if any.
-                fake, largest = self.on_fakes(op, args, kwargs), max(map(torch.numel, tensors))
+                made = self.blank_results(op, args, kwargs, tensors)
+                largest = max(map(torch.numel, tensors), default=0)
                 # Integers that do not grow are data which the script has loaded anyway.
                 if not all(
                     is_small(each) or (not is_float(each) and each.numel() <= largest)
-                    for each in tensors_in(fake)
+                    for each in tensors_in(made)
                 ):
-                    return fake
+                    return made
         origin = marks.origin_of(tensors)
         try:
-            result = op(*args, **kwargs)
+            is_custom = is_for_a_gpu and op.namespace != "aten" and not is_composite(op)
+            result = kernels.run_on_host(op, args, kwargs) if is_custom else op(*args, **kwargs)
         except Exception as error:
             if not self._may_be_ours(error, op, origin):
                 raise
@@ -264,7 +270,9 @@ class ValuesMode(LocalMode):
         has_fixed_size = (
             op.overloadpacket is aten.index or torch.Tag.dynamic_output_shape not in op.tags
         )
-        return is_made_up and has_fixed_size and isinstance(error, IndexError | RuntimeError)
+        lacks_a_dtype = self._has_gpus and isinstance(error, NotImplementedError)
+        is_about_values = is_made_up and isinstance(error, IndexError | RuntimeError)
+        return has_fixed_size and (is_about_values or (lacks_a_dtype and not self.keeps_weights))
 
     def _scalar(self, value: object, tensors: list[torch.Tensor], origin: Origin) -> object:
         """Pass on as a read the result of an op such as ``equal``, which gives Python a bool
@@ -272,96 +280,117 @@ class ValuesMode(LocalMode):
         """
         if type(value) is not bool:
             return value
-        return self.reader(torch.tensor(value), tensors, origin).item()
+        return self.reader(torch.tensor(value, device=_CPU), tensors, origin).item()
 
-    def _with_fakes(
+    def _with_blanks(
         self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
     ) -> object:
-        if op.is_view:
-            return self.on_fakes(op, args, kwargs)
-        if op.overloadpacket is aten.set_ and not isinstance(args[-1], FakeTensor):
-            return self._set_to_data(op, args, kwargs)
         try:
             return self._made_up(op, args, kwargs, tensors)
         except NEEDS_VALUES:
             origin = marks.origin_here("value")
-            result = self._on_stand_ins(op, args, kwargs)
+            result = _on_stand_ins(op, args, kwargs)
         if not tensors_in(result):
             return self._scalar(result, tensors, origin)
 
         def kept(tensor: torch.Tensor) -> torch.Tensor:
             marks.mark(tensor, origin)
-            return self.fake_like(tensor) if is_float(tensor) else tensor
+            is_dense = tensor.layout is torch.strided
+            return blanks.blank_like(tensor) if is_float(tensor) and is_dense else tensor
 
         return tree_map_only(torch.Tensor, kept, result)
-
-    def _set_to_data(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
-        """Run ``set_`` on a fake tensor, which takes only the size of a real storage."""
-
-        def faked(value: object) -> object:
-            if isinstance(value, torch.UntypedStorage) and value.device.type != "meta":
-                return torch.UntypedStorage(value.nbytes(), device="meta")
-            return value
-
-        return self.on_fakes(op, [faked(arg) for arg in args], kwargs)
-
-    def _on_stand_ins(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        args, kwargs = tree_map_only(FakeTensor, stand_ins.stand_in, (args, kwargs))
-        return op(*args, **kwargs)
 
     def _made_up(
         self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
     ) -> object:
-        result = self.on_fakes(op, args, kwargs)
-        move_generator(op, args, kwargs)
+        device = placement.device_of(op, args, kwargs, tensors)
+        result = self._shapes.results(op, args, kwargs, tensors, device)
+        _advance_generator(op, args, kwargs, device)
         if op._schema.is_mutable:
-            self._make_up_writes(op, args, kwargs, tensors)
+            _make_up_writes(op, args, kwargs, tensors)
             return result
-        made = tensors_in(result)
-        if all(is_float(tensor) or not is_small(tensor) for tensor in made):
+        if all(is_float(tensor) or not is_small(tensor) for tensor in tensors_in(result)):
             return result
-        if stand_ins.is_choice(op):
-            kind = "choice"
-        else:
-            kind = "finite" if stand_ins.tests_finiteness(op, args) else "value"
-        origin, values = marks.origin_here(kind), None
-        if torch.Tag.pointwise in op.tags or op is CAST:
-            with contextlib.suppress(RuntimeError):
-                values = self._on_stand_ins(op, args, kwargs)
+        return _with_integers_made_up(op, args, kwargs, result)
 
-        def real(fake: torch.Tensor) -> torch.Tensor:
-            if is_float(fake) or not is_small(fake):
-                return fake
-            tensor = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype).fill_(0)
-            if kind == "choice":
-                tensor.copy_(stand_ins.balanced_choice(op, args, kwargs, tensor))
-            elif isinstance(values, torch.Tensor):
-                tensor.copy_(values)
-            marks.mark(tensor, origin)
-            return tensor
 
-        return tree_map_only(torch.Tensor, real, result)
+def _laid_out(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    """Run an op that reads no values. It works on blanks as on any tensor."""
+    if op is aten.resize_.default and is_blank(tensor := args[0]):
+        size = (tensor.storage_offset() + math.prod(args[1])) * tensor.itemsize
+        blanks.grow(tensor.untyped_storage(), size)
+    return op(*args, **kwargs)
 
-    def _make_up_writes(
-        self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
-    ) -> None:
-        """Fill the real tensors that an op with fake operands writes to.
 
-        A real tensor cannot turn fake, so it gets what the op would make of the stand-ins.
-        """
-        written = written_tensors(op, args, kwargs)
-        if not (real := [tensor for tensor in written if has_data(tensor)]):
+def _advance_generator(op: OpOverload, args: Args, kwargs: Kwargs, device: torch.device) -> None:
+    """Show in the generator's state a draw whose numbers are not computed."""
+    if (generator := generator_of(op, args, kwargs, device)) is not None:
+        draws.advance(generator)
+
+
+def _on_stand_ins(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    def with_values(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if has_data(tensor) else stand_ins.stand_in(tensor)
+
+    args, kwargs = tree_map_only(torch.Tensor, with_values, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _with_integers_made_up(op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> object:
+    if stand_ins.is_choice(op):
+        kind = "choice"
+    else:
+        kind = "finite" if stand_ins.tests_finiteness(op, args) else "value"
+    origin, values = marks.origin_here(kind), None
+    if torch.Tag.pointwise in op.tags or op is CAST:
+        with contextlib.suppress(RuntimeError):
+            values = _on_stand_ins(op, args, kwargs)
+
+    def with_values(blank: torch.Tensor) -> torch.Tensor:
+        if is_float(blank) or not is_small(blank) or not is_blank(blank):
+            return blank
+        layout = (blank.shape, blank.stride())
+        tensor = torch.empty_strided(*layout, dtype=blank.dtype, device=blank.device)
+        if kind == "choice":
+            tensor.copy_(stand_ins.balanced_choice(op, args, kwargs, tensor))
+        elif isinstance(values, torch.Tensor):
+            tensor.copy_(values)
+        elif tensor.is_cpu:
+            tensor.fill_(0)
+        marks.mark(tensor, origin)
+        return tensor
+
+    return tree_map_only(torch.Tensor, with_values, result)
+
+
+def _make_up_writes(
+    op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
+) -> None:
+    """Fill the tensors with values that an op with blank operands writes to.
+
+    They get what the op would make of the stand-ins. Large floats turn blank instead, and so does
+    the copy of a blank storage, which arrives as bytes.
+    """
+    written = written_tensors(op, args, kwargs)
+    if not (known := [tensor for tensor in written if has_data(tensor)]):
+        return
+    if op is aten.copy_.default and args[0].dtype is args[1].dtype is torch.uint8:
+        storages = [each.untyped_storage() for each in args[:2]]
+        if is_blank_storage(storages[1]) and storages[0].nbytes() == args[0].numel():
+            mark_blank(storages[0])
             return
-        is_done = False
-        if len(real) == len(written) and all(map(is_small, tensors)):
-            with contextlib.suppress(RuntimeError, IndexError):
-                self._on_stand_ins(op, args, kwargs)
-                is_done = True
-        origin = marks.origin_here("value")
-        for tensor in real:
-            if not is_done:
-                tensor.fill_(is_float(tensor))
-            marks.mark(tensor, origin)
+    is_done = False
+    if len(known) == len(written) and all(map(is_small, tensors)):
+        with contextlib.suppress(RuntimeError, IndexError):
+            _on_stand_ins(op, args, kwargs)
+            is_done = True
+    origin = marks.origin_here("value")
+    for tensor in known:
+        if is_float(tensor) and not is_small(tensor) and tensor.layout is torch.strided:
+            mark_blank(tensor.untyped_storage())
+        elif not is_done:
+            tensor.fill_(is_float(tensor))
+        marks.mark(tensor, origin)
 
 
 def _is_costly(op: OpOverload, tensors: Sequence[torch.Tensor]) -> bool:
@@ -369,12 +398,8 @@ def _is_costly(op: OpOverload, tensors: Sequence[torch.Tensor]) -> bool:
     return is_product and any(is_float(t) and t.numel() > _MAX_FACTOR for t in tensors)
 
 
-def _is_on_meta(tensor: torch.Tensor) -> bool:
-    return type(tensor) is not FakeTensor and tensor.is_meta
-
-
-def _blank(like: torch.Tensor) -> torch.Tensor:
-    return torch.empty((), dtype=like.dtype).expand(like.shape)
+def _is_on_meta(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and type(value) is not FakeTensor and value.is_meta
 
 
 def _user_is_calling() -> bool:

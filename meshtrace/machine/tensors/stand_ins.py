@@ -1,12 +1,13 @@
-"""The values that are made up for what a fake tensor would hold. All ranks make up the same."""
+"""The values that are made up for what a blank tensor would hold. All ranks make up the same."""
 
 import math
 
 import torch
 
 from meshtrace._torch.comm_ops import bind
-from meshtrace._torch.dispatch import FakeTensor, OpOverload
+from meshtrace._torch.dispatch import OpOverload
 from meshtrace._torch.modes import Args, Kwargs
+from meshtrace._torch.storages import is_blank
 
 aten = torch.ops.aten
 #: Ops whose integer result picks among the entries along one dimension.
@@ -24,12 +25,13 @@ def stand_in(like: torch.Tensor) -> torch.Tensor:
     It takes no memory, since all its elements are one.
     """
     is_float = like.dtype.is_floating_point or like.dtype.is_complex
-    return torch.tensor(float(is_float)).to(like.dtype).expand(like.shape)
+    device = "cpu" if like.is_meta else like.device
+    return torch.full((), int(is_float), dtype=like.dtype, device=device).expand(like.shape)
 
 
 def use(tensor: torch.Tensor) -> None:
     """Run an op on a tensor that Python reads or saves, so that observers see it used."""
-    if isinstance(tensor, FakeTensor):
+    if is_blank(tensor):
         tensor.detach() * 1
     elif tensor.layout is torch.strided and not tensor.is_quantized:
         tensor.detach().as_strided((0,), (1,)) * 1
@@ -44,12 +46,14 @@ def balanced_choice(op: OpOverload, args: Args, kwargs: Kwargs, like: torch.Tens
     bound, scores = bind(op, args, kwargs), args[0]
     dim = bound.get("dim", -1 if op.overloadpacket is aten.multinomial else None)
     if dim is None or not scores.dim() or not like.numel():
-        return torch.zeros(like.shape, dtype=like.dtype)
+        return torch.zeros(like.shape, dtype=like.dtype, device="cpu")
     options = scores.shape[dim]
     picks = like.shape[dim] if like.dim() == scores.dim() else 1
-    rows = torch.arange(like.numel() // picks).unsqueeze(1)
+    rows = torch.arange(like.numel() // picks, device="cpu").unsqueeze(1)
     # A whole order is turned by one from row to row, so that its first few are balanced too.
-    indices = (rows * (1 if picks == options else picks) + torch.arange(picks)) % options
+    indices = (
+        rows * (1 if picks == options else picks) + torch.arange(picks, device="cpu")
+    ) % options
     if like.dim() < scores.dim():
         return indices.reshape(like.shape).to(like.dtype)
     moved = indices.reshape(like.movedim(dim, -1).shape).movedim(-1, dim)

@@ -24,7 +24,7 @@ _KERNELS_ONLY = (
     *("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning"),
     *("distributed_max_autotune_gemm", "benchmark_fusion", "benchmark_combo_kernel"),
     *("runtime_estimations_mms_benchmark", "fx_graph_cache", "fx_graph_remote_cache"),
-    *("cpp_wrapper", "fx_wrapper", "freezing", f"{_DISTRIBUTED}.spmd_check"),
+    *("cpp_wrapper", "fx_wrapper", "freezing", "shape_padding", f"{_DISTRIBUTED}.spmd_check"),
 )
 _MESSAGE = "{} ({}) needs {}, so the schedule is that without it"
 WITHOUT_KERNELS = dict.fromkeys(_KERNELS_ONLY, False)

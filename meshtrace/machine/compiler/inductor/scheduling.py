@@ -91,7 +91,9 @@ def _up_to_the_scheduler() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(config.patch(passes.runnable_options()))
         stack.enter_context(passes.without_peers())
-        stack.enter_context(patches.INDUCTOR_SCHEDULE.applied(lambda _: leave))
+        schedule = patches.INDUCTOR_SCHEDULE
+        stack.enter_context(schedule.applied_at("compile_to_module", lambda _: leave))
+        stack.enter_context(schedule.applied_at("has_triton", lambda _: lambda: True))
         stack.enter_context(_plain_kernels())
         yield
 

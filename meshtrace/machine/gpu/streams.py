@@ -1,0 +1,100 @@
+"""``torch.cuda``'s streams, events and graphs, on top of torch's own classes for any device."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+
+#: A block that takes its collectives out of the schedule, and gives a function that puts them in.
+Capturing = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class Event(torch.Event):
+    __module__ = "torch.cuda.streams"
+
+    def __new__(
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> Self:
+        return super().__new__(cls, device="cuda", enable_timing=enable_timing)
+
+    @property
+    def cuda_event(self) -> int:
+        return self.event_id
+
+
+class Stream(torch.Stream):
+    __module__ = "torch.cuda.streams"
+    priority = 0
+
+    def __new__(cls, device: Any = None, priority: int = 0, **ids: Any) -> Self:
+        if ids:
+            return super().__new__(cls, **ids)
+        with torch.cuda.device(device):
+            stream = super().__new__(cls, device=torch.device("cuda", torch.cuda.current_device()))
+        stream.priority = priority
+        return stream
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+
+class ExternalStream(Stream):
+    __module__ = "torch.cuda.streams"
+
+    def __new__(cls, stream_ptr: int, device: Any = None) -> Self:
+        like = torch.cuda.current_stream(device)
+        where = {"device_index": like.device_index, "device_type": like.device_type}
+        return super().__new__(cls, stream_id=stream_ptr, **where)
+
+
+class CUDAGraph:
+    """Its ops run once, while they are captured. A replay repeats only their collectives."""
+
+    capturing: ClassVar[Capturing] = contextlib.nullcontext
+    under_way: ClassVar[int] = 0
+
+    def __init__(self, keep_graph: bool = False) -> None:
+        self._block = contextlib.ExitStack()
+
+    def capture_begin(self, *args: object, **kwargs: object) -> None:
+        CUDAGraph.under_way += 1
+        self._replay = self._block.enter_context(CUDAGraph.capturing())
+
+    def capture_end(self) -> None:
+        CUDAGraph.under_way -= 1
+        self._block.close()
+
+    def replay(self) -> None:
+        self._replay()
+
+    def pool(self) -> tuple[int, int]:
+        return 0, 0
+
+    def reset(self, *args: object) -> None:
+        pass
+
+    instantiate = enable_debug_mode = register_generator_state = reset
+
+
+@contextlib.contextmanager
+def graph(cuda_graph: CUDAGraph, *args: object, **kwargs: object) -> Any:
+    cuda_graph.capture_begin()
+    try:
+        yield
+    finally:
+        cuda_graph.capture_end()
