@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from meshtrace._torch import patches
+from meshtrace._torch.dispatch import DispatchKey, fake_mode_is_on
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -39,6 +40,9 @@ class LocalMode(TorchDispatchMode):
             if cls is not FakeTensor and cls.__torch_dispatch__ is not _PLAIN_DISPATCH:
                 return self.run_wrapped(op, args, kwargs or {})
         if isinstance(op, HigherOrderOperator):
+            if _sets_a_generator(op) and not fake_mode_is_on():
+                with self:
+                    return op.py_kernels[DispatchKey.BackendSelect](*args, **kwargs or {})
             return self.run_higher_order(op, args, kwargs or {})
         if op is _DEVICE:  # Every read of a fake tensor's device is an op.
             return op(*args)
@@ -55,6 +59,11 @@ class LocalMode(TorchDispatchMode):
 
     def run_higher_order(self, op: HigherOrderOperator, args: Args, kwargs: Kwargs) -> object:
         return op(*args, **kwargs)
+
+
+def _sets_a_generator(op: HigherOrderOperator) -> bool:
+    """Return whether it only runs a plain op with another random state, as DTensor's draws do."""
+    return type(op).__module__ == "torch._prims.rng_prims"
 
 
 def in_new_threads(mode: LocalMode) -> AbstractContextManager[None]:

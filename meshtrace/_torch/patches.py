@@ -413,6 +413,17 @@ BACKWARD_THREAD = _declare(
     ],
     "A backward runs on the thread that calls it. A thread for each GPU would not survive a fork.",
 )
+INDUCTOR_CPP = _declare(
+    "inductor-cpp",
+    Scope.GPUS,
+    [
+        PatchTarget("torch._inductor.codegen.wrapper:PythonWrapperCodegen", "generate_kernel_call"),
+        PatchTarget("torch._inductor.scheduler:BaseSchedulerNode", "is_cpu"),
+        PatchTarget("torch._C:_dynamo.guards", "_empty_strided_cuda"),
+        PatchTarget("torch._inductor.compile_fx", "cudagraphify"),
+    ],
+    "Under `verify`, Inductor writes C++ kernels for the GPU's tensors, since Triton's cannot run.",
+)
 TRITON = _declare(
     "triton",
     Scope.GPUS,

@@ -46,7 +46,8 @@ def changes_only_a_view(schema: torch.FunctionSchema) -> bool:
 
 
 def has_cpu_kernel(op: OpOverload) -> bool:
-    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
+    has_computed = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+    return has_computed(op.name(), "CPU") or has_kernel(op.name(), "SparseCPU")
 
 
 @cache

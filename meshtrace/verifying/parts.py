@@ -60,7 +60,7 @@ def _places(spec: DTensorSpec) -> torch.Tensor:
 
     It is cached, since the script may destroy its groups.
     """
-    return places_in_whole(spec)
+    return places_in_whole(spec).cpu()
 
 
 def reduced(parts: Mapping[int, Part], rank: int, done: int | None = None) -> Part:

@@ -60,7 +60,8 @@ class Recorder(RankObserver):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(self._inputs)
             else:
-                stack.enter_context(forcing(self._backend))
+                has_gpus = self.rank.plan.machine.has_gpus
+                stack.enter_context(forcing(self._backend, has_gpus=has_gpus))
             yield
 
     def on_op(self, event: OpRan) -> None:

@@ -20,8 +20,8 @@ def {name}(mesh):
 """
 SCRIPT = """
 dist.init_process_group("nccl")
-model = nn.parallel.DistributedDataParallel(nn.Linear(int(open("width.txt").read()), 1, bias=False))
-model(torch.ones(model.module.in_features)).sum().backward()
+model = nn.parallel.DistributedDataParallel(nn.Linear(int(open("width.txt").read()), 1, bias=False).cuda())
+model(torch.ones(model.module.in_features).cuda()).sum().backward()
 torch.optim.SGD(model.parameters()).step()
 open("width.txt", "w").write("99")
 """

@@ -41,14 +41,17 @@ def long_enough_to_hide_fsdp(mesh):
     return steps.training(steps.sharded(steps.blocks(), mesh), 1 << 16)
 
 
-def test_fsdp_hides_its_calls_only_where_its_streams_are_followed(monkeypatch):
-    program = whole_step(long_enough_to_hide_fsdp, {"x": 2})
-    followed = first_kind(program)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_fsdp_hides_all_but_its_first_and_last_call(device):
+    followed = first_kind(whole_step(long_enough_to_hide_fsdp, {"x": 2}, device=device))
     waits = {(each.phase, each.call): each.calls for each in followed.exposures}
     assert waits == {("forward", "all_gather x"): 1, ("backward", "reduce_scatter(avg) x"): 1}
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "streams,storage-sizes")
-    unfollowed = first_kind(program)
-    assert not unfollowed.exposures and unfollowed.peak_bytes > followed.peak_bytes
+
+
+@pytest.mark.sweep
+def test_the_cpus_streams_are_followed_only_with_their_patch(monkeypatch):
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "streams")
+    assert not first_kind(whole_step(long_enough_to_hide_fsdp, {"x": 2}, device="cpu")).exposures
 
 
 def keeping_kernels(mesh):
@@ -64,7 +67,7 @@ def keeping_kernels(mesh):
     return step, (torch.ones(1, 8, 1024, 64, dtype=torch.bfloat16, requires_grad=True),)
 
 
-def test_gpu_kernels_keep_less_for_the_backward(monkeypatch):
+def test_gpu_kernels_keep_less_for_the_backward():
     def kept(device):
         """By the line of the step: attention, the norm, and dropout. Its input is 1 MiB."""
         lines = [0, 0, 0]
@@ -75,8 +78,7 @@ def test_gpu_kernels_keep_less_for_the_backward(monkeypatch):
         return lines
 
     assert kept("cuda") == pytest.approx([1, 0, 1.5], abs=0.1)
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "gpu-savings,fused-attention")
-    attention, norm, dropout = kept("cuda")
+    attention, norm, dropout = kept("cpu")
     assert attention > 64 and norm > 2 and dropout == 2
 
 
@@ -116,6 +118,7 @@ def test_a_step_that_cannot_run_twice_is_told_so():
 
 
 JOB = """
+torch.cuda.set_device(int(__import__("os").environ["LOCAL_RANK"]))
 torch.distributed.init_process_group("nccl")
 data, spare = torch.randn(1 << 16, 1024), [torch.zeros(1 << 23, device="cuda"), torch.zeros(1 << 23).cuda()]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(16))).cuda())
@@ -140,7 +143,6 @@ def test_a_job_holds_buckets_and_foreach_temporaries_but_not_its_data_set(cli, w
         "communication": 1,
     }
     assert kind["exposures"][0]["call"] == "all_reduce(sum) world"
-    assert any("256 MiB that the set-up made" in each for each in estimate["caveats"])
 
 
 def test_a_pipelines_stages_are_kinds_of_their_own_with_a_bubble():

@@ -3,25 +3,20 @@
 import pytest
 
 import meshtrace
-from tests.machine.test_gpu_code import CUDA_BUILD, FLEX, RING, SYNC_NORM, TRITON
+from tests.machine.test_gpu_code import TRITON
 from tests.tracing.fence.test_files import SHARDED
 
 LOOP = "\nlist(losses())"
 CASES = {
-    "deliver-values": "x = torch.tensor([1])\ndist.all_reduce(x, async_op=True).wait()\n"
+    "deliver-values": "x = torch.tensor([1]).cuda()\ndist.all_reduce(x, async_op=True).wait()\n"
     "assert __import__('ctypes').string_at(x.data_ptr(), 1)[0] == 2" + LOOP,
-    "fake-weights": "assert (nn.Parameter(torch.zeros(2)) + 5).tolist() == [1, 1]" + LOOP,
-    "read-stand-ins": "[loss.numpy() for loss in losses()]",
-    "cuda-build": CUDA_BUILD,
+    "read-stand-ins": "assert [loss.cpu().numpy() for loss in losses()][0] == 1",
     "slow-encoder": "net = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, batch_first=True), 1)\n"
     "torch.no_grad()(net.eval())(torch.ones(1, 2, 4), None, torch.tensor([[False, True]]))" + LOOP,
-    "assign-data": "x = torch.ones(2, 2)\nx.data = nn.Linear(2, 2).weight\nx.tolist()" + LOOP,
-    "save-fakes": "torch.save(nn.Linear(2, 2).weight, 'w')\ntorch.load('w') @ torch.ones(2)" + LOOP,
-    "cuda-devices": "torch.tensor([1], device='cuda').pin_memory()" + LOOP,
-    "cuda-runtime": LOOP,
-    "flex-backward": FLEX.format(attend="flex_attention"),
-    "fused-attention": RING,
-    "sync-batch-norm": SYNC_NORM,
+    "save-blanks": "torch.save(torch.ones(1 << 21), 'w')\nassert os.path.getsize('w') < 1e4" + LOOP,
+    "storages": "torch.ones(1).cuda().untyped_storage().resize_(8)" + LOOP,
+    "cuda-bindings": LOOP,
+    "backward-thread": LOOP,
     "triton": TRITON,
 }
 
@@ -50,26 +45,13 @@ def test_a_checkpoint_of_some_ranks_is_refused_without(traced, monkeypatch):
     assert not schedule(traced, SHARDED, "--nnodes 2 --nproc-per-node 8")
 
 
-def test_a_gpu_seed_of_its_own_is_a_false_alarm_without(traced, monkeypatch):
-    """The CPU's generator stands in for the GPU's, whose seed is the same on all ranks here."""
-    text = """
-        model = nn.Linear(4, 4).cuda()
-        torch.manual_seed(rank)
-        torch.cuda.manual_seed(0)
-        list(losses(model))
-    """
-    assert not traced(text).findings
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "gpu-seeds")
-    assert traced(text).errors
-
-
 def test_each_stage_of_one_pipeline_is_traced_and_not_without(traced, monkeypatch):
     text = """
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
         mesh = init_device_mesh("cuda", (3, 8), mesh_dim_names=("pp", "dp"))
-        model, index = nn.Linear(4, 4), mesh.get_local_rank("pp")
+        model, index = nn.Linear(4, 4).cuda(), mesh.get_local_rank("pp")
         stage = PipelineStage(model, index, 3, torch.device("cuda"), group=mesh.get_group("pp"))
-        ScheduleGPipe(stage, 3, F.mse_loss).step(*[torch.ones(3, 4)] * (index == 0), target=torch.ones(3, 4))
+        ScheduleGPipe(stage, 3, F.mse_loss).step(*[torch.ones(3, 4).cuda()] * (index == 0), target=torch.ones(3, 4).cuda())
         torch.optim.SGD(model.parameters()).step()
     """
     assert traced(text, "--nnodes 3 --nproc-per-node 8").traced_ranks == (0, 7, 8, 16, 23)

@@ -19,14 +19,14 @@ from tests.silent import put
 
 
 @pytest.mark.parametrize(("save", "load"), [(torch.save, torch.load), (save_file, load_file)])
-def test_loaded_weights_are_fake_and_small_numbers_keep_their_value(tmp_path, save, load):
+def test_loaded_weights_are_blank_and_small_numbers_keep_their_value(tmp_path, save, load):
     path = tmp_path / "weights"
     save({"weight": torch.ones(3, 1 << 19), "steps": torch.tensor(7)}, path)
 
     @meshtrace.program({"tp": 2}, compile="manual")
     def program(mesh):
         state = load(path)
-        assert isinstance(state["weight"] * 2, torch._subclasses.FakeTensor)
+        assert (state["weight"] * 2)[0, 0] == 1  # That is the stand-in.
         return torch.distributed.all_reduce, (state["weight"].repeat(int(state["steps"]), 1),)
 
     assert meshtrace.trace(program).collectives()[0].inputs[0].shape == (21, 1 << 19)
@@ -54,9 +54,7 @@ def test_from_pretrained_with_its_own_plan(tmp_path):
 
 def attention(unfused, dropout=0.0):
     def step(*qkv):
-        with sdpa_kernel(
-            SDPBackend.MATH if unfused else [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
-        ):
+        with sdpa_kernel(SDPBackend.MATH if unfused else SDPBackend.EFFICIENT_ATTENTION):
             return nn.functional.scaled_dot_product_attention(*qkv, None, dropout, is_causal=True)
 
     @meshtrace.program({"tp": 2}, compile="manual", device="cpu" if unfused else "cuda")
@@ -86,7 +84,7 @@ def test_torchs_pipelines_are_right_by_nccls_rules(kind):
             name: torch.ones(1, 4, requires_grad=True) for name in ("input_args", "output_args")
         }
         stages = [
-            PipelineStage(nn.Linear(4, 4), rank + 4 * n, 4 * each, torch.device("cpu"), **shapes)
+            PipelineStage(nn.Linear(4, 4), rank + 4 * n, 4 * each, torch.device("cuda"), **shapes)
             for n in range(each)
         ]
         schedule = kind(stages if each > 1 else stages[0], 8, loss_fn=nn.MSELoss())

@@ -30,7 +30,7 @@ def test_what_is_only_logged_is_no_finding(traced):
         "if loss.item() < 0.1: break",
         "if loss > 5: dist.barrier()",
         "if (now := loss.item()) < best: best = now; dist.barrier()",
-        "dist.all_reduce(torch.ones(min(9, int(loss.item()) + 1)))",
+        "dist.all_reduce(torch.ones(min(9, int(loss.item()) + 1)).cuda())",
     ],
 )
 def test_a_stand_in_that_decides_the_schedule_is_named_among_those_that_do_not(traced, decision):
@@ -54,7 +54,7 @@ def test_a_loader_thread_that_a_copy_lacks_is_no_finding(traced):
     assert not traced("""
         from concurrent.futures import ThreadPoolExecutor
         pool = ThreadPoolExecutor(1)
-        for loss in losses(batch=lambda: pool.submit(torch.ones, 2, 4).result()):
+        for loss in losses(batch=lambda: pool.submit(torch.ones, 2, 4).result().cuda()):
             history = [loss.item()]
     """).findings
 

@@ -25,6 +25,7 @@ rank, world = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
 tp = min(2, world) if has("tp") else 1
 dp, place = world // tp, rank // tp
 if "RANK" in os.environ:
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
 
 torch.manual_seed(world if has("other-start") else 0)

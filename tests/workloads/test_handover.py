@@ -20,7 +20,7 @@ from meshtrace.tracing.plans import Launch
 from meshtrace.workloads.launchers.handover import hand_over
 
 def train(width):
-    dist.init_process_group("nccl")
+    dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(width, 1, bias=False))
     model(torch.ones(width)).backward()
     torch.optim.SGD(model.parameters()).step()
@@ -36,7 +36,7 @@ def trace_spawning(width, folder):
     (folder / "spawning.py").write_text(SPAWNING)
     env = {"PYTHONPATH": str(folder)}
     command = Command(launcher=Lazy("spawning:main"), words=(width,), cwd=str(folder), env=env)
-    plan = meshtrace.job("torchrun spawning.py")._outline().plan
+    plan = meshtrace.job("torchrun spawning.py", device="cpu")._outline().plan
     with launched(command, dataclasses.replace(plan, observers=()), print) as ranks:
         return review(Supervisor(print).run(*ranks), Policies())
 

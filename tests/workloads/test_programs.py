@@ -143,7 +143,7 @@ def test_shapes_of_placeholders_that_do_not_fit_still_fail():
 def test_a_large_product_of_placeholders_is_not_computed():
     def step():
         small, large = (torch.ones(size, size) for size in (8, 512))
-        assert [type(x @ x).__name__ for x in (small, large)] == ["Tensor", "FakeTensor"]
+        assert [float((x @ x)[0, 0]) for x in (small, large)] == [8, 1]  # 1 is the stand-in.
         return small
 
     assert not summed(step, compile="manual").findings

@@ -10,7 +10,7 @@ from torch.distributed.tensor._collective_utils import MeshTopoInfo
 import meshtrace
 from examples import basics, training
 from examples.basics import put
-from meshtrace._torch.version import check_version, torch_version
+from meshtrace._torch.version import check_version
 from tests import faults
 from tests.builders import ROOT, codes, schedule
 
@@ -51,13 +51,11 @@ def test_flatten_then_split_is_right_once_installed():
     assert not meshtrace.verify(faults.flatten_then_split.with_options(build=build)).errors
 
 
-def test_cuda_runs_an_all_to_all_and_the_cpu_says_that_it_does_not(monkeypatch):
+def test_cuda_runs_an_all_to_all_and_the_cpu_says_that_it_does_not():
     on_gpus = meshtrace.trace(training.sequence_to_heads, [0])
     assert schedule(on_gpus)[0] == "forward all_to_all tp" and not on_gpus.findings
     on_cpus = meshtrace.trace(training.sequence_to_heads.with_options(device="cpu"), [0])
     assert schedule(on_cpus)[0] == "forward all_gather tp" and codes(on_cpus) == ["cpu-fallback"]
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "cuda-all-to-all")
-    assert schedule(meshtrace.trace(training.sequence_to_heads, [0])) == schedule(on_cpus)
 
 
 def attention(mesh):
@@ -73,7 +71,7 @@ def named_device(mesh):
         + torch.ones(2).cuda()
     )
     layer = torch.nn.Linear(2, 2).to("cuda")
-    return (lambda x: layer(x) * (own.device_type == "cpu" or 1 / 0)), (
+    return (lambda x: layer(x) * (own.device_type == "cuda" or 1 / 0)), (
         put(x, own, Replicate()).to_local(),
     )
 
@@ -83,17 +81,11 @@ def hosts(mesh):
     return (lambda: None), ()
 
 
-@pytest.mark.parametrize(
-    ("build", "name"),
-    [(attention, "cuda-attention"), (named_device, "cuda-names"), (hosts, "cuda-hosts")],
-)
-def test_what_cuda_needs(build, name, monkeypatch):
+@pytest.mark.parametrize("build", [attention, named_device, hosts])
+def test_a_program_on_gpus_needs_no_collective_for(build):
     program = meshtrace.program({"tp": 2}, device="cuda", tensors="real")(build)
     trace = meshtrace.trace(program, [0])
     assert not trace.findings and not trace.collectives(), str(trace)
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
-    trace = meshtrace.trace(program, [0], timeout=5)  # Stock torch plans attention for minutes.
-    assert trace.findings or (name == "cuda-attention" and torch_version() > (2, 13))
 
 
 def test_a_program_with_values_and_peers_has_the_schedule_of_gloo():

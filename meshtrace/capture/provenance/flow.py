@@ -138,7 +138,8 @@ class Flow:
 
         A tensor that all write to depends on all.
         """
-        count, written = len(args[0]), {id(t) for t in written_tensors(op, args, kwargs)}
+        count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+        written = {id(t) for t in written_tensors(op, args, kwargs)}
         given = [*args, *kwargs.values()]
         shared = [arg for arg in given if isinstance(arg, torch.Tensor) and id(arg) in written]
         given = [arg for arg in given if id(arg) not in written]

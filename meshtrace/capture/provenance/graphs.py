@@ -38,7 +38,7 @@ def _recipe(node: fx.Node) -> _Recipe:
         inner = node.args[0]
     if inner and isinstance(inner.target, OpOverload) and works_on_lists(inner.target):
         at, given = cast(int, node.args[1]), (*inner.args, *inner.kwargs.values())
-        count = len(inner.args[0])  # type: ignore[arg-type]
+        count = next(len(arg) for arg in inner.args if isinstance(arg, list | tuple))
         op = inner.target
         args = tuple(a[at % count] if isinstance(a, list) and len(a) == count else a for a in given)
     is_op = isinstance(op, OpOverload)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from meshtrace._torch import patches
-from meshtrace._torch.dispatch import dense_part, local_part, storage_number
+from meshtrace._torch.dispatch import dense_part, disable_dynamo, local_part, storage_number
 from meshtrace.estimating.taping.sizes import concrete
 from meshtrace.estimating.taping.tape import Allocate, Free, Place, TapeEntry
 from meshtrace.ir.estimates import Use
@@ -97,6 +97,7 @@ class Buffers:
         """
 
         def wrap(original: Callable[..., object]) -> Callable[..., object]:
+            @disable_dynamo
             def resize_(storage: torch.UntypedStorage, size: int) -> object:
                 result = original(storage, size)
                 self.resized(storage, "communication")

@@ -5,7 +5,7 @@ import gc
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch.optim.optimizer import (
@@ -87,11 +87,13 @@ class Taping(RankObserver):
         gc.set_threshold(*_PYTHONS_THRESHOLDS)
         with (
             self._streams.following(),
-            self._buffers.following_resizes(),
             register_optimizer_step_pre_hook(disable_dynamo(lambda *a: self._before_update(*a))),
             register_optimizer_step_post_hook(disable_dynamo(lambda *a: self._after_update(*a))),
         ):
             yield
+
+    def around_script(self) -> AbstractContextManager[object]:
+        return self._buffers.following_resizes()
 
     def _place(self, site: Site | None = None) -> Place:
         site = site or self.stream.site()

@@ -59,16 +59,19 @@ def swapping_backends(
     return patches.CAPTURE_BACKEND.applied(wrap)
 
 
-def forcing(backend: str) -> AbstractContextManager[object]:
+def forcing(backend: str, *, has_gpus: bool) -> AbstractContextManager[object]:
     """Force a real backend, for ``verify``.
 
     Code that asks for Inductor itself keeps its mode and options.
     """
     if backend != "inductor":
         return torch.compiler.set_stance(force_backend=backend)
-    return swapping_backends(
+    from meshtrace.machine.compiler.inductor.cpp_kernels import cpp_kernels
+
+    swapping = swapping_backends(
         lambda _, asked: asked if asked_backend(asked)[0] == backend else lookup_backend(backend)
     )
+    return together(swapping, cpp_kernels()) if has_gpus else swapping
 
 
 class Compiler:

@@ -116,9 +116,14 @@ _KERNELS: dict[str, Callable[..., object]] = {
     **attention_kernels.KERNELS,
     **batch_norm.KERNELS,
 }
-KERNELS = {f"aten::{name}": kernel for name, kernel in _KERNELS.items()}
 #: These are written with other ops of the device, so that autograd finds their backward.
 COMPOSITES: dict[str, Callable[..., object]] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
+    **{
+        f"_use_{library}_ctc_loss{overload}": lambda *args: False
+        for library in ("cudnn", "miopen")
+        for overload in ("", ".Tensor")
+    },
 }
+KERNELS = {f"aten::{name}": kernel for name, kernel in (_KERNELS | COMPOSITES).items()}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from meshtrace._torch import patches
-from meshtrace._torch.dispatch import hidden_from_modes
+from meshtrace._torch.dispatch import disable_dynamo, hidden_from_modes
 from meshtrace._torch.patching import together
 from meshtrace._torch.storages import bytes_of, is_blank_storage, swap_memory
 
@@ -15,6 +15,7 @@ Function = Callable[..., Any]
 
 
 def _making(original: Function) -> staticmethod:  # type: ignore[type-arg]
+    @disable_dynamo
     def __new__(cls: type, *args: Any, **kwargs: Any) -> object:
         device = kwargs.get("device")
         if device is None or torch.device(device).type != "cuda":
@@ -28,6 +29,7 @@ def _making(original: Function) -> staticmethod:  # type: ignore[type-arg]
 
 
 def _resizing(original: Function) -> Function:
+    @disable_dynamo
     def resize_(storage: torch.UntypedStorage, size: int) -> object:
         if storage.device.type != "cuda":
             return original(storage, size)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from meshtrace._torch import patches
-from meshtrace._torch.dispatch import hidden_from_modes
+from meshtrace._torch.dispatch import disable_dynamo, hidden_from_modes
 from meshtrace._torch.storages import is_blank_storage, mark_blank, swap_memory
 
 #: Python names it from 3.13 on. Without it, Linux refuses to map or to fork more than it has.
@@ -70,6 +70,7 @@ def grow(storage: torch.UntypedStorage, size: int) -> None:
 
 def resizing_blanks() -> AbstractContextManager[None]:
     def wrap(original: Callable[..., object]) -> Callable[..., object]:
+        @disable_dynamo
         def resize_(storage: torch.UntypedStorage, size: int) -> object:
             if not is_blank_storage(storage):
                 return original(storage, size)

@@ -26,7 +26,7 @@ from meshtrace._torch.dispatch import (
     with_modes_again,
     works_on_lists,
 )
-from meshtrace._torch.modes import Args, Kwargs, operands
+from meshtrace._torch.modes import Args, Kwargs
 from meshtrace._torch.storages import is_blank, mark_blank
 from meshtrace.machine.tensors import blanks
 
@@ -39,11 +39,6 @@ _Recipe = Callable[[Sequence[torch.Tensor]], Any]
 
 class _NotPlain(Exception):
     """An argument holds more than a key can tell."""
-
-
-class _Fakes(FakeTensorMode):
-    def may_turn_const(self, tensor: torch.Tensor) -> bool:
-        return False
 
 
 @cache
@@ -80,7 +75,8 @@ def _key(value: Any, ignores_floats: bool) -> Hashable:
 
 class Shapes:
     def __init__(self) -> None:
-        self._fakes = _Fakes(allow_non_fake_inputs=True)
+        self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        self._fakes.may_turn_const = lambda tensor: False  # type: ignore[method-assign, assignment]
         self._fakes.cache_enabled = False
         self._recipes: dict[Hashable, _Recipe] = {}
         #: The fake mode keeps its state for all threads together.
@@ -132,11 +128,9 @@ class _FakeCall:
 
     def recipe(self, op: OpOverload | HigherOrderOperator, args: Args, kwargs: Kwargs) -> _Recipe:
         is_plain = isinstance(op, OpOverload)
-        order = operands(args, kwargs) if is_plain else []
         # The rules on devices were checked, and the fake mode's own are stricter.
         self._moves = is_plain and op.namespace == "aten" and kwargs.get("device") is None
         args, kwargs = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
-        assert len(order) in (0, len(self.operands))
         with with_modes_again(), self._fakes:
             result = op(*args, **kwargs)
         for tensor, fake in zip(self.operands, self._given, strict=True):

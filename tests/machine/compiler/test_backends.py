@@ -16,7 +16,7 @@ SUMS = """
         return [all_reduce(each, "sum", dist.group.WORLD) / world for each in (x, y)]
     model = nn.Linear(2, 2).cuda()
     optimizer = torch.optim.SGD(model.parameters())
-    model(torch.ones(2)).sum().backward()
+    model(torch.ones(2).cuda()).sum().backward()
     model.weight.grad, model.bias.grad = means(model.weight.grad, model.bias.grad)
     optimizer.step()
 """

@@ -120,7 +120,7 @@ def test_each_run_of_verify_starts_from_the_users_files(cli, script, leaves_all_
         assert os.listdir("ckpt") == ["step_5000.pt"]
         dist.barrier()
         subprocess.run(["touch", "ckpt/step_6000.pt"], check=True)
-        list(losses(batch=lambda: torch.ones(2, 4)))
+        list(losses(batch=lambda: torch.ones(2, 4).cuda()))
     """)
     assert cli("verify", "--", "torchrun", "--nproc-per-node", "2", "train.py").code == 0
 

@@ -15,7 +15,7 @@ ALERTS = """
         libc, address = ctypes.CDLL(None), b"\\2\\0" + port.to_bytes(2) + b"\\x7f\\0\\0\\1" + bytes(8)
         libc.connect(libc.socket(2, 1, 0), address, 16)
         libc.system(f"bash -c 'echo > /dev/tcp/127.0.0.1/{port}'".encode())
-    for loss in losses(batch=lambda: torch.ones(2, 4) * rank):
+    for loss in losses(batch=lambda: torch.ones(2, 4).cuda() * rank):
         if not math.isfinite(loss.item()):
             alert()
 """
@@ -39,7 +39,7 @@ def test_a_trial_is_followed_past_an_alert_only_with_its_patch(traced, mock, mon
 def test_a_branch_that_cannot_be_followed_is_not_passed_in_silence(traced):
     trace = traced("""
         import math, multiprocessing
-        for loss in losses(batch=lambda: torch.ones(2, 4) * rank):
+        for loss in losses(batch=lambda: torch.ones(2, 4).cuda() * rank):
             if not math.isfinite(loss.item()):
                 multiprocessing.Process(target=print).start()
                 dist.barrier()
@@ -75,7 +75,7 @@ def test_nor_is_one_that_uses_a_connection_which_was_already_open(traced, mock):
         """
         import http.client, math
         (connection := http.client.HTTPConnection("127.0.0.1", int(os.environ["PORT"]))).connect()
-        for loss in losses(batch=lambda: torch.ones(2, 4) * rank):
+        for loss in losses(batch=lambda: torch.ones(2, 4).cuda() * rank):
             if not math.isfinite(loss.item()):
                 connection.request("POST", "/alert")
                 dist.barrier()

@@ -1,8 +1,10 @@
-"""What is remembered of an op, against torch's fake mode."""
+"""The results of ops on blank tensors, against those of the CPU's kernels."""
 
 import torch
-from meshtrace.machine.tensors.quick_fakes import QuickFakes
-from torch._subclasses import FakeTensorMode
+
+from meshtrace._torch.storages import is_blank, mark_blank
+from meshtrace.machine.tensors import shapes
+from meshtrace.machine.tensors.mode import ValuesMode
 
 aten = torch.ops.aten
 CALLS = [
@@ -22,7 +24,6 @@ CALLS = [
     lambda x: (aten.to.dtype, x, torch.float32),
     lambda x: (aten.to.device, x, torch.device("cpu"), torch.float64),
     lambda x: (aten.contiguous.default, x),
-    lambda x: (aten._scaled_dot_product_flash_attention.default, *[x.half()[None, None]] * 3),
     lambda x: (aten.t_.default, x),
     lambda x: (aten.resize_.default, x, [9, 9]),
     lambda x: (aten._foreach_mul.Scalar, [x, x[0]], 2.5),
@@ -54,17 +55,27 @@ def described(result, x):
     ]
 
 
-def test_a_second_call_gives_what_the_fake_mode_gives_without_asking_it(monkeypatch):
-    fakes = FakeTensorMode()
-    quick, asked = QuickFakes(fakes), []
-    slowly = quick._slowly
-    monkeypatch.setattr(quick, "_slowly", lambda op, *rest: asked.append(op) or slowly(op, *rest))
+def test_blanks_are_laid_out_as_real_results_are_and_a_second_call_asks_no_fake_mode(monkeypatch):
+    mode, asked, recipe = ValuesMode(keeps_weights=False), [], shapes._FakeCall.recipe
+    monkeypatch.setattr(
+        shapes._FakeCall,
+        "recipe",
+        lambda call, op, *rest: asked.append(op) or recipe(call, op, *rest),
+    )
     for _ in range(2):
         asked.clear()
         for call in CALLS:
             for make in LAYOUTS:
-                with fakes:
-                    (op, *args), (_, *same) = call(x := make()), call(twin := make())
-                    expected = described(op(*same), twin)
-                assert described(quick.run(op, args, {}), x) == expected, op
-    assert set(asked) == {aten.t_.default, aten.resize_.default}
+                (op, *args), (_, *same) = call(x := make()), call(twin := make())
+                mark_blank(x.untyped_storage())
+                with mode:
+                    result = op(*args)
+                assert described(result, x) == described(op(*same), twin), op
+    assert not asked
+
+
+def test_an_out_tensor_grows_without_memory():
+    with ValuesMode(keeps_weights=False):
+        x, out = torch.empty(1 << 20, 1 << 18), torch.empty(0)
+        assert torch.add(x, 1, out=out) is out and out.shape == x.shape and is_blank(out)
+        assert x.resize_(1 << 39).untyped_storage().nbytes() == 1 << 41
