@@ -213,7 +213,8 @@ def works_on_lists(op: OpOverload) -> bool:
 
 @cache
 def is_random(op: OpOverload) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+    """Return whether an op draws numbers. A backward only uses its forward's again."""
+    return torch.Tag.nondeterministic_seeded in op.tags and "backward" not in op._opname
 
 
 def generator_of(

@@ -16,7 +16,6 @@ from meshtrace.machine.compiler.backends import Prune
 from meshtrace.machine.compiler.shortcuts import shortcuts
 from meshtrace.machine.compiler.skeleton import skeleton
 from meshtrace.machine.gpu.collectives import futures_on_the_device
-from meshtrace.machine.gpu.triton import triton_kernels
 from meshtrace.machine.network.checkpoints import partial_checkpoints
 from meshtrace.machine.network.exchange import Exchange
 from meshtrace.machine.network.gloo import Rendezvous
@@ -24,6 +23,7 @@ from meshtrace.machine.network.groups import LaunchedGroups
 from meshtrace.machine.network.mailbox import Mailbox
 from meshtrace.machine.network.payloads import Absence
 from meshtrace.machine.network.stores import SharedStore, answering
+from meshtrace.machine.packages.triton import triton_kernels
 from meshtrace.machine.specs import Machine
 from meshtrace.machine.tensors.blanks import unseen_blank
 from meshtrace.machine.tensors.cpu_attention import causal_math_attention

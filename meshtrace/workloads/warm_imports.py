@@ -19,8 +19,8 @@ import torch.distributed as dist
 from meshtrace._torch import frames, patches
 from meshtrace._torch.patch_stack import patched_functions, wrapped_attribute
 from meshtrace.machine.gpu.device import plug_in
-from meshtrace.machine.gpu.triton import triton_kernels
 from meshtrace.machine.network.groups import LaunchedGroups
+from meshtrace.machine.packages.triton import triton_kernels
 from meshtrace.machine.specs import GPUS_PER_HOST, Machine
 
 _OF_THE_LAUNCHER = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")

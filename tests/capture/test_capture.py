@@ -250,7 +250,7 @@ def test_a_subgraph_counts_when_it_runs():
     assert "= subgraph" in result.graphs[1].text and "all_reduce" in result.graphs[1].text
 
 
-def test_a_branch_that_fake_tensors_cannot_decide_is_an_error():
+def test_a_branch_that_blank_tensors_cannot_decide_is_an_error():
     (finding,) = trace(branching).errors
     assert finding.code == "unknown-collective" and 'tensors="real"' in finding.message
 

@@ -181,8 +181,8 @@ def test_terabytes_on_the_host_and_on_the_gpu_take_no_memory(traced):
 RING = """
     from torch.distributed.tensor.experimental import context_parallel
     mesh = init_device_mesh("cuda", (world,))
-    whole = [torch.randn(1, 2, 16, 8, device="cuda") for _ in "qkv"]
-    parts, places = [each.clone() for each in whole], torch.arange(16).cuda()
+    whole = [torch.randn(1, 2, 128, 8, device="cuda") for _ in "qkv"]
+    parts, places = [each.clone() for each in whole], torch.arange(128).cuda()
     out = F.scaled_dot_product_attention(*(each.requires_grad_() for each in whole), is_causal=True)
     out.square().sum().backward()
     given = [*parts, places]

@@ -50,7 +50,7 @@ class Streams:
 
     def following(self) -> AbstractContextManager[None]:
         if self._has_gpus:
-            native.listen_to_events(disable_dynamo(self._on_event))
+            native.listen_to_events(disable_dynamo(lambda *event: self._on_event(*event)))
             return nullcontext()
         methods: dict[str, Callable[..., Any]] = {
             "record": lambda event, stream=None: self._record(event, stream),

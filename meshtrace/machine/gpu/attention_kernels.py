@@ -38,7 +38,7 @@ class _Attention:
         query, scale = given["query"], given.get("scale")
         return cls(
             *(query, given["key"], given["value"], given.get("attn_bias")),
-            *(given.get("dropout_p", 0.0), given.get("is_causal", False)),  # type: ignore[call-arg]
+            *(given.get("dropout_p", 0.0), given.get("is_causal", False)),
             query.size(-1) ** -0.5 if scale is None else scale,
             seed,
         )

@@ -78,7 +78,7 @@ def registered() -> Iterator[None]:
 
 def _set_to_nothing(tensor: torch.Tensor) -> torch.Tensor:
     with hidden_from_modes():
-        return tensor.set_(tensor.new_empty(0))
+        return tensor.set_(tensor.new_empty(0).untyped_storage())
 
 
 @disable_dynamo
@@ -109,9 +109,11 @@ def run_on_host(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         else:
             kwargs = {**kwargs, "generator": draw_from(generator)}
     if kwargs.get("device") is not None:
+        torch.empty(0, device=device)  # It raises if there is no such GPU.
         kwargs = {**kwargs, "device": _CPU}
     views = _Views(device)
-    given, named = views.on_host(args), {key: views.on_host(each) for key, each in kwargs.items()}
+    given = views.on_host(args)
+    named: Kwargs = {key: views.on_host(each) for key, each in kwargs.items()}
     if generator is not None and kernel is op:
         given, named = registration.with_generator_in_place(op, given, named)
     result = kernel(*given, **named)

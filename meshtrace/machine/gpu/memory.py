@@ -14,7 +14,7 @@ from meshtrace._torch.storages import bytes_of, is_blank_storage, swap_memory
 Function = Callable[..., Any]
 
 
-def _making(original: Function) -> staticmethod:  # type: ignore[type-arg]
+def _making(original: Function) -> object:
     @disable_dynamo
     def __new__(cls: type, *args: Any, **kwargs: Any) -> object:
         device = kwargs.get("device")

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from meshtrace._torch import patches
-from meshtrace._torch.dispatch import disable_dynamo, hidden_from_modes
+from meshtrace._torch.dispatch import disable_dynamo, fake_mode_is_on, hidden_from_modes
 from meshtrace._torch.storages import is_blank_storage, mark_blank, swap_memory
 
 #: Python names it from 3.13 on. Without it, Linux refuses to map or to fork more than it has.
@@ -39,10 +39,18 @@ def blank_like(tensor: torch.Tensor, device: torch.device | None = None) -> torc
     return blank(tensor.shape, tensor.stride(), tensor.dtype, device or tensor.device)
 
 
-def unseen_blank(*layout: object) -> torch.Tensor:
+def unseen_blank(
+    shape: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    offset: int,
+) -> torch.Tensor:
     """Return a blank for a node of a compiled graph that is not computed."""
+    if fake_mode_is_on():  # The graph is the body of a higher-order op.
+        return torch.empty_strided(shape, stride, dtype=dtype, device=device)
     with hidden_from_modes():
-        return blank(*layout)  # type: ignore[arg-type]
+        return blank(shape, stride, dtype, device, offset)
 
 
 def span_of(shape: Sequence[int], stride: Sequence[int], offset: int = 0) -> int:

@@ -56,7 +56,7 @@ def _ignores_floats(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags or works_on_lists(op)
 
 
-def _key(value: Any, ignores_floats: bool) -> Hashable:
+def _key(value: Any, ignores_floats: bool) -> object:
     cls = type(value)
     if cls is int:
         return value
@@ -169,8 +169,8 @@ class _FakeCall:
         device = result.fake_device
         if result.layout is not torch.strided:
             self.may_be_repeated = False
-            return lambda _: _sparse_blank(result, device)
-        layout = (result.shape, result.stride(), result.dtype, device, result.storage_offset())
+            return lambda _: _sparse_blank(result, self.operands)
+        layout: Any = (result.shape, result.stride(), result.dtype, device, result.storage_offset())
         storage = storage_number(result.untyped_storage())
         for tensor, fake in zip(self.operands, self._given, strict=True):
             if fake.layout is torch.strided and storage_number(fake.untyped_storage()) == storage:
@@ -208,8 +208,13 @@ def _pinned_blank(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtyp
     return tensor
 
 
-def _sparse_blank(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _sparse_blank(like: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A fake sparse tensor has no entries. This has those of the first sparse operand, if any."""
     with with_modes_again():
         indices, values = sparse_parts(like)
-    zeros = torch.zeros(indices.shape, dtype=torch.long, device=device)
-    return sparse_tensor_like(like, zeros, blanks.blank_like(values, device))
+        device, shape = like.device, values.shape[1:]
+    given = (sparse_parts(each)[0] for each in operands if each.is_sparse)
+    fitting = (each.to(device) for each in given if each.size(0) == indices.size(0))
+    indices = next(fitting, torch.zeros(indices.shape, dtype=torch.long, device=device))
+    values = torch.empty(indices.size(1), *shape, dtype=like.dtype, device="meta")
+    return sparse_tensor_like(like, indices, blanks.blank_like(values, device))
