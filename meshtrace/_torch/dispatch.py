@@ -212,6 +212,16 @@ def works_on_lists(op: OpOverload) -> bool:
 
 
 @cache
+def is_foreach(op: OpOverload) -> bool:
+    """Return whether each place in an op's lists is a call of its own, which needs no other.
+
+    ``addcmul`` and ``addcdiv`` may be given their factors as one tensor, with an element for each.
+    """
+    takes_factors = op._opname.startswith("_foreach_addc") and op._overloadname == "Tensor"
+    return op._opname.startswith("_foreach_") and not takes_factors
+
+
+@cache
 def is_random(op: OpOverload) -> bool:
     """Return whether an op draws numbers. A backward only uses its forward's again."""
     return torch.Tag.nondeterministic_seeded in op.tags and "backward" not in op._opname

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -140,3 +140,7 @@ def places_in_whole(spec: DTensorSpec) -> torch.Tensor:
     source = DTensorSpec(spec.mesh, (Replicate(),) * spec.mesh.ndim, meta)
     target = DTensorSpec(spec.mesh, placements, meta, spec.shard_order)
     return _redistribute.redistribute_local_tensor(whole, source, target)
+
+
+def with_arguments(schema: OpSchema, args: Sequence[object]) -> OpSchema:
+    return OpSchema(schema.op, tuple(args), schema.kwargs_schema, schema.schema_info)

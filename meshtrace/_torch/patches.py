@@ -241,6 +241,12 @@ UNTIMED_GUARDS = _declare(
     _each("torch._dynamo.guards", "profile_guard_manager"),
     "After each compile, Dynamo flushes the CPU's caches to time the guards for a log.",
 )
+FOREACH_PLANS = _declare(
+    "foreach-plans",
+    Scope.SHORTCUT,
+    _each(f"{_TENSOR}._sharding_prop:ShardingPropagator", "propagate_op_sharding_non_cached"),
+    "DTensor plans an optimizer's foreach ops for every weight in every step, and most are alike.",
+)
 LAZY_CHUNKS = _declare(
     "lazy-chunks",
     Scope.SHORTCUT,

@@ -150,7 +150,13 @@ A_JOB = meshtrace.job("torchrun --nproc-per-node 4 fsdp_tp.py", cwd=ROOT / "test
 @pytest.mark.parametrize("program", [basics.fsdp_and_tp, breaks_and_recompiles, A_JOB])
 def test_shortcuts_change_no_trace(program, monkeypatch):
     quick = meshtrace.trace(program, [0])
-    skipped = ["quick-fakes", "unread-graph-text", "plain-guards", "untimed-guards", "lazy-chunks"]
+    skipped = [
+        "foreach-plans",
+        "unread-graph-text",
+        "plain-guards",
+        "untimed-guards",
+        "lazy-chunks",
+    ]
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", ",".join(skipped))
     assert quick.graphs or program is A_JOB
     assert not quick.errors and meshtrace.trace(program, [0]) == quick

@@ -19,6 +19,7 @@ from meshtrace._torch.dispatch import (
     FakeTensorMode,
     HigherOrderOperator,
     OpOverload,
+    is_foreach,
     sparse_parts,
     sparse_tensor_like,
     storage_number,
@@ -26,7 +27,7 @@ from meshtrace._torch.dispatch import (
     with_modes_again,
     works_on_lists,
 )
-from meshtrace._torch.modes import Args, Kwargs
+from meshtrace._torch.modes import Args, Kwargs, operands
 from meshtrace._torch.storages import is_blank, mark_blank
 from meshtrace.machine.tensors import blanks
 
@@ -94,6 +95,10 @@ class Shapes:
 
         ``tensors`` are its operands.
         """
+        if is_foreach(op) and "out" not in kwargs:
+            count, *others = {len(arg) for arg in args if type(arg) is list}
+            if count > 1 and not others:
+                return self._place_by_place(op, args, kwargs, count)
         try:
             given = _key((*args, *kwargs.values()), _ignores_floats(op))
             key = (op, given, device, *kwargs, torch.get_default_dtype())
@@ -109,6 +114,15 @@ class Shapes:
             if key is not None and is_kept and _may_be_remembered(op):
                 self._recipes[key] = recipe
         return recipe(tensors)
+
+    def _place_by_place(self, op: OpOverload, args: Args, kwargs: Kwargs, count: int) -> object:
+        """Answer a foreach op as one call for each place in its lists, of which most are known."""
+        made = []
+        for place in range(count):
+            own = [[arg[place]] if type(arg) is list else arg for arg in args]
+            tensors = operands(own, kwargs)
+            made += self.results(op, own, kwargs, tensors, tensors[0].device) or ()
+        return made if op._schema.returns else None
 
     def higher_order_results(self, op: HigherOrderOperator, args: Args, kwargs: Kwargs) -> object:
         call = _FakeCall(self._fakes, None, is_pinned=False)
@@ -172,10 +186,10 @@ class _FakeCall:
             return lambda _: _sparse_blank(result, self.operands)
         layout: Any = (result.shape, result.stride(), result.dtype, device, result.storage_offset())
         storage = storage_number(result.untyped_storage())
-        for tensor, fake in zip(self.operands, self._given, strict=True):
+        for place, fake in enumerate(self._given):
             if fake.layout is torch.strided and storage_number(fake.untyped_storage()) == storage:
-                self.may_be_repeated = False
-                return lambda _: _view_of(tensor, result)
+                shift = result.storage_offset() * result.itemsize - _start_of(fake)
+                return partial(_view_of, place, *layout[:3], shift)
         self.may_be_repeated &= not result.storage_offset()
         make = (
             partial(_pinned_blank, *layout[:3])
@@ -197,9 +211,25 @@ def _resize(tensor: torch.Tensor, like: torch.Tensor) -> None:
     return None
 
 
-def _view_of(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    view = torch.empty(0, dtype=like.dtype, device=tensor.device)
-    return view.set_(tensor.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+def _start_of(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _view_of(
+    place: int,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype,
+    shift: int,
+    tensors: Sequence[torch.Tensor],
+) -> torch.Tensor:
+    """Return a view that starts ``shift`` bytes after the operand at ``place``."""
+    base = tensors[place]
+    view, offset = (
+        torch.empty(0, dtype=dtype, device=base.device),
+        (_start_of(base) + shift) // dtype.itemsize,
+    )
+    return view.set_(base.untyped_storage(), offset, shape, stride)
 
 
 def _pinned_blank(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

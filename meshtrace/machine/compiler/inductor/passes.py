@@ -27,7 +27,8 @@ _KERNELS_ONLY = (
     *("cpp_wrapper", "fx_wrapper", "freezing", "shape_padding", f"{_DISTRIBUTED}.spmd_check"),
 )
 _MESSAGE = "{} ({}) needs {}, so the schedule is that without it"
-WITHOUT_KERNELS = dict.fromkeys(_KERNELS_ONLY, False)
+#: With more than one thread, a graph for a GPU starts a pool of processes to build its kernels.
+WITHOUT_KERNELS = {**dict.fromkeys(_KERNELS_ONLY, False), "compile_threads": 1}
 
 
 def _timed_passes() -> list[str]:
