@@ -31,6 +31,10 @@ class StoppedByFence(UsageError):
     """The user's code failed because the fence refused it something."""
 
 
+class NotSimulated(MeshtraceError, NotImplementedError):
+    """The job needs something of a GPU that ours lacks. That is no fault of the job's."""
+
+
 class NoRoom(UsageError):
     """A real rank needs more memory than this machine has for it."""
 

@@ -1,8 +1,8 @@
 """Collectives inside the kernels of custom ops.
 
-With real tensors a kernel runs, and its collectives are seen like any others. With fake tensors
+With values a kernel runs, and its collectives are seen like any others. With blank tensors
 only the op's fake implementation would run, so we find out by running the kernel ourselves: on
-copies of the fakes and, if it needs data, on real tensors with made-up values.
+copies of the blanks and, if it needs data, on made-up values.
 """
 
 import inspect
@@ -103,7 +103,7 @@ def python_kernel(op: OpOverload, on_gpus: bool = False) -> Kernel | None:
 
 
 class ReadsValues(Exception):
-    """Raised in a kernel that is being tried out on fakes, where it looks at their values."""
+    """Raised in a kernel that is being tried out on blanks, where it looks at their values."""
 
 
 class CustomOps:
@@ -120,7 +120,7 @@ class CustomOps:
         assert kernel is not None
         if self._stream.has_weights:
             return None if on_gpus or has_cpu_kernel(op) else kernel
-        if turns_modes_off(kernel):  # Native code would then read the fakes' missing memory.
+        if turns_modes_off(kernel):  # Native code would then compute at full size, on zeros.
             self._report_unrunnable(op, kernel, args, kwargs, "no_dispatch")
             return None
         if self._stream.under_way.is_trial:
@@ -162,7 +162,7 @@ class CustomOps:
     def _report_incomplete(self, op: OpOverload, obstacle: str) -> None:
         self._stream.report(
             "unknown-collective",
-            f"{op} communicates, and its kernel does not run on fake tensors "
+            f"{op} communicates, and its kernel does not run on blank tensors "
             f'({obstacle}). Set tensors="real" on the program.',
         )
 

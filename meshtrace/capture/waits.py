@@ -18,7 +18,6 @@ from meshtrace._torch import frames, patches
 from meshtrace._torch.c10d import GROUP_METHODS, WRAP_PENDING, AsyncCollectiveTensor
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import (
-    FakeTensor,
     backward_number,
     disable_dynamo,
     in_backward,
@@ -184,7 +183,7 @@ class Waits:
         """Note AOT's wait for a region's inputs, which it makes while no dispatch mode is on."""
 
         def trigger_wait(tensor: AsyncCollectiveTensor) -> object:
-            if type(tensor.elem) in (torch.Tensor, FakeTensor):
+            if type(tensor.elem) is torch.Tensor:
                 self.wait_for([tensor.elem])
             return original(tensor)
 

@@ -13,9 +13,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from meshtrace._torch.dispatch import is_fake, local_part, pytree
+from meshtrace._torch.dispatch import local_part, pytree
 from meshtrace._torch.exports import AttrKind, assign_attr, concatenate_meshes
 from meshtrace._torch.groups import axis_sizes
+from meshtrace._torch.storages import has_data
 from meshtrace.errors import FormatError, MeshtraceError, UsageError
 from meshtrace.exporting import schema
 from meshtrace.exporting.calls import Call, Value, as_function
@@ -199,7 +200,7 @@ class _Reader:
 
 def _same_values(one: torch.Tensor, other: torch.Tensor) -> bool:
     one, other = local_part(one), local_part(other)
-    return is_fake(one) or one.is_set_to(other) or torch.equal(one, other)
+    return not has_data(one) or one.is_set_to(other) or torch.equal(one, other)
 
 
 def _fits(shape: torch.Size, wanted: Sequence[schema.Size]) -> bool:

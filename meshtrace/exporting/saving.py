@@ -15,9 +15,10 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
 from meshtrace._torch.c10d import resolve_process_group
 from meshtrace._torch.comm_ops import bind, role_of
-from meshtrace._torch.dispatch import OpOverload, is_fake, pytree, unset_fake_temporarily
+from meshtrace._torch.dispatch import OpOverload, pytree, unset_fake_temporarily
 from meshtrace._torch.exports import get_attr
 from meshtrace._torch.groups import Groups
+from meshtrace._torch.storages import has_data
 from meshtrace._torch.version import format_version, torch_version
 from meshtrace.errors import UsageError
 from meshtrace.exporting import schema
@@ -128,7 +129,7 @@ class _Writer:
         if spec.target not in self.exported.state_dict or spec.persistent is False:
             whole = not isinstance(held, DTensor) or all(p.is_replicate() for p in held.placements)
             data = held._local_tensor if isinstance(held, DTensor) else held
-            if whole and not (is_fake(data) or data.is_meta or is_trained):
+            if whole and has_data(data) and not is_trained:
                 flat = data.detach().cpu().contiguous().reshape(-1)
                 self.constants[schema.constant_entry(index)] = (
                     flat.view(torch.uint8).numpy().tobytes()

@@ -33,6 +33,6 @@ def explained() -> Iterator[None]:
                 raise UsageError(
                     f"the script needs {library[0] if library else package} at {source}, which "
                     "works only with CUDA. Choose the script's path without it, such as torch's "
-                    "own attention, or see docs/jobs.md for a way round."
+                    "own attention, or see docs/device.md for a way round."
                 ) from None
         raise

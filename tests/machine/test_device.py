@@ -66,6 +66,37 @@ def test_mixed_devices_are_refused_at_the_users_line(traced):
     assert "cuda:0 and cpu! (`other` of add is on cpu)" in error.message
 
 
+@pytest.mark.parametrize(
+    ("text", "real", "lack"),
+    [
+        ("torch.cuda.tunable.is_enabled()", False, "torch._C._cuda_tunableop_is_enabled"),
+        (
+            "torch._masked_scale(*[torch.ones(1).cuda()] * 2, 1)",
+            True,
+            "the values of .*_masked_scale",
+        ),
+    ],
+)
+def test_what_is_not_simulated_is_no_finding_about_the_job(script, text, real, lack):
+    with pytest.raises(meshtrace.UsageError, match=f"needs {lack}.* at .*train.py:21, which mesh"):
+        meshtrace.trace(job_of(2, script(text)), real=real)
+
+
+def test_a_saved_program_holds_no_blank_buffer(tmp_path):
+    @meshtrace.program({"tp": 2}, compile="manual", device="cuda")
+    def program(mesh):
+        layer = nn.Linear(1 << 11, 1 << 11)
+        layer.register_buffer("table", layer.weight.detach() * 2, persistent=False)
+        layer.forward = lambda x: x @ layer.table
+        meshtrace.save(meshtrace.export(layer, (torch.ones(1 << 11),)), tmp_path / "a.mtp", mesh)
+        with pytest.raises(meshtrace.UsageError, match="table"):
+            meshtrace.load(tmp_path / "a.mtp", mesh, layer.state_dict())
+        return abs, (1,)
+
+    trace = meshtrace.trace(program, [0])
+    assert not trace.errors, str(trace)
+
+
 def test_a_group_with_gloo_beside_nccl_takes_a_tensor_on_the_cpu(traced):
     trace = traced("""
         both = dist.new_group(backend="cpu:gloo,cuda:nccl")

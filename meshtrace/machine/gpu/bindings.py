@@ -3,6 +3,7 @@
 Every caller gets the same answers: the script, a library, and torch.
 """
 
+import inspect
 import os
 import uuid
 from collections import defaultdict
@@ -10,11 +11,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from meshtrace._torch import cuda, patches
+from meshtrace.errors import NotSimulated
 from meshtrace.machine.gpu import attention, native, streams
 from meshtrace.machine.specs import H100, Gpu
 
@@ -117,6 +119,10 @@ def _giving(value: object) -> Callable[..., object]:
     return lambda *args, **kwargs: value
 
 
+def _refuse(name: str, *args: object, **kwargs: object) -> NoReturn:
+    raise NotSimulated(f"torch._C.{name}")
+
+
 def _set_device(index: int) -> None:
     if index >= 0:
         torch.cuda.init()
@@ -191,7 +197,10 @@ def _tensor_type(name: str, real: Any) -> type:
 def _replacements() -> Iterator[tuple[object, str, object]]:
     functions, ranges = _functions(), ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     major, minor, patch = _NCCL_VERSION
+    # A build with CUDA has more, and they would call the driver.
+    others = (name for name, value in vars(torch._C).items() if inspect.isbuiltin(value))
     in_c = {
+        **{name: partial(_refuse, name) for name in others if name.startswith("_cuda_")},
         **{f"_cuda_{name}": function for name, function in functions.items()},
         "_has_cuda": True,
         "_has_cudnn": True,

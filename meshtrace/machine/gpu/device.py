@@ -47,6 +47,7 @@ def _install(machine: Machine) -> None:
         _lifetime.enter_context(collectives.registered())
     for patch in (bindings.installed(), storages_of_ours()):
         _lifetime.enter_context(patch)
+    _lifetime.enter_context(patches.SLOW_ENCODER.applied(lambda _: False))
     _lifetime.enter_context(patches.BACKWARD_THREAD.applied(_on_the_calling_thread))
 
 

@@ -22,6 +22,7 @@ from meshtrace._torch.dispatch import (
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
 from meshtrace._torch.storages import is_blank
+from meshtrace.errors import NotSimulated
 from meshtrace.machine.gpu import attention, cuda_only, native, placement
 from meshtrace.machine.gpu.draws import draw_from
 
@@ -100,7 +101,7 @@ def run_on_host(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     device = placement.device_of(op, args, kwargs, operands(args, kwargs))
     kernel: Callable[..., Any] = cuda_only.KERNELS.get(op.name(), op)
     if kernel is op and not registration.has_cpu_kernel(op):
-        raise NotImplementedError(f"{op} has a kernel only for GPUs, and values were asked of it")
+        raise NotSimulated(f"the values of the GPU's own op {op}")
     if (generator := generator_of(op, args, kwargs, device)) is not None:
         if kernel is op and not registration.takes_a_generator(op):
             if registration.has_kernel(op.name(), "CompositeExplicitAutograd"):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from meshtrace._torch.dispatch import sparse_parts, sparse_tensor_like
+from meshtrace.errors import NotSimulated
 
 _Listener = ctypes.CFUNCTYPE(None, ctypes.c_bool, ctypes.c_int64, ctypes.c_int64)
 #: The result and the arguments of each function.
@@ -68,5 +69,5 @@ def _relabelled(tensor: torch.Tensor, index: int) -> torch.Tensor:
     if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized):
         return _functions["relabel"](tensor._cdata, index)
     if not tensor.is_sparse:
-        raise NotImplementedError("the simulated GPU holds only dense and sparse COO tensors")
+        raise NotSimulated("a tensor on a GPU that is neither dense nor sparse COO")
     return sparse_tensor_like(tensor, *(_relabelled(part, index) for part in sparse_parts(tensor)))

@@ -1,6 +1,7 @@
 """A script's process groups, which say that they are what it asked for, on a backend of ours."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -62,6 +63,7 @@ class LaunchedGroups:
             self.was_initialised = True
             if device is not None:
                 c10d.EAGER_GROUPS.add(dist.group.WORLD)
+                warnings.filterwarnings("ignore", r"barrier\(\): using the device under current")
 
         return init_process_group
 

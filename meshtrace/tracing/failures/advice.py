@@ -19,11 +19,10 @@ _READS_A_VALUE = (
     r"|\.numpy\(\) is not supported for tensor subclasses|data pointer of .*FakeTensor"
     r"|unsupported format string passed to (Sym|FakeTensor)|valid indices \(got Sym"
 )
-_NEEDS_MEMORY = r"Attempted to set the storage of a tensor on device|data is not allocated yet"
 _NEEDS_A_GPU = r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver"
 _ADVICE: dict[str, str | Diagnosis] = {
     _READS_A_VALUE: Diagnosis(
-        "this code reads a tensor's value, and the tensors of a trace are fake: they have none",
+        "this code reads a tensor's value, and a compiler traces with fake tensors, which have none",
         'Pass in what the value decides, or set tensors="real" on the program. '
         "If the value comes from a collective, trace with --real.",
     ),
@@ -35,7 +34,10 @@ _ADVICE: dict[str, str | Diagnosis] = {
         "a view splits a sharded dimension, and its first part does not divide by the mesh axis",
         "Choose a number of heads or groups that the axis divides, or redistribute first.",
     ),
-    _NEEDS_MEMORY: "This code needs a tensor's memory, and the weights of a trace have none.",
+    r"cannot reserve addresses for": (
+        "Weights and activations take addresses, though no memory. If the size is right, lift the "
+        "limit of `ulimit -v`, and see that the sysctl vm.overcommit_memory is not 2."
+    ),
     r"Mixing fake modes": (
         "torch cannot carry a fake tensor from one compiled region to the next here, as happens "
         "after a graph break that follows a row-parallel embedding. Remove the break, or "
@@ -53,10 +55,7 @@ _ADVICE: dict[str, str | Diagnosis] = {
     r"_scaled_dot_product_flash_attention_for_cpu": (
         'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program.'
     ),
-    _NEEDS_A_GPU: (
-        'No rank has a GPU. With device="cuda" most code gets a stand-in for one; docs/limits.md '
-        "lists what does not."
-    ),
+    _NEEDS_A_GPU: 'Only a rank with device="cuda" has GPUs, and not the top level of its file.',
     r"does not have a sharding strategy": "meshtrace.sharding.register_rule can give the op one.",
     r"PREMUL_SUM with Gloo": (
         "gloo has no such reduction. On FSDP modules, set_force_sum_reduction_for_comms(True) "

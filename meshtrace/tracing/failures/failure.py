@@ -12,7 +12,7 @@ from typing import Literal
 
 from meshtrace._torch.frames import CodeOwner, is_user_file, last_user_line, owner_of, package_of
 from meshtrace._torch.gloo_errors import comes_from_gloo, says_a_peer_is_gone
-from meshtrace.errors import MeshtraceError, NoRoom
+from meshtrace.errors import MeshtraceError, NoRoom, NotSimulated
 from meshtrace.tracing.failures.advice import Diagnosis, advice_for
 
 #: From here on, a message of torch's is for its own developers.
@@ -64,7 +64,8 @@ class Failure:
 
     #: ``refused`` is an error of ours, and ``raised`` any other exception. ``fenced`` is any of
     #: these that the fence has caused, and ``no room`` means that this machine is too small.
-    kind: Literal["refused", "raised", "died", "timed out", "fenced", "no room"]
+    #: ``not simulated`` means that the job needs something of a GPU that ours lacks.
+    kind: Literal["refused", "raised", "died", "timed out", "fenced", "no room", "not simulated"]
     #: The exception's first line, our message, how the process ended, or the time limit.
     cause: str
     source: str | None = None
@@ -85,6 +86,8 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, diagnosis: Diagnosis | None = None) -> "Failure":
         raised = Raised.of(error)
+        if lack := next(filter(None, map(_lack_of_our_gpu, chain(error))), None):
+            return cls("not simulated", lack, raised.source)
         if isinstance(error, MeshtraceError):
             return cls(
                 "no room" if isinstance(error, NoRoom) else "refused", str(error), raised.source
@@ -109,6 +112,13 @@ class Failure:
         if self.kind != "raised":
             return self
         return self.source, self.explanation or re.sub(r"0x[0-9a-f]+|\d+", "", self.cause)
+
+
+def _lack_of_our_gpu(error: BaseException) -> str | None:
+    if isinstance(error, NotSimulated):
+        return str(error)
+    name = (error.name or "") if isinstance(error, AttributeError) else ""
+    return f"torch._C.{name}" if name.startswith("_cuda_") else None
 
 
 def is_about_io(error: BaseException) -> bool:

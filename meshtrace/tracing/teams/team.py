@@ -75,6 +75,12 @@ class Team(ABC):
         for number, failure in self.failures.items():
             if failure.kind == "fenced":
                 return StoppedByFence(f"the fence stopped {name}: rank {number} {failure.cause}")
+            if failure.kind == "not simulated":
+                where = f" at {failure.source}" if failure.source else ""
+                return UsageError(
+                    f"{name}: rank {number} needs {failure.cause}{where}, which meshtrace cannot "
+                    "simulate. That says nothing about the job; see docs/device.md."
+                )
             if failure.kind == "no room":
                 return UsageError(f"{name}: {failure.cause}")
         return self.refusal or self._run()
