@@ -117,7 +117,7 @@ class Shapes:
 
     def _place_by_place(self, op: OpOverload, args: Args, kwargs: Kwargs, count: int) -> object:
         """Answer a foreach op as one call for each place in its lists, of which most are known."""
-        made = []
+        made: list[torch.Tensor] = []
         for place in range(count):
             own = [[arg[place]] if type(arg) is list else arg for arg in args]
             tensors = operands(own, kwargs)
@@ -189,7 +189,7 @@ class _FakeCall:
         for place, fake in enumerate(self._given):
             if fake.layout is torch.strided and storage_number(fake.untyped_storage()) == storage:
                 shift = result.storage_offset() * result.itemsize - _start_of(fake)
-                return partial(_view_of, place, *layout[:3], shift)
+                return partial(_view_of, place, result.shape, result.stride(), result.dtype, shift)
         self.may_be_repeated &= not result.storage_offset()
         make = (
             partial(_pinned_blank, *layout[:3])

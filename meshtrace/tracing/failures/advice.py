@@ -22,7 +22,7 @@ _READS_A_VALUE = (
 _NEEDS_A_GPU = r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver"
 _ADVICE: dict[str, str | Diagnosis] = {
     _READS_A_VALUE: Diagnosis(
-        "this code reads a tensor's value, and a compiler traces with fake tensors, which have none",
+        "this code reads a tensor's value, and a compiler's fake tensors have none",
         'Pass in what the value decides, or set tensors="real" on the program. '
         "If the value comes from a collective, trace with --real.",
     ),
