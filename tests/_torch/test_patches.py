@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.fsdp._fully_shard._fsdp_common import _chunk_with_empty
 
 import meshtrace
 from examples import basics
 from meshtrace._torch import patches
+from meshtrace._torch.storages import is_blank
 from meshtrace.machine.compiler.shortcuts import LazyChunks
 from meshtrace.machine.tensors import mode
 from tests import messages, silent
@@ -172,7 +172,7 @@ def test_lazy_chunks_are_fsdps():
         assert described(LazyChunks(weight, count, dim)) == expected
 
 
-def test_quick_fakes_have_the_layouts_and_aliases_of_real_tensors(monkeypatch):
+def test_blanks_have_the_layouts_and_aliases_of_real_tensors(monkeypatch):
     def layouts():
         base = torch.empty(6, 4, 2, 3)
         empties = [torch.empty(0, 3), torch.empty(()), torch.empty_strided((2, 3), (7, 2))]
@@ -190,11 +190,11 @@ def test_quick_fakes_have_the_layouts_and_aliases_of_real_tensors(monkeypatch):
                 shared = y.untyped_storage() is x.untyped_storage()
                 yield y.shape, y.stride(), y.storage_offset(), y.dtype, y.device, shared
 
-    monkeypatch.setattr(mode, "_user_is_calling", lambda: False)  # All new floats are then fake.
+    monkeypatch.setattr(mode, "_user_is_calling", lambda: False)  # All new floats are then blank.
     with mode.ValuesMode(keeps_weights=False):
-        assert isinstance(torch.empty(2).clone(), FakeTensor)
-        fake = list(layouts())
-    assert fake == list(layouts())
+        assert is_blank(torch.empty(2).clone())
+        blank = list(layouts())
+    assert blank == list(layouts())
 
 
 def test_a_trace_loads_none_of_inductors_kernels():

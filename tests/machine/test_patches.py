@@ -1,6 +1,7 @@
 """Each patch of a job's is still needed: without it, a script that uses what it mends fails."""
 
 import pytest
+import torch
 
 import meshtrace
 from tests.machine.test_gpu_code import TRITON
@@ -43,6 +44,18 @@ def test_stock_torch_falls_short_without(name, traced, monkeypatch):
 def test_a_checkpoint_of_some_ranks_is_refused_without(traced, monkeypatch):
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "partial-checkpoints")
     assert not schedule(traced, SHARDED, "--nnodes 2 --nproc-per-node 8")
+
+
+def test_flex_attention_on_the_cpu_has_a_backward_only_with_its_patch(monkeypatch):
+    @meshtrace.program({"tp": 1}, compile="manual")
+    def program(mesh):
+        from torch.nn.attention.flex_attention import flex_attention
+
+        return flex_attention, (torch.ones(1, 1, 128, 16, requires_grad=True),) * 3
+
+    assert not meshtrace.trace(program).errors
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "flex-backward")
+    assert meshtrace.trace(program).errors
 
 
 def test_each_stage_of_one_pipeline_is_traced_and_not_without(traced, monkeypatch):

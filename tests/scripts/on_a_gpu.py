@@ -149,7 +149,7 @@ def storages():
         )
         for place in (None, "cpu", other):
             file.seek(0)
-            numbers, weight = torch.load(file, map_location=place)
+            numbers, weight = torch.load(file, map_location=place, weights_only=is_zipped)
             assert numbers.tolist() == [0, 1, 2, 3]
             assert numbers.device == weight.device == torch.device(place or own)
     out = torch.empty(0, dtype=torch.long, device="cuda")

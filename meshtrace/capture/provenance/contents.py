@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from meshtrace._torch import frames
-from meshtrace._torch.dispatch import dense_part
+from meshtrace._torch.dispatch import dense_part, hidden_from_modes, sparse_parts
 from meshtrace._torch.storages import holds_bytes
 from meshtrace.ir.lineage import DATA, LEARNT, UNCERTAIN, Delivery, Form, Node
 
@@ -143,6 +143,9 @@ class Contents:
         """Set the value of a new tensor, which has its storage to itself."""
         if (dense := dense_part(tensor)) is not None:
             setattr(dense.untyped_storage(), _ATTRIBUTE, node)
+        if tensor.is_sparse:  # Its indices may have spare room, whose bytes mean nothing.
+            with hidden_from_modes():
+                vars(sparse_parts(tensor)[0].untyped_storage()).setdefault(_ATTRIBUTE, node)
 
     def write(self, tensor: torch.Tensor, pieces: Pieces, *, fills_gaps: bool = False) -> None:
         """Write pieces into a tensor.

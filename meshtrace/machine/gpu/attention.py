@@ -22,8 +22,8 @@ Call = Any
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDEST_FLASH, _WIDEST_CUDNN = 256, 128
-#: The first torch whose memory-efficient kernel takes fewer heads of keys than of queries.
-_EFFICIENT_GROUPS = (2, 14)
+#: From this torch on, every fused kernel takes groups of heads, and one head of keys for all.
+_MORE_HEADS = (2, 14)
 
 
 def prefer_as_on(gpu: Gpu) -> None:
@@ -67,7 +67,7 @@ def can_use_flash(call: Call) -> bool:
 
 
 def can_use_efficient(call: Call) -> bool:
-    takes_groups = torch_version() >= _EFFICIENT_GROUPS
+    takes_groups = torch_version() >= _MORE_HEADS
     return (
         torch.backends.cuda.mem_efficient_sdp_enabled()
         and _is_fusable(call, (*_HALVES, torch.float32), takes_groups=takes_groups)
@@ -104,7 +104,8 @@ def _is_fusable(call: Call, dtypes: tuple[torch.dtype, ...], takes_groups: bool)
     if takes_groups and call.enable_gqa:
         heads_fit = holds(query.size(1) % key.size(1) == 0)
     else:
-        heads_fit = holds(query.size(1) == key.size(1))
+        is_shared = torch_version() >= _MORE_HEADS and holds(key.size(1) == 1)
+        heads_fit = is_shared or holds(query.size(1) == key.size(1))
     masks = [] if call.attn_mask is None else [call.attn_mask]
     return (
         query.dtype in dtypes

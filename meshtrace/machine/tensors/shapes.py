@@ -188,7 +188,7 @@ class _FakeCall:
         storage = storage_number(result.untyped_storage())
         for place, fake in enumerate(self._given):
             if fake.layout is torch.strided and storage_number(fake.untyped_storage()) == storage:
-                shift = result.storage_offset() * result.itemsize - _start_of(fake)
+                shift = _start_of(result) - _start_of(fake)
                 return partial(_view_of, place, result.shape, result.stride(), result.dtype, shift)
         self.may_be_repeated &= not result.storage_offset()
         make = (

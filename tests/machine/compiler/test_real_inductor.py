@@ -45,3 +45,10 @@ def test_a_small_llama_with_fsdp_and_tensor_parallelism():
 
     program = meshtrace.program({"dp": 2, "tp": 2}, compile="blocks")(build)
     assert_equals_real_inductor(program)
+
+
+def test_gpus_get_real_kernels_only_with_their_patch(monkeypatch):
+    program = programs.gather_of_a_clone.with_options(device="cuda")
+    assert_equals_real_inductor(program)
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "inductor-cpp")
+    assert meshtrace.verify(program, "inductor").errors
