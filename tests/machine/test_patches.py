@@ -11,7 +11,7 @@ LOOP = "\nlist(losses())"
 CASES = {
     "deliver-values": "x = torch.tensor([1]).cuda()\ndist.all_reduce(x, async_op=True).wait()\n"
     "assert __import__('ctypes').string_at(x.data_ptr(), 1)[0] == 2" + LOOP,
-    "read-stand-ins": "assert [loss.cpu().numpy() for loss in losses()][0] == 1",
+    "read-stand-ins": "assert nn.Linear(1, 1 << 15).bias.tolist()[0] == 1" + LOOP,
     "slow-encoder": "net = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, batch_first=True), 1)\n"
     "torch.no_grad()(net.eval())(torch.ones(1, 2, 4), None, torch.tensor([[False, True]]))" + LOOP,
     "save-blanks": "torch.save(torch.ones(1 << 21), 'w')\nassert os.path.getsize('w') < 1e4" + LOOP,

@@ -119,8 +119,14 @@ def _giving(value: object) -> Callable[..., object]:
     return lambda *args, **kwargs: value
 
 
+class _MissingBinding(NotSimulated, AttributeError):
+    pass
+
+
 def _refuse(name: str, *args: object, **kwargs: object) -> NoReturn:
-    raise NotSimulated(f"torch._C.{name}")
+    if name.startswith("_cuda_"):
+        raise _MissingBinding(f"torch._C.{name}")
+    raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
 
 
 def _set_device(index: int) -> None:
@@ -202,6 +208,7 @@ def _replacements() -> Iterator[tuple[object, str, object]]:
     in_c = {
         **{name: partial(_refuse, name) for name in others if name.startswith("_cuda_")},
         **{f"_cuda_{name}": function for name, function in functions.items()},
+        "__getattr__": _refuse,
         "_has_cuda": True,
         "_has_cudnn": True,
         "_host_emptyCache": _giving(None),

@@ -86,8 +86,8 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, diagnosis: Diagnosis | None = None) -> "Failure":
         raised = Raised.of(error)
-        if lack := next(filter(None, map(_lack_of_our_gpu, chain(error))), None):
-            return cls("not simulated", lack, raised.source)
+        if lacks := [link for link in chain(error) if isinstance(link, NotSimulated)]:
+            return cls("not simulated", str(lacks[0]), raised.source)
         if isinstance(error, MeshtraceError):
             return cls(
                 "no room" if isinstance(error, NoRoom) else "refused", str(error), raised.source
@@ -112,13 +112,6 @@ class Failure:
         if self.kind != "raised":
             return self
         return self.source, self.explanation or re.sub(r"0x[0-9a-f]+|\d+", "", self.cause)
-
-
-def _lack_of_our_gpu(error: BaseException) -> str | None:
-    if isinstance(error, NotSimulated):
-        return str(error)
-    name = (error.name or "") if isinstance(error, AttributeError) else ""
-    return f"torch._C.{name}" if name.startswith("_cuda_") else None
 
 
 def is_about_io(error: BaseException) -> bool:
