@@ -64,6 +64,7 @@ DisableTorchFunction = torch._C.DisableTorchFunction
 #: A decorator for our functions that may be called where Dynamo would compile them.
 disable_dynamo = torch._disable_dynamo
 without_torch_functions = torch._C.DisableTorchFunction
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 current_autograd_node = torch._C._current_autograd_node
 schemas_of_operator = torch._C._jit_get_schemas_for_operator
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from meshtrace._torch.modes import Args, Kwargs, operands
 
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+has_computed_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key
 _IN_PLACE_VIEWS = ("as_strided_", "squeeze_", "unsqueeze_", "t_", "transpose_")
 _BACKENDS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
@@ -46,8 +47,7 @@ def changes_only_a_view(schema: torch.FunctionSchema) -> bool:
 
 
 def has_cpu_kernel(op: OpOverload) -> bool:
-    has_computed = torch._C._dispatch_has_computed_kernel_for_dispatch_key
-    return has_computed(op.name(), "CPU") or has_kernel(op.name(), "SparseCPU")
+    return has_computed_kernel(op.name(), "CPU") or has_kernel(op.name(), "SparseCPU")
 
 
 @cache
@@ -56,6 +56,10 @@ def is_composite(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(op.name()) and (
         has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CUDA")
     )
+
+
+def is_defined_in_python(op: OpOverload) -> bool:
+    return bool(op._defined_in_python)
 
 
 def takes_a_generator(op: OpOverload) -> bool:

@@ -24,6 +24,7 @@ CASES = {
 FACTS = """
     names moves_copy threads dynamo without_modes generators streams runtime storages refusals
     allowed_mixtures autocast attention_choice sparse_gradients collectives optimizers
+    old_habits channels_last higher_derivatives custom_ops
 """.split()  # noqa: SIM905
 
 
@@ -54,7 +55,7 @@ def test_without_values(name):
     assert not trace.errors, str(trace)
 
 
-@pytest.mark.parametrize("names", [FACTS, ["values"]], ids=["facts", "values"])
+@pytest.mark.parametrize("names", [FACTS, ["values", "graph_values"]], ids=["facts", "values"])
 def test_on_gloo(names):
     trace = meshtrace.trace(job_of(2, "on_a_gpu.py", "--real", *names, steps=99), real=True)
     assert not trace.errors, str(trace)

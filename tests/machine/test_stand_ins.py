@@ -52,6 +52,18 @@ def test_from_pretrained_with_its_own_plan(tmp_path):
     assert list(map(str, fake.collectives())) == list(map(str, real.collectives())) != []
 
 
+@pytest.mark.stacks
+def test_from_pretrained_onto_a_gpu_fetches_no_kernel(traced):
+    assert not traced("""
+        from transformers import AutoModelForCausalLM, LlamaConfig
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
+        AutoModelForCausalLM.from_config(LlamaConfig(num_attention_heads=4, **sizes)).save_pretrained(f"{rank}")
+        model = AutoModelForCausalLM.from_pretrained(f"{rank}", device_map={"": rank})
+        assert model.device == torch.device(rank) and not model.use_kernels
+        list(losses())
+    """).errors
+
+
 def attention(unfused, dropout=0.0):
     def step(*qkv):
         with sdpa_kernel(SDPBackend.MATH if unfused else SDPBackend.EFFICIENT_ATTENTION):

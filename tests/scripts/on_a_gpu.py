@@ -168,6 +168,7 @@ def refusals():
             lambda x: layer(x.cpu()),
             lambda x: x.index_select(0, torch.tensor([1])),
             lambda x: torch._foreach_add([x], [x.cpu()]),
+            lambda x: torch._foreach_add([x, x.cpu()], [x.cpu(), x]),
         ):
             with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
                 mixed(x)
@@ -177,6 +178,12 @@ def refusals():
             x.cpu()[torch.tensor([0]).cuda()]
         with pytest.raises(RuntimeError, match="device type for generator"):
             x.clone().normal_(generator=torch.Generator())
+        with pytest.raises(RuntimeError, match="must have the same dtype"):
+            layer(x.bfloat16())
+        with pytest.raises(RuntimeError, match="not implemented for"):
+            x.long() @ x.long()
+        with pytest.raises(RuntimeError, match="only dense CPU tensors can be pinned"):
+            x.pin_memory()
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
         torch.ones(1, device="cuda:2")
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
@@ -197,12 +204,15 @@ def allowed_mixtures():
             torch.ones(4).type_as(x),
         ]
         assert {each.device for each in results} == {own}
+        assert [each.is_cuda for each in torch._foreach_norm([x.cpu(), x])] == [False, True]
         assert x.cpu().numpy().shape == x.numpy(force=True).shape == (4,)
     rows = torch.ones(3, 2, 4, device="cuda")
     packed = nn.utils.rnn.pack_padded_sequence(rows, torch.tensor([3, 1]))
     assert nn.utils.rnn.pad_packed_sequence(nn.GRU(4, 4).cuda()(packed)[0])[0].device == own
     scores = nn.Linear(4, 4).cuda()(rows).log_softmax(-1)
-    F.ctc_loss(scores, torch.ones(2, 1, dtype=torch.long).cuda(), (3, 3), (1, 1)).backward()
+    labels, lengths = torch.ones(2, 1, dtype=torch.long).cuda(), ((3, 3), (1, 1))
+    both = F.ctc_loss(scores, labels, *lengths), F.ctc_loss(scores, labels, *torch.tensor(lengths))
+    sum(both).backward()
 
 
 def autocast():
@@ -269,6 +279,62 @@ def collectives():
     assert ranks == [0, 1] and dist.group.WORLD._device_types == [torch.device("cuda")]
     dist.all_reduce(x := torch.ones(()), group=dist.new_group(backend="gloo"))
     assert x.item() == 2
+
+
+def old_habits():
+    torch.set_default_tensor_type("torch.cuda.HalfTensor")
+    assert (torch.ones(1).device, torch.ones(1).dtype) == (own, torch.float16)
+    torch.set_default_tensor_type(torch.FloatTensor)
+    assert (torch.ones(1).is_cpu, torch.ones(1).dtype) == (True, torch.float32)
+    torch.compiler.cudagraph_mark_step_begin(), torch.compiler.reset()
+    torch.accelerator.empty_host_cache(), torch.__config__.show()
+    torch.backends.cuda.preferred_blas_library("cublaslt")
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+        assert torch.ones(1, device="cuda").item() == 1
+
+
+def channels_last():
+    layer = nn.Conv2d(4, 8, 3).to("cuda", memory_format=torch.channels_last)
+    x = torch.ones(2, 4, 8, 8, device="cuda")
+    assert layer(x).is_contiguous(memory_format=torch.channels_last)
+    assert nn.Conv2d(4, 8, 3).cuda()(x).is_contiguous()
+
+
+def higher_derivatives():
+    x = torch.tensor([1.0, -2.0], device="cuda", requires_grad=True)
+    (slope,) = torch.autograd.grad((x.abs() * x).sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    _, along = torch.func.jvp(lambda y: y * torch.ones(2).cuda(), (x.detach(),), (x.detach(),))
+    assert x.grad.device == along.device == own
+    assert "--real" not in sys.argv or (x.grad.tolist(), along.tolist()) == ([8, -16], [1, -2])
+
+
+def custom_ops():
+    @torch.library.custom_op("ours::double", mutates_args=(), device_types="cuda")
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * torch.full_like(x, 2, device="cuda")
+
+    double.register_fake(torch.empty_like)
+    assert double(torch.ones(2, device="cuda")).tolist() == [2, 2]
+
+
+def graph_values():
+    x, count, graph = torch.zeros(1).cuda(), torch.zeros(1).cuda(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        count += 1
+        dist.all_reduce(y := (x * 2).view(1, 1))
+        with pytest.raises(RuntimeError, match="when stream is capturing"):
+            y.item()
+    assert count.item() == 0
+    for number in (1, 2):
+        x.fill_(number), graph.replay()
+        assert (y.item(), count.item()) == (4 * number, number)
+    layer = nn.Linear(4, 4).cuda()
+    graphed = torch.cuda.make_graphed_callables(copy.deepcopy(layer), (torch.zeros(2, 4).cuda(),))
+    batch = torch.randn(2, 4).cuda()
+    for each in (layer, graphed):
+        each(batch).square().sum().backward()
+    torch.testing.assert_close(graphed.weight.grad, layer.weight.grad)
 
 
 def matches_the_cpu(function, *tensors, tolerance=1e-5):

@@ -190,7 +190,9 @@ def digest(tensor: torch.Tensor, *, of_storage: bool = False) -> int | None:
         return None
     start, end = (0, _MAX_HASHED_BYTES) if of_storage else _extent(tensor)
     size = min(end, storage.nbytes()) - start
-    return zlib.crc32(ctypes.string_at(storage.data_ptr() + start, size)) if size > 0 else 0
+    if size <= 0 or tensor._is_zerotensor():
+        return 0
+    return zlib.crc32(ctypes.string_at(storage.data_ptr() + start, size))
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -42,6 +42,7 @@ from meshtrace.estimating.taping.tape import (
     Tape,
     TapeEntry,
     Wait,
+    Work,
 )
 from meshtrace.ir.collective import Phase
 from meshtrace.ir.cost import total_bytes
@@ -226,6 +227,8 @@ class Taping(RankObserver):
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         self._end_backward()
         self._updates += 1
+        if self._has_started:  # An optimizer that works on the host leaves no other mark.
+            self._entries.append(Kernel(self._streams.current(), Work(0), self._place()))
         self._label_weights(each for group in optimizer.param_groups for each in group["params"])
         self._label_modules()
 

@@ -17,7 +17,7 @@ import torch
 
 from meshtrace._torch import cuda, patches
 from meshtrace.errors import NotSimulated
-from meshtrace.machine.gpu import attention, native, streams
+from meshtrace.machine.gpu import attention, graphs, native, streams
 from meshtrace.machine.specs import H100, Gpu
 
 _CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "13.0", 92000, (2, 28, 0)
@@ -32,6 +32,7 @@ _IDLE = """
     cudaCachingAllocator_set_allocator_settings set_cudnn_benchmark_limit releasePool
     attach_out_of_memory_observer beginAllocateCurrentThreadToPool endAllocateToPool
 """
+_OF_DATA_PARALLEL = ("_scatter", "_gather", "_broadcast", "_broadcast_coalesced")
 _CONSTANTS = {
     "isInBadFork": False,
     "isHistoryEnabled": False,
@@ -96,10 +97,11 @@ class Host:
 
 
 class Properties(SimpleNamespace):
-    """The attributes that are here are alike on NVIDIA's data-centre GPUs."""
+    """The attributes that are here are an H100's, and mostly alike on other data-centre GPUs."""
 
     warp_size, max_threads_per_block, max_threads_per_multi_processor = 32, 1024, 2048
     regs_per_multiprocessor, shared_memory_per_block = 1 << 16, 48 << 10
+    clock_rate, memory_clock_rate, memory_bus_width = 1_980_000, 2_619_000, 5120
     is_integrated = is_multi_gpu_board = pci_device_id = pci_domain_id = 0
 
     @property
@@ -109,6 +111,15 @@ class Properties(SimpleNamespace):
     @property
     def shared_memory_per_block_optin(self) -> int:
         return self.shared_memory_per_multiprocessor - 1024
+
+
+class MemPool:
+    """All memory comes from one place, whichever pool is asked for."""
+
+    id = (0, 0)
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
 
 
 host = Host()
@@ -124,7 +135,7 @@ class _MissingBinding(NotSimulated, AttributeError):
 
 
 def _refuse(name: str, *args: object, **kwargs: object) -> NoReturn:
-    if name.startswith("_cuda_"):
+    if name.startswith("_cuda_") or name in _OF_DATA_PARALLEL:
         raise _MissingBinding(f"torch._C.{name}")
     raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
 
@@ -166,7 +177,7 @@ def _functions() -> dict[str, object]:
         "getDefaultStream": lambda index: (0, *_ids_of(cuda.current_stream(index))[1:]),
         "getCurrentRawStream": lambda index: cuda.current_stream(index).stream_id,
         "setStream": lambda **ids: cuda.set_stream(torch.Stream(**ids)),
-        "isCurrentStreamCapturing": lambda: bool(streams.CUDAGraph.under_way),
+        "isCurrentStreamCapturing": lambda: bool(graphs.CUDAGraph.under_way),
         "memoryStats": lambda index: cuda.memory_stats(index),
         "resetPeakMemoryStats": lambda index: cuda.reset_peak_memory(index),
         "hostMemoryStats": _zeros,
@@ -200,6 +211,22 @@ def _tensor_type(name: str, real: Any) -> type:
     return TensorType(f"torch.cuda.{name}", (), facts)
 
 
+def _set_tensor_type(original: Callable[[Any], None], kind: Any) -> None:
+    if kind.is_cuda:
+        torch.set_default_dtype(kind.dtype)
+    else:
+        original(kind)
+    torch.set_default_device("cuda" if kind.is_cuda else None)
+
+
+def _as_cudnn_lays_out(original: Callable[..., Any], x: Any, weight: Any, backend: object) -> Any:
+    """Return the memory format of a convolution's result. cuDNN keeps the channels last."""
+    if x.is_cuda and torch.backends.cudnn.enabled and x.dtype is not torch.float64:
+        formats = {cuda.suggest_memory_format(each) for each in (x, weight)}
+        return next(iter(formats - {torch.contiguous_format}), torch.contiguous_format)
+    return original(x, weight, backend)
+
+
 def _replacements() -> Iterator[tuple[object, str, object]]:
     functions, ranges = _functions(), ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     major, minor, patch = _NCCL_VERSION
@@ -211,7 +238,15 @@ def _replacements() -> Iterator[tuple[object, str, object]]:
         "__getattr__": _refuse,
         "_has_cuda": True,
         "_has_cudnn": True,
+        **{name: partial(_refuse, name) for name in _OF_DATA_PARALLEL},
+        "_cuda_CUDAAllocator_AllocatorState": type("AllocatorState", (), {}),
+        "_set_cached_tensors_enabled": _giving(None),
         "_host_emptyCache": _giving(None),
+        "_accelerator_emptyHostCache": _giving(None),
+        "_set_default_tensor_type": partial(_set_tensor_type, torch._C._set_default_tensor_type),
+        "_conv_determine_backend_memory_format": partial(
+            _as_cudnn_lays_out, cuda.convolution_format
+        ),
         "_nccl_version": _giving(major << 32 | minor << 16 | patch),
         "_nccl_version_suffix": _giving(b""),
         "_is_flash_attention_available": _giving(True),
@@ -232,9 +267,12 @@ def _replacements() -> Iterator[tuple[object, str, object]]:
         **{name: _giving(0) for name in ("utilization", "temperature", "power_draw", "clock_rate")},
     }
     yield from ((torch.cuda, name, value) for name, value in copies.items())
-    for name in ("Stream", "ExternalStream", "Event", "CUDAGraph", "graph"):
-        module = torch.cuda.graphs if "graph" in name.lower() else torch.cuda.streams
-        yield from ((owner, name, getattr(streams, name)) for owner in (torch.cuda, module))
+    for ours, theirs, names in (
+        (streams, torch.cuda.streams, ("Stream", "ExternalStream", "Event")),
+        (graphs, torch.cuda.graphs, ("CUDAGraph", "graph")),
+    ):
+        yield from ((owner, n, getattr(ours, n)) for n in names for owner in (torch.cuda, theirs))
+    yield from ((owner, "MemPool", MemPool) for owner in (torch.cuda, torch.cuda.memory))
     for name in (f"{kind}Tensor" for kind in _TENSOR_TYPES):
         yield torch.cuda, name, _tensor_type(name, getattr(torch.cuda, name))
     yield torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", functions["isCurrentStreamCapturing"]

@@ -99,6 +99,12 @@ def _gru_cell(
     return new + update * (hidden - new), of_input
 
 
+def _ctc_loss(scores: Tensor, targets: Tensor, *args: Any) -> Tensor:
+    """Under a dispatch mode, torch would divide by the lengths without moving them."""
+    lengths = (each.to(scores.device) for each in args[:2])
+    return aten.ctc_loss.Tensor.decompose(scores, targets, *lengths, *args[2:])
+
+
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
@@ -120,6 +126,7 @@ _KERNELS: dict[str, Callable[..., object]] = {
 COMPOSITES: dict[str, Callable[..., object]] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
+    "ctc_loss.Tensor": _ctc_loss,
     **{
         f"_use_{library}_ctc_loss{overload}": lambda *args: False
         for library in ("cudnn", "miopen")

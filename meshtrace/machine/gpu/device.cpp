@@ -84,40 +84,45 @@ struct Guard final : impl::DeviceGuardImplInterface {
 
 // A seed and an offset, with the state of torch's Philox generator. DTensor edits that state.
 struct Philox final : GeneratorImpl {
-  uint64_t state[2] = {default_rng_seed_val, 0};
+  struct State {
+    uint64_t seed = default_rng_seed_val, offset = 0;
+  };
+  std::shared_ptr<State> state;
 
-  explicit Philox(DeviceIndex index)
-      : GeneratorImpl(Device(kCUDA, index), DispatchKeySet(DispatchKey::CUDA)) {}
-  uint64_t current_seed() const override { return state[0]; }
-  void set_current_seed(uint64_t seed) override { state[0] = seed, state[1] = 0; }
+  explicit Philox(DeviceIndex index, std::shared_ptr<State> given = std::make_shared<State>())
+      : GeneratorImpl(Device(kCUDA, index), DispatchKeySet(DispatchKey::CUDA)), state(given) {}
+  uint64_t current_seed() const override { return state->seed; }
+  void set_current_seed(uint64_t seed) override { *state = {seed, 0}; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(true));
-    return state[0];
+    return state->seed;
   }
-  uint64_t get_offset() const override { return state[1]; }
+  uint64_t get_offset() const override { return state->offset; }
   void set_offset(uint64_t offset) override {
     TORCH_CHECK(offset % 4 == 0, "offset must be a multiple of 4");
-    state[1] = offset;
+    state->offset = offset;
   }
   intrusive_ptr<TensorImpl> get_state() const override {
-    auto bytes = at::detail::empty_cpu({sizeof state}, kByte);
-    std::memcpy(bytes.mutable_data_ptr(), state, sizeof state);
+    auto bytes = at::detail::empty_cpu({sizeof(State)}, kByte);
+    std::memcpy(bytes.mutable_data_ptr(), state.get(), sizeof(State));
     return bytes.getIntrusivePtr();
   }
   void set_state(const TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
     TORCH_CHECK(bytes.numel() == 8 || bytes.numel() == 16, "RNG state is wrong size");
-    state[1] = 0;
-    std::memcpy(state, bytes.data(), bytes.numel());
+    state->offset = 0;
+    std::memcpy(state.get(), bytes.data(), bytes.numel());
   }
   Philox* clone_impl() const override {
-    auto* copy = new Philox(device_.index());
-    std::memcpy(copy->state, state, sizeof state);
-    return copy;
+    return new Philox(device_.index(), std::make_shared<State>(*state));
   }
-  intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override { return clone(); }
+  // These two share the state, and do not copy it.
+  intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
+    return make_intrusive<Philox>(device_.index(), state);
+  }
   void graphsafe_set_state(const intrusive_ptr<GeneratorImpl>& other) override {
-    state[0] = other->current_seed(), state[1] = other->get_offset();
+    TORCH_CHECK(other->device().is_cuda(), "Expected a CUDA Generator");
+    state = static_cast<Philox*>(other.get())->state;
   }
 };
 
@@ -211,6 +216,9 @@ struct Hooks final : at::CUDAHooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasCUDA() const override { return true; }
+  bool hasCuBLASLt() const override { return true; }
+  bool hasCuSOLVER() const override { return true; }
+  std::string showConfig() const override { return "  - CUDA is simulated by meshtrace\n"; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return gpus; }
   int getNumGPUs() const override { return gpus; }
@@ -320,9 +328,10 @@ _object* relabel(TensorImpl* tensor, int gpu) {
   Storage storage(Storage::use_byte_size_t(), old.nbytes(),
                   (new Block{device, old.nbytes(), old})->pointer(data),
                   GetAllocator(device.type()), true);
-  auto result = at::detail::make_tensor_base<TensorImpl>(
-      std::move(storage), DispatchKeySet(gpu < 0 ? DispatchKey::CPU : DispatchKey::CUDA),
-      tensor->dtype());
+  DispatchKeySet keys(gpu < 0 ? DispatchKey::CPU : DispatchKey::CUDA);
+  // Autograd's zeros have no memory, and only this key keeps kernels away from them.
+  if (tensor->_is_zerotensor()) keys = keys.add(DispatchKey::ZeroTensor);
+  auto result = at::detail::make_tensor_base<TensorImpl>(std::move(storage), keys, tensor->dtype());
   TensorImpl* made = result.unsafeGetTensorImpl();
   made->set_sizes_and_strides(tensor->sizes(), tensor->strides(), tensor->storage_offset());
   made->_set_conj(tensor->is_conj());

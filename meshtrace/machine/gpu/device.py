@@ -10,14 +10,14 @@ import torch
 
 from meshtrace._torch import patches
 from meshtrace.errors import MeshtraceError
-from meshtrace.machine.gpu import attention, bindings, collectives, kernels, native, streams
+from meshtrace.machine.gpu import attention, bindings, collectives, graphs, kernels, native
 from meshtrace.machine.gpu.memory import storages_of_ours
 from meshtrace.machine.specs import Machine
 
 _lifetime = ExitStack()
 
 
-def plug_in(machine: Machine, count: int, capturing: streams.Capturing, seed: int) -> None:
+def plug_in(machine: Machine, count: int, capturing: graphs.Capturing, seed: int) -> None:
     """Give the process ``count`` GPUs, whose generators start from ``seed``.
 
     A later call changes the arguments, as when a rank is forked from warm imports. ``capturing``
@@ -26,9 +26,11 @@ def plug_in(machine: Machine, count: int, capturing: streams.Capturing, seed: in
     # The server has hidden the real GPUs, and a fork cannot start their driver again.
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         del os.environ["CUDA_VISIBLE_DEVICES"]
+    # transformers would fetch binaries for CUDA from the hub, in the place of its own layers.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     if not native.is_loaded():
         _install(machine)
-    streams.CUDAGraph.capturing = capturing
+    graphs.CUDAGraph.capturing, graphs.CUDAGraph.has_values = capturing, machine.has_data
     bindings.host.set_up(machine.gpu, count, seed)
     attention.prefer_as_on(machine.gpu)
 

@@ -86,6 +86,8 @@ def _set_to_nothing(tensor: torch.Tensor) -> torch.Tensor:
 def _kernel(name: str, /, *args: object, **kwargs: object) -> object:
     op = registration.op_named(name)
     with hidden_from_modes():
+        if placement.spans_devices(op, args):
+            return op._op_dk(DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         tensors = operands(args, kwargs)
         if on_blanks is not None and any(map(is_blank, tensors)):
             return on_blanks(op, args, kwargs)
@@ -93,7 +95,17 @@ def _kernel(name: str, /, *args: object, **kwargs: object) -> object:
 
 
 def can_compute(op: OpOverload) -> bool:
-    return op.name() in cuda_only.KERNELS or registration.has_cpu_kernel(op)
+    return op.name() in cuda_only.KERNELS or registration.has_cpu_kernel(op) or runs_as_it_is(op)
+
+
+def runs_as_it_is(op: OpOverload) -> bool:
+    """Return whether a custom op has a kernel that takes the device's tensors, and needs no GPU."""
+    if op.namespace == "aten":
+        return False
+    name = op.name()
+    if registration.has_kernel(name, "CUDA"):
+        return registration.is_defined_in_python(op)
+    return registration.has_computed_kernel(name, "CUDA")
 
 
 def run_on_host(op: OpOverload, args: Args, kwargs: Kwargs) -> object:

@@ -1,4 +1,4 @@
-"""Making and resizing a storage on the device. For these, torch goes past the device's hooks."""
+"""Making and resizing a storage on the device. For these, torch bypasses the device's allocator."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""Which device an op runs on, and the mixtures of devices that a GPU refuses."""
+"""Which device an op runs on, and the calls that a GPU refuses."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,17 @@ from meshtrace._torch.comm_ops import bind
 from meshtrace._torch.dispatch import (
     OpOverload,
     generator_of,
+    is_foreach,
     reads_only_shapes,
-    works_on_lists,
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
 
 _CPU = torch.device("cpu")
+_PRODUCTS = {
+    getattr(torch.ops.aten, name).default
+    for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution")
+}
 #: These take tensors from any devices, and work on that of the first.
 _COPYING = ("copy_", "copy", "_to_copy", "_foreach_copy_", "_foreach_copy", "resize_as_")
 #: The arguments that may be on the CPU, by the start of their op's name.
@@ -43,6 +47,8 @@ def device_of(
         device = _among_several(op, args, kwargs, tensors)
     else:
         device = devices.pop() if devices else _CPU
+    if device.type == "cuda":
+        _check_for_a_gpu(op, kwargs, tensors)
     if (generator := generator_of(op, args, kwargs, device)) and (
         generator.device.type != device.type
     ):
@@ -53,6 +59,28 @@ def device_of(
     return device
 
 
+def spans_devices(op: OpOverload, args: Args) -> bool:
+    """Return whether a foreach op's places are on different devices. torch runs each by itself."""
+    if not is_foreach(op):
+        return False
+    first = next(arg for arg in args if isinstance(arg, list | tuple))
+    return len({each.device for each in first}) > 1
+
+
+def _check_for_a_gpu(op: OpOverload, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> None:
+    """Check what the meta kernels let pass, or the CPU's."""
+    if kwargs.get("pin_memory"):
+        raise RuntimeError("Only dense CPU tensors can be pinned")
+    if op in _PRODUCTS:
+        if len(dtypes := dict.fromkeys(each.dtype for each in tensors)) > 1:
+            found = " and ".join(map(str, dtypes))
+            raise RuntimeError(
+                f"the operands of {op._opname} must have the same dtype, but got {found}"
+            )
+        if not (tensors[0].is_floating_point() or tensors[0].is_complex()):
+            raise RuntimeError(f'"{op._opname}_cuda" not implemented for {tensors[0].dtype}')
+
+
 def _among_several(
     op: OpOverload, args: Args, kwargs: Kwargs, tensors: Sequence[torch.Tensor]
 ) -> torch.device:
@@ -61,9 +89,6 @@ def _among_several(
         return first
     device = next(each.device for each in tensors if not each.is_cpu)
     if op.namespace != "aten":
-        return device
-    # Each place in the lists of a foreach op is an op of its own.
-    if works_on_lists(op) and len({each.device for each in operands(args[:1], {})}) > 1:
         return device
     free = next((own for names, own in _ON_THE_HOST.items() if name.startswith(names)), ())
     if name == "index" or "indices" in free:

@@ -1,13 +1,8 @@
-"""``torch.cuda``'s streams, events and graphs, on top of torch's own classes for any device."""
+"""``torch.cuda``'s streams and events, on top of torch's own classes for any device."""
 
-import contextlib
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
-
-#: A block that takes its collectives out of the schedule, and gives a function that puts them in.
-Capturing = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class Event(torch.Event):
@@ -71,41 +66,3 @@ class ExternalStream(Stream):
         like = torch.cuda.current_stream(device)
         where = {"device_index": like.device_index, "device_type": like.device_type}
         return super().__new__(cls, stream_id=stream_ptr, **where)
-
-
-class CUDAGraph:
-    """Its ops run once, while they are captured. A replay repeats only their collectives."""
-
-    capturing: ClassVar[Capturing] = contextlib.nullcontext
-    under_way: ClassVar[int] = 0
-
-    def __init__(self, keep_graph: bool = False) -> None:
-        self._block = contextlib.ExitStack()
-
-    def capture_begin(self, *args: object, **kwargs: object) -> None:
-        CUDAGraph.under_way += 1
-        self._replay = self._block.enter_context(CUDAGraph.capturing())
-
-    def capture_end(self) -> None:
-        CUDAGraph.under_way -= 1
-        self._block.close()
-
-    def replay(self) -> None:
-        self._replay()
-
-    def pool(self) -> tuple[int, int]:
-        return 0, 0
-
-    def reset(self, *args: object) -> None:
-        pass
-
-    instantiate = enable_debug_mode = register_generator_state = reset
-
-
-@contextlib.contextmanager
-def graph(cuda_graph: CUDAGraph, *args: object, **kwargs: object) -> Any:
-    cuda_graph.capture_begin()
-    try:
-        yield
-    finally:
-        cuda_graph.capture_end()

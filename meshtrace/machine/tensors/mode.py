@@ -78,7 +78,7 @@ class ValuesMode(LocalMode):
         super().__init__()
         self.keeps_weights, self._has_placeholders = keeps_weights, has_placeholders
         self._has_gpus = has_gpus
-        #: If the meta device stands for the rank's: a blank for each tensor that is there already.
+        #: With placeholders: the blank that takes the place of each meta tensor that an op has met.
         self._off_meta = WeakIdKeyDictionary()
         self.peers: Peers | None = None
         self.reader: Reader = lambda values, tensors, origin: values
@@ -101,7 +101,10 @@ class ValuesMode(LocalMode):
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if kernels.only_lays_out(op) and op is not PIN_MEMORY:
-            return _laid_out(op, args, kwargs)
+            return self._laid_out(op, args, kwargs)
+        if self._has_gpus and placement.spans_devices(op, args):
+            with self:
+                return op._op_dk(DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         return self.answer(op, args, kwargs, tensors)
 
     def answer(
@@ -113,6 +116,8 @@ class ValuesMode(LocalMode):
     ) -> object:
         """Return the result of an op that computes or communicates."""
         tensors = operands(args, kwargs) if tensors is None else tensors
+        if op is PIN_MEMORY and args[0].is_cuda:
+            return op(*args, **kwargs)  # It raises.
         if op is PIN_MEMORY and (is_blank(args[0]) or not self._has_gpus):
             op, args, kwargs = CAST, args[:1], {"pin_memory": True}
         if kwargs.get("pin_memory") and not self._has_gpus:
@@ -169,10 +174,21 @@ class ValuesMode(LocalMode):
         kwargs: Kwargs,
         tensors: list[torch.Tensor] | None = None,
     ) -> Any:
-        """Return the op's results with no values at all. An operand among them is given back."""
+        """Return the op's results as blanks. An in-place op returns its operand, unchanged."""
         tensors = operands(args, kwargs) if tensors is None else tensors
         device = placement.device_of(op, args, kwargs, tensors)
         return self._shapes.results(op, args, kwargs, tensors, device)
+
+    def _laid_out(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        """Run an op that reads no values. It works on blanks as on any tensor."""
+        if op is aten.resize_.default:
+            tensor, count = args[0], math.prod(args[1])
+            if is_float(tensor) and count > marks.MAX_FLOATS and not self.keeps_weights:
+                mark_blank(tensor.untyped_storage())
+            if is_blank(tensor):
+                size = (tensor.storage_offset() + count) * tensor.itemsize
+                blanks.grow(tensor.untyped_storage(), size)
+        return op(*args, **kwargs)
 
     def _without_meta(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Return an op's arguments with the rank's device in the place of the meta device."""
@@ -245,7 +261,7 @@ class ValuesMode(LocalMode):
                     return made
         origin = marks.origin_of(tensors)
         try:
-            is_custom = is_for_a_gpu and op.namespace != "aten" and not is_composite(op)
+            is_custom = is_for_a_gpu and op.namespace != "aten" and not kernels.runs_as_it_is(op)
             result = kernels.run_on_host(op, args, kwargs) if is_custom else op(*args, **kwargs)
         except Exception as error:
             if not self._may_be_ours(error, op, origin):
@@ -312,14 +328,6 @@ class ValuesMode(LocalMode):
         if all(is_float(tensor) or not is_small(tensor) for tensor in tensors_in(result)):
             return result
         return _with_integers_made_up(op, args, kwargs, result)
-
-
-def _laid_out(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
-    """Run an op that reads no values. It works on blanks as on any tensor."""
-    if op is aten.resize_.default and is_blank(tensor := args[0]):
-        size = (tensor.storage_offset() + math.prod(args[1])) * tensor.itemsize
-        blanks.grow(tensor.untyped_storage(), size)
-    return op(*args, **kwargs)
 
 
 def _advance_generator(op: OpOverload, args: Args, kwargs: Kwargs, device: torch.device) -> None:

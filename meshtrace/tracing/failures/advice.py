@@ -35,7 +35,7 @@ _ADVICE: dict[str, str | Diagnosis] = {
         "Choose a number of heads or groups that the axis divides, or redistribute first.",
     ),
     r"cannot reserve addresses for": (
-        "Weights and activations take addresses, though no memory. If the size is right, lift the "
+        "Weights take virtual address space, though no memory. If the size is right, lift the "
         "limit of `ulimit -v`, and see that the sysctl vm.overcommit_memory is not 2."
     ),
     r"Mixing fake modes": (
