@@ -57,8 +57,9 @@ def test_from_pretrained_onto_a_gpu_fetches_no_kernel(traced):
     assert not traced("""
         from transformers import AutoModelForCausalLM, LlamaConfig
         sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
-        AutoModelForCausalLM.from_config(LlamaConfig(num_attention_heads=4, **sizes)).save_pretrained(f"{rank}")
-        model = AutoModelForCausalLM.from_pretrained(f"{rank}", device_map={"": rank})
+        AutoModelForCausalLM.from_config(LlamaConfig(num_attention_heads=4, **sizes)).save_pretrained("saved")
+        dist.barrier()
+        model = AutoModelForCausalLM.from_pretrained("saved", device_map={"": rank})
         assert model.device == torch.device(rank) and not model.use_kernels
         list(losses())
     """).errors

@@ -25,7 +25,9 @@ def boom():
     raise ValueError("boom")
 
 
-def abort():
+def abort(depth=90):
+    if depth:  # faulthandler's dump of so many frames is more than a socket holds.
+        abort(depth - 1)
     os.abort()
 
 

@@ -51,6 +51,11 @@ class Child:
         self._ended = not data
         return bool(data)
 
+    def drain(self) -> None:
+        """Read what a crash has written so far. A deep stack fills the socket, and would block."""
+        while self._read_status(0):
+            pass
+
     def ask_for_stack(self) -> None:
         self._status_text = b""
         with contextlib.suppress(OSError):
@@ -100,6 +105,7 @@ class Child:
         """
         deadline = time.monotonic() + _LOAD_SECONDS
         while not self.channel.poll(TICK):
+            self.drain()
             progress(f"loading {label}")
             if time.monotonic() > deadline:
                 raise MeshtraceError(

@@ -120,6 +120,8 @@ def poll(ranks: Iterable[RankProcess], timeout: float = TICK) -> None:
     running = {rank.child.channel: rank for rank in ranks if not rank.done}
     ready = wait(list(running), timeout) if running else []
     for channel, rank in running.items():
+        if not ready:
+            rank.child.drain()
         for _ in range(_MESSAGES_A_TURN if channel in ready else 0):
             if rank.done or not channel.poll():
                 break
