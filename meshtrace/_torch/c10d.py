@@ -35,6 +35,8 @@ EAGER_GROUPS: weakref.WeakSet[Any] = weakref.WeakSet()
 #: For a group from ``split_group``: its parent, and how many splits of that came before.
 SPLIT_FROM: dict[dist.ProcessGroup, tuple[dist.ProcessGroup, int]] = {}
 _SPLITS: Counter[dist.ProcessGroup] = Counter()
+#: ``Future.then`` from before any patch, for a callback that is no wait of the script's.
+unwatched_then = torch._C.Future.then
 _DEVICE_TYPES = vars(dist.ProcessGroup)["_device_types"].fget
 _INIT_SIGNATURE = inspect.signature(dist.init_process_group)
 

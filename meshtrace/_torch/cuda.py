@@ -12,11 +12,10 @@ from torch._dynamo.variables.ctx_manager import CUDADeviceVariable
 from torch._dynamo.variables.streams import CudaStreamVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
-from torch._prims_common import suggest_memory_format
 from torch.cuda import _parse_visible_devices as visible_devices
 from torch.nn.attention import _registry
 
-__all__ = ["suggest_memory_format", "visible_devices"]
+__all__ = ["visible_devices"]
 
 #: Where Dynamo has copied a binding or a class: the owner, its name there, and its own name.
 IN_DYNAMO = (
@@ -30,6 +29,8 @@ IN_DYNAMO = (
     (CudaStreamVariable, "_cpython_type", "Stream"),
 )
 
+BINDINGS = torch._C
+set_tensor_type = torch._C._set_default_tensor_type
 convolution_format = torch._C._conv_determine_backend_memory_format
 current_device = torch._C._accelerator_getDeviceIndex
 set_device = torch._C._accelerator_setDeviceIndex

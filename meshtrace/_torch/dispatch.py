@@ -14,7 +14,8 @@ from torch._ops import (
     OpOverloadPacket,
     _get_dispatch_mode_pre_dispatch,
 )
-from torch._prims_common import infer_size
+from torch._prims_common import infer_size, suggest_memory_format
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -41,9 +42,11 @@ __all__ = [
     "disable_current_modes",
     "has_fake_kernel",
     "infer_size",
+    "is_dense",
     "is_fake",
     "pytree",
     "return_and_correct_aliasing",
+    "suggest_memory_format",
     "tree_leaves",
     "tree_map_only",
     "unset_fake_temporarily",

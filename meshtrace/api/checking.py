@@ -109,4 +109,6 @@ class _Checker:
             update=self.update if self.request.update else None,
             owner=owner,
         )
-        return Traced(trace.without_graphs(), "verdict", len(self.update.files) > planned)
+        is_changed = len(self.update.files) > planned
+        is_new = is_changed and not slot.current(None, trace.torch).exists()
+        return Traced(trace.without_graphs(), "verdict", is_changed, is_new)

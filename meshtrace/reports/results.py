@@ -21,6 +21,8 @@ class Traced:
     show: Literal["schedule", "estimate", "verdict", "findings"]
     #: Whether its goldens differ, where that is no error: in an update, or in a report.
     is_changed: bool = False
+    #: Whether an update writes its first golden.
+    is_new: bool = False
 
     @property
     def has_failed(self) -> bool:
@@ -28,7 +30,9 @@ class Traced:
 
     @property
     def verdict(self) -> str:
-        return "FAILED" if self.trace.errors else "changed" if self.is_changed else "ok"
+        if self.trace.errors:
+            return "FAILED"
+        return "new" if self.is_new else "changed" if self.is_changed else "ok"
 
 
 @dataclass(frozen=True, slots=True)

@@ -81,7 +81,9 @@ class Terminal(Output):
             return
         self.findings(trace)
         if result.show == "verdict":
-            colour = {"ok": "green", "changed": "yellow"}.get(result.verdict, "red")
+            colour = {"ok": "green", "changed": "yellow", "new": "yellow"}.get(
+                result.verdict, "red"
+            )
             self.lines([text.status_line(trace, result.verdict)], f"bold {colour}")
 
     def note(self, note: Note) -> None:

@@ -8,6 +8,7 @@ import math
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from string import Template
 from typing import Any
 
 from meshtrace.ir.budget import Policy
@@ -95,7 +96,7 @@ class Launch:
 
     def argv_of(self, rank: int) -> list[str]:
         local = rank % self.ranks_per_node
-        argv = [word.replace("${local_rank}", str(local)) for word in self.argv]
+        argv = [Template(word).safe_substitute(local_rank=local) for word in self.argv]
         if self.passes_local_rank:
             argv.insert(1, f"--local-rank={local}")
         return argv

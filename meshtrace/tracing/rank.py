@@ -11,6 +11,7 @@ A plan's script gets the ``Rank``, and calls it in this order::
 import _thread
 import dataclasses
 import gc
+import multiprocessing
 import os
 import random
 import sys
@@ -93,6 +94,8 @@ class Rank:
         """Take this rank's variables and arguments, and a seed of its own as a real process has."""
         for seed in (random.seed, numpy.random.seed, torch.default_generator.manual_seed):
             seed(_FIRST_SEED + self.number)
+        if multiprocessing.get_start_method(allow_none=True) == "fork":
+            multiprocessing.set_start_method(None, force=True)  # The server's use has fixed it.
         os.environ.update(self.plan.launch.variables_of(self.number))
         sys.argv[:] = self.plan.launch.argv_of(self.number) or sys.argv
 

@@ -11,7 +11,8 @@ def run(rank: Rank) -> None:
     with rank.watched(), rank.recording(), explained():
         point_copies_at_patches()
         try:
-            _kept.append(handed_over_main()())
+            with rank.process.ending_children():
+                _kept.append(handed_over_main()())
         except SystemExit as ending:
             if ending.code not in (None, 0):
                 raise

@@ -186,3 +186,12 @@ def test_bad_input_exits_2_with_one_message(cli, write, arguments, message):
     result = cli(*shlex.split(arguments))
     assert (result.code, result.out) == (2, "")
     assert message in result.err and "/meshtrace/" not in result.err
+
+
+def test_a_first_update_is_new_and_a_later_one_changed(cli, write):
+    text = '@meshtrace.program({{"tp": 2}}, compile="manual")\ndef step(mesh): return dist.all_reduce, (torch.ones({}),)'
+    verdicts = []
+    for size in (1, 1, 2):
+        write("model.py", text.format(size))
+        verdicts.append(cli("check", "model.py", "--update").out.split()[0])
+    assert verdicts == ["new", "ok", "changed"]

@@ -1,11 +1,8 @@
 """The simulated GPU, as a script finds it. What a real one does is taken from torch's source."""
 
-import ast
 import os
-import re
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 import torch
@@ -14,39 +11,13 @@ from torch import nn
 import meshtrace
 from meshtrace.machine.gpu.building import device_library
 from tests.builders import codes
-from tests.real_runs import SCRIPTS, job_of
+from tests.real_runs import job_of
 
-CASES = {
-    node.name: ast.get_docstring(node)
-    for node in ast.parse((SCRIPTS / "device/cases.py").read_text()).body
-    if isinstance(node, ast.FunctionDef)
-}
 FACTS = """
     names moves_copy threads dynamo without_modes generators streams runtime storages refusals
     allowed_mixtures autocast attention_choice sparse_gradients collectives optimizers
     old_habits channels_last higher_derivatives custom_ops
 """.split()  # noqa: SIM905
-
-
-def case(name, *more):
-    ranks = int(CASES[name].split()[0])
-    launch = [f"--nnodes={-(-ranks // 8)}", f"--nproc-per-node={min(ranks, 8)}"]
-    return meshtrace.trace(
-        meshtrace.job(["torchrun", *launch, SCRIPTS / "device/cases.py", name, *more])
-    )
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_case_gets_the_answer_in_its_docstring(name):
-    trace, answers = case(name), re.match(r"\d+ ranks\. ([^:]+):", CASES[name])[1].split(" or ")
-    if answers != ["ok"]:
-        (error,) = trace.errors
-        assert error.code in answers and error.source.startswith("tests/scripts/device/")
-        trace = case(name, "fixed")
-    assert not trace.errors, str(trace)
-    if sent := re.search(r"Step 3 sends: (.*)", CASES[name]):
-        counts = {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", sent[1])}
-        assert Counter(call.kind for call in trace.collectives()) == counts
 
 
 @pytest.mark.parametrize("name", FACTS)

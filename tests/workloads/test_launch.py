@@ -161,3 +161,27 @@ def test_a_job_takes_only_sound_options():
     for options in ({"steps": 0}, {"device": "tpu"}, {"env": {"A": 1}}, {"budgets": ["few"]}):
         with pytest.raises(meshtrace.UsageError):
             meshtrace.job("torchrun train.py", **options)
+
+
+def test_the_commands_visible_gpus_and_a_bare_local_rank(script):
+    path = script(
+        "assert sys.argv[1:] == [f'log-{rank}'] and world == torch.cuda.device_count() == 3\nlist(losses())"
+    )
+    command = [
+        "CUDA_VISIBLE_DEVICES=4,5,7",
+        "torchrun",
+        "--nproc-per-node=gpu",
+        path,
+        "log-$local_rank",
+    ]
+    assert not meshtrace.trace(meshtrace.job(command)).findings
+
+
+def test_a_forked_child_ends_with_its_own_status(traced):
+    assert not traced("""
+        for ending, status in (("sys.exit(3)", 3), ("1 / 0", 1), ("sys.exit()", 0)):
+            if not (child := os.fork()):
+                exec(ending)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == status
+        list(losses())
+    """).findings

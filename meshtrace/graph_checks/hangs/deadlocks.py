@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from meshtrace.graph_checks.hangs.matching import Queue, has_own_communicator
 from meshtrace.graph_checks.hangs.problems import Deadlock
-from meshtrace.ir import Schedule
+from meshtrace.ir import Collective, Schedule
 
 #: A rank, and the position of a call in its schedule.
 _Call = tuple[int, int]
@@ -32,6 +32,8 @@ class _Meeting:
 class _Rank:
     def __init__(self, schedule: Schedule) -> None:
         self.calls = schedule.collectives
+        #: A program's builder may have used a group before, and its calls are not here.
+        self.has_set_up = schedule.steps is not None
         self.meetings: list[_Meeting | None] = [None] * len(self.calls)
         self.started = 0
         self.running = bytearray(len(self.calls))
@@ -60,6 +62,11 @@ class _Rank:
             while end < len(self.calls) and self.calls[end].batch == "joins":
                 end += 1
         return range(self.started, end)
+
+
+def _makes_a_communicator(call: Collective) -> bool:
+    """Return whether a call blocks until all members have come, if it is its group's first."""
+    return call.backend == "nccl" and call.kind not in ("send", "recv")
 
 
 class _Replay:
@@ -112,6 +119,9 @@ class _Replay:
         if first.backend == "gloo":
             self._set_running(rank, entry)
             return
+        is_first = rank.queue_of(entry.start) not in rank.queues
+        if is_first and self.from_start and rank.has_set_up and _makes_a_communicator(first):
+            rank.due[entry.stop].append(entry)
         queue = rank.queues[rank.queue_of(entry.start)]
         queue.append(entry)
         if len(queue) == 1:

@@ -1,19 +1,18 @@
-"""The error ``invalid-call``: a call that no backend can run, whatever the other ranks do.
+"""The error ``invalid-call``: a call that its backend cannot run, whatever the other ranks do.
 
 Fake peers accept anything, and real ones may hang or write past a buffer.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from meshtrace._torch import comm_ops
 from meshtrace.capture.events import CallStarted
 from meshtrace.capture.stream import Observer
 from meshtrace.capture.symbols import constant_size
+from meshtrace.graph_checks.hangs.nccl_refusals import refusal_of
 from meshtrace.ir.collective import format_group
 
 _ANY_SOURCE = "c10d::recv_any_source_"
@@ -23,24 +22,16 @@ class InvalidCalls(Observer):
     def on_call(self, event: CallStarted) -> None:
         first = event.collectives[0]
         members = self.stream.groups.span(event.group).size
-        fault = _bad_position(event, members) or _bad_buffers(event, members) or _bad_device(event)
-        if fault:
+        fault = _bad_position(event, members) or _bad_buffers(event, members)
+        if fault := fault or refusal_of(event) or _bad_devices(event):
             self.stream.report("invalid-call", f"{first.kind} {format_group(first)} {fault}")
 
 
-def _bad_device(event: CallStarted) -> str | None:
+def _bad_devices(event: CallStarted) -> str | None:
     given = event.arguments
     tensors = (*comm_ops.input_tensors(given), *comm_ops.output_tensors(given))
-    devices = {each.device for each in tensors if not each.is_meta}
-    is_nccl_alone = re.fullmatch("cuda:nccl[^,]*", dist.get_backend_config(event.group))
-    if is_nccl_alone and any(each.type == "cpu" for each in devices):
-        return (
-            "has a tensor on the CPU, and NCCL takes only those on a GPU\n"
-            '  Move it with .cuda(), or give the group the backend "cpu:gloo,cuda:nccl".'
-        )
-    if len(devices) > 1:
-        return f"has tensors on {' and '.join(sorted(map(str, devices)))}"
-    return None
+    devices = sorted({str(each.device) for each in tensors if not each.is_meta})
+    return f"has tensors on {' and '.join(devices)}" if len(devices) > 1 else None
 
 
 def _bad_position(event: CallStarted, members: int) -> str | None:

@@ -4,6 +4,7 @@ At each line that reads a stand-in or a batch's data, the rank forks a snapshot 
 rank has ended, ``trials`` resumes the snapshots with other values.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -96,7 +97,7 @@ class Branches(RankObserver):
             self._reads[place] = new
 
     def _become_a_trial(self, resumed: Resumed) -> None:
-        self.rank.process.is_muted = True
+        self.rank.process.is_muted, self.rank.process.pid = True, os.getpid()
         self._fence.become_trial(self._changes_at_snapshot)
         self._mailbox.cut_off(resumed.order.mail, ChangeFeed(self._fence.view))
         self._replay = Replay(resumed, self._steps, self._provenance, self._mailbox)

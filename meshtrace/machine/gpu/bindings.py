@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from meshtrace._torch import cuda, patches
+from meshtrace._torch.dispatch import suggest_memory_format
 from meshtrace.errors import NotSimulated
 from meshtrace.machine.gpu import attention, graphs, native, streams
 from meshtrace.machine.specs import H100, Gpu
@@ -222,7 +223,7 @@ def _set_tensor_type(original: Callable[[Any], None], kind: Any) -> None:
 def _as_cudnn_lays_out(original: Callable[..., Any], x: Any, weight: Any, backend: object) -> Any:
     """Return the memory format of a convolution's result. cuDNN keeps the channels last."""
     if x.is_cuda and torch.backends.cudnn.enabled and x.dtype is not torch.float64:
-        formats = {cuda.suggest_memory_format(each) for each in (x, weight)}
+        formats = {suggest_memory_format(each) for each in (x, weight)}
         return next(iter(formats - {torch.contiguous_format}), torch.contiguous_format)
     return original(x, weight, backend)
 
@@ -231,7 +232,7 @@ def _replacements() -> Iterator[tuple[object, str, object]]:
     functions, ranges = _functions(), ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
     major, minor, patch = _NCCL_VERSION
     # A build with CUDA has more, and they would call the driver.
-    others = (name for name, value in vars(torch._C).items() if inspect.isbuiltin(value))
+    others = (name for name, value in vars(cuda.BINDINGS).items() if inspect.isbuiltin(value))
     in_c = {
         **{name: partial(_refuse, name) for name in others if name.startswith("_cuda_")},
         **{f"_cuda_{name}": function for name, function in functions.items()},
@@ -243,7 +244,7 @@ def _replacements() -> Iterator[tuple[object, str, object]]:
         "_set_cached_tensors_enabled": _giving(None),
         "_host_emptyCache": _giving(None),
         "_accelerator_emptyHostCache": _giving(None),
-        "_set_default_tensor_type": partial(_set_tensor_type, torch._C._set_default_tensor_type),
+        "_set_default_tensor_type": partial(_set_tensor_type, cuda.set_tensor_type),
         "_conv_determine_backend_memory_format": partial(
             _as_cudnn_lays_out, cuda.convolution_format
         ),
@@ -254,7 +255,7 @@ def _replacements() -> Iterator[tuple[object, str, object]]:
         "_can_use_mem_efficient_attention": lambda call, _=False: attention.can_use_efficient(call),
         "_can_use_cudnn_attention": lambda call, debug=False: attention.can_use_cudnn(call),
     }
-    yield from ((torch._C, name, value) for name, value in in_c.items())
+    yield from ((cuda.BINDINGS, name, value) for name, value in in_c.items())
     # These modules have taken their names from the bindings when they were imported.
     copies = {
         "_is_in_bad_fork": functions["isInBadFork"],

@@ -9,13 +9,12 @@ import torch
 import torch.distributed as dist
 
 from meshtrace._torch import patches, registration
+from meshtrace._torch.c10d import unwatched_then
 from meshtrace._torch.dispatch import disable_dynamo, hidden_from_modes, tree_map_only
 from meshtrace.machine.gpu import native
 
 #: On the storage of a view, the tensor that it is a view of.
 _ORIGINAL = "_meshtrace_original"
-#: It is taken before any patch, since a callback of ours is no wait of the script's.
-_then = torch._C.Future.then
 
 
 @contextmanager
@@ -54,7 +53,7 @@ def futures_on_the_device() -> AbstractContextManager[None]:
 
     def wrap(original: Callable[[dist.Work], Any]) -> Callable[[dist.Work], Any]:
         def get_future(work: dist.Work) -> object:
-            return _then(
+            return unwatched_then(
                 original(work), lambda done: tree_map_only(torch.Tensor, _original, done.value())
             )
 

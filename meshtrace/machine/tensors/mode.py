@@ -213,7 +213,10 @@ class ValuesMode(LocalMode):
         """
         if op.namespace != "aten" and not self.keeps_weights:
             return self._on_data(op, args, kwargs, operands(args, kwargs))
-        made = self.blank_results(op, args, kwargs)
+        try:
+            made = self.blank_results(op, args, kwargs)
+        except NotImplementedError:  # It has no meta kernel, as with ``from_file``.
+            return op(*args, **kwargs)
         may_be_blank = (
             isinstance(made, torch.Tensor) and not self.keeps_weights and made.numel() > 1
         )

@@ -1,7 +1,11 @@
 """The process that user's code runs in: a loader, or a rank, which inherits its loader's state."""
 
+import os
+import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -22,11 +26,30 @@ class Process:
     def connect(self, channel: Connection) -> None:
         self._channel, self._lock = channel, threading.Lock()
         self.has_finished = self.is_muted = False
+        #: The process that is the rank. A child that the script forks is none, and a trial is.
+        self.pid = os.getpid()
 
     def send(self, message: object) -> None:
-        if not (self.has_finished or self.is_muted):
+        if not (self.has_finished or self.is_muted) and self.pid == os.getpid():
             with self._lock:
                 self._channel.send(message)
+
+    @contextmanager
+    def ending_children(self) -> Iterator[None]:
+        """End a child of the script's where it leaves the block, as Python would end it."""
+        status = 0
+        try:
+            yield
+        except BaseException as error:
+            if self.pid == os.getpid():
+                raise
+            code = error.code if isinstance(error, SystemExit) else error
+            status = code or 0 if isinstance(code, int | None) else 1
+            if isinstance(code, BaseException):
+                traceback.print_exc()
+        if self.pid != os.getpid():
+            sys.stdout.flush()
+            os._exit(status)
 
     def receive(self) -> Any:
         return self._channel.recv()

@@ -67,7 +67,8 @@ def _nodes(text: str) -> int:
 
 def _ranks_per_node(text: str, has_gpus: bool) -> int:
     if text in ("gpu", "auto") and has_gpus:
-        return GPUS_PER_HOST
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        return len(list(filter(str.strip, visible))) or GPUS_PER_HOST
     if not re.fullmatch(r"[0-9]{1,9}", text) or not int(text):
         raise UsageError(f"--nproc-per-node must be a number from 1 to be traced; got {text!r}")
     return int(text)

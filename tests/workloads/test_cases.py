@@ -1,0 +1,38 @@
+"""Each function in scripts/cases is a job, whose docstring gives the verdict that it must get."""
+
+import ast
+import re
+from collections import Counter
+
+import pytest
+
+import meshtrace
+from tests.real_runs import SCRIPTS
+
+CASES = {
+    f"{file} {node.name}": ast.get_docstring(node)
+    for file in ("device.py", "verdicts.py")
+    for node in ast.parse((SCRIPTS / "cases" / file).read_text()).body
+    if isinstance(node, ast.FunctionDef)
+}
+
+
+def trace_of(case, *more):
+    ranks, (file, name) = int(CASES[case].split()[0]), case.split()
+    launch = [f"--nnodes={-(-ranks // 8)}", f"--nproc-per-node={min(ranks, 8)}"]
+    return meshtrace.trace(
+        meshtrace.job(["torchrun", *launch, SCRIPTS / "cases" / file, name, *more])
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_case_gets_its_verdict_and_its_mended_twin_is_quiet(case):
+    trace, answers = trace_of(case), re.match(r"\d+ ranks\. ([^:]+):", CASES[case])[1].split(" or ")
+    if answers != ["ok"]:
+        (error,) = trace.errors
+        assert error.code in answers and error.source.startswith("tests/scripts/cases/")
+        trace = trace_of(case, "fixed")
+    assert not trace.errors, str(trace)
+    if sent := re.search(r"Step 3 sends: (.*)", CASES[case]):
+        counts = {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", sent[1])}
+        assert Counter(call.kind for call in trace.collectives()) == counts
