@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from meshtrace._torch import patches
@@ -17,6 +18,7 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_OF_TRACERS = (FakeTensor, FunctionalTensor)
 _DEVICE = torch.ops.prim.device.default
 
 
@@ -37,8 +39,10 @@ class LocalMode(TorchDispatchMode):
         kwargs: Kwargs | None = None,
     ) -> object:
         for cls in types:
-            if cls is not FakeTensor and cls.__torch_dispatch__ is not _PLAIN_DISPATCH:
+            if cls not in _OF_TRACERS and cls.__torch_dispatch__ is not _PLAIN_DISPATCH:
                 return self.run_wrapped(op, args, kwargs or {})
+        if FunctionalTensor in types:  # An export is tracing, with modes that lie under ours.
+            return op(*args, **kwargs or {})
         if isinstance(op, HigherOrderOperator):
             if _sets_a_generator(op) and not fake_mode_is_on():
                 with self:
