@@ -9,7 +9,7 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshtrace._torch import patches
 from meshtrace._torch.dispatch import DispatchKey, fake_mode_is_on
@@ -41,7 +41,7 @@ class LocalMode(TorchDispatchMode):
         for cls in types:
             if cls not in _OF_TRACERS and cls.__torch_dispatch__ is not _PLAIN_DISPATCH:
                 return self.run_wrapped(op, args, kwargs or {})
-        if FunctionalTensor in types:  # An export is tracing, with modes that lie under ours.
+        if FunctionalTensor in types:  # AOT is tracing, with modes that lie under ours.
             return op(*args, **kwargs or {})
         if isinstance(op, HigherOrderOperator):
             if _sets_a_generator(op) and not fake_mode_is_on():
@@ -84,17 +84,6 @@ def in_new_threads(mode: LocalMode) -> AbstractContextManager[None]:
         return bootstrap
 
     return patches.THREADS.applied(wrap)
-
-
-def off_while_compiling() -> AbstractContextManager[None]:
-    def wrap(original: Callable[..., object]) -> Callable[..., object]:
-        def convert(*args: object, **kwargs: object) -> object:
-            with _disable_current_modes():
-                return original(*args, **kwargs)
-
-        return convert
-
-    return patches.MODES_UNDER_DDP.applied(wrap)
 
 
 def operands(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:

@@ -132,13 +132,6 @@ NODE_CAUSES = _declare(
     _each("torch.fx.proxy:TracerBase", "create_node"),
     "Puts the cause on a collective's node while AOT traces it.",
 )
-MODES_UNDER_DDP = _declare(
-    "modes-under-ddp",
-    Scope.WATCHING,
-    _each("torch._dynamo.convert_frame:ConvertFrameAssert", "__call__"),
-    "Dynamo switches dispatch modes off while it compiles, except inside DDP, where AOT would then "
-    "fail on ours.",
-)
 THREADS = _declare(
     "threads",
     Scope.TRACING,

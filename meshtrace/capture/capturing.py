@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 from meshtrace._torch.kernels import intercepting_collectives
-from meshtrace._torch.modes import in_new_threads, off_while_compiling
+from meshtrace._torch.modes import in_new_threads
 from meshtrace._torch.patching import together
 from meshtrace.capture.call_counts import CallCounts
 from meshtrace.capture.dispatching import WatchingMode
@@ -52,7 +52,6 @@ class Capture:
         self._mode = WatchingMode(stream, self._waits)
         return together(
             stream.groups.watching(),
-            off_while_compiling(),
             in_new_threads(self._mode) if threads else nullcontext(),
             watching_redistributes(stream) if stream.is_heard(Redistribution) else nullcontext(),
             *(observer.installed() for observer in self._observers),

@@ -111,6 +111,8 @@ class _Printer:
             return f"{{{', '.join(pairs)}}}"
         if isinstance(value, slice):
             return f"slice{self.argument((value.start, value.stop, value.step))}"
+        if isinstance(value, torch.device):
+            return repr(torch.device(value.type))  # Each rank has a GPU of its own.
         if isinstance(value, str):
             return _quoted(value)
         if isinstance(value, dist.ProcessGroup | DeviceMesh | torch.SymInt | torch.Tensor):

@@ -232,6 +232,15 @@ def test_a_program_has_the_gpu_as_its_default_device():
     assert codes(meshtrace.trace(program)) == []
 
 
+def test_ranks_on_different_gpus_share_their_graphs():
+    @meshtrace.program({"dp": 2}, device="cuda")
+    def program(mesh):
+        return (lambda x: x + torch.ones(2, device=x.device)), (torch.ones(2, requires_grad=True),)
+
+    graphs = meshtrace.trace(program).graphs
+    assert {each.ranks for each in graphs} == {(0, 1)} and "type='cuda'" in graphs[1].text
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -63,7 +63,7 @@ def test_the_commands_variables_reach_inductors_config(script):
     ).errors
 
 
-def test_ddp_compiles_a_part_for_each_bucket_and_not_without_its_patch(traced, monkeypatch):
+def test_ddp_compiles_a_part_for_each_bucket(traced):
     text = """
         class Net(nn.Sequential):
             def forward(self, x):
@@ -74,8 +74,6 @@ def test_ddp_compiles_a_part_for_each_bucket_and_not_without_its_patch(traced, m
     trace = traced(text)
     assert (trace.backend, trace.findings) == ("inductor", ())
     assert len({graph.region for graph in trace.graphs}) > 1 and len(trace.collectives()) > 1
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "modes-under-ddp")
-    assert codes(traced(text)) == ["rank-failed"]
 
 
 @pytest.mark.parametrize("compiled", ["net.compile() or net", "torch.compile(net)"])
