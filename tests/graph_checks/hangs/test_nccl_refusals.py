@@ -4,6 +4,8 @@ import pytest
 
 from tests.builders import codes
 
+pytestmark = pytest.mark.traces
+
 CALLS = """
     def x(*shape, dtype=torch.float32):
         return torch.ones(shape, dtype=dtype, device="cuda")
