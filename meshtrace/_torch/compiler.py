@@ -74,3 +74,15 @@ def any_log_is_on() -> bool:
 def never_compile_alone(code: CodeType) -> None:
     """Keep Dynamo from compiling a function as a frame of its own."""
     torch._dynamo.eval_frame.skip_code(code)
+
+
+def never_compile_at_all(code: CodeType) -> None:
+    """Keep Dynamo from compiling a function, and all that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def remember_random_functions() -> None:
+    """Have Dynamo list the functions of ``random`` that it can trace, before they are patched."""
+    torch._dynamo.variables.UserDefinedObjectVariable._supported_random_functions()

@@ -6,14 +6,16 @@ process printed, and loads no torch.
 """
 
 import contextlib
+import ctypes
 import enum
 import importlib.util
+import inspect
 import itertools
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from traceback import FrameSummary
@@ -361,6 +363,29 @@ def last_user_line(frames: Iterable[FrameSummary]) -> str | None:
         if is_user_file(frame.filename):
             return source_name(frame.filename, frame.lineno)
     return None
+
+
+def asker_of(frame: FrameType) -> FrameType | None:
+    """Return the frame that has called this one, past the standard library and our own code."""
+    passing = (CodeOwner.PYTHON, CodeOwner.MESHTRACE)
+    callers = itertools.islice(outwards(frame), 1, None)
+    return next((each for each in callers if owner_of(file_of(each)) not in passing), None)
+
+
+def variables_of(frame: FrameType) -> Mapping[str, Any]:
+    """Return a frame's variables, and leave no trace in it.
+
+    Before Python 3.13, ``f_locals`` is a copy that the frame keeps. It would keep tensors alive, and
+    it is the very dictionary that ``locals()`` returns.
+    """
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return frame.f_locals
+    if "locals" in frame.f_code.co_names:
+        return {}
+    variables = dict(kept := frame.f_locals)
+    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    kept.clear()
+    return variables
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:

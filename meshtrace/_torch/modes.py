@@ -1,5 +1,6 @@
 """The kind of dispatch mode that both watching and standing in are built on."""
 
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -20,6 +21,8 @@ Kwargs = Mapping[str, Any]
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _OF_TRACERS = (FakeTensor, FunctionalTensor)
 _DEVICE = torch.ops.prim.device.default
+#: Hooks for ``sys.settrace`` that are off during torch's own ops, which they would only slow down.
+RESTING_HOOKS: list[object] = []
 
 
 class LocalMode(TorchDispatchMode):
@@ -50,7 +53,13 @@ class LocalMode(TorchDispatchMode):
             return self.run_higher_order(op, args, kwargs or {})
         if op is _DEVICE:  # Every read of a fake tensor's device is an op.
             return op(*args)
-        return self.run(op, args, kwargs or {})
+        if (hook := sys.gettrace()) not in RESTING_HOOKS or op.namespace not in ("aten", "c10d"):
+            return self.run(op, args, kwargs or {})
+        sys.settrace(None)
+        try:
+            return self.run(op, args, kwargs or {})
+        finally:
+            sys.settrace(sys.gettrace() or hook)
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         raise NotImplementedError

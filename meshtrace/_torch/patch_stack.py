@@ -4,6 +4,8 @@ Several replacements of one place lie on top of each other. To take out one from
 above it are taken off too, and are then made again on top of what is left.
 """
 
+import ctypes
+import gc
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
@@ -17,6 +19,8 @@ from typing import Any
 Wrap = Callable[[Any], Any]
 #: Stands for an attribute that an object does not hold itself, or a key that a table lacks.
 ABSENT = object()
+#: The flag of a class written in C, for which ``setattr`` raises.
+_IMMUTABLE = 1 << 8
 
 
 @dataclass(eq=False)
@@ -67,6 +71,9 @@ def wrapped_attribute(owner: object, name: str, wrap: Wrap) -> AbstractContextMa
     def write(value: object) -> None:
         if value is ABSENT:
             delattr(owner, name)
+        elif isinstance(owner, type) and owner.__flags__ & _IMMUTABLE:
+            gc.get_referents(vars(owner))[0][name] = value
+            ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
         else:
             setattr(owner, name, value)
 

@@ -158,6 +158,47 @@ RANK_READS = _declare(
     ],
     "Notices code that asks for its rank. It is in force during `meshtrace.export` too.",
 )
+COMPILED_LINES = _declare(
+    "compiled-lines",
+    Scope.TRACING,
+    _each("torch._dynamo.symbolic_convert:InstructionTranslatorBase", "run", "starts_line"),
+    "Dynamo decides a test on the rank while it compiles, so Python never runs that line.",
+)
+_CLOCKS = [
+    f"{name}{unit}" for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")
+]
+_DRAWS = ("random", "uniform", "choice")
+CLOCKS = _declare(
+    "clocks",
+    Scope.TRACING,
+    _each("time", *_CLOCKS),
+    "Lets a fork try another time, to see whether a rank's own clock decides a collective.",
+)
+DATES = _declare(
+    "dates", Scope.TRACING, _each("datetime:datetime", "now", "utcnow"), "The same, for dates."
+)
+RANDOM_FUNCTIONS = _declare(
+    "random-functions",
+    Scope.TRACING,
+    [
+        *_each("random", *_DRAWS, "randint", "randrange", "getrandbits", "gauss"),
+        *_each("numpy.random", *_DRAWS, "randint", "rand", "randn", "normal", "binomial"),
+    ],
+    "Lets a fork try another random number.",
+)
+RANDOM_METHODS = _declare(
+    "random-methods",
+    Scope.TRACING,
+    [
+        *_each("random:Random", *_DRAWS, "randint", "randrange", "gauss"),
+        *_each("random:SystemRandom", "random"),
+        *_each("numpy.random:Generator", *_DRAWS, "integers", "normal", "binomial"),
+        *_each(
+            "numpy.random:RandomState", *_DRAWS, "randint", "rand", "randn", "normal", "binomial"
+        ),
+    ],
+    "The same, for a generator of the script's own.",
+)
 UNEVEN_SHARDS = _declare(
     "uneven-shards",
     Scope.TRACING,

@@ -39,7 +39,7 @@ class RankReads:
         self.groups: dict[dist.ProcessGroup | None, None] = {}
         #: The groups whose members they learnt.
         self.member_lists: dict[dist.ProcessGroup, None] = {}
-        #: The members of each group that was made through a mesh, and of each other one.
+        #: The members of each group that was made, and of those that were not made for a mesh.
         self.made: list[list[int]] = []
         self.made_by_user: list[list[int]] = []
 
@@ -76,9 +76,9 @@ class RankReads:
                     callers = (file_of(each) for each in outwards(sys._getframe(1)))
                     others = (f for f in callers if owner_of(f) is not CodeOwner.MESHTRACE)
                     caller = next(f for f in others if not any(p.holds(f) for p in frames.C10D_API))
-                    (self.made_by_user if frames.is_user_file(caller) else self.made).append(
-                        sorted(ranks)
-                    )
+                    self.made.append(sorted(map(int, ranks)))
+                    if frames.is_user_file(caller):
+                        self.made_by_user.append(self.made[-1])
                 return original(ranks, *args, **kwargs)
 
             return new_group

@@ -21,6 +21,8 @@ class Form(enum.IntEnum):
     #: Its operands, end to end.
     JOINED = enum.auto()
     DRAWN = enum.auto()
+    #: A time, which no two ranks share.
+    CLOCK = enum.auto()
     #: It came from outside torch, and its bytes are known.
     LOADED = enum.auto()
     #: Nothing is known of it, as of what an untraced rank sent. It is never held against a rank.
@@ -42,6 +44,7 @@ class Delivery(NamedTuple):
     call: int
     #: Whether this member only gets what a root sends.
     is_passive: bool
+    reduce: str | None = None
 
     @property
     def is_shared(self) -> bool:

@@ -88,7 +88,12 @@ class Rank:
 
     def run(self) -> None:
         with self.stand_ins.process_groups(), without_duplicate_tracebacks():
-            self.process.finish(Done(RankResult(value=self.plan.script(self))))
+            try:
+                value = self.plan.script(self)
+            except BaseException:
+                self.process.send(self.hints)
+                raise
+            self.process.finish(Done(RankResult(value=value)))
 
     def _enter_launch(self) -> None:
         """Take this rank's variables and arguments, and a seed of its own as a real process has."""
@@ -283,7 +288,7 @@ class Rank:
         notes, (mesh, order) = self.stream.notes, self.stream.groups.mesh()
         if isinstance(self.stand_ins, AmongSimulatedPeers):
             pipelines = self.stand_ins.pipelines
-            self.hints.other_ranks[:0] = (n for stages in pipelines if 0 in stages for n in stages)
+            self.hints.stages += (n for stages in pipelines if 0 in stages for n in stages)
         return RankResult(
             torch=format_version(torch_version()),
             backend=self.compiler.backend,

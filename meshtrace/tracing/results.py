@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from meshtrace.ir import Collective, Finding, Graph, Trace
 from meshtrace.ir.finding import Problem
+from meshtrace.tracing.following.decisions import Decision
 
 T = TypeVar("T")
 
@@ -15,13 +16,20 @@ T = TypeVar("T")
 class Hints:
     """What a rank has noticed about which other ranks could differ from it."""
 
-    #: Ranks with shards of other sizes, in groups of their own, or set apart by a test.
+    #: Ranks with shards of other sizes, or in groups of their own.
     other_ranks: list[int] = field(default_factory=list)
     #: The axes along which the user's code asked for its position, and the first line that did.
     axes_read: list[str] = field(default_factory=list)
     rank_read: str | None = None
     #: Groups in which a check needs two traced members, to compare them.
     groups_to_compare: list[tuple[int, ...]] = field(default_factory=list)
+    #: Groups that set their members apart, so that one of them must be traced.
+    groups_to_join: list[tuple[int, ...]] = field(default_factory=list)
+    #: The stages of the first rank's pipeline.
+    stages: list[int] = field(default_factory=list)
+    #: The tests that go by the rank's number, and the first line with one that is not understood.
+    decisions: list[Decision] = field(default_factory=list)
+    unsettled: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from meshtrace.workloads.launchers.commands import Command, parse_command, split
 from meshtrace.workloads.workload import Device, Outline, Workload
 
 _SCRIPT = lazy("workloads.job_script:run")
-_HINTS = (lazy("tracing.choosing.source_tests:SourceTests"),)
+_HINTS = (lazy("tracing.choosing.rank_tests:RankTests"),)
 #: Copies of a weight that training needs: itself, its gradient, a bucket, and Adam's two.
 _TRAINING_COPIES = 5
 

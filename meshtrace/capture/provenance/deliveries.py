@@ -49,7 +49,8 @@ class Deliveries:
             targets = comm_ops.output_tensors(bound) or inputs
         else:
             targets = comm_ops.tensors_in(result)
-        delivery = Delivery(kind, members, position, hash((lane, self._counts[lane])), not is_root)
+        number = hash((lane, self._counts[lane]))
+        delivery = Delivery(kind, members, position, number, not is_root, messages[0].reduce)
         name = hash((kind, messages[0].reduce))
         for at, (target, sent) in enumerate(
             zip(targets, self._sent(delivery, inputs, len(targets)), strict=True)

@@ -215,7 +215,12 @@ def _rule_for(op: OpOverload) -> _Rule | None:
 
 @cache
 def _name(op: OpOverload) -> int:
-    return hash(op._opname.removeprefix("_foreach_").rstrip("_"))
+    return name_hash(op._opname.removeprefix("_foreach_").rstrip("_"))
+
+
+def name_hash(name: str) -> int:
+    """Return what stands for an op of this name in a node, whether it works in place or not."""
+    return hash(name)
 
 
 @cache

@@ -1,27 +1,35 @@
 """Finds out whether a value that Python reads decides the schedule, by going on with other values.
 
-At each line that reads a stand-in or a batch's data, the rank forks a snapshot of itself. Once the
-rank has ended, ``trials`` resumes the snapshots with other values.
+At each line that reads a stand-in, a batch's data, a clock or a random number, the rank forks a
+snapshot of itself. Once the rank has ended, ``trials`` resumes the snapshots with other values.
 """
 
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
+from typing import Any
 
 import torch
 
 from meshtrace._torch import frames
+from meshtrace._torch.compiler import is_compiling
 from meshtrace.capture.custom_ops import ReadsValues
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.ir.layout import Layout
-from meshtrace.ir.lineage import DATA
+from meshtrace.ir.lineage import DATA, Form
+from meshtrace.loop_checks.branches.chance import hearing_chance
 from meshtrace.loop_checks.branches.drift import Drift
 from meshtrace.loop_checks.branches.errors import is_cut_off, is_raised_on_purpose
-from meshtrace.loop_checks.branches.other_values import others_for
+from meshtrace.loop_checks.branches.other_values import TensorValue, Value
 from meshtrace.loop_checks.branches.outcomes import MAX_READS, TriedReads
-from meshtrace.loop_checks.branches.readers import is_loading, place_of_read, reading_frame
+from meshtrace.loop_checks.branches.readers import (
+    is_loading,
+    place_of_chance,
+    place_of_read,
+    reading_frame,
+)
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import MAX_OPS, Replay, TrialOrder
 from meshtrace.loop_checks.branches.snapshots import Resumed, Snapshot
@@ -65,33 +73,57 @@ class Branches(RankObserver):
         node = contents.joined(list(map(contents.value, tensors)))
         if origin is None and (not contents.nodes[node].traits & DATA or is_loading()):
             return values
-        place = place_of_read(reader)
+        value = TensorValue(values, is_choice=origin is not None and origin.kind == "choice")
+        return self._heard(place_of_read(reader), reader, value, node, origin)  # type: ignore[no-any-return]
+
+    def _read_chance(self, reader: FrameType, value: Value, state: int | None) -> Any:
+        """Return the time or the random number that the user's code gets."""
+        # In the set-up, packages mostly want a name or a seed.
+        is_due = self._steps.current or (
+            state is not None and frames.is_own_file(frames.file_of(reader))
+        )
+        if not (self._is_on and is_due and self.stream.in_step) or reading_frame() is not reader:
+            return value.actual
+        if is_loading() or is_compiling() or self.stream.under_way.is_trial:
+            return value.actual
+        form, numbers = (Form.CLOCK, self.rank.number) if state is None else (Form.DRAWN, state)
+        node = self._provenance.contents.add(form, numbers=numbers, frame=reader)
+        return self._heard(place_of_chance(reader), reader, value, node, None)
+
+    def _heard(
+        self, place: Hashable, reader: FrameType, value: Value, node: int, origin: Origin | None
+    ) -> Any:
         if self._replay is None:
             self._values[place].append(node)
             try:
-                self._note(place, values, origin, reader)
+                self._note(place, reader, value, node, origin)
             except Resumed as resumed:
                 self._become_a_trial(resumed)
-        return values if self._replay is None else self._replay.read(place, values, reader)
+        if self._replay is None:
+            return value.actual
+        return self._replay.read(place, value, reader, is_new=place not in self._reads)
 
     def _note(
-        self, place: Hashable, values: torch.Tensor, origin: Origin | None, reader: FrameType
+        self, place: Hashable, reader: FrameType, value: Value, node: int, origin: Origin | None
     ) -> None:
         """Make a snapshot at a new place. One that is far behind is replaced, to save time."""
-        read, steps = self._reads.get(place), self._steps
+        read, steps, is_tensor = self._reads.get(place), self._steps, type(value) is TensorValue
         source = frames.source_name(frames.file_of(reader), reader.f_lineno)
-        if read is None and len(self._reads) == MAX_READS:
-            self._first_left_out = self._first_left_out or source
-            return
+        if read is None:
+            alike = sum((type(r.value) is TensorValue) is is_tensor for r in self._reads.values())
+            if alike == MAX_READS:
+                self._first_left_out = self._first_left_out or source
+                return
         calls = len(self.stream.notes.journal.collectives)
         if read is not None:
             read.visit(calls, reader, steps.current)
         if read is None or (steps.current > read.step and steps.ops - read.ops > MAX_OPS):
             if read is not None:
                 read.snapshot.close()
-            facts = (steps.current, steps.ops, None if origin else reader)
+            facts = (steps.current, steps.ops, reader if is_tensor and not origin else None)
             self._changes_at_snapshot = self._fence.view.changes().size()
-            new = Read(place, source, origin, others_for(values), Snapshot(), *facts)
+            snapshot = Snapshot()
+            new = Read(place, source, origin, value.kept(), node, snapshot, *facts)
             new.visit(calls, reader, steps.current)
             new.only_fetches |= read is not None and read.only_fetches
             self._reads[place] = new
@@ -105,8 +137,10 @@ class Branches(RankObserver):
     @contextmanager
     def around_script(self) -> Iterator[None]:
         """Catch a trial's exception, and reply to the rank from here."""
+        chance = hearing_chance(self._read_chance, lambda: self._steps.current)
         try:
-            yield
+            with chance if self._is_on else nullcontext():
+                yield
         except BaseException as error:
             if self._replay is not None:
                 pretended = self._fence.pretended_lines().values()
@@ -141,7 +175,9 @@ class Branches(RankObserver):
             fetching={read.place for read in reads if read.only_fetches},
         )
         drift = Drift(self._provenance, rank.spec.contributors)
-        guesses, balanced, branches = Trials(order, drift, rank.process.say).run(reads)
+        guesses, balanced, branches = Trials(
+            order, drift, self._provenance.contents.nodes, rank.process.say
+        ).run(reads)
         self._provenance.also_needed += (n for nodes in self._values.values() for n in nodes)
         layout = Layout(*self.stream.groups.mesh())
         rank.hints.groups_to_compare += (

@@ -18,7 +18,7 @@ class Branch:
     place: Hashable
     source: str | None
     #: The other value, in words, and the line that then goes the other way.
-    other: str
+    supposing: str
     turns_at: str | None = None
     #: The call that the rank made, and the one that it would make in its place.
     expected: Collective | None = None
@@ -37,7 +37,7 @@ class Guess:
 
     place: Hashable
     source: str | None
-    other: str
+    supposing: str
     changes: Literal["calls", "sizes", "unknown"]
     #: The call that the rank made, and the one that it would make in its place.
     expected: Collective | None

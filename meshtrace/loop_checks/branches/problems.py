@@ -10,15 +10,6 @@ from meshtrace.loop_checks.branches.outcomes import MAX_READS, Branch, Guess
 from meshtrace.loop_checks.replicas.fingerprints import Divergence
 from meshtrace.loop_checks.replicas.problems import and_more_weights, where_it_comes_in
 
-_SUPPOSING = {
-    "the opposite": "If that test comes out the other way",
-    "0": "If the value is 0",
-    "1": "If the value is 1",
-    "smaller numbers": "If the value is much smaller",
-    "larger numbers": "If the value is much larger",
-    "NaN": "If the value is NaN",
-}
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _PartingRead(Problem):
@@ -42,7 +33,7 @@ class _PartingRead(Problem):
         )
         lines = [
             f"the value read at {branch.source} {how}, and {what}",
-            f"  {_SUPPOSING[branch.other]}, {turn}{then}.",
+            f"  If {branch.supposing}, {turn}{then}.",
         ]
         if self.difference:
             lines.append(where_it_comes_in(self.difference))
@@ -96,7 +87,7 @@ class StandInDecides(Problem):
         else:
             first = f"the schedule rests on a stand-in for the value read at {guess.source}"
             then = format_change(guess.expected, guess.actual, in_sizes=guess.changes == "sizes")
-        message = f"{first}\n  {_SUPPOSING[guess.other]}, {then}."
+        message = f"{first}\n  If {guess.supposing}, {then}."
         return Finding.of(self.code, message, ranks=[self.rank], source=guess.source)
 
 

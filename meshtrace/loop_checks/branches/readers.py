@@ -19,6 +19,12 @@ def place_of_read(reader: FrameType) -> Hashable:
     return tuple((frames.file_of(each), each.f_lineno) for each in users), _instruction(reader)
 
 
+def place_of_chance(reader: FrameType) -> Hashable:
+    """Return a key for a read of a clock or a generator. A package's timer has too many callers."""
+    own = (each for each in frames.outwards(reader) if frames.is_own_file(frames.file_of(each)))
+    return tuple((frames.file_of(f), f.f_lineno) for f in (reader, *own)), _instruction(reader)
+
+
 def reading_frame() -> FrameType | None:
     """Return the user's frame that gets the value, unless it only makes text of it."""
     if threading.current_thread() is not threading.main_thread():

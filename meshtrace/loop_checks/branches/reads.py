@@ -2,11 +2,11 @@
 
 import inspect
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FrameType
 
-from meshtrace.loop_checks.branches.other_values import Other
+from meshtrace.loop_checks.branches.other_values import Value
 from meshtrace.loop_checks.branches.snapshots import Snapshot
 from meshtrace.machine.tensors.origins import Origin
 
@@ -15,9 +15,11 @@ from meshtrace.machine.tensors.origins import Origin
 class Read:
     place: Hashable
     source: str | None
-    #: None for real data, which another batch would change.
+    #: None for what is real: a batch's data, a time or a random number.
     origin: Origin | None
-    others: Sequence[Other]
+    value: Value
+    #: The value's node in the rank's lineage.
+    node: int
     snapshot: Snapshot
     step: int
     ops: int

@@ -2,19 +2,22 @@
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import FrameType
-from typing import Literal, NamedTuple, NoReturn
-
-import torch
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from meshtrace.capture.events import CallStarted
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.steps import Steps
 from meshtrace.ir import Collective
 from meshtrace.loop_checks.branches.drift import Ending, ending
-from meshtrace.loop_checks.branches.other_values import Other, other_values
+from meshtrace.loop_checks.branches.other_values import CANDIDATES, Other, Value
 from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
 from meshtrace.loop_checks.branches.turns import Jump, log_jumps
 from meshtrace.machine.network.mailbox import Changed, Mail, Mailbox
+from meshtrace.tracing.following.decisions import Decision
+from meshtrace.tracing.following.hooks import Hooks
+from meshtrace.tracing.following.scopes import Follower
+from meshtrace.tracing.following.sources import Sources
+from meshtrace.tracing.following.values import per_rank
 
 #: A trial is followed for so many ops, and then to the end of its step.
 MAX_OPS = 5000
@@ -50,6 +53,11 @@ class TrialResult(NamedTuple):
     #: The payloads in which the trial has sent other values than the rank did.
     told: Mapping[Hashable, Changed] = {}
     jumps: Sequence[Jump] = ()
+    #: The tests that the other values went into. Their sets are of candidates, from bit 1 on.
+    #: Bit 0 stands for the value that was tried.
+    decisions: Sequence[Decision] = ()
+    #: The places of truth values that the trial has read, and the rank never did.
+    new_tests: Sequence[Hashable] = ()
 
 
 class Replay:
@@ -66,20 +74,25 @@ class Replay:
         self._first_node = provenance.contents.unknown()
         self._verdict = TrialResult("same")
         self._jumps: list[Jump] = []
+        self._new_tests: dict[Hashable, None] = {}
+        self._follower = Follower(0, 1 + CANDIDATES, Sources(), notes_losses=False)
+        self._hooks: Hooks | None = None
         steps.stream.listen(CallStarted, self._see_call)
         steps.at_start.append(self._see_step)
         when_stuck(self.abandon)
         if self.order.jumps:
             log_jumps(self._see_jump, lambda: len(self._calls))
 
-    def read(self, place: Hashable, values: torch.Tensor, reader: FrameType) -> torch.Tensor:
+    def read(self, place: Hashable, value: Value, reader: FrameType, *, is_new: bool) -> Any:
         """Return the values for a read.
 
         If the trial is back at its first line with fewer calls made, it has skipped some.
         """
         order = self.order
         if place not in order.reads:
-            return values
+            if is_new and value.truth is not None:
+                self._new_tests[place] = None
+            return value.actual
         if place in order.fetching and self._readers.get(place) == (reader, self._steps.current):
             self._reply(self._verdict)
         self._readers[place] = (reader, self._steps.current)
@@ -87,7 +100,15 @@ class Replay:
             visits, count = order.visits, self._changed.count(place)
             self._require(visits[count] if count < len(visits) else visits[-1] + 1)
         self._changed.append(place)
-        return other_values(values, order.other, len(self._changed) - 1) if order.other else values
+        if order.other is None:
+            return value.actual
+        other = value.other(order.other, len(self._changed) - 1)
+        if order.other != "NaN" and not order.jumps and (candidates := value.candidates()):
+            if self._hooks is None:
+                self._hooks = Hooks(self._follower)
+                self._hooks.start()
+            self._hooks.mark_result(reader, per_rank([value.in_python(other), *candidates], 0))
+        return other
 
     def end(self, count: int) -> NoReturn:
         self._require(len(self.order.calls))
@@ -126,7 +147,11 @@ class Replay:
         self._reply(self._verdict._replace(tried=set(self._changed), ending=end))
 
     def _reply(self, verdict: TrialResult) -> NoReturn:
-        self._send(verdict._replace(told=self._mailbox.changed, jumps=self._jumps))
+        if self._hooks:
+            self._hooks.finish()
+        decisions, told = self._follower.decisions.summary(), self._mailbox.changed
+        verdict = verdict._replace(decisions=decisions, new_tests=list(self._new_tests))
+        self._send(verdict._replace(told=told, jumps=self._jumps))
 
     def _expected(self, index: int) -> Collective | None:
         return self.order.calls[index] if index < len(self.order.calls) else None
@@ -159,4 +184,9 @@ class Replay:
 
 
 def _what(call: Collective) -> Hashable:
-    return call.kind, call.group, call.channel, call.root, call.peer
+    """Return what must be equal on all members, whatever their data.
+
+    FSDP leaves a weight with no gradient out of its call, and tells no peer of that.
+    """
+    sizes = call.inputs if call.cause and call.cause.by == "FSDP" else None
+    return call.kind, call.group, call.channel, call.root, call.peer, sizes

@@ -3,40 +3,48 @@
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
-from meshtrace.ir.lineage import Ranks
+from meshtrace.ir.lineage import Nodes, Ranks
 from meshtrace.ir.traces import BalancedSize
+from meshtrace.loop_checks.branches.decided import Tried, decided_before
 from meshtrace.loop_checks.branches.drift import Drift
-from meshtrace.loop_checks.branches.other_values import Other
+from meshtrace.loop_checks.branches.other_values import CANDIDATES, ClockValue, Named, Other
 from meshtrace.loop_checks.branches.outcomes import Branch, Guess
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import TrialOrder, TrialResult
 from meshtrace.loop_checks.branches.turns import MAX_JUMPS, turn
+from meshtrace.tracing.following.decisions import Decision
 
 #: The plain run is logged for so many more jumps, to see whether the two meet again.
 _MORE_JUMPS = 100
+_MAX_BETWEEN, _MAX_NESTING = 6, 2
 
 
 class Trials:
-    def __init__(self, order: TrialOrder, drift: Drift, say: Callable[[str], None]) -> None:
-        self._order, self._drift, self._say = order, drift, say
+    def __init__(
+        self, order: TrialOrder, drift: Drift, nodes: Nodes, say: Callable[[str], None]
+    ) -> None:
+        self._order, self._drift, self._nodes, self._say = order, drift, nodes, say
         self._ended = time.monotonic()
         self._verdicts: dict[Read, dict[Other, TrialResult]] = defaultdict(dict)
+        #: For a read: the further places at which its trial needed the opposite too.
+        self._also: dict[Read, Sequence[Hashable]] = {}
 
     def run(self, reads: Sequence[Read]) -> tuple[list[Guess], list[BalancedSize], list[Branch]]:
-        for other in get_args(Other):
-            for _, alike in itertools.groupby(reads, lambda read: read.step):
-                self._try(other, [read for read in alike if other in read.others])
+        for _, grouped in itertools.groupby(reads, lambda read: read.step):
+            alike = list(grouped)
+            for other in get_args(Named):
+                self._try(other, [read for read in alike if other in read.value.others])
+            for read in alike:
+                self._try_between(read)
+                self._try_nested(read)
         guesses, balanced, branches = list[Guess](), [], list[Branch]()
         for read in reads:
             verdicts, origin = self._verdicts[read], read.origin
-            if (
-                origin
-                and origin.kind == "choice"
-                and "sizes" in [v.kind for v in verdicts.values()]
-            ):
+            has_sizes = any(each.kind == "sizes" for each in verdicts.values())
+            if origin and origin.kind == "choice" and has_sizes:
                 balanced.append(BalancedSize(read.source, origin.source))
             guesses += itertools.islice(_guesses(read, verdicts), 1)
             branches += self._branches(read)
@@ -53,12 +61,50 @@ class Trials:
             verdict = self._run(other, numbers)
             if verdict.kind == "same" and not self._drift.of(verdict.ending):
                 for read in (read for read in numbers if read.place in verdict.tried):
-                    self._verdicts[read][other] = TrialResult("same")
+                    self._verdicts[read][other] = TrialResult("same", decisions=verdict.decisions)
         for read in (read for read in reads if other not in self._verdicts[read]):
             self._verdicts[read][other] = self._run(other, [read])
 
+    def _try_between(self, read: Read) -> None:
+        """Try values that take a test another way than all so far, as one inside a range does."""
+        verdicts = self._verdicts[read]
+        for _ in range(_MAX_BETWEEN):
+            if any(each.kind == "calls" for each in verdicts.values()):
+                return
+            decisions = [each for verdict in verdicts.values() for each in verdict.decisions]
+            if (other := _untried(decisions, verdicts)) is None:
+                return
+            alike = [
+                each
+                for each, theirs in self._verdicts.items()
+                if each is read
+                or (
+                    (
+                        each.time > read.time
+                        and _share_a_trial(verdicts, theirs)
+                        and other not in theirs
+                    )
+                    and type(each.value) is not ClockValue
+                )
+            ]
+            self._try(other, sorted(alike, key=lambda each: each.time))
+
+    def _try_nested(self, read: Read) -> None:
+        """Turn round, as well, each test that only the opposite of this one leads to."""
+        verdict, places = self._verdicts[read].get("the opposite"), list[Hashable]()
+        for _ in range(_MAX_NESTING):
+            if not (verdict and verdict.kind == "same" and verdict.new_tests):
+                break
+            self._also[read] = places = [*places, verdict.new_tests[0]]
+            verdict = self._run("the opposite", [read])
+        if places and verdict and verdict.kind == "calls":
+            self._verdicts[read]["the opposite"] = verdict
+        else:
+            self._also.pop(read, None)
+
     def _run(self, other: Other | None, reads: Sequence[Read], **more: Any) -> TrialResult:
         first, places = reads[0], [read.place for read in reads]
+        places += self._also.get(first, ())
         self._say(f"trying other values at {first.source}")
         order = self._order._replace(other=other, reads=places, visits=first.visits, **more)
         return first.snapshot.run(order, 20 + 5 * (self._ended - first.time)) or TrialResult(
@@ -80,15 +126,18 @@ class Trials:
             yield Branch(
                 place=read.place,
                 source=read.source,
-                other=other,
+                supposing=read.value.supposing(other),
                 turns_at=self._turn(read, other),
                 expected=None if drifts else verdict.expected,
                 actual=None if drifts else verdict.actual,
                 drifts=drifts,
-                followers=self._followers(read, verdict),
+                followers=(*self._followers(read, verdict), *self._forewarned(read, other)),
             )
         elif unknown := [other for other, each in verdicts if each.kind == "unknown"]:
-            yield Branch(place=read.place, source=read.source, other=unknown[0], is_unfinished=True)
+            supposing = read.value.supposing(unknown[0])
+            yield Branch(
+                place=read.place, source=read.source, supposing=supposing, is_unfinished=True
+            )
 
     def _turn(self, read: Read, other: Other) -> str | None:
         taken = self._run(other, [read], jumps=MAX_JUMPS).jumps
@@ -108,6 +157,36 @@ class Trials:
                 return ()
         return tuple({rank for each in verdict.told.values() for rank in each.members})
 
+    def _forewarned(self, read: Read, other: Other) -> Iterator[int]:
+        """Yield the ranks that an earlier test of the reduced value has sent the same way by then."""
+        verdict = self._verdicts[read][other]
+        for earlier in (each for each in self._verdicts if each.time < read.time):
+            for theirs, other_verdict in self._verdicts[earlier].items():
+                if verdict.kind == "calls" and other_verdict[:3] == verdict[:3]:
+                    tried = (earlier, theirs, other_verdict), (read, other, verdict)
+                    yield from decided_before(*(Tried(*each) for each in tried), self._nodes)
+
+
+def _share_a_trial(ours: Mapping[Other, TrialResult], theirs: Mapping[Other, TrialResult]) -> bool:
+    return any(
+        each.decisions is theirs[other].decisions
+        for other, each in ours.items()
+        if other in theirs and each.decisions
+    )
+
+
+def _untried(decisions: Sequence[Decision], tried: Collection[Other]) -> int | None:
+    """Return the middle candidate of a set that goes its own way at a test, and that no trial has."""
+    taken: dict[Hashable, int] = defaultdict(int)
+    for place, _, sets in decisions:
+        taken[place] |= next((each for each in sets if each & 1), 0)
+    for place, _, sets in decisions:
+        for each in (each for each in sets if not each & taken[place]):
+            members = [index for index in range(CANDIDATES) if each >> index + 1 & 1]
+            if members and not any(index in tried for index in members):
+                return members[len(members) // 2]
+    return None
+
 
 def _guesses(read: Read, verdicts: dict[Other, TrialResult]) -> Iterator[Guess]:
     """Yield what other values change, worst first. That a value is finite counts as no guess."""
@@ -119,7 +198,7 @@ def _guesses(read: Read, verdicts: dict[Other, TrialResult]) -> Iterator[Guess]:
             yield Guess(
                 place=read.place,
                 source=read.source,
-                other=other,
+                supposing=read.value.supposing(other),
                 changes=verdict.kind,
                 expected=verdict.expected,
                 actual=verdict.actual,

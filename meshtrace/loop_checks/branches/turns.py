@@ -41,7 +41,7 @@ def log_jumps(note: Callable[[Jump], None], count_calls: Callable[[], int]) -> N
         return on_line
 
     for frame in running:
-        frame.f_trace = following(frame)
+        frame.f_trace, frame.f_trace_lines = following(frame), True
     sys.settrace(disable_dynamo(lambda f, *_: following(f) if f.f_code in codes else None))
 
 

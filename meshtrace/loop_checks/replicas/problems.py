@@ -16,6 +16,7 @@ START_EQUAL, SHARE_A_GRADIENT = "they start equal", "they share their gradient"
 
 _OWN_VALUES = {
     Form.DRAWN: "random numbers, from a generator that each rank has in another state",
+    Form.CLOCK: "the time on its own clock",
     Form.LOADED: "data of its own",
 }
 

@@ -117,7 +117,7 @@ class Properties(SimpleNamespace):
 class MemPool:
     """All memory comes from one place, whichever pool is asked for."""
 
-    id = (0, 0)
+    id, allocator_device = (0, 0), None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass

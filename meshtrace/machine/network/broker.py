@@ -1,11 +1,14 @@
 """The broker keeps what simulated ranks send, and answers each once all that it asks for is in."""
 
+import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from meshtrace.machine.files.views import FileChange
 from meshtrace.machine.network.payloads import Absence, Answer, Ask, Payload, Post
+
+_COMBINING = ("all_reduce", "reduce", "reduce_scatter", "all_gather", "gather", "all_to_all")
 
 
 class _Kept(NamedTuple):
@@ -29,9 +32,24 @@ class Broker:
         self._changes[rank] += message.changes
         self._payloads[message.key][rank] = _Kept(message.payload, len(self._changes[rank]))
 
-    def wanted(self) -> list[int]:
-        """Return the ranks whose payloads are being waited for."""
-        return [sender for _, ask in self._asks for sender in ask.senders or ()]
+    def wanted(self, *, objects: bool) -> list[int]:
+        """Return the ranks whose objects, or whose tensors, are being waited for."""
+        asks = (ask for _, ask in self._asks if ask.is_pickled == objects)
+        return [sender for ask in asks for sender in ask.senders or ()]
+
+    def was_misled(self, contributors: Collection[int]) -> bool:
+        """Return whether a rank that is no contributor has put other values into a collective than
+        it was taken to.
+        """
+        for senders in self._payloads.values():
+            counted = sorted(senders.keys() & contributors)
+            for rank in senders.keys() - contributors if counted else ():
+                own, at = senders[rank].payload, bisect.bisect(counted, rank)
+                near = (senders[each].payload for each in counted[max(at - 1, 0) : at + 1])
+                is_true = own.kind in _COMBINING and own.values is not None and not own.origin
+                if is_true and any(each.values != own.values for each in near):
+                    return True
+        return False
 
     def blocked(self) -> set[int]:
         return {rank for rank, ask in self._asks if ask.blocks}

@@ -217,7 +217,9 @@ class Exchange:
         others = tuple(rank for rank in senders if rank != self._rank or kind == "recv")
         if not others:
             return own
-        answer = self._mailbox.collect(call.key, others, needs_payloads=kind != "barrier")
+        answer = self._mailbox.collect(
+            call.key, others, needs_payloads=kind != "barrier", is_pickled=call.is_pickled
+        )
         if kind == "barrier":
             return {}  # It only brought files along. If a member is missing, the schedules tell.
         expected = "send" if kind == "recv" else kind

@@ -62,7 +62,12 @@ class Mailbox:
             self._send(Post(key, payload, self._files.take_changes()))
 
     def collect(
-        self, key: Hashable, senders: tuple[int, ...] | None, *, needs_payloads: bool = True
+        self,
+        key: Hashable,
+        senders: tuple[int, ...] | None,
+        *,
+        needs_payloads: bool = True,
+        is_pickled: bool = False,
     ) -> Answer:
         """Wait for the payloads of these ranks. One that is not running yet is started."""
         if self._is_cut_off:
@@ -70,7 +75,7 @@ class Mailbox:
         else:
             number = next(self._numbers)
             blocks = threading.current_thread() is threading.main_thread()
-            self._send(Ask(number, key, senders, blocks, needs_payloads))
+            self._send(Ask(number, key, senders, blocks, needs_payloads, is_pickled))
             answer = self.history[key] = self._answer_to(number)
         self._files.apply(answer.changes)
         return answer

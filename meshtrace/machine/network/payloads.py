@@ -44,6 +44,8 @@ class Ask:
     blocks: bool
     #: False if it only waits to see what the senders did to files.
     needs_payloads: bool
+    #: Whether they are objects, for which nothing can be made up.
+    is_pickled: bool = False
 
 
 #: Why a sender has no payload: it was stopped after its last step, it has ended otherwise, all

@@ -51,6 +51,8 @@ _CPU = torch.device("cpu")
 _MAX_FACTOR = 1 << 14
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_}
 _SIZED_BY_A_MASK = {aten.nonzero, aten.masked_select, aten.index}
+#: The size of their result tells Python about their operand's values.
+_UNIQUE = {aten._unique2, aten.unique_consecutive}
 #: Gets the values that Python is about to read, and gives those that it will.
 #: It is also given the tensors that they are of, and their origin if they are made up.
 Reader = Callable[[torch.Tensor, Sequence[torch.Tensor], Origin | None], torch.Tensor]
@@ -139,6 +141,10 @@ class ValuesMode(LocalMode):
             return None  # No gradient overflows, so a GradScaler takes every step.
         if op.overloadpacket in _SIZED_BY_A_MASK:
             args = self._with_masks_read(op, args, kwargs)
+            tensors = operands(args, kwargs)
+        if op.overloadpacket in _UNIQUE and marks.origin_of(tensors):
+            origin, args = marks.origin_of(tensors), [self.read(args[0]), *args[1:]]
+            marks.mark(args[0], origin)
             tensors = operands(args, kwargs)
         if any(map(is_blank, tensors)):
             return self._with_blanks(op, args, kwargs, tensors)

@@ -19,7 +19,10 @@ _READS_A_VALUE = (
     r"|\.numpy\(\) is not supported for tensor subclasses|data pointer of .*FakeTensor"
     r"|unsupported format string passed to (Sym|FakeTensor)|valid indices \(got Sym"
 )
-_NEEDS_A_GPU = r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|no attribute '_cuda_"
+_NEEDS_A_GPU = (
+    r"Torch not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|no attribute '_cuda_"
+    r"|Cannot re-initialize CUDA"
+)
 _ADVICE: dict[str, str | Diagnosis] = {
     _READS_A_VALUE: Diagnosis(
         "this code reads a tensor's value, and a compiler's fake tensors have none",

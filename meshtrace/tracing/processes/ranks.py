@@ -18,7 +18,7 @@ from meshtrace.tracing.plans import RankSpec
 from meshtrace.tracing.processes.children import TICK
 from meshtrace.tracing.processes.loaders import Loader
 from meshtrace.tracing.processes.protocol import Activity, Done, JournalLine
-from meshtrace.tracing.results import RankResult
+from meshtrace.tracing.results import Hints, RankResult
 
 #: A line of the user's that waits in C++, where no frame shows it.
 _WAITING_LINE = re.compile(r"(?<!Event\(\))\.wait\(\)|wait_tensor|\.synchronize\(")
@@ -47,6 +47,8 @@ class RankProcess:
         #: Once it is done it has one of these, or neither if it was ended for another's fault.
         self.result: RankResult | None = None
         self.failure: Failure | None = None
+        #: What it had noticed about other ranks before it failed.
+        self.hints = Hints()
 
     @property
     def is_alive(self) -> bool:
@@ -69,6 +71,8 @@ class RankProcess:
                 self._mail(message)
             case Activity():
                 self.activity = message
+            case Hints():
+                self.hints = message
             case Done(result):
                 self.done, self.result = True, result
             case Failure():

@@ -52,7 +52,10 @@ class SimulatedTeam(Team):
                 self._queue.remove(number)
             if number not in self.ranks:
                 spec = RankSpec(
-                    plan=self.plan, rank=number, contributors=self._chooser.contributors
+                    plan=self.plan,
+                    rank=number,
+                    contributors=self._chooser.contributors,
+                    is_sample=self._chooser.is_sample,
                 )
                 view = self._view.for_member() if self._view else None
                 mail = partial(self._broker.take, number)
@@ -63,7 +66,8 @@ class SimulatedTeam(Team):
         for rank in self.ranks.values():
             if rank.done:
                 rank.child.close()
-        self._start(self._chooser.admit(self._broker.wanted()))
+        self._start(self._chooser.admit(self._broker.wanted(objects=True), are_needed=True))
+        self._start(self._chooser.admit_senders(self._broker.wanted(objects=False)))
         running = self.running
         answers = self._broker.answers(running, self._absence, more_will_start=bool(self._queue))
         for number, answer in answers:
@@ -71,8 +75,17 @@ class SimulatedTeam(Team):
         self._waiting = self._broker.blocked()
         if not (running or self._queue or self._has_chosen_all):
             # More are chosen only once all are in, so that it does not matter which was faster.
-            self._queue = [] if self.failures else self._chooser.more(self.results)
+            failed = {number: self.ranks[number].hints for number in self.failures}
+            self._queue = self._chooser.more(self.results, failed)
+            if self._broker.was_misled(self._chooser.contributors) and self._chooser.count_all():
+                self._start_over()
             self._has_chosen_all = not self._queue
+
+    def _start_over(self) -> None:
+        """Run all chosen ranks afresh, so that each gets the values of those that came late."""
+        self.close()
+        self.ranks, self._broker, self._queue = {}, Broker(), list(self._chooser.chosen)
+        self._view = self.loader.new_team(network=self.plan.network)
 
     def _enforce_timeout(self) -> None:
         """Stop the ranks that have taken too long.

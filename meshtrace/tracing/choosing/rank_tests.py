@@ -1,0 +1,53 @@
+"""Tells the chooser how a job's tests and groups part its ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.utils.data import Sampler
+
+from meshtrace._torch.rank_reads import RankReads
+from meshtrace.capture.events import JobStepStarted
+from meshtrace.tracing.choosing.rank_reads import odd_groups
+from meshtrace.tracing.choosing.rank_sources import RankSources
+from meshtrace.tracing.following.hooks import Hooks
+from meshtrace.tracing.following.scopes import Follower
+from meshtrace.tracing.rank import Rank, RankObserver
+
+
+class RankTests(RankObserver):
+    _follower: Follower | None = None
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self._groups = RankReads()
+
+    @contextmanager
+    def around_script(self) -> Iterator[None]:
+        if not self.rank.spec.is_sample:
+            yield
+            return
+        launch, number = self.rank.plan.launch, self.rank.number
+        sources = RankSources(launch, number, self._groups.made)
+        self._follower = follower = Follower(number, launch.world_size, sources)
+        follower.marks.put("rank", sources.rank, Sampler)
+        if launch.argv_of(0) != launch.argv_of(launch.world_size - 1):
+            follower.marks.put("local_rank", sources.local_rank)
+        self._hooks = Hooks(follower)
+        try:
+            with self._groups.watching_new_groups(), self._hooks.everywhere():
+                yield
+        finally:
+            self.report()  # A rank that has failed may only have lacked another's values.
+
+    def on_step(self, event: JobStepStarted) -> None:
+        if self._follower:
+            self._follower.visits.clear()
+
+    def report(self) -> None:
+        if self._follower:
+            self._hooks.finish()
+            hints, decisions = self.rank.hints, self._follower.decisions
+            hints.decisions, hints.unsettled = decisions.summary(), decisions.unsettled
+            hints.groups_to_join = [
+                *map(tuple, odd_groups(self._groups.made, self._follower.world))
+            ]
