@@ -35,6 +35,15 @@ class NotSimulated(MeshtraceError, NotImplementedError):
     """The job needs something of a GPU that ours lacks. That is no fault of the job's."""
 
 
+class SimulationFailed(UsageError):
+    """meshtrace could not run the job as a cluster would. That is no fault of the job's."""
+
+    def __init__(self, message: str, internals: str | None = None) -> None:
+        super().__init__(message)
+        #: The whole traceback, with our own frames.
+        self.internals = internals
+
+
 class NoRoom(UsageError):
     """A real rank needs more memory than this machine has for it."""
 

@@ -84,5 +84,7 @@ def never_compile_at_all(code: CodeType) -> None:
 
 
 def remember_random_functions() -> None:
-    """Have Dynamo list the functions of ``random`` that it can trace, before they are patched."""
+    """Have Dynamo list the random functions that it can trace, before they are patched."""
+    torch._dynamo.variables.misc.get_np_to_tnp_map()
+    torch._dynamo.trace_rules._numpy_function_ids()
     torch._dynamo.variables.UserDefinedObjectVariable._supported_random_functions()

@@ -30,6 +30,7 @@ _PRINTED_FRAME = re.compile(r'File "([^"\n]+)", line (\d+),? in (\S+)')
 _INDUCTOR_FILE = re.compile(r"[/\\](\w\w)[/\\]c\1[a-z2-7]{49}\.py$")
 _TYPED_IN = ("<stdin", "<ipython", "<doctest")
 _FIXED_FOLDER: list[str] = []
+_IN_PACKAGES: set[str] = set()
 
 
 class CodeOwner(enum.Enum):
@@ -335,7 +336,8 @@ def frame_running(code: CodeType) -> FrameType | None:
 @cache
 def _short_path(file: str, cwd: str) -> str:
     if packages := _PACKAGES.match(file):
-        return file[packages.end() :]
+        _IN_PACKAGES.add(short := file[packages.end() :])
+        return short
     path = Path(cwd, file)
     roots = (Path(cwd), *sorted((Path(cwd, entry) for entry in sys.path), reverse=True))
     return next((str(path.relative_to(root)) for root in roots if root in path.parents), file)
@@ -349,6 +351,11 @@ def name_sources_from(folder: str) -> None:
 def source_name(file: str, line: int | None) -> str:
     """Return ``model.py:41``, with the path as seen from the working folder or the import path."""
     return f"{_short_path(file, *_FIXED_FOLDER or [os.getcwd()])}:{line or 1}"
+
+
+def is_library_line(source: str | None) -> bool:
+    """Return whether a result of ``source_name`` lies in an installed package."""
+    return source is not None and source.rpartition(":")[0] in _IN_PACKAGES
 
 
 def printed_frames(text: str) -> list[FrameSummary]:

@@ -199,6 +199,18 @@ RANDOM_METHODS = _declare(
     ],
     "The same, for a generator of the script's own.",
 )
+THREAD_WAITS = _declare(
+    "thread-waits",
+    Scope.STANDING_IN,
+    [
+        *_each("threading:Thread", "join", "is_alive"),
+        *_each("threading:Event", "wait", "is_set"),
+        *_each("queue:Queue", "join", "get"),
+        *_each("concurrent.futures:Future", "result", "exception", "done"),
+        *_each("concurrent.futures", "wait"),
+    ],
+    "Tells whether the main thread has waited for a helper's call before it uses the same group.",
+)
 UNEVEN_SHARDS = _declare(
     "uneven-shards",
     Scope.TRACING,

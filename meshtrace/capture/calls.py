@@ -41,7 +41,8 @@ class CallReader:
         cause = cause_here(op) if node is None else node.cause
         if op.namespace == "c10d" and node is None and frames.is_called_by_autograd():
             # Only DDP's reducer is a hook in C++. It belongs to no op of the forward.
-            site, cause = Site("", frames.user_line() or site.source), Cause("direct", by="DDP")
+            site = Site("", frames.user_line() or site.source, caller=frames.own_line())
+            cause = Cause("direct", by="DDP")
         if cause and in_backward() and is_recomputing():
             cause = msgspec.structs.replace(cause, recomputed=True)
         compiled = running is not None or in_compiled_code()
@@ -64,7 +65,8 @@ class CallReader:
                 phase="backward" if in_backward() else "forward",
                 compiled=compiled,
                 module=site.module,
-                source=site.source,
+                source=site.lines[0],
+                library=site.lines[1],
                 cause=cause,
                 reduce=message.reduce,
                 inputs=tuple(map(self._tensor_type, message.inputs, in_graph.inputs)),
@@ -96,7 +98,7 @@ class CallReader:
             tuple(self._tensor_type(each, each) for each in side)
             for side in (message.inputs, message.outputs)
         )
-        return Member(inputs, outputs, site.module, site.source, cause)
+        return Member(inputs, outputs, site.module, site.lines[0], cause, site.lines[1])
 
     def _batch_places(
         self, op: OpOverload, group: dist.ProcessGroup, count: int

@@ -50,6 +50,14 @@ class Site:
     source: str | None = None
     #: The call of a compiled region that this lies in, or that it is the backward of.
     region: RegionCall | None = None
+    #: Where ``source`` lies in an installed package: the user's own line that has led there.
+    caller: str | None = None
+
+    @property
+    def lines(self) -> tuple[str | None, str | None]:
+        """A call's ``source`` and ``library``."""
+        has_both = frames.is_library_line(self.source) and not frames.is_library_line(self.caller)
+        return (self.caller, self.source) if has_both and self.caller else (self.source, None)
 
 
 class _Stack(list[str]):
@@ -73,7 +81,7 @@ class Sites:
         self.wrappers: weakref.WeakSet[nn.parallel.DistributedDataParallel] = weakref.WeakSet()
         #: The parameters that a program's step is given, and that no module may hold.
         self.parameters: dict[str, nn.Parameter] = {}
-        self._fsdp_sources: dict[str | None, str | None] = {}
+        self._fsdp_sources: dict[str | None, Site] = {}
 
     def name_step(
         self, modules: Mapping[str, nn.Module], parameters: Mapping[str, nn.Parameter]
@@ -155,26 +163,26 @@ class Sites:
                 fsdp_module = info.module if info else getattr(parameters, "modules", [None])[0]
             if source and modules and modules[0] in self._names:
                 break
+        caller = frames.own_line() if frames.is_library_line(source) else source
 
         owner = fsdp_module if fsdp_module is not None else next(iter(modules), None)
         module = None if owner is None else self.name_of(owner, modules[-1] if modules else None)
         if not in_backward():
-            source = source or self.fallback_source
+            site = Site(module, source or self.fallback_source, caller=caller)
             if fsdp_module is not None:
-                self._fsdp_sources[module] = source
-            return Site(module, source)
+                self._fsdp_sources[module] = site
+            return site
         if fsdp_module is not None:
             parts = (module or "").split(".")
             around = (".".join(parts[:length]) for length in range(len(parts), -1, -1))
-            return Site(
-                module,
-                next(filter(None, map(self._fsdp_sources.get, around)), self.fallback_source),
-            )
+            found = next(filter(None, map(self._fsdp_sources.get, around)), Site())
+            return Site(module, found.source or self.fallback_source, caller=found.caller)
         made = self.of_autograd_node()
         return replace(
             made,
             module=made.module if module is None else module,
             source=source or made.source or self.fallback_source,
+            caller=caller or made.caller,
         )
 
     def of_autograd_node(self) -> Site:

@@ -20,7 +20,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from meshtrace._torch import comm_ops, frames
-from meshtrace._torch.dispatch import backward_number, disable_dynamo, storage_of, tree_leaves
+from meshtrace._torch.dispatch import backward_number, disable_dynamo
 from meshtrace._torch.modes import operands
 from meshtrace.capture.events import (
     CallsTakenBack,
@@ -31,6 +31,7 @@ from meshtrace.capture.events import (
     StepDeclared,
     SubclassOp,
 )
+from meshtrace.capture.received import Received
 from meshtrace.capture.stream import Observer, Stream
 from meshtrace.ir import Collective
 
@@ -68,7 +69,7 @@ class Steps(Observer):
         self._bare_start: int | None = None
         self._backward = -1
         self._stepped_in_backward = False
-        self._received: dict[object, int] = {}
+        self._received = Received()
         self.ops = 0
         #: Where the schedule is to end, if the rank has started calls of a step too many.
         self.end: int | None = None
@@ -77,6 +78,8 @@ class Steps(Observer):
         self._stop: Callable[[], None] = lambda: None
         #: Each gets the number of a step that starts, before any observer hears of it.
         self.at_start: list[Callable[[int], None]] = []
+        #: It may add calls, which still belong to the step that has ended.
+        self.before_start: Callable[[], None] = lambda: None
 
     @contextmanager
     def counting(self, limit: int, stop: Callable[[], None]) -> Iterator[None]:
@@ -137,6 +140,8 @@ class Steps(Observer):
         self._see()
         if self._bare_start is None and not self._is_training:
             self._see_bare(operands(event.args, event.kwargs))
+        if self.is_between_steps and self._bare_start is None:
+            self._received.see_op(event)
 
     def on_subclass_op(self, event: SubclassOp) -> None:
         self._see()
@@ -145,9 +150,8 @@ class Steps(Observer):
     def on_call(self, event: CallStarted) -> None:
         if self._see():
             self._steps[-1].update = event.indices.stop
-        if event.collectives[0].kind == "recv" and not self._is_training:
-            for tensor in comm_ops.input_tensors(event.arguments):
-                self._received[storage_of(tensor)] = event.indices[0]
+        if any(call.kind == "recv" for call in event.collectives) and not self._is_training:
+            self._received.add(comm_ops.input_tensors(event.arguments), event.indices[0])
 
     def on_region(self, event: RegionEntered) -> None:
         self._see()
@@ -164,7 +168,7 @@ class Steps(Observer):
         self._stepped_in_backward = False
         if not self._is_training and (frame := _outermost_forward()) is not None:
             if self._forward is None or self._forward.frame is not frame:
-                self._forward = _Forward(frame, self._start_of(frame))
+                self._forward = _Forward(frame, len(self._calls))
             self._begin(self._forward.start, is_training=torch.is_grad_enabled())
         return False
 
@@ -187,23 +191,12 @@ class Steps(Observer):
             self._stop()
         return True
 
-    def _start_of(self, frame: FrameType) -> int:
-        """Return where a forward starts in the schedule.
-
-        A hand-written pipeline stage starts with its recv.
-        """
-        given = tree_leaves((frame.f_locals.get("args"), frame.f_locals.get("kwargs")))
-        dense = (each for each in given if type(each).__name__ == "Tensor")
-        start, calls = len(self._calls), self._calls
-        places = [self._received.get(storage_of(each), start) for each in dense if self._received]
-        first = min(places, default=start)
-        if first == start or any(call.kind != "recv" for call in calls[first:]):
-            return start
-        while first - 1 in self._received.values() and calls[first - 1].peer == calls[first].peer:
-            first -= 1
-        return first
-
     def _begin(self, start: int, *, is_training: bool, has_modules: bool = True) -> None:
+        if self.is_between_steps:
+            is_here = start == len(self._calls)
+            self.before_start()
+            start = len(self._calls) if is_here else start
+            start = min(start, self._received.first(self._calls))
         if is_training and self.is_at_limit:
             self.end = start
             self._stop()
@@ -231,7 +224,7 @@ class Steps(Observer):
             self._steps[-1].is_done = True
             self._stepped_in_backward = backward_number() != -1
             self._is_training, self._bare_start = False, None
-            self._received.clear()
+            self._received = Received()
 
     @contextmanager
     def capturing(self) -> Iterator[Callable[[], None]]:

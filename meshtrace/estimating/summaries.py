@@ -38,7 +38,9 @@ def _exposures(stalls: list[Stall]) -> tuple[Exposure, ...]:
     alike: dict[object, list[Stall]] = defaultdict(list)
     for stall in stalls:
         if call := stall.call:
-            alike[call.phase, format_call(call), call.source, call.cause].append(stall)
+            alike[call.phase, format_call(call), call.source, call.library, call.cause].append(
+                stall
+            )
     found = []
     for same in alike.values():
         calls = [stall.call for stall in same if stall.call]

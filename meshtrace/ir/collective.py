@@ -96,6 +96,7 @@ class Member(msgspec.Struct, frozen=True, gc=False):
     module: str | None = None
     source: str | None = None
     cause: Cause | None = None
+    library: str | None = None
 
 
 class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
@@ -111,7 +112,8 @@ class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
         inputs: The ``dtype`` and ``shape`` of each local tensor that goes in.
         outputs: The same for each that comes out.
         module: The name of the module that it ran in.
-        source: The user's line, as ``file:line``.
+        source: The user's own line, as ``file:line``, or a package's if none of theirs is running.
+        library: If that line has called an installed package, the line there that makes the call.
         cause: Why it is there.
         ranks: The global ranks of a group outside the mesh, in group order.
         layout: For an axis of a second mesh, its size and the distance between its ranks.
@@ -152,6 +154,7 @@ class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     outputs: tuple[TensorType, ...] = ()
     module: str | None = None
     source: str | None = None
+    library: str | None = None
     cause: Cause | None = None
     ranks: tuple[int, ...] | None = None
     layout: tuple[int, int] | None = None

@@ -32,6 +32,8 @@ class Form(enum.IntEnum):
 
 #: The traits of a node, which it passes on: whether weights, data or unknowns went into it.
 LEARNT, DATA, UNCERTAIN = 1, 2, 4
+#: The ``op`` of a node that is a slice of its operand.
+PART = 1
 
 
 class Delivery(NamedTuple):

@@ -49,10 +49,14 @@ def format_cause(cause: Cause | None) -> str:
     return f"{text} ({cause.kind}{', recomputed' * cause.recomputed})"
 
 
+def format_line(call: Collective) -> str | None:
+    return f"{call.source} via {call.library}" if call.library else call.source
+
+
 def format_origin(calls: Sequence[Collective], separator: str = ": ") -> str:
     """Return the line, module and cause of calls that come from one place in the model."""
     module = common_module(call.module for call in calls)
-    where = " ".join(filter(None, [calls[0].source, module and f"in {module}"]))
+    where = " ".join(filter(None, [format_line(calls[0]), module and f"in {module}"]))
     return separator.join(map(one_line, filter(None, [where, format_cause(calls[0].cause)])))
 
 
@@ -83,7 +87,7 @@ def place_of(call: Collective) -> Hashable:
     """Return a key that is equal for the calls which one place in the model makes, layer after
     layer.
     """
-    return (call.signature, call.source, module_pattern(call.module), call.cause)
+    return (call.signature, call.source, call.library, module_pattern(call.module), call.cause)
 
 
 def _statement(item: Collective | WaitLine) -> str:
@@ -199,7 +203,7 @@ def format_change(
     def named(call: Collective) -> str:
         by = call.cause.by if call.cause else None
         whose = f" of {by}" * (by not in (None, "user"))
-        return f"{call.kind}{whose} over {format_group(call)} at {call.source}"
+        return f"{call.kind}{whose} over {format_group(call)} at {format_line(call)}"
 
     old, new = (call and named(call) for call in (expected, actual))
     if in_sizes:

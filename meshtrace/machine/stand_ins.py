@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import NoReturn
@@ -17,6 +17,7 @@ from meshtrace.machine.compiler.shortcuts import shortcuts
 from meshtrace.machine.compiler.skeleton import skeleton
 from meshtrace.machine.gpu.collectives import futures_on_the_device
 from meshtrace.machine.network.checkpoints import partial_checkpoints
+from meshtrace.machine.network.combining import Contributors
 from meshtrace.machine.network.exchange import Exchange
 from meshtrace.machine.network.gloo import Rendezvous
 from meshtrace.machine.network.groups import LaunchedGroups
@@ -69,7 +70,7 @@ class AmongSimulatedPeers(StandIns):
         machine: Machine,
         mailbox: Mailbox,
         rank: int,
-        contributors: Sequence[int],
+        contributors: Contributors,
         give_up: Callable[[Absence], NoReturn],
     ) -> None:
         """``give_up`` ends a rank that waits for a payload which will never come."""

@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 
-from meshtrace.errors import MeshtraceError
+from meshtrace.errors import MeshtraceError, SimulationFailed
 from meshtrace.ir.words import one_line
 from meshtrace.reports.results import Compared, Note, Result, Traced
 
@@ -38,6 +38,9 @@ class Output(ABC):
 
     def error(self, error: MeshtraceError) -> None:
         print_error(error)
+        if internals := isinstance(error, SimulationFailed) and error.internals:
+            more = internals if self.verbose else "--verbose shows meshtrace's own frames."
+            print("\n".join(f"  {one_line(line)}" for line in more.split("\n")), file=sys.stderr)
 
     def close(self) -> None:  # noqa: B027
         """Called once, after the last result."""

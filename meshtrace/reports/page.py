@@ -11,7 +11,7 @@ from meshtrace.ir.collective import format_call, format_payload
 from meshtrace.ir.cost import Costs, bytes_sent, format_bytes
 from meshtrace.ir.estimates import Estimate
 from meshtrace.ir.modules import common_module
-from meshtrace.ir.notation import explain_steps, format_cause, format_members, place_of
+from meshtrace.ir.notation import explain_steps, format_cause, format_line, format_members, place_of
 from meshtrace.ir.words import format_mesh, name_ranks, plural
 from meshtrace.reports import text
 from meshtrace.reports.charts import WIDTH, estimate_chart, timeline
@@ -119,7 +119,7 @@ def _row(calls: Sequence[Collective], anchor: str, trace: Trace, source: SourceT
         "call": call,
         "runs": len(calls),
         "sent": sent and sent * len(calls),
-        "place": format_place(common_module(each.module for each in calls), call.source),
+        "place": format_place(common_module(each.module for each in calls), format_line(call)),
         "source": source(call.source or ""),
         "members": "\n".join(format_members(calls)),
     }

@@ -147,6 +147,8 @@ class RankSpec:
     rank: int
     #: Among simulated peers: the ranks whose values go into the results of collectives.
     contributors: tuple[int, ...] = ()
+    #: If it is known: a number for each rank, equal for those that the script treats alike.
+    kinds: tuple[int, ...] = ()
     #: Whether more ranks may be chosen by what this one finds.
     is_sample: bool = False
     #: Among gloo peers: the file where they meet, the seconds to wait for them, and the most bytes

@@ -32,14 +32,17 @@ from meshtrace.capture.steps import Steps
 from meshtrace.capture.stream import Observer, Stream
 from meshtrace.ir import Collective
 from meshtrace.ir.journal import Journal
+from meshtrace.ir.notation import format_line
 from meshtrace.machine.compiler.backends import Compiler
 from meshtrace.machine.files.views import ChangeFeed
 from meshtrace.machine.gpu.device import plug_in
+from meshtrace.machine.network.combining import Contributors
 from meshtrace.machine.network.gloo import Rendezvous
 from meshtrace.machine.network.mailbox import Mailbox
 from meshtrace.machine.network.payloads import Absence, Payload
 from meshtrace.machine.stand_ins import AmongGlooPeers, AmongSimulatedPeers, StandIns
 from meshtrace.machine.tensors import marks
+from meshtrace.machine.threads import HelperThreads
 from meshtrace.tracing.plans import RankSpec
 from meshtrace.tracing.processes.process import Process
 from meshtrace.tracing.processes.protocol import Done, JournalLine
@@ -83,6 +86,7 @@ class Rank:
         self._enter_launch()
         if (machine := self.plan.machine).has_gpus:
             gpus, seed = self.plan.launch.gpus, _FIRST_SEED + self.number
+            process.has_gpus = True
             plug_in(machine, gpus, lambda: self.steps.capturing(), seed)
         self.stand_ins = self._meet_peers()
 
@@ -113,7 +117,11 @@ class Rank:
         assert process.fence is not None
         mailbox = Mailbox(process.send, process.receive, ChangeFeed(process.fence.view))
         return AmongSimulatedPeers(
-            machine, mailbox, self.number, self.spec.contributors, self._give_up
+            machine,
+            mailbox,
+            self.number,
+            Contributors(self.spec.contributors, self.spec.kinds),
+            self._give_up,
         )
 
     @contextmanager
@@ -157,7 +165,10 @@ class Rank:
         )
         self.stream.is_made_up = lambda tensor: not machine.has_data and marks.origin_of([tensor])
         self.compiler = Compiler(self.stream, machine, self.stand_ins.prune, say=process.say)
+        self.helpers = HelperThreads(lambda: len(journal.collectives), self._report_race)
+        self.stream.take_turn = self.helpers.take_turn
         self.steps = Steps(self.stream)
+        self.steps.before_start = self.helpers.catch_up
         self.capture = Capture(self.stream, self.steps)
         self._observers: list[RankObserver] = []
         for each in plan.observers:
@@ -184,7 +195,18 @@ class Rank:
             stack.enter_context(self.capture.step())
             for observer in self._observers:
                 stack.enter_context(observer.around_steps())
+            stack.enter_context(self.helpers.watching())
             yield
+            self.helpers.catch_up()
+
+    def _report_race(self, index: int) -> None:
+        call = self.stream.notes.journal.collectives[index]
+        message = (
+            f"a helper thread's {call.kind} at {format_line(call)} and the main thread's next call share "
+            "a group, so ranks may make them in different orders\n"
+            "  Give the thread a group of its own, or wait for it first."
+        )
+        self.stream.report("rank-mismatch", message, call.source, call.module)
 
     @property
     def wants_a_second_step(self) -> bool:

@@ -19,13 +19,12 @@ import torch
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import dense_part, hidden_from_modes, sparse_parts
 from meshtrace._torch.storages import holds_bytes
-from meshtrace.ir.lineage import DATA, LEARNT, UNCERTAIN, Delivery, Form, Node
+from meshtrace.ir.lineage import DATA, LEARNT, PART, UNCERTAIN, Delivery, Form, Node
 
 _ATTRIBUTE = "_meshtrace_contents"
 #: Of a larger storage, such as a mapped data set, only the start is hashed.
 _MAX_HASHED_BYTES = 1 << 22
 _MAX_CALLERS = 2
-_PART = hash("part")
 
 
 class Pieces(NamedTuple):
@@ -134,9 +133,7 @@ class Contents:
         first = min(bisect.bisect_right(ends, start), len(ends) - 1)
         last = min(max(bisect.bisect_left(ends, end), first), len(ends) - 1)
         cuts = itertools.pairwise([start, *ends[first:last], end])
-        parts = [
-            self.add(Form.MAPPED, _PART, (n,), indices=offset) for n in nodes[first : last + 1]
-        ]
+        parts = [self.add(Form.MAPPED, PART, (n,), indices=offset) for n in nodes[first : last + 1]]
         return Pieces([(b - a) // item for a, b in cuts], parts)
 
     def put(self, tensor: torch.Tensor, node: int) -> None:

@@ -31,13 +31,14 @@ class Policies:
             for policy in policies
         ]
 
-    def verdict(self, code: str, module: str | None, source: str | None) -> Verdict:
+    def verdict(self, code: str, module: str | None, *sources: str | None) -> Verdict:
         """Return whether a finding is allowed, forbidden or neither.
 
         The first policy that speaks of a finding decides, by its narrowest rule.
         """
         for rules in self._rules:
-            if fitting := [each for each in rules if each[0].covers(code, module, source)]:
+            fitting = [r for r in rules if any(r[0].covers(code, module, each) for each in sources)]
+            if fitting:
                 return max(fitting, key=lambda each: each[0].narrowness)[1]
         return None
 

@@ -216,7 +216,9 @@ def _describe_bucket(
     held: dict[int, list[Member]] = defaultdict(list)
     for i, j in change.places:
         call = apart[(i if is_new else j) or 0]
-        member = Member(call.inputs, call.outputs, call.module, call.source, call.cause)
+        member = Member(
+            call.inputs, call.outputs, call.module, call.source, call.cause, call.library
+        )
         held[(j if is_new else i) or 0].append(member)
     buckets = [
         msgspec.structs.replace(joined[at], members=joined[at].members or tuple(members))

@@ -7,7 +7,7 @@ from meshtrace.graph_checks.budgets.policies import Policies, Verdict
 from meshtrace.graph_checks.lints.problems import Lint, LintCode
 from meshtrace.ir import Collective, Schedule, Trace
 from meshtrace.ir.collective import unbucketed
-from meshtrace.ir.notation import place_of
+from meshtrace.ir.notation import format_line, place_of
 
 #: These gather again or ahead of need by design, or only synchronise.
 _MANAGERS = ("FSDP", "pipelining", "DDP", "checkpoint")
@@ -37,7 +37,11 @@ def _suspects(
         if call.unused and place_of(call) not in read_elsewhere:
             yield "dead-collective", None, call
         if call.repeats and call.repeats <= index:
-            yield "duplicate-collective", schedule.collectives[index - call.repeats].source, call
+            yield (
+                "duplicate-collective",
+                format_line(schedule.collectives[index - call.repeats]),
+                call,
+            )
 
 
 def lint(trace: Trace, policies: Policies) -> Iterator[Lint]:
@@ -52,7 +56,7 @@ def lint(trace: Trace, policies: Policies) -> Iterator[Lint]:
         read = {place_of(c) for other in others for c in other.collectives if not c.unused}
         places = defaultdict[tuple[LintCode, str | None, Verdict, Hashable], list[Collective]](list)
         for code, first_sent_at, call in _suspects(schedule, read):
-            verdict = policies.verdict(code, call.module, call.source)
+            verdict = policies.verdict(code, call.module, call.source, call.library)
             places[code, first_sent_at, verdict, place_of(call)].append(call)
         for (code, first_sent_at, verdict, _), calls in places.items():
             latest = [call for call in calls if call.step == calls[-1].step]

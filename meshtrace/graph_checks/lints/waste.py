@@ -32,6 +32,7 @@ from meshtrace.capture.events import (
     ValueRead,
 )
 from meshtrace.capture.stream import Observer, Stream
+from meshtrace.ir import Collective
 from meshtrace.ir.journal import JournalEntry
 
 #: With the others, some members rightly have no use for the result.
@@ -75,6 +76,8 @@ class Waste(Observer):
         self._unread: set[int] = set()
         #: For each storage and each way of sending it, the call that did so since its last change.
         self._sent: dict[StorageWeakRef, dict[Hashable, int]] = {}
+        #: The gather whose result, or a copy of it, each storage holds.
+        self._gathered: dict[StorageWeakRef, int] = {}
         self._graphs: dict[fx.Graph, _GraphFacts] = {}
         self._verdicts: list[JournalEntry] = []
 
@@ -87,6 +90,11 @@ class Waste(Observer):
     def on_op(self, event: OpRan) -> None:
         op = event.op
         self._overwrite(written := written_tensors(op, event.args, event.kwargs))
+        if self._gathered and _moves(op) and not op.is_view:
+            inputs = _storages(operands(event.args, event.kwargs))
+            for index in {self._gathered[each] for each in inputs if each in self._gathered}:
+                results = (getattr(t, "elem", t) for t in comm_ops.tensors_in(event.result))
+                self._gathered |= dict.fromkeys(_storages(results), index)
         if not self._unread or reads_only_shapes(op):
             return
         given = operands(event.args, event.kwargs)
@@ -125,6 +133,9 @@ class Waste(Observer):
             inputs if call.op.namespace == "c10d" else comm_ops.tensors_in(event.result)
         )
         self._overwrite(outputs)
+        if collective.kind == "all_gather" and call.node is None:
+            self._gathered = {key: n for key, n in self._gathered.items() if not key.expired()}
+            self._gathered |= dict.fromkeys(_storages(outputs), call.indices[0])
         # Real values can be read with no op, as when a job saves them. A step hardly does that.
         is_implicit = collective.cause is not None and collective.cause.kind == "implicit"
         is_a_step = self.stream.groups.declared is not None and not self.stream.has_weights
@@ -140,6 +151,7 @@ class Waste(Observer):
     def on_taken_back(self, event: CallsTakenBack) -> None:
         self._unread = {index for index in self._unread if index < event.first}
         self._sent.clear()
+        self._gathered.clear()
         self._verdicts = [
             each for each in self._verdicts if (each.repeats or [each.unused or 0])[0] < event.first
         ]
@@ -162,6 +174,7 @@ class Waste(Observer):
     def _overwrite(self, tensors: Iterable[torch.Tensor]) -> None:
         for storage in _storages(tensors) if self._sent else ():
             self._sent.pop(storage, None)
+            self._gathered.pop(storage, None)
 
     def _earlier_send(self, event: CallStarted) -> int:
         """Return the first call that sent this very value in this way, which may be this one."""
@@ -175,7 +188,26 @@ class Waste(Observer):
         view = str((sent.storage_offset(), sent.shape, sent.stride(), sent.dtype))
         splits = str([event.arguments.get(f"{side}_split_sizes") for side in ("input", "output")])
         how = (view, call.kind, call.reduce, event.group.group_name, step or splits)
-        return self._sent.setdefault(storage_of(sent), {}).setdefault(how, event.indices[0])
+        ways = self._sent.setdefault(storage_of(sent), {})
+        if how not in ways or (call.kind == "all_gather" and self._was_freed(ways[how], call)):
+            ways[how] = event.indices[0]
+        return ways[how]
+
+    def _was_freed(self, index: int, again: Collective) -> bool:
+        """Return whether a gather's result was given up to save memory, so that it must be repeated.
+
+        Within one pass over a module, DTensor's results go only because nothing has kept them.
+        """
+        first = self.stream.notes.journal.collectives[index]
+        is_direct = again.cause is None or again.cause.kind == "direct"
+        if not is_direct and first.phase == again.phase:
+            return False
+        return not any(n == index and _holds_bytes(key) for key, n in self._gathered.items())
+
+
+def _holds_bytes(storage: StorageWeakRef) -> bool:
+    alive = torch.UntypedStorage._new_with_weak_ptr(storage.cdata)
+    return alive is not None and alive.nbytes() > 0
 
 
 def _storages(tensors: Iterable[torch.Tensor]) -> list[StorageWeakRef]:

@@ -15,6 +15,8 @@ from meshtrace.loop_checks.branches.replays import TrialResult
 
 #: So many ops may lie between a value and the two tests.
 _MAX_OPS = 32
+_TESTING = set(map(name_hash, ("gt", "ge", "lt", "le", "eq", "ne", "isnan", "isinf")))
+_NEGATING = set(map(name_hash, ("bitwise_not", "logical_not")))
 _COPYING = set(map(name_hash, ("_to_copy", "copy")))
 #: For a comparison: whether a larger value makes it true. A test for 0 is of a count.
 _RISING = {name_hash(name): True for name in ("gt", "ge")} | {
@@ -35,12 +37,12 @@ def decided_before(earlier: Tried, own: Tried, nodes: Nodes) -> Ranks:
     calls = [node for node in theirs if node.delivery]
     if len(calls) != 1 or (call := calls[0].delivery) is None or call.kind != "all_reduce":
         return ()
-    is_reduced_first = not any(
-        each.op not in _COPYING for each in theirs[theirs.index(calls[0]) + 1 :]
-    )
+    is_reduced_first = not any(n.op in _TESTING for n in theirs[theirs.index(calls[0]) :])
     if _is_about_nan(own) and is_reduced_first:
         return call.members if _is_about_nan(earlier) else ()
     raises = _raises(own, ours, is_reduced_first=is_reduced_first)
+    if raises is not None and sum(node.op in _NEGATING for node in (*ours, *theirs)) % 2:
+        raises = not raises
     if call.reduce == "sum" and not is_reduced_first:  # It is a count of flags.
         return call.members if raises and _ops(ours) <= _ops(theirs) else ()
     if raises is None or call.reduce not in (_RAISING if raises else _LOWERING):
@@ -70,7 +72,9 @@ def _apart(first: int, second: int, nodes: Nodes) -> tuple[list[Node], list[Node
 
 
 def _ops(nodes: list[Node]) -> Counter[tuple[int, int, int]]:
-    computing = (node for node in nodes if not node.delivery and node.op not in _COPYING)
+    computing = (
+        node for node in nodes if not node.delivery and node.op not in _COPYING | _NEGATING
+    )
     return Counter((node.op, node.numbers, node.indices) for node in computing)
 
 

@@ -17,6 +17,7 @@ from meshtrace._torch import frames
 from meshtrace._torch.compiler import is_compiling
 from meshtrace.capture.custom_ops import ReadsValues
 from meshtrace.capture.provenance.observer import Provenance
+from meshtrace.errors import SimulationFailed
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.lineage import DATA, Form
 from meshtrace.loop_checks.branches.chance import hearing_chance
@@ -38,7 +39,11 @@ from meshtrace.machine.files.views import ChangeFeed
 from meshtrace.machine.network.mailbox import Mail
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
+from meshtrace.tracing.failures.failure import Raised
 from meshtrace.tracing.rank import Rank, RankObserver
+
+#: A test of a tensor may take a few more ops before it raises.
+_MAX_OPS_TO_FAILURE = 4
 
 
 class Branches(RankObserver):
@@ -55,6 +60,8 @@ class Branches(RankObserver):
         self._replay: Replay | None = None
         #: The size of the rank's log of changes to files when its latest snapshot was made.
         self._changes_at_snapshot = 0
+        #: The place at which a stand-in was last read, and how many ops had run by then.
+        self._latest: tuple[Hashable, int] = (None, 0)
         self._is_on = False
         if isinstance(rank.stand_ins, AmongSimulatedPeers) and rank.process.fence:
             self._is_on, self._fence = True, rank.process.fence
@@ -95,6 +102,7 @@ class Branches(RankObserver):
     ) -> Any:
         if self._replay is None:
             self._values[place].append(node)
+            self._latest = (place, self._steps.ops) if origin else self._latest
             try:
                 self._note(place, reader, value, node, origin)
             except Resumed as resumed:
@@ -133,6 +141,7 @@ class Branches(RankObserver):
         self._fence.become_trial(self._changes_at_snapshot)
         self._mailbox.cut_off(resumed.order.mail, ChangeFeed(self._fence.view))
         self._replay = Replay(resumed, self._steps, self._provenance, self._mailbox)
+        self.rank.helpers.before_own_call = self._replay.add_helpers_calls
 
     @contextmanager
     def around_script(self) -> Iterator[None]:
@@ -148,8 +157,44 @@ class Branches(RankObserver):
                     self._replay.give_up()
                 if pretended and all(pretended):  # The rank got a real answer there.
                     self._replay.abandon()
-                self._replay.raised()
+                self._replay.raised(Raised.of(error).source)
+            if read := self._stand_in_behind(error):
+                raise SimulationFailed(
+                    f"{Raised.of(error).summary}\n  The value read at {read.source} is a stand-in, and "
+                    "with another the script goes on. --real runs a small job with its true values."
+                ).with_traceback(error.__traceback__) from error
             raise
+
+    def _stand_in_behind(self, error: BaseException) -> Read | None:
+        """Return the read of a stand-in that has just made the script fail, if one has."""
+        place, ops = self._latest
+        read, has_ended = self._reads.get(place), isinstance(error, SystemExit) and not error.code
+        is_recent = self._steps.ops - ops <= _MAX_OPS_TO_FAILURE
+        if (
+            not (read and read.origin and is_recent)
+            or has_ended
+            or self.rank.process.pid != os.getpid()
+        ):
+            return None
+        self._is_on = False
+        return read if self._trials([read]).gets_past(read, Raised.of(error).source) else None
+
+    def _trials(self, reads: Sequence[Read]) -> Trials:
+        rank, steps = self.rank, self._steps
+        order = TrialOrder(
+            other=None,
+            reads=(),
+            calls=self.stream.notes.journal.collectives[: steps.end],
+            visits=(),
+            starts=steps.starts,
+            updates=steps.updates,
+            mail=Mail(self._mailbox.history, self._mailbox.sent, {}),
+            was_stopped=rank.was_stopped,
+            fetching={read.place for read in reads if read.only_fetches},
+            by_helpers=rank.helpers.calls,
+        )
+        drift = Drift(self._provenance, rank.spec.contributors)
+        return Trials(order, drift, self._provenance.contents.nodes, rank.process.say)
 
     def report(self) -> TriedReads | None:
         """Run the trials. In a trial, this replies to the rank instead."""
@@ -163,21 +208,7 @@ class Branches(RankObserver):
             return None
         self._is_on = False
         reads = sorted(self._reads.values(), key=lambda read: read.time)
-        order = TrialOrder(
-            other=None,
-            reads=(),
-            calls=calls,
-            visits=(),
-            starts=steps.starts,
-            updates=steps.updates,
-            mail=Mail(self._mailbox.history, self._mailbox.sent, {}),
-            was_stopped=rank.was_stopped,
-            fetching={read.place for read in reads if read.only_fetches},
-        )
-        drift = Drift(self._provenance, rank.spec.contributors)
-        guesses, balanced, branches = Trials(
-            order, drift, self._provenance.contents.nodes, rank.process.say
-        ).run(reads)
+        guesses, balanced, branches = self._trials(reads).run(reads)
         self._provenance.also_needed += (n for nodes in self._values.values() for n in nodes)
         layout = Layout(*self.stream.groups.mesh())
         rank.hints.groups_to_compare += (

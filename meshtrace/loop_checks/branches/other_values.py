@@ -17,7 +17,7 @@ Named = Literal[
 ]
 #: A number picks one of the ``candidates``.
 Other = Named | int
-CANDIDATES = 4096
+CANDIDATES, _NEGATIVE = 4096, 512
 _MAX_MOVES, _MAX_FOLLOWED = 16, 16
 _WEEK = 7 * 24 * 3600
 
@@ -37,6 +37,11 @@ class Value(ABC):
         """Return ``CANDIDATES`` values that Python could get, or none if they are not followed."""
         return ()
 
+    def place_of(self, other: Other) -> int | None:
+        """Return the candidate that is nearest to a value that was tried."""
+        ends: dict[Other, int] = {"smaller numbers": 0, "larger numbers": CANDIDATES - 1}
+        return other if isinstance(other, int) else ends.get(other)
+
     def in_python(self, value: Any) -> Any:
         return value
 
@@ -47,6 +52,10 @@ class Value(ABC):
     @abstractmethod
     def supposing(self, other: Other) -> str:
         """Return the other value in words."""
+
+    def remedy(self, other: Other) -> str | None:
+        """Return what to do if ranks part here, unless that is to reduce the value."""
+        return None
 
 
 class TensorValue(Value):
@@ -95,6 +104,11 @@ class TensorValue(Value):
         numbers = _numbers(are_whole=not self._is_float)
         return numbers if values.numel() == 1 else [[n] * values.numel() for n in numbers]
 
+    def place_of(self, other: Other) -> int | None:
+        if self._is_float:
+            return _NEGATIVE if other in ("0", "smaller numbers") else super().place_of(other)
+        return other if isinstance(other, int) else {"0": 0, "1": 1}.get(other, 102)
+
     def kept(self) -> Value:
         light = copy.copy(self)
         light.actual = None
@@ -113,6 +127,11 @@ class TensorValue(Value):
             "one empty": "one option is never chosen",
             "one fewer": "one option is never chosen",
         }.get(other, f"the value is {other}")
+
+    def remedy(self, other: Other) -> str | None:
+        if other not in ("one empty", "one fewer"):
+            return None
+        return "Run each expert even on no tokens, or give DDP find_unused_parameters=True."
 
 
 def _unbalanced(values: torch.Tensor, *, is_fewer: bool) -> torch.Tensor:
@@ -143,8 +162,8 @@ def _numbers(*, are_whole: bool) -> list[Any]:
         large = numpy.geomspace(3073, 2**31 - 1, 1024).astype(int)
         return [*range(3072), *large.tolist()]
     round_ones = numpy.arange(1, 257) / 8
-    above = [*round_ones, *numpy.geomspace(1e-8, 1e8, CANDIDATES - 256 - 512)]
-    return sorted(float(f"{n:.4g}") for n in (*above, *-numpy.geomspace(1e-4, 1e4, 512)))
+    above = [*round_ones, *numpy.geomspace(1e-8, 1e8, CANDIDATES - 256 - _NEGATIVE)]
+    return sorted(float(f"{n:.4g}") for n in (*above, *-numpy.geomspace(1e-4, 1e4, _NEGATIVE)))
 
 
 class ClockValue(Value):
@@ -160,6 +179,9 @@ class ClockValue(Value):
 
     def supposing(self, other: Other) -> str:
         return f"the clock is {'later' if other == 'larger numbers' else 'earlier'}"
+
+    def remedy(self, other: Other) -> str:
+        return "Let one rank decide, and broadcast its answer. Or go by the step's number."
 
 
 class DrawnValue(Value):
@@ -177,3 +199,6 @@ class DrawnValue(Value):
 
     def supposing(self, other: Other) -> str:
         return "another number is drawn"
+
+    def remedy(self, other: Other) -> str:
+        return "Draw it from a generator that has the same seed on all ranks, or broadcast it."

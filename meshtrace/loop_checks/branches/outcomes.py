@@ -20,6 +20,8 @@ class Branch:
     #: The other value, in words, and the line that then goes the other way.
     supposing: str
     turns_at: str | None = None
+    #: What to do about it, if reducing the value would not help.
+    remedy: str | None = None
     #: The call that the rank made, and the one that it would make in its place.
     expected: Collective | None = None
     actual: Collective | None = None

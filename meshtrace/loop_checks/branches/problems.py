@@ -38,7 +38,8 @@ class _PartingRead(Problem):
         if self.difference:
             lines.append(where_it_comes_in(self.difference))
         if has_remedy:
-            lines.append(f"  Reduce the value over {axes} first, so that all ranks decide alike.")
+            usual = f"Reduce the value over {axes} first, so that all ranks decide alike."
+            lines.append(f"  {branch.remedy or usual}")
         return Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=branch.source)
 
 

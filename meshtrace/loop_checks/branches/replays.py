@@ -9,7 +9,7 @@ from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.steps import Steps
 from meshtrace.ir import Collective
 from meshtrace.loop_checks.branches.drift import Ending, ending
-from meshtrace.loop_checks.branches.other_values import CANDIDATES, Other, Value
+from meshtrace.loop_checks.branches.other_values import CANDIDATES, DrawnValue, Other, Value
 from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
 from meshtrace.loop_checks.branches.turns import Jump, log_jumps
 from meshtrace.machine.network.mailbox import Changed, Mail, Mailbox
@@ -21,6 +21,8 @@ from meshtrace.tracing.following.values import per_rank
 
 #: A trial is followed for so many ops, and then to the end of its step.
 MAX_OPS = 5000
+#: So many times at one place, it works out which other values its tests would tell apart.
+_MAX_FOLLOWED = 2
 
 
 class TrialOrder(NamedTuple):
@@ -38,6 +40,8 @@ class TrialOrder(NamedTuple):
     was_stopped: bool
     #: The places in functions that only fetch a batch, and that may try again for another.
     fetching: Collection[Hashable]
+    #: The indices of the calls that other threads made. A fork does not have those threads.
+    by_helpers: Collection[int]
     #: How many jumps from line to line to log.
     jumps: int = 0
 
@@ -58,6 +62,7 @@ class TrialResult(NamedTuple):
     decisions: Sequence[Decision] = ()
     #: The places of truth values that the trial has read, and the rank never did.
     new_tests: Sequence[Hashable] = ()
+    raised_at: str | None = None
 
 
 class Replay:
@@ -100,10 +105,12 @@ class Replay:
             visits, count = order.visits, self._changed.count(place)
             self._require(visits[count] if count < len(visits) else visits[-1] + 1)
         self._changed.append(place)
-        if order.other is None:
+        visit = self._changed.count(place)
+        if order.other is None or (isinstance(value, DrawnValue) and visit > _MAX_FOLLOWED):
             return value.actual
         other = value.other(order.other, len(self._changed) - 1)
-        if order.other != "NaN" and not order.jumps and (candidates := value.candidates()):
+        is_followed = order.other != "NaN" and not order.jumps and visit <= _MAX_FOLLOWED
+        if is_followed and (candidates := value.candidates()):
             if self._hooks is None:
                 self._hooks = Hooks(self._follower)
                 self._hooks.start()
@@ -116,14 +123,14 @@ class Replay:
             self._reply(TrialResult("calls", None, self._calls[len(self.order.calls)]))
         self._finish(None)
 
-    def raised(self) -> NoReturn:
+    def raised(self, source: str | None) -> NoReturn:
         """Reply for a trial that has raised.
 
         A job that fails has no other schedule, unless its backward lost calls.
         """
         if self._first_done < (done := self._steps.done) <= len(self.order.updates):
             self._require(self.order.updates[done - 1])
-        self._reply(self._verdict)
+        self._reply(self._verdict._replace(raised_at=source))
 
     def give_up(self) -> NoReturn:
         """Reply that the trial cannot be followed, as past a connection that is no web request."""
@@ -178,7 +185,14 @@ class Replay:
             self._require(self.order.starts[step - 1])
             self._finish(step)
 
+    def add_helpers_calls(self) -> None:
+        while len(self._calls) in self.order.by_helpers and (
+            call := self._expected(len(self._calls))
+        ):
+            self._calls.append(call)
+
     def _require(self, count: int) -> None:
+        self.add_helpers_calls()
         if len(self._calls) < min(count, len(self.order.calls)):
             self._reply(TrialResult("calls", self._expected(len(self._calls))))
 

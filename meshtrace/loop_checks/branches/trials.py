@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from meshtrace.ir.lineage import Nodes, Ranks
@@ -51,6 +51,20 @@ class Trials:
             read.snapshot.close()
         return guesses, balanced, branches
 
+    def gets_past(self, read: Read, source: str | None) -> bool:
+        """Return whether some other value lets a rank go on that has failed at ``source``."""
+        verdicts = self._verdicts[read]
+
+        def goes_on(verdict: TrialResult) -> bool:
+            is_further = verdict.actual or verdict.ending or verdict.raised_at not in (None, source)
+            return verdict.expected is None and bool(is_further)
+
+        for other in (each for each in read.value.others if each != "NaN"):
+            verdicts[other] = self._run(other, [read])
+        if not any(map(goes_on, verdicts.values())):
+            self._try_between(read)
+        return any(map(goes_on, verdicts.values()))
+
     def _try(self, other: Other, reads: Sequence[Read]) -> None:
         """Try one other value at these reads.
 
@@ -72,7 +86,7 @@ class Trials:
             if any(each.kind == "calls" for each in verdicts.values()):
                 return
             decisions = [each for verdict in verdicts.values() for each in verdict.decisions]
-            if (other := _untried(decisions, verdicts)) is None:
+            if (other := _untried(decisions, map(read.value.place_of, verdicts))) is None:
                 return
             alike = [
                 each
@@ -127,6 +141,7 @@ class Trials:
                 place=read.place,
                 source=read.source,
                 supposing=read.value.supposing(other),
+                remedy=read.value.remedy(other),
                 turns_at=self._turn(read, other),
                 expected=None if drifts else verdict.expected,
                 actual=None if drifts else verdict.actual,
@@ -175,16 +190,12 @@ def _share_a_trial(ours: Mapping[Other, TrialResult], theirs: Mapping[Other, Tri
     )
 
 
-def _untried(decisions: Sequence[Decision], tried: Collection[Other]) -> int | None:
+def _untried(decisions: Sequence[Decision], tried: Iterable[int | None]) -> int | None:
     """Return the middle candidate of a set that goes its own way at a test, and that no trial has."""
-    taken: dict[Hashable, int] = defaultdict(int)
-    for place, _, sets in decisions:
-        taken[place] |= next((each for each in sets if each & 1), 0)
-    for place, _, sets in decisions:
-        for each in (each for each in sets if not each & taken[place]):
-            members = [index for index in range(CANDIDATES) if each >> index + 1 & 1]
-            if members and not any(index in tried for index in members):
-                return members[len(members) // 2]
+    taken = 1 | sum(2 << index for index in set(tried) if index is not None)
+    for each in (each for decision in decisions for each in decision.sets if not each & taken):
+        members = [index for index in range(CANDIDATES) if each >> index + 1 & 1]
+        return members[len(members) // 2]
     return None
 
 

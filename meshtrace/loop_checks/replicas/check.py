@@ -44,6 +44,8 @@ class Replicas:
             return declared
         if not self._pair.is_of_one_stage or not self._pair.ours.has_update:
             return None
+        if self._pair.values.is_own_part(ours.gradient, both[1].gradient):
+            return None
         arrival = None if ours.gradient is None else self._pair.values.arrival(ours.gradient)
         if arrival is not None and arrival.kind == "all_reduce":
             return SHARE_A_GRADIENT

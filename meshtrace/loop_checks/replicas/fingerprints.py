@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from meshtrace.ir.lineage import LEARNT, UNCERTAIN, Delivery, Form, Node, Nodes
+from meshtrace.ir.lineage import LEARNT, PART, UNCERTAIN, Delivery, Form, Node, Nodes
 
 _Pair = tuple[int, int]
 #: These hand each member a share of its own, to work on by design.
@@ -86,6 +86,13 @@ class LineagePair:
             else:
                 found[pair] = own and Divergence(own, None)
         return found[start]
+
+    def is_own_part(self, ours: int | None, theirs: int | None) -> bool:
+        """Return whether two values are different parts of one that a call has given to both."""
+        difference = None if ours is None or theirs is None else self.difference(ours, theirs)
+        if difference is None or difference.root.op != PART:
+            return False
+        return (call := self.arrival(difference.root.operands[0])) is not None and call.is_shared
 
     def arrival(self, ours: int) -> Delivery | None:
         """Return the call with the peer that this value came out of, with only its scale changed

@@ -61,7 +61,7 @@ class Exchange:
         mode: ValuesMode,
         mailbox: Mailbox,
         rank: int,
-        contributors: Sequence[int],
+        contributors: combining.Contributors,
         give_up: Callable[[Absence], NoReturn],
     ) -> None:
         """Only ``contributors`` add to results, so that these do not depend on who starts when."""
@@ -203,7 +203,7 @@ class Exchange:
             if call.is_pickled and "gather" in call.message.kind:
                 self.heard = payloads.keys()
             if call.message.kind != "barrier":
-                _deliver(call, payloads)
+                _deliver(call, payloads, self._contributors.kinds_in(call.members))
 
     def _payloads_for(self, call: _Call) -> dict[int, Payload]:
         """Wait for a call's payloads, and return them by their senders' positions in the group."""
@@ -213,7 +213,7 @@ class Exchange:
         if call.sender is not None:
             senders = (call.sender,)
         else:
-            senders = tuple(rank for rank in self._contributors if rank in call.members)  # type: ignore[assignment]
+            senders = tuple(rank for rank in self._contributors.ranks if rank in call.members)  # type: ignore[assignment]
         others = tuple(rank for rank in senders if rank != self._rank or kind == "recv")
         if not others:
             return own
@@ -269,7 +269,7 @@ def _unpacked(values: Values) -> torch.Tensor:
     return torch.frombuffer(bytearray(values.data), dtype=dtype).reshape(values.shape)
 
 
-def _deliver(call: _Call, payloads: dict[int, Payload]) -> None:
+def _deliver(call: _Call, payloads: dict[int, Payload], kinds: Sequence[int]) -> None:
     """Write the result into the call's real targets, and mark them if any of it was made up."""
     origin = marks.strongest(payload.origin for payload in payloads.values())
     results: Sequence[torch.Tensor | None] = [None] * len(call.targets)
@@ -277,12 +277,10 @@ def _deliver(call: _Call, payloads: dict[int, Payload]) -> None:
         sent = {at: list(map(_unpacked, payload.values or ())) for at, payload in payloads.items()}
         # If the members' tensors do not fit each other, the schedules will show that.
         with contextlib.suppress(RuntimeError, IndexError):
-            results = _results(call, sent, payloads)
+            results = _results(call, sent, payloads, kinds)
         is_guess = call.message.kind not in _FROM_ONE and len(payloads) < len(call.members)
-        is_uniform = (
-            len(payloads) > 1 and len({str(each.values) for each in payloads.values()}) == 1
-        )
-        if is_guess and not (is_uniform or call.is_pickled):
+        values = {at: str(each.values) for at, each in payloads.items()}
+        if is_guess and not (call.is_pickled or combining.is_certain(values, kinds)):
             origin = origin or marks.origin_here("peers")
     for target, result in zip(call.targets, results, strict=False):
         if has_data(target):
@@ -304,7 +302,10 @@ def _write(
 
 
 def _results(
-    call: _Call, sent: dict[int, list[torch.Tensor]], payloads: dict[int, Payload]
+    call: _Call,
+    sent: dict[int, list[torch.Tensor]],
+    payloads: dict[int, Payload],
+    kinds: Sequence[int],
 ) -> Sequence[torch.Tensor]:
     kind, count, me = call.message.kind, len(call.members), call.position
     first = next(iter(sent.values()))
@@ -318,7 +319,7 @@ def _results(
         sources = (at if at in sent else me for at in range(count))
         shares = [combining.share_of(sent[at], payloads[at].splits, me, count) for at in sources]
         return shares if len(call.targets) == count else [torch.cat(shares)]
-    everyone = partial(combining.of_all_members, members=count, may_continue=not call.is_pickled)
+    everyone = partial(combining.of_all_members, kinds=kinds, may_continue=not call.is_pickled)
     columns = [everyone({at: each[n] for at, each in sent.items()}) for n in range(len(first))]
     if "gather" in kind and is_list:
         return [column[at] for at in range(count) for column in columns]

@@ -132,6 +132,8 @@ class ValuesMode(LocalMode):
                 return self.peers.run(op, args, kwargs)
         device = kwargs.get("device")
         if any(each.is_meta for each in tensors) if device is None else device.type == "meta":
+            if device is not None:  # A GPU's kernel would hand a blank operand back to us.
+                args = tree_map_only(torch.Tensor, _on_meta, args)
             return op(*args, **kwargs)
         if op is READ_SCALAR:
             return self.read(args[0]).item()
@@ -413,6 +415,12 @@ def _make_up_writes(
 def _is_costly(op: OpOverload, tensors: Sequence[torch.Tensor]) -> bool:
     is_product = op.overloadpacket in flop_registry or op is CPU_ATTENTION
     return is_product and any(is_float(t) and t.numel() > _MAX_FACTOR for t in tensors)
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    if not (tensor.is_cuda and tensor.layout is torch.strided):
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _is_on_meta(value: object) -> bool:

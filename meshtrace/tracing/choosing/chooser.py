@@ -10,7 +10,7 @@ from meshtrace.errors import UsageError
 from meshtrace.ir import Finding
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
-from meshtrace.tracing.following.decisions import ranks_to_add
+from meshtrace.tracing.following.decisions import Decision, kinds_of, ranks_to_add
 from meshtrace.tracing.plans import Plan
 from meshtrace.tracing.results import Hints, RankResult
 
@@ -76,6 +76,9 @@ class Chooser:
         self._axes: tuple[str, ...] = ()
         self._source: str | None = None
         self._unsettled: str | None = None
+        self._decisions: list[Decision] = []
+        #: Once they are known: a number for each rank, equal for those that go the same ways.
+        self.kinds: tuple[int, ...] = ()
 
     @property
     def is_sample(self) -> bool:
@@ -113,6 +116,7 @@ class Chooser:
             if self._unsettled and self._world <= _ALL_IF_IN_DOUBT:
                 self.admit(range(self._world))
         decisions = {rank: hints[rank].decisions for rank in sorted(hints)}
+        self._decisions += (each for own in decisions.values() for each in own)
         for rank, source in ranks_to_add(decisions, self.chosen):
             if not self.admit([rank]):
                 self._source = self._source or source
@@ -140,10 +144,11 @@ class Chooser:
 
     def count_all(self) -> bool:
         """Let all chosen ranks' values go into collectives, and return whether that changes any."""
-        before = self.contributors
-        if self._is_auto and self._is_job:
+        before = self.contributors, self.kinds
+        if self.is_sample and self._is_job:
             self.contributors = tuple(sorted(self.chosen))
-        return self.contributors != before
+            self.kinds = kinds_of(self._decisions, self._world)
+        return (self.contributors, self.kinds) != before
 
     def is_shown(self, rank: int) -> bool:
         """Return whether a rank goes into the trace.
@@ -194,7 +199,9 @@ def _peers_of_transfers(results: Mapping[int, RankResult]) -> Iterator[int]:
     """Yield whom each kind of rank sends to or receives from, so a chain is followed to its end."""
     seen = set()
     for rank, result in results.items():
-        kind = tuple((call.kind, call.source, call.inputs) for call in result.collectives)
+        kind = tuple(
+            (call.kind, call.source, call.library, call.inputs) for call in result.collectives
+        )
         if kind in seen:
             continue
         seen.add(kind)

@@ -12,8 +12,9 @@ from typing import Literal
 
 from meshtrace._torch.frames import CodeOwner, is_user_file, last_user_line, owner_of, package_of
 from meshtrace._torch.gloo_errors import comes_from_gloo, says_a_peer_is_gone
-from meshtrace.errors import MeshtraceError, NoRoom, NotSimulated
+from meshtrace.errors import MeshtraceError, NoRoom, NotSimulated, SimulationFailed
 from meshtrace.tracing.failures.advice import Diagnosis, advice_for
+from meshtrace.tracing.failures.blame import is_ours
 
 #: From here on, a message of torch's is for its own developers.
 _FOR_DEVELOPERS = re.compile(
@@ -49,6 +50,11 @@ class Raised:
                 detail += [*_traceback(link), *_message(link), "which led to:"]
         summary, *rest = _message(error)
         detail += [*_traceback(error), *rest]
+        first = chain(error)[-1]
+        if first is not error and not _is_users(first):
+            cause = _message(first)
+            if cause[-1].partition(": ")[2] not in "\n".join([summary, *detail]):
+                detail += [f"It was caused by {cause[0]}", *cause[1:][-1:]]
         frames = _frames(error)
         is_torchs = any(owner_of(frame.filename) is CodeOwner.TORCH for frame in frames[-1:])
         whole = "".join(traceback.format_exception(error)).rstrip() if is_torchs else None
@@ -64,7 +70,7 @@ class Failure:
 
     #: ``refused`` is an error of ours, and ``raised`` any other exception. ``fenced`` is any of
     #: these that the fence has caused, and ``no room`` means that this machine is too small.
-    #: ``not simulated`` means that the job needs something of a GPU that ours lacks.
+    #: ``not simulated`` is any that a cluster would not have met.
     kind: Literal["refused", "raised", "died", "timed out", "fenced", "no room", "not simulated"]
     #: The exception's first line, our message, how the process ended, or the time limit.
     cause: str
@@ -84,10 +90,21 @@ class Failure:
     all_waited_for: tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, error: BaseException, diagnosis: Diagnosis | None = None) -> "Failure":
+    def of(
+        cls, error: BaseException, diagnosis: Diagnosis | None = None, *, has_gpus: bool = False
+    ) -> "Failure":
         raised = Raised.of(error)
-        if lacks := [link for link in chain(error) if isinstance(link, NotSimulated)]:
-            return cls("not simulated", str(lacks[0]), raised.source)
+        for link in chain(error):
+            if isinstance(link, NotSimulated):
+                cause = f"it needs {link}"
+            elif isinstance(link, SimulationFailed):
+                cause = str(link)
+            elif not isinstance(link, MeshtraceError) and is_ours(link, has_gpus=has_gpus):
+                cause = _message(link)[0]
+            else:
+                continue
+            whole = "".join(traceback.format_exception(error)).rstrip()
+            return cls("not simulated", cause, raised.source, internals=whole)
         if isinstance(error, MeshtraceError):
             return cls(
                 "no room" if isinstance(error, NoRoom) else "refused", str(error), raised.source
@@ -149,7 +166,10 @@ def _message(error: BaseException) -> list[str]:
             name, text = quoted[1], str(ast.literal_eval(quoted[2]))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if not _is_users(error):
-        lines = _FOR_DEVELOPERS.split("\n".join(lines))[0].splitlines()[:_MAX_LINES]
+        lines = _FOR_DEVELOPERS.split("\n".join(lines))[0].splitlines()
+        if len(lines) > _MAX_LINES:  # A quoted traceback ends with its cause.
+            is_quoting = any(line.startswith("Traceback") for line in lines)
+            lines = [*lines[: 1 if is_quoting else _MAX_LINES - 2], "...", lines[-1]]
         lines = [line if len(line) < _MAX_WIDTH else f"{line[:_MAX_WIDTH]}..." for line in lines]
     return [": ".join([name, *lines[:1]]), *lines[1:]]
 

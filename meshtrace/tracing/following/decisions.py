@@ -3,6 +3,7 @@
 A set of ranks is an integer with one bit for each. This loads no torch.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ class Decision(NamedTuple):
 class _Place:
     source: str
     ways: dict[frozenset[RankSet], None] = field(default_factory=dict)
-    #: For an outcome and the number of ranks that share it: the ranks that ever have it.
+    #: For True and False: the ranks for which the test ever comes out so.
     ever: dict[Hashable, RankSet] = field(default_factory=lambda: defaultdict(int))
 
 
@@ -45,7 +46,8 @@ class Decisions:
         if len(place.ways) <= _MAX_WAYS:
             place.ways[frozenset(filter(None, (ranks & by for ranks in sets.values())))] = None
         for outcome, ranks in sets.items():
-            place.ever[outcome, ranks.bit_count()] |= ranks & by
+            if isinstance(outcome, bool):
+                place.ever[outcome] |= ranks & by
 
     def give_up(self, source: str) -> None:
         self.unsettled = self.unsettled or source
@@ -97,6 +99,16 @@ def ranks_to_add(
                         yield lowest.bit_length() - 1, source
             for ranks in (ranks for ranks in sets if ranks >> rank & 1):
                 earlier[ranks | ~_union(sets)] = None
+
+
+def kinds_of(decisions: Iterable[Decision], world: int) -> tuple[int, ...]:
+    """Return a number for each rank, which is equal for those that all tests send the same way."""
+    cuts = {ranks: None for decision in decisions for ranks in decision.sets}
+    kinds = [0] * world
+    for kind, ranks in enumerate(_refined([(1 << world) - 1], cuts)):
+        for member in re.finditer("1", f"{ranks:b}"[::-1]):
+            kinds[member.start()] = kind
+    return tuple(kinds)
 
 
 def _nearest(ranks: RankSet, earlier: Iterable[RankSet]) -> list[RankSet]:

@@ -352,6 +352,7 @@ class Evaluator:
         self.lose(node.func, function)
         if is_a(function, type):
             self._note_fields(function, given)
+            function = inspect.getattr_static(function, "__init__") if _is_users(function) else function
         code = function.__code__ if is_a(function, _ROUTINES[:2]) else None
         if code and frames.is_user_file(code.co_filename):
             if code.co_flags & inspect.CO_GENERATOR:
@@ -431,6 +432,11 @@ def _may_compute_on(function: Any, receiver: Any, given: Arguments, result: Any)
         return False
     is_method = receiver is not None and not is_a(receiver, types.ModuleType)
     return not (is_method or _module_of(function).startswith(_NO_ARITHMETIC))
+
+
+def _is_users(kind: type) -> bool:
+    code = getattr(inspect.getattr_static(kind, "__init__"), "__code__", None)
+    return code is not None and frames.is_user_file(code.co_filename)
 
 
 def _module_of(function: Any) -> str:

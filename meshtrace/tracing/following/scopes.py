@@ -278,6 +278,9 @@ class Scope:
         path, callers = self._activation.callers()
         for scope in (self, *callers):
             by &= scope.ranks_here()
+        if not sets.get(UNKNOWN, 0) >> self._follower.rank & 1:
+            # An earlier test has set those ranks apart, and one of them works this out for itself.
+            sets = {outcome: ranks for outcome, ranks in sets.items() if outcome is not UNKNOWN}
         decisions.add((file, position_of(node), path), source, sets, by)
 
     def _guessed(self, work: Callable[[Evaluator], Any]) -> Any:

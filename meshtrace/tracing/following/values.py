@@ -55,13 +55,14 @@ class PerRank:
 
     @cached_property
     def kinds(self) -> dict[Hashable, RankSet]:
-        """The ranks with rank 0's value, and the others by how many ranks share their value.
+        """The ranks with rank 0's value, those with a rare one of a few values, and the rest.
 
-        If a value changes evenly from rank to rank, as a seed does, any two show what it decides.
+        If a value changes from rank to rank, as a seed does, any two show what it decides.
         """
         keys = list(map(_key, self.values))
         counts = Counter(keys)
-        return _grouped(key == keys[0] or str(counts[key]) for key in keys)
+        is_few = len(counts) <= _FEW
+        return _grouped("first" if key == keys[0] else f"{is_few and counts[key]}" for key in keys)
 
     @cached_property
     def few_values(self) -> dict[Hashable, RankSet] | None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class Process:
     #: None for the user's own real runs, and for the doctor.
     fence: "Fence | None" = None
+    has_gpus = False
     #: In a loader: sends the caller its answer, and from then on forks ranks.
     fork_ranks: Callable[[object], NoReturn]
 
@@ -70,7 +71,7 @@ class Process:
             diagnosis = _DIAGNOSE(error)
         except Exception:
             diagnosis = None  # The rank's objects may be half built, and its error is what counts.
-        self.finish(Failure.of(error, diagnosis))
+        self.finish(Failure.of(error, diagnosis, has_gpus=self.has_gpus))
 
 
 _DIAGNOSE = lazy("tracing.failures.diagnoses:diagnose")

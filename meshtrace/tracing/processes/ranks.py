@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import wait
-from traceback import FrameSummary
+from traceback import FrameSummary, StackSummary
 from typing import Literal
 
 from meshtrace._torch import frames
@@ -22,6 +22,7 @@ from meshtrace.tracing.results import Hints, RankResult
 
 #: A line of the user's that waits in C++, where no frame shows it.
 _WAITING_LINE = re.compile(r"(?<!Event\(\))\.wait\(\)|wait_tensor|\.synchronize\(")
+_CRASH = re.compile(r"SIG(SEGV|BUS|ABRT|FPE|ILL)")
 #: So many messages of one rank are read at a time, so that a busy rank starves no other.
 _MESSAGES_A_TURN = 1000
 
@@ -37,7 +38,10 @@ class RankProcess:
         mail: Callable[[Post | Ask], None] = lambda message: None,
     ) -> None:
         self._mail, self._scratch, self._view = mail, loader.scratch, view
-        self.activity = Activity("starting")
+        self.activity, self._has_real_peers = (
+            Activity("starting"),
+            spec.plan.machine.peers == "gloo",
+        )
         self.child = loader.fork(spec, view)
         self.started = time.monotonic()
         self.journal = Journal()
@@ -93,6 +97,10 @@ class RankProcess:
             detail=tuple(format_frames(stack)),
             advice=advice_for_stack(frame.filename for frame in stack),
         )
+        is_in_an_op = stack and frames.owner_of(stack[-1].filename) is frames.CodeOwner.MESHTRACE
+        if _CRASH.search(cause) and is_in_an_op and not self._has_real_peers:
+            whole = "".join(StackSummary.from_list(stack).format()).rstrip()
+            failure = Failure("not simulated", f"it {cause}", failure.source, internals=whole)
         self._end_with(failure)
 
 

@@ -56,6 +56,7 @@ class SimulatedTeam(Team):
                     rank=number,
                     contributors=self._chooser.contributors,
                     is_sample=self._chooser.is_sample,
+                    kinds=self._chooser.kinds,
                 )
                 view = self._view.for_member() if self._view else None
                 mail = partial(self._broker.take, number)
@@ -77,7 +78,9 @@ class SimulatedTeam(Team):
             # More are chosen only once all are in, so that it does not matter which was faster.
             failed = {number: self.ranks[number].hints for number in self.failures}
             self._queue = self._chooser.more(self.results, failed)
-            if self._broker.was_misled(self._chooser.contributors) and self._chooser.count_all():
+            is_in_doubt = any(each.kind == "not simulated" for each in self.failures.values())
+            was_misled = is_in_doubt or self._broker.was_misled(self._chooser.contributors)
+            if was_misled and self._chooser.count_all():
                 self._start_over()
             self._has_chosen_all = not self._queue
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from meshtrace.errors import StoppedByFence, UsageError
+from meshtrace.errors import SimulationFailed, StoppedByFence, UsageError
 from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.plans import Plan
 from meshtrace.tracing.processes.loaders import Loader
@@ -77,9 +77,10 @@ class Team(ABC):
                 return StoppedByFence(f"the fence stopped {name}: rank {number} {failure.cause}")
             if failure.kind == "not simulated":
                 where = f" at {failure.source}" if failure.source else ""
-                return UsageError(
-                    f"{name}: rank {number} needs {failure.cause}{where}, which meshtrace cannot "
-                    "simulate. That says nothing about the job; see docs/device.md."
+                return SimulationFailed(
+                    f"{name}: meshtrace could not simulate rank {number}{where}: {failure.cause}\n"
+                    "  That says nothing about the job. docs/limits.md has ways round some limits.",
+                    failure.internals,
                 )
             if failure.kind == "no room":
                 return UsageError(f"{name}: {failure.cause}")
