@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -30,8 +29,6 @@ GROUP_METHODS = frozenset(
     for name in vars(dist.ProcessGroup)
     if re.search("reduce|gather|scatter|all_?to_?all|broadcast|barrier|send|recv", name)
 )
-#: The fake groups that stand for NCCL groups which were bound to a device when they were made.
-EAGER_GROUPS: weakref.WeakSet[Any] = weakref.WeakSet()
 #: For a group from ``split_group``: its parent, and how many splits of that came before.
 SPLIT_FROM: dict[dist.ProcessGroup, tuple[dist.ProcessGroup, int]] = {}
 _SPLITS: Counter[dist.ProcessGroup] = Counter()
@@ -111,7 +108,9 @@ def bind_init_arguments(args: Sequence[object], kwargs: Mapping[str, object]) ->
 def rename_backend(group: dist.ProcessGroup, name: str) -> None:
     """Make ``get_backend`` and ``get_backend_config`` answer as for a group on this backend."""
     world().pg_map[group] = (name, world().pg_map[group][1])
-    config = {"gloo": "cpu:gloo,cuda:gloo", "nccl": "cuda:nccl"}.get(name, name)
+    config = {"gloo": "cpu:gloo,cuda:gloo"}.get(name, name)
+    if name.startswith("nccl"):
+        config = f"cuda:{name}"
     if name != "fake":
         world().pg_backend_config[group] = config
 

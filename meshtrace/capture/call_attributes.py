@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from meshtrace._torch import comm_ops, frames
-from meshtrace._torch.c10d import EAGER_GROUPS, premul_factor, runs_on_gloo, world
+from meshtrace._torch.c10d import premul_factor, runs_on_gloo, world
 from meshtrace._torch.dispatch import OpOverload
+from meshtrace._torch.nccl import nccl_of
 from meshtrace.ir.collective import Backend
 
 
@@ -18,10 +19,9 @@ def backend_of(group: dist.ProcessGroup, tensors: list[torch.Tensor], of_fakes: 
     if name == "fake":
         return of_fakes
     on_gpu = any(tensor.is_cuda for tensor in tensors)
-    config = dist.get_backend_config(group)
-    if "nccl" not in config or runs_on_gloo(group) or (not on_gpu and "cpu:" in config):
-        return "gloo"
-    return "nccl-eager" if group in EAGER_GROUPS or group.bound_device_id else "nccl"
+    nccl = nccl_of(group)
+    is_for_the_cpu = not on_gpu and "cpu:" in dist.get_backend_config(group)
+    return "gloo" if nccl is None or is_for_the_cpu or runs_on_gloo(group) else nccl.rules
 
 
 def asked_for_a_handle(op: OpOverload, arguments: Mapping[str, object]) -> bool:

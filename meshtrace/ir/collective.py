@@ -23,8 +23,9 @@ CollectiveKind = Literal[
     "recv",
 ]
 Phase = Literal["forward", "backward", "update"]
-#: Whose rules decide how calls meet. An eager NCCL group made its one communicator up front.
-Backend = Literal["gloo", "nccl", "nccl-eager"]
+#: Whose rules decide how calls meet. An eager NCCL group made its communicator up front. Lone
+#: transfers have one for each pair under ``nccl`` and ``nccl-eager-pairs``, and else the group's.
+Backend = Literal["gloo", "nccl", "nccl-shared", "nccl-eager", "nccl-eager-pairs"]
 KINDS: tuple[str, ...] = get_args(CollectiveKind)
 PHASES: tuple[str, ...] = get_args(Phase)
 SHORT_DTYPES = {
@@ -130,7 +131,7 @@ class Collective(msgspec.Struct, frozen=True, gc=False, kw_only=True):
         batch: For a transfer in a batch, whether it ``starts`` the batch or ``joins`` it.
         scale: The factor of a premul_sum, or that by which FSDP scales a sum.
         position: For an uneven all_to_all, this rank's position, whose share it does not send.
-        backend: Whose rules the call follows: ``gloo``, ``nccl`` or ``nccl-eager``.
+        backend: Whose rules the call follows: ``gloo``, or a name that starts with ``nccl``.
         unused: Whether nothing reads the result.
         repeats: How many calls back the same value was sent over the same group.
         members: For a bucket, the ``inputs``, ``outputs``, ``module``, ``source`` and ``cause`` of

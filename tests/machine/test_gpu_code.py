@@ -204,6 +204,7 @@ def test_a_stream_that_is_split_among_workers_and_sparse_gradients(traced):
                 return iter(range(worker.id, 99, worker.num_workers))
         batches = iter(torch.utils.data.DataLoader(Stream(), 2, num_workers=2))
         assert torch.utils.data.get_worker_info() is None
-        list(losses(DDP(nn.Embedding(99, 4, sparse=True).cuda()), batch=lambda: next(batches).cuda()))
+        table, group = nn.Embedding(99, 4, sparse=True).cuda(), dist.new_group(backend="gloo")
+        list(losses(DDP(table, process_group=group), batch=lambda: next(batches).cuda()))
     """)
     assert not trace.findings and calls(trace) == ["backward all_reduce world"]

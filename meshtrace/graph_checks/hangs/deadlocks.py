@@ -4,19 +4,22 @@ A rank starts its calls in order, and stops at a wait until that call is done. A
 it is running on every party; a send too waits for its recv, as it does for all but tiny messages.
 
 On gloo a call runs as soon as it is started. On NCCL it joins its communicator's queue, and runs
-when all before it are done; a batch is one entry of that queue. docs/hangs.md has the sources.
+when all before it are done; a batch is one entry of that queue. A call that has to make its
+communicator first blocks its rank until all members have come. docs/hangs.md has the sources.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from meshtrace.graph_checks.hangs.matching import Queue, has_own_communicator
-from meshtrace.graph_checks.hangs.problems import Deadlock
-from meshtrace.ir import Collective, Schedule
+from meshtrace.graph_checks.hangs.problems import Deadlock, NeverJoined
+from meshtrace.ir import Schedule
 
 #: A rank, and the position of a call in its schedule.
 _Call = tuple[int, int]
+#: Under these rules, a group's first call makes its communicator.
+_MADE_ON_FIRST_USE = ("nccl", "nccl-shared")
 
 
 @dataclass(slots=True, eq=False)
@@ -41,9 +44,10 @@ class _Rank:
         self.queues: dict[Hashable, deque[range]] = defaultdict(deque)
         #: For each count of started calls, the entries that the rank then waits for.
         self.due: dict[int, list[range]] = defaultdict(list)
-        #: The communicators of pairs that it has begun to set up, and the one that it waits for.
-        self.pairs: set[Hashable] = set()
-        self.connecting: tuple[int, Hashable] | None = None
+        #: The ranks that have yet to come to the last communicator that it has begun to make.
+        self.awaited: set[int] = set()
+        #: The entry that makes it.
+        self.connecting = range(0)
 
     def pending(self, entry: range) -> list[int]:
         return [
@@ -64,11 +68,6 @@ class _Rank:
         return range(self.started, end)
 
 
-def _makes_a_communicator(call: Collective) -> bool:
-    """Return whether a call blocks until all members have come, if it is its group's first."""
-    return call.backend == "nccl" and call.kind not in ("send", "recv")
-
-
 class _Replay:
     def __init__(
         self, queues: Iterable[Queue], schedules: Mapping[int, Schedule], *, from_start: bool
@@ -81,6 +80,8 @@ class _Replay:
             for (rank, _), positions in queue.calls.items():
                 for position, meeting in zip(positions, shared, strict=False):
                     self.ranks[rank].meetings[position] = meeting
+        #: For each communicator that is being made, the traced ranks that have not come.
+        self.absent: dict[Hashable, set[int]] = {}
         #: The ranks that may be able to go on, in order.
         self.ready = dict.fromkeys(self.ranks)
 
@@ -100,11 +101,8 @@ class _Replay:
                 self._set_running(rank, queue[0])
 
     def _is_blocked(self, rank: _Rank) -> bool:
-        if rank.connecting:
-            peer, pair = rank.connecting
-            if pair not in self.ranks[peer].pairs:
-                return True
-            rank.connecting = None
+        if rank.awaited:
+            return True
         waits = rank.due.get(rank.started)
         while waits and not rank.pending(waits[-1]):
             waits.pop()
@@ -119,25 +117,31 @@ class _Replay:
         if first.backend == "gloo":
             self._set_running(rank, entry)
             return
-        is_first = rank.queue_of(entry.start) not in rank.queues
-        if is_first and self.from_start and rank.has_set_up and _makes_a_communicator(first):
-            rank.due[entry.stop].append(entry)
+        if self.from_start and rank.queue_of(entry.start) not in rank.queues:
+            self._connect(number, entry)
         queue = rank.queues[rank.queue_of(entry.start)]
         queue.append(entry)
         if len(queue) == 1:
             self._set_running(rank, entry)
         self._drain(rank, queue)
-        meeting = rank.meetings[entry.start]
-        if self.from_start and has_own_communicator(first) and meeting and first.peer is not None:
-            self._connect(number, meeting.queue.group[first.peer], meeting.queue.communicator)
 
-    def _connect(self, number: int, peer: int, communicator: Hashable) -> None:
-        """The first transfer between two ranks blocks its caller until the other has come too."""
-        rank, pair = self.ranks[number], (communicator, frozenset((number, peer)))
-        if pair not in rank.pairs and peer in self.ranks:
-            rank.pairs.add(pair)
-            rank.connecting = (peer, pair)
-            self.ready[peer] = None
+    def _connect(self, number: int, entry: range) -> None:
+        """Make a rank wait for the others, if its first entry on a communicator has to make it."""
+        rank = self.ranks[number]
+        call, meeting = rank.calls[entry.start], rank.meetings[entry.start]
+        if meeting is None:
+            return
+        members, pair = meeting.queue.group, None
+        if has_own_communicator(call) and call.peer is not None:
+            members = pair = tuple(sorted({number, members[call.peer]}))
+        elif call.backend not in _MADE_ON_FIRST_USE or not rank.has_set_up:
+            return
+        if (key := (meeting.queue.communicator, pair)) not in self.absent:
+            self.absent[key] = self.ranks.keys() & members
+        rank.awaited, rank.connecting = self.absent[key], entry
+        rank.awaited.discard(number)
+        if not rank.awaited:
+            self.ready.update((each, None) for each in members if each in self.ranks)
 
     def _set_running(self, rank: _Rank, entry: range) -> None:
         for position in entry:
@@ -151,8 +155,8 @@ class _Replay:
         """Return the calls that keep a rank from finishing this one, or from going on at all."""
         rank = self.ranks[number]
         if position is None or position >= rank.started:
-            if rank.connecting:
-                return [(number, rank.started - 1)]
+            if rank.awaited:
+                return [(number, rank.connecting.start)]
             waits = rank.due.get(rank.started, ())
             awaited = (each for entry in waits for each in rank.pending(entry))
             return [call for each in awaited for call in self._holding_up(number, each)]
@@ -163,8 +167,8 @@ class _Replay:
     def awaited_by(self, call: _Call) -> Iterator[_Call]:
         number, position = call
         rank = self.ranks[number]
-        if rank.connecting and position == rank.started - 1:
-            yield from self._holding_up(rank.connecting[0], None)
+        for peer in sorted(rank.awaited) if position in rank.connecting else ():
+            yield from self._holding_up(peer, None)
         meeting = rank.meetings[position]
         for (peer, _), positions in meeting.queue.calls.items() if meeting else ():
             assert meeting is not None
@@ -181,7 +185,7 @@ class _Replay:
 
 def find_deadlock(
     queues: Iterable[Queue], schedules: Mapping[int, Schedule], *, from_start: bool
-) -> list[Deadlock]:
+) -> Sequence[Deadlock | NeverJoined]:
     """Replay the schedules, and return the ranks that wait for each other.
 
     ``from_start`` says that no communicator has been used before these schedules.
@@ -201,7 +205,22 @@ def find_deadlock(
             elif after in path:
                 circle = list(path)[list(path).index(after) :]
                 calls = [(rank, schedules[rank].collectives[at]) for rank, at in circle]
-                return [Deadlock(calls, schedules[after[0]].steps is not None)]
+                ranks = [(replay.ranks[rank], at) for rank, at in circle]
+                is_first = any(rank.awaited and at in rank.connecting for rank, at in ranks)
+                return [Deadlock(calls, schedules[after[0]].steps is not None, is_first)]
             else:
                 path[after] = replay.awaited_by(after)
+    return _never_joined(replay, schedules)
+
+
+def _never_joined(replay: _Replay, schedules: Mapping[int, Schedule]) -> list[NeverJoined]:
+    """Return a first call that waits for members which have made all their calls."""
+    ended = {
+        number
+        for number, rank in replay.ranks.items()
+        if schedules[number].finished and rank.started == len(rank.calls) and not rank.awaited
+    }
+    for number, rank in sorted(replay.ranks.items()):
+        if absent := sorted(rank.awaited & ended):
+            return [NeverJoined(number, rank.calls[rank.connecting.start], absent, rank.has_set_up)]
     return []

@@ -32,4 +32,7 @@ class NewGroups(RankObserver):
         return patches.RANK_READS.applied_at("_new_group_with_tag", wrap)
 
     def report(self) -> GroupsMade:
-        return GroupsMade(self._made)
+        splits: dict[tuple[int, ...], list[GroupMade]] = {}
+        for split in self.rank.stand_ins.groups.splits:
+            splits.setdefault(split.parent, []).append(GroupMade(split.ranks, split.source))
+        return GroupsMade(self._made, splits)

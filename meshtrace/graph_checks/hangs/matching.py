@@ -14,6 +14,9 @@ from typing import Literal, NamedTuple
 from meshtrace.ir import Collective, TensorType, Trace
 from meshtrace.ir.layout import Layout
 
+#: Under these rules, each pair of ranks has a communicator for its transfers outside a batch.
+WITH_PAIRS = ("nccl", "nccl-eager-pairs")
+
 
 class SplitsDiffer(NamedTuple):
     """In an all_to_all, one rank sends another number of elements than its peer expects."""
@@ -40,11 +43,8 @@ class Queue:
 
 
 def has_own_communicator(call: Collective) -> bool:
-    """Return whether a transfer has a communicator to itself.
-
-    By default, NCCL makes a communicator for each pair that transfers outside a batch.
-    """
-    return call.backend == "nccl" and call.kind in ("send", "recv") and call.batch is None
+    """Return whether a call is a transfer on its pair's communicator, and not on the group's."""
+    return call.backend in WITH_PAIRS and call.kind in ("send", "recv") and call.batch is None
 
 
 def _lane(call: Collective) -> int:

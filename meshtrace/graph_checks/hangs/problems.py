@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshtrace.graph_checks.hangs.matching import Aspect, SplitsDiffer
+from meshtrace.graph_checks.hangs.matching import WITH_PAIRS, Aspect, SplitsDiffer
 from meshtrace.ir import Collective, Finding
 from meshtrace.ir.collective import format_group, format_in_full
 from meshtrace.ir.finding import Problem
@@ -12,9 +12,10 @@ from meshtrace.ir.notation import format_origin
 from meshtrace.ir.words import name_ranks, plural
 
 _MAX_ROWS = 8
-_NCCL_MATCHING = (
-    "  NCCL has no tags: transfers meet in their order, and one in a batch meets only another "
-    "in a batch."
+_NCCL_ORDER = "  NCCL has no tags: transfers meet in their order"
+_NCCL_FIRST_CALL = (
+    "  The first call on an NCCL communicator blocks until all its ranks have come, even if it is "
+    "asynchronous."
 )
 _NCCL_QUEUES = (
     "  On NCCL a call runs only after those before it on its communicator. Transfers that must "
@@ -23,7 +24,7 @@ _NCCL_QUEUES = (
 
 
 class GroupMade(NamedTuple):
-    """A call of ``new_group`` that all ranks must make alike."""
+    """A call that makes a group."""
 
     ranks: tuple[int, ...]
     source: str | None
@@ -72,7 +73,10 @@ class Mismatch(Problem):
         else:
             what = f"ranks differ in {aspect}" if aspect else "a rank is missing"
         noun = "transfer" if first.kind in ("send", "recv") else "call"
-        hints += [_NCCL_MATCHING] * (noun == "transfer" and first.backend != "gloo")
+        if noun == "transfer" and first.backend in WITH_PAIRS:
+            hints.append(f"{_NCCL_ORDER}, and one in a batch meets only another in a batch.")
+        elif noun == "transfer" and first.backend != "gloo":
+            hints.append(f"{_NCCL_ORDER}.")
         headline = f"{what} at {noun} {self.number + 1} over {format_group(first)}"
         ended = [f"no matching call: it ends after {plural(self.number, 'call')} here"]
         rows = (
@@ -116,11 +120,71 @@ class GroupsDiffer(Problem):
 
 
 @dataclass(frozen=True, slots=True)
+class SplitMissed(Problem):
+    """The members of a communicator do not split it together."""
+
+    parent: Sequence[int]
+    #: How many splits went well before this one.
+    number: int
+    #: Each distinct part with the ranks that take it. None stands for taking none.
+    calls: Sequence[tuple[GroupMade | None, list[int]]]
+
+    code = "rank-mismatch"
+
+    def finding(self) -> Finding:
+        def shown(call: GroupMade | None) -> list[str]:
+            if call is None:
+                return [f"no such split: it takes part in only {self.number}"]
+            what = f"a group of {name_ranks(call.ranks)}" if call.ranks else "no group"
+            return [f"splits off {what}", call.source or ""]
+
+        lines = [
+            f"ranks differ in split {self.number + 1} of the group of {name_ranks(self.parent)}",
+            *_table((ranks, shown(call)) for call, ranks in self.calls),
+            "  A split needs every rank of that group. With device_id, and always from torch 2.15, "
+            "new_group is one too, even with use_local_synchronization.",
+        ]
+        return Finding.of(
+            self.code,
+            "\n".join(lines),
+            ranks=[rank for _, ranks in self.calls for rank in ranks],
+            source=next(call.source for call, _ in self.calls if call),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class NeverJoined(Problem):
+    """A group's first call, for which some members never come to make the communicator."""
+
+    rank: int
+    call: Collective
+    absent: Sequence[int]
+    has_steps: bool
+
+    code = "deadlock"
+
+    def finding(self) -> Finding:
+        rows = [
+            ([self.rank], _shown(self.call, self.has_steps)),
+            (self.absent, ["no call on this group's communicator"]),
+        ]
+        lines = [
+            f"the first call over {format_group(self.call)} waits for {name_ranks(self.absent)}",
+            *_table(rows),
+            f"{_NCCL_FIRST_CALL} Let all members make an all_reduce first.",
+        ]
+        ranks = [self.rank, *self.absent]
+        return Finding.of(self.code, "\n".join(lines), ranks=ranks, source=self.call.source)
+
+
+@dataclass(frozen=True, slots=True)
 class Deadlock(Problem):
     #: Each rank waits in its call for the next rank, and the last one for the first.
     circle: Sequence[tuple[int, Collective]]
     #: Whether the calls are those of a job.
     has_steps: bool
+    #: Whether one of the calls waits for its communicator to be made.
+    has_first_call: bool
 
     code = "deadlock"
 
@@ -133,9 +197,12 @@ class Deadlock(Problem):
         headline = f"{name_ranks(sorted(set(ranks)))} wait for each other in a circle"
         if len(set(ranks)) == 1:
             headline = f"rank {ranks[0]} waits for itself"
-        is_queued = any(call.backend != "gloo" and call.kind in ("send", "recv") for call in calls)
-        message = "\n".join([headline, *_table(rows), *[_NCCL_QUEUES] * is_queued])
-        return Finding.of(self.code, message, ranks=set(ranks), source=calls[0].source)
+        lines = [headline, *_table(rows)]
+        if self.has_first_call:
+            lines.append(_NCCL_FIRST_CALL)
+        if any(call.backend != "gloo" and call.kind in ("send", "recv") for call in calls):
+            lines.append(_NCCL_QUEUES)
+        return Finding.of(self.code, "\n".join(lines), ranks=set(ranks), source=calls[0].source)
 
 
 @dataclass(frozen=True, slots=True)

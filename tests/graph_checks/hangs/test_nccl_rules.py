@@ -3,16 +3,21 @@
 import random
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir.finding import findings_of
 from tests.builders import call, trace_of
 
 WORLD = 3
+WITH_PAIRS, LAZY = ("nccl", "nccl-eager-pairs"), ("nccl", "nccl-shared")
 
 
-def verdict(by_rank, **fields):
-    found = findings_of(check_agreement(trace_of(by_rank, {"tp": len(by_rank)}, **fields)))
-    return {finding.code for finding in found}
+def verdict(by_rank, steps=None):
+    """With `steps` the calls are those of a job, which has used no group before."""
+    trace = trace_of(by_rank, {"tp": len(by_rank)})
+    schedules = tuple(replace(each, steps=steps) for each in trace.schedules)
+    return {f.code for f in findings_of(check_agreement(replace(trace, schedules=schedules)))}
 
 
 def entries_of(calls):
@@ -21,10 +26,10 @@ def entries_of(calls):
 
 
 def stream_of(c):
-    return c.peer if c.peer is not None and c.batch is None and c.backend == "nccl" else "group"
+    return c.peer if c.peer is not None and c.batch is None and c.backend in WITH_PAIRS else "group"
 
 
-def hangs(job):
+def hangs(job, makes_its_group):
     """The size of each call is its name, which its partners share."""
     entries = {rank: entries_of(calls) for rank, calls in job.items()}
     name = {(r, i): (c.inputs or c.outputs)[0].shape for r in job for i, c in enumerate(job[r])}
@@ -46,6 +51,9 @@ def hangs(job):
         awaited = (
             e for e in sent for i in e if min(i + 1 + job[rank][i].wait, len(job[rank])) <= count
         )
+        is_making = makes_its_group and "group" in streams(rank)
+        if is_making and any("group" not in streams(peer) for peer in job):
+            return True
         return any((rank, i) not in done for e in awaited for i in e) or any(
             rank not in streams(peer) for peer in streams(rank) - {"group"}
         )
@@ -57,12 +65,12 @@ def hangs(job):
         live = set().union(*map(running, job))
         done |= {a for a in live if all(b in live for b in name if name[b] == name[a])}
         if before == (issued, len(done)):
-            return len(done) < len(name)
+            return len(done) < len(name) or any(map(is_blocked, job))
 
 
-def random_job(rng):
+def random_job(rng, backend):
     """Calls that match, in an order and in batches that may hang."""
-    backend, lanes = rng.choice(["nccl", "nccl-eager"]), {rank: {} for rank in range(WORLD)}
+    lanes = {rank: {} for rank in range(WORLD)}
     for size in range(1, rng.randint(2, 7)):
         a, b = rng.sample(range(WORLD), 2)
         batch = rng.choice([None, "starts"])
@@ -70,7 +78,7 @@ def random_job(rng):
         if rng.random() < 0.2:
             ends = dict.fromkeys(range(WORLD), ("all_reduce", None, None))
         for rank, (kind, peer, batch) in ends.items():
-            lane = (kind, peer, batch if backend == "nccl" else None)
+            lane = (kind, peer, batch if backend in WITH_PAIRS else None)
             lanes[rank].setdefault(lane, []).append((size, kind, peer, batch))
     job = {}
     for rank, waiting in lanes.items():
@@ -88,9 +96,13 @@ def random_job(rng):
 def test_against_a_simulation():
     rng, outcomes = random.Random(0), []
     for _ in range(1500):
-        job = random_job(rng)
-        outcomes.append(hangs(job))
-        assert verdict(job) == ({"deadlock"} if outcomes[-1] else set()), job
+        backend, steps = (
+            rng.choice([*WITH_PAIRS, "nccl-shared", "nccl-eager"]),
+            rng.choice([None, 1]),
+        )
+        job = random_job(rng, backend)
+        outcomes.append(hangs(job, bool(steps) and backend in LAZY))
+        assert verdict(job, steps) == ({"deadlock"} if outcomes[-1] else set()), job
     assert min(outcomes.count(True), outcomes.count(False)) > 200
 
 
@@ -114,5 +126,7 @@ def test_a_batched_send_does_not_meet_a_lone_recv():
         send = call("send", peer=1, batch="starts", backend=backend)
         return {0: [send], 1: [call("recv", peer=0, backend=backend)]}
 
-    assert verdict(job("nccl")) == {"rank-mismatch"}
-    assert verdict(job("gloo")) == verdict(job("nccl-eager")) == set()
+    assert verdict(job("nccl")) == verdict(job("nccl-eager-pairs")) == {"rank-mismatch"}
+    assert (
+        verdict(job("gloo")) == verdict(job("nccl-eager")) == verdict(job("nccl-shared")) == set()
+    )
