@@ -40,6 +40,9 @@ for step in range(1, 9):
         model(torch.ones(3, 4)).sum().backward()
         for weight in model.parameters():
             dist.all_reduce(weight.grad)
+        with dist._coalescing_manager():
+            for size in (1, 2):
+                dist.reduce_scatter_tensor(torch.ones(size), torch.ones(4 * size))
     except RuntimeError:
         break
     optimizer.step()

@@ -20,6 +20,11 @@ MAX_DUMP_BYTES = 1 << 28
 _Count = Annotated[int, msgspec.Meta(ge=-1, lt=1 << 62)]
 Shapes = tuple[tuple[_Count, ...], ...]
 _TRANSFER = re.compile(r":(send|recv) \d+(?:->|<-)(\d{1,9})")
+#: ProcessGroupNCCL runs an uneven call as one of these for each member.
+_SHARES: dict[str, CollectiveKind] = {
+    "_broadcast_oop": "all_gather",
+    "_reduce_oop": "reduce_scatter",
+}
 #: The longest first, since reduce_scatter and all_reduce_barrier hold the names of others.
 _BY_NAME: list[CollectiveKind] = sorted(KINDS, key=lambda kind: (kind != "barrier", -len(kind)))  # type: ignore[arg-type]
 
@@ -43,11 +48,39 @@ class DumpEntry(msgspec.Struct, gc=False):
     retired: bool = False
 
     @property
+    def is_gloo(self) -> bool:
+        return self.profiling_name.startswith("gloo")
+
+    @property
+    def is_nccl2(self) -> bool:
+        """Whether it is from ProcessGroupNCCL2, or another backend that torch records by a hook."""
+        return self.profiling_name.startswith("nccl") and self.profiling_name[4:5] != ":"
+
+    @property
     def is_finished(self) -> bool:
-        """gloo knows no state but ``retired``, which a call also gets when it times out."""
-        return self.state == "completed" or (
-            self.retired and self.profiling_name.startswith("gloo")
-        )
+        """gloo and the hook may know no state but ``retired``, which a call also gets when it times
+        out on gloo.
+        """
+        return self.state == "completed" or (self.retired and (self.is_gloo or self.is_nccl2))
+
+    @property
+    def number(self) -> int:
+        """Its number among the group's transfers, or else among its collectives."""
+        return self.p2p_seq_id if self.is_p2p else self.collective_seq_id
+
+    @property
+    def ends_a_batch(self) -> bool:
+        """Whether it only holds the state of the calls before it, which were coalesced."""
+        return self.profiling_name.endswith(":coalesced")
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether it may be a call on a list of tensors of different sizes, or a share of one."""
+        operation = self.profiling_name.partition(":")[2]
+        if operation != "all_gather":
+            return operation in _SHARES
+        sizes = list(map(math.prod, self.output_sizes))
+        return len(set(sizes)) > 1 or (self.is_nccl2 and len(sizes) < 2)
 
 
 class Frame(msgspec.Struct):
@@ -73,7 +106,10 @@ class Group(msgspec.Struct):
 
 
 class Status(msgspec.Struct):
-    """After a send or a receive, these count the group's transfers instead of its collectives."""
+    """After a transfer, ProcessGroupNCCL counts the group's transfers here, not its collectives.
+
+    The other backends count all its ops together, and their hook also counts ``split_group``.
+    """
 
     last_enqueued_collective: _Count
     last_completed_collective: _Count
@@ -133,6 +169,8 @@ def call_named(name: str) -> tuple[CollectiveKind | None, int | None]:
     """
     if transfer := _TRANSFER.search(name):
         return "send" if transfer[1] == "send" else "recv", int(transfer[2])
+    if whole := _SHARES.get(name.partition(":")[2]):
+        return whole, None
     letters = name.lower().replace("_", "")
     return next((kind for kind in _BY_NAME if kind.replace("_", "") in letters), None), None
 

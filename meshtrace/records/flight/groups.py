@@ -47,9 +47,13 @@ def groups_of(summaries: Mapping[int, Summary], world_size: int) -> dict[str, Gr
 
 
 def _count(group: Group, members: Mapping[int, Summary]) -> None:
-    """A dump may lack the calls that have finished, and then only its status counts them."""
+    """A dump may lack the calls that have finished, and then only its status counts them.
+
+    The status of ProcessGroupNCCL2 is of no use, since it counts ops that leave no entry.
+    """
     name = group.name
     has_transfers = any(name in each.with_transfers for each in members.values())
+    is_nccl2 = any(each.is_nccl2 for each in members.values())
     # Some versions of gloo count from 0 in the status, and from 1 in the entries.
     offsets = (
         each.histories[name].numbers[-1] - each.status[name].last_enqueued_collective
@@ -61,7 +65,10 @@ def _count(group: Group, members: Mapping[int, Summary]) -> None:
         issued = completed = 0
         if history := summary.histories.get(name):
             issued, completed = history.numbers[-1], history.completed
-        if (status := summary.status.get(name)) and (summary.is_gloo or not has_transfers):
+            if is_nccl2:
+                completed = max(completed, history.numbers[0] - 1)
+        is_of_use = summary.dropped != 0 if summary.is_gloo else not (has_transfers or is_nccl2)
+        if is_of_use and (status := summary.status.get(name)):
             issued = issued or status.last_enqueued_collective + offset
             completed = max(completed, status.last_completed_collective + offset)
         group.issued[rank], group.completed[rank] = issued, completed

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from meshtrace.errors import UsageError
 from meshtrace.ir import Schedule, Trace
 from meshtrace.ir.finding import Problem
-from meshtrace.records.flight.calls import Calls
+from meshtrace.records.flight.calls import Calls, Sighting
 from meshtrace.records.flight.folders import Folder, read_folder
 from meshtrace.records.flight.groups import groups_of, world_size_of
 from meshtrace.records.flight.mismatches import Disagreement, find_disagreements
@@ -41,7 +42,7 @@ def merge_dumps(
                 f"are of {world_size:,}. Trace the command that the job was started with."
             )
         world_size = against.world_size
-    if not any(each.entries or each.status for each in summaries.values()):
+    if not any(each.last >= 0 or each.status for each in summaries.values()):
         raise UsageError(
             f"the dumps in {folder} hold no call. The recorder is on only if TORCH_FR_BUFFER_SIZE "
             "is above 0 when the job starts."
@@ -74,15 +75,22 @@ def _calls_differ(found: Disagreement, calls: Calls) -> CallsDiffer:
 
 
 def _hung(hang: Hang, read: Folder, calls: Calls) -> Hung:
+    def standing(rank: int, awaited: Sequence[int] = ()) -> Sighting:
+        """Of a batch, this is a transfer with one of the ``awaited`` ranks."""
+        call = hang.standing[rank]
+        peers = {at: calls.peer_of(rank, at) for at in call.places}
+        seen = calls.sighting(rank, next((at for at in peers if peers[at] in awaited), call.place))
+        return replace(seen, step=None) if call.is_presumed else seen
+
     def culprit(rank: int, reason: Reason) -> Culprit:
-        standing, entries = hang.standing.get(rank), read.summaries[rank].entries
-        last = calls.sighting(rank, entries - 1) if entries else None
-        return Culprit(rank, reason, standing and calls.sighting(rank, standing.place), last)
+        place = read.summaries[rank].last
+        last = calls.sighting(rank, place) if place >= 0 else None
+        return Culprit(rank, reason, standing(rank) if rank in hang.standing else None, last)
 
     def wait(meetings: Sequence[Meeting]) -> Wait:
         ranks = sorted(rank for each in meetings for rank in each.calls)
         absent = sorted({rank for each in meetings for rank in each.absent})
-        at = calls.sighting(ranks[0], hang.standing[ranks[0]].place)
+        at = standing(ranks[0], next(each.absent for each in meetings if ranks[0] in each.calls))
         return Wait(ranks, absent, at, len({each.group for each in meetings}))
 
     rows: dict[Hashable, list[Meeting]] = defaultdict(list)
@@ -105,6 +113,7 @@ def _hung(hang: Hang, read: Folder, calls: Calls) -> Hung:
         shown=[culprit(*each) for each in with_dumps[:MAX_ROWS]],
         chain=[wait(meetings) for meetings in list(rows.values())[:MAX_ROWS]],
         is_gloo=any(each.is_gloo for each in read.summaries.values()),
+        is_nccl2=any(each.is_nccl2 for each in read.summaries.values()),
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from meshtrace.records.flight.groups import Group
-from meshtrace.records.flight.summaries import Summary
+from meshtrace.records.flight.summaries import UNKNOWN, Summary
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _first_in(group: Group, summaries: Mapping[int, Summary]) -> Iterator[Disagr
         number
         for history in distinct.values()
         for number, signature in zip(history.numbers, history.signatures, strict=True)
-        if usual.setdefault(number, signature) != signature
+        if signature != UNKNOWN and usual.setdefault(number, signature) != signature
     )
     if (number := min(differing, default=None)) is None:
         return
@@ -59,4 +59,5 @@ def _first_in(group: Group, summaries: Mapping[int, Summary]) -> Iterator[Disagr
         index = bisect.bisect_left(history.numbers, number)
         if index < len(history.numbers) and history.numbers[index] == number:
             sides[history.signatures[index]][rank] = history.places[index]
+    sides.pop(UNKNOWN, None)
     yield Disagreement(group, number, sorted(sides.values(), key=len))

@@ -93,6 +93,7 @@ class Hung(Problem):
     shown: Sequence[Culprit]
     chain: Sequence[Wait]
     is_gloo: bool
+    is_nccl2: bool
 
     @property
     def code(self) -> str:
@@ -115,7 +116,7 @@ class Hung(Problem):
             ]
         if silent := [rank for rank, reason in self.culprits.items() if reason == "silent"]:
             lines.append(f"  {name_ranks(silent)} {_REASONS['silent']}")
-            lines.append("    Unless a machine's files were not copied, look there for a crash.")
+            lines.append("    Unless its machine's files were not copied, it crashed or stalled.")
         lines += (line for each in self.shown for line in _culprit(each))
         if more := len(culprits) - len(silent) - len(self.shown):
             lines.append(f"  and {plural(more, 'more culprit')}")
@@ -125,6 +126,8 @@ class Hung(Problem):
             lines.append(f"    and behind those, {name_ranks(rest)}")
         if self.is_gloo and "idle" in self.culprits.values():
             lines.append("  gloo's dumps may lack sends and receives, so a culprit may be in one.")
+        if self.is_nccl2 and len(culprits) > 1:
+            lines.append("  These dumps show no batch as unfinished, so a culprit may be in one.")
         first = next((each.at.call for each in self.chain if each.at.call), None)
         finding = Finding.of(
             self.code,

@@ -2,22 +2,25 @@
 
 A rank stands at its first call that has not finished. The others are queued behind that one, since
 the CPU runs ahead of the GPU. So a call waits for each member that has not issued it or, on NCCL,
-that stands at an earlier call. docs/hangs.md has the rules in full.
+that stands at an earlier call. A batch of transfers waits for all its peers.
+docs/hangs.md has the rules in full.
 """
 
 import bisect
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from meshtrace.ir.collective import CollectiveKind
 from meshtrace.records.flight.groups import Group
+from meshtrace.records.flight.links import Links, OtherEnd
+from meshtrace.records.flight.standing import find_standing
 from meshtrace.records.flight.summaries import Call, Summary
 
 #: Why a rank is a culprit: it has no call left, its peers completed what it lists as unfinished,
 #: it left no dump, it is behind in a call that all have issued, or it is part of a circle.
 Reason = Literal["idle", "stale", "silent", "behind", "circle"]
+_Progress = Literal["late", "unsure", "silent", "come", "through"]
 #: A member can finish one of these before another has come.
 _ROOTED = ("broadcast", "reduce", "scatter", "gather")
 
@@ -29,8 +32,14 @@ class Meeting:
     group: Group
     calls: dict[int, Call] = field(default_factory=dict)
     absent: Sequence[int] = ()
+    #: For transfers: the peers that stand at their other ends, and may be held up there by others.
+    partners: Sequence[int] = ()
     #: Members without a dump that may well stand here too.
     presumed: list[int] = field(default_factory=list)
+
+    @property
+    def awaited(self) -> list[int]:
+        return [*self.absent, *self.partners]
 
 
 @dataclass(frozen=True)
@@ -43,20 +52,30 @@ class Hang:
 
 
 def find_hang(summaries: Mapping[int, Summary], groups: Mapping[str, Group]) -> Hang | None:
-    waits = _Waits(summaries, groups)
-    return waits.hang() if waits.standing else None
+    links, trusted = Links(summaries, groups), dict[int, int]()
+    while standing := find_standing(summaries, groups, links, trusted):
+        hang = _Waits(summaries, groups, links, standing).hang()
+        circle = (rank for rank, reason in hang.culprits.items() if reason == "circle")
+        presumed = (rank for rank in circle if standing[rank].is_presumed)
+        if not (doubted := [n for n in presumed if standing[n].place > trusted.get(n, -1)]):
+            return hang
+        # A presumed wait proves no deadlock. Take back that of the rank which did least after it.
+        rank = min(doubted, key=lambda rank: summaries[rank].last - standing[rank].place)
+        trusted[rank] = standing[rank].place
+    return None
 
 
 class _Waits:
-    def __init__(self, summaries: Mapping[int, Summary], groups: Mapping[str, Group]) -> None:
-        self._summaries, self._groups = summaries, groups
+    def __init__(
+        self,
+        summaries: Mapping[int, Summary],
+        groups: Mapping[str, Group],
+        links: Links,
+        standing: Mapping[int, Call],
+    ) -> None:
+        self._summaries, self._links, self.standing = summaries, links, standing
         self._is_gloo = any(each.is_gloo for each in summaries.values())
-        self._least = {n: min(each.issued.values(), default=0) for n, each in groups.items()}
         self._most = {n: max(each.completed.values(), default=0) for n, each in groups.items()}
-        firsts = {
-            n: min(self._open(n), key=lambda each: each.place, default=None) for n in summaries
-        }
-        self.standing = {rank: first for rank, first in firsts.items() if first}
         meetings: dict[Hashable, Meeting] = {}
         self._at: dict[int, Meeting] = {}
         for rank, call in self.standing.items():
@@ -65,45 +84,56 @@ class _Waits:
             self._at[rank].calls[rank] = call
         self._meetings = list(meetings.values())
         for meeting in self._meetings:
-            meeting.absent = self._absent(meeting)
+            rank, call = next(iter(meeting.calls.items()))
+            if call.peer is None:
+                meeting.absent = self._absent(meeting, call)
+            else:
+                meeting.absent, meeting.partners = self._peers(rank, call)
+        self._wait_for_partners()
 
-    def _open(self, rank: int) -> Iterator[Call]:
-        """On gloo a call that timed out looks finished. But then a peer never issued it."""
-        summary = self._summaries[rank]
-        yield from summary.unfinished
-        if not self._is_gloo:
-            return
-        for name, history in summary.histories.items():
-            index = bisect.bisect_right(history.numbers, self._least[name])
-            if index < len(history.numbers):
-                yield Call(history.places[index], name, None, history.numbers[index])
-        for (name, kind, peer), places in summary.transfers.items():
-            call = Call(0, name, kind, 0, peer)
-            other, answer = self._other_end(rank, call)
-            theirs = self._summaries.get(other)
-            if theirs and summary.dropped == theirs.dropped == 0:
-                unanswered = places[len(theirs.transfers.get(answer, ())) :]
-                yield from (call._replace(place=place) for place in unanswered[:1])
+    def _peers(self, rank: int, call: Call) -> tuple[list[int], list[int]]:
+        """Return the peers that have not come to a transfer or a batch, and those that have."""
+        peers: dict[_Progress, set[int]] = defaultdict(set)
+        for link, places in self._summaries[rank].transfers.items():
+            index = bisect.bisect(places, call.places[-1]) - 1
+            is_in_call = index >= 0 and places[index] >= call.place
+            if is_in_call and (other := self._links.other_end(rank, link)):
+                peers[self._progress(other, index)].add(other.rank)
+        absent = peers["late"] | peers["unsure"] | (set() if peers["late"] else peers["silent"])
+        if not absent and not peers["come"]:
+            absent = peers["through"]
+        return sorted(absent), sorted(peers["come"] - absent)
 
-    def _other_end(self, rank: int, call: Call) -> tuple[int, tuple[str, CollectiveKind, int]]:
-        """Return the peer of a transfer, and the group, kind and peer of its own side of it."""
-        members, peer = self._groups[call.group].members, call.peer or 0
-        if peer >= len(members) or rank not in members:
-            return -1, ("", "send", -1)
-        kind: CollectiveKind = "send" if call.kind == "recv" else "recv"
-        return members[peer], (call.group, kind, members.index(rank))
+    def _progress(self, other: OtherEnd, index: int) -> _Progress:
+        """Return how far a peer is with the other end of a link's transfer."""
+        if other.rank not in self._summaries:
+            return "silent"
+        theirs = self.standing.get(other.rank)
+        passed = bisect.bisect_left(other.places, theirs.place) if theirs else len(other.places)
+        if theirs and passed < len(other.places) and other.places[passed] in theirs.places:
+            return "come"
+        if other.offset is None:
+            return "unsure"
+        return "through" if index + other.offset < passed else "late"
 
-    def _absent(self, meeting: Meeting) -> list[int]:
-        """Return the members that have not come to a call.
+    def _wait_for_partners(self) -> None:
+        """A transfer to which both ends have come waits for the end whose batch lacks a peer."""
+        beside: dict[int, list[Meeting]] = defaultdict(list)
+        for meeting in self._meetings:
+            for rank in meeting.partners:
+                beside[rank].append(meeting)
+        ranks = [rank for rank, meeting in self._at.items() if meeting.absent]
+        for rank in ranks:
+            for meeting in (each for each in beside[rank] if not each.absent):
+                meeting.absent = [rank]
+                ranks += meeting.calls
+
+    def _absent(self, meeting: Meeting, call: Call) -> list[int]:
+        """Return the members that have not come to a collective.
 
         A member without a dump is blamed only if all others have come.
         """
-        group, (rank, call) = meeting.group, next(iter(meeting.calls.items()))
-        if call.peer is not None:
-            other, answer = self._other_end(rank, call)
-            theirs = self.standing.get(other)
-            has_come = theirs is not None and (theirs.group, theirs.kind, theirs.peer) == answer
-            return [] if has_come or other < 0 else [other]
+        group = meeting.group
 
         def is_on_its_way(member: int) -> bool:
             is_through = self._is_gloo or group.completed[member] >= call.number
@@ -161,7 +191,7 @@ class _Waits:
         """
         held_up: dict[int, list[Meeting]] = defaultdict(list)
         for meeting in self._meetings:
-            for rank in meeting.absent if not meeting.calls.keys() <= culprits else ():
+            for rank in () if meeting.calls.keys() <= culprits else meeting.awaited:
                 held_up[rank].append(meeting)
         chain: list[list[Meeting]] = []
         reached, ranks, seen = set(culprits), sorted(culprits), set[Meeting]()
@@ -182,9 +212,10 @@ class _Waits:
             meeting = self._at[meeting.absent[0]]
         if meeting in path:
             return list(path)[list(path).index(meeting) :]
-        rank, call = next(iter(meeting.calls.items()))
-        other = -1 if call.peer is None else self._other_end(rank, call)[0]
-        return [meeting, self._at[other]] if other in self._at else [meeting]
+        knot = [meeting]
+        for each in knot:
+            knot += (self._at[rank] for rank in each.partners if self._at[rank] not in knot)
+        return knot
 
     def _blamed(self, knot: Sequence[Meeting]) -> dict[int, Reason]:
         calls = {rank: call for meeting in knot for rank, call in meeting.calls.items()}

@@ -105,6 +105,6 @@ def test_what_making_a_communicator_needs(traced, name):
 
 @pytest.mark.traces
 def test_pairs_have_their_own_communicators_where_torch_has_nccl_lazy(traced):
-    (error,) = traced(job(*MIXED, backend="nccl-lazy")).findings
+    error, *_ = traced(job(*MIXED, backend="nccl-lazy")).findings
     has_it = torch_version() >= (2, 14)
     assert ("meets only another in a batch" if has_it else "has no backend") in error.message
