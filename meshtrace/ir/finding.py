@@ -41,6 +41,7 @@ WARNING_CODES = (
     "value-dependent",
     "untied",
     "dump-wrapped",
+    "partly-compared",
 )
 #: These errors can be allowed too, since some jobs let their ranks differ on purpose.
 ALLOWABLE_ERRORS = ("replicas-diverge", "divergent-branch")

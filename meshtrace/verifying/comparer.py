@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -14,6 +15,7 @@ from meshtrace.verifying.noise import with_drift, with_movement
 from meshtrace.verifying.pairing import pair_by_name, pair_by_start
 from meshtrace.verifying.quantities import Comparison, Quantity, Tolerance
 from meshtrace.verifying.records import Record, Whole, whole_of
+from meshtrace.verifying.scratch import pair_scratch
 
 _Side = Sequence[Packed[object]]
 
@@ -24,27 +26,35 @@ def compare_records(
     """Compare the two sides. ``shaken`` are further runs of the reference, with other rounding."""
     rank.process.say("comparing")
     records, references = _unpacked(ranks), _unpacked(reference)
+    if shapes := next(filter(None, (record.out_of_reach for record in records)), None):
+        return Comparison(out_of_reach=shapes, source=records[0].source)
     whole = whole_of(references)
     expected = _expected(whole)
-    inputs = [*(s.value for s in whole.starts.values()), torch.tensor(references[0].largest_input)]
+    state = (each.value for each in whole.starts.values() if each.kind != "scratch")
+    inputs = [*state, torch.tensor(references[0].largest_input)]
     for others in map(_unpacked, shaken):
         epsilon = max(record.epsilon for record in others)
         expected = with_movement(expected, _expected(whole_of(others)), inputs, epsilon)
 
     if records[0].steps is None:
-        pairing = pair_by_name(records, expected)
+        scratch = pair_scratch(records, whole, expected, tolerance)
+        pairing = pair_by_name(records, whole, expected, scratch)
         stages = [list(dict.fromkeys([*pairing.held, *pairing.differences]))]
     else:
         pairing = pair_by_start(records, whole)
         if pairing.unpaired:
             return Comparison(unpaired=pairing.unpaired)
         expected = with_drift(expected, tolerance)
+        pairing.add(pair_scratch(records, whole, expected, tolerance))
         steps = min(max(each.steps or 0 for each in side) for side in (records, references))
         # What is wrong spoils all that comes after it, so only the first wrong stage is told.
         due = (quantity for quantity in expected if quantity.step <= steps)
         stages = [list(alike) for _, alike in itertools.groupby(due, _stage)]
 
     is_mixed = any(record.is_mixed for record in records)
+    told = Comparison(
+        gaps=pairing.gaps, has_backward=pairing.has_backward, source=records[0].source
+    )
     for stage in stages:
         wrong = {q: dict(pairing.differences[q]) for q in stage if q in pairing.differences}
         for quantity in stage:
@@ -53,17 +63,17 @@ def compare_records(
                     wrong.setdefault(quantity, {})[number] = found
         # Over several steps, a weight is NaN only after a gradient was.
         telling = (q for q in stage if q not in wrong and (q.kind == "gradient" or not q.step))
-        not_finite = tuple(q for q in telling if shows_nothing(expected[q]))
+        not_finite = tuple(q for q in telling if q.kind != "scratch" and shows_nothing(expected[q]))
         if wrong or not_finite:
-            return Comparison(
+            return replace(
+                told,
                 step=stage[0].step if records[0].steps else 1,
                 wrong=wrong,
                 not_finite=not_finite,
                 batch_norm=next(filter(None, (record.batch_norm for record in records)), None),
-                source=records[0].source,
-                has_backward=pairing.has_backward,
             )
-    return Comparison(has_backward=pairing.has_backward)
+    kinds = {quantity.kind for side in (*records, *references) for quantity in side.values}
+    return replace(told, has_gradients=records[0].steps is None or "gradient" in kinds)
 
 
 def _unpacked(side: _Side) -> list[Record]:
@@ -80,7 +90,8 @@ def _expected(whole: Whole) -> dict[Quantity, Expected]:
     expected = {}
     for quantity in sorted(whole.values, key=_stage) if has_steps else whole.values:
         value, start = whole.values[quantity], whole.starts.get(quantity.name)
-        has_changed = start and quantity.kind == start.kind and not is_same(start.value, value)
+        is_state = start and quantity.kind == start.kind != "scratch"
+        has_changed = start and is_state and not is_same(start.value, value)
         if value is not NotImplemented:
             expected[quantity] = Expected(value, start.value if start and has_changed else None)
     return expected

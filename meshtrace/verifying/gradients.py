@@ -12,6 +12,7 @@ from torch.optim.optimizer import (
 )
 
 from meshtrace._torch.dispatch import disable_current_modes, disable_dynamo
+from meshtrace.verifying.parts import is_freed
 
 #: A weight of an optimizer, and a copy of the gradient that it was updated with.
 Taken = tuple[torch.Tensor, torch.Tensor | None]
@@ -26,16 +27,19 @@ def gradients_at_optimizers(note: Callable[[list[Taken]], None]) -> Iterator[Non
     @disable_dynamo
     def before(optimizer: Optimizer, *_: object) -> None:
         weights = (each for group in optimizer.param_groups for each in group["params"])
-        under_way.append([(w, None if w.grad is None else _copy(w.grad)) for w in weights])
+        under_way.append(
+            [(w, None if (g := _gradient_of(w)) is None else _copy(g)) for w in weights]
+        )
 
     def final(weight: torch.Tensor, gradient: torch.Tensor | None) -> Taken:
         """Return the gradient that an optimizer has used.
 
         An optimizer may itself reduce the gradients, or get them from a closure.
         """
-        if weight.grad is not None and (gradient is None or not is_same(weight.grad, gradient)):
+        now = _gradient_of(weight)
+        if now is not None and (gradient is None or not is_same(now, gradient)):
             with disable_current_modes():
-                gradient = _copy(weight.grad) if _local(weight.grad).any() else gradient
+                gradient = _copy(now) if _local(now).any() else gradient
         return weight, gradient
 
     @disable_dynamo
@@ -46,6 +50,19 @@ def gradients_at_optimizers(note: Callable[[list[Taken]], None]) -> Iterator[Non
 
     with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
         yield
+
+
+def out_of_reach(taken: list[Taken]) -> list[tuple[int, ...]]:
+    """Return the shapes of the weights that an optimizer cannot train, since they have no memory.
+
+    They have no names, since the model holds other tensors in their place.
+    """
+    lacking = (weight for weight, gradient in taken if gradient is None and weight.requires_grad)
+    return [tuple(weight.shape) for weight in lacking if is_freed(weight)]
+
+
+def _gradient_of(weight: torch.Tensor) -> torch.Tensor | None:
+    return None if weight.grad is None or is_freed(weight.grad) else weight.grad
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

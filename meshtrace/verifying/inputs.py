@@ -1,10 +1,8 @@
 """Sampling what a side of ``verify`` is given: its weights, its data and its dropout."""
 
-import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
-import numpy
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -15,6 +13,8 @@ from meshtrace._torch.dispatch import disable_current_modes, local_part, without
 from meshtrace._torch.modes import Args, Kwargs, operands
 from meshtrace.capture.provenance.contents import Contents, digest
 from meshtrace.ir.lineage import LEARNT, Form
+from meshtrace.verifying.origins import Origins, python_draws
+from meshtrace.verifying.parts import has_values
 from meshtrace.verifying.samples import Sample, SampleKey, Seen
 
 #: By the bytes of a float. Other data moves a mean of n numbers by about one part in the root of n.
@@ -26,7 +26,7 @@ _ANY = torch.zeros(())
 
 def sample(tensor: torch.Tensor, source: str | None = None) -> Sample | None:
     """Return a few sums over a tensor, or None if its own numbers say nothing."""
-    if tensor.is_meta or (
+    if not has_values(tensor) or (
         isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements)
     ):
         return None
@@ -43,14 +43,6 @@ def sample(tensor: torch.Tensor, source: str | None = None) -> Sample | None:
         )
 
 
-def _python_has_drawn() -> bool:
-    """Return whether ``random`` or NumPy has drawn a number.
-
-    A Mersenne Twister that was only seeded stands at the end of its 624 words.
-    """
-    return min(random.getstate()[1][-1], numpy.random.get_state()[2]) < 624  # type: ignore[index]
-
-
 class Inputs(TorchFunctionMode):
     """Data is a tensor that no weight went into, where it meets one that takes a gradient.
 
@@ -60,6 +52,7 @@ class Inputs(TorchFunctionMode):
     def __init__(self, contents: Contents, step: Callable[[], int] = lambda: 1) -> None:
         super().__init__()
         self._contents, self._step = contents, step
+        self.origins = Origins(contents)
         self._seen: dict[SampleKey, list[Sample]] = defaultdict(list)
         #: The Python numbers that have met the weights in this step.
         self._floats: list[float] = []
@@ -79,12 +72,18 @@ class Inputs(TorchFunctionMode):
                 if is_training
                 else []
             )
+            detached = (t for t in tensors if is_training and not t.requires_grad)
+            gathers = list(filter(None, map(self.origins.gather_of, detached)))
         nodes, before = self._contents.nodes, len(self._contents.nodes)
         result = func(*args, **(kwargs or {}))
         # Only now is the step known, since a step starts with the first op of its forward.
         if is_training and (step := self._step()):
-            for label, taken in data:
+            for label, taken, is_input in data:
                 self._seen[SampleKey(step, "data", label)].append(taken)
+                if is_input:
+                    self.origins.mark_activations(range(before, len(nodes)))
+            for line in gathers:
+                self._seen[SampleKey(step, "gathered", line)] = []
             self._floats += (each for each in args if isinstance(each, float))
             made = (nodes[number] for number in range(before, len(nodes)))
             if any(each.form is Form.DRAWN and each.traits & LEARNT for each in made):
@@ -104,8 +103,9 @@ class Inputs(TorchFunctionMode):
 
     def end_step(self, rates: list[float]) -> None:
         floats, self._floats = self._floats, []
+        self.origins.end_step()
         with without_torch_functions(), disable_current_modes():
-            if floats and _python_has_drawn():
+            if floats and python_draws() is not None:
                 self._add(
                     SampleKey(self._step(), "draws", ""), torch.tensor(floats, dtype=torch.float64)
                 )
@@ -119,15 +119,24 @@ class Inputs(TorchFunctionMode):
 
     def _data_among(
         self, function: str, tensors: list[torch.Tensor]
-    ) -> Iterator[tuple[Hashable, Sample]]:
+    ) -> Iterator[tuple[Hashable, Sample, bool]]:
+        """Yield the data with its label, and whether the function makes activations of it."""
         contents = self._contents
         weight = next((tuple(t.shape) for t in tensors if isinstance(t, nn.Parameter)), None)
         for tensor in tensors:
             is_fixed = tensor.requires_grad or isinstance(tensor, nn.Parameter) or not tensor.dim()
             if is_fixed or contents.nodes[contents.value(local_part(tensor))].traits & LEARNT:
                 continue
-            if taken := sample(tensor, frames.user_line()):
-                yield (function, weight, str(tensor.dtype)), taken
+            if not (taken := sample(tensor, frames.user_line())):
+                continue
+            origins = self.origins.of(tensor)
+            # Positions that go into an embedding are no input: the true one may be added later.
+            is_input = tensor.is_floating_point() or origins != frozenset()
+            learnt = (each for each in tensors if each.requires_grad)
+            if origins is not None and all(map(self.origins.is_activation, learnt)):
+                # Numbers from Python leave no trace in the tensor that they go into.
+                taken = taken._replace(origins=origins | {python_draws() or 0})
+            yield (function, weight, str(tensor.dtype)), taken, is_input
 
     def _add(self, slot: SampleKey, tensor: torch.Tensor) -> None:
         if (taken := sample(tensor, frames.user_line() if slot.step else None)) is not None:

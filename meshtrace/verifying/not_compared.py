@@ -12,6 +12,7 @@ from meshtrace.verifying.samples import (
     Sample,
     SampleKey,
     Seen,
+    are_made_of_the_same,
     distinct_samples,
     hold_the_same,
     numbers_in,
@@ -67,13 +68,48 @@ class OtherWeights(Problem):
             first = (
                 f"{name} has the shape {list(ours)} on a rank and {list(theirs)} in the reference"
             )
-            remedy = "Only a DTensor tells which part of the whole a rank holds."
+            remedy = f"The ranks' values are no pieces of the reference's. {_SAME_START}"
         else:
             first, remedy = (
                 f"{name} starts otherwise on the ranks than in the reference",
                 _SAME_START,
             )
         return _not_compared(self.source, first + more, remedy)
+
+
+@dataclass(frozen=True, slots=True)
+class FreedWeights(Problem):
+    """An optimizer holds weights that have no memory and no gradient when it takes its step."""
+
+    shapes: Sequence[tuple[int, ...]]
+    source: str | None
+
+    code = "not-compared"
+
+    def finding(self) -> Finding:
+        first, *others = self.shapes
+        more = f", and {len(others)} more" if others else ""
+        return _not_compared(
+            self.source,
+            f"the optimizer holds a weight of shape {list(first)} whose memory was freed{more}",
+            "Such a weight is never trained. FSDP leaves gathered copies in the model after "
+            "a forward: make the optimizer before any forward, or call reshard() first.",
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class NoGradients(Problem):
+    source: str | None
+
+    code = "not-compared"
+
+    def finding(self) -> Finding:
+        return _not_compared(
+            self.source,
+            "no weight of the optimizer has a gradient, on the ranks or in the reference",
+            "So nothing is trained. Make the optimizer after the model is sharded or moved, and "
+            "clear the gradients before the backward, not after it.",
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,7 +220,7 @@ class OtherInputs(Problem):
 def other_inputs(ranks: Seen, reference: Seen, step: int, *, is_job: bool) -> OtherInputs | None:
     """Return the first thing, up to this step, that would make even a right job differ."""
     for slot in sorted((slot for slot in {**reference, **ranks} if slot.step <= step), key=_order):
-        if slot.kind == "output":
+        if slot.kind in ("output", "gathered"):
             continue
         ours, theirs = ranks.get(slot, ()), reference.get(slot, ())
         if slot.kind == "data" and not (ours and theirs):
@@ -196,6 +232,7 @@ def other_inputs(ranks: Seen, reference: Seen, step: int, *, is_job: bool) -> Ot
             differs = len(distinct_samples(ours)) > len(distinct_samples(theirs)) > 0
         else:
             differs = bool(ours and theirs) and not hold_the_same(ours, theirs)
+            differs = differs and not are_made_of_the_same(ours, theirs)
         if differs or slot.kind == "dropout":
             counts = (numbers_in(distinct_samples(ours)), numbers_in(distinct_samples(theirs)))
             return OtherInputs(slot, counts, (ours or theirs)[0].source, is_job)

@@ -8,9 +8,10 @@ from typing import Self
 import numpy
 import torch
 from torch.distributed.tensor import DTensor, Partial
+from torch.nn.parameter import is_lazy
 
 from meshtrace._torch.c10d import members_of
-from meshtrace._torch.dispatch import disable_current_modes, without_torch_functions
+from meshtrace._torch.dispatch import disable_current_modes, local_part, without_torch_functions
 from meshtrace._torch.dtensor import DTensorSpec, places_in_whole
 from meshtrace.ir.lineage import Ranks
 
@@ -21,6 +22,21 @@ _REDUCTIONS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
     "min": torch.amin,
     "product": torch.prod,
 }
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor's memory was taken away, as FSDP's gathered weights' is.
+
+    Reading such a tensor kills the process.
+    """
+    with without_torch_functions():
+        local = local_part(tensor)
+        is_dense = local.layout is torch.strided and not local.is_nested
+        return is_dense and local.numel() > 0 and not local.untyped_storage().nbytes()
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not (is_lazy(tensor) or tensor.is_meta or tensor.is_nested or is_freed(tensor))
 
 
 @dataclass(frozen=True)
@@ -91,5 +107,5 @@ def kept(value: object) -> object:
     if isinstance(value, numpy.ndarray | numpy.number) and value.dtype.kind in "biufc":
         value = torch.as_tensor(value, device="cpu")
     if isinstance(value, torch.Tensor):
-        return Part.of(value)
+        return NotImplemented if is_freed(value) else Part.of(value)
     return value if isinstance(value, bool | int | float | str | None) else NotImplemented

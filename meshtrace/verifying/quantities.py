@@ -9,7 +9,8 @@ from meshtrace.tracing.processes.packing import Packed
 from meshtrace.verifying.samples import Seen, adds_up, is_split_by_rows
 
 #: A master gradient is that of a copy of a weight, which an optimizer updates in its place.
-QuantityKind = Literal["output", "gradient", "master gradient", "weight", "buffer"]
+#: Scratch is any other tensor that the step holds or is given.
+QuantityKind = Literal["output", "gradient", "master gradient", "weight", "buffer", "scratch"]
 
 
 class Quantity(NamedTuple):
@@ -61,6 +62,15 @@ class Unpaired(NamedTuple):
     shapes: tuple[tuple[int, ...] | None, tuple[int, ...] | None]
 
 
+class Gap(NamedTuple):
+    """A tensor that could not be judged."""
+
+    why: Literal["scratch", "no namesake", "pieces", "own buffer", "freed"]
+    name: str
+    #: For scratch, a rank and how it differs. For pieces, how many values of how many.
+    detail: tuple[int, Difference | int] | None = None
+
+
 @dataclass(frozen=True)
 class Measured:
     """What the recorder reports of one rank."""
@@ -74,6 +84,11 @@ class Measured:
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     unpaired: Sequence[Unpaired] = ()
+    #: As in a ``Record``.
+    out_of_reach: Sequence[tuple[int, ...]] = ()
+    gaps: Sequence[Gap] = ()
+    #: False for a job whose optimizers never took a gradient.
+    has_gradients: bool = True
     #: The first step in which anything is wrong, and what is wrong on which ranks.
     step: int = 0
     wrong: Mapping[Quantity, Mapping[int, Difference]] = field(default_factory=dict)

@@ -17,13 +17,14 @@ from meshtrace.capture.stream import Stream
 from meshtrace.machine.compiler.backends import forcing
 from meshtrace.tracing.processes.packing import Packed
 from meshtrace.tracing.rank import Rank, RankObserver
-from meshtrace.verifying.gradients import Taken, gradients_at_optimizers
+from meshtrace.verifying.gradients import Taken, gradients_at_optimizers, out_of_reach
 from meshtrace.verifying.inputs import Inputs
 from meshtrace.verifying.marked_step import MarkedStep
-from meshtrace.verifying.parts import Part, kept
+from meshtrace.verifying.parts import Part, is_freed, kept
 from meshtrace.verifying.quantities import Measured, Quantity
 from meshtrace.verifying.records import Record, Start
 from meshtrace.verifying.rounding import OtherRounding
+from meshtrace.verifying.scratch import attributes_of, scratch_among
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -66,6 +67,7 @@ class Recorder(RankObserver):
 
     def on_op(self, event: OpRan) -> None:
         result = event.result
+        self._inputs.origins.note(event.op, result)
         if type(result) is torch.Tensor and result.is_floating_point() and result.itemsize < 4:
             self._record.is_mixed = True
 
@@ -96,6 +98,9 @@ class DetectedSteps:
     def finish(self) -> None:
         self._record.steps = self._rank.steps.done
         self._note_state(self._record.steps)
+        for name, tensor in self._scratch().items():
+            if name in self._record.starts:
+                self._record.values[Quantity("scratch", name, self._record.steps)] = Part.of(tensor)
 
     @property
     def _is_over(self) -> bool:
@@ -105,6 +110,8 @@ class DetectedSteps:
         if step == 1:
             self._rank.stream.sites.here()  # This names the model that is being called.
             self._weights.find()
+            for name, tensor in self._scratch().items():
+                self._record.starts[name] = Start("scratch", "", Part.of(tensor))
         if not self._is_over:
             self._note_state(step - 1)
 
@@ -116,7 +123,10 @@ class DetectedSteps:
             self._inputs.end_step([float(g.get("lr") or 0) for g in optimizer.param_groups])
 
     def _note_gradients(self, taken: list[Taken]) -> None:
-        if self._is_over or all(gradient is None for _, gradient in taken):
+        if self._is_over or not self._rank.steps.backwards:
+            return
+        self._record.out_of_reach = self._record.out_of_reach or out_of_reach(taken)
+        if all(gradient is None for _, gradient in taken):
             return
         names = {id(tensor): name for name, tensor in self._weights.tensors.items()}
         for weight, gradient in taken:
@@ -130,10 +140,16 @@ class DetectedSteps:
         self._rounding.spare(self._weights.tensors.values())
         for name, start in self._state():
             quantity = Quantity(start.kind, name, step)
-            if not step and name not in record.starts:
+            if is_freed(start.value):
+                record.freed.add(name)
+            elif not step and name not in record.starts:
                 record.starts[name] = Start(start.kind, start.module, Part.of(start.value))
             elif step and name in record.starts and quantity not in record.values:
                 record.values[quantity] = Part.of(start.value)
+
+    def _scratch(self) -> dict[str, torch.Tensor]:
+        modules = [(path, module) for module, path in self._rank.stream.sites.names.items()]
+        return scratch_among(attributes_of(modules), (start.value for _, start in self._state()))
 
     def _state(self) -> Iterator[tuple[str, Start[torch.Tensor]]]:
         for name, tensor in self._weights.tensors.items():

@@ -15,10 +15,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Start(Generic[T]):
-    """A weight or a buffer before training."""
+    """A tensor before training."""
 
-    kind: Literal["weight", "buffer"]
-    #: None for a tensor that no module holds.
+    kind: Literal["weight", "buffer", "scratch"]
+    #: None for a tensor that an optimizer holds, and no module.
     module: str | None
     value: T
 
@@ -28,6 +28,12 @@ class Record:
     #: A tensor is a Part. None stands for a gradient that was not computed.
     values: dict[Quantity, Any] = field(default_factory=dict)
     starts: dict[str, Start[Part]] = field(default_factory=dict)
+    #: The weights and buffers that had no memory when they were to be kept.
+    freed: set[str] = field(default_factory=set)
+    #: The shapes of weights that had neither memory nor a gradient in an optimizer's step.
+    out_of_reach: list[tuple[int, ...]] = field(default_factory=list)
+    #: The scratch tensors that an op has written to, itself or through a view.
+    written_in_place: set[str] = field(default_factory=set)
     #: How many optimizer steps were detected. None if the script marked its one step itself.
     steps: int | None = None
     #: Whether we added the backward of a marked step.
@@ -50,6 +56,7 @@ class Whole:
 
     values: dict[Quantity, Any] = field(default_factory=dict)
     starts: dict[str, Start[torch.Tensor]] = field(default_factory=dict)
+    written_in_place: set[str] = field(default_factory=set)
 
 
 def whole_of(records: Sequence[Record]) -> Whole:
@@ -59,6 +66,7 @@ def whole_of(records: Sequence[Record]) -> Whole:
     return Whole(
         {q: joined({0: each}) if isinstance(each, Part) else each for q, each in values},
         {n: Start(s.kind, s.module, joined({0: s.value})) for n, s in records[0].starts.items()},
+        records[0].written_in_place,
     )
 
 

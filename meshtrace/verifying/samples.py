@@ -13,8 +13,9 @@ class SampleKey(NamedTuple):
     """Where numbers go in, in terms that hold on both sides."""
 
     step: int
-    kind: Literal["weights", "input", "data", "dropout", "draws", "rate", "output"]
+    kind: Literal["weights", "input", "data", "dropout", "draws", "rate", "output", "gathered"]
     #: The name of a weight or an input. For data, the function in which it meets the weights.
+    #: For features that were gathered without a backward, the line; they need no samples.
     label: Hashable
 
 
@@ -28,6 +29,8 @@ class Sample(NamedTuple):
     digest: int | None
     is_plain: bool
     source: str | None
+    #: For data that meets only activations: hashes of the random and loaded numbers behind it.
+    origins: frozenset[int] | None = None
 
 
 Seen = Mapping[SampleKey, Sequence[Sample]]
@@ -49,6 +52,14 @@ def hold_the_same(ours: Sequence[Sample], theirs: Sequence[Sample]) -> bool:
     return _means_agree(ours, theirs) or _means_agree(
         distinct_samples(ours), distinct_samples(theirs)
     )
+
+
+def are_made_of_the_same(ours: Sequence[Sample], theirs: Sequence[Sample]) -> bool:
+    """Return whether both sides have computed their labels or masks from the same numbers."""
+    if any(each.origins is None for each in (*ours, *theirs)):
+        return False
+    a, b = ({origin for each in side for origin in each.origins or ()} for side in (ours, theirs))
+    return a == b
 
 
 def is_split_by_rows(ours: Sequence[Sample], theirs: Sequence[Sample]) -> bool:

@@ -17,6 +17,8 @@ from meshtrace.tracing.processes.packing import Packed
 from meshtrace.tracing.results import Run
 from meshtrace.tracing.supervisor import Supervisor
 from meshtrace.verifying.not_compared import (
+    FreedWeights,
+    NoGradients,
     NoReference,
     NotFinite,
     OtherSteps,
@@ -24,9 +26,10 @@ from meshtrace.verifying.not_compared import (
     RowsOfOutput,
     other_inputs,
 )
+from meshtrace.verifying.partly_compared import partly_compared
 from meshtrace.verifying.quantities import Comparison, Measured, Tolerance, own_to_each_rank
 from meshtrace.verifying.samples import SampleKey, pooled
-from meshtrace.verifying.wrong_numbers import WrongNumbers
+from meshtrace.verifying.wrong_numbers import Suspects, WrongNumbers
 
 _RECORDER = lazy("verifying.recorder:Recorder")
 _COMPARE = lazy("verifying.comparer:compare_records")
@@ -66,6 +69,8 @@ class Verifier:
             return run.with_problems(reference)
         found = self._compare(run, reference)
         source = run.trace.source
+        if found.out_of_reach:
+            return run.with_problems(FreedWeights(found.out_of_reach, found.source or source))
         if found.unpaired:
             return run.with_problems(OtherWeights(found.unpaired, source))
         problems: list[Problem] = []
@@ -73,12 +78,16 @@ class Verifier:
             problems, found = self._explained(run, reference, found)
         if problems and not self._has_steps:  # That replicas then differ as well is no news.
             run = dataclasses.replace(run, results={})
+        if not found.has_gradients:
+            problems.append(NoGradients(found.source or source))
         if found.not_finite:
             problems.append(NotFinite(found.not_finite, source))
         if not problems and _steps(run) != _steps(reference):
             problems.append(OtherSteps((_steps(run), _steps(reference)), source))
         if not problems and found.has_backward and not self.random_gradients:
             problems += dataclasses.replace(self, random_gradients=True).verify().problems
+        if not problems and not self.random_gradients:
+            problems += partly_compared(found.gaps, found.source or source)
         return run.with_problems(*problems)
 
     def _record(
@@ -154,7 +163,10 @@ class Verifier:
         when_eager: Comparison | Problem = found
         if found.wrong and eager is not run:
             when_eager = next(iter(eager.problems), None) or self._compare(eager, reference, shaken)
-        return list(self._wrong_numbers(found, when_eager, source)), found
+        is_a_jobs_gradient = self._has_steps and any(q.kind == "gradient" for q in found.wrong)
+        suspects = Suspects.of(ours, theirs, found.step) if is_a_jobs_gradient else None
+        wrong = self._wrong_numbers(found, when_eager, source)
+        return [dataclasses.replace(each, suspects=suspects) for each in wrong], found
 
     def _wrong_numbers(
         self, found: Comparison, when_eager: Comparison | Problem, source: str | None

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from meshtrace.ir import Finding
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.words import name_ranks, plural
 from meshtrace.machine.specs import CompilerBackend
 from meshtrace.verifying.quantities import Difference, Quantity
+from meshtrace.verifying.samples import Seen, hold_the_same
 
 _MAX_ROWS = 4
 _NAMES = {
@@ -18,14 +19,35 @@ _NAMES = {
     "master gradient": "the gradient of {}",
     "weight": "{} after the step",
     "buffer": "the buffer {}",
+    "scratch": "{} after the step",
 }
 
 
 def name_of(quantity: Quantity) -> str:
     if quantity.step and not quantity.kind.endswith("gradient"):
-        return f"the {quantity.kind} {quantity.name} after step {quantity.step}"
+        kind = "tensor" if quantity.kind == "scratch" else quantity.kind
+        return f"the {kind} {quantity.name} after step {quantity.step}"
     when = f" at optimizer step {quantity.step}" if quantity.step else ""
     return _NAMES[quantity.kind].format(quantity.name) + when
+
+
+class Suspects(NamedTuple):
+    """Lines of a job that may be behind a wrong gradient."""
+
+    #: An all_gather whose result meets the loss, and has no backward.
+    gather: str | None = None
+    #: A function to which the ranks give other labels or masks than the reference does.
+    layout: str | None = None
+
+    @classmethod
+    def of(cls, ranks: Seen, reference: Seen, step: int) -> "Suspects":
+        slots = [slot for slot in ranks if slot.step == step]
+        shared = (slot for slot in slots if slot.kind == "data" and slot in reference)
+        other = (slot for slot in shared if not hold_the_same(ranks[slot], reference[slot]))
+        return cls(
+            next((str(slot.label) for slot in slots if slot.kind == "gathered"), None),
+            next((ranks[slot][0].source for slot in other), None),
+        )
 
 
 def _extent(difference: Difference) -> str:
@@ -81,6 +103,7 @@ class WrongNumbers(Problem):
     is_job: bool = False
     #: A module that takes statistics over its own rank's batch.
     batch_norm: str | None = None
+    suspects: Suspects | None = None
 
     @property
     def code(self) -> str:
@@ -101,6 +124,14 @@ class WrongNumbers(Problem):
             lines.append("  It is right for all-ones output gradients, and wrong for random ones.")
         if not all(each.may_be_rounding for each in alike):
             lines.append(f"  {_blame(self)}")
+        gather, layout = self.suspects or (None, None)
+        if gather:
+            lines.append(
+                f"  What is gathered at {gather} passes no gradient back to the other ranks. "
+                "Use an all_gather that has a backward."
+            )
+        if layout:
+            lines.append(f"  The labels or masks at {layout} depend on the ranks; check them too.")
         if others := self.others:
             more = plural(len(others), "more tensor")
             lines.append(f"  {more} wrong, starting with {name_of(others[0])}.")

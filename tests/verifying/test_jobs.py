@@ -112,3 +112,18 @@ def test_a_run_on_real_ranks_leaves_no_file_and_has_gloos_calls(cli, tmp_path):
 def test_one_rank_is_not_compared_with_itself():
     with pytest.raises(meshtrace.UsageError, match="compared with itself"):
         verified("", 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "said"),
+    [
+        ("written_over together function", None, None),
+        ("written_over put-back", "wrong-gradient", "passes no gradient back"),
+        ("own_first detached", "wrong-gradient", "passes no gradient back"),
+        ("written_over own-seed", "not-compared", "saw different data"),
+        ("supervised own-classes", "not-compared", "saw different data"),
+    ],
+)
+def test_labels_that_are_laid_out_by_rank_are_no_other_data(arguments, code, said):
+    trace = meshtrace.verify(job_of(2, "contrastive.py", *arguments.split(), steps=1), "eager")
+    assert [(f.code, said in f.message) for f in trace.findings] == ([(code, True)] if code else [])
