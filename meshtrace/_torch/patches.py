@@ -482,6 +482,17 @@ TRITON = _declare(
     _each("builtins", "__import__"),
     "Launching a Triton kernel does nothing. If triton is missing, scripts import a stand-in.",
 )
+NO_GRAPH_CACHE = _declare(
+    "no-graph-cache",
+    Scope.STANDING_IN,
+    _each(
+        "torch._functorch.aot_autograd",
+        "should_use_local_autograd_cache",
+        "should_use_remote_autograd_cache",
+    ),
+    "Ranks would load each other's AOT graphs from disk. A script or a variable can override the "
+    "option that turns the cache off.",
+)
 
 GROUP_GUARD = _declare(
     "group-guard",

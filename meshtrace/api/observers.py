@@ -30,5 +30,7 @@ TRACING = (
     lazy("capture.graphs:Graphs"),
 )
 VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS, _GPUS)
+#: Only a rule that names a file needs this.
+FINDING_CODE = (lazy("graph_checks.budgets.code_observer:CodeFinder"),)
 #: Only an estimate and a budget of memory pay for a tape.
 MEASURING = (lazy("estimating.taping.observer:Taping"),)

@@ -12,8 +12,11 @@ from meshtrace.api.settings import Settings
 from meshtrace.api.targets import Target
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.estimating.taping.tape import Tape
+from meshtrace.graph_checks.budgets.code_places import CodePlaces
+from meshtrace.graph_checks.budgets.named_files import check_named_files
 from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Trace
+from meshtrace.ir.finding import findings_of
 from meshtrace.machine.gpu.building import device_library
 from meshtrace.tracing.assembly import require_steps
 from meshtrace.tracing.plans import Plan
@@ -129,12 +132,14 @@ class Runner:
     def _plan(self, outline: Outline) -> Plan:
         """Return the workload's plan, with the peers and the observers that the settings need."""
         plan, settings = self._with_gpus(outline.plan), self.settings
+        policies = settings.policies_for(plan.policy)
+        finding = observers.FINDING_CODE if policies.rules_with_files else ()
         if self.verifies:
-            return dataclasses.replace(plan, observers=observers.VERIFYING).on_gloo()
-        plan = plan.watched_by(*observers.TRACING)
+            return dataclasses.replace(plan, observers=(*observers.VERIFYING, *finding)).on_gloo()
+        plan = plan.watched_by(*observers.TRACING, *finding)
         if settings.given.real:
             return plan.on_gloo()
-        if settings.hardware or settings.policies_for(plan.policy).memory_budgets:
+        if settings.hardware or policies.memory_budgets:
             return plan.watched_by(*observers.MEASURING)
         return plan
 
@@ -166,7 +171,9 @@ class Runner:
         if run.trace.backend == "inductor":
             expect_inductor()
         policies = self.settings.policies_for(run.trace.policy)
-        trace = review(run, policies)
+        places, rules = run.reports(CodePlaces).values(), policies.rules_with_files
+        misspelt = check_named_files(rules, run.trace, places, self.settings.project)
+        trace = review(run, policies).with_findings(findings_of(misspelt))
         if self.verifies:
             return trace
         return with_memory_checked(trace, policies, run.reports(Tape), self.settings.hardware)

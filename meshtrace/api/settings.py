@@ -1,16 +1,18 @@
 """The settings of one command: what the caller gave, or else ``[tool.meshtrace]``, or a default."""
 
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar, cast, get_args
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
 import msgspec
 
 from meshtrace.errors import FormatError, UsageError, require_one_of
 from meshtrace.estimating.hardware import Hardware, find_hardware
+from meshtrace.graph_checks.budgets.named_files import Project
 from meshtrace.graph_checks.budgets.policies import Policies
 from meshtrace.ir.budget import Policy
 from meshtrace.machine.specs import CompilerBackend
@@ -54,6 +56,7 @@ class Settings:
     backend: CompilerBackend
     tolerance: Tolerance
     file_policy: Policy
+    project: Project
     #: What to make an estimate for, if anything.
     hardware: Hardware | None
 
@@ -66,7 +69,7 @@ class Settings:
 
 
 def resolve(given: Given) -> Settings:
-    file = _read_table(Path.cwd())
+    file, project = _read_file(Path.cwd())
     given.policy.check()
     on_github = os.environ.get("GITHUB_ACTIONS") == "true"
     format = given.format or file.format or ("github" if on_github else "text")
@@ -89,6 +92,7 @@ def resolve(given: Given) -> Settings:
         backend=cast(CompilerBackend, backend),
         tolerance=Tolerance(given.rtol, given.atol),
         file_policy=file.policy,
+        project=project,
         hardware=None if given.hardware is None else find_hardware(given.hardware),
     )
 
@@ -124,14 +128,31 @@ def settings_file(start: Path) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def _read_table(start: Path) -> _Table:
-    """Return ``[tool.meshtrace]`` of the nearest pyproject.toml."""
+def _read_file(start: Path) -> tuple[_Table, Project]:
+    """Return ``[tool.meshtrace]`` of the nearest pyproject.toml, and the project that it is of."""
     if (path := settings_file(start)) is None:
-        return _Table()
+        return _Table(), Project(start)
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise FormatError(path, None, f"cannot read it: {error}") from None
+    lists = (document.get("project"), document.get("dependency-groups"))
+    return _table_in(document, path), Project(path.parent, set(_packages_in(lists)))
+
+
+def _packages_in(value: object) -> Iterator[str]:
+    """Yield the name in each requirement of a table's lists, as it would be imported."""
+    if isinstance(value, dict):
+        for name in value.keys() - {"classifiers", "keywords", "dynamic", "license-files"}:
+            yield from _packages_in(value[name])
+    for each in value if isinstance(value, list | tuple) else ():
+        if isinstance(each, str):
+            yield re.split(r"[^\w-]", each)[0].lower().replace("-", "_")
+        else:
+            yield from _packages_in(each)
+
+
+def _table_in(document: Mapping[str, Any], path: Path) -> _Table:
     try:
         table = dict(document.get("tool", {}).get("meshtrace", {}))
         table = {key.replace("_", "-"): value for key, value in table.items()}

@@ -38,16 +38,22 @@ class Rule(NamedTuple):
         return depth + bool(self.file) + bool(self.line)
 
     def covers(self, code: str, module: str | None, source: str | None) -> bool:
-        """Return whether the rule is about a finding.
-
-        A file may be given by the end of its path, by a pattern, or by a folder above it.
-        """
+        """Return whether the rule is about a finding."""
         if code != self.code or not module_matcher(self.module or "").match(module or ""):
             return False
-        if self.file is None:
-            return True
+        return self.file is None or self.is_at(source)
+
+    def is_at(self, source: str | None) -> bool:
         file, _, line = (source or "").rpartition(":")
-        file = os.path.abspath(file) if os.path.isabs(self.file) else file
-        wanted = self.file.removeprefix("./").strip("/")
-        is_there = any(fnmatchcase(f"/{file}", f"*/{wanted}{below}") for below in ("", "/*"))
-        return is_there and self.line in (None, line)
+        return self.line in (None, line) and bool(file) and self.names_file(file)
+
+    def names_file(self, path: str) -> bool:
+        """Return whether the rule gives a file by the end of its path, a pattern or a folder."""
+        name = self.file or ""
+        if os.path.isabs(name) or name.startswith("../"):
+            name, path = os.path.abspath(name), os.path.abspath(path)
+        wanted = name.removeprefix("./").strip("/")
+        if any(fnmatchcase(f"/{path}", f"*/{wanted}{below}") for below in ("", "/*")):
+            return True
+        # A finding's path starts in the working folder, and a shared rule's may start above that.
+        return os.path.abspath(path).endswith(f"/{wanted}")

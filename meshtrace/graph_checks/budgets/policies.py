@@ -23,6 +23,8 @@ class Policies:
         budgets = [Budget.parse(text) for policy in policies for text in policy.budgets]
         self.budgets = [each for each in budgets if each.kind != MEMORY]
         self.memory_budgets = [each for each in budgets if each.kind == MEMORY]
+        texts = (text for policy in policies for text in (*policy.forbid, *policy.allow))
+        self.rules_with_files = [text for text in texts if Rule.parse(text).file]
         self._rules: list[Sequence[tuple[Rule, Verdict]]] = [
             [
                 *((Rule.parse(text), "forbid") for text in policy.forbid),

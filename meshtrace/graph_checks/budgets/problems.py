@@ -5,6 +5,7 @@ from typing import Literal
 
 from meshtrace.ir import Finding
 from meshtrace.ir.finding import Problem
+from meshtrace.ir.words import plural
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,28 @@ class Uncheckable(Problem):
             "the program's",
         }[self.because]
         return Finding.of(self.code, f'"{self.rule}" cannot be checked: {why}', source=self.source)
+
+
+@dataclass(frozen=True, slots=True)
+class NoSuchPlace(Problem):
+    """A rule that can never apply, since its file or its line does not exist."""
+
+    rule: str
+    file: str
+    #: How many lines the file has, or None if there is no such file.
+    lines: int | None
+    nearest: str | None
+    source: str | None
+
+    code = "budget"
+
+    def finding(self) -> Finding:
+        if self.lines is not None:
+            why = f"{self.file} has {plural(self.lines, 'line')}"
+        else:
+            why = f"there is no file or folder {self.file!r} in the project or on the import path."
+            why += f" Did you mean {self.nearest!r}?" if self.nearest else ""
+        return Finding.of(self.code, f'"{self.rule}" can never apply: {why}', source=self.source)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """The backend that takes the place of every other in a trace, as ``aot_eager`` or as Inductor."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from types import CodeType
 
@@ -59,6 +59,11 @@ def swapping_backends(
     return patches.CAPTURE_BACKEND.applied(wrap)
 
 
+def without_graph_cache() -> AbstractContextManager[None]:
+    """Neither read nor write AOTAutograd's cache, whose keys are the same for all ranks."""
+    return patches.NO_GRAPH_CACHE.applied(lambda _: lambda: False)
+
+
 def forcing(backend: str, *, has_gpus: bool) -> AbstractContextManager[object]:
     """Force a real backend, for ``verify``.
 
@@ -92,11 +97,11 @@ class Compiler:
 
     def installed(self) -> AbstractContextManager[None]:
         if not self._is_on:
-            return nullcontext()
+            return without_graph_cache()
         return together(
             watching_compiles(self._stream),
             swapping_backends(lambda out, asked: partial(self._compile, out.root_tx.f_code, asked)),
-            aot_config.patch(enable_autograd_cache=False),
+            without_graph_cache(),
         )
 
     def _compile(

@@ -24,6 +24,8 @@ PLACE = ("layers.3.mlp.up", "src/models/moe.py:41")
         (f"at {ROOT}/src/models/moe.py", True),
         ("at models/*.py:41", True),
         ("at moe.py:4", False),
+        (f"at {ROOT.name}/src/models/moe.py", True),
+        (f"at ../{ROOT.name}/src", True),
         ("in layers at moe.py:41", True),
         ("in head at moe.py:41", False),
     ],
@@ -46,7 +48,7 @@ def test_scoped_rules_of_a_program():
     def traced(**rules):
         return meshtrace.trace(basics.implicit_gather.with_options(**rules))
 
-    (finding,) = traced(allow=["implicit-redistribute at elsewhere.py"]).findings
+    (finding,) = traced(allow=["implicit-redistribute at remedies.py"]).findings
     assert not traced(allow=[f"implicit-redistribute at {finding.source}"]).findings
     assert traced(forbid=["implicit-redistribute at basics.py"]).errors
     assert "budget" in codes(traced(forbid=["implicit-redistribute in no_such_module"]))

@@ -1,6 +1,7 @@
 """A job gets the backend, the mode and the options that each of its ranks asks for."""
 
 import pytest
+import torch
 
 import meshtrace
 from tests.builders import codes
@@ -91,3 +92,20 @@ def test_the_modules_of_a_model_that_is_compiled_whole_keep_their_names(compiled
         optimizer.step()
     """
     assert [call.module for call in traced(text, ranks=[0]).collectives()] == ["1"]
+
+
+@pytest.mark.parametrize("skipped", ["", "no-graph-cache"])
+def test_verify_keeps_out_of_the_graph_cache_that_a_script_turns_on(skipped, monkeypatch):
+    @meshtrace.program({"tp": 2}, compile="manual")
+    def program(mesh):
+        def step(x):
+            torch._functorch.config.enable_autograd_cache = True
+            torch._functorch.config.force_autograd_cache = True
+            y = torch.compile(torch.sin, backend="aot_eager")(x)
+            assert not any("cache" in key for key in torch._dynamo.utils.counters["aot_autograd"])
+            return y
+
+        return step, (torch.ones(2),)
+
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", skipped)
+    assert bool(meshtrace.verify(program).errors) == bool(skipped)

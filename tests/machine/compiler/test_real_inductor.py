@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -10,6 +11,7 @@ import meshtrace
 from examples.hugging_face import SIZES
 from tests.machine.compiler import programs
 from tests.machine.compiler.against_real import assert_equals_real_inductor, random_program
+from tests.silent import put, ramp
 
 pytestmark = pytest.mark.stacks
 
@@ -52,3 +54,14 @@ def test_gpus_get_real_kernels_only_with_their_patch(monkeypatch):
     assert_equals_real_inductor(program)
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "inductor-cpp")
     assert meshtrace.verify(program, "inductor").errors
+
+
+def test_a_second_verify_loads_no_other_ranks_graph(tmp_path, monkeypatch):
+    @meshtrace.program({"tp": 2})
+    def program(mesh):
+        return torch.add, (put(torch.zeros(4), mesh, Shard(0)), put(ramp(4), mesh, Replicate()))
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_AUTOGRAD_CACHE", "1")
+    assert [meshtrace.verify(program, "inductor").errors for _ in range(2)] == [(), ()]
+    assert (tmp_path / "fxgraph").exists() and not (tmp_path / "aotautograd").exists()

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import fx
 
-from meshtrace._torch import compiler
+from meshtrace.machine.compiler.backends import without_graph_cache
 
 
 @cache
@@ -18,7 +18,7 @@ def preload_inductor() -> None:
             module, inputs, {}, make_runner=lambda _, graph: graph.forward, warn=lambda _: None
         )
 
-    with warnings.catch_warnings(), compiler.aot_config.patch(enable_autograd_cache=False):
+    with warnings.catch_warnings(), without_graph_cache():
         warnings.simplefilter("ignore")
         weight = torch.ones(2, 2, requires_grad=True)
         torch.compile(lambda x: (x @ x).relu(), backend=backend)(weight)
