@@ -382,8 +382,8 @@ def asker_of(frame: FrameType) -> FrameType | None:
 def variables_of(frame: FrameType) -> Mapping[str, Any]:
     """Return a frame's variables, and leave no trace in it.
 
-    Before Python 3.13, ``f_locals`` is a copy that the frame keeps. It would keep tensors alive, and
-    it is the very dictionary that ``locals()`` returns.
+    Before Python 3.13, ``f_locals`` is a copy that the frame keeps. It would keep tensors alive,
+    and it is the very dictionary that ``locals()`` returns.
     """
     if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return frame.f_locals

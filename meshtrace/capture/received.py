@@ -1,4 +1,4 @@
-"""The activations that a pipeline's stage has received between two steps. Its next step starts there."""
+"""The activations that a pipeline's stage receives between steps, where its next step starts."""
 
 import sys
 from collections.abc import Sequence

@@ -31,7 +31,7 @@ _PATIENCE, _PATIENCE_WITH_CALLS = 2.0, 20.0
 
 class HelperThreads:
     def __init__(self, count_calls: Callable[[], int], on_race: Callable[[int], None]) -> None:
-        """``on_race`` gets the index of a helper's call that the main thread's next call could pass."""
+        """``on_race`` gets the index of a helper's call that the main thread could overtake."""
         self._count_calls, self._on_race = count_calls, on_race
         #: The indices of the calls that helpers have made.
         self.calls: set[int] = set()

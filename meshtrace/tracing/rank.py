@@ -202,8 +202,8 @@ class Rank:
     def _report_race(self, index: int) -> None:
         call = self.stream.notes.journal.collectives[index]
         message = (
-            f"a helper thread's {call.kind} at {format_line(call)} and the main thread's next call share "
-            "a group, so ranks may make them in different orders\n"
+            f"a helper thread's {call.kind} at {format_line(call)} and the main thread's next "
+            "call share a group, so ranks may make them in different orders\n"
             "  Give the thread a group of its own, or wait for it first."
         )
         self.stream.report("rank-mismatch", message, call.source, call.module)

@@ -78,7 +78,7 @@ def python_a_property_27():
             return divmod(self._place, 8)
 
     node, slot = State(number).host
-    if node == 3:
+    if node == 3:  # noqa: SIM102
         if slot == 3:
             odd()
 

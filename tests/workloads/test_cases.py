@@ -11,9 +11,9 @@ from tests.real_runs import SCRIPTS
 
 CASES = {
     f"{file} {node.name}": ast.get_docstring(node)
-    for file in ("device.py", "verdicts.py")
+    for file in ("device.py", "values.py", "verdicts.py")
     for node in ast.parse((SCRIPTS / "cases" / file).read_text()).body
-    if isinstance(node, ast.FunctionDef)
+    if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
 }
 
 
@@ -27,12 +27,13 @@ def trace_of(case, *more):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_case_gets_its_verdict_and_its_mended_twin_is_quiet(case):
-    trace, answers = trace_of(case), re.match(r"\d+ ranks\. ([^:]+):", CASES[case])[1].split(" or ")
-    if answers != ["ok"]:
-        (error,) = trace.errors
-        assert error.code in answers and error.source.startswith("tests/scripts/cases/")
+    answer = re.match(r"\d+ ranks\. ([^:]+):", CASES[case])[1]
+    trace, codes = trace_of(case), set(re.findall(r"\b(?:\w+-\w+|deadlock)", answer))
+    if not answer.startswith("ok"):
+        (found,) = trace.errors or [each for each in trace.findings if each.code in codes]
+        assert found.code in codes and found.source.startswith("tests/scripts/cases/")
         trace = trace_of(case, "fixed")
-    assert not trace.errors, str(trace)
+    assert not trace.errors and codes.isdisjoint(each.code for each in trace.findings), str(trace)
     if sent := re.search(r"Step 3 sends: (.*)", CASES[case]):
         counts = {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", sent[1])}
         assert Counter(call.kind for call in trace.collectives()) == counts

@@ -91,8 +91,8 @@ class Waste(Observer):
         op = event.op
         self._overwrite(written := written_tensors(op, event.args, event.kwargs))
         if self._gathered and _moves(op) and not op.is_view:
-            inputs = _storages(operands(event.args, event.kwargs))
-            for index in {self._gathered[each] for each in inputs if each in self._gathered}:
+            moved = _storages(operands(event.args, event.kwargs))
+            for index in {self._gathered[each] for each in moved if each in self._gathered}:
                 results = (getattr(t, "elem", t) for t in comm_ops.tensors_in(event.result))
                 self._gathered |= dict.fromkeys(_storages(results), index)
         if not self._unread or reads_only_shapes(op):
@@ -194,7 +194,7 @@ class Waste(Observer):
         return ways[how]
 
     def _was_freed(self, index: int, again: Collective) -> bool:
-        """Return whether a gather's result was given up to save memory, so that it must be repeated.
+        """Return whether a gather's result was freed to save memory, and so must be repeated.
 
         Within one pass over a module, DTensor's results go only because nothing has kept them.
         """

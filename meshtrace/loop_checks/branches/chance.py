@@ -111,7 +111,7 @@ def _generator_of(args: Any) -> Any:
 
 
 def _state_of(generator: Any) -> tuple[Any, Callable[[Any], object]]:
-    """Return a generator's state, and the function that sets it. The system's has a new one each time."""
+    """Return a generator's state, and its setter. ``SystemRandom`` has a new state each time."""
     if isinstance(generator, random.SystemRandom):
         return generator.getrandbits(64), bool
     if isinstance(generator, random.Random):

@@ -81,7 +81,7 @@ class Branches(RankObserver):
         if origin is None and (not contents.nodes[node].traits & DATA or is_loading()):
             return values
         value = TensorValue(values, is_choice=origin is not None and origin.kind == "choice")
-        return self._heard(place_of_read(reader), reader, value, node, origin)  # type: ignore[no-any-return]
+        return self._heard(place_of_read(reader), reader, value, node, origin)
 
     def _read_chance(self, reader: FrameType, value: Value, state: int | None) -> Any:
         """Return the time or the random number that the user's code gets."""
@@ -160,8 +160,9 @@ class Branches(RankObserver):
                 self._replay.raised(Raised.of(error).source)
             if read := self._stand_in_behind(error):
                 raise SimulationFailed(
-                    f"{Raised.of(error).summary}\n  The value read at {read.source} is a stand-in, and "
-                    "with another the script goes on. --real runs a small job with its true values."
+                    f"{Raised.of(error).summary}\n  The value read at {read.source} is a "
+                    "stand-in, and with another the script goes on. --real runs a small job with "
+                    "its true values."
                 ).with_traceback(error.__traceback__) from error
             raise
 

@@ -137,8 +137,8 @@ class TensorValue(Value):
 def _unbalanced(values: torch.Tensor, *, is_fewer: bool) -> torch.Tensor:
     """Return what is read of a choice in which the first option is never taken.
 
-    A mask is of one option's tokens, or of the options that have any. Integers are the counts of the
-    options, or each token's option. Nothing tells which, so ``is_fewer`` takes them for the second.
+    A mask is of one option's tokens, or of the options that have any. Integers are the counts of
+    the options, or each token's option. ``is_fewer`` takes both for the second kind.
     """
     flat = values.flatten().clone()
     if is_fewer and values.dtype is torch.bool:
@@ -157,7 +157,7 @@ def _unbalanced(values: torch.Tensor, *, is_fewer: bool) -> torch.Tensor:
 
 @cache
 def _numbers(*, are_whole: bool) -> list[Any]:
-    """Return numbers in rising order that lie close enough for any range that a person would type."""
+    """Return rising numbers that lie close enough to hit any range that a person would type."""
     if are_whole:
         large = numpy.geomspace(3073, 2**31 - 1, 1024).astype(int)
         return [*range(3072), *large.tolist()]

@@ -173,13 +173,13 @@ class Trials:
         return tuple({rank for each in verdict.told.values() for rank in each.members})
 
     def _forewarned(self, read: Read, other: Other) -> Iterator[int]:
-        """Yield the ranks that an earlier test of the reduced value has sent the same way by then."""
+        """Yield the ranks that an earlier test of the reduced value has sent the same way."""
         verdict = self._verdicts[read][other]
         for earlier in (each for each in self._verdicts if each.time < read.time):
             for theirs, other_verdict in self._verdicts[earlier].items():
                 if verdict.kind == "calls" and other_verdict[:3] == verdict[:3]:
-                    tried = (earlier, theirs, other_verdict), (read, other, verdict)
-                    yield from decided_before(*(Tried(*each) for each in tried), self._nodes)
+                    first = Tried(earlier, theirs, other_verdict)
+                    yield from decided_before(first, Tried(read, other, verdict), self._nodes)
 
 
 def _share_a_trial(ours: Mapping[Other, TrialResult], theirs: Mapping[Other, TrialResult]) -> bool:
@@ -191,7 +191,7 @@ def _share_a_trial(ours: Mapping[Other, TrialResult], theirs: Mapping[Other, Tri
 
 
 def _untried(decisions: Sequence[Decision], tried: Iterable[int | None]) -> int | None:
-    """Return the middle candidate of a set that goes its own way at a test, and that no trial has."""
+    """Return the middle candidate of a set that goes its own way at a test, and is untried."""
     taken = 1 | sum(2 << index for index in set(tried) if index is not None)
     for each in (each for decision in decisions for each in decision.sets if not each & taken):
         members = [index for index in range(CANDIDATES) if each >> index + 1 & 1]

@@ -83,7 +83,7 @@ class RankSources(Sources):
         return self._members(members_of(group))[1]
 
     def _groups_like(self, ours: tuple[int, ...]) -> tuple[Any, Any]:
-        """Return each rank's members and position, for the groups that go with one of this rank's."""
+        """Return each rank's members and position, in its counterpart of this rank's group."""
         members: list[Any] = [UNKNOWN] * self._world
         positions = [-1] * self._world
         for group in map(list, self._made_beside(ours) or self._shifted(ours)):

@@ -18,7 +18,8 @@ _BROKEN_INVARIANT = re.compile(r"INTERNAL ASSERT FAILED|please report a bug to P
 #: With these, torch says that it has no GPU, although the job's machine does.
 _LACKS_A_GPU = re.compile(
     r"not compiled with (CUDA|cuDNN|NCCL)|No CUDA GPUs|no NVIDIA driver|CUDA driver version"
-    r"|Cannot re-initialize CUDA|without ATen_cuda|dummy base class|not linked with support for cuda"
+    r"|Cannot re-initialize CUDA|without ATen_cuda|dummy base class"
+    r"|not linked with support for cuda"
     r"|'torch\._C[\w.]*' has no attribute '_?(cuda|cudnn|nccl)|DispatchStub: missing kernel"
     r"|with arguments from the '\w*CUDA' backend|libcu\w+\.so|CUDA error: |cuDNN error: "
 )

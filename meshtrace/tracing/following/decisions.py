@@ -53,7 +53,7 @@ class Decisions:
         self.unsettled = self.unsettled or source
 
     def summary(self) -> list[Decision]:
-        decisions = []
+        decisions: list[Decision] = []
         for key, place in list(self._places.items()):
             ways: Iterable[Iterable[RankSet]] = place.ways
             if len(place.ways) > _MAX_WAYS:

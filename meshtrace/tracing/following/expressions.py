@@ -205,7 +205,7 @@ class Evaluator:
         return result
 
     def _covered(self, node: ast.expr, result: Any, *operands: Any) -> Any:
-        """Return a result. It is not ``OPAQUE`` if a rank can be traced for each operand's values."""
+        """Return a result. It is not ``OPAQUE`` if one rank can be traced for each value."""
         marked = list(filter(is_marked, operands))
         if result is not OPAQUE or not all(v is not OPAQUE and v.few_values for v in marked):
             return result
@@ -269,7 +269,8 @@ class Evaluator:
         return dict(zip(keys, map(own, values), strict=True)) if is_known else UNKNOWN
 
     def _compared(self, node: ast.Compare) -> Any:
-        sides, result = [self.value(each) for each in (node.left, *node.comparators)], True
+        sides = [self.value(each) for each in (node.left, *node.comparators)]
+        result: Any = True
         for op, left, right in zip(node.ops, sides, sides[1:], strict=False):
             if isinstance(op, ast.Is | ast.IsNot):
                 step = on_each_rank(_identical, left, right, isinstance(op, ast.Is))
@@ -352,7 +353,9 @@ class Evaluator:
         self.lose(node.func, function)
         if is_a(function, type):
             self._note_fields(function, given)
-            function = inspect.getattr_static(function, "__init__") if _is_users(function) else function
+            function = (
+                inspect.getattr_static(function, "__init__") if _is_users(function) else function
+            )
         code = function.__code__ if is_a(function, _ROUTINES[:2]) else None
         if code and frames.is_user_file(code.co_filename):
             if code.co_flags & inspect.CO_GENERATOR:

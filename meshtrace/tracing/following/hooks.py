@@ -1,4 +1,4 @@
-"""Hearing of the user's calls, lines and returns: from Python's hook for debuggers, and from Dynamo."""
+"""Follows the user's calls, lines and returns, through ``sys.settrace`` and through Dynamo."""
 
 import contextlib
 import inspect
@@ -124,14 +124,10 @@ class Hooks:
 
     @contextlib.contextmanager
     def _safely(self, where: Scope | str) -> Iterator[None]:
-        """Keep an error in working out a statement from the script. Its test is then not settled."""
+        """Hide our own errors from the script. The statement's test is then not settled."""
         try:
             yield
         except Exception:
-            if os.environ.get("DEBUG_FOLLOW"):
-                import traceback
-
-                traceback.print_exc()
             self._follower.decisions.give_up(where if isinstance(where, str) else where.source)
 
     def _on_call(self, frame: FrameType, event: str, _: object) -> Hook | None:

@@ -1,4 +1,4 @@
-"""One call of a function that is being followed: its marked variables, and what its statements do."""
+"""One call of a function that is followed: its marked variables, and what its statements do."""
 
 import ast
 import builtins
@@ -172,8 +172,8 @@ class Scope:
                 name: variables[name] for name in statement.variables & variables.keys()
             }
             self.statement, self.line = statement, line
-            if isinstance(statement.node, ast.AugAssign):
-                self._old_value = self._guessed(lambda e: e.value(statement.node.target))
+            if isinstance(node := statement.node, ast.AugAssign):
+                self._old_value = self._guessed(operator.methodcaller("value", node.target))
 
     def finish(self) -> None:
         if (statement := self.statement) is None:
@@ -193,7 +193,7 @@ class Scope:
         """Return the arguments of the call that the running statement is making."""
         if self.statement is None or (call := self.statement.calls.get(position)) is None:
             return None
-        return self._guessed(lambda evaluator: evaluator.arguments(call))  # type: ignore[no-any-return]
+        return self._guessed(lambda evaluator: evaluator.arguments(call))
 
     def look_ahead(self) -> None:
         """Work out the running statement's calls, since a generator that it made is starting."""

@@ -77,7 +77,7 @@ def _bodies(file: str) -> dict[tuple[int, str], list[Sequence[ast.stmt]]]:
             bodies[node.lineno, "<lambda>"].append(
                 [ast.copy_location(ast.Return(node.body), node.body)]
             )
-        elif isinstance(node, _FUNCTIONS):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             first = min(each.lineno for each in (node, *node.decorator_list))
             bodies[first, node.name].append(node.body)
     return bodies

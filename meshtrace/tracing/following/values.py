@@ -21,7 +21,15 @@ _MAX_ITEMS = 1 << 22
 _FEW = 4
 _NUMBERS = (int, float, numpy.number, numpy.bool_)
 _ATOMS = (*_NUMBERS, str, bytes, range, slice, type, types.NoneType, enum.Enum)
-_CONTAINERS = (tuple, list, set, frozenset, dict, type({}.keys()), type({}.values()))
+_CONTAINERS: tuple[type, ...] = (
+    tuple,
+    list,
+    set,
+    frozenset,
+    dict,
+    type({}.keys()),
+    type({}.values()),
+)
 #: Descriptors that run no code of their own. The last is that of a named tuple's fields.
 _PASSIVE = (
     *(types.FunctionType, types.MethodDescriptorType, types.MemberDescriptorType),
@@ -134,7 +142,7 @@ def is_plain(value: Any) -> bool:
 
 def _key(value: Any) -> Hashable:
     if is_a(value, (*_NUMBERS, str, bytes, range)):
-        return value  # type: ignore[no-any-return]
+        return value
     if is_a(value, (tuple, list)):
         return tuple(map(_key, value))
     return repr(value) if is_a(value, (slice, set, frozenset, numpy.ndarray)) else (id(value),)

@@ -2,13 +2,19 @@
 
 import multiprocessing
 import os
+import random
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from loop import batches, finish, fixed, main, start, train
 from torch import nn
+
+rank = 0
 
 
 def child_exits():
@@ -64,6 +70,162 @@ def plain_python():
     assert int(torch.from_file(name, size=16, dtype=torch.int32)[5]) == 7
     finish(steps=2)
     torch.export.export(nn.Linear(8, 8), (torch.ones(2, 8),)).run_decompositions()
+
+
+def rank_assigned_twice():
+    """8 ranks. rank-mismatch or deadlock: rank 3 alone calls a barrier."""
+    global rank
+    start()
+    rank = dist.get_rank()
+    for _ in train(steps=3):
+        if fixed or rank == 3:
+            dist.barrier()
+
+
+def rank_within_a_group():
+    """16 ranks. rank-mismatch or deadlock: two ranks of each host make one more call."""
+    start()
+    host, _ = dist.new_subgroups(8)
+    for _, loss in train(steps=3):
+        if fixed or dist.get_rank(host) in range(2, 4):
+            dist.all_reduce(loss, group=host)
+
+
+def metrics_on_a_thread():
+    """2 ranks. ok: a helper thread reduces on a group of its own, whenever it gets to it."""
+
+    def publish():
+        time.sleep(random.SystemRandom().choice([0, 0.3]))
+        dist.all_reduce(torch.ones(3), group=side)
+
+    start()
+    side, helper = dist.new_group(backend="gloo"), ThreadPoolExecutor(1)
+    for _ in train(steps=4):
+        helper.submit(publish)
+        time.sleep(0.2)
+
+
+def sharded_master_weights():
+    """2 ranks. ok: ZeRO by hand. Each rank steps its own slice of a reduced gradient."""
+
+    def part(tensor):
+        return tensor.detach().view(-1).chunk(2)[own]
+
+    own = start()
+    model = nn.Linear(8, 8, bias=False).cuda()
+    master = part(model.weight).clone().requires_grad_()
+    optimizer = torch.optim.SGD([master], lr=0.1)
+    for x in batches(count=3):
+        model(x).sum().backward()
+        dist.all_reduce(model.weight.grad)
+        master.grad, model.weight.grad = part(model.weight.grad).clone(), None
+        optimizer.step()
+        dist.all_gather_into_tensor(model.weight.detach().view(-1), master.detach())
+
+
+def gathered_again():
+    """2 ranks. ok without duplicate-collective: ZeRO-3 by hand. The first result was freed."""
+
+    def gathered():
+        dist.all_gather_into_tensor(whole := torch.empty(2**22, device="cuda"), shard)
+        return whole.mean()
+
+    def scaled(module, inputs, out):
+        out = out * gathered()
+        out.register_hook(lambda gradient: gradient * gathered())
+        return out
+
+    start()
+    model, shard = nn.Linear(8, 8).cuda(), torch.randn(2**21, device="cuda")
+    model.register_forward_hook(scaled)
+    for _ in train(nn.parallel.DistributedDataParallel(model), steps=3):
+        shard.add_(1)
+
+
+def a_rank_added_later_counts():
+    """8 ranks. ok: rank 3 alone raises a flag, and each rank checks the sum of the flags."""
+    own = start()
+    flags = torch.tensor([1 if own == 3 else 0], device="cuda")
+    dist.all_reduce(flags)
+    assert flags.item() == 1
+    finish()
+
+
+def a_thread_shares_a_group():
+    """2 ranks. rank-mismatch: a helper's call and the main thread's next one may change places."""
+    start()
+    side, helper = dist.new_group(backend="gloo"), ThreadPoolExecutor(1)
+    for _ in train(steps=3):
+        published = helper.submit(lambda: dist.all_reduce(torch.ones(3), group=side))
+        if fixed:
+            published.result()
+        dist.barrier(side)
+
+
+def a_thread_on_one_rank():
+    """2 ranks. rank-mismatch or deadlock: only rank 0 starts the thread that reduces."""
+    own = start()
+    side = dist.new_group(backend="gloo")
+    for _ in train(steps=3):
+        if fixed or own == 0:
+            helper = threading.Thread(target=lambda: dist.barrier(side))
+            helper.start()
+            helper.join()
+
+
+def masters_of_an_unreduced_gradient():
+    """2 ranks. replicas-diverge: each rank steps a whole copy of the weight, by its own gradient."""
+    start()
+    model = nn.Linear(8, 8, bias=False).cuda()
+    master = model.weight.detach().clone().requires_grad_()
+    optimizer = torch.optim.SGD([master], lr=0.1)
+    for x in batches(count=3):
+        model(x).sum().backward()
+        if fixed:
+            dist.all_reduce(model.weight.grad)
+        master.grad, model.weight.grad = model.weight.grad, None
+        optimizer.step()
+        model.weight.detach().copy_(master.detach())
+
+
+def gathered_twice_and_kept():
+    """2 ranks. duplicate-collective: the first result is still there when it is gathered again."""
+
+    def gathered():
+        dist.all_gather_into_tensor(whole := torch.empty(2**22, device="cuda"), shard)
+        return whole
+
+    def scaled(module, inputs, out):
+        first = gathered()
+        return out * first.mean() * (first if fixed else gathered()).max()
+
+    start()
+    model, shard = nn.Linear(8, 8).cuda(), torch.randn(2**21, device="cuda")
+    model.register_forward_hook(scaled)
+    for _ in train(nn.parallel.DistributedDataParallel(model), steps=3):
+        shard.add_(1)
+
+
+def received_and_then_copied():
+    """2 ranks. ok: a stage's step starts with its recv, though the forward gets another tensor.
+
+    Step 3 sends: recv=1 send=1
+    """
+    own = start()
+    model = nn.Linear(8, 8).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in batches(count=3):
+        if own == 1:
+            y = model(x)
+            dist.send(y.detach(), 0)
+            dist.recv(gradient := torch.empty_like(y), 0)
+            y.backward(gradient)
+        else:
+            dist.recv(x, 1)
+            x = x.clone().requires_grad_()
+            model(x * 2).sum().backward()
+            dist.send(x.grad, 1)
+        optimizer.step()
 
 
 if __name__ == "__main__":
