@@ -14,8 +14,8 @@ from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
 from meshtrace.loop_checks.branches.turns import Jump, log_jumps
 from meshtrace.machine.network.mailbox import Changed, Mail, Mailbox
 from meshtrace.tracing.following.decisions import Decision
+from meshtrace.tracing.following.functions import Follower
 from meshtrace.tracing.following.hooks import Hooks
-from meshtrace.tracing.following.scopes import Follower
 from meshtrace.tracing.following.sources import Sources
 from meshtrace.tracing.following.values import per_rank
 

@@ -9,8 +9,8 @@ from meshtrace._torch.rank_reads import RankReads
 from meshtrace.capture.events import JobStepStarted
 from meshtrace.tracing.choosing.rank_reads import odd_groups
 from meshtrace.tracing.choosing.rank_sources import RankSources
+from meshtrace.tracing.following.functions import Follower
 from meshtrace.tracing.following.hooks import Hooks
-from meshtrace.tracing.following.scopes import Follower
 from meshtrace.tracing.rank import Rank, RankObserver
 
 

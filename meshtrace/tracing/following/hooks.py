@@ -14,7 +14,8 @@ from typing import Any
 from meshtrace._torch import frames, modes, stepping
 from meshtrace._torch.compiler import never_compile_at_all
 from meshtrace.tracing.following.expressions import Arguments
-from meshtrace.tracing.following.scopes import Follower, Scope, is_comprehension
+from meshtrace.tracing.following.functions import Follower, is_comprehension
+from meshtrace.tracing.following.scopes import Scope
 from meshtrace.tracing.following.sources import Source
 from meshtrace.tracing.following.syntax import Position
 from meshtrace.tracing.following.values import UNKNOWN, is_marked, kept, matches

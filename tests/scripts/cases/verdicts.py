@@ -228,5 +228,48 @@ def received_and_then_copied():
         optimizer.step()
 
 
+def a_worker_opens_its_file():
+    """2 ranks. ok: a dataset needs its worker_init_fn, whose seed does not reach the model."""
+
+    class Rows(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            return self.file[index]
+
+    def opened(worker):
+        torch.manual_seed(own)
+        torch.utils.data.get_worker_info().dataset.file = torch.ones(4, 8)
+
+    own = start()
+    next(
+        iter(torch.utils.data.DataLoader(Rows(), sampler=[0], num_workers=2, worker_init_fn=opened))
+    )
+    model = nn.Linear(8, 8).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in batches(count=3):
+        model(x).sum().backward()
+        for weight in model.parameters():
+            dist.all_reduce(weight.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def a_future_holds_its_tensors():
+    """2 ranks. ok: a callback reads the result of the call, blank or not."""
+    start()
+    for _, loss in train(steps=3):
+        for sent in (loss, torch.ones(1, device="cuda")):
+            future = dist.all_reduce(sent, async_op=True).get_future()
+            assert future.then(lambda done: done.value()[0] / 2).wait().shape == sent.shape
+
+
+def a_call_on_the_backend():
+    """2 ranks. rank-mismatch or unknown-collective: rank 0 alone calls the group's backend."""
+    own = start()
+    backend = dist.group.WORLD._get_backend(torch.device("cuda"))
+    for _, loss in train(steps=3):
+        if own == 0 and not fixed:
+            backend.allreduce([loss]).wait()
+
+
 if __name__ == "__main__":
     main(globals())
