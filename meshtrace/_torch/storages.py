@@ -5,6 +5,7 @@ mark, for as long as the storage lives.
 """
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from meshtrace._torch.dispatch import FakeTensor, dense_part
 
@@ -23,6 +24,12 @@ def is_blank_storage(storage: torch.UntypedStorage) -> bool:
 def holds_bytes(storage: torch.UntypedStorage) -> bool:
     """Return whether a storage's memory has ever been given its values."""
     return storage.device.type != "meta" and getattr(storage, _BLANK, True)
+
+
+def is_freed(storage: StorageWeakRef) -> bool:
+    """Return whether a storage is gone, or has been resized to nothing."""
+    alive = torch.UntypedStorage._new_with_weak_ptr(storage.cdata)
+    return alive is None or not alive.nbytes()
 
 
 def is_blank(tensor: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ import meshtrace
 from meshtrace._torch.version import check_version
 from meshtrace.api.settings import Settings
 from meshtrace.doctor.faults import FAULTS, FaultStatus, saw_the_fault
+from meshtrace.errors import SimulationFailed
 from meshtrace.reports.results import Diagnosed, Result, TorchSupport
 from meshtrace.tracing.failures.problems import RanksFailed
 from meshtrace.tracing.plans import Plan, lazy
@@ -25,14 +26,21 @@ def diagnose_torch(settings: Settings, progress: Progress) -> Iterator[Result]:
         yield TorchSupport(meshtrace.__version__, loader.result, check_version(loader.result))
         for name in FAULTS:
             plan = Plan(name=name, script=_RUN_PROBE).on_mesh({"tp": 2}).on_gloo()
-            yield Diagnosed(_status_of(name, supervisor.run(loader, plan)))
+            try:
+                status = _status_of(name, supervisor.run(loader, plan))
+            except SimulationFailed as error:
+                status = _unknown(name, str(error))
+            yield Diagnosed(status)
 
 
 def _status_of(name: str, run: Run) -> FaultStatus:
-    label, (fault, remedy) = name.replace("_", "-"), FAULTS[name]
     for problem in run.problems:
         if isinstance(problem, RanksFailed):
-            why = problem.failure.cause.partition("\n")[0]
-            return FaultStatus(label, "unknown", fault, f"the probe {problem.failure.kind}: {why}")
+            return _unknown(name, f"the probe {problem.failure.kind}: {problem.failure.cause}")
+    label, (fault, remedy) = name.replace("_", "-"), FAULTS[name]
     present = saw_the_fault(*(result.value for result in run.results.values()))
     return FaultStatus(label, "present" if present else "absent", fault, remedy)
+
+
+def _unknown(name: str, why: str) -> FaultStatus:
+    return FaultStatus(name.replace("_", "-"), "unknown", FAULTS[name][0], why.partition("\n")[0])

@@ -50,7 +50,7 @@ def test_mixed_devices_are_refused_at_the_users_line(traced):
     ],
 )
 def test_what_is_not_simulated_is_no_finding_about_the_job(script, text, real, lack):
-    with pytest.raises(meshtrace.UsageError, match=f"needs {lack}.* at .*train.py:21, which mesh"):
+    with pytest.raises(meshtrace.UsageError, match=f"at .*train.py:21: it needs {lack}"):
         meshtrace.trace(job_of(2, script(text)), real=real)
 
 

@@ -70,3 +70,43 @@ def test_each_stage_of_one_pipeline_is_traced_and_not_without(traced, monkeypatc
     assert traced(text, "--nnodes 3 --nproc-per-node 8").traced_ranks == (0, 7, 8, 16, 23)
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "pipeline-peers")
     assert len(traced(text, "--nnodes 3 --nproc-per-node 8").traced_ranks) > 5
+
+
+def _branch_on(test):
+    return f"""
+        import datetime, random, time
+        start, end = time.time(), datetime.datetime.now() + datetime.timedelta(days=1)
+        for _ in losses():
+            if {test}: dist.barrier()
+    """
+
+
+RACE = """
+    import threading
+    for _ in losses():
+        (helper := threading.Thread(target=dist.barrier)).start()
+        helper.join()
+"""
+COMPILED = "torch.compile(lambda x: x + (rank == 3), backend='eager')(torch.ones(1))" + LOOP
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "ranks"),
+    [
+        ("clocks", _branch_on("time.time() > start + 9e3"), 2),
+        ("dates", _branch_on("datetime.datetime.now() > end"), 2),
+        ("random-functions", _branch_on("random.random() < 1e-3"), 2),
+        ("random-methods", _branch_on("random.Random(rank).random() < 1e-3"), 2),
+        ("thread-waits", RACE, 2),
+        ("compiled-lines", COMPILED, 8),
+    ],
+)
+@pytest.mark.sweep
+def test_the_verdict_or_the_ranks_change_without(name, text, ranks, traced, monkeypatch):
+    def outcome():
+        trace = traced(text, f"--nproc-per-node {ranks}")
+        return bool(trace.errors), trace.traced_ranks
+
+    right = outcome()
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", name)
+    assert outcome() != right

@@ -42,7 +42,7 @@ def test_each_rank_is_fresh_and_equally_seeded():
     @meshtrace.program({"tp": 3}, compile="manual", tensors="real")
     def program(mesh):
         STATE.append(1)
-        return announce(len(STATE), captured, int(torch.randint(1, 999, ())), os.getpid() % 9973)
+        return announce(len(STATE), captured, int(torch.randint(1, 99, ())), os.getpid() % 997)
 
     seen = shapes(meshtrace.trace(program, "all"))
     assert {shape[:2] for shape in seen} == {(1, 7)} and STATE == []

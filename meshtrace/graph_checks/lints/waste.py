@@ -21,7 +21,7 @@ from meshtrace._torch.dispatch import (
     written_tensors,
 )
 from meshtrace._torch.modes import operands
-from meshtrace._torch.storages import is_blank
+from meshtrace._torch.storages import is_blank, is_freed
 from meshtrace.capture.causes import redistribution_step
 from meshtrace.capture.events import (
     CallReturned,
@@ -202,12 +202,7 @@ class Waste(Observer):
         is_direct = again.cause is None or again.cause.kind == "direct"
         if not is_direct and first.phase == again.phase:
             return False
-        return not any(n == index and _holds_bytes(key) for key, n in self._gathered.items())
-
-
-def _holds_bytes(storage: StorageWeakRef) -> bool:
-    alive = torch.UntypedStorage._new_with_weak_ptr(storage.cdata)
-    return alive is not None and alive.nbytes() > 0
+        return not any(n == index and not is_freed(key) for key, n in self._gathered.items())
 
 
 def _storages(tensors: Iterable[torch.Tensor]) -> list[StorageWeakRef]:

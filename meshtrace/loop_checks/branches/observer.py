@@ -5,6 +5,7 @@ snapshot of itself. Once the rank has ended, ``trials`` resumes the snapshots wi
 """
 
 import os
+import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -23,7 +24,7 @@ from meshtrace.ir.lineage import DATA, Form
 from meshtrace.loop_checks.branches.chance import hearing_chance
 from meshtrace.loop_checks.branches.drift import Drift
 from meshtrace.loop_checks.branches.errors import is_cut_off, is_raised_on_purpose
-from meshtrace.loop_checks.branches.other_values import TensorValue, Value
+from meshtrace.loop_checks.branches.other_values import DrawnValue, TensorValue, Value
 from meshtrace.loop_checks.branches.outcomes import MAX_READS, TriedReads
 from meshtrace.loop_checks.branches.readers import (
     is_loading,
@@ -37,6 +38,7 @@ from meshtrace.loop_checks.branches.snapshots import Resumed, Snapshot
 from meshtrace.loop_checks.branches.trials import Trials
 from meshtrace.machine.files.views import ChangeFeed
 from meshtrace.machine.network.mailbox import Mail
+from meshtrace.machine.network.payloads import Payload
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.failures.failure import Raised
@@ -197,6 +199,25 @@ class Branches(RankObserver):
         drift = Drift(self._provenance, rank.spec.contributors)
         return Trials(order, drift, self._provenance.contents.nodes, rank.process.say)
 
+    def _without_shared_draws(self) -> Iterator[Read]:
+        """Yield the reads, but for random numbers that all ranks draw alike. Most are of those."""
+        rank, nodes = self.rank, self._provenance.contents.nodes
+        hashes = {
+            read: zlib.crc32(repr([read.place, *(nodes[n].numbers for n in states)]).encode())
+            for read in self._reads.values()
+            if type(read.value) is DrawnValue and (states := self._values[read.place])
+        }
+        shared = frozenset(hashes.values())
+        if shared:
+            own = Payload("stopped" if rank.was_stopped else "ended", draws=shared)
+            for theirs in self._mailbox.exchange_last(own, tuple(rank.spec.contributors)):
+                shared &= theirs.draws if theirs else frozenset()
+        for read in self._reads.values():
+            if hashes.get(read) in shared:
+                read.snapshot.close()
+            else:
+                yield read
+
     def report(self) -> TriedReads | None:
         """Run the trials. In a trial, this replies to the rank instead."""
         rank, steps = self.rank, self._steps
@@ -208,7 +229,7 @@ class Branches(RankObserver):
         if not (self._is_on and rank.finished):
             return None
         self._is_on = False
-        reads = sorted(self._reads.values(), key=lambda read: read.time)
+        reads = sorted(self._without_shared_draws(), key=lambda read: read.time)
         guesses, balanced, branches = self._trials(reads).run(reads)
         self._provenance.also_needed += (n for nodes in self._values.values() for n in nodes)
         layout = Layout(*self.stream.groups.mesh())

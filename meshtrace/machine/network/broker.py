@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from meshtrace.machine.files.views import FileChange
-from meshtrace.machine.network.payloads import Absence, Answer, Ask, Payload, Post
+from meshtrace.machine.network.payloads import LAST_PAYLOAD, Absence, Answer, Ask, Payload, Post
 
 _COMBINING = ("all_reduce", "reduce", "reduce_scatter", "all_gather", "gather", "all_to_all")
 
@@ -50,6 +50,11 @@ class Broker:
                 if is_true and any(each.values != own.values for each in near):
                     return True
         return False
+
+    def has_left(self, rank: int) -> Absence | None:
+        """Return why a rank that is still running will make no more calls, if it has said so."""
+        last = self._payloads[LAST_PAYLOAD].get(rank)
+        return last and ("stopped" if last.payload.kind == "stopped" else "ended")
 
     def blocked(self) -> set[int]:
         return {rank for rank, ask in self._asks if ask.blocks}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from meshtrace.machine.files.views import ChangeFeed
-from meshtrace.machine.network.payloads import Answer, Ask, Payload, Post
+from meshtrace.machine.network.payloads import LAST_PAYLOAD, Answer, Ask, Payload, Post
 
 
 class Changed(NamedTuple):
@@ -79,6 +79,13 @@ class Mailbox:
             answer = self.history[key] = self._answer_to(number)
         self._files.apply(answer.changes)
         return answer
+
+    def exchange_last(self, payload: Payload, peers: tuple[int, ...]) -> list[Payload | None]:
+        """Say that this rank makes no more calls, and wait until these peers say so too, or end."""
+        self._send(Post(LAST_PAYLOAD, payload, ()))
+        number = next(self._numbers)
+        self._send(Ask(number, LAST_PAYLOAD, peers, blocks=True, needs_payloads=False))
+        return list(map(self._answer_to(number).payloads.get, peers))
 
     def cut_off(self, mail: Mail, files: ChangeFeed) -> None:
         """Disconnect a trial. It gets the answers that the rank itself went on to get."""

@@ -23,6 +23,12 @@ class Payload:
     values: Sequence[Values] | None = None
     origin: Origin | None = None
     splits: Sequence[int] = ()
+    #: In a rank's last payload: a hash of each place and state in which it drew random numbers.
+    draws: frozenset[int] = frozenset()
+
+
+#: The key of the payload that a rank may post once its script is over. Its kind is an ``Absence``.
+LAST_PAYLOAD = "last payload"
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,8 @@ _LACKS_A_GPU = re.compile(
     r"|Cannot re-initialize CUDA|without ATen_cuda|dummy base class"
     r"|not linked with support for cuda"
     r"|'torch\._C[\w.]*' has no attribute '_?(cuda|cudnn|nccl)|DispatchStub: missing kernel"
-    r"|with arguments from the '\w*CUDA' backend|libcu\w+\.so|CUDA error: |cuDNN error: "
+    r"|with arguments from the '\w*CUDA' backend|libcu\w+\.so|cuDNN error: "
+    r"|CUDA error: (?!invalid device ordinal|operation not permitted when stream is capturing)"
 )
 #: With these, torch says that it cannot work out an op's shapes without its values.
 _LACKS_SHAPES = re.compile(

@@ -106,7 +106,7 @@ class SimulatedTeam(Team):
         if (rank := self.ranks.get(number)) is None:
             return "untraced"
         if not rank.done:
-            return None
+            return self._broker.has_left(number)
         return "stopped" if rank.result and rank.result.was_stopped else "ended"
 
     def _run(self) -> Run:
