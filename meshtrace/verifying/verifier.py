@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from meshtrace.errors import MeshtraceError, StoppedByFence, UsageError
+from meshtrace.errors import MeshtraceError, SimulationFailed, StoppedByFence, UsageError
 from meshtrace.ir.finding import Problem
 from meshtrace.machine.specs import CompilerBackend
 from meshtrace.tracing.assembly import require_steps
@@ -113,7 +113,7 @@ class Verifier:
         )
         try:
             run = self._record_reference()
-        except StoppedByFence:
+        except (StoppedByFence, SimulationFailed):
             raise
         except UsageError as error:
             return no_reference(str(error).removeprefix(f"{ours.trace.program}: "))

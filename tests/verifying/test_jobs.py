@@ -90,6 +90,17 @@ def test_a_job_that_needs_its_peers_is_told_to_give_a_reference():
     assert finding.code == "not-compared" and "give a reference command" in finding.message
 
 
+def test_a_reference_that_we_cannot_simulate_is_no_finding(cli, script):
+    script("""
+        if world == 1:
+            torch.cudnn_grid_sampler(*torch.ones(2, 1, 2, 2, 2, device="cuda"))
+        list(losses())
+    """)
+    result = cli("verify", "--steps", 1, "--", "torchrun", "--nproc-per-node=2", "train.py")
+    assert result.code == 2 and "could not simulate" in result.err
+    assert "not-compared" not in result.out
+
+
 def test_a_run_on_real_ranks_leaves_no_file_and_has_gloos_calls(cli, tmp_path):
     words = (SCRIPTS / "habits.py", "checkpoints")
     result = cli(
