@@ -10,10 +10,17 @@ QUICK := $(addprefix tests/,ir test_architecture.py records/test_simulated_hangs
   reports/test_output.py $(addprefix estimating/test_,allocator.py hardware.py output.py replay.py) \
   $(addprefix graph_checks/,hangs budgets/test_budgets.py \
   goldens/test_diff.py goldens/test_golden_format.py goldens/test_store.py))
+# Between them, these use every runtime dependency.
+LOWEST := $(addprefix tests/,cli/test_help.py cli/test_jobs.py::test_check_diff_and_report \
+  cli/test_watch.py::test_goldens_and_settings_are_watched_too \
+  ir/test_data.py::test_a_damaged_trace_is_refused \
+  pytest_plugin/test_plugin.py::test_inline_is_rewritten_on_request \
+  reports/test_output.py::test_colour_only_where_it_is_wanted \
+  verifying/test_scratch.py::test_a_dtensor_must_be_right)
 # uv installs no bytecode, and without it every import of torch takes ten seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test quick lint goldens docs setup stacks trainers titan
+.PHONY: demo check test quick lint goldens docs setup stacks trainers titan lowest
 
 demo: setup
 	$(BIN)/meshtrace trace -- torchrun --nnodes 64 --nproc-per-node 8 examples/jobs/fsdp_tp.py
@@ -43,6 +50,17 @@ titan: .venv-titan/.installed
 	.venv-titan/bin/pip install --quiet -c constraints.txt uv
 	.venv-titan/bin/uv pip install --quiet --python .venv-titan/bin/python \
 	  torch==2.16.0 torchtitan==0.4.0 "tokenizers<1" -e .
+	touch $@
+
+lowest: .venv-lowest/.installed
+	.venv-lowest/bin/pytest $(LOWEST)
+
+# pip installs torch, since it finds a CPU build where it is set up to, and uv then keeps that.
+.venv-lowest/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install --quiet --no-deps --no-compile -c constraints.txt uv torch==$(DEFAULT_TORCH)
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest/bin/python --resolution lowest-direct -e .
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest/bin/python -c constraints.txt hypothesis
 	touch $@
 
 lint: setup
