@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class CodePlaces:
     #: The working folder, the import path, and the folder of each package that was imported.
     folders: tuple[str, ...]
-    #: The script, and the modules that lie outside those folders.
+    #: The script, and the modules that were imported.
     files: tuple[str, ...]
 
     @classmethod
@@ -23,5 +23,4 @@ class CodePlaces:
         for folder in sorted(packages):  # An editable install need not be on the path.
             if not folder.startswith(tuple(f"{each}/" for each in folders)):
                 folders.append(folder)
-        inside = tuple(f"{each}/" for each in folders)
-        return cls(tuple(folders), tuple(sorted(f for f in files if not f.startswith(inside))))
+        return cls(tuple(folders), tuple(sorted(files)))

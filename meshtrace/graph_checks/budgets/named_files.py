@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from meshtrace.graph_checks.budgets.code_places import CodePlaces
-from meshtrace.graph_checks.budgets.problems import NoSuchPlace
+from meshtrace.graph_checks.budgets.problems import NoSuchPlace, SearchCutShort
 from meshtrace.ir import Trace
 from meshtrace.ir.rules import Rule
 
-#: The search gives up after so many files, as in a folder of images, and then claims nothing.
+#: The search gives up after so many files, as in a folder of images.
 _MAX_FILES = 500_000
 #: The packages of the environment that ran are among the folders to search, and others' are not.
 _SKIPPED = re.compile(r"__pycache__|node_modules|\.git|.*\.dist-info|(site|dist)-packages")
@@ -31,7 +31,7 @@ class Project(NamedTuple):
 
 def check_named_files(
     rules: Iterable[str], trace: Trace, places: Iterable[CodePlaces], project: Project
-) -> Iterator[NoSuchPlace]:
+) -> Iterator[NoSuchPlace | SearchCutShort]:
     """Yield a problem for each rule whose file or line is in no place that code can come from.
 
     Without ``places`` the ranks ran elsewhere, and the files here say nothing about theirs.
@@ -56,31 +56,37 @@ def check_named_files(
             if files.is_complete:
                 nearest = _nearest(rule.file, files.listed, project)
                 yield NoSuchPlace(text, rule.file, None, nearest, trace.source)
+            else:
+                yield SearchCutShort(text, _MAX_FILES, trace.source)
         elif rule.line and not 0 < int(rule.line) <= _lines_in(first):
             # Among the installed packages, a common name such as model.py has any line.
             others = filter(project.holds, named) if project.holds(first) else named
             longest = max(map(_lines_in, (first, *others)))
-            if files.is_complete and not 0 < int(rule.line) <= longest:
+            if not 0 < int(rule.line) <= longest:
                 yield NoSuchPlace(text, rule.file, longest, None, trace.source)
 
 
 class _Files:
-    """The files in some folders, which are walked only if a rule needs that."""
+    """The files that were imported, and those in folders, which are walked only on demand."""
 
-    def __init__(self, folders: Sequence[str], others: Sequence[str]) -> None:
-        self._folders, self._others = list(dict.fromkeys(folders)), others
+    def __init__(self, folders: Sequence[str], imported: Sequence[str]) -> None:
+        self._folders, self._imported = list(dict.fromkeys(folders)), imported
 
     def straight_at(self, name: str) -> Iterator[str]:
         paths = (os.path.normpath(os.path.join(folder, name)) for folder in self._folders)
         return _below(filter(os.path.exists, paths))
 
     @cached_property
+    def _walked(self) -> list[str]:
+        return list(itertools.islice(_below(self._folders), _MAX_FILES))
+
+    @cached_property
     def listed(self) -> list[str]:
-        return [*self._others, *itertools.islice(_below(self._folders), _MAX_FILES)]
+        return list(dict.fromkeys([*self._walked, *self._imported]))
 
     @property
     def is_complete(self) -> bool:
-        return len(self.listed) < _MAX_FILES
+        return len(self._walked) < _MAX_FILES
 
     def __iter__(self) -> Iterator[str]:
         yield from self.listed

@@ -51,6 +51,24 @@ class NoSuchPlace(Problem):
 
 
 @dataclass(frozen=True, slots=True)
+class SearchCutShort(Problem):
+    """A rule's file was not imported, and there are too many files to tell whether it exists."""
+
+    rule: str
+    searched: int
+    source: str | None
+
+    code = "budget"
+
+    def finding(self) -> Finding:
+        message = (
+            f'"{self.rule}" cannot be checked: its file was not imported, and is not among the '
+            f"first {plural(self.searched, 'file')}. Give its path from the project's folder."
+        )
+        return Finding.of(self.code, message, source=self.source)
+
+
+@dataclass(frozen=True, slots=True)
 class BudgetBroken(Problem):
     #: As ``Selection.breaches`` puts it, so that a test's assertion and a finding read alike.
     breach: str

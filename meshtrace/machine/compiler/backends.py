@@ -29,6 +29,7 @@ from meshtrace.capture.regions import GraphRunner, call_region, module_paths
 from meshtrace.capture.sites import Region
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.traces import GraphKind
+from meshtrace.machine.compiler.graph_cache import without_graph_cache
 from meshtrace.machine.specs import Machine, main_backend
 from meshtrace.opaque.call_checks import training_of
 
@@ -57,11 +58,6 @@ def swapping_backends(
         return call_user_compiler
 
     return patches.CAPTURE_BACKEND.applied(wrap)
-
-
-def without_graph_cache() -> AbstractContextManager[None]:
-    """Neither read nor write AOTAutograd's cache, whose keys are the same for all ranks."""
-    return patches.NO_GRAPH_CACHE.applied(lambda _: lambda: False)
 
 
 def forcing(backend: str, *, has_gpus: bool) -> AbstractContextManager[object]:

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from meshtrace.graph_checks.budgets import named_files
+
 MODEL = """
 import sys
 sys.path.append("../../library")
@@ -60,4 +62,14 @@ def test_each_wrong_rule_is_told_with_the_nearest_name(command, project, cli):
         f"\"unwaited at dta/\" can never apply: there is no file or folder 'dta/' {nowhere} Did you mean 'data/'?",
         f"\"unwaited at src/loader.py\" can never apply: there is no file or folder 'src/loader.py' {nowhere} Did you mean 'loader.py'?",
         f"\"unwaited at _pytest/fixturs.py:3\" can never apply: there is no file or folder '_pytest/fixturs.py' {nowhere} Did you mean '_pytest/fixtures.py'?",
+    ]
+
+
+def test_a_search_that_is_cut_short_says_so(project, cli, monkeypatch):
+    project(["library/helper.py", "data/loader.py", "library/unused.py"], [])
+    monkeypatch.setattr(named_files, "_MAX_FILES", 1)
+    (trace,) = cli("trace", "model.py", "--format", "json").json
+    assert [each["message"] for each in trace["findings"]] == [
+        '"recompile at library/unused.py" cannot be checked: its file was not imported, and is not '
+        "among the first 1 file. Give its path from the project's folder."
     ]

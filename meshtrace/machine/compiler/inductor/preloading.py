@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import fx
 
-from meshtrace.machine.compiler.backends import without_graph_cache
+from meshtrace.machine.compiler.graph_cache import without_graph_cache
 
 
 @cache
