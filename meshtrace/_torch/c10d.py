@@ -125,6 +125,11 @@ def _backend_for(group: dist.ProcessGroup, device: str) -> object:
     return group._get_backend(torch.device(device)) if has_one else None
 
 
+def group_of_backend(backend: object) -> dist.ProcessGroup | None:
+    groups = (each for each in list(world().pg_group_ranks) if isinstance(each, dist.ProcessGroup))
+    return next((each for each in groups if _backend_for(each, "cpu") is backend), None)
+
+
 def devices_asked_for(group: dist.ProcessGroup) -> list[torch.device]:
     """Return the devices for which the script's backends serve the group. Ours serve any."""
     config = world().pg_backend_config.get(group, "")

@@ -247,6 +247,17 @@ SLOW_ENCODER = _declare(
     _each("torch.backends.mha", "_is_fastpath_enabled"),
     "In evaluation, nn.TransformerEncoder makes nested tensors, whose sizes are data.",
 )
+BACKEND_CALLS = _declare(
+    "backend-calls",
+    Scope.STANDING_IN,
+    _each(
+        "torch._C._distributed_c10d:Backend",
+        *("allreduce", "allreduce_coalesced", "allgather", "allgather_coalesced", "alltoall"),
+        *("alltoall_base", "barrier", "broadcast", "gather", "scatter", "reduce", "reduce_scatter"),
+        *("_allgather_base", "_reduce_scatter_base", "send", "recv", "recv_anysource"),
+    ),
+    "A call on a group's backend passes the dispatcher by, so it is made on the group instead.",
+)
 LOADER_WORKERS = _declare(
     "loader-workers",
     Scope.STANDING_IN,

@@ -73,6 +73,16 @@ class HelperThreads:
         if self._is_open:
             self._unawaited[group] = index
 
+    def holds_up_the_rank(self) -> bool:
+        """Return whether no thread can go on while the calling one waits."""
+        if (thread := threading.current_thread()) is self._main:
+            return True
+        main = sys._current_frames()[self._main.ident or 0]
+        if not _waits_for_a_thread(main) or main.f_locals.get("timeout") not in (None, -1):
+            return False
+        others = set(threading.enumerate()) - self._restless - {thread}
+        return not _waits_for_peers(main) and all(map(_is_idle, others))
+
     def _wait_for_main(self) -> None:
         since, used = time.monotonic(), time.clock_gettime(self._clock)
         while not (self._is_open or used - self._idle_at < _TICK):

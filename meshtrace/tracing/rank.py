@@ -167,6 +167,8 @@ class Rank:
         self.compiler = Compiler(self.stream, machine, self.stand_ins.prune, say=process.say)
         self.helpers = HelperThreads(lambda: len(journal.collectives), self._report_race)
         self.stream.take_turn = self.helpers.take_turn
+        if isinstance(self.stand_ins, AmongSimulatedPeers):
+            self.stand_ins.mailbox.holds_up_the_rank = self.helpers.holds_up_the_rank
         self.steps = Steps(self.stream)
         self.steps.before_start = self.helpers.catch_up
         self.capture = Capture(self.stream, self.steps)

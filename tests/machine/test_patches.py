@@ -16,6 +16,7 @@ CASES = {
     "torch.no_grad()(net.eval())(torch.ones(1, 2, 4), None, torch.tensor([[False, True]]))" + LOOP,
     "save-blanks": "torch.save(torch.ones(1 << 21), 'w')\nassert os.path.getsize('w') < 1e4" + LOOP,
     "storages": "torch.ones(1).cuda().untyped_storage().resize_(8)" + LOOP,
+    "backend-calls": LOOP + "\ndist.group.WORLD._get_backend(torch.device('cuda')).barrier()",
     "cuda-bindings": LOOP,
     "backward-thread": LOOP,
     "triton": TRITON,

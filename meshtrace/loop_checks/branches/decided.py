@@ -47,10 +47,11 @@ def decided_before(earlier: Tried, own: Tried, nodes: Nodes) -> Ranks:
         return call.members if raises and _ops(ours) <= _ops(theirs) else ()
     if raises is None or call.reduce not in (_RAISING if raises else _LOWERING):
         return ()
-    is_same_test = (
-        _ops(ours) <= _ops(theirs) if not is_reduced_first else _ops(ours) == _ops(theirs)
-    )
-    return call.members if is_same_test and _alike(own) & ~_alike(earlier) in (0, 1) else ()
+    if not is_reduced_first:  # It is a flag, which the reduction can only turn round.
+        is_turned = earlier.other in ("the opposite", "1" if raises else "0")
+        return call.members if is_turned and _ops(ours) <= _ops(theirs) else ()
+    is_alike = _ops(ours) == _ops(theirs) and _alike(own) & ~_alike(earlier) in (0, 1)
+    return call.members if is_alike else ()
 
 
 def _apart(first: int, second: int, nodes: Nodes) -> tuple[list[Node], list[Node]]:

@@ -149,4 +149,16 @@ class LaunchedGroups:
             groups.applied_at("_device_types", lambda _: property(c10d.devices_asked_for)),
             patches.SIDE_GROUPS.applied(self._making),
             works_that_finish() if self._backend == "fake" else nullcontext(),
+            patches.BACKEND_CALLS.applied(_on_its_group)
+            if self._backend == "fake"
+            else nullcontext(),
         )
+
+
+def _on_its_group(original: Callable[..., object]) -> Callable[..., object]:
+    def call(backend: object, *args: object, **kwargs: object) -> object:
+        if (group := c10d.group_of_backend(backend)) is None:
+            return original(backend, *args, **kwargs)
+        return getattr(group, original.__name__)(*args, **kwargs)
+
+    return call

@@ -45,6 +45,8 @@ class Mailbox:
         self.changed: dict[Hashable, Changed] = {}
         self._instead: Mapping[Hashable, Changed] = {}
         self._is_cut_off = False
+        #: Returns whether the rank can do nothing while the calling thread waits.
+        self.holds_up_the_rank = lambda: threading.current_thread() is threading.main_thread()
 
     def put_in(self, key: Hashable, payload: Payload, members: tuple[int, ...]) -> Payload:
         """Post a rank's part of a call, and give the payload that counts as its own."""
@@ -71,11 +73,14 @@ class Mailbox:
     ) -> Answer:
         """Wait for the payloads of these ranks. One that is not running yet is started."""
         if self._is_cut_off:
-            answer = self.history.get(key, Answer(0, {}, absence="untraced"))
+            # If the rank never waited for this call, its peers are taken to send as it did.
+            alike = dict.fromkeys(senders or (), self.sent[key]) if key in self.sent else {}
+            answer = self.history.get(key, Answer(0, alike, absence="untraced"))
         else:
             number = next(self._numbers)
-            blocks = threading.current_thread() is threading.main_thread()
-            self._send(Ask(number, key, senders, blocks, needs_payloads, is_pickled))
+            self._send(
+                Ask(number, key, senders, self.holds_up_the_rank(), needs_payloads, is_pickled)
+            )
             answer = self.history[key] = self._answer_to(number)
         self._files.apply(answer.changes)
         return answer

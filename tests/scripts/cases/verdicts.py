@@ -263,11 +263,11 @@ def a_future_holds_its_tensors():
 
 
 def a_call_on_the_backend():
-    """2 ranks. rank-mismatch or unknown-collective: rank 0 alone calls the group's backend."""
+    """2 ranks. rank-mismatch: rank 0 alone calls the group's backend."""
     own = start()
     backend = dist.group.WORLD._get_backend(torch.device("cuda"))
     for _, loss in train(steps=3):
-        if own == 0 and not fixed:
+        if fixed or own == 0:
             backend.allreduce([loss]).wait()
 
 
