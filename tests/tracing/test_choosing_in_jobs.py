@@ -6,7 +6,7 @@ import random
 import pytest
 
 import meshtrace
-from tests.builders import codes, line_of
+from tests.builders import codes
 from tests.real_runs import SCRIPTS
 
 WAYS = [
@@ -55,7 +55,7 @@ def test_a_test_that_cannot_be_worked_out_is_said_or_settled_by_all_ranks(traced
                 print("odd")
     """
     (warning,) = traced(text, "--nnodes 4 --nproc-per-node 8").findings
-    assert warning.code == "ranks-sampled" and "crc32" in line_of(warning.source)
+    assert warning.code == "ranks-sampled" and warning.source == "train.py:23"
     small = traced(text, "--nproc-per-node 6")
     assert len(small.traced_ranks) == 6 and not small.findings
 

@@ -33,7 +33,7 @@ from meshtrace.tracing.following.values import (
 _ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _PURE_FUNCTIONS = {
     *(int, float, bool, str, repr, hash, abs, min, max, sum, any, all, divmod, pow, round, bin),
-    *(range, slice, list, tuple, set, frozenset, sorted, format, isinstance, numpy.isin),
+    *(range, slice, list, tuple, set, frozenset, sorted, format, isinstance, bytes, numpy.isin),
     *(bisect.bisect_left, bisect.bisect_right, *operations.OPERATORS.values(), operator.contains),
     *(each for each in vars(math).values() if inspect.isbuiltin(each)),
 }

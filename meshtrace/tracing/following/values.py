@@ -187,7 +187,7 @@ def _applied(function: Callable[..., Any], *operands: Any) -> Any:
     if not (marked := [each for each in operands if type(each) is PerRank]):
         return result(*operands)
     last = result(*(each.values[-1] if type(each) is PerRank else each for each in operands))
-    if is_a(last, (*_CONTAINERS, str)) and len(last) * len(marked[0].values) > _MAX_ITEMS:
+    if is_a(last, (*_CONTAINERS, str, bytes)) and len(last) * len(marked[0].values) > _MAX_ITEMS:
         return UNKNOWN
     columns = (each.values if type(each) is PerRank else repeat(each) for each in operands)
     return per_rank(list(map(result, *columns)), marked[0].rank)
