@@ -142,6 +142,7 @@ RUN_NODE = (
     Part("torch._dynamo.utils", "run_node"),
 )
 #: FSDPParam and FSDPParamGroup.
+FSDP = Part("torch.distributed.fsdp")
 FSDP_PARAMETERS = Part(
     "torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam", is_prefix=True
 )

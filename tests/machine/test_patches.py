@@ -16,7 +16,7 @@ CASES = {
     "torch.no_grad()(net.eval())(torch.ones(1, 2, 4), None, torch.tensor([[False, True]]))" + LOOP,
     "save-blanks": "torch.save(torch.ones(1 << 21), 'w')\nassert os.path.getsize('w') < 1e4" + LOOP,
     "storages": "torch.ones(1).cuda().untyped_storage().resize_(8)" + LOOP,
-    "backend-calls": LOOP + "\ndist.group.WORLD._get_backend(torch.device('cuda')).barrier()",
+    "backend-calls": "for _ in losses(): dist.group.WORLD._get_backend(torch.device('cuda')).barrier()",
     "cuda-bindings": LOOP,
     "backward-thread": LOOP,
     "triton": TRITON,
@@ -84,9 +84,12 @@ def _branch_on(test):
 
 RACE = """
     import threading
+    side = dist.new_group(backend="gloo")
     for _ in losses():
-        (helper := threading.Thread(target=dist.barrier)).start()
+        (helper := threading.Thread(target=dist.barrier, args=[side])).start()
+        torch.no_grad()(nn.Linear(4, 4))(torch.ones(4))  # An evaluation starts the next step.
         helper.join()
+        dist.barrier(side)
 """
 COMPILED = "torch.compile(lambda x: x + (rank == 3), backend='eager')(torch.ones(1))" + LOOP
 

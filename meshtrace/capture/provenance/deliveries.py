@@ -6,7 +6,7 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from meshtrace._torch import comm_ops
+from meshtrace._torch import comm_ops, frames
 from meshtrace._torch.c10d import members_of
 from meshtrace._torch.dispatch import OpOverload
 from meshtrace._torch.groups import channel_of
@@ -61,7 +61,25 @@ class Deliveries:
                 for each in operands
             ]
             self.exchanged.update(sent.nodes, nodes)
-            contents.write(target, sent._replace(nodes=nodes), fills_gaps=True)
+            arrived = sent._replace(nodes=nodes)
+            if kind == "all_gather" and len(inputs) == len(targets) and self._is_flat(target):
+                traits = contents.nodes[nodes[0]].traits
+                others = contents.add(
+                    Form.DELIVERED, name, indices=at, traits=traits, delivery=delivery
+                )
+                arrived = _among(arrived, others, delivery, inputs[at].numel())
+            contents.write(target, arrived, fills_gaps=True)
+
+    def _is_flat(self, target: torch.Tensor) -> bool:
+        """Return whether a gather fills a buffer of many tensors, end to end, as in ZeRO.
+
+        The other members' shares are then of other tensors than this rank's own. FSDP has a part
+        of each tensor in each share.
+        """
+        contents = self._contents
+        if not contents.is_known(target) or any(map(frames.FSDP.runs, frames.torchs_callers())):
+            return False
+        return len((held := contents.pieces(target)).nodes) > 1 and held.rows == 1
 
     def _sent(self, delivery: Delivery, inputs: list[torch.Tensor], targets: int) -> list[Pieces]:
         """Return the pieces of this rank's own that go into each result."""
@@ -80,3 +98,11 @@ class Deliveries:
         return [
             Pieces((1,), (contents.joined([n for each in sent for n in each.nodes]),))
         ] * targets
+
+
+def _among(own: Pieces, others: int, delivery: Delivery, width: int) -> Pieces:
+    """Return a rank's own share of a gather, with one node for the shares before and after it."""
+    after = len(delivery.members) - 1 - delivery.position
+    middle = zip(own.sizes, own.nodes, strict=True) if own.nodes[1:] else [(width, own.nodes[0])]
+    runs = [(delivery.position * width, others), *middle, (after * width, others)]
+    return Pieces([size for size, _ in runs if size], [node for size, node in runs if size])

@@ -1,7 +1,9 @@
 """Tells the chooser how a job's tests and groups part its ranks."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 from torch.utils.data import Sampler
 
@@ -12,6 +14,8 @@ from meshtrace.tracing.choosing.rank_sources import RankSources
 from meshtrace.tracing.following.functions import Follower
 from meshtrace.tracing.following.hooks import Hooks
 from meshtrace.tracing.rank import Rank, RankObserver
+
+_FEW = 4
 
 
 class RankTests(RankObserver):
@@ -48,6 +52,13 @@ class RankTests(RankObserver):
             self._hooks.finish()
             hints, decisions = self.rank.hints, self._follower.decisions
             hints.decisions, hints.unsettled = decisions.summary(), decisions.unsettled
-            hints.groups_to_join = [
-                *map(tuple, odd_groups(self._groups.made, self._follower.world))
-            ]
+            hints.groups_to_join = _by_kind(odd_groups(self._groups.made, self._follower.world))
+
+
+def _by_kind(groups: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """Join many groups of one size, such as the two ends of each pipeline. One stands for all."""
+    by_size = defaultdict(list)
+    for members in groups:
+        by_size[len(members)].append(tuple(members))
+    joined = (each if len(each) <= _FEW else [tuple(chain(*each))] for each in by_size.values())
+    return list(chain(*joined))

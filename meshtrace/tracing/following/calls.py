@@ -61,7 +61,7 @@ class Evaluator(Expressions):
             if known is OPAQUE and (is_marked(receiver) or given.marked):
                 known = self._covered(node, known, receiver, *given.marked)
             return result if known is UNKNOWN else known
-        self.lose(node.func, function)
+        self.steer(node.func, function if not is_marked(receiver) else UNKNOWN)
         if is_a(function, type):
             self._note_fields(function, given)
             function = (

@@ -82,21 +82,24 @@ def ranks_to_add(
 ) -> Iterator[tuple[int, str]]:
     """Yield ranks, each with its reason's line, until every test has gone each way that it can.
 
-    ``decisions`` has the tests that each traced rank ran.
+    ``decisions`` has the tests that each traced rank ran. A way gets one rank at a time, and
+    another in the next round if that one did not come to the test.
     """
     ran: dict[Hashable, RankSet] = defaultdict(int)
     for rank, own in decisions.items():
         for decision in own:
             ran[decision.place] |= 1 << rank
     taken = _union(1 << rank for rank in chosen)
+    added = taken & ~_union(1 << rank for rank in decisions)
     for rank, own in decisions.items():
         earlier: dict[RankSet, None] = {}
         for place, source, sets in own:
             for ranks in (ranks for ranks in sets if not ranks & ran[place]):
-                for nearest in _nearest(ranks, earlier):
-                    if not nearest & taken:
-                        taken |= (lowest := nearest & -nearest)
-                        yield lowest.bit_length() - 1, source
+                untried = [each for each in _nearest(ranks, earlier) if not each & taken]
+                if untried and not ranks & added:
+                    lowest = untried[0] & -untried[0]
+                    taken, added = taken | lowest, added | lowest
+                    yield lowest.bit_length() - 1, source
             for ranks in (ranks for ranks in sets if ranks >> rank & 1):
                 earlier[ranks | ~_union(sets)] = None
 

@@ -145,7 +145,12 @@ class Expressions(ABC):
 
     def lose(self, node: ast.expr, value: Any) -> None:
         """Note that a value goes where it cannot be followed, as into torch for a size."""
-        if type(value) is PerRank and self._context.notes_losses and not self._is_guessing:
+        if self._context.notes_losses:
+            self.steer(node, value)
+
+    def steer(self, node: ast.expr, value: Any) -> None:
+        """Note that a value picks the code that runs next, or says how often that runs."""
+        if type(value) is PerRank and not self._is_guessing:
             self._context.decide(node, value.kinds, self._ranks)
 
     def arguments(self, node: ast.Call | ast.Subscript) -> Arguments:
@@ -280,7 +285,7 @@ class Expressions(ABC):
         self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
     ) -> Any:
         loop, outer = node.generators[0], self._loop_variables
-        self.lose(loop.iter, computed(len, given := self.value(loop.iter)))
+        self.steer(loop.iter, computed(len, given := self.value(loop.iter)))
         is_known = is_a(given, (list, tuple, range, set, dict)) and len(node.generators) == 1
         is_known = is_known and len(given) <= MAX_TURNS
         targets = [each for one in node.generators for each in ast.walk(one.target)]

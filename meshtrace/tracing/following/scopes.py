@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Mapping
 from types import CodeType
 from typing import Any, Protocol
 
+import torch.distributed as dist
+
 from meshtrace._torch import frames
 from meshtrace.tracing.following.calls import Evaluator
 from meshtrace.tracing.following.decisions import EVERY_RANK, RankSet
@@ -57,7 +59,8 @@ class Scope:
     def __init__(self, follower: Follower, activation: Activation) -> None:
         self._follower, self._activation, self._code = follower, activation, activation.code
         self.marks, self.sources = follower.marks, follower.sources
-        self.notes_losses = follower.notes_losses
+        # A package cuts shards by the rank all the time, and is taken to get their sizes right.
+        self.notes_losses = follower.notes_losses and frames.is_own_file(self._code.co_filename)
         self.function = follower.function(activation.code)
         is_function = self._code.co_flags & inspect.CO_OPTIMIZED
         self._locals = (
@@ -234,6 +237,8 @@ class Scope:
                 self._assign(evaluator, [target], new, self.ranks_here())
             case ast.Return(value):
                 self.returned = evaluator.value(value)
+            case ast.Assert() if not frames.is_own_file(self._code.co_filename):
+                pass  # A package checks its own arithmetic.
             case ast.If(test) | ast.While(test) | ast.Assert(test):
                 evaluator.test(test, value := evaluator.value(test))
                 self._has_skipped = truth(own(value)) is False
@@ -268,7 +273,11 @@ class Scope:
                     self._assign(evaluator, [each], part, by)
                 continue
             new = value
-            if by != EVERY_RANK:
+            if by != EVERY_RANK and _is_a_group(value):
+                # Each rank keeps its own group there, which only that rank can see.
+                if not by >> follower.rank & 1:
+                    continue
+            elif by != EVERY_RANK:
                 old = self._guessed(lambda guess: guess.value(target))  # noqa: B023
                 new = merged(by, value, old, rank=follower.rank, world=follower.world)
             match target:
@@ -318,7 +327,7 @@ class Scope:
         """Start a turn of a loop, whose items may differ by rank."""
         given, value = evaluator.value(items), UNKNOWN
         if type(given) is PerRank and is_a(given.own, (list, tuple, range)):
-            evaluator.lose(items, on_each_rank(len, given))
+            evaluator.steer(items, on_each_rank(len, given))
             live = self._activation.variables().get(getattr(target, "id", ""), UNKNOWN)
             value = on_each_rank(item, given, computed(type(given.own).index, given.own, live))
         self._assign(evaluator, [target], value, EVERY_RANK)
@@ -332,8 +341,12 @@ class Scope:
                         subject, ast.Eq(), value, evaluator.value(pattern.value)
                     )
                     evaluator.test(pattern.value, same)
-            evaluator.lose(subject, value)
+            evaluator.steer(subject, value)
             if case.guard or not isinstance(
                 case.pattern, ast.MatchValue | ast.MatchOr | ast.MatchAs
             ):
                 evaluator.test(subject, OPAQUE)
+
+
+def _is_a_group(value: object) -> bool:
+    return is_a(value, dist.ProcessGroup) or value is dist.GroupMember.NON_GROUP_MEMBER

@@ -271,5 +271,28 @@ def a_call_on_the_backend():
             backend.allreduce([loss]).wait()
 
 
+def a_flat_buffer_beside_a_split_weight():
+    """4 ranks. ok: ZeRO over dp gathers a split weight and a whole one, which lie end to end."""
+    own = start()
+    mesh = dist.init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
+    dp, tp, flat = mesh.get_group("dp"), mesh.get_group("tp"), torch.zeros(2, 8, 8, device="cuda")
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)).cuda()
+    model[0].weight.data.copy_(torch.randn(2, 8, 8)[own % 2])
+    for weight, place in zip(model.parameters(), flat, strict=True):
+        weight.data = place.copy_(weight.data)
+    shard = flat[own // 2].detach().requires_grad_()
+    optimizer, data = torch.optim.SGD([shard], lr=0.1), torch.Generator().manual_seed(own // 2)
+    for _ in range(3):
+        hidden = model[0](torch.randn(4, 8, generator=data).cuda())
+        dist.all_reduce(hidden.data, group=tp)
+        model[1](hidden).sum().backward()
+        shard.grad = torch.empty_like(shard)
+        gradients = torch.cat([weight.grad for weight in model.parameters()])
+        dist.reduce_scatter_tensor(shard.grad, gradients, group=dp)
+        optimizer.step()
+        model.zero_grad()
+        dist.all_gather_into_tensor(flat.view(16, 8), shard.data, group=dp)
+
+
 if __name__ == "__main__":
     main(globals())
