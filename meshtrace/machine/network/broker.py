@@ -46,8 +46,14 @@ class Broker:
             for rank in senders.keys() - contributors if counted else ():
                 own, at = senders[rank].payload, bisect.bisect(counted, rank)
                 near = (senders[each].payload for each in counted[max(at - 1, 0) : at + 1])
-                is_true = own.kind in _COMBINING and own.values is not None and not own.origin
-                if is_true and any(each.values != own.values for each in near):
+                if own.kind not in _COMBINING or own.values is None or own.origin:
+                    continue
+                # Floats that differ from rank to rank are data, and their sum was only a stand-in.
+                is_data = all("float" in each.dtype for each in own.values) and any(
+                    senders[each].payload.values != senders[counted[0]].payload.values
+                    for each in counted
+                )
+                if not is_data and any(each.values != own.values for each in near):
                     return True
         return False
 

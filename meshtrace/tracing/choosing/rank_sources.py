@@ -86,7 +86,10 @@ class RankSources(Sources):
         """Return each rank's members and position, in its counterpart of this rank's group."""
         members: list[Any] = [UNKNOWN] * self._world
         positions = [-1] * self._world
-        for group in map(list, self._made_beside(ours) or self._shifted(ours)):
+        beside, copies = self._made_beside(ours), list(self._shifted(ours))
+        if sum(map(len, beside)) < self._world and set(copies) <= set(map(tuple, self._groups)):
+            beside = max(beside, copies, key=len)  # Other groups were made between them.
+        for group in map(list, beside or copies):
             for position, rank in enumerate(group):
                 members[rank], positions[rank] = group, position
         if len(ours) == self._world:

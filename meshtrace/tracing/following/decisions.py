@@ -85,21 +85,39 @@ def ranks_to_add(
     ``decisions`` has the tests that each traced rank ran. A way gets one rank at a time, and
     another in the next round if that one did not come to the test.
     """
+    traced = _union(1 << rank for rank in decisions)
+    taken = _union(1 << rank for rank in chosen)
+    ways = list(_ways_not_taken(decisions))
+    # If the likeliest rank has run and has not come to the test, that way does not exist.
+    closed = {way.key for way in ways if way.nearest[0] & traced}
+    for way in ways:
+        untried = [each for each in way.nearest if not each & taken]
+        if untried and not way.key[1] & taken & ~traced and (way.is_sure or way.key not in closed):
+            taken |= (lowest := untried[0] & -untried[0])
+            yield lowest.bit_length() - 1, way.source
+
+
+class _Way(NamedTuple):
+    #: The test's place, and the ranks that would go this way.
+    key: tuple[Hashable, RankSet]
+    source: str
+    nearest: list[RankSet]
+    #: Whether the nearest ranks agree in all earlier tests with one that came to this test.
+    is_sure: bool
+
+
+def _ways_not_taken(decisions: Mapping[int, Sequence[Decision]]) -> Iterator[_Way]:
     ran: dict[Hashable, RankSet] = defaultdict(int)
     for rank, own in decisions.items():
         for decision in own:
             ran[decision.place] |= 1 << rank
-    taken = _union(1 << rank for rank in chosen)
-    added = taken & ~_union(1 << rank for rank in decisions)
     for rank, own in decisions.items():
         earlier: dict[RankSet, None] = {}
         for place, source, sets in own:
             for ranks in (ranks for ranks in sets if not ranks & ran[place]):
-                untried = [each for each in _nearest(ranks, earlier) if not each & taken]
-                if untried and not ranks & added:
-                    lowest = untried[0] & -untried[0]
-                    taken, added = taken | lowest, added | lowest
-                    yield lowest.bit_length() - 1, source
+                nearest = _nearest(ranks, earlier)
+                is_sure = all(nearest[0] & alike for alike in earlier)
+                yield _Way((place, ranks), source, nearest, is_sure)
             for ranks in (ranks for ranks in sets if ranks >> rank & 1):
                 earlier[ranks | ~_union(sets)] = None
 

@@ -1,10 +1,12 @@
 """What is known of each function that is followed, whichever call of it is running."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
 
+from meshtrace._torch import frames
 from meshtrace.tracing.following.decisions import Decisions
 from meshtrace.tracing.following.expressions import Arguments
 from meshtrace.tracing.following.marks import Marks
@@ -44,7 +46,9 @@ class Function:
         self._names = {*code.co_names, *code.co_freevars, *keys}
         for inner in (each for each in code.co_consts if type(each) is CodeType):
             self._names.update(inner.co_names if is_comprehension(inner) else ())
-        self._is_hinted = any(map(is_hint, self._names))
+        # A package's modules and classes mostly only define such names, and are slow to parse.
+        may_use = code.co_flags & inspect.CO_OPTIMIZED or frames.is_own_file(code.co_filename)
+        self._is_hinted = bool(may_use) and any(map(is_hint, self._names))
         #: Those of its own variables that have had a mark in any call.
         self.variables: set[str] = set()
         #: For a generator: those of its latest call.

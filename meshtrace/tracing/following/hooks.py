@@ -91,6 +91,8 @@ class Hooks:
         self._scopes: dict[object, Scope] = {}
         #: Dynamo compiles the rest of a function anew after a graph break, with the same variables.
         self._compiled_marks: dict[str, dict[str, Any]] = {}
+        #: The functions that used no marked name, each with the number of such names at the time.
+        self._plain: dict[int, int] = {}
         for hook in (self._on_call, self._on_line, self._on_return, _Paused.__call__):
             never_compile_at_all(hook.__code__)
 
@@ -135,6 +137,10 @@ class Hooks:
         """Python calls this for every function that starts, so most must leave it at once."""
         code = frame.f_code
         if frames.is_user_file(code.co_filename):
+            is_plain = self._plain.get(id(code)) == len(self._follower.marks.names)
+            back = frame.f_back if is_plain else None
+            if back and back not in self._scopes and frames.is_user_file(back.f_code.co_filename):
+                return None
             return self._on_user_call(frame)
         caller = self._scopes.get(frame.f_back)
         if (caller is None or caller.statement is None) and id(code) not in self._sources:
@@ -150,9 +156,10 @@ class Hooks:
         if isinstance(paused := frame.f_trace, _Paused):
             self._follow(frame).own_marks = paused.marks
             return self._on_line
-        if is_comprehension(code) or stepping.is_rewritten(code):
-            return None
         at, function = _user_frame(frame.f_back), self._follower.function(code)
+        if is_comprehension(code) or stepping.is_rewritten(code):
+            self._plain[id(code)] = len(self._follower.marks.names)
+            return None
         if (caller := self._scopes.get(at)) and at:
             with self._safely(caller):
                 given = caller.arguments_at(self._position(at))
@@ -166,6 +173,8 @@ class Hooks:
             given = Arguments([], {n: v for n, v in marks.items() if matches(v, variables.get(n))})
         if not ((given and given.marked) or function.is_concerned):
             frame.f_trace_lines = False
+            if not code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
+                self._plain[id(code)] = len(self._follower.marks.names)
             return self._on_return if caller and caller.statement else None
         scope = self._follow(frame)
         if given and given.marked:

@@ -80,7 +80,7 @@ class SimulatedTeam(Team):
             self._queue = self._chooser.more(self.results, failed)
             is_in_doubt = any(each.kind == "not simulated" for each in self.failures.values())
             was_misled = is_in_doubt or self._broker.was_misled(self._chooser.contributors)
-            if was_misled and self._chooser.count_all():
+            if was_misled and not self._queue and self._chooser.count_all():
                 self._start_over()
             self._has_chosen_all = not self._queue
 
