@@ -16,7 +16,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["AsyncCollectiveTensor", "FakeWork"]
+__all__ = ["AsyncCollectiveTensor", "FakeProcessGroup", "FakeWork"]
 
 _functional = torch.ops._c10d_functional
 ALL_GATHER = _functional.all_gather_into_tensor.default
@@ -127,7 +127,9 @@ def _backend_for(group: dist.ProcessGroup, device: str) -> object:
 
 def group_of_backend(backend: object) -> dist.ProcessGroup | None:
     groups = (each for each in list(world().pg_group_ranks) if isinstance(each, dist.ProcessGroup))
-    return next((each for each in groups if _backend_for(each, "cpu") is backend), None)
+    return next(
+        (each for each in groups if backend in map(each._get_backend, _DEVICE_TYPES(each))), None
+    )
 
 
 def devices_asked_for(group: dist.ProcessGroup) -> list[torch.device]:

@@ -1,6 +1,7 @@
 """A script's process groups, which say that they are what it asked for, on a backend of ours."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -149,15 +150,23 @@ class LaunchedGroups:
             groups.applied_at("_device_types", lambda _: property(c10d.devices_asked_for)),
             patches.SIDE_GROUPS.applied(self._making),
             works_that_finish() if self._backend == "fake" else nullcontext(),
-            patches.BACKEND_CALLS.applied(_on_its_group)
-            if self._backend == "fake"
-            else nullcontext(),
+            _backends_calling_groups() if self._backend == "fake" else nullcontext(),
         )
+
+
+def _backends_calling_groups() -> AbstractContextManager[None]:
+    """From torch 2.16 the fake backend is written in Python, and has methods of its own."""
+    patch, fake = patches.BACKEND_CALLS, c10d.FakeProcessGroup
+    own = (each.attribute for each in patch.targets if each.attribute in vars(fake))
+    return together(
+        patch.applied(_on_its_group), *(patch.applied_to(fake, name, _on_its_group) for name in own)
+    )
 
 
 def _on_its_group(original: Callable[..., object]) -> Callable[..., object]:
     def call(backend: object, *args: object, **kwargs: object) -> object:
-        if (group := c10d.group_of_backend(backend)) is None:
+        is_users = frames.is_user_file(frames.file_of(sys._getframe(1)))
+        if not is_users or (group := c10d.group_of_backend(backend)) is None:
             return original(backend, *args, **kwargs)
         return getattr(group, original.__name__)(*args, **kwargs)
 

@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -39,8 +40,13 @@ def bitwise_on_nccl():
 
 def first_calls_crossed():
     """2 ranks. deadlock: a group's first call blocks until all members have made its communicator."""
-    own = start()
-    groups = [dist.new_group([0, 1]), dist.new_group([0, 1])][:: 1 if fixed or own else -1]
+    own, options = (
+        start(),
+        types.SimpleNamespace(lazy_init=True),
+    )  # From 2.15 that must be asked for.
+    groups = [dist.new_group([0, 1], pg_options=options) for _ in range(2)][
+        :: 1 if fixed or own else -1
+    ]
     for work in [
         dist.all_reduce(torch.ones(4, device="cuda"), group=group, async_op=True)
         for group in groups
