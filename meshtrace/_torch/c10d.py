@@ -125,6 +125,16 @@ def _backend_for(group: dist.ProcessGroup, device: str) -> object:
     return group._get_backend(torch.device(device)) if has_one else None
 
 
+def default_store() -> dist.Store | None:
+    """Return the store that this rank shares with its peers, if it has real ones."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    group = distributed_c10d._get_default_group()
+    backends = map(group._get_backend, _DEVICE_TYPES(group))
+    is_fake = any(isinstance(each, FakeProcessGroup) for each in backends)
+    return None if is_fake else distributed_c10d._get_default_store()
+
+
 def group_of_backend(backend: object) -> dist.ProcessGroup | None:
     groups = (each for each in list(world().pg_group_ranks) if isinstance(each, dist.ProcessGroup))
     return next(

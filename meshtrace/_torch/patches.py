@@ -557,6 +557,12 @@ TRACEABLE_SPECS = _declare(
     ],
     "An opaque spec's properties fail to compile.",
 )
+MESH_HASH = _declare(
+    "mesh-hash",
+    Scope.OPAQUE,
+    _each(_MESH, "__hash__"),
+    "DTensor's caches would give eager code the groups of another, equal mesh.",
+)
 LIVE_MESHES = _declare(
     "live-meshes",
     Scope.OPAQUE,
@@ -586,7 +592,14 @@ EXPORT_FUNCTIONS = _declare(
     "export-functions",
     Scope.TRAINING_EXPORT,
     _each("torch.autograd.function:BackwardCFunction", "__init__"),
-    "Notices each call of a custom autograd function, whose backward export drops.",
+    "Notices each call of a custom autograd function, so that its backward can be traced too.",
+)
+EXPORT_FORWARD = _declare(
+    "export-forward",
+    Scope.TRAINING_EXPORT,
+    _each("torch.export._trace", "make_fx"),
+    "Traces custom backwards after the forward, and sees what the forward changes in its module. "
+    "It is in force without `training=True` too.",
 )
 EXPORT_GRAD_MODES = _declare(
     "export-grad-modes",

@@ -11,10 +11,11 @@ from torch.export import ExportedProgram
 
 from meshtrace._torch.dispatch import pytree
 from meshtrace._torch.rank_reads import RankReads
-from meshtrace.errors import UsageError
+from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.exporting import agreement
 from meshtrace.exporting.grad_modes import keeping_grad_modes
 from meshtrace.exporting.gradients import (
-    GradientWatch,
+    UNSAVABLE,
     require_no_module_hooks,
 )
 from meshtrace.exporting.portability import (
@@ -22,6 +23,8 @@ from meshtrace.exporting.portability import (
     note_rank_dependence,
     uneven_shards,
 )
+from meshtrace.exporting.saving import publish_digest
+from meshtrace.exporting.watching import WatchedExport
 from meshtrace.opaque import install, lowering
 from meshtrace.opaque.call_checks import TRAINING, Training
 from meshtrace.opaque.dtensor_ops import for_training
@@ -120,23 +123,36 @@ def export(
     run = functools.partial(
         torch.export.export, module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes
     )
-    ranks, sizes, gradients = RankReads(), UnevenSizeReads(), GradientWatch()
+    with agreement.exporting():
+        program = _exported(module, run, strict=strict, training=training)
+        publish_digest(program)
+    return program
 
-    def run_watched() -> ExportedProgram:
-        with sizes, gradients.watching() if training else nullcontext():
-            return run(strict=False)
 
+def _exported(
+    module: nn.Module, run: Callable[..., ExportedProgram], *, strict: bool, training: bool
+) -> ExportedProgram:
+    ranks, sizes = RankReads(), UnevenSizeReads()
+    watched = WatchedExport(module, functools.partial(run, strict=False), training=training)
     if training:
         require_no_module_hooks(module)
     with ranks.watching(), _keeping_the_backward() if training else nullcontext():
-        # Dynamo makes no calls that could be watched, so a strict export may need a second one.
-        if strict and training:
-            run_watched()
-        program = run(strict=True) if strict else run_watched()
-    if strict and not training and any(uneven_shards(program)):
-        run_watched()
-    note_rank_dependence(program, [*ranks.sources], sizes.sources)
+        try:  # Dynamo makes no calls that could be watched, so a strict export needs this one too.
+            with sizes:
+                program = watched.run()
+        except Exception as error:
+            if not strict or training or isinstance(error, MeshtraceError):
+                raise
+            program = run(strict=True)
+            if any(uneven_shards(program)):
+                raise
+        else:
+            if strict and not watched.has_more_than_strict:
+                program = run(strict=True)
+    note_rank_dependence(program, module, [*ranks.sources], sizes.sources)
     if training:
+        gradients = watched.gradients
+        program.graph_module.meta[UNSAVABLE] = gradients.backwards.unsavable
         program.graph_module.meta[TRAINING] = Training(
             module.training, _frozen(program), next(iter(gradients.dormant), None), _ties(module)
         )

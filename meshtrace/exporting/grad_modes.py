@@ -6,18 +6,31 @@ from contextlib import AbstractContextManager
 from torch import fx
 
 from meshtrace._torch import patches
-from meshtrace._torch.exports import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD_ENABLED
+from meshtrace._torch.exports import (
+    ENTER_AUTOCAST,
+    EXIT_AUTOCAST,
+    SET_GRAD_ENABLED,
+    replace_autocast_with_hop_pass,
+)
 
 
 def _lift_out_of_autocast(graph: fx.Graph) -> None:
-    """Each open block is closed before a change of the grad mode, and opened again after it."""
+    """Close the blocks that were opened under ``no_grad`` around each change of the grad mode.
+
+    Inside a block, export takes gradients to be on at the start.
+    """
     opened: list[fx.Node] = []
+    has_gradients = must_lift = True
     for node in list(graph.nodes):
         if node.target is ENTER_AUTOCAST:
+            must_lift = must_lift if opened else not has_gradients
             opened.append(node)
         elif node.target is EXIT_AUTOCAST:
             node.args = (opened.pop(),)
-        elif node.target is SET_GRAD_ENABLED and opened:
+        elif node.target is SET_GRAD_ENABLED:
+            has_gradients = bool(node.args[0])
+            if not (opened and must_lift):
+                continue
             with graph.inserting_before(node):
                 for block in reversed(opened):
                     graph.call_function(EXIT_AUTOCAST, (block,)).meta.update(block.meta)
@@ -29,7 +42,8 @@ def keeping_grad_modes() -> AbstractContextManager[None]:
     def wrap(original: Callable[..., object]) -> Callable[..., object]:
         def replace_set_grad(module: fx.GraphModule, *args: object) -> object:
             _lift_out_of_autocast(module.graph)
-            return original(module, *args)
+            # Blocks go first, and stay whole: one that ends forgets the weights that it has cast.
+            return original(*replace_autocast_with_hop_pass(module, *args))
 
         return replace_set_grad
 

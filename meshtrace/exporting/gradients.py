@@ -1,12 +1,14 @@
 """Finding what an export would drop from the backward, so that training through it is refused.
 
-A graph holds ops, and its backward is theirs. Whatever else steers autograd is lost in silence.
+A graph holds ops, and its backward is theirs or one that ``backwards`` has traced. Whatever else
+steers autograd would be lost in silence.
 """
 
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -20,45 +22,43 @@ from meshtrace._torch import frames, patches
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import export_is_tracing, without_torch_functions
 from meshtrace._torch.exports import (
+    hooks_on,
+    hooks_on_accumulator,
     is_replicated_by_hooks,
     is_unknown_to_export,
     saved_tensors_are_altered,
 )
 from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.errors import UsageError
+from meshtrace.exporting.backward_ops import name_of_hook, op_for, parameter_hook
+from meshtrace.exporting.backwards import Backwards, refusal
+from meshtrace.opaque.lowering import all_nodes, placeholders
 
-_AS_AN_OP = (
-    "Write it with torch.library.custom_op and register_autograd, or with DTensor's "
-    "redistribute and grad_placements"
-)
-_HOOK = "registers a hook on a gradient, which export drops. Register it on a parameter afterwards"
+#: The key in ``graph_module.meta`` of the reason why a file would lack a hook.
+UNSAVABLE = "meshtrace_unsavable"
+_HOOKING = {"register_hook": False, "register_post_accumulate_grad_hook": True}
 _STRAY = (
     "uses a tensor that takes a gradient but is no parameter of the module, and export makes it a "
     "constant. Export a module that holds it as an nn.Parameter"
 )
 #: By the name of a method or a property of tensors. ``no_grad`` makes none of them harmless.
 _STEERING = {
-    "register_hook": _HOOK,
-    "register_post_accumulate_grad_hook": _HOOK,
     "grad_fn": "reaches into autograd's graph, which export does not keep",
     "data": "uses .data, which export does not keep apart from its tensor. Use detach()",
 }
 _BACKWARDS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
-def refusal(reason: str) -> UsageError:
-    return UsageError(f"cannot export for training: {reason}.")
-
-
 class GradientWatch(TorchFunctionMode):
     """Watches a non-strict export."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
         #: What would give a wrong gradient, each with its place.
         self.faults: list[str] = []
         #: The same, on tensors that take no gradient as the module and its inputs now are.
         self.dormant: list[str] = []
+        self.backwards = Backwards(module, self.faults)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -68,7 +68,12 @@ class GradientWatch(TorchFunctionMode):
         def __init__(context: Any) -> None:
             # A function that runs inside an op runs again whenever that op does.
             if threading.get_ident() == thread and export_is_tracing() and torch.is_grad_enabled():
-                contexts.append((context, _at_line(_about_function(context._forward_cls))))
+                cls = context._forward_cls
+                if _can_be_kept(cls) and self.backwards.is_recording():
+                    what = _at_line(f"calls the autograd function {cls.__name__}")
+                    self.backwards.intercept(context, what, partial(self.dormant.append, what))
+                else:
+                    contexts.append((context, _at_line(_about_function(cls))))
 
         failure = None
         try:
@@ -92,6 +97,11 @@ class GradientWatch(TorchFunctionMode):
     ) -> object:
         if torch.compiler.is_dynamo_compiling() or not export_is_tracing():
             return func(*args, **kwargs or {})
+        name = getattr(getattr(func, "__self__", func), "__name__", "")
+        if name in _HOOKING:
+            return self._hook(func, args, kwargs or {}, is_accumulated=_HOOKING[name])
+        if name == "data" and func.__name__ == "__get__" and not torch.is_grad_enabled():
+            return args[0].detach()
         self._look(func, args, kwargs or {}, sys._getframe(1))
         strays = list(filter(is_unknown_to_export, tensors_in((args, kwargs))))
         result = func(*args, **kwargs or {})
@@ -103,12 +113,22 @@ class GradientWatch(TorchFunctionMode):
             self._note(_STRAY, strays)
         return result
 
+    def _hook(
+        self, func: Callable[..., object], args: Args, kwargs: Kwargs, *, is_accumulated: bool
+    ) -> object:
+        handle, (tensor, hook) = func(*args, **kwargs), (*args, *kwargs.values())
+        if self.backwards.is_recording():
+            self.backwards.add_hook(tensor, hook, handle, is_accumulated=is_accumulated)
+        else:
+            self._note("registers a hook inside a higher-order op, which export drops", args)
+        return handle
+
     def _look(self, func: Callable[..., object], args: Args, kwargs: Kwargs, at: FrameType) -> None:
         name, operands = getattr(getattr(func, "__self__", func), "__name__", ""), (args, kwargs)
         caller = frames.caller_past_modes(at)
         is_users = frames.is_user_file(frames.file_of(caller))
         is_setter = getattr(func, "__name__", "") == "__set__"
-        if name in _STEERING and (is_users or _STEERING[name] is _HOOK):
+        if name in _STEERING and is_users:
             self._note(_STEERING[name], operands, always=name == "data")
         elif any(func is each for each in _BACKWARDS):
             self._note("takes a gradient inside the forward. Take it outside", operands)
@@ -141,12 +161,19 @@ def _at_line(what: str) -> str:
     return f"{frames.user_line() or 'the module'} {what}"
 
 
+def _can_be_kept(cls: type[torch.autograd.Function]) -> bool:
+    """torch's own functions, but for its collectives, work on autograd's graph itself."""
+    return cls.__module__.startswith("torch.distributed.") or not cls.__module__.startswith(
+        "torch."
+    )
+
+
 def _about_function(cls: type[torch.autograd.Function]) -> str:
     if cls is torch.utils.checkpoint.CheckpointFunction:
         return "calls a reentrant checkpoint, whose backward export drops. Pass use_reentrant=False"
     if cls.__module__.startswith("torch.nn.modules."):
         return "calls a module that has a backward hook, which export drops"
-    return f"calls the autograd function {cls.__name__}, whose backward export drops. {_AS_AN_OP}"
+    return "calls an autograd function inside a higher-order op, where export drops its backward"
 
 
 def require_no_module_hooks(module: nn.Module) -> None:
@@ -160,14 +187,33 @@ def require_no_module_hooks(module: nn.Module) -> None:
             raise refusal(f"{where} has the backward hook {hook}, which export drops")
 
 
-def require_no_parameter_hooks(program: ExportedProgram) -> None:
-    """Raise if a parameter has a hook.
+def require_hooks_in_the_graph(program: ExportedProgram) -> None:
+    """Raise if a parameter has a hook that a file would lack.
 
-    ``module()`` holds the very same parameters, so their hooks are lost only in a file.
+    ``module()`` holds the very same parameters, so it has all of their hooks.
     """
-    for name, value in program.state_dict.items():
-        if value._backward_hooks or value._post_accumulate_grad_hooks:
+    advice = "Remove it before you export, and register it on the loaded module."
+    if reason := program.graph_module.meta.get(UNSAVABLE):
+        raise UsageError(f"cannot save for training: {reason}. {advice}")
+    calls = (
+        node for node in all_nodes(program.graph_module) if node.target is op_for(parameter_hook)
+    )
+    kept = {(node.args[3].name, node.args[2].rpartition("#")[0]) for node in calls}
+    inputs = {spec.target: node.name for spec, node in placeholders(program)}
+    for name, weight in program.named_parameters():
+        if not weight.requires_grad:
+            continue
+        for hook in map(name_of_hook, hooks_on_accumulator(weight)):
             raise UsageError(
-                f"cannot save for training: {name} has a hook on its gradient, which no file can "
-                "hold. Remove it before you save, and register it on the loaded module."
+                f"cannot save for training: {name} has the hook {hook} on its AccumulateGrad node, "
+                f"which no file can hold. Use register_post_accumulate_grad_hook. {advice}"
             )
+        tied = [
+            inputs[n] for n, each in program.named_parameters() if each is weight and n in inputs
+        ]
+        for hook in map(name_of_hook, (*hooks_on(weight, False), *hooks_on(weight, True))):
+            if hook != "_on_parameter" and not any((each, hook) in kept for each in tied):
+                raise UsageError(
+                    f"cannot save for training: {name} has got the hook {hook} since it was "
+                    "exported. Export it again."
+                )

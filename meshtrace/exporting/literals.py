@@ -12,6 +12,7 @@ from meshtrace._torch.dispatch import HigherOrderOperator, OpOverload, schemas_o
 from meshtrace._torch.dtensor import MaskBuffer
 from meshtrace._torch.opaque_types import kind_of
 from meshtrace.errors import UsageError
+from meshtrace.exporting.backward_ops import FUNCTIONS as BACKWARDS
 from meshtrace.exporting.opaque_values import Construction, construct, construction_of, name_of
 from meshtrace.opaque.dtensor_ops import KERNELS
 from meshtrace.opaque.reprs import FIELDS, fields_of
@@ -30,7 +31,15 @@ _FUNCTIONS = {
     for module, names in _SIZE_FUNCTIONS.items()
     for name in names.split()
 }
-_HIGHER_ORDER = ("wrap_with_set_grad_enabled", "wrap_with_autocast", "cond", "while_loop")
+_HIGHER_ORDER = (
+    "wrap_with_set_grad_enabled",
+    "wrap_with_autocast",
+    "cond",
+    "while_loop",
+    "map_impl",
+    "scan",
+    "flex_attention",
+)
 #: These ATen ops touch files, so a saved graph may not call them.
 _FILE_OPS = ("from_file", "save")
 
@@ -38,7 +47,7 @@ _FILE_OPS = ("from_file", "save")
 def encode_op(op: object) -> str:
     if isinstance(op, OpOverload):
         return f"{op.namespace}::{op.__name__}"
-    if isinstance(op, HigherOrderOperator) and op.name() in _HIGHER_ORDER:
+    if isinstance(op, HigherOrderOperator) and op.name() in (*_HIGHER_ORDER, *BACKWARDS):
         return f"higher_order::{op.name()}"
     for name, function in _FUNCTIONS.items():
         if function is op:
@@ -55,6 +64,8 @@ def decode_op(name: str) -> Callable[..., object]:
         return _FUNCTIONS[name]
     if namespace == "meshtrace" and packet in KERNELS:
         return KERNELS[packet]
+    if namespace == "higher_order" and rest in BACKWARDS:
+        return BACKWARDS[rest]
     if namespace == "higher_order" and rest in _HIGHER_ORDER:
         return getattr(torch.ops.higher_order, rest)
     schemas = schemas_of_operator(f"{namespace}::{packet}") if packet else []

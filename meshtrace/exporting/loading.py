@@ -14,13 +14,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from meshtrace._torch.dispatch import local_part, pytree
-from meshtrace._torch.exports import AttrKind, assign_attr, concatenate_meshes
+from meshtrace._torch.exports import AttrKind, assign_attr
 from meshtrace._torch.groups import axis_sizes
 from meshtrace._torch.storages import has_data
 from meshtrace.errors import FormatError, MeshtraceError, UsageError
-from meshtrace.exporting import schema
+from meshtrace.exporting import agreement, schema
 from meshtrace.exporting.calls import Call, Value, as_function
 from meshtrace.exporting.literals import decode, decode_op
+from meshtrace.exporting.saved_meshes import bind_meshes
+from meshtrace.exporting.validation import check_call, check_program, check_structure, look_up
 from meshtrace.ir.words import format_mesh
 from meshtrace.opaque.call_checks import restore_ties
 from meshtrace.opaque.inference import prepare_refusals, refuse_gradients
@@ -56,9 +58,11 @@ def load(
         raise UsageError("load takes a path, a DeviceMesh and a state dict, in that order")
     program = schema.read_program(Path(path))
     try:
-        reader = _Reader(program, _bind_meshes(program, mesh))
+        check_program(program)
+        reader = _Reader(program, bind_meshes(program, mesh, state_dict))
         state = reader.state(state_dict)
         constants = schema.read_constants(Path(path), program)
+        agreement.require_like_own(program, constants)
         for saved in program.inputs:
             if saved.kind == "constant":
                 state[saved.name] = reader.constant(saved, constants.pop(saved.name))
@@ -71,29 +75,6 @@ def load(
         raise FormatError(path, None, f"damaged: {type(error).__name__}: {error}") from None
 
 
-def _bind_meshes(program: schema.Program, mesh: DeviceMesh) -> list[DeviceMesh]:
-    given = axis_sizes(mesh)
-    spanned = {axis for dims in program.meshes for _, axes in dims for axis in axes}
-    used = {axis: size for axis, size in program.mesh.items() if axis in spanned}
-    if list(given.items()) not in (list(program.mesh.items()), list(used.items())):
-        part = f", or its part {format_mesh(used)}" if used and used != program.mesh else ""
-        raise UsageError(
-            f"the program was saved for the mesh {format_mesh(program.mesh)}{part}, "
-            f"and this mesh is {format_mesh(given)}. Export it again for this mesh."
-        )
-
-    def part_of(axes: list[str]) -> DeviceMesh:
-        return mesh if axes == list(given) else mesh[tuple(axes)]
-
-    def bind(dims: list[tuple[str, list[str]]]) -> DeviceMesh:
-        if all(len(axes) == 1 for _, axes in dims):
-            return part_of([axes[0] for _, axes in dims])
-        parts = [part_of(axes)._flatten(name) for name, axes in dims]
-        return parts[0] if len(parts) == 1 else concatenate_meshes(parts)
-
-    return [bind(dims) for dims in program.meshes] or [mesh]
-
-
 class _Reader:
     def __init__(self, program: schema.Program, meshes: list[DeviceMesh]) -> None:
         self.program, self.meshes = program, meshes
@@ -103,28 +84,30 @@ class _Reader:
             self.graphs.append(self.graph(graph))
         self.check_sizes, self.run = self.graphs[0], self.graphs[-1]
         self.in_spec, self.out_spec = map(_tree_spec, (program.in_spec, program.out_spec))
+        check_structure(program, self.in_spec, self.out_spec)
+        for saved in (each for each in program.inputs if each.value != {"any": None}):
+            self.decode([saved.value, saved.tensor and saved.tensor.placements])
 
     def decode(self, data: object, nodes: list[Value] | None = None) -> Any:
-        def look_up(tag: str, number: int) -> object:
+        def resolve(tag: str, number: int) -> object:
             if tag == "group":
-                return self.meshes[number].get_group().group_name
+                return look_up(self.meshes, number, "mesh").get_group().group_name
             tables: dict[str, Sequence[object]] = {
                 "node": nodes or [],
                 "graph": self.graphs,
                 "mesh": self.meshes,
             }
-            return tables[tag][number]
+            return look_up(tables[tag], number, tag)
 
-        return decode(data, self.device, look_up)
+        return decode(data, self.device, resolve)
 
     def graph(self, saved: schema.Graph) -> Callable[..., Any]:
-        if saved.inputs > 1 << 20:
-            raise ValueError("a graph has too many inputs")
         nodes = list(map(Value, range(saved.inputs)))
         calls: list[Call] = []
         for node in saved.nodes:
             kwargs = {name: self.decode(value, nodes) for name, value in node.kwargs.items()}
             calls.append((decode_op(node.op), self.decode(node.args, nodes), kwargs))
+            check_call(node.op, *calls[-1])
             nodes.append(Value(len(nodes)))
         return as_function(calls, self.decode(saved.output, nodes))
 

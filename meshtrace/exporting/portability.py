@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
@@ -21,9 +21,10 @@ from meshtrace._torch.dispatch import HigherOrderOperator
 from meshtrace._torch.dtensor import uneven_dims
 from meshtrace._torch.frames import is_user_file, source_name
 from meshtrace.errors import UsageError
+from meshtrace.exporting.constructors import values_from_the_rank
 from meshtrace.opaque.lowering import all_nodes
 
-_REASON = "meshtrace_rank_dependence"
+_REASON, _BUILT = "meshtrace_rank_dependence", "meshtrace_built_from_the_rank"
 _SIZE_READS = ("shape", "size", "numel", "nelement", "stride", "__len__", "__iter__", "unbind")
 
 
@@ -79,7 +80,7 @@ class UnevenSizeReads(TorchFunctionMode):
 
 
 def note_rank_dependence(
-    program: ExportedProgram, rank_reads: list[str], size_reads: list[str]
+    program: ExportedProgram, module: nn.Module, rank_reads: list[str], size_reads: list[str]
 ) -> None:
     reasons = [
         *(
@@ -97,6 +98,7 @@ def note_rank_dependence(
         ),
     ]
     program.graph_module.meta[_REASON] = next(iter(reasons), None)
+    program.graph_module.meta[_BUILT] = list(values_from_the_rank(module))
 
 
 def require_portable(program: ExportedProgram) -> None:
@@ -106,3 +108,13 @@ def require_portable(program: ExportedProgram) -> None:
         )
     if reason := program.graph_module.meta[_REASON]:
         raise UsageError(f"cannot save one file for all ranks: {reason}.")
+
+
+def require_built_alike(program: ExportedProgram, constants: Sequence[str]) -> None:
+    """Raise if a constructor has computed a number, or one of these constants, from its rank."""
+    for reason, tensor in program.graph_module.meta[_BUILT]:
+        if tensor is None or tensor in constants:
+            raise UsageError(
+                f"cannot save one file for all ranks: {reason}. Keep it in a persistent buffer. If "
+                "it is in fact the same everywhere, export on all real ranks, which then compare."
+            )

@@ -1,11 +1,14 @@
 """``meshtrace.save``."""
 
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import GroupName
@@ -13,22 +16,23 @@ from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
-from meshtrace._torch.c10d import resolve_process_group
+from meshtrace._torch.c10d import default_store, resolve_process_group
 from meshtrace._torch.comm_ops import bind, role_of
 from meshtrace._torch.dispatch import OpOverload, pytree, unset_fake_temporarily
 from meshtrace._torch.exports import get_attr
-from meshtrace._torch.groups import Groups
+from meshtrace._torch.frames import is_user_file, source_name
 from meshtrace._torch.storages import has_data
 from meshtrace._torch.version import format_version, torch_version
 from meshtrace.errors import UsageError
-from meshtrace.exporting import schema
-from meshtrace.exporting.gradients import require_no_parameter_hooks
+from meshtrace.exporting import agreement, schema
+from meshtrace.exporting.gradients import require_hooks_in_the_graph
 from meshtrace.exporting.literals import encode, encode_op
-from meshtrace.exporting.portability import require_portable, uneven_shards
+from meshtrace.exporting.portability import require_built_alike, require_portable, uneven_shards
+from meshtrace.exporting.saved_meshes import MeshTable
 from meshtrace.exporting.size_checks import size_checks
 from meshtrace.opaque.call_checks import training_of
-from meshtrace.opaque.lowering import LOWERED, all_nodes, placeholders, size_range, state_of
-from meshtrace.opaque.meshes import group_names
+from meshtrace.opaque.lowering import LOWERED, placeholders, size_range, state_of
+from meshtrace.opaque.meshes import live_meshes
 
 
 def save(
@@ -39,7 +43,8 @@ def save(
     Args:
         exported: What ``meshtrace.export`` returned.
         path: The file to write.
-        mesh: Needed only by a program that holds no DTensor to take the mesh from.
+        mesh: The one that ``load`` is to be given. By default it is the oldest that the program's
+            DTensors lie on, so only a program with none needs it.
 
     Raises:
         UsageError: If the graph is right for this rank only, or holds what cannot be saved.
@@ -60,33 +65,37 @@ def save(
         raise UsageError("a lowered or decomposed program is one rank's; save what export returned")
     require_portable(exported)
     if training_of(exported):
-        require_no_parameter_hooks(exported)
+        require_hooks_in_the_graph(exported)
     with unset_fake_temporarily():
-        writer = _Writer(exported, _root_mesh(exported, mesh))
-        schema.write_program(Path(path), writer.program(), writer.constants)
+        writer = _Writer(exported, mesh)
+        program = writer.program()
+        digest = agreement.digest_of(program, writer.constants)
+        if not agreement.is_confirmed(digest, writer.places, writer.meshes.ranks):
+            require_built_alike(exported, [i.name for i in program.inputs if i.kind == "constant"])
+        schema.write_program(Path(path), replace(program, run=agreement.run_id()), writer.constants)
 
 
-def _root_mesh(exported: ExportedProgram, given: DeviceMesh | None) -> DeviceMesh:
-    values = (node.meta.get("val") for node in all_nodes(exported.graph_module))
-    meshes = [value.device_mesh for value in values if isinstance(value, DTensor)]
-    roots = [getattr(mesh, "real_obj", mesh)._get_root_mesh() for mesh in [*meshes, given] if mesh]
-    if not roots:
-        raise UsageError(
-            "this program holds no DTensor, so save needs its mesh: save(..., mesh=mesh)"
-        )
-    if any(root != roots[0] or group_names(root) != group_names(roots[0]) for root in roots):
-        raise UsageError("cannot save a program whose meshes are not all slices of one mesh")
-    return roots[0]
+def publish_digest(exported: ExportedProgram) -> None:
+    """Let the other ranks compare their program with this one, if it can be saved at all."""
+    if default_store() is None:
+        return
+    with unset_fake_temporarily():
+        # Which mesh ``save`` will be given is not known yet.
+        for root in (each for each in live_meshes() if each._get_root_mesh() is each):
+            with suppress(UsageError):
+                writer = _Writer(exported, root)
+                digest = agreement.digest_of(writer.program(), writer.constants)
+                agreement.publish(digest, writer.places)
 
 
 class _Writer:
-    def __init__(self, exported: ExportedProgram, root: DeviceMesh) -> None:
-        self.exported, self.root = exported, root
-        self.groups = Groups(root)
-        self.meshes: list[list[tuple[str, list[str]]]] = []
+    def __init__(self, exported: ExportedProgram, mesh: DeviceMesh | None) -> None:
+        self.exported, self.meshes = exported, MeshTable(exported, mesh)
         self.graphs: list[schema.Graph] = []
         self.constants: dict[str, bytes] = {}
         self.uneven = dict(uneven_shards(exported))
+        #: In words, each constant and then each step of each graph.
+        self.places: list[str] = []
 
     def program(self) -> schema.Program:
         inputs = [
@@ -104,13 +113,15 @@ class _Writer:
         return schema.Program(
             schema.PROGRAM_FORMAT,
             version,
-            self.groups.sizes,
-            self.meshes,
+            self.meshes.sizes,
+            [dims for _, dims in self.meshes.meshes],
             inputs,
             self.graphs,
             specs[0],
             specs[1],
             training_of(self.exported),
+            other_meshes=self.meshes.others,
+            roots=[root for root, _ in self.meshes.meshes],
         )
 
     def input(self, spec: InputSpec, node: fx.Node, index: int) -> schema.Input:
@@ -134,6 +145,7 @@ class _Writer:
                 self.constants[schema.constant_entry(index)] = (
                     flat.view(torch.uint8).numpy().tobytes()
                 )
+                self.places.append(f"the constant {spec.target}")
                 return schema.Input("constant", spec.target, tensor=self.tensor(node))
         return schema.Input(
             "state",
@@ -157,27 +169,7 @@ class _Writer:
         if not isinstance(value, DTensor):
             return schema.Tensor(dtype, shape)
         return schema.Tensor(
-            dtype, shape, self.mesh(value.device_mesh), self.encode(value.placements)
-        )
-
-    def axes(self, group: dist.ProcessGroup) -> list[str]:
-        span = self.groups.span(group)
-        if not span.axes:
-            raise UsageError(f"cannot save a collective over {span}, which is no slice of the mesh")
-        return list(span.axes)
-
-    def mesh_index(self, dims: list[tuple[str, list[str]]]) -> int:
-        if dims not in self.meshes:
-            self.meshes.append(dims)
-        return self.meshes.index(dims)
-
-    def mesh(self, mesh: DeviceMesh) -> int:
-        mesh = getattr(mesh, "real_obj", mesh)
-        return self.mesh_index(
-            [
-                (name, [name] if name in self.groups.sizes else self.axes(mesh.get_group(dim)))
-                for dim, name in enumerate(mesh.mesh_dim_names or self.groups.sizes)
-            ]
+            dtype, shape, self.meshes.of_mesh(value.device_mesh), self.encode(value.placements)
         )
 
     def encode(self, value: object, numbers: dict[fx.Node, object] | None = None) -> Any:
@@ -186,10 +178,9 @@ class _Writer:
             if isinstance(item, fx.Node) and numbers is not None:
                 return numbers[item]
             if isinstance(item, DeviceMesh):
-                return {"mesh": self.mesh(item)}
+                return {"mesh": self.meshes.of_mesh(item)}
             if isinstance(item, dist.ProcessGroup):
-                axes = self.axes(item)
-                return {"group": self.mesh_index([("_".join(axes), axes)])}
+                return {"group": self.meshes.of_group(item)}
             raise UsageError(f"cannot save a graph with a constant of type {type(item).__name__}")
 
         return encode(value, encode_reference)
@@ -198,6 +189,7 @@ class _Writer:
         inputs = module.graph.find_nodes(op="placeholder")
         numbers: dict[fx.Node, object] = {node: {"node": i} for i, node in enumerate(inputs)}
         nodes: list[schema.Node] = []
+        places = []
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 held = get_attr(module, node.target)
@@ -208,7 +200,9 @@ class _Writer:
             elif node.op == "call_function":
                 numbers[node] = {"node": len(inputs) + len(nodes)}
                 nodes.append(self.node(node, numbers))
+                places.append(_place_of(node))
         output = self.encode(module.graph.output_node().args[0], numbers)
+        self.places += [*places, "a result"]
         self.graphs.append(schema.Graph(len(inputs), nodes, output))
         return len(self.graphs) - 1
 
@@ -228,6 +222,15 @@ class _Writer:
         encoded = {name: self.encode(value, numbers) for name, value in kwargs.items()}
         for name, value in kwargs.items():
             # The file follows its mesh to whatever device that is on when it is loaded.
-            if isinstance(value, torch.device) and value.type in ("meta", self.root.device_type):
+            if isinstance(value, torch.device) and value.type in (
+                "meta",
+                self.meshes.root.device_type,
+            ):
                 encoded[name] = {"device": "mesh"}
         return schema.Node(op, self.encode(args, numbers), encoded)
+
+
+def _place_of(node: fx.Node) -> str:
+    lines = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+    own = [source_name(file, int(line)) for file, line in lines if is_user_file(file)]
+    return f"an argument of {node.target}" + "".join(f" at {line}" for line in own[-1:])

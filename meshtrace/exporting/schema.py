@@ -17,7 +17,7 @@ from meshtrace.ir.files import write_files
 from meshtrace.ir.trace_json import newer_format
 from meshtrace.opaque.call_checks import Training
 
-PROGRAM_FORMAT = 2
+PROGRAM_FORMAT = 3
 MAX_BYTES = 4 << 30
 MAX_INDEX_BYTES = 256 << 20
 _INDEX = "program.json"
@@ -58,6 +58,12 @@ class Graph(msgspec.Struct, frozen=True):
     output: Any
 
 
+class OtherMesh(msgspec.Struct, frozen=True):
+    sizes: dict[str, int]
+    #: The name of a weight that lies on it.
+    weight: str
+
+
 class Program(msgspec.Struct, frozen=True):
     format: int
     torch: str
@@ -72,6 +78,15 @@ class Program(msgspec.Struct, frozen=True):
     out_spec: str
     #: None if the program is for inference, as all of format 1 are.
     training: Training | None = None
+    #: A random name for the run that has saved it, if that had real peers.
+    run: str | None = None
+    #: Further root meshes. ``roots`` has for each of ``meshes`` 0, or a number of these from 1 on.
+    other_meshes: list[OtherMesh] = []
+    roots: list[int] | None = None
+
+    def meshes_by_root(self) -> list[tuple[int, list[tuple[str, list[str]]]]]:
+        roots = [0] * len(self.meshes) if self.roots is None else self.roots
+        return list(zip(roots, self.meshes, strict=True))
 
 
 def constant_entry(index: int) -> str:

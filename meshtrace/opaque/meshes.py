@@ -104,10 +104,31 @@ def tracking_meshes() -> Iterator[None]:
             _live.lookups.clear()
 
 
+@contextmanager
+def hashing_groups() -> Iterator[None]:
+    """Inside the block, a mesh's hash depends on its groups, so no cache mixes up equal meshes.
+
+    They stay equal, since an op may take DTensors on both.
+    """
+
+    def wrap(original: Callable[[DeviceMesh], int]) -> Callable[[DeviceMesh], int]:
+        return lambda mesh: hash((original(mesh), group_names(mesh)))
+
+    with patches.MESH_HASH.applied(wrap):
+        yield
+
+
 def _has_live_groups(mesh: DeviceMesh) -> bool:
     """Whether the mesh is still usable. torch's caches keep it after its groups are destroyed."""
     groups = (mesh._root_mesh or mesh)._pg_registry
     return all(groups[name] in world().pg_names for name in group_names(mesh) if name in groups)
+
+
+def live_meshes() -> list[DeviceMesh]:
+    """Return the usable meshes of this process. It needs ``tracking_meshes``."""
+    return [
+        each for each in list(_live.meshes.values()) if group_names(each) and _has_live_groups(each)
+    ]
 
 
 def _candidates(wanted: Description) -> dict[tuple[str, ...], DeviceMesh]:

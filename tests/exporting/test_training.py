@@ -54,7 +54,11 @@ def assert_same(ours, eager, what):
     [
         (trainables.ON_ONE_AXIS, ONE_D, False),
         ([trainables.two_axes, trainables.uneven_shards], TWO_D, False),
-        ([trainables.gradient_placements, trainables.tied_and_frozen], ONE_D, True),
+        (
+            [trainables.gradient_placements, trainables.tied_and_frozen, *trainables.EASY_TO_DROP],
+            ONE_D,
+            True,
+        ),
     ],
     ids=["one axis", "two axes", "strict"],
 )
@@ -66,7 +70,7 @@ def test_three_steps_equal_eagers_bit_for_bit(builds, sizes, strict, tmp_path):
             with torch.no_grad():
                 program = meshtrace.export(module, (x,), strict=strict, training=True)
             if mesh.get_rank() == 1:
-                meshtrace.save(program, tmp_path / build.__name__)
+                meshtrace.save(program, tmp_path / build.__name__, mesh)
             dist.barrier()
             assert_same(three_steps(program.module(), x), eager, build.__name__)
             loaded = meshtrace.load(

@@ -1,6 +1,7 @@
 """Modules to train through an export. Each is built twice, and the second trains eagerly."""
 
 import torch
+import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -128,7 +129,144 @@ def teacher_under_autocast(mesh):
     return Weighted(forward, teacher=nn.Linear(4, 4), student=student), x
 
 
+class CopyToRanks(torch.autograd.Function):
+    """Megatron's f: nothing in the forward, an all_reduce in the backward."""
+
+    @staticmethod
+    def forward(ctx, x, group):
+        ctx.group = group
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.contiguous()
+        dist.all_reduce(gradient, group=ctx.group)
+        return gradient, None
+
+
+class SumOverRanks(torch.autograd.Function):
+    """Megatron's g, the other way round."""
+
+    @staticmethod
+    def forward(ctx, x, group):
+        dist.all_reduce(x, group=group)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+class Gate(torch.autograd.Function):
+    """It has a context of its own, several results, and a backward that writes to what it saved."""
+
+    @staticmethod
+    def forward(x, weight, scale):
+        return (x * weight).sigmoid() * scale, x.argmax(-1), x.exp()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[0] * 1, inputs[1])
+        ctx.scale = inputs[2]
+
+    @staticmethod
+    def backward(ctx, gradient, _, other):
+        x, weight = ctx.saved_tensors
+        return gradient * weight * ctx.scale + other, x.mul_(gradient).sum(0), None
+
+
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x.mul_(2))
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3
+
+
+def megatron_style(mesh):
+    group, rank = mesh.get_group("tp"), mesh.get_local_rank("tp")
+    copy_to_ranks = CopyToRanks.apply
+
+    def forward(self, x):
+        hidden, _, other = Gate.apply(copy_to_ranks(x, group) @ self.up, self.gate, 1.5)
+        DoubleInPlace.apply(hidden := hidden + other)
+        return SumOverRanks.apply(hidden @ self.down, group).tanh()
+
+    up, gate, down = (torch.randn(2, *shape)[rank] for shape in [(4, 3), (3,), (3, 4)])
+    return Weighted(forward, up=up, gate=gate, down=down), torch.randn(5, 4, requires_grad=True)
+
+
+def hooks(mesh):
+    """On an activation, on a weight from outside, and on a weight from its first forward."""
+    mask, hooked = torch.tensor([1.0, 0, 2, 3]), []
+
+    def reduce(weight):
+        dist.all_reduce(weight.grad, group=mesh.get_group("tp"))
+
+    def forward(self, x):
+        if not any(each is self.shift for each in hooked):
+            self.shift.register_post_accumulate_grad_hook(reduce)
+            hooked.append(self.shift)
+        y, factor = self.mlp(x) * self.scale, 1
+        y.register_hook(lambda gradient: gradient.flip(0) * factor)
+        y.register_hook(torch.neg).remove()
+        factor = 2
+        return y + self.shift * x
+
+    module = Weighted(
+        forward, mlp=cases.mlp(mesh).module, scale=torch.randn(4), shift=torch.randn(4)
+    )
+    module.scale.register_hook(lambda gradient: gradient * mask)
+    return module, torch.randn(3, 4) + mesh.get_rank()
+
+
+def function_of_a_dtensor(mesh):
+    class Shrink(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / gradient.abs().max()
+
+    def forward(self, x):
+        return x @ Shrink.apply(self.weight).full_tensor()
+
+    return Weighted(forward, weight=put(torch.randn(4, 3), mesh["tp"], Shard(0))), torch.randn(2, 4)
+
+
+def weight_used_twice_under_autocast(mesh):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = self.layer(x)
+            with torch.no_grad():
+                scale = y.abs().mean()
+            return self.layer(self.layer(y * scale)).float()
+
+    return Weighted(forward, layer=nn.Linear(16, 16)), torch.randn(9, 16)
+
+
+def rebound_buffers(mesh):
+    def forward(self, x):
+        self.count = self.count + 1
+        y = self.inner(x) * self.inner.mean * self.count
+        self.inner.mean = (self.inner.mean + x.mean()) / 2
+        return y
+
+    module = Weighted(forward, inner=cases.mlp(mesh).module)
+    module.register_buffer("count", torch.zeros(()))
+    module.inner.register_buffer("mean", torch.ones(()))
+    return module, torch.randn(3, 4)
+
+
+EASY_TO_DROP = [megatron_style, hooks, weight_used_twice_under_autocast, rebound_buffers]
 ON_ONE_AXIS = [
+    *EASY_TO_DROP,
+    function_of_a_dtensor,
     teacher_under_autocast,
     tensor_parallel,
     sequence_parallel,

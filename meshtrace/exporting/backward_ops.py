@@ -1,0 +1,137 @@
+"""The higher-order ops that give a graph a backward of the user's own.
+
+Each takes the backward as a graph, which gets the gradients and then the op's ``saved`` values.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+from weakref import ref
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.utils.weak import WeakIdKeyDictionary
+
+from meshtrace._torch.dispatch import HigherOrderOperator
+from meshtrace._torch.exports import hooks_on
+from meshtrace.errors import UsageError
+
+Graph = Callable[..., Sequence[Any]]
+
+
+def _run(graph: Graph, gradients: Sequence[torch.Tensor], saved: Sequence[object]) -> Sequence[Any]:
+    """The graph was traced on contiguous gradients, for which ``contiguous()`` left no op."""
+    return graph(*(each.contiguous() for each in gradients), *saved)
+
+
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parts: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.graph, outputs, saved, dirty = parts
+        ctx.others = [
+            (torch.is_tensor(each), None if torch.is_tensor(each) else each) for each in saved
+        ]
+        ctx.save_for_backward(*filter(torch.is_tensor, saved))
+        ctx.mark_dirty(*(inputs[at] for at in dirty if at is not None))
+        pairs = zip(outputs, dirty, strict=True)
+        return tuple(output.detach() if at is None else inputs[at] for output, at in pairs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        tensors = iter(ctx.saved_tensors)
+        saved = [next(tensors) if is_tensor else other for is_tensor, other in ctx.others]
+        return None, *_run(ctx.graph, gradients, saved)
+
+
+def custom_backward(
+    graph: Graph,
+    saved: Sequence[object],
+    name: str,
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+    dirty: Sequence[int | None],
+    frozen: Sequence[torch.Tensor],
+) -> tuple[torch.Tensor, ...]:
+    """Return ``outputs`` as the results of an autograd function, whose forward has already run.
+
+    ``dirty`` has for each output the index of the input that it is, if that was changed in place.
+    ``frozen`` are the inputs that took no gradient when the backward was traced.
+    """
+    if torch.is_grad_enabled() and any(each.requires_grad for each in frozen):
+        raise UsageError(
+            f"an input of {name} took no gradient when the program was exported, so its backward "
+            "gives none. Export it again with the weights and the inputs that you train."
+        )
+    return _Attached.apply((graph, outputs, saved, dirty), *inputs)  # type: ignore[no-any-return]
+
+
+def gradient_hook(graph: Graph, saved: Sequence[object], name: str, tensor: torch.Tensor) -> None:
+    """Do what ``tensor.register_hook`` does."""
+    if tensor.requires_grad:
+        tensor.register_hook(lambda gradient: _run(graph, [gradient], saved)[0])
+
+
+#: For each parameter: its hooks by their names, as the latest forward has left them.
+_HOOKS = WeakIdKeyDictionary()
+
+
+def parameter_hook(
+    graph: Graph, saved: Sequence[object], name: str, tensor: torch.Tensor, is_accumulated: bool
+) -> None:
+    """Give a parameter a hook, once. It may run before its gradient is accumulated, or after."""
+    if not tensor.requires_grad:
+        return
+    hooks = _HOOKS.setdefault(tensor, {})
+    if name not in hooks:
+        register = (
+            tensor.register_post_accumulate_grad_hook if is_accumulated else tensor.register_hook
+        )
+        register(partial(_on_parameter, ref(tensor), name, is_accumulated))
+    # The parameter itself is left out, since the entry would then keep its own key alive.
+    hooks[name] = graph, [_ITSELF if each is tensor else _detached(each) for each in saved]
+
+
+_ITSELF = object()
+
+
+def _detached(value: object) -> object:
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _on_parameter(
+    held: Callable[[], Any], name: str, is_accumulated: bool, given: torch.Tensor
+) -> torch.Tensor | None:
+    parameter = held()
+    # ``program.module()`` shares its parameters with the original, whose own hook may be there.
+    if name.rpartition("#")[0] in map(name_of_hook, hooks_on(parameter, is_accumulated)):
+        return None
+    graph, saved = _HOOKS[parameter][name]
+    saved = [parameter if each is _ITSELF else each for each in saved]
+    if not is_accumulated:
+        return _run(graph, [given], saved)[0]  # type: ignore[no-any-return]
+    (parameter.grad,) = graph(parameter.grad, *saved)
+    return None
+
+
+def name_of_hook(hook: object) -> str:
+    function = hook.func if isinstance(hook, partial) else hook
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+FUNCTIONS: dict[str, Callable[..., object]] = {
+    each.__name__: each for each in (custom_backward, gradient_hook, parameter_hook)
+}
+
+
+class _Op(HigherOrderOperator):
+    """It needs no dispatch, since its function calls only what any mode can handle."""
+
+    def __call__(self, *args: Any) -> object:
+        return FUNCTIONS[self.name()](*args)
+
+
+@cache
+def op_for(function: Callable[..., object]) -> HigherOrderOperator:
+    """Return the op that stands for a function in a graph. torch knows it from then on."""
+    return _Op(function.__name__)
