@@ -109,6 +109,15 @@ class Recorder:
         return node, gradient
 
     @contextmanager
+    def keeping_nodes(self) -> Iterator[None]:
+        """After the block, each older tensor has its old node, even if an op has returned it."""
+        known = list(self._tracer.tensor_tracker.items())
+        try:
+            yield
+        finally:
+            self._tracer.tensor_tracker.update(known)
+
+    @contextmanager
     def collecting(self, nodes: list[fx.Node]) -> Iterator[None]:
         """Append to a list the nodes that the block adds."""
         graph = self._tracer.graph

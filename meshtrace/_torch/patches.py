@@ -168,10 +168,11 @@ _CLOCKS = [
     f"{name}{unit}" for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")
 ]
 _DRAWS = ("random", "uniform", "choice")
+_SHAPED = ("normal", "binomial", "poisson", "exponential", "geometric", "beta")
 CLOCKS = _declare(
     "clocks",
     Scope.TRACING,
-    _each("time", *_CLOCKS),
+    [*_each("time", *_CLOCKS), *_each("timeit", "default_timer")],
     "Lets a fork try another time, to see whether a rank's own clock decides a collective.",
 )
 DATES = _declare(
@@ -181,8 +182,10 @@ RANDOM_FUNCTIONS = _declare(
     "random-functions",
     Scope.TRACING,
     [
-        *_each("random", *_DRAWS, "randint", "randrange", "getrandbits", "gauss"),
-        *_each("numpy.random", *_DRAWS, "randint", "rand", "randn", "normal", "binomial"),
+        *_each(
+            "random", *_DRAWS, "randint", "randrange", "getrandbits", "gauss", "choices", "sample"
+        ),
+        *_each("numpy.random", *_DRAWS, "randint", "rand", "randn", *_SHAPED),
     ],
     "Lets a fork try another random number.",
 )
@@ -190,12 +193,10 @@ RANDOM_METHODS = _declare(
     "random-methods",
     Scope.TRACING,
     [
-        *_each("random:Random", *_DRAWS, "randint", "randrange", "gauss"),
+        *_each("random:Random", *_DRAWS, "randint", "randrange", "gauss", "choices", "sample"),
         *_each("random:SystemRandom", "random"),
-        *_each("numpy.random:Generator", *_DRAWS, "integers", "normal", "binomial"),
-        *_each(
-            "numpy.random:RandomState", *_DRAWS, "randint", "rand", "randn", "normal", "binomial"
-        ),
+        *_each("numpy.random:Generator", *_DRAWS, "integers", *_SHAPED),
+        *_each("numpy.random:RandomState", *_DRAWS, "randint", "rand", "randn", *_SHAPED),
     ],
     "The same, for a generator of the script's own.",
 )
@@ -207,7 +208,10 @@ THREAD_WAITS = _declare(
         *_each("threading:Event", "wait", "is_set"),
         *_each("queue:Queue", "join", "get"),
         *_each("concurrent.futures:Future", "result", "exception", "done"),
-        *_each("concurrent.futures", "wait"),
+        *_each("threading:Semaphore", "acquire"),
+        *_each("threading:Condition", "wait_for"),
+        *_each("threading:Barrier", "wait"),
+        *_each("concurrent.futures", "wait", "as_completed"),
     ],
     "Tells whether the main thread has waited for a helper's call before it uses the same group.",
 )
@@ -557,10 +561,10 @@ TRACEABLE_SPECS = _declare(
     ],
     "An opaque spec's properties fail to compile.",
 )
-MESH_HASH = _declare(
-    "mesh-hash",
+OWN_GROUPS = _declare(
+    "own-groups",
     Scope.OPAQUE,
-    _each(_MESH, "__hash__"),
+    [*_each(_MESH, "__hash__"), *_each(f"{_TENSOR}._dtensor_spec:DTensorSpec", "__eq__")],
     "DTensor's caches would give eager code the groups of another, equal mesh.",
 )
 LIVE_MESHES = _declare(

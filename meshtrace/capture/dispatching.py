@@ -127,7 +127,7 @@ class WatchingMode(LocalMode):
         if comm_ops.role_of(op) == "wait":
             self._waits.wait_for(operands(args, kwargs))
         else:
-            stream.take_turn(comm_ops.group_of(comm_ops.bind(op, args, kwargs)))
+            stream.take_turn(comm_ops.group_of(comm_ops.bind(op, args, kwargs)).group_name)
             with self._journal_lock:
                 stream.emit(call := self._calls.read(op, args, kwargs, is_hidden=is_hidden))
         outer, self._current.communicating = self._current.communicating, True

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
@@ -60,8 +60,8 @@ class Stream:
         self.notes = Notes(journal)
         #: Whether a real tensor's values are stand-ins. Whoever makes those up sets it.
         self.is_made_up: Callable[[torch.Tensor], object] = lambda tensor: False
-        #: Gets each call's group first, and may hold the calling thread back.
-        self.take_turn: Callable[[Hashable], None] = lambda group: None
+        #: Gets the name of each call's group first, and may hold the calling thread back.
+        self.take_turn: Callable[[str], None] = lambda group: None
         self.in_step = False
         self.under_way = _UnderWay()
         self.wants_subclass_results = False

@@ -20,7 +20,7 @@ from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.exporting import backward_ops
 from meshtrace.exporting.backward_ops import name_of_hook, op_for
 from meshtrace.exporting.module_state import Snapshot
-from meshtrace.exporting.subgraphs import Region, TooLate, before_writes, cut_out
+from meshtrace.exporting.subgraphs import Region, TooLate, cut_out
 
 
 class _Pending(NamedTuple):
@@ -69,6 +69,8 @@ class Backwards:
         self.hooking_lines: list[str] = []
         #: Why no file can hold this program, although ``program.module()`` is right.
         self.unsavable: str | None = None
+        #: The name of each parameter with the name of each hook that it has, or gets.
+        self.known_hooks: set[tuple[str, str]] = set()
 
     @property
     def has_any(self) -> bool:
@@ -196,6 +198,9 @@ class Backwards:
                 what = f"{name} has the hook {name_of_hook(hook)}"
                 pending = self._on_parameter(weights[name], hook, what, is_accumulated)
                 self._pending.append(pending._replace(is_shared=True))
+        self.known_hooks = {
+            (n, h) for n, w in weights.items() for i, h in self._names if i == id(w)
+        }
         with self._recorder.collecting(self._tail), quietly_without_gradients():
             dropped = [p for p in reversed(self._pending) if not (p.is_alive() and self._trace(p))]
         for pending in dropped:
@@ -203,9 +208,11 @@ class Backwards:
         self._pending.clear()
 
     def _trace(self, pending: _Pending) -> bool:
+        assert self._recorder is not None
         known, before = len(self._faults), Snapshot(self._module)
         try:
-            region = self._region_of(pending)
+            with self._recorder.keeping_nodes():
+                region = self._region_of(pending)
             problem = next(
                 (f"is wrong once exported: {each}" for each in self._faults[known:]), None
             )
@@ -242,7 +249,7 @@ class Backwards:
         own = {*region.gradients, *(each for each in region.nodes if each.op != "get_attr")}
 
         def keeps_a_tensor() -> bool:
-            return not own.isdisjoint(map(before_writes, recorder.nodes_of_live_tensors()))
+            return not own.isdisjoint(recorder.nodes_of_live_tensors())
 
         if keeps_a_tensor():
             gc.collect()  # It may only wait in a cycle.

@@ -15,7 +15,7 @@ from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.exporting import agreement
 from meshtrace.exporting.grad_modes import keeping_grad_modes
 from meshtrace.exporting.gradients import (
-    UNSAVABLE,
+    HOOKS,
     require_no_module_hooks,
 )
 from meshtrace.exporting.portability import (
@@ -152,7 +152,10 @@ def _exported(
     note_rank_dependence(program, module, [*ranks.sources], sizes.sources)
     if training:
         gradients = watched.gradients
-        program.graph_module.meta[UNSAVABLE] = gradients.backwards.unsavable
+        program.graph_module.meta[HOOKS] = (
+            gradients.backwards.unsavable,
+            gradients.backwards.known_hooks,
+        )
         program.graph_module.meta[TRAINING] = Training(
             module.training, _frozen(program), next(iter(gradients.dormant), None), _ties(module)
         )

@@ -30,12 +30,11 @@ from meshtrace._torch.exports import (
 )
 from meshtrace._torch.modes import Args, Kwargs
 from meshtrace.errors import UsageError
-from meshtrace.exporting.backward_ops import name_of_hook, op_for, parameter_hook
+from meshtrace.exporting.backward_ops import name_of_hook
 from meshtrace.exporting.backwards import Backwards, refusal
-from meshtrace.opaque.lowering import all_nodes, placeholders
 
-#: The key in ``graph_module.meta`` of the reason why a file would lack a hook.
-UNSAVABLE = "meshtrace_unsavable"
+#: The key in ``graph_module.meta`` of why a file would lack a hook, and of the known hooks.
+HOOKS = "meshtrace_hooks"
 _HOOKING = {"register_hook": False, "register_post_accumulate_grad_hook": True}
 _STRAY = (
     "uses a tensor that takes a gradient but is no parameter of the module, and export makes it a "
@@ -193,13 +192,9 @@ def require_hooks_in_the_graph(program: ExportedProgram) -> None:
     ``module()`` holds the very same parameters, so it has all of their hooks.
     """
     advice = "Remove it before you export, and register it on the loaded module."
-    if reason := program.graph_module.meta.get(UNSAVABLE):
+    reason, known = program.graph_module.meta[HOOKS]
+    if reason:
         raise UsageError(f"cannot save for training: {reason}. {advice}")
-    calls = (
-        node for node in all_nodes(program.graph_module) if node.target is op_for(parameter_hook)
-    )
-    kept = {(node.args[3].name, node.args[2].rpartition("#")[0]) for node in calls}
-    inputs = {spec.target: node.name for spec, node in placeholders(program)}
     for name, weight in program.named_parameters():
         if not weight.requires_grad:
             continue
@@ -208,11 +203,9 @@ def require_hooks_in_the_graph(program: ExportedProgram) -> None:
                 f"cannot save for training: {name} has the hook {hook} on its AccumulateGrad node, "
                 f"which no file can hold. Use register_post_accumulate_grad_hook. {advice}"
             )
-        tied = [
-            inputs[n] for n, each in program.named_parameters() if each is weight and n in inputs
-        ]
+        tied = [other for other, each in program.named_parameters() if each is weight]
         for hook in map(name_of_hook, (*hooks_on(weight, False), *hooks_on(weight, True))):
-            if hook != "_on_parameter" and not any((each, hook) in kept for each in tied):
+            if hook != "_on_parameter" and not any((each, hook) in known for each in tied):
                 raise UsageError(
                     f"cannot save for training: {name} has got the hook {hook} since it was "
                     "exported. Export it again."

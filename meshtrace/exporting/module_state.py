@@ -12,7 +12,6 @@ from torch import fx, nn
 from meshtrace._torch.dispatch import pytree
 from meshtrace._torch.exports import Recorder
 from meshtrace.errors import UsageError
-from meshtrace.exporting.subgraphs import before_writes, written_by
 
 _OF_ANY_MODULE = vars(nn.Module()).keys()
 _MAX_ITEMS = 64
@@ -36,6 +35,9 @@ class Snapshot:
                 items = list(value.values()) if type(value) is dict else value
                 is_open = type(items) is list and len(items) <= _MAX_ITEMS
                 yield f"{prefix}.{name}".lstrip("."), [*items] if is_open else [value]
+
+    def tensors(self) -> list[Any]:
+        return [each for items in self._values.values() for each in items if torch.is_tensor(each)]
 
     def changed(self) -> list[str]:
         """Return the names of the attributes that have changed since."""
@@ -93,14 +95,15 @@ def require_repeatable(
     ``call`` runs the forward on copies of its inputs, and returns their nodes and its results.
     """
     earlier: list[fx.Node] = []
-    outcomes, changed = [], []
+    outcomes, changed, tensors = [], [], Snapshot(module).tensors()
     for _ in range(2):
-        before = Snapshot(module)
+        # An op that returns its own argument, as an in-place one does, gives a tensor another node.
+        before, known = Snapshot(module), list(map(recorder.node_of, tensors))
         with recorder.collecting(earlier):
             inputs, results = call()
             before.write_buffers_back(recorder)
         ends = [recorder.node_of(t) for t in pytree.tree_leaves(results) if torch.is_tensor(t)]
-        outcomes.append(_fingerprints(earlier, inputs, ends))
+        outcomes.append(_fingerprints(earlier, [*known, *inputs], ends))
         changed += before.changed()
     if counters := before.counters():
         raise UsageError(
@@ -118,16 +121,14 @@ def require_repeatable(
 def _fingerprints(
     nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], ends: Sequence[fx.Node]
 ) -> list[Hashable]:
-    """Return a hash of how each end is computed. A tensor is the same one after an in-place op."""
+    """Return a hash of how each end is computed from the inputs."""
     prints: dict[fx.Node, Hashable] = {node: ("input", at) for at, node in enumerate(inputs)}
 
     def print_of(node: fx.Node) -> Hashable:
         return prints.get(node, node.name)
 
     for node in (each for each in nodes if each not in prints):
-        if (written := written_by(node)) and before_writes(written).op == "placeholder":
-            prints[node] = print_of(written)
-        elif node.op == "get_attr":  # Each call makes its constants anew.
+        if node.op == "get_attr":  # Each call makes its constants anew.
             prints[node] = "constant"
         else:
             prints[node] = hash((node.target, repr(fx.map_arg((node.args, node.kwargs), print_of))))

@@ -47,7 +47,10 @@ class MeshTable:
             weights = ((n, w) for n, w in exported.state_dict.items() if isinstance(w, DTensor))
             return next((n for n, w in weights if _are_one(_root_of(w.device_mesh), root)), None)
 
-        roots = sorted(roots_of(exported), key=lambda root: weight_on(root) is not None)
+        used = roots_of(exported)
+        held = [root for root in used if weight_on(root)]
+        # torch's cache may have put a model's weights on an equal mesh, as it was being built.
+        roots = [root for root in used if root not in held] + held
         if not (roots or given):
             raise UsageError(
                 "this program holds no DTensor, so save needs its mesh: save(..., mesh=mesh)"
@@ -75,7 +78,8 @@ class MeshTable:
 
     def of_mesh(self, mesh: DeviceMesh) -> int:
         mesh = getattr(mesh, "real_obj", mesh)
-        root = next((n for n, r in enumerate(self._roots) if _are_one(r, _root_of(mesh))), None)
+        equal = [n for n, each in enumerate(self._roots) if each == _root_of(mesh)]
+        root = max(equal, key=lambda n: _are_one(self._roots[n], _root_of(mesh)), default=None)
         if root is None:
             raise UsageError("cannot save a program whose meshes are not all slices of one mesh")
         sizes = self._groups[root].sizes

@@ -1,7 +1,7 @@
 """Moves a backward, which was traced at the end of a graph, into a graph of its own."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -24,18 +24,18 @@ class TooLate(Exception):
     """A backward reads a tensor that the forward computes only after the op that calls it."""
 
 
-def written_by(node: fx.Node) -> fx.Node | None:
-    """Return the node that an in-place op changes and returns."""
-    returns = node.target._schema.returns if isinstance(node.target, OpOverload) else ()
-    is_in_place = len(returns) == 1 and returns[0].alias_info and returns[0].alias_info.is_write
-    written = node.kwargs.get("out", node.args[0]) if is_in_place else None
-    return written if isinstance(written, fx.Node) else None
-
-
-def before_writes(node: fx.Node) -> fx.Node:
-    while (written := written_by(node)) is not None:
-        node = written
-    return node
+def _same_tensor(node: fx.Node) -> fx.Node | None:
+    """Return the argument that an op returns: one that it changes in place, or has no need to."""
+    if not isinstance(node.target, OpOverload) or not node.all_input_nodes:
+        return None
+    returns, given = node.target._schema.returns, node.kwargs.get("out", node.all_input_nodes[0])
+    assert isinstance(given, fx.Node)
+    if len(returns) == 1 and returns[0].alias_info and returns[0].alias_info.is_write:
+        return given
+    is_idle = node.target._opname in ("to", "type_as", "contiguous")
+    old: Any = given.meta.get("val")
+    new: Any = node.meta.get("val")
+    return given if is_idle and (old.dtype, old.device) == (new.dtype, new.device) else None
 
 
 def cut_out(module: fx.GraphModule, regions: Sequence[Region], tail: Sequence[fx.Node]) -> None:
@@ -48,10 +48,7 @@ def cut_out(module: fx.GraphModule, regions: Sequence[Region], tail: Sequence[fx
             saved = [module.graph.node_copy(n) if n.op == "get_attr" else n for n in saved]
             (held := module.graph.get_attr(name)).meta.update(_origin_of(region.call))
             region.call.args = (held, saved, *region.call.args[2:])
-    erased = set(tail)
     for node in reversed(tail):
-        if written := written_by(node):  # The module may return a tensor that a backward changes.
-            node.replace_all_uses_with(written, lambda user: user not in erased)
         module.graph.erase_node(node)
     module.recompile()
 
@@ -79,8 +76,8 @@ def _graph_of(region: Region, order: Mapping[fx.Node, int]) -> tuple[fx.Graph, l
         if not is_graph and (node.op == "get_attr" or order[node] < order[region.call]):
             saved.append(node)
             copies[node] = add_input(node, f"saved_{len(saved) - 1}")
-        elif written := written_by(node):
-            copies[node] = copy_of(written)
+        elif same := _same_tensor(node):
+            copies[node] = copy_of(same)
         elif node.target is torch.ops.aten.empty_like.default and "is_gradient" in node.meta:
             copies[node] = copy_of(node.all_input_nodes[0])  # Only its sizes can be meant.
         elif is_graph or isinstance(

@@ -21,6 +21,10 @@ class Layout:
         self._places = order and {rank: place for place, rank in enumerate(order)}
         self._slices: dict[tuple[Hashable, int], tuple[int, ...]] = {}
 
+    def knows(self, call: Collective) -> bool:
+        """Return whether ``members`` can tell a call's group."""
+        return call.layout is not None or set(call.axes) <= self.mesh.keys()
+
     def members(self, call: Collective, rank: int) -> tuple[int, ...]:
         """Return the ranks of the group over which ``rank`` makes a call."""
         if call.layout is None:

@@ -4,13 +4,14 @@ import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshtrace._torch import patches
 from meshtrace._torch.c10d import world
+from meshtrace._torch.patching import together
 from meshtrace.errors import MeshtraceError
 
 
@@ -104,18 +105,29 @@ def tracking_meshes() -> Iterator[None]:
             _live.lookups.clear()
 
 
-@contextmanager
-def hashing_groups() -> Iterator[None]:
-    """Inside the block, a mesh's hash depends on its groups, so no cache mixes up equal meshes.
+def telling_groups_apart() -> AbstractContextManager[None]:
+    """Inside the block, no cache of DTensor's takes a mesh for an equal one with other groups.
 
-    They stay equal, since an op may take DTensors on both.
+    The meshes themselves stay equal, since an op may take DTensors on both.
     """
 
-    def wrap(original: Callable[[DeviceMesh], int]) -> Callable[[DeviceMesh], int]:
+    def hashing(original: Callable[[DeviceMesh], int]) -> Callable[[DeviceMesh], int]:
         return lambda mesh: hash((original(mesh), group_names(mesh)))
 
-    with patches.MESH_HASH.applied(wrap):
-        yield
+    def comparing(original: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+        def __eq__(spec: Any, other: Any) -> bool:
+            if not original(spec, other):
+                return False
+            return spec.mesh is other.mesh or _groups_of(spec.mesh) == _groups_of(other.mesh)
+
+        return __eq__
+
+    patch = patches.OWN_GROUPS
+    return together(patch.applied_at("__hash__", hashing), patch.applied_at("__eq__", comparing))
+
+
+def _groups_of(mesh: Any) -> tuple[str, ...]:
+    return group_names(getattr(mesh, "real_obj", mesh))
 
 
 def _has_live_groups(mesh: DeviceMesh) -> bool:

@@ -28,7 +28,7 @@ from meshtrace.opaque.dynamo_support import (
     specs_stay_traceable,
 )
 from meshtrace.opaque.export_support import exporting_dtensors
-from meshtrace.opaque.meshes import group_names, hashing_groups, tracking_meshes
+from meshtrace.opaque.meshes import group_names, telling_groups_apart, tracking_meshes
 from meshtrace.opaque.reprs import fx_repr, replacing_repr
 
 C = TypeVar("C", bound=type)
@@ -80,7 +80,7 @@ def install() -> None:
             yield registered(DTensorSpec, "value")
             yield specs_stay_traceable()
         yield tracking_meshes()
-        yield hashing_groups()
+        yield telling_groups_apart()
         yield exporting_dtensors()
         yield inlining_our_ops()
 

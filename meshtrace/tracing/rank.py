@@ -165,6 +165,7 @@ class Rank:
         )
         self.stream.is_made_up = lambda tensor: not machine.has_data and marks.origin_of([tensor])
         self.compiler = Compiler(self.stream, machine, self.stand_ins.prune, say=process.say)
+        self._raced: set[str | None] = set()
         self.helpers = HelperThreads(lambda: len(journal.collectives), self._report_race)
         self.stream.take_turn = self.helpers.take_turn
         if isinstance(self.stand_ins, AmongSimulatedPeers):
@@ -201,14 +202,18 @@ class Rank:
             yield
             self.helpers.catch_up()
 
-    def _report_race(self, index: int) -> None:
+    def _report_race(self, index: int, line: str | None) -> None:
         call = self.stream.notes.journal.collectives[index]
+        if (source := call.source) in self._raced:
+            return
+        self._raced.add(source)
+        at = f" at {format_line(call)}" if source else ""
         message = (
-            f"a helper thread's {call.kind} at {format_line(call)} and the main thread's next "
-            "call share a group, so ranks may make them in different orders\n"
+            f"a helper thread's {call.kind}{at} shares its group with another thread's call, so "
+            f"ranks may make them in different orders\n  The main thread is at {line}.\n"
             "  Give the thread a group of its own, or wait for it first."
         )
-        self.stream.report("rank-mismatch", message, call.source, call.module)
+        self.stream.report("rank-mismatch", message, source or line, call.module)
 
     @property
     def wants_a_second_step(self) -> bool:

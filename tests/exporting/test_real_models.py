@@ -38,8 +38,8 @@ def three_steps(model, lengths):
     [
         ("Llama", {}, (8, 8, 8)),
         ("Qwen3", {}, (8, 8, 8)),
-        ("Gemma", {}, (8, 8, 8)),
-        ("Gemma3Text", {}, (8, 8, 8)),
+        ("Gemma", {"tie_word_embeddings": False}, (8, 8, 8)),
+        ("Gemma3Text", {"tie_word_embeddings": False}, (8, 8, 8)),
         ("Mixtral", {"num_local_experts": 4}, (8, 8, 8)),
         ("Qwen3", {}, (8, 5, 13)),
     ],

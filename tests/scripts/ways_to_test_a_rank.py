@@ -1,5 +1,6 @@
 """Each way sets one rank of 128 apart, the one that its name ends in. The argument picks ways."""
 
+import argparse
 import dataclasses
 import functools
 import os
@@ -163,6 +164,25 @@ def python_a_closure_39():
         return odd() if seed == 139 else None
 
     inner()
+
+
+def python_an_option_32():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--my-number", type=int, default=os.getenv("RANK"))
+    options = parser.parse_args([])
+    if options.my_number == 32:
+        odd()
+
+
+def python_numpy_40():
+    row, column = np.unravel_index(number, (16, 8))
+    if (row, column) == (5, 0):
+        odd()
+
+
+def torch_a_table_of_tensors_48():
+    shards = [torch.ones(2 + (n == 48)) for n in range(world)]
+    print(shards[number])
 
 
 def torch_a_group_41():

@@ -36,6 +36,9 @@ def test_a_failure_of_ours_says_so_with_status_2(text, words, cli, script):
         "dist.all_reduce(torch.ones(2).cuda(), no_such_option=1)",
         "raise RuntimeError('INTERNAL ASSERT FAILED')",
         "next(losses()).item(); {}['missing']",
+        "if next(losses()).item() < 9: loging.info('a typo')",
+        "if next(losses()).item() < 9: torch.ones(2).view(3)",
+        "torch.cuda.get_device_properties(0).total_mem",
     ],
 )
 def test_a_failure_of_the_scripts_is_a_finding(text, traced):

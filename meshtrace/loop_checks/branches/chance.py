@@ -5,6 +5,7 @@ import pickle
 import pkgutil
 import random
 import sys
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -27,6 +28,8 @@ Reader = Callable[[FrameType, Value, int | None], Any]
 Function = Callable[..., Any]
 #: A line is heard so many times in a step. One that makes up a data set may run millions.
 _MAX_VISITS = 64
+#: A longer list is data. One draw may take long, as from a million weights.
+_MAX_ITEMS, _MAX_SECONDS = 8, 2.0
 
 
 class _Heard:
@@ -69,7 +72,8 @@ def hearing_chance(read: Reader, step: Callable[[], int]) -> AbstractContextMana
 
     def draw(original: Function, *args: Any, **kwargs: Any) -> Any:
         value = original(*args, **kwargs)
-        if (frame := asker()) is None or isinstance(value, numpy.ndarray | torch.Tensor):
+        is_many = isinstance(value, list) and len(value) > _MAX_ITEMS
+        if is_many or isinstance(value, numpy.ndarray | torch.Tensor) or not (frame := asker()):
             return value
         generator = getattr(original, "__self__", None) or _generator_of(args)
         samples = partial(_samples, generator, partial(original, *args, **kwargs))
@@ -131,10 +135,15 @@ def _hash_of(generator: Any) -> int:
 def _samples(generator: Any, draw: Callable[[], Any]) -> list[Any]:
     """Draw many times, and leave the generator as it was."""
     state, restore = _state_of(generator)
-    drawn = [draw() for _ in range(CANDIDATES)]
+    drawn, end = [draw()], time.process_time() + _MAX_SECONDS
+    while len(drawn) < CANDIDATES:
+        drawn.append(draw() if time.process_time() < end else drawn[-1])
     restore(state)
-    are_plain = all(isinstance(each, int | float | numpy.number) for each in drawn)
-    return sorted(
-        drawn,
-        key=None if are_plain else lambda each: str(each) if type(each) is str else str(id(each)),
-    )
+    are_numbers = all(isinstance(each, int | float | numpy.number) for each in drawn)
+    return sorted(drawn, key=None if are_numbers else _order_of)
+
+
+def _order_of(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_order_of, value))
+    return str(value if isinstance(value, str | int | float) else id(value))

@@ -59,7 +59,7 @@ def _concerned(
         return set(traced).intersection(traced if branch.is_unfinished else branch.drifts)
     peers: set[int] = set()
     for call in calls:
-        if call.layout is None and not set(call.axes) <= layout.mesh.keys():
+        if not layout.knows(call):
             continue
         members = layout.members(call, lineage.rank)
         if call.peer is None:

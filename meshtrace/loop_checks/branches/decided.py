@@ -5,11 +5,12 @@ In ``total.isnan() or loss.isnan()`` a loss that is NaN has already made the tot
 
 import heapq
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshtrace.capture.provenance.flow import name_hash
 from meshtrace.ir.lineage import Node, Nodes, Ranks
-from meshtrace.loop_checks.branches.other_values import Other
+from meshtrace.loop_checks.branches.other_values import NOT_FINITE, Other
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import TrialResult
 
@@ -22,6 +23,11 @@ _COPYING = set(map(name_hash, ("_to_copy", "copy")))
 _RISING = {name_hash(name): True for name in ("gt", "ge")} | {
     name_hash(name): False for name in ("lt", "le")
 }
+#: ``isfinite`` is made of ``x == x`` and ``abs(x) != inf``.
+_CATCHING: dict[int, tuple[Other, ...]] = {
+    **dict.fromkeys(map(name_hash, ("isnan", "eq", "ne")), ("NaN",)),
+    **dict.fromkeys(map(name_hash, ("isinf", "abs")), ("infinite",)),
+}
 _RAISING, _LOWERING = ("max", "bor"), ("min", "band", "product")
 
 
@@ -29,6 +35,8 @@ class Tried(NamedTuple):
     read: Read
     other: Other
     result: TrialResult
+    #: All values that have given this result.
+    others: Sequence[Other]
 
 
 def decided_before(earlier: Tried, own: Tried, nodes: Nodes) -> Ranks:
@@ -38,8 +46,8 @@ def decided_before(earlier: Tried, own: Tried, nodes: Nodes) -> Ranks:
     if len(calls) != 1 or (call := calls[0].delivery) is None or call.kind != "all_reduce":
         return ()
     is_reduced_first = not any(n.op in _TESTING for n in theirs[theirs.index(calls[0]) :])
-    if _is_about_nan(own) and is_reduced_first:
-        return call.members if _is_about_nan(earlier) else ()
+    if is_reduced_first and (caught := _caught(own, ours)):
+        return call.members if caught <= _caught(earlier, theirs) else ()
     raises = _raises(own, ours, is_reduced_first=is_reduced_first)
     if raises is not None and sum(node.op in _NEGATING for node in (*ours, *theirs)) % 2:
         raises = not raises
@@ -79,9 +87,11 @@ def _ops(nodes: list[Node]) -> Counter[tuple[int, int, int]]:
     return Counter((node.op, node.numbers, node.indices) for node in computing)
 
 
-def _is_about_nan(tried: Tried) -> bool:
-    origin = tried.read.origin
-    return tried.other == "NaN" or (origin is not None and origin.kind == "finite")
+def _caught(tried: Tried, ops: list[Node]) -> set[Other]:
+    """Return which of NaN and infinity a test is for."""
+    if tried.read.origin is None or tried.read.origin.kind != "finite":
+        return {*NOT_FINITE} & {*tried.others} if tried.other in NOT_FINITE else set()
+    return {other for node in ops for other in _CATCHING.get(node.op, ())}
 
 
 def _raises(own: Tried, ops: list[Node], *, is_reduced_first: bool) -> bool | None:

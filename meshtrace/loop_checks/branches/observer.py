@@ -5,6 +5,8 @@ snapshot of itself. Once the rank has ended, ``trials`` resumes the snapshots wi
 """
 
 import os
+import re
+import traceback
 import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -46,6 +48,7 @@ from meshtrace.tracing.rank import Rank, RankObserver
 
 #: A test of a tensor may take a few more ops before it raises.
 _MAX_OPS_TO_FAILURE = 4
+_TYPOS = (NameError, AttributeError, ImportError, TypeError)
 
 
 class Branches(RankObserver):
@@ -179,8 +182,11 @@ class Branches(RankObserver):
             or self.rank.process.pid != os.getpid()
         ):
             return None
-        self._is_on = False
-        return read if self._trials([read]).gets_past(read, Raised.of(error).source) else None
+        source, self._is_on = Raised.of(error).source, False
+        is_a_check = is_raised_on_purpose(error) or isinstance(error, AssertionError | SystemExit)
+        if (isinstance(error, _TYPOS) or _is_behind_a_test(error)) and not is_a_check:
+            return None
+        return read if self._trials([read]).gets_past(read, source, is_a_check=is_a_check) else None
 
     def _trials(self, reads: Sequence[Read]) -> Trials:
         rank, steps = self.rank, self._steps
@@ -246,3 +252,9 @@ class Branches(RankObserver):
             balanced=balanced,
             first_left_out=self._first_left_out,
         )
+
+
+def _is_behind_a_test(error: BaseException) -> bool:
+    """Return whether an error comes from the body of an ``if`` that is written on one line."""
+    own = [f for f in traceback.extract_tb(error.__traceback__) if frames.is_user_file(f.filename)]
+    return any(re.match(r"(el)?if .*: \S", frame.line or "") for frame in own[-1:])

@@ -13,13 +13,24 @@ import torch
 #: A series moves on with each read, and so also turns round a comparison with an earlier value,
 #: such as the best loss so far. The last two are for the first read alone, as of the first expert.
 Named = Literal[
-    "the opposite", "0", "1", "smaller numbers", "larger numbers", "NaN", "one empty", "one fewer"
+    "the opposite",
+    "0",
+    "1",
+    "smaller numbers",
+    "larger numbers",
+    "NaN",
+    "infinite",
+    "one empty",
+    "one fewer",
 ]
+NOT_FINITE: tuple[Named, ...] = ("NaN", "infinite")
 #: A number picks one of the ``candidates``.
 Other = Named | int
 CANDIDATES, _NEGATIVE = 4096, 512
 _MAX_MOVES, _MAX_FOLLOWED = 16, 16
 _WEEK = 7 * 24 * 3600
+#: Each second of an hour, and then the rest of a day.
+_SECONDS = [*range(3600), *range(3600, 3600 + 175 * (CANDIDATES - 3600), 175)]
 
 
 class Value(ABC):
@@ -66,7 +77,7 @@ class TensorValue(Value):
             self.truth = bool(values) if values.numel() == 1 else None
             others: list[Named] = ["the opposite", "0"] if values.numel() > 1 else ["the opposite"]
         elif self._is_float:
-            others = ["0", "smaller numbers", "larger numbers", "NaN"]
+            others = ["0", "smaller numbers", "larger numbers", *NOT_FINITE]
         else:
             others = ["0" if values.bool().any() else "1", "larger numbers"]
         if is_choice and not self._is_float:
@@ -93,7 +104,12 @@ class TensorValue(Value):
                 else torch.full_like(values, int(other))
             )
         factor = 1e9 * 8.0 ** min(reads_before, _MAX_MOVES)
-        numbers = {"0": 0.0, "smaller numbers": 1 / factor, "larger numbers": factor}
+        numbers = {
+            "0": 0.0,
+            "smaller numbers": 1 / factor,
+            "larger numbers": factor,
+            "infinite": math.inf,
+        }
         return torch.full_like(values, numbers.get(other, math.nan), dtype=dtype)
 
     def candidates(self) -> Sequence[Any]:
@@ -174,10 +190,17 @@ class ClockValue(Value):
         self.actual, self._shifted = actual, shifted
 
     def other(self, other: Other, reads_before: int) -> Any:
+        if isinstance(other, int):
+            return self._shifted(_SECONDS[other])
         weeks = min(1 + reads_before, _MAX_MOVES * 16)
         return self._shifted(_WEEK * weeks * (1 if other == "larger numbers" else -1))
 
+    def candidates(self) -> Sequence[Any]:
+        return list(map(self._shifted, _SECONDS))
+
     def supposing(self, other: Other) -> str:
+        if isinstance(other, int):
+            return "the clock shows another time"
         return f"the clock is {'later' if other == 'larger numbers' else 'earlier'}"
 
     def remedy(self, other: Other) -> str:

@@ -9,7 +9,13 @@ from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.steps import Steps
 from meshtrace.ir import Collective
 from meshtrace.loop_checks.branches.drift import Ending, ending
-from meshtrace.loop_checks.branches.other_values import CANDIDATES, DrawnValue, Other, Value
+from meshtrace.loop_checks.branches.other_values import (
+    CANDIDATES,
+    NOT_FINITE,
+    DrawnValue,
+    Other,
+    Value,
+)
 from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
 from meshtrace.loop_checks.branches.turns import Jump, log_jumps
 from meshtrace.machine.network.mailbox import Changed, Mail, Mailbox
@@ -109,7 +115,7 @@ class Replay:
         if order.other is None or (isinstance(value, DrawnValue) and visit > _MAX_FOLLOWED):
             return value.actual
         other = value.other(order.other, len(self._changed) - 1)
-        is_followed = order.other != "NaN" and not order.jumps and visit <= _MAX_FOLLOWED
+        is_followed = order.other not in NOT_FINITE and not order.jumps and visit <= _MAX_FOLLOWED
         if is_followed and (candidates := value.candidates()):
             if self._hooks is None:
                 self._hooks = Hooks(self._follower)

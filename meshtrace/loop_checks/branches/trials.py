@@ -6,11 +6,18 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
+from meshtrace._torch import frames
 from meshtrace.ir.lineage import Nodes, Ranks
 from meshtrace.ir.traces import BalancedSize
 from meshtrace.loop_checks.branches.decided import Tried, decided_before
 from meshtrace.loop_checks.branches.drift import Drift
-from meshtrace.loop_checks.branches.other_values import CANDIDATES, ClockValue, Named, Other
+from meshtrace.loop_checks.branches.other_values import (
+    CANDIDATES,
+    NOT_FINITE,
+    ClockValue,
+    Named,
+    Other,
+)
 from meshtrace.loop_checks.branches.outcomes import Branch, Guess
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import TrialOrder, TrialResult
@@ -51,19 +58,28 @@ class Trials:
             read.snapshot.close()
         return guesses, balanced, branches
 
-    def gets_past(self, read: Read, source: str | None) -> bool:
-        """Return whether some other value lets a rank go on that has failed at ``source``."""
+    def gets_past(self, read: Read, source: str | None, *, is_a_check: bool) -> bool:
+        """Return whether some other value lets a rank go on that has failed at ``source``.
+
+        Unless the script has raised on purpose, a value that only skips that line proves nothing.
+        """
         verdicts = self._verdicts[read]
 
-        def goes_on(verdict: TrialResult) -> bool:
+        def goes_on(other: Other) -> bool:
+            verdict = verdicts[other]
             is_further = verdict.actual or verdict.ending or verdict.raised_at not in (None, source)
-            return verdict.expected is None and bool(is_further)
+            if verdict.expected is not None or not is_further:
+                return False
+            return is_a_check or source in (
+                frames.source_name(jump.file, jump.end if source != read.source else jump.start)
+                for jump in self._run(other, [read], jumps=MAX_JUMPS).jumps
+            )
 
-        for other in (each for each in read.value.others if each != "NaN"):
+        for other in (each for each in read.value.others if each not in NOT_FINITE):
             verdicts[other] = self._run(other, [read])
-        if not any(map(goes_on, verdicts.values())):
+        if not any(map(goes_on, verdicts)):
             self._try_between(read)
-        return any(map(goes_on, verdicts.values()))
+        return any(map(goes_on, verdicts))
 
     def _try(self, other: Other, reads: Sequence[Read]) -> None:
         """Try one other value at these reads.
@@ -176,10 +192,15 @@ class Trials:
         """Yield the ranks that an earlier test of the reduced value has sent the same way."""
         verdict = self._verdicts[read][other]
         for earlier in (each for each in self._verdicts if each.time < read.time):
-            for theirs, other_verdict in self._verdicts[earlier].items():
-                if verdict.kind == "calls" and other_verdict[:3] == verdict[:3]:
-                    first = Tried(earlier, theirs, other_verdict)
-                    yield from decided_before(first, Tried(read, other, verdict), self._nodes)
+            tried = self._verdicts[earlier].items()
+            alike = [
+                (o, each)
+                for o, each in tried
+                if verdict.kind == "calls" and each[:3] == verdict[:3]
+            ]
+            for theirs, result in alike:
+                first = Tried(earlier, theirs, result, [each for each, _ in alike])
+                yield from decided_before(first, Tried(read, other, verdict, [other]), self._nodes)
 
 
 def _share_a_trial(ours: Mapping[Other, TrialResult], theirs: Mapping[Other, TrialResult]) -> bool:
@@ -205,7 +226,7 @@ def _guesses(read: Read, verdicts: dict[Other, TrialResult]) -> Iterator[Guess]:
         return
     kinds = ("calls", "unknown") if read.origin.kind == "choice" else ("calls", "sizes", "unknown")
     for kind, (other, verdict) in itertools.product(kinds, verdicts.items()):
-        if verdict.kind == kind and verdict.kind != "same" and other != "NaN":
+        if verdict.kind == kind and verdict.kind != "same" and other not in NOT_FINITE:
             yield Guess(
                 place=read.place,
                 source=read.source,

@@ -1,7 +1,8 @@
 """Which ranks are traced. ``"auto"`` starts with a few, and adds those that could differ."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -133,6 +134,23 @@ class Chooser:
         self.admit(_along(self._axes, Layout(first.mesh, first.mesh_ranks)))
         self.admit(rank for each in hints for rank in each.other_ranks)
         self.admit(_peers_of_transfers(results))
+        if self._is_job:
+            self._add_witnesses(results)
+
+    def _add_witnesses(self, results: Mapping[int, RankResult]) -> None:
+        """Give each collective that only some ranks make a second member to be compared with."""
+        groups: dict[Hashable, dict[int, Sequence[int]]] = defaultdict(dict)
+        for rank, result in results.items():
+            layout = Layout(result.mesh, result.mesh_ranks)
+            calls = [c for c in result.collectives if c.peer is None and layout.knows(c)]
+            keys = [(call.kind, call.source, call.library, call.axes) for call in calls]
+            examples = dict(zip(keys, calls, strict=True))
+            for key, count in Counter(keys).items():
+                groups[key, count][rank] = layout.members(examples[key], rank)
+        for makers in (each for each in groups.values() if len(each) < len(results)):
+            if all(len(self.chosen.keys() & set(members)) < 2 for members in makers.values()):
+                rank, members = min(makers.items())
+                self.admit([each for each in members if each != rank][:1])
 
     def _add_for_groups(self, hints: Hints, lowest: int) -> None:
         for members in hints.groups_to_join:

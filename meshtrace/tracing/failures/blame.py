@@ -94,4 +94,6 @@ def _passes_a_call_on(frame: FrameType, instruction: int, _: int) -> bool:
 
 def _is_a_stand_in(value: object) -> bool:
     kind = value if isinstance(value, type) else type(value)
+    if kind.__name__ == "Properties":  # A GPU's properties are all there.
+        return False
     return kind.__module__.startswith("meshtrace.machine") or kind.__name__ == "FakeProcessGroup"

@@ -33,9 +33,22 @@ from meshtrace.tracing.following.values import (
 _ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _PURE_FUNCTIONS = {
     *(int, float, bool, str, repr, hash, abs, min, max, sum, any, all, divmod, pow, round, bin),
-    *(range, slice, list, tuple, set, frozenset, sorted, format, isinstance, bytes, numpy.isin),
+    *(range, slice, list, tuple, set, frozenset, sorted, format, isinstance, bytes),
     *(bisect.bisect_left, bisect.bisect_right, *operations.OPERATORS.values(), operator.contains),
     *(each for each in vars(math).values() if inspect.isbuiltin(each)),
+}
+#: By their ids, since they are no plain functions.
+_OF_NUMPY = {
+    id(getattr(numpy, name))
+    for name in (
+        "isin",
+        "unravel_index",
+        "where",
+        "argwhere",
+        "nonzero",
+        "flatnonzero",
+        "searchsorted",
+    )
 }
 _PURE_METHODS = {"index", "count", "keys", "values", "item", "tolist", "any", "all", "sum"}
 _SIZES = {"size", "numel", "dim", "element_size"}
@@ -53,6 +66,7 @@ class Evaluator(Expressions):
             function = self.value(node.func)
         given = self.arguments(node)
         is_builtin = _module_of(function) == "builtins" and function not in (len, next, getattr)
+        is_builtin = is_builtin or id(function) in _OF_NUMPY
         if is_marked(result) and not (is_builtin and function not in (int, float)):
             return result
         if is_builtin:
@@ -119,6 +133,10 @@ class Evaluator(Expressions):
             return (
                 UNKNOWN if given.keywords else computed(operations.method(name), receiver, *values)
             )
+        if id(function) in _OF_NUMPY and not given.keywords:
+            return computed(function, *values)
+        if name == "add_argument" and is_marked(default := given.keywords.get("default")):
+            self._note_option(values, given.keywords, default)
         if not is_a(function, (*_ROUTINES, type)):
             return NotImplemented
         if (
@@ -132,6 +150,11 @@ class Evaluator(Expressions):
             return NotImplemented
         bound = inspect.signature(function).bind_partial(*values, **given.keywords)
         return source({"self": receiver, **bound.arguments})
+
+    def _note_option(self, flags: list[Any], options: dict[str, Any], default: Any) -> None:
+        """Mark an option of argparse's whose default comes from the rank."""
+        name = options.get("dest") or max(map(str, flags), key=len).lstrip("-").replace("-", "_")
+        self._marks.put(name, computed(int, default) if options.get("type") is int else default)
 
     def _note_fields(self, kind: type, given: Arguments) -> None:
         """Mark the fields of an object whose constructor has no source, such as a dataclass."""

@@ -217,6 +217,7 @@ class Expressions(ABC):
         found = on_each_rank(item, container, key, *default)
         if type(key) is PerRank:
             self.lose(node, key if found is UNKNOWN else found)
+            self.steer(node, on_each_rank(operations.shape_at, container, key))
             is_table = is_a(container, torch.Tensor) and not container.is_floating_point()
             if found is UNKNOWN and is_number(key.own) and (is_table or container is UNKNOWN):
                 return self._covered(node, operations.if_it_matches(OPAQUE, result), key)

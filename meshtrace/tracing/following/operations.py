@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
+import torch
 
 from meshtrace.tracing.following.values import (
     OPAQUE,
@@ -119,3 +120,9 @@ def length(value: Any) -> Any:
 
 def joined(*parts: str) -> str:
     return "".join(parts)
+
+
+def shape_at(container: Any, key: Any) -> Any:
+    """Return the shape of a tensor in a list or a dictionary, which is all that is kept of it."""
+    found = container[key] if type(container) in (list, tuple, dict) and is_plain(key) else None
+    return tuple(found.shape) if type(found) is torch.Tensor else None

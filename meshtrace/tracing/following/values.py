@@ -1,5 +1,6 @@
 """A value on every rank, and arithmetic on such values that runs none of the user's code."""
 
+import datetime
 import enum
 import inspect
 import operator
@@ -235,7 +236,8 @@ def attribute(owner: Any, name: str) -> Any:
     """Look up an attribute, unless that takes a property or any other code."""
     if type(owner) is Missing:
         return owner
-    if is_a(owner, (slice, range, torch.device)) or (is_a(owner, torch.Tensor) and name == "shape"):
+    is_metadata = is_a(owner, torch.Tensor) and name in ("shape", "device")
+    if is_metadata or is_a(owner, (slice, range, torch.device, datetime.datetime)):
         return getattr(owner, name, UNKNOWN)
     found = inspect.getattr_static(owner, name, UNKNOWN)
     if found is UNKNOWN and is_a(owner, torch.nn.Module):

@@ -1,6 +1,7 @@
 """Jobs in which a value of a rank's own may decide whether it makes a call."""
 
 import datetime
+import math
 import random
 import time
 
@@ -165,6 +166,24 @@ def decided_by_a_flag():
         return _reduced((~loss.isfinite()).int(), op).item() or not loss.isfinite()
 
     _skipping(is_bad)
+
+
+def infinite_is_not_nan():
+    """2 ranks. divergent-branch: an infinite loss does not make the total NaN."""
+
+    def is_bad(loss):
+        total = _reduced(loss).item()
+        return (not math.isfinite(total) if fixed else math.isnan(total)) or math.isinf(loss.item())
+
+    _skipping(is_bad)
+
+
+def on_the_half_hour():
+    """2 ranks. divergent-branch: only one second in 1,800 takes the other way."""
+    start()
+    for step, _ in train(steps=3):
+        if (step if fixed else int(time.time())) % 1800 == 0:
+            dist.barrier()
 
 
 if __name__ == "__main__":

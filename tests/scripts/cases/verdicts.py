@@ -300,5 +300,48 @@ def a_flat_buffer_beside_a_split_weight():
         dist.all_gather_into_tensor(flat.view(16, 8), shard.data, group=dp)
 
 
+def alone_in_its_group():
+    """16 ranks. rank-mismatch: rank 10 calls on a group in which no other rank is set apart."""
+    own, mesh = start(), dist.init_device_mesh("cuda", (4, 4), mesh_dim_names=("dp", "tp"))
+    for _, loss in train(steps=3):
+        if fixed or own == 10:
+            dist.all_reduce(loss, group=mesh.get_group("tp"))
+
+
+def two_helpers_share_a_group():
+    """2 ranks. rank-mismatch: either helper may be the first."""
+    start()
+    helpers = ThreadPoolExecutor(1 if fixed else 2)
+    for _, loss in train(steps=3):
+        for each in [helpers.submit(dist.all_reduce, sent) for sent in (loss, loss * 2)]:
+            each.result()
+
+
+def waited_for_too_late():
+    """2 ranks. rank-mismatch: the main thread makes its own call before it waits for the helper."""
+    start()
+    helper = ThreadPoolExecutor(1)
+    for _, loss in train(steps=3):
+        reduced = helper.submit(dist.all_reduce, loss)
+        while fixed and not reduced.done():
+            time.sleep(0.01)
+        dist.barrier()
+        reduced.result()
+
+
+def a_heartbeat():
+    """2 ranks. ok: a thread calls for ever, on a group of its own."""
+
+    def beat():
+        while True:
+            dist.barrier(side)
+            time.sleep(0.1)
+
+    start()
+    side = dist.new_group(backend="gloo")
+    threading.Thread(target=beat, daemon=True).start()
+    finish()
+
+
 if __name__ == "__main__":
     main(globals())
