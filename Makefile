@@ -71,7 +71,8 @@ lint: setup
 
 goldens: setup
 	$(BIN)/meshtrace check examples --update --prune
-	$(BIN)/meshtrace check examples/exported.py examples/basics.py::mesh_input --update --graphs
+	$(BIN)/meshtrace check examples/exported.py examples/basics.py::mesh_input \
+	  examples/hugging_face.py::qwen3_exported --update --graphs
 
 docs: setup
 	$(BIN)/python tools/write_patches.py

@@ -40,3 +40,9 @@ def qwen3(mesh):
 def mixtral(mesh):
     """A mixture of experts. Its tp_plan shards attention, and leaves the experts whole."""
     return by_own_plan(MixtralConfig(**SIZES, num_local_experts=4), mesh)
+
+
+@meshtrace.program(mesh={"tp": 2}, compile="export", compile_options={"training": True})
+def qwen3_exported(mesh):
+    """Its graph golden shows each DTensorSpec inline, and the hooks on the norms' gradients."""
+    return by_own_plan(Qwen3Config(**SIZES | {"num_hidden_layers": 1}), mesh)

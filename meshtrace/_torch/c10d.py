@@ -138,7 +138,12 @@ def default_store() -> dist.Store | None:
 def group_of_backend(backend: object) -> dist.ProcessGroup | None:
     groups = (each for each in list(world().pg_group_ranks) if isinstance(each, dist.ProcessGroup))
     return next(
-        (each for each in groups if backend in map(each._get_backend, _DEVICE_TYPES(each))), None
+        (
+            each
+            for each in groups
+            if any(backend is each._get_backend(d) for d in _DEVICE_TYPES(each))
+        ),
+        None,
     )
 
 

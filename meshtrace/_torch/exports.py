@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import torch._higher_order_ops.wrap
 from torch import fx
 from torch._export.passes.replace_autocast_with_hop_pass import replace_autocast_with_hop_pass
-from torch._functorch import aot_autograd
+from torch._functorch import aot_autograd, predispatch
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch._prims_common import make_contiguous_strides_for
@@ -38,6 +38,7 @@ __all__ = [
     "PythonReferenceAnalysis",
     "assign_attr",
     "get_attr",
+    "predispatch",
     "replace_autocast_with_hop_pass",
     "sympy_interp",
 ]
@@ -164,11 +165,11 @@ def hooks_on_accumulator(weight: torch.Tensor) -> list[Any]:
     """
     with torch.inference_mode(False), torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(weight).node
-    hooks = []
+    hooks: list[Any] = []
     for register in (node.register_prehook, node.register_hook):
         handle = register(print)
         handle.remove()
-        hooks += handle.hooks_dict_ref().values()
+        hooks += (handle.hooks_dict_ref() or {}).values()
     return hooks
 
 

@@ -11,7 +11,7 @@ FAULTS = {
     ),
     "eager_wrong_group": (
         "an eager op's result can land on another, equal mesh",
-        "different axis names; trace warns wrong-group",
+        "meshtrace.opaque.install, or different axis names",
     ),
     "shared_graph_cache": (
         "ranks load each other's graphs from Inductor's disk cache",

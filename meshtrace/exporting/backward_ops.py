@@ -63,7 +63,7 @@ def custom_backward(
             f"an input of {name} took no gradient when the program was exported, so its backward "
             "gives none. Export it again with the weights and the inputs that you train."
         )
-    return _Attached.apply((graph, outputs, saved, dirty), *inputs)  # type: ignore[no-any-return]
+    return _Attached.apply((graph, outputs, saved, dirty), *inputs)
 
 
 def gradient_hook(graph: Graph, saved: Sequence[object], name: str, tensor: torch.Tensor) -> None:
@@ -109,7 +109,7 @@ def _on_parameter(
     graph, saved = _HOOKS[parameter][name]
     saved = [parameter if each is _ITSELF else each for each in saved]
     if not is_accumulated:
-        return _run(graph, [given], saved)[0]  # type: ignore[no-any-return]
+        return _run(graph, [given], saved)[0]
     (parameter.grad,) = graph(parameter.grad, *saved)
     return None
 

@@ -237,7 +237,7 @@ class Backwards:
         recorder = self._recorder
         assert recorder is not None
         made = [recorder.gradient_for(each) for each in pending.like]
-        with recorder.collecting(nodes := []):
+        with recorder.collecting(nodes := list[fx.Node]()):
             results = [
                 recorder.node_of(each) for each in pending.run(*(tensor for _, tensor in made))
             ]

@@ -15,7 +15,7 @@ class Value:
 Call = tuple[Callable[..., object], list[object], Mapping[str, object]]
 
 
-def as_function(calls: Sequence[Call], output: object) -> Callable[..., Any]:
+def as_function(calls: Sequence[Call], output: object, inputs: int) -> Callable[..., Any]:
     last_use = {
         number: index
         for index, (_, args, kwargs) in enumerate(calls)
@@ -25,8 +25,8 @@ def as_function(calls: Sequence[Call], output: object) -> Callable[..., Any]:
     for number in last_use.keys() - _numbers(output):
         spent[last_use[number]].append(number)
 
-    def run(*inputs: object) -> object:
-        values = list(inputs)
+    def run(*given: object) -> object:
+        values = list(given)
         for (op, args, kwargs), numbers in zip(calls, spent, strict=True):
             named = {name: _filled(each, values) for name, each in kwargs.items()}
             values.append(op(*_filled(args, values), **named))
@@ -34,6 +34,7 @@ def as_function(calls: Sequence[Call], output: object) -> Callable[..., Any]:
                 values[number] = None
         return _filled(output, values)
 
+    vars(run).update(inputs=inputs, results=output)
     return run
 
 

@@ -98,8 +98,9 @@ def export(
         The program. Without ``training``, a backward through a distributed one raises.
 
     Raises:
-        UsageError: If the module is under FSDP, whose hooks export cannot trace, or if
-            ``training`` is set and export would drop a part of the backward.
+        UsageError: If the module is under FSDP, whose hooks export cannot trace, if it keeps state
+            between calls outside its buffers, or if ``training`` is set and export would drop a
+            part of the backward.
 
     Example:
         >>> from torch.distributed.tensor import DTensor, Shard

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 from torch import fx
 
@@ -40,7 +41,7 @@ def _lift_out_of_autocast(graph: fx.Graph) -> None:
 
 def keeping_grad_modes() -> AbstractContextManager[None]:
     def wrap(original: Callable[..., object]) -> Callable[..., object]:
-        def replace_set_grad(module: fx.GraphModule, *args: object) -> object:
+        def replace_set_grad(module: fx.GraphModule, *args: Any) -> object:
             _lift_out_of_autocast(module.graph)
             # Blocks go first, and stay whole: one that ends forgets the weights that it has cast.
             return original(*replace_autocast_with_hop_pass(module, *args))

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.immutable_collections import immutable_dict
 
 from meshtrace._torch.dispatch import HigherOrderOperator, OpOverload, schemas_of_operator
 from meshtrace._torch.dtensor import MaskBuffer
+from meshtrace._torch.exports import predispatch
 from meshtrace._torch.opaque_types import kind_of
 from meshtrace.errors import UsageError
 from meshtrace.exporting.backward_ops import FUNCTIONS as BACKWARDS
@@ -19,16 +21,19 @@ from meshtrace.opaque.reprs import FIELDS, fields_of
 
 _CLASSES = {cls.__name__: cls for cls in FIELDS}
 _ENUMS = (torch.dtype, torch.layout, torch.memory_format)
-_SIZE_FUNCTIONS = {
+_BY_MODULE = {
     operator: "getitem add sub mul floordiv truediv mod pow neg pos abs eq ne lt le gt ge and_ or_ "
     "not_ lshift rshift",
     math: "ceil floor trunc",
     builtins: "round",
+    # ``vmap`` leaves these in a graph, as in FlexAttention's ``create_block_mask``.
+    predispatch: "lazy_load_decompositions _vmap_increment_nesting _vmap_decrement_nesting "
+    "_add_batch_dim _remove_batch_dim",
     torch: "sym_max sym_min sym_not sym_float sym_int sym_ite sym_sum",
 }
 _FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module, names in _SIZE_FUNCTIONS.items()
+    for module, names in _BY_MODULE.items()
     for name in names.split()
 }
 _HIGHER_ORDER = (
@@ -99,7 +104,7 @@ def encode(value: Any, fallback: Callable[[object], object]) -> Any:
         return (
             items if isinstance(value, list) else {"size" if cls is torch.Size else "tuple": items}
         )
-    if cls is dict:
+    if cls in (dict, immutable_dict):
         return {"dict": encode([*value.items()], fallback)}
     if cls is Construction or kind_of(cls) == "value":
         call = value if cls is Construction else construction_of(value)
@@ -113,6 +118,8 @@ def decode(data: Any, device: torch.device, fallback: Callable[[str, int], objec
 
     if isinstance(data, list):
         return list(map(inner, data))
+    if type(data) is int and abs(data) >= 1 << 63:
+        raise ValueError("an integer has more than 64 bits")
     if not isinstance(data, dict):
         return data
     ((tag, content),) = data.items()

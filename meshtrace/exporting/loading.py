@@ -109,7 +109,7 @@ class _Reader:
             calls.append((decode_op(node.op), self.decode(node.args, nodes), kwargs))
             check_call(node.op, *calls[-1])
             nodes.append(Value(len(nodes)))
-        return as_function(calls, self.decode(saved.output, nodes))
+        return as_function(calls, self.decode(saved.output, nodes), saved.inputs)
 
     def state(self, state_dict: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Tied names get one tensor, which the state dict may hold under any of them."""

@@ -124,7 +124,7 @@ def _fingerprints(
     """Return a hash of how each end is computed from the inputs."""
     prints: dict[fx.Node, Hashable] = {node: ("input", at) for at, node in enumerate(inputs)}
 
-    def print_of(node: fx.Node) -> Hashable:
+    def print_of(node: fx.Node) -> Any:
         return prints.get(node, node.name)
 
     for node in (each for each in nodes if each not in prints):

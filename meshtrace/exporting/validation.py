@@ -5,9 +5,26 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
 
 from meshtrace._torch.dispatch import OpOverload, pytree
+from meshtrace._torch.dtensor import DTensorSpec
 from meshtrace.exporting import schema
+from meshtrace.exporting.backward_ops import FUNCTIONS as BACKWARDS
+from meshtrace.exporting.calls import Value
+
+_NUMBERS = (int, float, complex)
+#: What may stand for a type of an op's schema. Dtypes and layouts are integers there.
+_KINDS: dict[str, Any] = {
+    "TensorType": _NUMBERS,
+    "NumberType": _NUMBERS,
+    "FloatType": _NUMBERS,
+    "BoolType": int,
+    "IntType": (int, torch.dtype, torch.layout, torch.memory_format),
+    "StringType": str,
+    "DeviceObjType": (torch.device, str),
+}
 
 
 def require(holds: object, what: str) -> None:
@@ -62,18 +79,83 @@ def check_structure(
 
 
 def check_call(
-    name: str, op: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    name: str, op: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, object]
 ) -> None:
-    """Raise unless an op has these arguments. Their values are for the op itself to judge."""
-    if isinstance(op, OpOverload):
-        formals = op._schema.arguments
-        rest = formals[len(args) :]
-        fits = len(args) <= sum(not each.kwarg_only for each in formals)
-        fits &= kwargs.keys() <= {each.name for each in rest}
-        fits &= all(each.name in kwargs or each.has_default_value() for each in rest)
-        require(fits, f"{name} has other arguments")
-    elif inspect.isfunction(op):
+    """Raise unless an op has arguments of these kinds. The op itself judges their values."""
+    namespace, _, rest = name.partition("::")
+    if namespace == "meshtrace":
         try:
-            inspect.signature(op).bind(*args, **kwargs)
+            given = inspect.signature(op).bind(*args, **kwargs).arguments
         except TypeError:
-            raise ValueError(f"{name} has other arguments") from None
+            given = {}
+        specs = [given.get("spec"), *filter(None, [given.get("grad_spec")])]
+        fits = all(map(_is_a_spec, specs)) and isinstance(args[0], Value)
+    elif isinstance(op, OpOverload):
+        formals = op._schema.arguments
+        positional = [each.name for each in formals if not each.kwarg_only]
+        given = dict(zip(positional, args, strict=False))
+        fits = len(args) <= len(positional) and given.keys().isdisjoint(kwargs)
+        given |= kwargs
+        fits &= given.keys() <= {each.name for each in formals}
+        for each in formals:
+            is_given = each.name in given
+            fits &= _is_a(given[each.name], each.type) if is_given else each.has_default_value()
+    elif rest in _GRAPH_INPUTS:
+        try:
+            count = _GRAPH_INPUTS[rest](*args, **kwargs)
+        except TypeError:
+            count = -1
+        graphs = [each for each in args if hasattr(each, "inputs")]
+        has_a_name = rest not in BACKWARDS or any(type(each) is str for each in args[2:3])
+        fits = has_a_name and bool(graphs) and all(each.inputs == count for each in graphs)
+        if fits and rest in BACKWARDS:
+            fits = _gives_gradients(graphs[0], len(args[3]) if rest == "custom_backward" else 1)
+    else:
+        fits = True
+    require(fits, f"{name} has other arguments")
+
+
+def _is_a_spec(spec: object) -> bool:
+    if not (isinstance(spec, DTensorSpec) and isinstance(spec.mesh, DeviceMesh)):
+        return False
+    are_placements = all(isinstance(each, Placement) for each in spec.placements)
+    return are_placements and len(spec.placements) == spec.mesh.ndim
+
+
+def _gives_gradients(graph: Any, count: int) -> bool:
+    results = graph.results
+    is_whole = isinstance(results, tuple) and len(results) == count
+    return is_whole and all(each is None or isinstance(each, Value) for each in results)
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    if isinstance(value, Value):
+        return True
+    if isinstance(kind, torch.OptionalType):
+        return value is None or _is_a(value, kind.getElementType())
+    if isinstance(kind, torch.ListType):
+        items = value if isinstance(value, list | tuple) else [value]
+        return all(_is_a(each, kind.getElementType()) for each in items)
+    return kind.kind() not in _KINDS or isinstance(value, _KINDS[kind.kind()])
+
+
+def _values(items: Any) -> int:
+    """Return the length of a list of tensors, or a number far below 0."""
+    is_list = isinstance(items, list | tuple) and all(isinstance(each, Value) for each in items)
+    return len(items) if is_list else -1 << 20
+
+
+#: For a higher-order op: how many inputs it gives its graphs.
+_GRAPH_INPUTS: dict[str, Callable[..., int]] = {
+    "wrap_with_set_grad_enabled": lambda enabled, graph, *rest: len(rest),
+    "wrap_with_autocast": lambda device, dtype, enabled, caches, graph, *rest: len(rest),
+    "cond": lambda test, if_true, if_false, operands: len(operands),
+    "while_loop": lambda test, body, carried, more: len(carried) + len(more),
+    "map_impl": lambda body, rows, more: _values(rows) + len(more),
+    "scan": lambda body, first, rows, more=(), **_: _values(first) + _values(rows) + len(more),
+    "custom_backward": lambda graph, saved, name, inputs, outputs, dirty, frozen: (
+        _values(saved) + _values(outputs) + min(0, _values(inputs), _values(frozen))
+    ),
+    "gradient_hook": lambda graph, saved, name, tensor: _values([*saved, tensor]),
+    "parameter_hook": lambda graph, saved, name, tensor, _: _values([*saved, tensor]),
+}

@@ -129,7 +129,8 @@ def _require_spec_can_be_a_value() -> None:
             "DTensorSpec is registered as an opaque reference type, and export needs it as a "
             "value type. Remove the call register_opaque_type(DTensorSpec, typ='reference') (or "
             f"register_custom_class). If torch {torch.__version__} makes that call itself, "
-            "meshtrace cannot export on it; meshtrace.compile still works."
+            "upgrade meshtrace, or export under torch 2.16 and load the file here. "
+            "meshtrace.compile and meshtrace.load still work."
         )
 
 

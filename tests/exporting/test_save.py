@@ -104,15 +104,11 @@ def test_what_differs_by_rank_is_refused(forward, strict, reason, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_rank_read_is_seen_only_through_its_patch(tmp_path, monkeypatch):
-    def on_rank(mesh):
-        module = Lambda(
-            lambda self, x: self.rows * dist.get_rank(), rows=put(torch.ones(2), mesh, Shard(0))
-        )
-        meshtrace.save(meshtrace.export(module, (torch.ones(1),)), tmp_path / "p")
-
+def test_a_rank_read_is_seen_only_through_its_patch(mesh, tmp_path, monkeypatch):
+    rows = put(torch.ones(2), mesh["tp"], Shard(0))
+    module = Lambda(lambda self, x: self.rows * dist.get_rank(), rows=rows)
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "rank-reads")
-    meshtrace.run(on_rank, ONE_D)
+    meshtrace.save(meshtrace.export(module, (torch.ones(1),)), tmp_path / "p")
     assert (tmp_path / "p").exists()
 
 
@@ -173,7 +169,7 @@ def test_a_damaged_file_is_refused(mesh, tmp_path):
 
     text = json.dumps(json.loads(zipfile.ZipFile(SAMPLE).read("program.json")))
     for old, new, cause in [
-        ('"format": 1', '"format": 3', "newer than this meshtrace"),
+        ('"format": 1', '"format": 4', "newer than this meshtrace"),
         ("aten::gelu.default", "os.getcwd", "does not have the op 'os.getcwd'"),
         ("aten::gelu.default", "aten::from_file.default", "does not have the op"),
         ('{"node": 4}', '{"node": 400}', "damaged"),

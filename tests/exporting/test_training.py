@@ -1,5 +1,6 @@
 """Training through an exported program on real gloo ranks, against the module itself."""
 
+import contextlib
 import inspect
 
 import pytest
@@ -59,8 +60,9 @@ def assert_same(ours, eager, what):
             ONE_D,
             True,
         ),
+        ([trainables.map_and_scan, trainables.flex_attention_by_heads], ONE_D, False),
     ],
-    ids=["one axis", "two axes", "strict"],
+    ids=["one axis", "two axes", "strict", "higher-order ops"],
 )
 def test_three_steps_equal_eagers_bit_for_bit(builds, sizes, strict, tmp_path):
     def on_rank(mesh):
@@ -125,9 +127,6 @@ def test_the_file_keeps_ties_frozen_weights_and_the_mode(mesh, tmp_path):
         loaded.eval()
     with pytest.raises(UsageError, match=r"2\.weight is tied to 0\.weight, and has other values"):
         meshtrace.load(tmp_path / "p", mesh, {**state, "2.weight": state["2.weight"] + 1})
-    module[1].weight.register_hook(lambda gradient: gradient * 2)
-    with pytest.raises(UsageError, match=r"1\.weight has a hook on its gradient"):
-        meshtrace.save(meshtrace.export(module, (x,), training=True), tmp_path / "p")
 
 
 class Reverse(torch.autograd.Function):
@@ -155,10 +154,6 @@ def reentrant_checkpoint(y):
     return checkpoint(torch.sin, y, use_reentrant=True)
 
 
-def hook(y):
-    return y.register_hook(torch.neg) and y
-
-
 def node_hook(y):
     return y.grad_fn.register_prehook(lambda gradients: (-gradients[0],)) and y
 
@@ -173,10 +168,6 @@ def data(y):
 
 def inference_mode(y):
     return y * torch.inference_mode()(torch.sin)(y).clone()
-
-
-def hook_under_no_grad(y):
-    return torch.no_grad()(y.register_hook)(torch.neg) and y
 
 
 def inner_gradient(y):
@@ -195,15 +186,12 @@ def packed(y):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (function, "calls the autograd function Reverse"),
         (function_in_a_branch, "autograd function"),
         (reentrant_checkpoint, "use_reentrant=False"),
-        (hook, "registers a hook"),
         (node_hook, "reaches into autograd's graph"),
         (in_place_collective, "calls a collective in place"),
         (data, "uses .data"),
         (inference_mode, "inference_mode"),
-        (hook_under_no_grad, "registers a hook"),
         (inner_gradient, "takes a gradient inside the forward"),
         (inner_transform, "takes a gradient inside the forward"),
         (packed, "saved_tensors_hooks"),
@@ -219,11 +207,15 @@ def test_what_export_would_drop_is_refused_with_its_line(fn, reason, mesh):
         assert f"test_training.py:{first + len(lines) - 1} " in str(error.value)
 
 
-def test_without_its_patch_a_function_gives_a_wrong_gradient(monkeypatch):
-    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "export-functions")
+@pytest.mark.parametrize(
+    ("skip", "gradient"), [("", -1), ("export-functions", 1), ("export-forward", None)]
+)
+def test_only_with_its_patches_does_a_function_keep_its_backward(skip, gradient, monkeypatch):
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", skip)
     x = torch.ones(1, requires_grad=True)
-    meshtrace.export(function, (x,), training=True).module()(x).backward()
-    assert x.grad == 1
+    with contextlib.suppress(UsageError):
+        meshtrace.export(function, (x,), training=True).module()(x).backward()
+    assert x.grad == gradient
 
 
 def test_without_its_patch_no_grad_is_lost_inside_autocast(mesh, monkeypatch):
@@ -298,3 +290,12 @@ def test_a_program_traces_and_verifies_its_backward():
     assert ours == calls(meshtrace.trace(exported.with_options(compile="manual")))
     assert [phase for phase, *_ in ours] == ["forward", "backward"]
     assert not meshtrace.verify(exported).findings
+
+
+def test_a_file_of_format_3_keeps_its_backward(mesh):
+    module, x = trainables.function_of_a_dtensor(mesh)
+    loaded = meshtrace.load(ROOT / "tests/samples/program-3.mtp", mesh, module.state_dict())
+    for each in (module, loaded):
+        each(x).sum().backward()
+    assert torch.equal(loaded.weight.grad.to_local(), module.weight.grad.to_local())
+    assert loaded.weight.grad.to_local().abs().max() == 1

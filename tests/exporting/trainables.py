@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
+from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 from tests.exporting import cases
@@ -261,6 +262,28 @@ def rebound_buffers(mesh):
     module.register_buffer("count", torch.zeros(()))
     module.inner.register_buffer("mean", torch.ones(()))
     return module, torch.randn(3, 4)
+
+
+def map_and_scan(mesh):
+    def forward(self, x):
+        rows = torch._higher_order_ops.map(lambda row, w: (row * w).sin(), self.mlp(x) * 1, self.w)
+        return torch._higher_order_ops.scan(lambda c, r: (c + r, (c * r).tanh()), x[0] * 0, rows)[1]
+
+    return Weighted(forward, mlp=cases.mlp(mesh).module, w=torch.randn(4)), torch.randn(3, 4)
+
+
+def flex_attention_by_heads(mesh):
+    flex._validate_device = lambda *_: None  # On the CPU it refuses a backward, which it does have.
+
+    def forward(self, x):
+        q, k, v = (self.get_submodule(n)(x).view(1, 16, 1, 8).transpose(1, 2) for n in "qkv")
+        mask = flex.create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 16, 16, device="cpu")
+        heads = flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + (j - i) / 8, mask)
+        return self.o(heads.transpose(1, 2).flatten(2))
+
+    module = Weighted(forward, **{name: nn.Linear(16, 16) for name in "qkvo"})
+    plan = {name: RowwiseParallel() if name == "o" else ColwiseParallel() for name in "qkvo"}
+    return parallelize_module(module, mesh["tp"], plan), torch.randn(1, 16, 16)
 
 
 EASY_TO_DROP = [megatron_style, hooks, weight_used_twice_under_autocast, rebound_buffers]

@@ -83,6 +83,8 @@ def test_trace_warns_of_a_mesh_copy(mode, monkeypatch):
         (lambda fn: fn, "tp", "", True),
         (lambda fn: fn, "tp", "redistributes", False),
         (lambda fn: fn, "other", "", False),
+        (lambda fn: opaque.install() or fn, "tp", "", False),
+        (lambda fn: opaque.install() or fn, "tp", "own-groups", True),
     ],
 )
 def test_trace_warns_of_a_wrong_group(compiler, name, skip, warned, monkeypatch):

@@ -90,7 +90,7 @@ def _ops(nodes: list[Node]) -> Counter[tuple[int, int, int]]:
 def _caught(tried: Tried, ops: list[Node]) -> set[Other]:
     """Return which of NaN and infinity a test is for."""
     if tried.read.origin is None or tried.read.origin.kind != "finite":
-        return {*NOT_FINITE} & {*tried.others} if tried.other in NOT_FINITE else set()
+        return {each for each in tried.others if each in NOT_FINITE and tried.other in NOT_FINITE}
     return {other for node in ops for other in _CATCHING.get(node.op, ())}
 
 

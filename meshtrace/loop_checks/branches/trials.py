@@ -70,8 +70,9 @@ class Trials:
             is_further = verdict.actual or verdict.ending or verdict.raised_at not in (None, source)
             if verdict.expected is not None or not is_further:
                 return False
-            return is_a_check or source in (
-                frames.source_name(jump.file, jump.end if source != read.source else jump.start)
+            return is_a_check or any(
+                source
+                == frames.source_name(jump.file, jump.end if source != read.source else jump.start)
                 for jump in self._run(other, [read], jumps=MAX_JUMPS).jumps
             )
 
