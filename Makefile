@@ -8,7 +8,7 @@ TESTS ?= tests
 MARKS ?= not stacks and not sweep
 QUICK := $(addprefix tests/,ir test_architecture.py records/test_simulated_hangs.py \
   reports/test_output.py $(addprefix estimating/test_,allocator.py hardware.py output.py replay.py) \
-  $(addprefix graph_checks/,hangs budgets/test_budgets.py \
+  $(addprefix graph_checks/,hangs/test_agreement.py hangs/test_nccl_rules.py budgets/test_budgets.py \
   goldens/test_diff.py goldens/test_golden_format.py goldens/test_store.py))
 # Between them, these use every runtime dependency.
 LOWEST := $(addprefix tests/,cli/test_help.py cli/test_jobs.py::test_check_diff_and_report \

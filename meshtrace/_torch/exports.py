@@ -15,6 +15,7 @@ from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import is_fake
 from torch.distributed._composable import _get_registry
+from torch.distributed._functional_collectives import traceable_collective_remaps
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -47,6 +48,8 @@ T = TypeVar("T")
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+#: For each of c10d's collectives, the function that export calls in its place.
+IN_PLACE_COLLECTIVES: dict[Any, Any] = traceable_collective_remaps
 concatenate_meshes = DeviceMesh._concatenate
 
 

@@ -601,9 +601,15 @@ EXPORT_FUNCTIONS = _declare(
 EXPORT_FORWARD = _declare(
     "export-forward",
     Scope.TRAINING_EXPORT,
-    _each("torch.export._trace", "make_fx"),
+    _each("torch.export._trace", "make_fx", "register_buffer_assignment_hook"),
     "Traces custom backwards after the forward, and sees what the forward changes in its module. "
     "It is in force without `training=True` too.",
+)
+EXPORT_ASYNC = _declare(
+    "export-async",
+    Scope.TRAINING_EXPORT,
+    _each("torch.distributed._functional_collectives", "traceable_collective_remaps"),
+    "Export refuses `async_op=True`. It is in force without `training=True` too.",
 )
 EXPORT_GRAD_MODES = _declare(
     "export-grad-modes",

@@ -22,17 +22,18 @@ from meshtrace.exporting import schema
 #: How long ``save`` waits for a rank that has not begun to export, and for one that has.
 _SECONDS_TO_BEGIN, _SECONDS_TO_END = 2.0, 600.0
 _REMEDY = "Keep what differs by rank in a persistent buffer, which each rank loads for itself."
+Parts = tuple[int, ...]
 
 
 class Digest(NamedTuple):
     #: Equal for programs with the same weights and inputs.
     key: str
     #: A hash of each constant, and then of each op with its arguments.
-    parts: tuple[int, ...]
+    parts: Parts
 
 
-#: By run and key: this rank's exports, each with the place of each part.
-_own: dict[tuple[str, str], list[tuple[Digest, Sequence[str]]]] = defaultdict(list)
+#: By run and key: this rank's exports. Each has its parts and their places, for each mesh.
+_own: dict[tuple[str, str], list[dict[Parts, Sequence[str]]]] = defaultdict(list)
 
 
 def digest_of(program: schema.Program, constants: Mapping[str, bytes]) -> Digest:
@@ -64,52 +65,62 @@ def exporting() -> Iterator[None]:
             store.add(f"meshtrace/{dist.get_rank()}/exporting", -1)
 
 
-def publish(digest: Digest, places: Sequence[str]) -> None:
-    if (store := default_store()) is not None:
-        (exports := _own[run_id() or "", digest.key]).append((digest, places))
-        known = [each.parts for each, _ in exports]
-        store.set(f"meshtrace/{dist.get_rank()}/{digest.key}", msgspec.json.encode(known).decode())
+def publish(digests: Iterable[tuple[Digest, Sequence[str]]]) -> dict[str, int]:
+    """Publish one export. Return for each key how many exports have had it, this one included."""
+    store, run = default_store(), run_id()
+    assert store is not None and run is not None
+    by_key: dict[str, dict[Parts, Sequence[str]]] = defaultdict(dict)
+    for digest, places in digests:
+        by_key[digest.key][digest.parts] = places
+    for key, variants in by_key.items():
+        _own[run, key].append(variants)
+        known = msgspec.json.encode(list(map(list, _own[run, key])))
+        store.set(f"meshtrace/{dist.get_rank()}/{key}", known.decode())
+    return {key: len(_own[run, key]) for key in by_key}
 
 
-def is_confirmed(digest: Digest, places: Sequence[str], ranks: Iterable[int]) -> bool:
-    """Return whether all these ranks have exported the same. It raises if one differs."""
-    if (store := default_store()) is None:
-        return False
-    exports = [each for each, _ in _own[run_id() or "", digest.key]]
-    if digest not in exports:  # The user has changed the graph since.
-        return False
-    start, count, has_all = time.monotonic(), exports.index(digest) + 1, True
+def is_confirmed(digest: Digest, count: int, places: Sequence[str], ranks: Iterable[int]) -> bool:
+    """Return whether all these ranks have exported the same. It raises if one differs.
+
+    ``count`` is what ``publish`` gave. A rank's earlier exports were of other modules.
+    """
+    store, exports = default_store(), _own[run_id() or "", digest.key][count - 1 : count]
+    if store is None or not any(digest.parts in each for each in exports):
+        return False  # Or the user has changed the graph since.
+    start, has_all = time.monotonic(), True
     for rank in ranks:
         while True:
             is_busy = store.add(f"meshtrace/{rank}/exporting", 0) > 0
             key = f"meshtrace/{rank}/{digest.key}"
-            theirs = msgspec.json.decode(store.get(key)) if store.check([key]) else []
-            is_late = time.monotonic() - start > (_SECONDS_TO_END if is_busy else _SECONDS_TO_BEGIN)
-            if list(digest.parts) in theirs or len(theirs) >= count or is_late:
+            known = store.get(key) if store.check([key]) else b"[]"
+            theirs = msgspec.json.decode(known, type=list[list[Parts]])[count - 1 :]
+            if theirs or time.monotonic() - start > (
+                _SECONDS_TO_END if is_busy else _SECONDS_TO_BEGIN
+            ):
                 break
             time.sleep(0.02)
-        if list(digest.parts) not in theirs and len(theirs) >= count:
-            place = _first_difference(digest.parts, theirs[count - 1], places)
+        if theirs and digest.parts not in theirs[0]:
+            place = _first_difference(digest.parts, theirs[0][0], places)
             raise UsageError(
                 f"cannot save one file for all ranks: {place} differs between rank "
                 f"{dist.get_rank()} and rank {rank}. {_REMEDY}"
             )
-        has_all &= list(digest.parts) in theirs
+        has_all &= bool(theirs)
     return has_all
 
 
 def require_like_own(program: schema.Program, constants: Mapping[str, bytes]) -> None:
     """Raise if this rank has exported the same module in this run, and got another program."""
-    if program.run is None or program.run != run_id():
+    if program.run is None or program.run[0] != run_id():
         return
-    digest = digest_of(program, constants)
-    exports = _own[program.run, digest.key]
-    if exports and all(each != digest for each, _ in exports):
-        own, places = exports[-1]
-        raise UsageError(
-            f"the file is another rank's: {_first_difference(own.parts, digest.parts, places)} "
-            f"differs from what rank {dist.get_rank()} has exported. {_REMEDY}"
-        )
+    (run, count), digest = program.run, digest_of(program, constants)
+    for variants in _own[run, digest.key][count - 1 : count]:
+        if digest.parts not in variants:
+            own, places = next(iter(variants.items()))
+            raise UsageError(
+                f"the file is another rank's: {_first_difference(own, digest.parts, places)} "
+                f"differs from what rank {dist.get_rank()} has exported. {_REMEDY}"
+            )
 
 
 def _first_difference(ours: Sequence[int], theirs: Sequence[int], places: Sequence[str]) -> str:

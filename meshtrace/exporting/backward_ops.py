@@ -19,19 +19,22 @@ from meshtrace.errors import UsageError
 Graph = Callable[..., Sequence[Any]]
 
 
-def _run(graph: Graph, gradients: Sequence[torch.Tensor], saved: Sequence[object]) -> Sequence[Any]:
+def _run(graph: Graph, gradients: Sequence[Any], saved: Sequence[object]) -> Sequence[Any]:
     """The graph was traced on contiguous gradients, for which ``contiguous()`` left no op."""
-    return graph(*(each.contiguous() for each in gradients), *saved)
+    return graph(*(each if each is None else each.contiguous() for each in gradients), *saved)
 
 
 class _Attached(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.graph, outputs, saved, dirty = parts
+        ctx.graph, ctx.name, outputs, saved, dirty, ctx.absent = parts
+        ctx.set_materialize_grads(ctx.absent is None)
         ctx.others = [
             (torch.is_tensor(each), None if torch.is_tensor(each) else each) for each in saved
         ]
-        ctx.save_for_backward(*filter(torch.is_tensor, saved))
+        # A buffer may change before the backward, or in it. Its ``data`` is not checked for that.
+        tensors = filter(torch.is_tensor, saved)
+        ctx.save_for_backward(*(each if each.requires_grad else each.data for each in tensors))
         ctx.mark_dirty(*(inputs[at] for at in dirty if at is not None))
         pairs = zip(outputs, dirty, strict=True)
         return tuple(output.detach() if at is None else inputs[at] for output, at in pairs)
@@ -39,6 +42,11 @@ class _Attached(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if [at for at, each in enumerate(gradients) if each is None] != list(ctx.absent or ()):
+            raise UsageError(
+                f"the backward of {ctx.name} gets None for other results than in the export. "
+                "Remove its set_materialize_grads(False)."
+            )
         tensors = iter(ctx.saved_tensors)
         saved = [next(tensors) if is_tensor else other for is_tensor, other in ctx.others]
         return None, *_run(ctx.graph, gradients, saved)
@@ -52,24 +60,28 @@ def custom_backward(
     outputs: Sequence[torch.Tensor],
     dirty: Sequence[int | None],
     frozen: Sequence[torch.Tensor],
+    absent: Sequence[int] | None,
 ) -> tuple[torch.Tensor, ...]:
     """Return ``outputs`` as the results of an autograd function, whose forward has already run.
 
     ``dirty`` has for each output the index of the input that it is, if that was changed in place.
-    ``frozen`` are the inputs that took no gradient when the backward was traced.
+    ``frozen`` are the inputs that took no gradient when the backward was traced. If that takes
+    None for a missing gradient, and not zeros, ``absent`` has the outputs for which it got None.
     """
     if torch.is_grad_enabled() and any(each.requires_grad for each in frozen):
         raise UsageError(
             f"an input of {name} took no gradient when the program was exported, so its backward "
             "gives none. Export it again with the weights and the inputs that you train."
         )
-    return _Attached.apply((graph, outputs, saved, dirty), *inputs)
+    return _Attached.apply((graph, name, outputs, saved, dirty, absent), *inputs)
 
 
 def gradient_hook(graph: Graph, saved: Sequence[object], name: str, tensor: torch.Tensor) -> None:
     """Do what ``tensor.register_hook`` does."""
     if tensor.requires_grad:
-        tensor.register_hook(lambda gradient: _run(graph, [gradient], saved)[0])
+        tensor.register_hook(
+            lambda given: None if given is None else _run(graph, [given], saved)[0]
+        )
 
 
 #: For each parameter: its hooks by their names, as the latest forward has left them.
@@ -100,9 +112,11 @@ def _detached(value: object) -> object:
 
 
 def _on_parameter(
-    held: Callable[[], Any], name: str, is_accumulated: bool, given: torch.Tensor
+    held: Callable[[], Any], name: str, is_accumulated: bool, given: torch.Tensor | None
 ) -> torch.Tensor | None:
     parameter = held()
+    if given is None:
+        return None
     # ``program.module()`` shares its parameters with the original, whose own hook may be there.
     if name.rpartition("#")[0] in map(name_of_hook, hooks_on(parameter, is_accumulated)):
         return None

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from meshtrace._torch import frames
 from meshtrace._torch.exports import Recorder, hooks_on, quietly_without_gradients, set_grad_mode
@@ -19,8 +20,10 @@ from meshtrace._torch.patch_stack import wrapped_attribute
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.exporting import backward_ops
 from meshtrace.exporting.backward_ops import name_of_hook, op_for
-from meshtrace.exporting.module_state import Snapshot
+from meshtrace.exporting.module_state import Snapshot, keeping_variables
 from meshtrace.exporting.subgraphs import Region, TooLate, cut_out
+
+_WANTS_ZEROS = "_meshtrace_wants_zeros"
 
 
 class _Pending(NamedTuple):
@@ -34,6 +37,7 @@ class _Pending(NamedTuple):
     is_alive: Callable[[], bool] = lambda: True
     #: Whether the module's own parameter has this hook, so that only a file would lack it.
     is_shared: bool = False
+    hook: object = None
 
 
 class _Context:
@@ -69,6 +73,8 @@ class Backwards:
         self.hooking_lines: list[str] = []
         #: Why no file can hold this program, although ``program.module()`` is right.
         self.unsavable: str | None = None
+        #: While the backwards are traced: the nodes of the module's results.
+        self.results: list[fx.Node] | None = None
         #: The name of each parameter with the name of each hook that it has, or gets.
         self.known_hooks: set[tuple[str, str]] = set()
 
@@ -97,6 +103,7 @@ class Backwards:
         def forward(*args: Any, **kwargs: Any) -> Any:
             patch.__exit__(None, None, None)
             inputs = args[takes_context:]
+            context.set_materialize_grads = partial(setattr, context, _WANTS_ZEROS)
             set_grad_mode(False)
             result = original(*args, **kwargs)
             if not takes_context:
@@ -126,13 +133,19 @@ class Backwards:
         frozen = [each for each in args if _is_float(each) and not _is_in(each, inputs)]
         call, attached = self._recorder.add(
             op_for(backward_ops.custom_backward),
-            (None, [], cls.__name__, inputs, outputs, places, frozen),
+            (None, [], cls.__name__, inputs, outputs, places, frozen, None),
             lambda: tuple(out if _is_in(out, dirty) else out.detach() for out in outputs),
         )
         saved, given = tuple(context.to_save or ()), list(results)
 
         def run(*gradients: torch.Tensor) -> list[torch.Tensor | None]:
-            known = dict(zip(kept, gradients, strict=True))
+            known: dict[int, Any] = dict(zip(kept, gradients, strict=True))
+            if not getattr(context, _WANTS_ZEROS, True):
+                used = {n.args[1] for n in call.users if n.users or n in (self.results or ())}
+                absent = [index for index in range(len(kept)) if index not in used]
+                call.update_arg(len(call.args) - 1, absent)
+                known = dict.fromkeys(range(len(given))) | known
+                known |= dict.fromkeys(kept[index] for index in absent)
             whole = (known[at] if at in known else _zeros(each) for at, each in enumerate(given))
             backward = (
                 cls.backward if cls.backward is not torch.autograd.Function.backward else cls.vjp
@@ -172,12 +185,8 @@ class Backwards:
     ) -> _Pending:
         assert self._recorder is not None
         call, _ = self._recorder.add(op_for(op), (None, [], name, tensor, *more), lambda: None)
-        return _Pending(
-            call,
-            what,
-            [tensor],
-            partial(_accumulated, tensor, hook) if any(more) else partial(_hooked, hook),
-        )
+        run = partial(_accumulated, tensor, hook) if any(more) else partial(_hooked, hook)
+        return _Pending(call, what, [tensor], run, hook=hook)
 
     def _on_parameter(
         self, weight: torch.Tensor, hook: Any, what: str, is_accumulated: bool
@@ -186,9 +195,10 @@ class Backwards:
         name = f"{key[1]}#{self._names[key]}"
         return self._hook(backward_ops.parameter_hook, name, weight, hook, what, is_accumulated)
 
-    def finish(self) -> None:
+    def finish(self, results: Sequence[Any]) -> None:
         """Trace each backward. Call it when the forward has returned."""
         assert self._recorder is not None
+        self.results = [self._recorder.node_of(each) for each in results if torch.is_tensor(each)]
         weights, registered = dict(self._module.named_parameters()), set(self._names)
         for name, hook, is_accumulated in self._own_hooks:
             # A forward that hooks each weight once takes export's copy for a new one.
@@ -202,16 +212,20 @@ class Backwards:
             (n, h) for n, w in weights.items() for i, h in self._names if i == id(w)
         }
         with self._recorder.collecting(self._tail), quietly_without_gradients():
-            dropped = [p for p in reversed(self._pending) if not (p.is_alive() and self._trace(p))]
+            dropped = [p for p in reversed(self._pending) if not self._is_kept(p)]
         for pending in dropped:
             pending.call.graph.erase_node(pending.call)
         self._pending.clear()
 
+    def _is_kept(self, pending: _Pending) -> bool:
+        with keeping_variables(pending.hook):
+            return pending.is_alive() and self._trace(pending)
+
     def _trace(self, pending: _Pending) -> bool:
         assert self._recorder is not None
-        known, before = len(self._faults), Snapshot(self._module)
+        known, before = len(self._faults), Snapshot(self._module, pending.hook)
         try:
-            with self._recorder.keeping_nodes():
+            with self._recorder.keeping_nodes(), register_optimizer_step_pre_hook(_refuse_a_step):
                 region = self._region_of(pending)
             problem = next(
                 (f"is wrong once exported: {each}" for each in self._faults[known:]), None
@@ -241,6 +255,7 @@ class Backwards:
             results = [
                 recorder.node_of(each) for each in pending.run(*(tensor for _, tensor in made))
             ]
+        nodes = [each for each in nodes if getattr(each.target, "namespace", None) != "profiler"]
         return Region(pending.call, [node for node, _ in made], nodes, results)
 
     def _problem_in(self, region: Region, pending: _Pending) -> str | None:
@@ -268,6 +283,10 @@ class Backwards:
             raise refusal(
                 f"the backward of {error} reads a tensor that the forward computes only later"
             ) from None
+
+
+def _refuse_a_step(*_: object) -> None:
+    raise RuntimeError("it steps an optimizer")
 
 
 def _hooked(hook: Any, gradient: torch.Tensor) -> list[torch.Tensor]:

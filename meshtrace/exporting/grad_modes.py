@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -11,8 +12,11 @@ from meshtrace._torch.exports import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
     SET_GRAD_ENABLED,
+    get_attr,
     replace_autocast_with_hop_pass,
 )
+
+Pass = Callable[[fx.GraphModule, Any], tuple[Any, Any]]
 
 
 def _lift_out_of_autocast(graph: fx.Graph) -> None:
@@ -39,13 +43,34 @@ def _lift_out_of_autocast(graph: fx.Graph) -> None:
                 opened = [graph.node_copy(block) for block in opened]
 
 
+def _inner_graph(name: str) -> None:
+    """Stands for a ``get_attr``, which would keep torch from wrapping the block that it is in."""
+
+
+def _wrapped(replace_set_grad: Pass, module: fx.GraphModule, signature: Any) -> tuple[Any, Any]:
+    inner = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(held := get_attr(module, node.target), fx.GraphModule):
+            inner[node.target] = _wrapped(replace_set_grad, held, None)[0]
+            _replace(node, "call_function", _inner_graph, node.target)
+    _lift_out_of_autocast(module.graph)
+    # Blocks go first, and stay whole: one that ends forgets the weights that it has cast.
+    module, signature = replace_set_grad(*replace_autocast_with_hop_pass(module, signature))
+    for part in [each for each in module.modules() if isinstance(each, fx.GraphModule)]:
+        for node in part.graph.find_nodes(op="call_function", target=_inner_graph):
+            setattr(part, name := str(node.args[0]), inner[name])
+            _replace(node, "get_attr", name)
+        part.recompile()
+    return module, signature
+
+
+def _replace(node: fx.Node, op: str, target: Any, *args: Any) -> None:
+    with node.graph.inserting_before(node):
+        new = node.graph.create_node(op, target, args)
+    node.replace_all_uses_with(new, propagate_meta=True)
+    node.graph.erase_node(node)
+    new.name = node.name
+
+
 def keeping_grad_modes() -> AbstractContextManager[None]:
-    def wrap(original: Callable[..., object]) -> Callable[..., object]:
-        def replace_set_grad(module: fx.GraphModule, *args: Any) -> object:
-            _lift_out_of_autocast(module.graph)
-            # Blocks go first, and stay whole: one that ends forgets the weights that it has cast.
-            return original(*replace_autocast_with_hop_pass(module, *args))
-
-        return replace_set_grad
-
-    return patches.EXPORT_GRAD_MODES.applied(wrap)
+    return patches.EXPORT_GRAD_MODES.applied(lambda original: partial(_wrapped, original))

@@ -130,7 +130,12 @@ class GradientWatch(TorchFunctionMode):
         if name in _STEERING and is_users:
             self._note(_STEERING[name], operands, always=name == "data")
         elif any(func is each for each in _BACKWARDS):
-            self._note("takes a gradient inside the forward. Take it outside", operands)
+            self._note(
+                "takes a gradient inside the forward or a backward. Take it outside", operands
+            )
+        elif name == "grad" and is_users and self.backwards.results is not None:
+            if args[0].grad is None:  # Only a weight whose own hook is being traced has one.
+                self._note("uses the .grad of another weight", operands, always=True)
         elif name == "requires_grad_" or (name == "requires_grad" and is_setter):
             if not all((*args[1:], *kwargs.values())):
                 self._note("freezes a tensor inside the forward. Use detach()", operands)

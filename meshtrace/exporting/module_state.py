@@ -3,12 +3,19 @@
 A graph repeats one call. So a second call must do just what the first has done.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from meshtrace._torch import frames
 from meshtrace._torch.dispatch import pytree
 from meshtrace._torch.exports import Recorder
 from meshtrace.errors import UsageError
@@ -19,36 +26,36 @@ _REMEDY = "Keep it in a buffer, and change that in place."
 
 
 class Snapshot:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, function: object = None) -> None:
+        """The variables that ``function`` closes over count as the module's too."""
+        self._module, self._function = module, function
         self._values = dict(self._now())
         self._buffers = {
-            (part, name): value
-            for part in module.modules()
-            for name, value in part._buffers.items()
+            (m, name): old for m in module.modules() for name, old in m._buffers.items()
         }
+        #: The new value of each buffer that was written back.
+        self.rebound: dict[tuple[nn.Module, str], torch.Tensor] = {}
 
     def _now(self) -> Iterator[tuple[str, list[object]]]:
         for prefix, part in self._module.named_modules():
             own = {name: each for name, each in vars(part).items() if name not in _OF_ANY_MODULE}
             for name, value in (own | part._parameters | part._buffers).items():
-                items = list(value.values()) if type(value) is dict else value
-                is_open = type(items) is list and len(items) <= _MAX_ITEMS
-                yield f"{prefix}.{name}".lstrip("."), [*items] if is_open else [value]
+                yield f"{prefix}.{name}".lstrip("."), _contents(value)
+        if inspect.isfunction(self._function):
+            for name, value in inspect.getclosurevars(self._function).nonlocals.items():
+                yield f"the variable {name}", _contents(value)
 
     def tensors(self) -> list[Any]:
         return [each for items in self._values.values() for each in items if torch.is_tensor(each)]
 
-    def changed(self) -> list[str]:
-        """Return the names of the attributes that have changed since."""
-        return [name for name, now in self._now() if not _are_same(self._values.get(name, ()), now)]
+    def changed(self, kinds: tuple[type, ...] | None = None) -> list[str]:
+        """Return the attributes that have changed since, in any item or in one of these kinds."""
 
-    def counters(self) -> list[str]:
-        """Return those of them that hold a number."""
-        now = dict(self._now())
-        return [
-            n for n in self.changed() if now[n] and all(type(v) in (int, float) for v in now[n])
-        ]
+        def wanted(items: Sequence[object]) -> list[object]:
+            return [each for each in items if kinds is None or type(each) in kinds]
+
+        pairs = ((name, self._values.get(name, ()), now) for name, now in self._now())
+        return [name for name, old, new in pairs if not _are_same(wanted(old), wanted(new))]
 
     def write_buffers_back(self, recorder: Recorder) -> list[fx.Node]:
         """Turn ``self.buffer = new`` into a copy into the old buffer, and return those copies."""
@@ -61,10 +68,78 @@ class Snapshot:
                 old.dtype,
                 type(old),
             ):
+                if name not in part._non_persistent_buffers_set:
+                    raise UsageError(
+                        f"cannot export: the forward changes {name}, a buffer of "
+                        f"{type(part).__name__}, to another shape or dtype. Start it with those."
+                    )
                 continue  # It may be a cache, and a second call will tell.
-            part._buffers[name] = old
-            copies.append(recorder.node_of(old.copy_(new.detach())))
+            part._buffers[name], self.rebound[part, name] = old, new
+            with recorder.keeping_nodes():
+                copies.append(recorder.node_of(old.copy_(new.detach())))
         return copies
+
+    @contextmanager
+    def as_the_forward_left_it(self) -> Iterator[None]:
+        """Inside the block, each buffer that was written back has its new tensor again."""
+        for (part, name), new in self.rebound.items():
+            part._buffers[name] = new
+        try:
+            yield
+        finally:
+            for part, name in self.rebound:
+                part._buffers[name] = self._buffers[part, name]
+
+
+def _contents(value: Any, depth: int = 2) -> list[object]:
+    """Return what a container or a plain object holds, or else the value itself."""
+    if isinstance(value, Mapping | list | deque | set):
+        items = value.values() if isinstance(value, Mapping) else value
+    elif isinstance(value, SimpleNamespace) or _is_a_users_object(value):
+        items = vars(value).values()
+    else:
+        return [value]
+    if not depth:
+        return [len(items)]
+    return [each for item in islice(items, _MAX_ITEMS) for each in _contents(item, depth - 1)]
+
+
+def _is_a_users_object(value: object) -> bool:
+    if callable(value) or torch.is_tensor(value) or not hasattr(value, "__dict__"):
+        return False
+    module = sys.modules.get(type(value).__module__)
+    return frames.is_own_file(getattr(module, "__file__", None) or "<unknown>")
+
+
+@contextmanager
+def keeping_constants(module: nn.Module) -> Iterator[None]:
+    """Undo what an export does to a module's tensors of one element, whose ops really run."""
+    small = [t for t in Snapshot(module).tensors() if type(t) is torch.Tensor and t.numel() == 1]
+    before = [(t, t._version, t.detach().clone()) for t in small if not t.is_inference()]
+    try:
+        yield
+    finally:
+        for tensor, version, value in before:
+            if tensor._version != version:
+                tensor.data.copy_(value)
+
+
+@contextmanager
+def keeping_variables(function: object) -> Iterator[None]:
+    """Undo what the block does to the variables that a function closes over."""
+    cells = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # It has no value yet.
+            value = cell.cell_contents
+            cells.append((cell, value, value.copy() if type(value) in (list, dict) else None))
+    try:
+        yield
+    finally:
+        for cell, value, items in cells:
+            cell.cell_contents = value
+            if items is not None:
+                value.clear()
+                (value.extend if type(value) is list else value.update)(items)
 
 
 def _are_same(before: Sequence[object], after: Sequence[object]) -> bool:
@@ -105,7 +180,7 @@ def require_repeatable(
         ends = [recorder.node_of(t) for t in pytree.tree_leaves(results) if torch.is_tensor(t)]
         outcomes.append(_fingerprints(earlier, [*known, *inputs], ends))
         changed += before.changed()
-    if counters := before.counters():
+    if counters := before.changed((int, float)):
         raise UsageError(
             f"cannot export: each call of the forward changes {counters[0]}, and a graph would "
             f"go on with its present value. {_REMEDY}"

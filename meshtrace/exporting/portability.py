@@ -84,7 +84,8 @@ def note_rank_dependence(
 ) -> None:
     reasons = [
         *(
-            f"{line} asks for its rank. Keep what differs by rank in a sharded buffer"
+            f"{line} asks for its rank. Keep what differs by rank in a persistent buffer, or cut "
+            "a tensor with DTensor's redistribute"
             for line in rank_reads
         ),
         *(

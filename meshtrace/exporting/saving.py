@@ -18,7 +18,13 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
 from meshtrace._torch.c10d import default_store, resolve_process_group
 from meshtrace._torch.comm_ops import bind, role_of
-from meshtrace._torch.dispatch import OpOverload, pytree, unset_fake_temporarily
+from meshtrace._torch.dispatch import (
+    OpOverload,
+    local_part,
+    pytree,
+    storage_of,
+    unset_fake_temporarily,
+)
 from meshtrace._torch.exports import get_attr
 from meshtrace._torch.frames import is_user_file, source_name
 from meshtrace._torch.storages import has_data
@@ -33,6 +39,8 @@ from meshtrace.exporting.size_checks import size_checks
 from meshtrace.opaque.call_checks import training_of
 from meshtrace.opaque.lowering import LOWERED, placeholders, size_range, state_of
 from meshtrace.opaque.meshes import live_meshes
+
+_COUNTS = "meshtrace_export_counts"
 
 
 def save(
@@ -70,22 +78,30 @@ def save(
         writer = _Writer(exported, mesh)
         program = writer.program()
         digest = agreement.digest_of(program, writer.constants)
-        if not agreement.is_confirmed(digest, writer.places, writer.meshes.ranks):
+        run, count = (
+            agreement.run_id(),
+            exported.graph_module.meta.get(_COUNTS, {}).get(digest.key, 0),
+        )
+        if not agreement.is_confirmed(digest, count, writer.places, writer.meshes.ranks):
             require_built_alike(exported, [i.name for i in program.inputs if i.kind == "constant"])
-        schema.write_program(Path(path), replace(program, run=agreement.run_id()), writer.constants)
+        schema.write_program(
+            Path(path), replace(program, run=(run, count) if run else None), writer.constants
+        )
 
 
 def publish_digest(exported: ExportedProgram) -> None:
     """Let the other ranks compare their program with this one, if it can be saved at all."""
     if default_store() is None:
         return
+    digests = []
     with unset_fake_temporarily():
         # Which mesh ``save`` will be given is not known yet.
         for root in (each for each in live_meshes() if each._get_root_mesh() is each):
             with suppress(UsageError):
                 writer = _Writer(exported, root)
                 digest = agreement.digest_of(writer.program(), writer.constants)
-                agreement.publish(digest, writer.places)
+                digests.append((digest, writer.places))
+    exported.graph_module.meta[_COUNTS] = agreement.publish(digests)
 
 
 class _Writer:
@@ -141,6 +157,7 @@ class _Writer:
             whole = not isinstance(held, DTensor) or all(p.is_replicate() for p in held.placements)
             data = held._local_tensor if isinstance(held, DTensor) else held
             if whole and has_data(data) and not is_trained:
+                self.require_no_alias(spec.target, data)
                 flat = data.detach().cpu().contiguous().reshape(-1)
                 self.constants[schema.constant_entry(index)] = (
                     flat.view(torch.uint8).numpy().tobytes()
@@ -154,6 +171,18 @@ class _Writer:
             self.tensor(node),
             requires_grad=is_trained,
         )
+
+    def require_no_alias(self, name: str, constant: torch.Tensor) -> None:
+        for other, value in self.exported.state_dict.items():
+            if (
+                other != name
+                and constant.numel()
+                and storage_of(local_part(value)) == storage_of(constant)
+            ):
+                raise UsageError(
+                    f"cannot save {name}: it shares its memory with {other}, and a file would "
+                    f"keep its present value. Read {other} from the module, in hooks too."
+                )
 
     def tensor(self, node: fx.Node) -> schema.Tensor:
         value = node.meta["val"]

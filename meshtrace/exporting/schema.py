@@ -78,8 +78,8 @@ class Program(msgspec.Struct, frozen=True):
     out_spec: str
     #: None if the program is for inference, as all of format 1 are.
     training: Training | None = None
-    #: A random name for the run that has saved it, if that had real peers.
-    run: str | None = None
+    #: If it was saved among real peers: a random name for that run, and the export's number.
+    run: tuple[str, int] | None = None
     #: Further root meshes. ``roots`` has for each of ``meshes`` 0, or a number of these from 1 on.
     other_meshes: list[OtherMesh] = []
     roots: list[int] | None = None

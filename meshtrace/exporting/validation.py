@@ -153,7 +153,7 @@ _GRAPH_INPUTS: dict[str, Callable[..., int]] = {
     "while_loop": lambda test, body, carried, more: len(carried) + len(more),
     "map_impl": lambda body, rows, more: _values(rows) + len(more),
     "scan": lambda body, first, rows, more=(), **_: _values(first) + _values(rows) + len(more),
-    "custom_backward": lambda graph, saved, name, inputs, outputs, dirty, frozen: (
+    "custom_backward": lambda graph, saved, name, inputs, outputs, dirty, frozen, absent: (
         _values(saved) + _values(outputs) + min(0, _values(inputs), _values(frozen))
     ),
     "gradient_hook": lambda graph, saved, name, tensor: _values([*saved, tensor]),

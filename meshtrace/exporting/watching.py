@@ -1,8 +1,9 @@
 """One non-strict export, with our own work just before and after the module's forward."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,11 +12,16 @@ from torch.export import ExportedProgram
 
 from meshtrace._torch import patches
 from meshtrace._torch.dispatch import pytree
-from meshtrace._torch.exports import ENTER_AUTOCAST, Recorder
+from meshtrace._torch.exports import ENTER_AUTOCAST, IN_PLACE_COLLECTIVES, Recorder
 from meshtrace._torch.patch_stack import wrapped_attribute
 from meshtrace.exporting.backwards import refusal
 from meshtrace.exporting.gradients import GradientWatch
-from meshtrace.exporting.module_state import Snapshot, read_copies_of, require_repeatable
+from meshtrace.exporting.module_state import (
+    Snapshot,
+    keeping_constants,
+    read_copies_of,
+    require_repeatable,
+)
 
 Function = Callable[..., Any]
 
@@ -31,6 +37,7 @@ class WatchedExport:
         self._module, self._export, self._training = module, export, training
         self.gradients = GradientWatch(module)
         self._copies: list[fx.Node] = []
+        self._before: Snapshot | None = None
         self._has_changed = self._has_autocast = False
 
     @property
@@ -55,6 +62,12 @@ class WatchedExport:
         with (
             wrapped_attribute(self._module, "forward", wrap),
             self._tracing_backwards(gradients),
+            # Ours takes the place of torch's own copy into a rebound buffer.
+            patches.EXPORT_FORWARD.applied_at(
+                "register_buffer_assignment_hook", lambda _: _no_hook
+            ),
+            _waiting_at_once(),
+            keeping_constants(self._module),
             gradients.watching() if self._training else nullcontext(),
         ):
             return self._export()
@@ -70,7 +83,8 @@ class WatchedExport:
                 backwards.start(Recorder())
                 results = call(*args)
                 if self._training:
-                    backwards.finish()
+                    with self._before.as_the_forward_left_it() if self._before else nullcontext():
+                        backwards.finish(results)
                 return results
 
             def trace(*args: Any) -> fx.GraphModule:
@@ -83,10 +97,12 @@ class WatchedExport:
 
             return trace
 
-        return patches.EXPORT_FORWARD.applied(lambda original: partial(make_fx, original))
+        return patches.EXPORT_FORWARD.applied_at(
+            "make_fx", lambda original: partial(make_fx, original)
+        )
 
     def _once(self, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
-        before = Snapshot(self._module)
+        self._before = before = Snapshot(self._module)
         results = forward(*args, **kwargs)
         self._copies += before.write_buffers_back(Recorder())
         self._has_changed |= bool(before.changed())
@@ -106,3 +122,26 @@ class WatchedExport:
         if counts[1] > counts[0]:
             raise refusal(f"{lines[-1]} gives a parameter one more hook in each call")
         raise _Done
+
+
+def _no_hook(*_: object) -> None:
+    return None
+
+
+@contextmanager
+def _waiting_at_once() -> Iterator[None]:
+    """Inside the block, export takes a collective with ``async_op=True`` for one without."""
+
+    def call(original: Function, *args: Any, **kwargs: Any) -> object:
+        is_asynchronous = kwargs.pop("async_op", False)
+        result = original(*args, **kwargs)
+        done = SimpleNamespace(wait=lambda *_, **__: True, is_completed=lambda: True)
+        return done if is_asynchronous else result
+
+    known = dict(IN_PLACE_COLLECTIVES)
+    if patches.EXPORT_ASYNC.is_wanted():
+        IN_PLACE_COLLECTIVES.update({key: wraps(f)(partial(call, f)) for key, f in known.items()})
+    try:
+        yield
+    finally:
+        IN_PLACE_COLLECTIVES.update(known)

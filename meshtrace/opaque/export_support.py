@@ -59,6 +59,18 @@ def _is_distributed(program: ExportedProgram) -> bool:
     )
 
 
+def _drop_checks_of_dtensors(program: ExportedProgram) -> None:
+    """Export puts a check before each ``to()``, and DTensor has no rule for that op."""
+    for part in (
+        each for each in program.graph_module.modules() if isinstance(each, fx.GraphModule)
+    ):
+        for node in list(part.graph.nodes):
+            is_a_check = str(node.target) == "aten._assert_tensor_metadata.default"
+            if is_a_check and isinstance(node.all_input_nodes[0].meta.get("val"), DTensor):
+                part.graph.erase_node(node)
+        part.recompile()
+
+
 def _correcting_input_order(original: Callable[..., None]) -> Callable[..., None]:
     """Correct the order of a graph's inputs.
 
@@ -99,6 +111,7 @@ def exporting_dtensors() -> AbstractContextManager[None]:
             with planning_without_guards():
                 program = original(*args, **kwargs)
             if _is_distributed(program):
+                _drop_checks_of_dtensors(program)
                 program.__class__ = DistributedProgram
             return program
 

@@ -1,5 +1,7 @@
 """What a graph or a file cannot hold is refused, with its place. Each has a twin that is kept."""
 
+import types
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,9 +27,9 @@ class Shifted(nn.Module):
 def test_what_differs_between_real_ranks_is_refused_by_save_and_by_load(tmp_path):
     def on_rank(mesh):
         rank, x, said = mesh.get_rank(), torch.ones(3, 4), []
-        for count, given in enumerate([(rank, 1), (1, rank), (1, rank, True)], 1):
+        for given in [(0, 1), (rank, 1), (1, rank), (1, rank, True)]:
             module = Shifted(mesh, *given)
-            program = meshtrace.export(module, (x := torch.ones(count, 4),))
+            program = meshtrace.export(module, (x,))
             try:
                 meshtrace.save(program, tmp_path / f"{rank}")
             except UsageError as error:
@@ -100,6 +102,11 @@ def grows(self, x):
     return x + self.seen.sum()
 
 
+def counts_inside(self, x):
+    self.statistics.calls += 1
+    return x * self.statistics.calls
+
+
 def caches(self, x):
     if self.calls < len(x):
         self.calls, self.last = len(x), torch.arange(len(x)).float()
@@ -117,12 +124,15 @@ def test_state_in_python_is_refused_unless_each_call_does_the_same(strict, monke
     def exported(fn):
         module = Weighted(fn)
         module.calls, module.last = 0, torch.zeros(2)
+        module.statistics = types.SimpleNamespace(calls=0)
         module.register_buffer("seen", torch.zeros(1))
         return meshtrace.export(module, (torch.ones(2),), strict=strict).module()
 
     for fn, name in [(counts, "calls"), (remembers, "last"), (starts, "calls"), (grows, "seen")]:
         with pytest.raises(UsageError, match=f"changes {name},"):
             exported(fn)
+    with pytest.raises(UsageError, match="changes statistics,"):
+        exported(counts_inside)
     assert exported(caches)(torch.ones(2)).tolist() == [1, 2]
     assert exported(only_keeps)(torch.ones(2)).tolist() == [2, 2]
 
@@ -191,5 +201,6 @@ def test_hooks_that_only_a_file_would_lack(mesh, tmp_path):
         weight.register_post_accumulate_grad_hook(lambda _: weight.grad.neg_() is None or None)
 
     refused(on_the_node, "w has the hook .* on its AccumulateGrad node")
-    refused(past_its_argument, "w has the hook .* cannot be traced")
+    refused(past_its_argument, "w has the hook .*, whose backward")
+    refused(lambda w: w.register_hook(lambda g: -g * w), "shares its memory with w")
     refused(lambda w: w.register_hook(torch.neg), "since it was exported", afterwards=True)

@@ -299,3 +299,10 @@ def test_a_file_of_format_3_keeps_its_backward(mesh):
         each(x).sum().backward()
     assert torch.equal(loaded.weight.grad.to_local(), module.weight.grad.to_local())
     assert loaded.weight.grad.to_local().abs().max() == 1
+
+
+def test_only_with_its_patch_is_an_asynchronous_call_exported(mesh, monkeypatch):
+    module, x = trainables.a_function_under_autocast(mesh)
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "export-async")
+    with pytest.raises(UsageError, match="async"):
+        meshtrace.export(module, (x,), training=True)

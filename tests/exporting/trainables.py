@@ -286,10 +286,63 @@ def flex_attention_by_heads(mesh):
     return parallelize_module(module, mesh["tp"], plan), torch.randn(1, 16, 16)
 
 
+class MainGradient(torch.autograd.Function):
+    """Megatron's linear: it reduces while it computes, and adds a gradient to a buffer."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+    def forward(ctx, x, weight, total, group):
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight)
+        ctx.total, ctx.group = total, group
+        return x @ weight, x.sum()
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx, gradient, other):
+        x, weight = ctx.saved_tensors
+        work = dist.all_reduce(of_x := gradient @ weight.t(), group=ctx.group, async_op=True)
+        ctx.total.add_(x.t() @ gradient)
+        work.wait()
+        return of_x * (1 if other is None else 2), None, None, None
+
+
+def a_function_under_autocast(mesh):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.no_grad():
+                scale = (x @ self.w).float().mean()
+            for _ in range(2):
+                x, _ = MainGradient.apply(x @ self.w, self.w, self.total, mesh.get_group("tp"))
+        return x * scale + self.shift.to(torch.float64).full_tensor().float()
+
+    module = Weighted(forward, w=torch.randn(4, 4), shift=put(torch.randn(4), mesh["tp"], Shard(0)))
+    module.register_buffer("total", torch.zeros(4, 4))
+    return module, torch.randn(3, 4) + mesh.get_rank()
+
+
+def state_that_moves_along(mesh):
+    def forward(self, x):
+        self.before, self.now = self.now, x.detach().mean() + self.now
+        self.count += 1
+        self.plain += 1
+        y = self.mlp(x) * self.count * self.plain
+        y.register_hook(lambda gradient: gradient * self.now + self.before)
+        return y
+
+    module = Weighted(forward, mlp=cases.mlp(mesh).module)
+    for name in ("now", "before", "count"):
+        module.register_buffer(name, torch.ones(()))
+    module.plain = torch.ones(())
+    return module, torch.randn(3, 4)
+
+
 EASY_TO_DROP = [megatron_style, hooks, weight_used_twice_under_autocast, rebound_buffers]
 ON_ONE_AXIS = [
     *EASY_TO_DROP,
     function_of_a_dtensor,
+    a_function_under_autocast,
+    state_that_moves_along,
     teacher_under_autocast,
     tensor_parallel,
     sequence_parallel,
