@@ -5,7 +5,7 @@ TORCH ?= $(DEFAULT_TORCH)
 VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 TESTS ?= tests
-MARKS ?= not stacks and not sweep
+MARKS ?= not stacks and not sweep and not long
 QUICK := $(addprefix tests/,ir test_architecture.py records/test_simulated_hangs.py \
   reports/test_output.py $(addprefix estimating/test_,allocator.py hardware.py output.py replay.py) \
   $(addprefix graph_checks/,hangs/test_agreement.py hangs/test_nccl_rules.py budgets/test_budgets.py \
@@ -39,7 +39,7 @@ trainers: setup
 	$(BIN)/meshtrace check examples/hugging_face.py examples/jobs
 
 stacks: trainers
-	$(BIN)/pytest -n 2 --dist worksteal -m stacks $(TESTS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "stacks or long" $(TESTS)
 
 # torchtitan needs the newest torch, and its other packages clash with the development tools.
 titan: .venv-titan/.installed

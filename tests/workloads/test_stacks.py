@@ -18,7 +18,7 @@ from tests.builders import ROOT, codes, schedule
 @pytest.mark.parametrize(
     "file",
     [
-        "training.py",
+        pytest.param("training.py", marks=pytest.mark.long),
         pytest.param("hugging_face.py", marks=pytest.mark.stacks),
         "remedies.py",
         "exported.py",

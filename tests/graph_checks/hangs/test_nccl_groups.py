@@ -7,6 +7,7 @@ from meshtrace._torch import nccl
 from meshtrace._torch.version import torch_version
 from tests.builders import codes
 
+pytestmark = pytest.mark.long
 #: From this release, a group has its communicator from the start.
 ALWAYS_EAGER = torch_version() >= (2, 15)
 

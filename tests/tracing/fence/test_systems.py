@@ -13,7 +13,14 @@ JOB = ("--steps", "2", "--format", "json", "--", "torchrun", "--nproc-per-node",
 PYTHON_ONLY = ("only Landlock", "no fence")
 
 
-@pytest.mark.parametrize("name", [name for name in SYSTEMS if name != "no ptrace"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=() if n == "this" else pytest.mark.long)
+        for n in SYSTEMS
+        if n != "no ptrace"
+    ],
+)
 def test_harmful_habits(name, tmp_path, mock, leaves_all_as_it_was):
     stopped = {"upload": f"tried to connect to 127.0.0.1:{mock.port} at harm.py:26"}
     if name in PYTHON_ONLY:
