@@ -83,6 +83,9 @@ class _Reader:
         for graph in program.graphs:
             self.graphs.append(self.graph(graph))
         self.check_sizes, self.run = self.graphs[0], self.graphs[-1]
+        ops = (node.op for graph in program.graphs for node in graph.nodes)
+        if "higher_order::custom_backward" in ops:  # It stays eager, as in ``program.module()``.
+            self.run = torch.compiler.disable(self.run)
         self.in_spec, self.out_spec = map(_tree_spec, (program.in_spec, program.out_spec))
         check_structure(program, self.in_spec, self.out_spec)
         for saved in (each for each in program.inputs if each.value != {"any": None}):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import fx
 from torch.distributed.tensor import DTensor
 from torch.export import ExportedProgram
@@ -32,6 +33,10 @@ class DistributedProgram(ExportedProgram):
         module = super().module(*args, **kwargs)
         if training := training_of(self):
             restore_ties(module, training)
+            # Compiled, a function's forward that writes to its input would lose that gradient.
+            if any(str(node.target) == "custom_backward" for node in all_nodes(module)):
+                own_class: Any = type(module)
+                own_class.forward = torch.compiler.disable(own_class.forward)
         else:
             module.register_forward_hook(refuse_gradients)
         module.register_forward_pre_hook(InputCheck(self), with_kwargs=True)

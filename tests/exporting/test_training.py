@@ -307,3 +307,13 @@ def test_only_with_its_patch_is_an_asynchronous_call_exported(mesh, monkeypatch)
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "export-async")
     with pytest.raises(UsageError, match="async"):
         meshtrace.export(module, (x,), training=True)
+
+
+def test_compiling_keeps_a_custom_backward(mesh, tmp_path):
+    eager = three_steps(*built(trainables.megatron_style, mesh))
+    module, x = built(trainables.megatron_style, mesh)
+    meshtrace.save(program := meshtrace.export(module, (x,), training=True), tmp_path / "p", mesh)
+    state = built(trainables.megatron_style, mesh)[0].state_dict()
+    for each in (program.module(), meshtrace.load(tmp_path / "p", mesh, state)):
+        each.compile(backend="aot_eager")
+        assert_same(three_steps(each, x), eager, type(each).__name__)
