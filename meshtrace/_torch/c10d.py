@@ -125,26 +125,22 @@ def _backend_for(group: dist.ProcessGroup, device: str) -> object:
     return group._get_backend(torch.device(device)) if has_one else None
 
 
+def _backends_of(group: dist.ProcessGroup) -> list[object]:
+    return list(map(group._get_backend, _DEVICE_TYPES(group)))
+
+
 def default_store() -> dist.Store | None:
     """Return the store that this rank shares with its peers, if it has real ones."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return None
-    group = distributed_c10d._get_default_group()
-    backends = map(group._get_backend, _DEVICE_TYPES(group))
+    backends = _backends_of(distributed_c10d._get_default_group())
     is_fake = any(isinstance(each, FakeProcessGroup) for each in backends)
     return None if is_fake else distributed_c10d._get_default_store()
 
 
 def group_of_backend(backend: object) -> dist.ProcessGroup | None:
     groups = (each for each in list(world().pg_group_ranks) if isinstance(each, dist.ProcessGroup))
-    return next(
-        (
-            each
-            for each in groups
-            if any(backend is each._get_backend(d) for d in _DEVICE_TYPES(each))
-        ),
-        None,
-    )
+    return next((g for g in groups if any(each is backend for each in _backends_of(g))), None)
 
 
 def devices_asked_for(group: dist.ProcessGroup) -> list[torch.device]:

@@ -15,7 +15,8 @@ from torch import fx, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from meshtrace._torch import frames
-from meshtrace._torch.exports import Recorder, hooks_on, quietly_without_gradients, set_grad_mode
+from meshtrace._torch.export_tracer import Recorder, quietly_without_gradients, set_grad_mode
+from meshtrace._torch.exports import hooks_on
 from meshtrace._torch.patch_stack import wrapped_attribute
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.exporting import backward_ops
@@ -169,31 +170,24 @@ class Backwards:
             self.hooking_lines.append(line)
             pending = self._on_parameter(tensor, hook, what, is_accumulated)
         else:
-            pending = self._hook(backward_ops.gradient_hook, name_of_hook(hook), tensor, hook, what)
+            call = self._add_call(backward_ops.gradient_hook, name_of_hook(hook), tensor)
+            pending = _Pending(call, what, [tensor], partial(_hooked, hook), hook=hook)
         self._pending.append(
             pending._replace(is_alive=lambda: handle.id in handle.hooks_dict_ref())
         )
 
-    def _hook(
-        self,
-        op: Callable[..., None],
-        name: str,
-        tensor: torch.Tensor,
-        hook: Any,
-        what: str,
-        *more: bool,
-    ) -> _Pending:
+    def _add_call(self, op: Callable[..., None], *args: object) -> fx.Node:
         assert self._recorder is not None
-        call, _ = self._recorder.add(op_for(op), (None, [], name, tensor, *more), lambda: None)
-        run = partial(_accumulated, tensor, hook) if any(more) else partial(_hooked, hook)
-        return _Pending(call, what, [tensor], run, hook=hook)
+        return self._recorder.add(op_for(op), (None, [], *args), lambda: None)[0]
 
     def _on_parameter(
         self, weight: torch.Tensor, hook: Any, what: str, is_accumulated: bool
     ) -> _Pending:
         self._names[key := (id(weight), name_of_hook(hook))] += 1
         name = f"{key[1]}#{self._names[key]}"
-        return self._hook(backward_ops.parameter_hook, name, weight, hook, what, is_accumulated)
+        call = self._add_call(backward_ops.parameter_hook, name, weight, is_accumulated)
+        run = partial(_accumulated, weight, hook) if is_accumulated else partial(_hooked, hook)
+        return _Pending(call, what, [weight], run, hook=hook)
 
     def finish(self, results: Sequence[Any]) -> None:
         """Trace each backward. Call it when the forward has returned."""
@@ -202,11 +196,10 @@ class Backwards:
         weights, registered = dict(self._module.named_parameters()), set(self._names)
         for name, hook, is_accumulated in self._own_hooks:
             # A forward that hooks each weight once takes export's copy for a new one.
-            if (id(weights[name]), name_of_hook(hook)) not in registered and weights[
-                name
-            ].requires_grad:
+            weight = weights[name]
+            if weight.requires_grad and (id(weight), name_of_hook(hook)) not in registered:
                 what = f"{name} has the hook {name_of_hook(hook)}"
-                pending = self._on_parameter(weights[name], hook, what, is_accumulated)
+                pending = self._on_parameter(weight, hook, what, is_accumulated)
                 self._pending.append(pending._replace(is_shared=True))
         self.known_hooks = {
             (n, h) for n, w in weights.items() for i, h in self._names if i == id(w)

@@ -21,11 +21,11 @@ from torch.overrides import TorchFunctionMode
 from meshtrace._torch import frames, patches
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import export_is_tracing, without_torch_functions
+from meshtrace._torch.export_tracer import is_unknown_to_export
 from meshtrace._torch.exports import (
     hooks_on,
     hooks_on_accumulator,
     is_replicated_by_hooks,
-    is_unknown_to_export,
     saved_tensors_are_altered,
 )
 from meshtrace._torch.modes import Args, Kwargs
@@ -208,8 +208,8 @@ def require_hooks_in_the_graph(program: ExportedProgram) -> None:
                 f"cannot save for training: {name} has the hook {hook} on its AccumulateGrad node, "
                 f"which no file can hold. Use register_post_accumulate_grad_hook. {advice}"
             )
-        tied = [other for other, each in program.named_parameters() if each is weight]
         for hook in map(name_of_hook, (*hooks_on(weight, False), *hooks_on(weight, True))):
+            tied = (other for other, each in program.named_parameters() if each is weight)
             if hook != "_on_parameter" and not any((each, hook) in known for each in tied):
                 raise UsageError(
                     f"cannot save for training: {name} has got the hook {hook} since it was "

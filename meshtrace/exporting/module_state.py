@@ -17,7 +17,7 @@ from torch import fx, nn
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import pytree
-from meshtrace._torch.exports import Recorder
+from meshtrace._torch.export_tracer import Recorder
 from meshtrace.errors import UsageError
 
 _OF_ANY_MODULE = vars(nn.Module()).keys()

@@ -39,7 +39,10 @@ def _same_tensor(node: fx.Node) -> fx.Node | None:
 
 
 def cut_out(module: fx.GraphModule, regions: Sequence[Region], tail: Sequence[fx.Node]) -> None:
-    """Give each region's op its graph, and erase ``tail``, which has the nodes of all regions."""
+    """Give each region's op its graph, and erase ``tail``, which has the nodes of all regions.
+
+    The caller must recompile the module.
+    """
     order = {node: index for index, node in enumerate(module.graph.nodes)}
     for number, region in enumerate(regions):
         body, saved = _graph_of(region, order)
@@ -50,7 +53,6 @@ def cut_out(module: fx.GraphModule, regions: Sequence[Region], tail: Sequence[fx
             region.call.args = (held, saved, *region.call.args[2:])
     for node in reversed(tail):
         module.graph.erase_node(node)
-    module.recompile()
 
 
 def _origin_of(node: fx.Node) -> dict[str, object]:

@@ -12,7 +12,8 @@ from torch.export import ExportedProgram
 
 from meshtrace._torch import patches
 from meshtrace._torch.dispatch import pytree
-from meshtrace._torch.exports import ENTER_AUTOCAST, IN_PLACE_COLLECTIVES, Recorder
+from meshtrace._torch.export_tracer import Recorder
+from meshtrace._torch.exports import ENTER_AUTOCAST, IN_PLACE_COLLECTIVES
 from meshtrace._torch.patch_stack import wrapped_attribute
 from meshtrace.exporting.backwards import refusal
 from meshtrace.exporting.gradients import GradientWatch

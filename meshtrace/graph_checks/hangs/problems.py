@@ -111,12 +111,7 @@ class GroupsDiffer(Problem):
             *_table((ranks, shown(call)) for call, ranks in self.calls),
             "  Every rank must make every group, in the same order, even one that it is not in.",
         ]
-        return Finding.of(
-            self.code,
-            "\n".join(lines),
-            ranks=[rank for _, ranks in self.calls for rank in ranks],
-            source=next(call.source for call, _ in self.calls if call),
-        )
+        return _about_groups(self.code, lines, self.calls)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,12 +139,7 @@ class SplitMissed(Problem):
             "  A split needs every rank of that group. With device_id, and always from torch 2.15, "
             "new_group is one too, even with use_local_synchronization.",
         ]
-        return Finding.of(
-            self.code,
-            "\n".join(lines),
-            ranks=[rank for _, ranks in self.calls for rank in ranks],
-            source=next(call.source for call, _ in self.calls if call),
-        )
+        return _about_groups(self.code, lines, self.calls)
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,3 +210,15 @@ class Stranded(Problem):
         lines += _table([(self.ranks, _shown(last, self.has_steps) if last else ["no call"])])
         source = last.source if last else None
         return Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=source)
+
+
+def _about_groups(
+    code: str, lines: Sequence[str], calls: Sequence[tuple[GroupMade | None, list[int]]]
+) -> Finding:
+    """Return a finding for all these ranks, at the first line that makes a group."""
+    return Finding.of(
+        code,
+        "\n".join(lines),
+        ranks=[rank for _, ranks in calls for rank in ranks],
+        source=next(call.source for call, _ in calls if call),
+    )

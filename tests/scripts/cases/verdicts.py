@@ -129,23 +129,29 @@ def sharded_master_weights():
         dist.all_gather_into_tensor(model.weight.detach().view(-1), master.detach())
 
 
-def gathered_again():
-    """2 ranks. ok without duplicate-collective: ZeRO-3 by hand. The first result was freed."""
+def _train_beside_a_shard(scaled):
+    """``scaled`` gets the model's output, and a function that gathers the shard."""
 
     def gathered():
         dist.all_gather_into_tensor(whole := torch.empty(2**22, device="cuda"), shard)
-        return whole.mean()
-
-    def scaled(module, inputs, out):
-        out = out * gathered()
-        out.register_hook(lambda gradient: gradient * gathered())
-        return out
+        return whole
 
     start()
     model, shard = nn.Linear(8, 8).cuda(), torch.randn(2**21, device="cuda")
-    model.register_forward_hook(scaled)
+    model.register_forward_hook(lambda module, inputs, out: scaled(out, gathered))
     for _ in train(nn.parallel.DistributedDataParallel(model), steps=3):
         shard.add_(1)
+
+
+def gathered_again():
+    """2 ranks. ok without duplicate-collective: ZeRO-3 by hand. The first result was freed."""
+
+    def scaled(out, gathered):
+        out = out * gathered().mean()
+        out.register_hook(lambda gradient: gradient * gathered().mean())
+        return out
+
+    _train_beside_a_shard(scaled)
 
 
 def a_rank_added_later_counts():
@@ -197,19 +203,11 @@ def masters_of_an_unreduced_gradient():
 def gathered_twice_and_kept():
     """2 ranks. duplicate-collective: the first result is still there when it is gathered again."""
 
-    def gathered():
-        dist.all_gather_into_tensor(whole := torch.empty(2**22, device="cuda"), shard)
-        return whole
-
-    def scaled(module, inputs, out):
+    def scaled(out, gathered):
         first = gathered()
         return out * first.mean() * (first if fixed else gathered()).max()
 
-    start()
-    model, shard = nn.Linear(8, 8).cuda(), torch.randn(2**21, device="cuda")
-    model.register_forward_hook(scaled)
-    for _ in train(nn.parallel.DistributedDataParallel(model), steps=3):
-        shard.add_(1)
+    _train_beside_a_shard(scaled)
 
 
 def received_and_then_copied():
