@@ -15,13 +15,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 from meshtrace._torch.dispatch import HigherOrderOperator
 from meshtrace._torch.exports import hooks_on
 from meshtrace.errors import UsageError
+from meshtrace.opaque.dtensor_ops import in_traced_backward
 
 Graph = Callable[..., Sequence[Any]]
 
 
 def _run(graph: Graph, gradients: Sequence[Any], saved: Sequence[object]) -> Sequence[Any]:
     """The graph was traced on contiguous gradients, for which ``contiguous()`` left no op."""
-    return graph(*(each if each is None else each.contiguous() for each in gradients), *saved)
+    return _call(graph, *(g if g is None else g.contiguous() for g in gradients), *saved)
+
+
+def _call(graph: Graph, *args: object) -> Sequence[Any]:
+    before = in_traced_backward.set(True)
+    try:
+        return graph(*args)
+    finally:
+        in_traced_backward.reset(before)
 
 
 class _Attached(torch.autograd.Function):
@@ -124,7 +133,7 @@ def _on_parameter(
     saved = [parameter if each is _ITSELF else each for each in saved]
     if not is_accumulated:
         return _run(graph, [given], saved)[0]
-    (parameter.grad,) = graph(parameter.grad, *saved)
+    (parameter.grad,) = _call(graph, parameter.grad, *saved)
     return None
 
 

@@ -26,6 +26,7 @@ from meshtrace._torch.dtensor import (
 )
 from meshtrace._torch.opaque_types import registered_info
 from meshtrace._torch.patching import together
+from meshtrace.errors import UsageError
 from meshtrace.opaque.inference import prepare_refusals, refusing
 from meshtrace.opaque.meshes import live_mesh
 
@@ -33,6 +34,8 @@ _library: torch.library.Library | None = None
 #: Whether the export under way is for training. Its ops then say so, and keep what the backward
 #: needs: the placements and the dtype of the gradient.
 for_training = ContextVar("for_training", default=False)
+#: Whether a traced backward is running. Export could only guess its gradients' placements.
+in_traced_backward = ContextVar("in_traced_backward", default=False)
 
 
 def _from_local(
@@ -90,6 +93,11 @@ def _to_local(
 ) -> torch.Tensor:
     # With other sizes DTensor may have chosen another plan, and what follows relies on this one.
     if list(map(_comparable, tensor.placements)) != list(map(_comparable, spec.placements)):
+        if not torch.compiler.is_compiling() and in_traced_backward.get():
+            raise UsageError(
+                f"a hook or a backward calls to_local() on a DTensor with {tensor.placements}"
+                f", and was exported for {spec.placements}. Redistribute the gradient there first."
+            )
         tensor = _redistribute(tensor, spec)
     return _base_method(tensor, "to_local")(
         grad_placements=None if grad_spec is None else grad_spec.placements

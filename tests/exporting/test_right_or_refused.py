@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 import meshtrace
 from meshtrace import UsageError
@@ -204,3 +205,25 @@ def test_hooks_that_only_a_file_would_lack(mesh, tmp_path):
     refused(past_its_argument, "w has the hook .*, whose backward")
     refused(lambda w: w.register_hook(lambda g: -g * w), "shares its memory with w")
     refused(lambda w: w.register_hook(torch.neg), "since it was exported", afterwards=True)
+
+
+def test_a_gradient_with_other_placements_than_in_the_export(mesh):
+    def gradient(*, redistributes, is_exported):
+        def clipped(given):
+            given = given.redistribute(placements=[Replicate()]) if redistributes else given
+            return DTensor.from_local(given.to_local().clamp(max=0.5), mesh["tp"], given.placements)
+
+        def forward(self, x):
+            (weight := self.w * 2).register_hook(clipped)
+            return x * weight.to_local(grad_placements=[Partial()])
+
+        module = Weighted(forward, w=cases.put(torch.ones(2), mesh["tp"], Replicate()))
+        x = torch.ones(2)
+        run = meshtrace.export(module, (x,), training=True).module() if is_exported else module
+        run(x).sum().backward()
+        return module.w.grad.to_local().tolist()
+
+    with pytest.raises(UsageError, match="Redistribute the gradient"):
+        gradient(redistributes=False, is_exported=True)
+    eager = gradient(redistributes=True, is_exported=False)
+    assert gradient(redistributes=True, is_exported=True) == eager
