@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 import torch
 import torch.distributed as dist
@@ -188,3 +189,10 @@ def split_fake_group(
         SPLIT_FROM[group] = (parent, _SPLITS[parent] - 1)
         return group
     return dist.GroupMember.NON_GROUP_MEMBER
+
+
+def place_in_url(url: object) -> dict[str, int]:
+    """Return the ``rank`` and the ``world`` that an ``init_method`` names in its query."""
+    query = dict(parse_qsl(urlsplit(url).query)) if isinstance(url, str) else {}
+    names = {"rank": "rank", "world": "world_size"}
+    return {ours: int(query[name]) for ours, name in names.items() if name in query}

@@ -328,6 +328,22 @@ LAUNCHED_GROUPS = _declare(
     ],
     "Groups and stores open no connection, and name the backend that the script asked for.",
 )
+LAUNCHERS = _declare(
+    "launchers",
+    Scope.LAUNCHING,
+    [
+        PatchTarget("torch.distributed.run", "config_from_args"),
+        PatchTarget("torch.distributed.launcher.api", "launch_agent"),
+        PatchTarget("torch.autograd", "_engine_run_backward"),
+        PatchTarget("argparse:ArgumentParser", "error"),
+        *(
+            PatchTarget(f"multiprocessing.context:{kind}Process", "_Popen")
+            for kind in ("Fork", "Spawn", "ForkServer")
+        ),
+    ],
+    "torchrun's agent reports its ranks and starts none. A backward shows that a process is a rank. "
+    "A child of multiprocessing is a fork, and a refused argument is an error of one line.",
+)
 DELIVER_VALUES = _declare(
     "deliver-values",
     Scope.STANDING_IN,

@@ -22,6 +22,7 @@ class Scope(enum.Enum):
     """When a patch is in force. The values are the headings of docs/patches.md."""
 
     SERVER = "While the server starts"
+    LAUNCHING = "While a launch command runs up to its ranks"
     WATCHING = "While a rank is traced or verified, and inside `meshtrace.record`"
     TRACING = "While a rank is traced"
     STANDING_IN = "While a rank runs without a cluster"

@@ -20,7 +20,7 @@ from meshtrace.workloads.launchers.commands import split_command
 
 _TARGET_HELP = (
     "file.py, file.py::name, a folder of such files, a saved trace (.json), or -- and then a "
-    "torchrun command."
+    "launch command."
 )
 
 Targets = Annotated[

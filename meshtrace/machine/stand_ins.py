@@ -20,11 +20,11 @@ from meshtrace.machine.network.checkpoints import partial_checkpoints
 from meshtrace.machine.network.combining import Contributors
 from meshtrace.machine.network.exchange import Exchange
 from meshtrace.machine.network.gloo import Rendezvous
-from meshtrace.machine.network.groups import LaunchedGroups
+from meshtrace.machine.network.groups import LaunchedGroups, Place
 from meshtrace.machine.network.mailbox import Mailbox
 from meshtrace.machine.network.payloads import Absence
 from meshtrace.machine.network.stores import SharedStore, answering
-from meshtrace.machine.packages.triton import triton_kernels
+from meshtrace.machine.packages.installing import gpu_packages
 from meshtrace.machine.specs import Machine
 from meshtrace.machine.tensors.blanks import unseen_blank
 from meshtrace.machine.tensors.cpu_attention import causal_math_attention
@@ -50,8 +50,7 @@ class StandIns(ABC):
     def installed(self) -> Iterator[None]:
         """Inside the block, the rank has its kind of tensors."""
         with ExitStack() as stack:
-            if self.machine.has_gpus:
-                stack.enter_context(triton_kernels(are_needed=self.machine.peers == "gloo"))
+            stack.enter_context(gpu_packages(self.machine))
             stack.enter_context(causal_math_attention())
             if not self.machine.compiles_for_real:
                 stack.enter_context(shortcuts())
@@ -69,13 +68,15 @@ class AmongSimulatedPeers(StandIns):
         self,
         machine: Machine,
         mailbox: Mailbox,
-        rank: int,
+        place: Place,
         contributors: Contributors,
         give_up: Callable[[Absence], NoReturn],
     ) -> None:
         """``give_up`` ends a rank that waits for a payload which will never come."""
-        new_store = partial(SharedStore, mailbox)
-        super().__init__(machine, LaunchedGroups("fake", new_store, has_gpus=machine.has_gpus))
+        new_store = partial(SharedStore, mailbox, place.world)
+        super().__init__(
+            machine, LaunchedGroups("fake", new_store, place, has_gpus=machine.has_gpus)
+        )
         self.mailbox = mailbox
         self.values = ValuesMode(
             keeps_weights=machine.has_data,
@@ -83,7 +84,7 @@ class AmongSimulatedPeers(StandIns):
             has_placeholders=machine.has_placeholders,
         )
         self.values.peers = self._exchange = Exchange(
-            self.values, mailbox, rank, contributors, give_up
+            self.values, mailbox, place.rank, contributors, give_up
         )
         #: The ranks of each pipeline that the script has made.
         self.pipelines: list[tuple[int, ...]] = []
@@ -101,13 +102,15 @@ class AmongSimulatedPeers(StandIns):
 class AmongGlooPeers(StandIns):
     """Every rank runs, with real weights. gloo carries the tensors of its GPUs too."""
 
-    def __init__(self, machine: Machine, rendezvous: Rendezvous) -> None:
+    def __init__(self, machine: Machine, place: Place, rendezvous: Rendezvous) -> None:
         store, numbers = rendezvous.store(), itertools.count()
 
         def new_store() -> dist.Store:
             return dist.PrefixStore(str(next(numbers)), store)
 
-        super().__init__(machine, LaunchedGroups("gloo", new_store, has_gpus=machine.has_gpus))
+        super().__init__(
+            machine, LaunchedGroups("gloo", new_store, place, has_gpus=machine.has_gpus)
+        )
         self._rendezvous = rendezvous
 
     def process_groups(self) -> AbstractContextManager[None]:

@@ -4,15 +4,14 @@ All of it is plain data, so the calling process can make a Plan without loading 
 """
 
 import dataclasses
-import math
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from string import Template
 from typing import Any
 
 from meshtrace.ir.budget import Policy
-from meshtrace.machine.specs import GPUS_PER_HOST, Machine
+from meshtrace.machine.specs import Machine
+from meshtrace.tracing.launches import Launch
 
 #: The modules that ``lazy`` has named. The server imports them once, so that no rank has to.
 LAZY_MODULES: dict[str, None] = {}
@@ -44,65 +43,6 @@ def lazy(name: str) -> Lazy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
-    """The ranks that a launcher would start, with their variables and arguments."""
-
-    nodes: int = 1
-    ranks_per_node: int = 1
-    #: The script and its arguments. Empty leaves ``sys.argv`` as it is.
-    argv: tuple[str, ...] = ()
-    #: The variables that all ranks share. With None there is no launcher, and none are set.
-    variables: Mapping[str, str] | None = None
-    #: Whether each rank sees one GPU alone, and whether it gets ``--local-rank`` as an argument.
-    hides_other_gpus: bool = False
-    passes_local_rank: bool = False
-    #: A host has one GPU for each of its ranks, and no fewer than this.
-    least_gpus: int = 1
-
-    @classmethod
-    def of_mesh(cls, mesh: Mapping[str, int]) -> "Launch":
-        """Return one rank for each place in the mesh, on as few hosts of eight GPUs as divide."""
-        world = math.prod(mesh.values())
-        per_node = max(count for count in range(1, GPUS_PER_HOST + 1) if not world % count)
-        nodes = world // per_node
-        return cls(nodes=nodes, ranks_per_node=per_node, variables={}, least_gpus=GPUS_PER_HOST)
-
-    @property
-    def world_size(self) -> int:
-        return self.nodes * self.ranks_per_node
-
-    @property
-    def gpus(self) -> int:
-        """How many GPUs a host has."""
-        return max(self.ranks_per_node, self.least_gpus)
-
-    def variables_of(self, rank: int) -> dict[str, str]:
-        node, local = divmod(rank, self.ranks_per_node)
-        own = {
-            "WORLD_SIZE": self.world_size,
-            "ROLE_WORLD_SIZE": self.world_size,
-            "LOCAL_WORLD_SIZE": self.ranks_per_node,
-            "GROUP_WORLD_SIZE": self.nodes,
-            "RANK": rank,
-            "ROLE_RANK": rank,
-            "GROUP_RANK": node,
-            "LOCAL_RANK": 0 if self.hides_other_gpus else local,
-        }
-        if self.hides_other_gpus:
-            own["CUDA_VISIBLE_DEVICES"] = local
-        if self.variables is None:
-            return {}
-        return {**self.variables, **{name: str(value) for name, value in own.items()}}
-
-    def argv_of(self, rank: int) -> list[str]:
-        local = rank % self.ranks_per_node
-        argv = [Template(word).safe_substitute(local_rank=local) for word in self.argv]
-        if self.passes_local_rank:
-            argv.insert(1, f"--local-rank={local}")
-        return argv
-
-
-@dataclass(frozen=True, kw_only=True)
 class Plan:
     name: str
     #: Each rank calls it with its ``Rank``.
@@ -129,8 +69,7 @@ class Plan:
     def on_one_rank(self) -> "Plan":
         if self.mesh is not None:
             return self.on_mesh(dict.fromkeys(self.mesh, 1))
-        launch = dataclasses.replace(self.launch, nodes=1, ranks_per_node=1)
-        return dataclasses.replace(self, launch=launch)
+        return dataclasses.replace(self, launch=self.launch.on_one_rank())
 
     def on_gloo(self) -> "Plan":
         return dataclasses.replace(self, machine=self.machine.on_gloo())

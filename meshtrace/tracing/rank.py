@@ -14,7 +14,6 @@ import gc
 import multiprocessing
 import os
 import random
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import NoReturn
@@ -38,6 +37,7 @@ from meshtrace.machine.files.views import ChangeFeed
 from meshtrace.machine.gpu.device import plug_in
 from meshtrace.machine.network.combining import Contributors
 from meshtrace.machine.network.gloo import Rendezvous
+from meshtrace.machine.network.groups import Place
 from meshtrace.machine.network.mailbox import Mailbox
 from meshtrace.machine.network.payloads import Absence, Payload
 from meshtrace.machine.stand_ins import AmongGlooPeers, AmongSimulatedPeers, StandIns
@@ -105,21 +105,21 @@ class Rank:
             seed(_FIRST_SEED + self.number)
         if multiprocessing.get_start_method(allow_none=True) == "fork":
             multiprocessing.set_start_method(None, force=True)  # The server's use has fixed it.
-        os.environ.update(self.plan.launch.variables_of(self.number))
-        sys.argv[:] = self.plan.launch.argv_of(self.number) or sys.argv
+        os.environ.update(self.plan.launch.start_of(self.number).variables)
 
     def _meet_peers(self) -> StandIns:
         process, machine = self.process, self.plan.machine
         # A compile makes little garbage for its many objects, but garbage can hold real weights.
         gc.set_threshold(200_000 if machine.has_data else 2_000_000, 20, 20)
+        place = Place(self.number, self.plan.launch.world_size)
         if machine.peers == "gloo":
-            return AmongGlooPeers(machine, Rendezvous(self.spec.store, self.spec.timeout))
+            return AmongGlooPeers(machine, place, Rendezvous(self.spec.store, self.spec.timeout))
         assert process.fence is not None
         mailbox = Mailbox(process.send, process.receive, ChangeFeed(process.fence.view))
         return AmongSimulatedPeers(
             machine,
             mailbox,
-            self.number,
+            place,
             Contributors(self.spec.contributors, self.spec.kinds),
             self._give_up,
         )

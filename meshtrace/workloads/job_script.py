@@ -1,18 +1,39 @@
-"""The script of a job: whatever its launcher has handed over, until it has taken its steps."""
+"""The script of a job: what its launcher would start, until that has taken its steps."""
 
+import os
+
+from meshtrace._torch.frames import name_sources_from
+from meshtrace.machine.programs.installing import folder_in
+from meshtrace.tracing.processes.process import this_process
 from meshtrace.tracing.rank import Rank
-from meshtrace.workloads.launchers.handover import handed_over_main
+from meshtrace.workloads.launchers.python import Python
+from meshtrace.workloads.launchers.spawning import run_call
 from meshtrace.workloads.script_errors import explained
 from meshtrace.workloads.warm_imports import point_copies_at_patches
 
 
-def run(rank: Rank) -> None:
+def load(python: Python, cwd: str, variables: dict[str, str | None]) -> None:
+    """In the loader: take the folder, the variables and the import path that all ranks share."""
+    assert this_process.fence is not None
+    name_sources_from(os.getcwd())
+    os.chdir(cwd)
+    for name, value in variables.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+    programs = folder_in(this_process.fence.view.root, for_launching=False)
+    os.environ["PATH"] = os.pathsep.join([programs, os.getenv("PATH", os.defpath)])
+    python.prepare()
+
+
+def run(rank: Rank, *, python: Python) -> None:
     rank.process.say("setting up")
+    start = rank.plan.launch.start_of(rank.number)
     with rank.watched(), rank.recording(), explained():
         point_copies_at_patches()
         try:
             with rank.process.ending_children():
-                _kept.append(handed_over_main()())
+                own = python._replace(arguments=start.arguments)
+                _kept.append(run_call(start.call) if start.call else own.run())
         except SystemExit as ending:
             if ending.code not in (None, 0):
                 raise

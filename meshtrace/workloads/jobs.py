@@ -78,8 +78,8 @@ class Job(Workload):
                 f'env must map strings to strings, such as {{"A": "1"}}; got {self.env!r}'
             )
         Policy.of(self.allow, self.forbid, self.budgets).check()
-        parse = partial(parse_command, cwd=self.cwd, env=self.env, has_gpus=self.device == "cuda")
-        reference = None if self.reference is None else parse(self.reference, may_be_plain=True)
+        parse = partial(parse_command, cwd=self.cwd, env=self.env)
+        reference = None if self.reference is None else parse(self.reference)
         object.__setattr__(self, "_commands", (parse(self.command), reference))
         object.__setattr__(self, "name", self.name or self._commands[0].name)
 
@@ -139,7 +139,7 @@ def job(
     """Name a launch command, so that it can be traced and checked wherever a program can.
 
     Args:
-        command: The ``torchrun`` command, as a string or as a list of its words.
+        command: The launch command, as a string or as a list of its words.
         name: By default the name of the variable that holds the job, or else the script's stem.
         steps: How many optimizer steps to run. A script that ends sooner is fine.
         device: ``"cuda"`` for the script to find its GPUs and NCCL, or ``"cpu"`` to find none.
@@ -147,8 +147,8 @@ def job(
         env: Variables to set for the script.
         cwd: The folder to run in, as seen from the file that defines the job; by default its own.
         network: Whether the script may open connections, as for streamed data.
-        reference: For ``verify``, another ``torchrun`` or ``python`` command that must compute the
-            same. By default it is this command on one rank.
+        reference: For ``verify``, another command that must compute the same. By default it is
+            this command on one rank.
         allow: Warnings to leave out, as for a program.
         forbid: Warnings to make errors.
         budgets: Rules such as ``"at most 2 GiB over tp"``, which the last step must keep.

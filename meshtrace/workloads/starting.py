@@ -10,17 +10,20 @@ from typing import Any
 
 from meshtrace._torch.frames import source_name
 from meshtrace.machine.specs import Machine
-from meshtrace.tracing.plans import Launch, Plan, lazy
+from meshtrace.tracing.failures.failure import Failure
+from meshtrace.tracing.plans import Plan, lazy
 from meshtrace.tracing.processes.children import Progress
 from meshtrace.tracing.processes.leading_imports import Imports, leading_imports
 from meshtrace.tracing.processes.loaders import Loader
 from meshtrace.tracing.processes.packing import pack
+from meshtrace.workloads.launchers.claims import Launched
 from meshtrace.workloads.launchers.commands import Command
 from meshtrace.workloads.workload import Workload
 
 _LOAD_FILE = lazy("workloads.loading:load_file")
 _LOAD_VALUE = lazy("workloads.loading:load_value")
-_RUN_LAUNCHER = lazy("workloads.launchers.handover:run_launcher")
+_DISPATCH = lazy("workloads.launchers.dispatcher:dispatch")
+_LOAD_JOB = lazy("workloads.job_script:load")
 _AS_ON_A_RANK = lazy("workloads.warm_imports:as_on_a_rank")
 _CALL = lazy("workloads.program_script:call_on_mesh")
 
@@ -53,18 +56,34 @@ def program_loader(program: Workload, plan: Plan, progress: Progress) -> Loader:
 
 @contextmanager
 def launched(command: Command, plan: Plan, progress: Progress) -> Iterator[tuple[Loader, Plan]]:
-    """Run a job's launcher in a loader. Give that loader, and the plan with the job's Launch."""
-    with Loader(
-        _RUN_LAUNCHER.bind(command=command),
-        label=plan.name,
-        progress=progress,
-        env=command.env,
-        imports=_imports_of_script(command, plan.machine),
-        network=plan.network,
-    ) as loader:
-        launch: Launch = loader.result
-        source = plan.source or source_name(launch.argv[0], 1)
-        yield loader, dataclasses.replace(plan, launch=launch, source=source)
+    """Run a job's command up to its ranks. Give their loader, and the plan with their Launch."""
+    options: dict[str, Any] = {"label": plan.name, "progress": progress, "network": plan.network}
+    dispatch = _DISPATCH.bind(command=command, machine=plan.machine)
+    with Loader(dispatch, env=command.env, is_launching=True, **options) as dispatcher:
+        dispatcher.end_processes()
+        if isinstance(found := dispatcher.result, Failure):
+            raise dispatcher.error_for(found)
+        variables = {**command.env, **found.variables}
+        env = {name: value for name, value in variables.items() if value is not None}
+        with Loader(
+            _LOAD_JOB.bind(python=found.python, cwd=found.cwd, variables=variables),
+            env=env,
+            imports=_imports_of_script(found, env, plan.machine),
+            files=dispatcher.changed_files(found.changes_until),
+            **options,
+        ) as loader:
+            script = found.python.target if found.python.kind != "code" else command.name
+            if found.python.kind == "script":
+                script = os.path.normpath(os.path.join(found.cwd, script))
+            yield (
+                loader,
+                dataclasses.replace(
+                    plan,
+                    script=plan.script.bind(python=found.python),
+                    launch=found.launch,
+                    source=plan.source or source_name(script, 1),
+                ),
+            )
 
 
 @contextmanager
@@ -82,9 +101,11 @@ def _imports_of(file: str | Path) -> Imports:
     return Imports(leading_imports(file), os.getcwd(), list(sys.path))
 
 
-def _imports_of_script(command: Command, machine: Machine) -> Imports:
-    script = Path(command.cwd, command.script)
-    given = filter(None, command.env.get("PYTHONPATH", "").split(os.pathsep))
-    path = [str(script.resolve().parent), *(str(Path(command.cwd, p)) for p in given), *sys.path]
-    around = _AS_ON_A_RANK.bind(machine=machine)
-    return Imports(leading_imports(script, path), command.cwd, path, around)
+def _imports_of_script(found: Launched, env: Mapping[str, str], machine: Machine) -> Imports | None:
+    if found.python.kind != "script":
+        return None
+    path = [*found.python.import_path(found.cwd, {**os.environ, **env}), *sys.path]
+    own = {name for start in found.launch.starts for name in start.variables}
+    around = _AS_ON_A_RANK.bind(machine=machine, own_variables=sorted(own))
+    script = Path(found.cwd, found.python.target)
+    return Imports(leading_imports(script, path), found.cwd, path, around)

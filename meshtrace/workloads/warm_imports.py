@@ -6,10 +6,9 @@ its own patches.
 """
 
 import os
-import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -19,27 +18,26 @@ import torch.distributed as dist
 from meshtrace._torch import frames, patches
 from meshtrace._torch.patch_stack import patched_functions, wrapped_attribute
 from meshtrace.machine.gpu.device import plug_in
-from meshtrace.machine.network.groups import LaunchedGroups
-from meshtrace.machine.packages.triton import triton_kernels
+from meshtrace.machine.network.groups import LaunchedGroups, Place
+from meshtrace.machine.packages.installing import gpu_packages
 from meshtrace.machine.specs import GPUS_PER_HOST, Machine
-
-_OF_THE_LAUNCHER = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
+from meshtrace.tracing.launches import is_of_a_launcher
 
 #: By the id of a function or a class: the namespaces of the imported modules that hold it.
 _copies: dict[int, list[tuple[dict[str, Any], str]]] = defaultdict(list)
 
 
 @contextmanager
-def as_on_a_rank(*, machine: Machine) -> Iterator[None]:
+def as_on_a_rank(*, machine: Machine, own_variables: Sequence[str]) -> Iterator[None]:
     """Run imports as a rank would.
 
-    If an import reads a launcher's variable or counts the GPUs, this ends the process, and no rank
-    starts warm.
+    If an import reads a launcher's variable or another of a rank's ``own_variables``, or counts the
+    GPUs, this ends the process, and no rank starts warm.
     """
 
     def ending_at_a_read(original: Callable[[object, object], str]) -> object:
         def __getitem__(environment: object, key: str | bytes) -> str:
-            if _OF_THE_LAUNCHER.fullmatch(os.fsdecode(key)):
+            if is_of_a_launcher(name := os.fsdecode(key)) or name in own_variables:
                 os._exit(0)  # The import could catch an exception.
             return original(environment, key)
 
@@ -51,12 +49,12 @@ def as_on_a_rank(*, machine: Machine) -> Iterator[None]:
 
     before = set(sys.modules)
     with ExitStack() as stack:
-        groups = LaunchedGroups("fake", dist.HashStore, has_gpus=machine.has_gpus)
+        groups = LaunchedGroups("fake", dist.HashStore, Place(0, 1), has_gpus=machine.has_gpus)
         stack.enter_context(groups.installed())
         if machine.has_gpus:
             plug_in(machine, GPUS_PER_HOST, nullcontext, seed=0)
-            stack.enter_context(triton_kernels(are_needed=machine.peers == "gloo"))
             stack.enter_context(wrapped_attribute(torch.cuda, "device_count", ending_at_a_count))
+        stack.enter_context(gpu_packages(machine))
         with patches.RANK_READS.applied_at("__getitem__", ending_at_a_read):
             yield
         originals = {id(patched): original for original, patched in patched_functions()}

@@ -2,6 +2,7 @@
 
 ROOT/                    one for each server, deleted by its gatekeeper
   refusals               what the fence has refused
+  programs/, launching/  our own nvidia-smi, srun and the like
   RUN/                   one for each loader, deleted when that is closed
     NUMBER.view          a View
     NUMBER.changes       the FileChanges that the view shows
@@ -53,6 +54,8 @@ class View:
     network: bool = False
     #: Whether it belongs to a fork that tries other values.
     is_trial: bool = False
+    #: Whether it belongs to a launch command, whose Pythons and cluster tools are replaced.
+    is_launching: bool = False
 
     @classmethod
     def for_new_run(
@@ -63,6 +66,7 @@ class View:
         caches: Sequence[str],
         hub: Mapping[str, str],
         network: bool,
+        is_launching: bool = False,
     ) -> Self:
         """Create a run's folder, and the view of its loader. It starts with ``parent``'s files."""
         run = next(_runs)
@@ -75,6 +79,7 @@ class View:
             caches=caches,
             hub=hub,
             network=network,
+            is_launching=is_launching,
         )
         posix.mkdir(view.folder)
         logs = (parent.changes(), parent.cache_changes()) if parent else ()

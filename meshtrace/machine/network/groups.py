@@ -21,9 +21,11 @@ Function = Callable[..., Any]
 _NCCL_TIMEOUT = timedelta(minutes=10)
 
 
-def _launched(variable: str) -> int:
-    """Return a launcher's variable. A process that no launcher started is rank 0 of 1."""
-    return int(os.getenv(variable, int(variable == "WORLD_SIZE")))
+class Place(NamedTuple):
+    """The number that the launch gives a rank, and the size of its world."""
+
+    rank: int
+    world: int
 
 
 class Split(NamedTuple):
@@ -35,20 +37,17 @@ class Split(NamedTuple):
     source: str | None
 
 
-def _own_gpu() -> int:
-    number = int(os.getenv("LOCAL_RANK", _launched("RANK")))
-    return number % max(torch.cuda.device_count(), 1)
-
-
 class LaunchedGroups:
     def __init__(
         self,
         backend: Literal["fake", "gloo"],
         new_store: Callable[[], dist.Store],
+        place: Place,
         *,
         has_gpus: bool,
     ) -> None:
         self._backend, self._new_store, self._has_gpus = backend, new_store, has_gpus
+        self._place = place
         #: C++ holds a store without its Python half, which must outlive it.
         self._stores: list[dist.Store] = []
         self.was_initialised = False
@@ -63,16 +62,16 @@ class LaunchedGroups:
     def _rendezvous(
         self, url: str, rank: int = -1, world_size: int = -1, **_: object
     ) -> Iterator[tuple[dist.Store, int, int]]:
-        yield self._store(), _launched("RANK"), _launched("WORLD_SIZE")
+        yield self._store(), *self._place
 
     def _initialising(self, original: Function) -> Function:
         def init_process_group(*args: object, **kwargs: Any) -> None:
             given = c10d.bind_init_arguments(args, kwargs)
-            for name, variable in (("rank", "RANK"), ("world_size", "WORLD_SIZE")):
-                if given.get(name, -1) not in (-1, _launched(variable)):
+            for name, ours in zip(("rank", "world_size"), self._place, strict=True):
+                if given.get(name, -1) not in (-1, ours):
                     raise UsageError(
-                        f"init_process_group is given {name}={given[name]}, and the launcher's "
-                        f"{variable} is {_launched(variable)}"
+                        f"init_process_group is given {name}={given[name]}, and this is rank "
+                        f"{self._place.rank} of the {self._place.world} that the launcher starts"
                     )
             if self._has_gpus and given.get("backend") is None:
                 given["backend"] = "nccl"
@@ -117,7 +116,8 @@ class LaunchedGroups:
 
     def _bind(self, group: object, name: str, device: torch.device | None, options: object) -> None:
         on_a_gpu = device if device is not None and device.type == "cuda" else None
-        nccl.STOOD_IN_FOR[group] = nccl.planned(name, on_a_gpu, options, _own_gpu())
+        own = int(os.getenv("LOCAL_RANK", self._place.rank)) % max(torch.cuda.device_count(), 1)
+        nccl.STOOD_IN_FOR[group] = nccl.planned(name, on_a_gpu, options, own)
 
     def _split_group(
         self, parent_pg: dist.ProcessGroup | None = None, *args: Any, **kwargs: Any

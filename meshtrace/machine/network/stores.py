@@ -1,6 +1,5 @@
 """Stores and Works that need no connection, and that answer as the real ones would."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -22,9 +21,9 @@ Function = Callable[..., Any]
 class SharedStore(dist.Store):
     """What one traced rank sets, the others get. Each is taken to add what this one does."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: Mailbox, world_size: int) -> None:
         super().__init__()
-        self._mailbox, self._world_size = mailbox, int(os.environ["WORLD_SIZE"])
+        self._mailbox, self._world_size = mailbox, world_size
         self._known: dict[str, bytes] = {}
 
     def set(self, key: str, value: str | bytes) -> None:

@@ -24,7 +24,7 @@ from meshtrace.tracing.following.values import (
     own,
     per_rank,
 )
-from meshtrace.tracing.plans import Launch
+from meshtrace.tracing.launches import Launch
 
 _HINT = re.compile(r"rank|coordinate|current_device", re.IGNORECASE)
 
@@ -38,9 +38,12 @@ class RankSources(Sources):
         self._variable = cache(
             lambda name: on_each_rank(self._variable_of(launch, name), self.rank)
         )
-        first, last = launch.variables_of(0), launch.variables_of(self._world - 1)
+        first, *others = launch.starts
         #: The launcher's variables that differ between ranks.
-        self.variables = {name for name in first if first[name] != last[name]}
+        self.variables = {
+            n for each in others for n, _ in each.variables.items() - first.variables.items()
+        }
+        self.is_spawned = first.call is not None
         self._members = cache(self._groups_like)
         self.functions = {
             dist.get_rank: lambda given: self.position_in(given.get("group")),
@@ -58,8 +61,8 @@ class RankSources(Sources):
         }
 
     @staticmethod
-    def _variable_of(launch: Launch, name: str) -> Callable[[int], str]:
-        return lambda rank: launch.variables_of(rank)[name]
+    def _variable_of(launch: Launch, name: str) -> Callable[[int], str | None]:
+        return lambda rank: launch.variable_of(rank, name)
 
     def is_hinted_at(self, name: str) -> bool:
         return _HINT.search(name) is not None

@@ -34,8 +34,9 @@ class RankTests(RankObserver):
         sources = RankSources(launch, number, self._groups.made)
         self._follower = follower = Follower(number, launch.world_size, sources)
         follower.marks.put("rank", sources.rank, Sampler)
-        if launch.argv_of(0) != launch.argv_of(launch.world_size - 1):
+        if len({start.arguments for start in launch.starts}) > 1:
             follower.marks.put("local_rank", sources.local_rank)
+            follower.marks.put("rank", sources.rank)
         self._hooks = Hooks(follower)
         try:
             with self._groups.watching_new_groups(), self._hooks.everywhere():

@@ -12,7 +12,14 @@ from typing import Literal
 
 from meshtrace._torch.frames import CodeOwner, is_user_file, last_user_line, owner_of, package_of
 from meshtrace._torch.gloo_errors import comes_from_gloo, says_a_peer_is_gone
-from meshtrace.errors import MeshtraceError, NoRoom, NotSimulated, SimulationFailed
+from meshtrace.errors import (
+    MeshtraceError,
+    NoRoom,
+    NotSimulated,
+    SimulationFailed,
+    StoppedByFence,
+    UsageError,
+)
 from meshtrace.tracing.failures.advice import Diagnosis, advice_for
 from meshtrace.tracing.failures.blame import is_ours
 
@@ -122,6 +129,19 @@ class Failure:
             from_gloo=comes_from_gloo(raised.summary),
             is_about_io=is_about_io(error),
         )
+
+    def as_our_error(self, name: str, who: str) -> UsageError | None:
+        """Return the error for a failure that is no fault of the job's. ``who`` has failed."""
+        if self.kind == "fenced":
+            return StoppedByFence(f"the fence stopped {name}: {who} {self.cause}")
+        if self.kind == "not simulated":
+            where = f" at {self.source}" if self.source else ""
+            return SimulationFailed(
+                f"{name}: meshtrace could not simulate {who}{where}: {self.cause}\n"
+                "  That says nothing about the job. docs/limits.md has ways round some limits.",
+                self.internals,
+            )
+        return UsageError(f"{name}: {self.cause}") if self.kind == "no room" else None
 
     @property
     def fault(self) -> Hashable:

@@ -170,6 +170,8 @@ class Hooks:
         elif at is None:  # A thread has started it, with arguments that were not followed.
             sources, variables = self._follower.sources, frames.variables_of(frame)
             marks = {"rank": sources.rank, "local_rank": sources.local_rank}
+            if sources.is_spawned and code.co_argcount:
+                marks.setdefault(code.co_varnames[0], sources.local_rank)
             given = Arguments([], {n: v for n, v in marks.items() if matches(v, variables.get(n))})
         if not ((given and given.marked) or function.is_concerned):
             frame.f_trace_lines = False

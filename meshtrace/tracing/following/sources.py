@@ -14,6 +14,8 @@ class Sources:
 
     rank: Any = UNKNOWN
     local_rank: Any = UNKNOWN
+    #: Whether the rank starts in a function, which may get its number on the host first.
+    is_spawned = False
     functions: Mapping[Any, Source] = {}
 
     def is_hinted_at(self, name: str) -> bool:

@@ -108,7 +108,5 @@ class Child:
             self.drain()
             progress(f"loading {label}")
             if time.monotonic() > deadline:
-                raise MeshtraceError(
-                    f"cannot load {label}: importing it took over {_LOAD_SECONDS} s"
-                )
+                raise MeshtraceError(f"cannot load {label}: it took over {_LOAD_SECONDS} s")
         return self.channel.recv()

@@ -1,12 +1,13 @@
 """The caller's handle on a loader, from which it forks ranks."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Self
 
-from meshtrace.errors import MeshtraceError
-from meshtrace.machine.files.views import View
+from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.machine.files.views import FileChange, View
+from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.fence.saved_programs import keep_saved_programs
 from meshtrace.tracing.plans import Lazy, RankSpec
 from meshtrace.tracing.processes.children import Child, Progress
@@ -38,10 +39,13 @@ class Loader:
         is_fenced: bool = True,
         network: bool = False,
         keeps_saved_programs: bool = False,
+        is_launching: bool = False,
+        files: Sequence[FileChange] = (),
     ) -> None:
         """``env`` has a job's own variables, some of which torch must find when it is imported.
 
         The user's code starts with ``imports``. A process that has run them is kept for next time.
+        A loader that ``is_launching`` runs a launch command, whose changed ``files`` another takes on.
         """
         server = warm_server(env)
         cwd, path, environment = like_the_caller()
@@ -58,7 +62,10 @@ class Loader:
             if self.scratch is not None:
                 self.scratch.close()
             if is_fenced:
-                self.scratch = Scratch(server.root, own, network=network, parent=parent)
+                self.scratch = Scratch(
+                    server.root, own, network=network, parent=parent, is_launching=is_launching
+                )
+                self.scratch.view.changes().append(files)
             view, logs_reads = self.scratch.view if self.scratch else None, self._reads is not None
             like_us = (cwd, path, environment | variables)
             return LoaderRequest(*like_us, load, view, logs_reads)
@@ -89,6 +96,29 @@ class Loader:
         except (EOFError, ConnectionError):
             cause = self._child.cause_of_death()
             raise MeshtraceError(f"cannot load {label}: the process {cause}") from None
+
+    def end_processes(self) -> None:
+        """End the loader and all that it has started, and keep its files."""
+        self._child.close()
+
+    def changed_files(self, until: int | None) -> list[FileChange]:
+        """Return what its code had changed when the log had this size. Caches are filled."""
+        assert self.scratch is not None
+        entries = self.scratch.view.changes().read(until)
+        self.scratch.fill_caches()
+        return [FileChange(*each) for each in entries]
+
+    def error_for(self, failure: Failure) -> MeshtraceError:
+        """Return the error for a launch command that has failed before it started its ranks."""
+        assert self.scratch is not None
+        failure = self.scratch.judged(failure, self.scratch.view, 0)
+        if failure.kind == "refused":
+            return UsageError(failure.cause)
+        lines = (
+            f"{self.label} has failed before it started its ranks: {failure.cause}",
+            *failure.detail,
+        )
+        return failure.as_our_error(self.label, "its command") or UsageError("\n  ".join(lines))
 
     def new_team(self, *, network: bool) -> View | None:
         """Return a view for ranks that run together. No other ranks see what these write."""

@@ -4,10 +4,10 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.plans import lazy
@@ -21,8 +21,6 @@ class Process:
     #: None for the user's own real runs, and for the doctor.
     fence: "Fence | None" = None
     has_gpus = False
-    #: In a loader: sends the caller its answer, and from then on forks ranks.
-    fork_ranks: Callable[[object], NoReturn]
 
     def connect(self, channel: Connection) -> None:
         self._channel, self._lock = channel, threading.Lock()

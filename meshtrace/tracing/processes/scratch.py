@@ -21,12 +21,23 @@ _ABOUT_A_NAME = re.compile(r"(?i)resol(ve|ution)|addrinfo|gai ?error|herror|\bdn
 
 class Scratch:
     def __init__(
-        self, root: str, variables: Mapping[str, str], *, network: bool, parent: View | None = None
+        self,
+        root: str,
+        variables: Mapping[str, str],
+        *,
+        network: bool,
+        parent: View | None = None,
+        is_launching: bool = False,
     ) -> None:
         """``variables`` are those of the user's code, and ``parent`` is a warm server's view."""
         self._caches = Caches.of(variables).apart_from(os.getcwd())
         self.view = View.for_new_run(
-            root, parent, caches=self._caches, hub=hub_settings(variables), network=network
+            root,
+            parent,
+            caches=self._caches,
+            hub=hub_settings(variables),
+            network=network,
+            is_launching=is_launching,
         )
         self._log = refusal_log(root, from_now=True)
         self._refusals: list[Refusal] = []

@@ -11,7 +11,6 @@ import threading
 from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from multiprocessing.connection import Connection
-from typing import NoReturn
 
 from meshtrace._torch.frames import is_own_file
 from meshtrace.errors import MeshtraceError
@@ -155,7 +154,7 @@ def _serve_warm(request: WarmRequest, fence: Fence, channel: Connection) -> None
 
 def _serve_loader(request: LoaderRequest, fence: Fence | None, channel: Connection) -> None:
     """Load the user's code once, and fork ranks from then on."""
-    this_process.fence, this_process.fork_ranks = fence, partial(_fork_ranks, channel)
+    this_process.fence = fence
     if request.view and request.logs_reads:
         log_reads(request.view)
     try:
@@ -163,10 +162,6 @@ def _serve_loader(request: LoaderRequest, fence: Fence | None, channel: Connecti
     except MeshtraceError as error:
         channel.send(error)
         return
-    _fork_ranks(channel, answer)
-
-
-def _fork_ranks(channel: Connection, answer: object) -> NoReturn:
     gc.freeze()
     gc.enable()
     channel.send(Done(answer))
@@ -174,7 +169,6 @@ def _fork_ranks(channel: Connection, answer: object) -> NoReturn:
         Forker(socket.socket(fileno=channel.fileno()), _serve_rank, own_groups=False).serve()
     finally:
         os.killpg(0, signal.SIGKILL)  # Whatever the user's code started goes with the loader.
-    raise AssertionError("the loader has outlived its own group")
 
 
 def _serve_rank(channel: Connection) -> None:

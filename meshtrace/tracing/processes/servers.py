@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from meshtrace.errors import MeshtraceError
 from meshtrace.machine.files.views import View
+from meshtrace.machine.programs.installing import install_programs
 from meshtrace.tracing.fence.gatekeeper import remove_folder
 from meshtrace.tracing.processes.children import Child, Progress
 from meshtrace.tracing.processes.leading_imports import Imports
@@ -22,6 +24,8 @@ from meshtrace.tracing.processes.scratch import Scratch
 #: A GPU context does not survive a fork, and no rank needs one.
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _MOST_WARM = 3
+#: torch reads these when it needs them, and not when it is imported.
+_READ_LATER = re.compile(r"TORCHINDUCTOR_CACHE_DIR|TORCH(ELASTIC|_NCCL)_\w+|PYTORCH_\w*ALLOC_CONF")
 
 
 class _Warm(NamedTuple):
@@ -44,6 +48,7 @@ class Server:
         self.control, far = socket.socketpair()
         #: The scratch folder, which the gatekeeper deletes when it ends.
         self.root = os.path.realpath(tempfile.mkdtemp(prefix="meshtrace-"))
+        install_programs(self.root)
         with far:
             far.setblocking(True)
             arguments = (str(far.fileno()), self.root, *filter(None, sys.path))
@@ -144,7 +149,7 @@ def warm_server(env: Mapping[str, str] | None = None) -> Server:
     settings = {
         name: value
         for name, value in {**os.environ, **(env or {})}.items()
-        if name.startswith(("TORCH", "PYTORCH")) and name != "TORCHINDUCTOR_CACHE_DIR"
+        if name.startswith(("TORCH", "PYTORCH")) and not _READ_LATER.fullmatch(name)
     }
     with _lock:
         for server in _servers:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from meshtrace.errors import SimulationFailed, StoppedByFence, UsageError
+from meshtrace.errors import UsageError
 from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.plans import Plan
 from meshtrace.tracing.processes.loaders import Loader
@@ -71,19 +71,9 @@ class Team(ABC):
 
     def outcome(self) -> Run | UsageError:
         """Return the run, or an error if a failure is no fault of the user's job."""
-        name = self.plan.name
         for number, failure in self.failures.items():
-            if failure.kind == "fenced":
-                return StoppedByFence(f"the fence stopped {name}: rank {number} {failure.cause}")
-            if failure.kind == "not simulated":
-                where = f" at {failure.source}" if failure.source else ""
-                return SimulationFailed(
-                    f"{name}: meshtrace could not simulate rank {number}{where}: {failure.cause}\n"
-                    "  That says nothing about the job. docs/limits.md has ways round some limits.",
-                    failure.internals,
-                )
-            if failure.kind == "no room":
-                return UsageError(f"{name}: {failure.cause}")
+            if error := failure.as_our_error(self.plan.name, f"rank {number}"):
+                return error
         return self.refusal or self._run()
 
     def close(self) -> None:

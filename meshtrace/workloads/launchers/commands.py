@@ -1,4 +1,4 @@
-"""Splitting a launch command, and choosing its launcher. This loads no torch."""
+"""A job's launch command, split into its words and variables. This loads no torch."""
 
 import os
 import re
@@ -8,79 +8,60 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshtrace.errors import UsageError
-from meshtrace.tracing.plans import Lazy, lazy
 
-_TORCHRUN, _OLD_LAUNCHER = "torch.distributed.run", "torch.distributed.launch"
-_RUN_TORCHRUN = lazy("workloads.launchers.torchrun:torchrun")
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)", re.DOTALL)
 _EXAMPLE = "torchrun --nproc-per-node 8 train.py"
+_TORCHRUN = re.compile(r"(.*/)?torchrun|torch\.distributed\.(run|launch)")
 #: The options of torchrun that take no value, so that its script can be told without its parser.
 _SWITCH = re.compile(
     r"-m|--(module|standalone|no.python|run.path|virtual.local.rank|use.env)|.*=.*"
 )
+_SCRIPT = re.compile(r"[^-][^=\s]*\.(py|sh|slurm|sbatch)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
-    #: It is called with ``words``, in the job's folder and with its variables.
-    launcher: Lazy
     words: tuple[str, ...]
     cwd: str
     env: Mapping[str, str]
-    #: The word that names the script or the module, as far as can be told without the launcher.
-    script: str = "job"
 
     @property
     def name(self) -> str:
         """The stem of the script, or the last part of the module's name."""
-        is_file = self.script.endswith(".py") or os.sep in self.script
-        return Path(self.script).stem if is_file else self.script.rpartition(".")[2]
+        script = _script_among(self.words)
+        is_file = _SCRIPT.fullmatch(script) or os.sep in script
+        return Path(script).stem if is_file else script.rpartition(".")[2]
 
 
-def parse_command(
-    given: object, *, cwd: str, env: Mapping[str, str], has_gpus: bool, may_be_plain: bool = False
-) -> Command:
-    """Split a command, and choose its launcher.
-
-    ``may_be_plain`` also accepts ``python script.py``, which is one rank with no launcher.
-    """
+def parse_command(given: object, *, cwd: str, env: Mapping[str, str]) -> Command:
     words, env = list(split_command(given)), dict(env)
-    while words and ((pair := _ASSIGNMENT.fullmatch(words[0])) or words[0] == "env"):
+    while words and ((pair := _ASSIGNMENT.fullmatch(words[0])) or _is_plain_env(words)):
         env |= {pair[1]: pair[2]} if pair else {}
         words.pop(0)
-    if not words:
+    if not words or not words[0]:
         raise UsageError(f"a job needs its command, such as `{_EXAMPLE}`")
-    module, rest = _launcher_module(*words, may_be_plain=may_be_plain)
-    launcher = _RUN_TORCHRUN.bind(module=module, has_gpus=has_gpus)
-    return Command(launcher=launcher, words=rest, cwd=cwd, env=env, script=_script_among(rest))
+    if any("\0" in word for word in (*words, *env, *env.values())):
+        raise UsageError("a job's command and variables cannot hold a null character")
+    return Command(words=tuple(words), cwd=cwd, env=env)
 
 
-def _launcher_module(
-    program: str, *rest: str, may_be_plain: bool
-) -> tuple[str | None, tuple[str, ...]]:
-    """Return the module of torch's that reads the command, and the words that it gets."""
-    if Path(program).name == "torchrun":
-        return _TORCHRUN, rest
-    rest = rest[1:] if rest[:1] == ("-u",) else rest
-    is_python = Path(program).name.startswith("python")
-    if is_python and rest[:2] in (("-m", _TORCHRUN), ("-m", _OLD_LAUNCHER)):
-        return rest[1], rest[2:]
-    if is_python and may_be_plain:
-        return None, rest
-    raise UsageError(
-        f"unknown launcher {program!r}: a job starts with torchrun, or with python -m "
-        f"{_TORCHRUN}. Give the same script to that, as in `{_EXAMPLE}`."
-    )
+def _is_plain_env(words: Sequence[str]) -> bool:
+    return words[0] == "env" and not "".join(words[1:2]).startswith("-")
 
 
 def _script_among(given: Sequence[str]) -> str:
+    """Return the word that names the job, as far as can be told without running the command."""
     words = iter(given)
-    for word in words:
-        if not word.startswith("-"):
+    if any(_TORCHRUN.fullmatch(word) for word in words):
+        for word in words:
+            if not word.startswith("-"):
+                return word
+            if word != "--" and not _SWITCH.fullmatch(word):
+                next(words, None)
+    for before, word in zip(("", *given), given, strict=False):
+        if _SCRIPT.fullmatch(word) or (before in ("-m", "--module") and "=" not in word):
             return word
-        if word != "--" and not _SWITCH.fullmatch(word):
-            next(words, None)
-    return "job"
+    return given[0]
 
 
 def split_command(command: object) -> tuple[str, ...]:

@@ -1,106 +1,127 @@
-"""torchrun: its command is read with torch's own parser, and its ranks get what it would give."""
+"""torchrun's ranks, which also ``accelerate launch`` and ``tune run`` start through its agent."""
 
-import contextlib
-import importlib
-import importlib.util
-import io
+import logging
 import os
 import re
-import runpy
-import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from string import Template
+from typing import Any, NoReturn
 
+import torch
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+from torch.distributed.launcher import LaunchConfig
+from torch.distributed.run import run_script_path
+
+from meshtrace._torch import patches
+from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
-from meshtrace.machine.specs import GPUS_PER_HOST
-from meshtrace.tracing.plans import Launch
-from meshtrace.workloads.launchers.handover import hand_over
+from meshtrace.ir.trace_json import MAX_WORLD
+from meshtrace.machine.programs.hosts import HOST, HOSTS, HOSTS_RUN, on_host, run_tasks
+from meshtrace.tracing.launches import torchruns_variables
+from meshtrace.workloads.launchers.claims import Claim, place_by
+from meshtrace.workloads.launchers.python import Python
+from meshtrace.workloads.launchers.spawning import packed_call
 
-_PORT = "29500"
+_PORT = 29500
+Ending = Callable[[Any], NoReturn]
 
 
-def torchrun(words: Sequence[str], *, module: str | None, has_gpus: bool) -> NoReturn:
-    """Read a torchrun command, and hand its ranks over.
+def taking_over_agents(own: Python, claim: Ending, fail: Ending) -> AbstractContextManager[None]:
+    """Inside the block, the claims of an agent's ranks go to ``claim``, and no rank is started.
 
-    ``module`` is the one of torch's that reads the words. None stands for plain Python.
+    ``own`` is what this process runs. A refusal goes to ``fail``, past torchrun's own handlers.
     """
-    given = _parse(module or "torch.distributed.run", words)
-    if given.no_python:
-        raise UsageError("--no-python starts a program that is not Python, which cannot be traced")
-    nodes, ranks_per_node = _nodes(given.nnodes), _ranks_per_node(given.nproc_per_node, has_gpus)
-    script = _script(given)
-    launch = Launch(
-        nodes=nodes,
-        ranks_per_node=ranks_per_node,
-        argv=(script, *given.training_script_args),
-        variables=_shared_variables(given) if module else None,
-        hides_other_gpus=getattr(given, "virtual_local_rank", False),
-        passes_local_rank=not getattr(given, "use_env", True),
+
+    def checking(original: Callable[[Namespace], object]) -> object:
+        def config_from_args(given: Namespace) -> object:
+            if error := _refusal(str(given.nnodes), str(given.nproc_per_node)):
+                fail(UsageError(error))
+            logging.getLogger("torch.distributed.run").setLevel(logging.ERROR)
+            return original(given)
+
+        return config_from_args
+
+    def launch_agent(config: LaunchConfig, entry: Any, args: list[Any], **_: object) -> NoReturn:
+        if (world := config.max_nodes * config.nproc_per_node) > MAX_WORLD:
+            fail(UsageError(f"the job has {world:,} ranks; the limit is {MAX_WORLD:,}"))
+        if entry is run_script_path:
+            entry = sys.executable
+        claims, others = [], []
+        for rank, variables in _ranks_of(config).items():
+            local, call = rank % config.nproc_per_node, None
+            if callable(entry):
+                python, call = own, packed_call(entry, args, {}, config.start_method)
+            elif found := Python.of_command(words := _words([entry, *args], local)):
+                python = found
+            else:
+                others.append((words, variables))
+                continue
+            start = {"python": python, "cwd": os.getcwd(), "variables": os.environ | variables}
+            claims.append(Claim(**start, **place_by(variables), call=call, gpus=1))  # type: ignore[arg-type]
+        if claims:
+            claim(claims)
+        sys.exit(run_tasks(others))
+
+    return together(
+        patches.LAUNCHERS.applied_at("config_from_args", checking),
+        patches.LAUNCHERS.applied_at("launch_agent", lambda _: launch_agent),
     )
-    if given.module:
-        hand_over(launch, partial(runpy.run_module, script, None, "__main__", alter_sys=True))
-    hand_over(launch, partial(runpy.run_path, script, run_name="__main__"))
 
 
-def _parse(launcher: str, words: Sequence[str]) -> Namespace:
-    said = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(said), contextlib.redirect_stdout(said):
-            return importlib.import_module(launcher).parse_args(list(words))
-    except SystemExit:
-        reason = said.getvalue().rpartition("error: ")[2] if "error: " in said.getvalue() else ""
-        reason = reason.strip().replace(", training_script_args", "") or "it starts no script"
-        raise UsageError(f"torchrun would not accept `{shlex.join(words)}`: {reason}") from None
-
-
-def _nodes(text: str) -> int:
-    """Return the number of hosts. An elastic job is traced at its largest."""
-    sizes = re.fullmatch(r"(?:([0-9]{1,9}):)?([0-9]{1,9})", text)
+def _refusal(nodes: str, ranks: str) -> str | None:
+    sizes = re.fullmatch(r"(?:([0-9]{1,9}):)?([0-9]{1,9})", nodes)
     if not sizes or not 0 < int(sizes[1] or sizes[2]) <= int(sizes[2]):
-        raise UsageError(f"--nnodes takes a number from 1, or MIN:MAX; got {text!r}")
-    return int(sizes[2])
+        return f"--nnodes takes a number from 1, or MIN:MAX; got {nodes!r}"
+    is_a_number = re.fullmatch(r"[0-9]{1,9}", ranks) and int(ranks)
+    if not (is_a_number or (ranks in ("gpu", "auto") and torch.cuda.is_available())):
+        return f"--nproc-per-node must be a number from 1 to be traced; got {ranks!r}"
+    return None
 
 
-def _ranks_per_node(text: str, has_gpus: bool) -> int:
-    if text in ("gpu", "auto") and has_gpus:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        return len(list(filter(str.strip, visible))) or GPUS_PER_HOST
-    if not re.fullmatch(r"[0-9]{1,9}", text) or not int(text):
-        raise UsageError(f"--nproc-per-node must be a number from 1 to be traced; got {text!r}")
-    return int(text)
+def _words(words: Sequence[object], local: int) -> list[str]:
+    return [Template(str(word)).safe_substitute(local_rank=local) for word in words]
 
 
-def _script(given: Namespace) -> str:
-    """Return the script's path or the module's name, and put its folder on the import path."""
-    name = given.training_script
-    if not given.module:
-        if not Path(name).exists():
-            raise UsageError(f"there is no script {name} in {os.getcwd()}")
-        sys.path.insert(0, str(Path(name).resolve().parent))
-        return os.path.abspath(name)
-    sys.path.insert(0, os.getcwd())
-    package = name.partition(".")[0]
-    if not package or importlib.util.find_spec(package) is None:
-        raise UsageError(f"there is no module {name}, in {os.getcwd()} or installed")
-    return name
+def _ranks_of(config: LaunchConfig) -> dict[int, dict[str, str]]:
+    """Return the variables of this host's ranks. An elastic job is traced at its largest.
 
-
-def _shared_variables(given: Namespace) -> dict[str, str]:
-    host, port = given.master_addr, str(given.master_port or _PORT)
-    if given.rdzv_endpoint and not given.standalone:
-        endpoint = re.fullmatch(r"\[?(.*?)\]?(?::([0-9]+))?", given.rdzv_endpoint)
-        host, port = (endpoint[1], endpoint[2] or port) if endpoint else (host, port)
-    return {
-        "ROLE_NAME": given.role,
-        "MASTER_ADDR": host,
-        "MASTER_PORT": port if int(port) else _PORT,
+    Unless srun or the like runs an agent on each host, this one speaks for the second host too.
+    """
+    nodes, count = config.max_nodes, config.nproc_per_node
+    hosts = {node: on_host(node, nodes) for node in range(min(nodes, HOSTS_RUN))}
+    if HOST in os.environ and nodes > 1:
+        is_static = config.rdzv_backend == "static"
+        hosts = {config.rdzv_configs["rank"] if is_static else int(os.environ[HOST]): {}}
+        nodes = max(config.min_nodes, min(nodes, int(os.environ[HOSTS])))
+    address, port = _master(config.rdzv_endpoint)
+    shared = {
+        "ROLE_NAME": config.role,
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port or _PORT),
         "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": str(given.max_restarts),
-        "TORCHELASTIC_RUN_ID": given.rdzv_id,
+        "TORCHELASTIC_MAX_RESTARTS": str(config.max_restarts),
+        "TORCHELASTIC_RUN_ID": config.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
     }
+    ranks = {}
+    for node, of_the_host in hosts.items():
+        for local in range(count):
+            rank = node * count + local
+            ranks[rank] = shared | of_the_host | torchruns_variables(nodes, count, rank)
+            if config.virtual_local_rank:
+                visible = os.getenv("CUDA_VISIBLE_DEVICES", "").split(",")
+                gpu = "".join(visible[local : local + 1]) or str(local)
+                ranks[rank] |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": gpu}
+    return ranks
+
+
+def _master(endpoint: str) -> tuple[str, int]:
+    """Return the first host's address. One that a script has failed to find does not matter here."""
+    try:
+        return parse_rendezvous_endpoint(endpoint, _PORT)
+    except ValueError:
+        return "localhost", _PORT

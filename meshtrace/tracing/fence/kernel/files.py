@@ -19,6 +19,7 @@ from typing import NamedTuple
 from meshtrace.machine.files.operations import WRITING, Operations
 from meshtrace.machine.files.overlay import Place, failure, link_target
 from meshtrace.machine.files.refusals import Refused
+from meshtrace.machine.programs.replacing import replacement
 from meshtrace.tracing.fence.kernel.calls import ARCHITECTURES, Call, checked, libc, signed
 
 #: The values of AT_FDCWD and the other AT_ flags.
@@ -137,6 +138,14 @@ class FileCall:
         if (place := self._place(_CWD, arguments[position])).is_direct:
             return self._call.proceed()
         self._repeat(f"{verb} {place.path}", position, place.existing())
+
+    def execve(self, address: int, *others: int) -> None:
+        if (view := self._overlay.view).is_launching:
+            named = self.place_of(self._call.text(address) or ".", follow=False)
+            ours = replacement(view, named.path, self._place(_CWD, address).existing())
+            if ours is not None:
+                return self._repeat(f"take over {named.path}", 0, ours)
+        self.use(address, *others, verb="run")
 
     def getcwd(self, result: int, size: int, *_: int) -> None:
         if (shown := self._overlay.shown_as(real := self._target_of(_CWD))) == real:
@@ -300,7 +309,7 @@ ANSWERS: dict[str, Callable[..., None]] = {
     "getdents64": _F.getdents64,
     "getcwd": _F.getcwd,
     "chdir": partial(_F.use, verb="enter"),
-    "execve": partial(_F.use, verb="run"),
+    "execve": _F.execve,
     "inotify_add_watch": partial(_F.use, verb="watch", position=1),
     "mkdirat": _F.mkdirat,
     "mkdir": lambda f, *rest: f.mkdirat(_CWD, *rest),

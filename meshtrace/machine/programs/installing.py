@@ -1,0 +1,48 @@
+"""A folder with a small script for each of our programs, which goes first on the PATH."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+#: The function that each program runs, which takes its arguments and returns its status.
+_PROGRAMS = {
+    "nvidia-smi": "nvidia_smi:main",
+    **{name: f"slurm:{name}" for name in ("srun", "sbatch", "salloc", "scontrol", "sinfo")},
+    **dict.fromkeys(("squeue", "scancel", "sacct"), "environments:nothing"),
+    **{name: f"hosts:{name}" for name in ("hostname", "ssh", "pdsh")},
+    "uv": "environments:uv",
+    **dict.fromkeys(("conda", "mamba", "micromamba"), "environments:conda"),
+    **dict.fromkeys(("module", "ml"), "environments:nothing"),
+}
+#: A rank finds only these. The others are for the command that starts it.
+_FOR_RANKS = ("nvidia-smi", "sbatch", "scontrol", "sinfo", "squeue", "scancel", "sacct")
+
+
+def folder_in(root: str, *, for_launching: bool) -> str:
+    return f"{root}/{'launching' if for_launching else 'programs'}"
+
+
+def install_programs(root: str) -> None:
+    """Write the programs into a server's scratch folder."""
+    launching, of_ranks = (Path(folder_in(root, for_launching=each)) for each in (True, False))
+    launching.mkdir()
+    of_ranks.mkdir()
+    home = str(Path(__file__).parents[3])
+    for name, function in _PROGRAMS.items():
+        module, _, main = function.partition(":")
+        code = (
+            f"import sys; sys.path.append({home!r}); from {__package__}.{module} import {main}; "
+            f"sys.exit({main}(sys.argv[1:]))"
+        )
+        write_script(launching / name, [sys.executable, "-P", "-c", code])
+        if name in _FOR_RANKS:
+            (of_ranks / name).symlink_to(launching / name)
+    (launching / "activate").touch()  # for conda's `source activate NAME`
+    (launching / ".interpreter").symlink_to(os.path.realpath(sys.executable))
+
+
+def write_script(path: Path, words: list[str]) -> None:
+    """Write a program that runs these words, followed by its own arguments."""
+    path.write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n'))
+    path.chmod(0o755)
