@@ -44,6 +44,14 @@ class SimulationFailed(UsageError):
         self.internals = internals
 
 
+class LacksPackage(UsageError):
+    """The job needs a package that is not installed, and is to be run again with our stand-in."""
+
+    def __init__(self, package: str) -> None:
+        super().__init__(package)
+        self.package = package
+
+
 class NoRoom(UsageError):
     """A real rank needs more memory than this machine has for it."""
 

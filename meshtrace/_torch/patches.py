@@ -513,6 +513,23 @@ TRITON = _declare(
     _each("builtins", "__import__"),
     "Launching a Triton kernel does nothing. If triton is missing, scripts import a stand-in.",
 )
+CUDA_EXTENSIONS = _declare(
+    "cuda-extensions",
+    Scope.GPUS,
+    [
+        PatchTarget("torch.utils.cpp_extension", "_jit_compile"),
+        PatchTarget("torch.cuda", "_compile_kernel"),
+    ],
+    "CUDA code is not compiled: its functions are read from its source. `CUDA_HOME` holds our "
+    "`nvcc`, and the package `kernels` downloads nothing.",
+)
+NO_WEIGHTS = _declare(
+    "no-weights",
+    Scope.STANDING_IN,
+    [],
+    "huggingface_hub downloads only the header of a safetensors file, and transformers makes up "
+    "the files of a model that has only its config.",
+)
 NO_GRAPH_CACHE = _declare(
     "no-graph-cache",
     Scope.STANDING_IN,

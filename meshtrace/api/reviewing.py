@@ -27,6 +27,7 @@ from meshtrace.loop_checks.branches.check import check_branches
 from meshtrace.loop_checks.branches.outcomes import TriedReads
 from meshtrace.loop_checks.replicas.check import check_replicas
 from meshtrace.loop_checks.replicas.pairs import pairs_in
+from meshtrace.tracing.assembly import with_first_steps
 from meshtrace.tracing.results import Run
 
 #: Worked out afresh for a saved trace, whose policy may have changed since.
@@ -56,6 +57,8 @@ def review(run: Run, policies: Policies) -> Trace:
         diverged = check_replicas(pairs_in(trace, lineages), policies.allows_replicas_to_differ)
         # Once weights differ, so does all that is computed from them.
         problems[:0] = (*diverged, *check_branches(trace, reads, {} if diverged else lineages))
+        if codes() <= set(WARNING_CODES):
+            trace = with_first_steps(trace, run.steps)
         lints += lint(trace, policies)
 
     findings = list(policies.applied_to((*findings_of(problems), *seen)))

@@ -10,7 +10,7 @@ from meshtrace.api import observers
 from meshtrace.api.reviewing import review, with_memory_checked
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import Target
-from meshtrace.errors import MeshtraceError, UsageError
+from meshtrace.errors import LacksPackage, MeshtraceError, UsageError
 from meshtrace.estimating.taping.tape import Tape
 from meshtrace.graph_checks.budgets.code_places import CodePlaces
 from meshtrace.graph_checks.budgets.named_files import check_named_files
@@ -18,7 +18,8 @@ from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import findings_of
 from meshtrace.machine.gpu.building import device_library
-from meshtrace.tracing.assembly import require_steps
+from meshtrace.tracing.assembly import require_steps, unfollowed
+from meshtrace.tracing.notes import print_note
 from meshtrace.tracing.plans import Plan
 from meshtrace.tracing.processes.children import Progress
 from meshtrace.tracing.processes.loaders import Loader
@@ -100,15 +101,32 @@ class Runner:
         variants = [each for outline in outlines for each in self.variants(outline)]
         for overlap, alike in itertools.groupby(variants, lambda each: each.command is None):
             if overlap and loader and not self.verifies:
-                yield from self._supervisor.run_all(loader, [self._plan(each) for each in alike])
-                continue
-            for outline in alike:
-                try:
-                    yield self._run(outline, loader)
-                except UsageError as error:
-                    yield error
+                programs = list(alike)
+                runs = self._supervisor.run_all(loader, list(map(self._plan, programs)))
+                for outline, run in zip(programs, runs, strict=True):
+                    yield self._tried(outline, loader) if isinstance(run, LacksPackage) else run
+            else:
+                yield from (self._tried(outline, loader) for outline in alike)
+
+    def _tried(self, outline: Outline, loader: Loader | None) -> Run | UsageError:
+        try:
+            return self._run(outline, loader)
+        except UsageError as error:
+            return error
 
     def _run(self, outline: Outline, loader: Loader | None) -> Run:
+        """Run a workload. If it fails for want of a CUDA package, run it again with a stand-in."""
+        try:
+            return self._run_once(outline, loader)
+        except LacksPackage as lack:
+            if (package := lack.package) in outline.plan.machine.packages:
+                raise UsageError(f"{outline.plan.name} does not accept our {package}") from None
+        print_note(
+            f"{outline.plan.name} needs {package}, which is not installed, and gets a stand-in"
+        )
+        return self._run(outline.with_package(package), loader)
+
+    def _run_once(self, outline: Outline, loader: Loader | None) -> Run:
         with ExitStack() as stack:
 
             def started(each: Outline) -> tuple[Loader, Plan]:
@@ -170,6 +188,8 @@ class Runner:
     def _reviewed(self, run: Run) -> Trace:
         if run.trace.backend == "inductor":
             expect_inductor()
+        if note := unfollowed(run):
+            print_note(note)
         policies = self.settings.policies_for(run.trace.policy)
         places, rules = run.reports(CodePlaces).values(), policies.rules_with_files
         misspelt = check_named_files(rules, run.trace, places, self.settings.project)

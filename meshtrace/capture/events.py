@@ -157,6 +157,17 @@ class JobStepStarted(Event):
     number: int
 
 
+class PassStarted(Event):
+    """A job that has not yet made an update calls its model."""
+
+
+@dataclass(slots=True)
+class UpdatedByHand(Event):
+    """A job without an Optimizer has begun to write its weights, or has dropped their gradients."""
+
+    weights: Sequence[torch.Tensor]
+
+
 @dataclass(slots=True)
 class HigherOrderRan(Event):
     op: HigherOrderOperator

@@ -1,18 +1,21 @@
 """The names of a rank's groups: the axes of a mesh that is declared, or of those that it makes."""
 
-from collections.abc import Callable, Hashable
+import linecache
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshtrace._torch import patches
+from meshtrace._torch import frames, patches
 from meshtrace._torch.c10d import SPLIT_FROM, members_of
 from meshtrace._torch.compiler import is_compiling
 from meshtrace._torch.dispatch import disable_current_modes
 from meshtrace._torch.groups import Groups, Span, channel_of
+from meshtrace._torch.patching import together
+from meshtrace.capture.handmade_axes import Axes, Made, axes_for, name_in, shape_of
 from meshtrace.ir import Collective
 from meshtrace.ir.layout import WORLD_AXIS
 
@@ -43,7 +46,10 @@ class _Known(NamedTuple):
 
 
 class DetectedGroups(Groups):
-    """Groups are named after the first mesh that has names and holds all ranks."""
+    """Groups are named after the first mesh that has names and holds all ranks.
+
+    A job without one gets its axes at the end, from the groups that it has made by hand.
+    """
 
     declared = None
 
@@ -61,6 +67,8 @@ class DetectedGroups(Groups):
         self._known: dict[dist.ProcessGroup, _Known] = {}
         self._named: dict[Hashable, _Known] = {}
         self._current: dict[dist.ProcessGroup, Span] = {}
+        self._made: list[Made] = []
+        self._handmade: Axes | None = None
 
     def watching(self) -> AbstractContextManager[None]:
         def wrap(original: Callable[..., None]) -> Callable[..., None]:
@@ -71,12 +79,30 @@ class DetectedGroups(Groups):
 
             return __init__
 
-        return patches.MESH_IDENTITY.applied_at("__init__", wrap)
+        def noting(original: Callable[..., object]) -> Callable[..., object]:
+            def new_group(
+                ranks: Iterable[int] | None = None, *args: object, **kwargs: Any
+            ) -> object:
+                ranks = None if ranks is None else list(ranks)
+                if ranks != [] and (line := _line_that_makes_a_group()) is not None:
+                    members = tuple(sorted(map(int, ranks or self._place)))
+                    self._made.append(Made(members, name_in(kwargs.get("group_desc"), line)))
+                return original(ranks, *args, **kwargs)
+
+            return new_group
+
+        return together(
+            patches.MESH_IDENTITY.applied_at("__init__", wrap),
+            patches.RANK_READS.applied_at("_new_group_with_tag", noting),
+        )
 
     def mesh(self) -> tuple[dict[str, int], tuple[int, ...] | None]:
         """Return the mesh's axes and, unless they are in order, its ranks."""
         self._is_naming = True
         self._see_new_meshes()
+        if not self._has_mesh and (axes := axes_for(self._made, len(self._place))):
+            self.sizes, self._handmade = axes.sizes or self.sizes, axes
+            self._current.clear()
         order = tuple(self._place)
         return self.sizes, None if list(order) == sorted(order) else order
 
@@ -109,7 +135,7 @@ class DetectedGroups(Groups):
             if not self._has_mesh and groups and mesh.size() == len(self._place):
                 with disable_current_modes():
                     self._adopt(mesh)
-                self._has_mesh = True
+                self._has_mesh, self._handmade = True, None
                 self._current.clear()
             for axis, group in zip(names, groups, strict=False):
                 if group not in self._labels:
@@ -127,10 +153,21 @@ class DetectedGroups(Groups):
         axes, size = self._axes(ranks, group), len(ranks)
         label, is_flattened = self._labels.get(group.group_name, (None, False))
         is_default = group.group_desc == "default_pg"
-        if label and label not in self.sizes and not (axes and (is_flattened or is_default)):
-            stride = ranks[1] - ranks[0] if size > 1 else 1
-            is_regular = stride > 0 and ranks == tuple(range(ranks[0], ranks[-1] + 1, stride))
-            tiles = is_regular and not len(self._place) % (size * stride)
-            if tiles and ranks[0] // stride % size == 0:
-                return Span((label,), None, size, channel, layout=(size, stride))
+        shape = shape_of(ranks, len(self._place))
+        if self._handmade and (size == 1 or not axes) and shape in self._handmade.others:
+            return Span((self._handmade.others[shape],), None, size, channel, layout=shape)
+        is_of_another_mesh = label not in self.sizes and not (axes and (is_flattened or is_default))
+        if label and is_of_another_mesh and shape:
+            return Span((label,), None, size, channel, layout=shape)
         return Span(axes, None if axes else ranks, size, channel)
+
+
+def _line_that_makes_a_group() -> str | None:
+    """Return the text of the user's line that calls ``new_group``, or None if torch does."""
+    for frame in frames.outwards():
+        file = frames.file_of(frame)
+        if frames.is_user_file(file):
+            return linecache.getline(file, frame.f_lineno)
+        if frames.torch_module(file) and not any(part.holds(file) for part in frames.C10D_API):
+            return None
+    return None

@@ -2,6 +2,9 @@
 
 A step starts with the first forward after an optimizer step. Forwards are read from the stack,
 since Dynamo would see a module hook, and compile other graphs.
+
+A job without an Optimizer ends a step where it updates its weights by hand. If it never does that
+either, each *pass* through its model is a step, which is known only in hindsight.
 """
 
 import itertools
@@ -17,26 +20,35 @@ import msgspec
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from meshtrace._torch import comm_ops, frames
-from meshtrace._torch.dispatch import backward_number, disable_dynamo
+from meshtrace._torch.dispatch import backward_number, disable_dynamo, written_tensors
 from meshtrace._torch.modes import operands
 from meshtrace.capture.events import (
     CallsTakenBack,
     CallStarted,
     JobStepStarted,
+    NodeRan,
     OpRan,
+    PassStarted,
     RegionEntered,
     StepDeclared,
     SubclassOp,
+    UpdatedByHand,
 )
+from meshtrace.capture.hand_updates import HandUpdates, an_optimizer_exists
 from meshtrace.capture.received import Received
 from meshtrace.capture.stream import Observer, Stream
 from meshtrace.ir import Collective
 
-#: So many backward passes with no optimizer step are taken to mean that none will come.
+#: After so many backward calls with no update, a job is taken to make none.
 MAX_BACKWARDS = 1024
+#: So is a job without an Optimizer, after so many passes.
+MAX_PASSES = 128
 
 
 @dataclass
@@ -70,6 +82,11 @@ class Steps(Observer):
         self._backward = -1
         self._stepped_in_backward = False
         self._received = Received()
+        #: None once an Optimizer has stepped.
+        self._by_hand: HandUpdates | None = HandUpdates()
+        #: The passes until the first update, and the frame of the last.
+        self._passes: list[_Step] = []
+        self._pass_frame: FrameType | None = None
         self.ops = 0
         #: Where the schedule is to end, if the rank has started calls of a step too many.
         self.end: int | None = None
@@ -88,8 +105,26 @@ class Steps(Observer):
         ``stop`` is called when training is about to go on after ``limit`` of them.
         """
         self._limit, self._stop = limit, stop
-        with register_optimizer_step_post_hook(disable_dynamo(lambda *_: self._stepped())):
+        with (
+            register_optimizer_step_pre_hook(disable_dynamo(lambda *_: self._meet_an_optimizer())),
+            register_optimizer_step_post_hook(disable_dynamo(lambda *_: self._stepped())),
+        ):
             yield
+
+    def _meet_an_optimizer(self) -> None:
+        if self._steps and self._steps[-1].backwards:
+            self._by_hand = self._pass_frame = None
+
+    @property
+    def passes(self) -> int:
+        """How many passes stand for the steps of a job that has made no update. Otherwise 0."""
+        return 0 if self.done or self._is_declared else len(self._passes)
+
+    def conclude(self) -> None:
+        """Look for a last update by hand. A job that has only communicated is one pass."""
+        self._see_hand_update()
+        if not (self._passes or self.done) and self._calls:
+            self._passes.append(_Step(0))
 
     @property
     def done(self) -> int:
@@ -124,7 +159,7 @@ class Steps(Observer):
         if self._is_declared:
             return calls
         labelled = []
-        steps = [_Step(0), *self._steps, _Step(len(calls))]
+        steps = [_Step(0), *(self._passes if self.passes else self._steps), _Step(len(calls))]
         for number, (step, after) in enumerate(itertools.pairwise(steps)):
             for index, call in enumerate(calls[step.start : after.start], step.start):
                 is_update = step.update is not None and index >= step.update
@@ -134,28 +169,65 @@ class Steps(Observer):
 
     def on_declared(self, event: StepDeclared) -> None:
         self._steps, self._is_training, self._is_declared = [_Step(0)], True, True
+        self._by_hand = None
 
     def on_op(self, event: OpRan) -> None:
         self.ops += 1
-        self._see()
+        if not self._see() and self._by_hand:
+            written = written_tensors(event.op, event.args, event.kwargs)
+            self._see_by_hand(operands(event.args, event.kwargs), written)
         if self._bare_start is None and not self._is_training:
             self._see_bare(operands(event.args, event.kwargs))
         if self.is_between_steps and self._bare_start is None:
             self._received.see_op(event)
 
     def on_subclass_op(self, event: SubclassOp) -> None:
-        self._see()
+        if not self._see() and self._by_hand:
+            self._see_by_hand(event.tensors, ())
         self._see_bare(event.tensors)
+
+    def on_node(self, event: NodeRan) -> None:
+        """A compiled update ends by copying into its weights."""
+        is_a_copy = event.node.target is torch.ops.aten.copy_.default
+        if self._by_hand and is_a_copy and isinstance(event.value, torch.Tensor):
+            self._see_by_hand((), [event.value])
+
+    def _see_by_hand(self, read: Sequence[object], written: Sequence[torch.Tensor]) -> None:
+        if not self._by_hand or threading.current_thread() is not threading.main_thread():
+            return
+        if torch.is_grad_enabled():
+            self._by_hand.see_forward(read)
+        if self._awaits_an_update and written and self._by_hand.is_written(written):
+            self._updated_by_hand()
+
+    @property
+    def _awaits_an_update(self) -> bool:
+        is_open = bool(self._steps and self._steps[-1].backwards and not self._steps[-1].is_done)
+        return is_open and self._by_hand is not None and backward_number() == -1
+
+    def _see_hand_update(self) -> None:
+        """At the start of a forward: end the last step if it has thrown its gradients away."""
+        if self._by_hand and self._awaits_an_update and self._by_hand.is_over():
+            self._updated_by_hand()
+
+    def _updated_by_hand(self) -> None:
+        assert self._by_hand is not None
+        self.stream.emit(UpdatedByHand(self._by_hand.weights))
+        self._stepped()
 
     def on_call(self, event: CallStarted) -> None:
         if self._see():
-            self._steps[-1].update = event.indices.stop
+            self._mark_update(event.indices.stop)
         if any(call.kind == "recv" for call in event.collectives) and not self._is_training:
             self._received.add(comm_ops.input_tensors(event.arguments), event.indices[0])
 
     def on_region(self, event: RegionEntered) -> None:
-        self._see()
+        if not self._see() and self._by_hand:
+            self._see_by_hand(event.inputs, ())
         has_weights = any(isinstance(each, nn.Parameter) for each in event.inputs)
+        is_a_pass = has_weights and self._by_hand and backward_number() == -1
+        if is_a_pass and _outermost_forward() is None:
+            self._start_pass(len(self._calls))
         if has_weights and torch.is_grad_enabled() and not self._is_training:
             self._begin(len(self._calls), is_training=True)
 
@@ -166,11 +238,40 @@ class Steps(Observer):
         if (backward := backward_number()) != -1:
             return self._see_backward(backward)
         self._stepped_in_backward = False
-        if not self._is_training and (frame := _outermost_forward()) is not None:
-            if self._forward is None or self._forward.frame is not frame:
-                self._forward = _Forward(frame, len(self._calls))
-            self._begin(self._forward.start, is_training=torch.is_grad_enabled())
+        if self._by_hand and self._awaits_an_update:
+            modules = list(self.stream.sites.names)
+            self._by_hand.look(each for module in modules for each in module.parameters(False))
+        is_sought = not self._is_training or self._by_hand
+        if is_sought and (frame := self._running_forward()) is not None:
+            if self._by_hand and frame is not self._pass_frame:
+                self._pass_frame = frame
+                self._see_hand_update()
+                self._start_pass(len(self._calls))
+            if not self._is_training:
+                if self._forward is None or self._forward.frame is not frame:
+                    self._forward = _Forward(frame, len(self._calls))
+                self._begin(self._forward.start, is_training=torch.is_grad_enabled())
         return False
+
+    def _running_forward(self) -> FrameType | None:
+        """Return the outermost forward. It is cheaper to find a known frame than to tell one."""
+        if self._pass_frame is not None and self._pass_frame in frames.outwards():
+            return self._pass_frame
+        self._pass_frame = None  # It would keep the forward's tensors alive.
+        return _outermost_forward()
+
+    def _start_pass(self, start: int) -> None:
+        if self.done:
+            return
+        if len(self._passes) == max(MAX_PASSES, self._limit) and not an_optimizer_exists():
+            self.end = start
+            self._stop()
+        self._passes.append(_Step(start))
+        self.stream.emit(PassStarted())
+
+    def _mark_update(self, place: int) -> None:
+        for step in (*self._steps[-1:], *self._passes[-1:]):
+            step.update = place
 
     def _see_bare(self, tensors: Sequence[torch.Tensor]) -> None:
         is_sought = self._bare_start is None and torch.is_grad_enabled() and not self._is_training
@@ -178,13 +279,18 @@ class Steps(Observer):
             self._bare_start = len(self._calls)
 
     def _see_backward(self, number: int) -> bool:
+        if self._by_hand:
+            self._pass_frame = None
+            self._by_hand.see_backward()
         last = self._steps[-1] if self._steps else None
         is_between_steps = last is not None and last.is_done and last.has_modules
         if not (self._is_training or self._stepped_in_backward or is_between_steps):
             start = len(self._calls) if self._bare_start is None else self._bare_start
             self._begin(start, is_training=True, has_modules=False)
         step = self._steps[-1]
-        step.update = len(self._calls)
+        if not self._passes and not self.done:
+            self._start_pass(step.start)
+        self._mark_update(len(self._calls))
         step.backwards += number > self._backward
         self._backward = max(self._backward, number)
         if step.backwards > MAX_BACKWARDS and not step.is_done:
@@ -232,12 +338,14 @@ class Steps(Observer):
         that replays them.
         """
         first, optimizer_calls = len(self._calls), self.optimizer_calls
-        outer = (self._steps, self._is_training, self._limit, self.at_start)
+        outer = (self._steps, self._is_training, self._limit, self.at_start, self._passes)
         inner, calls = _Step(first), list[Collective]()
         self._steps, self._is_training, self._limit = [inner], False, sys.maxsize
-        self.at_start = []
+        self.at_start, self._passes = [], []
 
         def replay() -> None:
+            if has_a_pass:
+                self._start_pass(len(self._calls))
             if is_step and not self._is_training:
                 self._begin(len(self._calls), is_training=True)
             if inner.update is not None:
@@ -250,7 +358,8 @@ class Steps(Observer):
         yield replay
         is_step = self._is_training or inner.backwards
         has_optimizer = self.optimizer_calls > optimizer_calls
-        self._steps, self._is_training, self._limit, self.at_start = outer
+        has_a_pass = bool(self._passes)
+        self._steps, self._is_training, self._limit, self.at_start, self._passes = outer
         self.stream.emit(CallsTakenBack(first))
         calls += self._calls[first:]
         del self._calls[first:]

@@ -46,7 +46,7 @@ def write_traces(traces: Iterable[Trace], path: Path) -> None:
     write_files({path: "".join(encode(trace) + "\n" for trace in traces)})
 
 
-def read_traces(path: Path) -> list[Trace]:
+def read_traces(path: str | Path) -> list[Trace]:
     """Read the traces that ``meshtrace trace -o`` or ``meshtrace merge -o`` saved.
 
     Args:
@@ -66,7 +66,7 @@ def read_traces(path: Path) -> list[Trace]:
         True
     """
     traces = []
-    for line, value in _objects(read_text(path, MAX_TRACE_BYTES), path):
+    for line, value in _objects(read_text(Path(path), MAX_TRACE_BYTES), path):
         if not isinstance(value, dict) or not isinstance(version := value.get("format"), int):
             raise FormatError(path, line, 'not a meshtrace trace: it has no "format" number')
         if version != TRACE_FORMAT:

@@ -43,6 +43,8 @@ class Machine:
     gpu: Gpu = H100
     #: The path of the compiled device, which a machine with GPUs needs before it runs.
     device_library: str = ""
+    #: The missing packages that the job has turned out to need, and that get a stand-in.
+    packages: tuple[str, ...] = ()
     #: Whether the inputs only stand for real ones. A meta tensor then counts as one on the rank's
     #: device, and an op that fails on their values, or would take long, gives a stand-in.
     has_placeholders: bool = False

@@ -55,7 +55,7 @@ def assemble(plan: Plan, results: Mapping[int, RankResult], failures: Mapping[in
         ),
         graphs=merge_graphs(graph for result in results.values() for graph in result.graphs),
     )
-    return Run(trace, tuple(failed_alike(failures, plan.source)), results)
+    return Run(trace, tuple(failed_alike(failures, plan.source)), results, plan.steps)
 
 
 def _calls_on_mesh_of(first: RankResult, rank: int, own: RankResult) -> tuple[Collective, ...]:
@@ -84,30 +84,56 @@ def _with_logging_excused(
     return {rank: tuple(map(judged, own)) for rank, own in calls.items()}
 
 
+def with_first_steps(trace: Trace, steps: int | None) -> Trace:
+    """Return the trace without the steps past this number."""
+    if steps is None or all((each.steps or 0) <= steps for each in trace.schedules):
+        return trace
+    owners = {rank: each for each in trace.schedules for rank in each.ranks}
+    kept = {n: tuple(c for c in s.collectives if (c.step or 0) <= steps) for n, s in owners.items()}
+    counts = {rank: min(each.steps or 0, steps) for rank, each in owners.items()}
+    schedules = (
+        msgspec.structs.replace(
+            owners[each.ranks[0]], ranks=each.ranks, collectives=each.collectives, steps=each.steps
+        )
+        for each in merge_schedules(kept, steps=counts)
+    )
+    return msgspec.structs.replace(trace, schedules=tuple(schedules))
+
+
 def require_steps(plan: Plan, run: Run) -> Run:
-    """Raise if the plan's steps were to be detected, and the script does not train at all.
+    """Raise if the plan's steps were to be detected, and the script has done nothing to trace.
 
     That is bad input, and no finding about a job.
     """
     failures = [each.failure for each in run.problems if isinstance(each, RanksFailed)]
     finished = [result for result in run.results.values() if result.finished]
-    if plan.steps is None or any(each.steps and each.made_a_group for each in finished):
+    is_joined = plan.launch.world_size == 1 or any(each.made_a_group for each in finished)
+    if plan.steps is None or (is_joined and any(each.steps for each in finished)):
         return run
     if failures and not finished and all(failure.kind == "refused" for failure in failures):
         raise UsageError(f"{plan.name}: {failures[0].cause}")
     if failures or not finished or len(finished) < len(run.results):
         return run
-    if not any(each.made_a_group for each in finished):
-        steps = max(each.steps for each in finished)
-        how = f"took {plural(steps, 'step')}" if steps else "ended"
+    if is_joined:
         raise UsageError(
-            f"{plan.name}: the script {how} without making a process group, so it has no "
-            "collectives. It must call init_process_group or init_device_mesh; check its arguments."
+            f"{plan.name}: the script has ended without calling a model or a collective"
         )
-    backwards = max(each.backwards for each in finished)
-    how = "was stopped" if any(each.was_stopped for each in finished) else "ended"
+    steps = max(each.steps for each in finished)
+    how = f"took {plural(steps, 'step')}" if steps else "ended"
     raise UsageError(
-        f"{plan.name}: the script never took an optimizer step; it {how} after "
-        f"{plural(backwards, 'backward call')}. A step is a backward, and then step() of a "
-        "torch.optim.Optimizer."
+        f"{plan.name}: the script {how} without making a process group, so it has no "
+        "collectives. It must call init_process_group or init_device_mesh; check its arguments."
+    )
+
+
+def unfollowed(run: Run) -> str | None:
+    """Return a note if a job was stopped before it had made any update."""
+    stopped = (
+        each.steps for each in run.results.values() if each.was_stopped and not each.has_updates
+    )
+    if (passes := next(stopped, None)) is None:
+        return None
+    return (
+        f"{run.trace.program} has not updated its weights in {passes:,} calls of its model, and was "
+        "stopped there. Each call counts as a step. If it trains later, raise --steps past that."
     )

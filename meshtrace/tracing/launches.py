@@ -54,6 +54,8 @@ class Launch:
     hosts: tuple[tuple[Start, ...], ...] = ((Start(),),)
     #: A host has one GPU for each of its ranks, and no fewer than this.
     least_gpus: int = 1
+    #: Whether the script itself decides how many ranks there are.
+    is_started_by_the_script: bool = False
 
     @classmethod
     def of_mesh(cls, mesh: Mapping[str, int]) -> "Launch":

@@ -277,6 +277,8 @@ class Rank:
             if isinstance(self.stand_ins, AmongSimulatedPeers):
                 self.stand_ins.mailbox.post("end", Payload("end"))
             if self.stream.in_step and self.finished:
+                if self.plan.steps is not None:
+                    self.steps.conclude()
                 self.capture.finish()
             self.stream.in_step = False
             self._collect()
@@ -330,8 +332,8 @@ class Rank:
             disputed_axes=tuple(notes.disputed_axes),
             finished=self.finished,
             was_stopped=self.was_stopped,
-            steps=self.steps.done,
-            backwards=self.steps.backwards,
+            steps=self.steps.done or self.steps.passes,
+            has_updates=bool(self.steps.done),
             made_a_group=self.stand_ins.groups.was_initialised,
             hints=self.hints,
         )

@@ -50,7 +50,8 @@ class RankResult:
     #: Whether it was stopped after its last step, and did not end by itself.
     was_stopped: bool = False
     steps: int = 0
-    backwards: int = 0
+    #: Without any, its steps are its passes through the model, all of which it has kept.
+    has_updates: bool = False
     made_a_group: bool = False
     hints: Hints = field(default_factory=Hints)
     #: What its observers have reported, by type.
@@ -67,6 +68,8 @@ class Run:
     trace: Trace
     problems: tuple[Problem, ...] = ()
     results: Mapping[int, RankResult] = field(default_factory=dict)
+    #: How many steps were asked for. Ranks may have run more, to be checked against each other.
+    steps: int | None = None
 
     def with_problems(self, *problems: Problem) -> "Run":
         return dataclasses.replace(self, problems=(*self.problems, *problems))

@@ -11,7 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.patching import together
-from meshtrace.capture.events import OpRan
+from meshtrace.capture.events import OpRan, UpdatedByHand
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.stream import Stream
 from meshtrace.machine.compiler.backends import forcing
@@ -88,6 +88,7 @@ class DetectedSteps:
 
     def listen(self, stream: Stream) -> None:
         self._rank.steps.at_start.append(self._start_step)
+        stream.listen(UpdatedByHand, lambda event: self._end_inputs([]))
 
     def hooks(self) -> AbstractContextManager[None]:
         return together(
@@ -119,8 +120,12 @@ class DetectedSteps:
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         if self._rank.steps.current and not self._is_over:
             self._note_state(0)
+        self._end_inputs([float(group.get("lr") or 0) for group in optimizer.param_groups])
+
+    def _end_inputs(self, rates: list[float]) -> None:
+        if self._rank.steps.current and not self._is_over:
             self._record.source = self._record.source or frames.user_line()
-            self._inputs.end_step([float(g.get("lr") or 0) for g in optimizer.param_groups])
+            self._inputs.end_step(rates)
 
     def _note_gradients(self, taken: list[Taken]) -> None:
         if self._is_over or not self._rank.steps.backwards:

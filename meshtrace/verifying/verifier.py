@@ -61,9 +61,16 @@ class Verifier:
                 f"{plan.name} has one rank, and would be compared with itself. "
                 "Give the command more ranks, or give a reference."
             )
+        if self._has_steps and self.reference is None and plan.launch.is_started_by_the_script:
+            raise UsageError(
+                f"{plan.name} starts its ranks itself, so its command cannot be cut down to one. "
+                "Give the command for one rank as the reference."
+            )
         run = require_steps(plan, self._record(*self.ranks, self.backend))
         if run.problems:
             return run
+        if self._has_steps and not any(each.has_updates for each in run.results.values()):
+            raise UsageError(f"{plan.name} never updates its weights, and verify compares updates")
         reference = self._run_reference(run)
         if isinstance(reference, Problem):
             return run.with_problems(reference)

@@ -3,8 +3,6 @@
 import os
 
 from meshtrace._torch.frames import name_sources_from
-from meshtrace.machine.programs.installing import folder_in
-from meshtrace.tracing.processes.process import this_process
 from meshtrace.tracing.rank import Rank
 from meshtrace.workloads.launchers.python import Python
 from meshtrace.workloads.launchers.spawning import run_call
@@ -14,14 +12,11 @@ from meshtrace.workloads.warm_imports import point_copies_at_patches
 
 def load(python: Python, cwd: str, variables: dict[str, str | None]) -> None:
     """In the loader: take the folder, the variables and the import path that all ranks share."""
-    assert this_process.fence is not None
     name_sources_from(os.getcwd())
     os.chdir(cwd)
     for name, value in variables.items():
         os.environ.pop(name, None)
         os.environ.update({} if value is None else {name: value})
-    programs = folder_in(this_process.fence.view.root, for_launching=False)
-    os.environ["PATH"] = os.pathsep.join([programs, os.getenv("PATH", os.defpath)])
     python.prepare()
 
 

@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,9 @@ from meshtrace._torch.frames import is_own_file
 from meshtrace._torch.rank_reads import RankReads
 from meshtrace.errors import MeshtraceError, UsageError, not_one_of
 from meshtrace.machine.compiler.inductor.preloading import preload_inductor
-from meshtrace.tracing.failures.failure import Raised
+from meshtrace.machine.packages.catalog import package_wanted_by
+from meshtrace.machine.packages.finder import standing_in
+from meshtrace.tracing.failures.failure import Raised, chain
 from meshtrace.tracing.processes.packing import Packed
 from meshtrace.tracing.rank import Rank
 from meshtrace.workloads.programs import Program
@@ -34,13 +36,14 @@ class _Reloading:
 #: The user's workloads and functions, by name. A rank inherits them from its loader.
 _loaded: dict[str, object] = {}
 _reloadings: list[_Reloading] = []
+_finders = ExitStack()
 
 
 def load_file(*, path: Path, name: str | None, options: Mapping[str, object]) -> LoadedFile:
     """Run a file, and keep its workloads, or only the one with ``name``."""
     try:
         with _noticing_rank_reads(partial(load_file, path=path, name=name, options=options)):
-            module = _run_file(path.resolve())
+            module = _with_stand_ins(partial(_run_file, path.resolve()))
     except (Exception, SystemExit) as error:
         raise MeshtraceError(f"cannot load {path}: {Raised.of(error)}") from None
 
@@ -114,6 +117,19 @@ def _noticing_rank_reads(load: Callable[[], object]) -> Iterator[None]:
         _reloadings.append(_Reloading(load, own, sources[0]))
 
 
+def _with_stand_ins(run: Callable[[], types.ModuleType]) -> types.ModuleType:
+    """Run a file. If it imports a CUDA package that is missing, run it again with our stand-in."""
+    wanted: list[str] = []
+    _finders.enter_context(standing_in(wanted))
+    while True:
+        try:
+            return run()
+        except Exception as error:
+            if (package := package_wanted_by(chain(error))) is None or package in wanted:
+                raise
+            wanted.append(package)
+
+
 def _is_imported(workload: Workload, module: types.ModuleType) -> bool:
     home = sys.modules.get(workload._home() or "", module)
     return home is not module and any(each is workload for each in vars(home).values())
@@ -139,5 +155,9 @@ def _run_file(path: Path) -> types.ModuleType:
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__, module.__package__ = str(path), ".".join(package)
     # From the source: cached bytecode misses an edit of the same length in the same second.
-    exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    try:
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module

@@ -1,7 +1,7 @@
 """What jobs and programs have in common. This loads no torch."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from meshtrace.errors import UsageError
@@ -22,6 +22,12 @@ class Outline:
     #: What ``verify`` compares it with, if not with itself on one rank.
     reference: "Outline | None" = None
     tolerance: Tolerance = field(default_factory=Tolerance)
+
+    def with_package(self, package: str) -> "Outline":
+        """Return it with a stand-in for a package that needs CUDA."""
+        machine = replace(self.plan.machine, packages=(*self.plan.machine.packages, package))
+        reference = self.reference and self.reference.with_package(package)
+        return replace(self, plan=replace(self.plan, machine=machine), reference=reference)
 
 
 class Workload(ABC):

@@ -51,6 +51,10 @@ class Provenance(Observer):
             self.weights.note(Moment(self._step, 1))
             self.weights.note_gradients(are_final=False)
 
+    def on_hand_update(self, event: events.UpdatedByHand) -> None:
+        self._updated = self._step
+        self.weights.find(event.weights)
+
     def on_start(self, event: events.StepStarted) -> None:
         self.weights.find()
         self.weights.note(Moment(1, 0))

@@ -75,6 +75,9 @@ class Taping(RankObserver):
         self._updates = 0
         #: Where the open step's last optimizer has returned.
         self._step_end: int | None = None
+        self._is_updated_by_hand = False
+        #: Where each pass through the model starts, for a job that makes no update.
+        self._passes: list[int] = []
         #: A program's tensors that gather gradients, its arguments among them.
         self._leaves: list[torch.Tensor] = []
         #: The calls of DDP's reducer, with their buckets. It waits for them in C++, before it
@@ -247,6 +250,13 @@ class Taping(RankObserver):
         if self._has_loop and self._has_started:
             self._step_end = len(self._entries)
 
+    def on_hand_update(self, event: events.UpdatedByHand) -> None:
+        self._label_weights(event.weights)
+        self._is_updated_by_hand = True
+
+    def on_pass(self, event: events.PassStarted) -> None:
+        self._passes.append(len(self._entries))
+
     def on_job_step(self, event: events.JobStepStarted) -> None:
         self._close_job_step()
         self._start()
@@ -256,6 +266,8 @@ class Taping(RankObserver):
 
         A step is measured from one update to the next, so that it holds the whole loop.
         """
+        if self._is_updated_by_hand:
+            self._step_end, self._is_updated_by_hand = len(self._entries), False
         if self._step_end is not None:
             self._entries.insert(self._step_end, Boundary())
             self._step_end = None
@@ -283,6 +295,10 @@ class Taping(RankObserver):
     def report(self) -> Tape | None:
         """Return the tape, or None if no step was finished."""
         self._close_job_step()
+        if self.rank.steps.passes and self._has_started:
+            later = [*self._passes[1:], len(self._entries)]
+            for end in reversed(later[: self.rank.plan.steps]):
+                self._entries.insert(end, Boundary())
         ends = [index for index, entry in enumerate(self._entries) if type(entry) is Boundary]
         if len(ends) < 2:
             return None

@@ -1,14 +1,17 @@
 """Compare two goldens."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from meshtrace.graph_checks.goldens.changes import find_changes
 from meshtrace.graph_checks.goldens.golden_format import Golden, Section
 from meshtrace.graph_checks.goldens.old_formats import comparable
 from meshtrace.graph_checks.goldens.problems import MeshChanged, RanksNotTraced, ScheduleChanged
+from meshtrace.graph_checks.goldens.unnamed_groups import by_members
 from meshtrace.ir import Collective
 from meshtrace.ir.finding import Problem
+from meshtrace.ir.layout import WORLD_AXIS
 from meshtrace.ir.notation import by_step, name_steps
 
 Calls = Sequence[Collective]
@@ -16,6 +19,15 @@ Calls = Sequence[Collective]
 
 def compare(old: Golden, new: Golden) -> list[Problem]:
     """Return a problem for each way in which the new golden communicates otherwise."""
+    world, is_a_job = math.prod(new.mesh.values()), all(s.steps is not None for s in new.sections)
+    may_have_gained_names = is_a_job and old.mesh == {WORLD_AXIS: world}
+    problems = _compare(old, new)
+    if problems and may_have_gained_names and not _compare(old, by_members(new, world)):
+        return []
+    return problems
+
+
+def _compare(old: Golden, new: Golden) -> list[Problem]:
     old, new = comparable(old, new)
     problems: list[Problem] = []
     if list(old.mesh.items()) != list(new.mesh.items()):

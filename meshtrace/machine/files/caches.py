@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 from meshtrace.machine.files.views import FileChange
 
+#: The time stamp of a file of weights that has holes in their place. No real cache may get one.
+HOLLOW_MTIME = 1
 _BYTECODE = re.compile(r".*/(site|dist)-packages/(.*/)?__pycache__(/[^/]+\.pyc)?")
 #: A part of the hub's folder for one repository.
 _HUB_ENTRY = re.compile(r"[a-z]+s--[^/]+/(?P<part>blobs|snapshots|refs|\.no_exist)/.+")
@@ -97,7 +99,8 @@ def _is_download(change: FileChange) -> bool:
     """
     backing = Path(str(change.backing))
     written = backing.stat().st_mtime_ns - time.time_ns() + time.monotonic_ns()
-    return backing.suffix in (".incomplete", ".partial") and written <= change.time
+    is_whole = backing.stat().st_mtime != HOLLOW_MTIME
+    return is_whole and backing.suffix in (".incomplete", ".partial") and written <= change.time
 
 
 def _add(backing: Path, path: Path) -> None:

@@ -2,7 +2,7 @@
 
 ROOT/                    one for each server, deleted by its gatekeeper
   refusals               what the fence has refused
-  programs/, launching/  our own nvidia-smi, srun and the like
+  programs/, launching/, cuda/   our own srun, nvidia-smi and the like
   RUN/                   one for each loader, deleted when that is closed
     NUMBER.view          a View
     NUMBER.changes       the FileChanges that the view shows

@@ -5,7 +5,6 @@ Every caller gets the same answers: the script, a library, and torch.
 
 import inspect
 import os
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,9 +18,10 @@ from meshtrace._torch import cuda, patches
 from meshtrace._torch.dispatch import suggest_memory_format
 from meshtrace.errors import NotSimulated
 from meshtrace.machine.gpu import attention, graphs, native, streams
+from meshtrace.machine.programs.gpu_tools import show_to_programs, uuid_of
 from meshtrace.machine.specs import H100, Gpu
 
-_CUDA_VERSION, _CUDNN_VERSION, _NCCL_VERSION = "13.0", 92000, (2, 28, 0)
+_CUDNN_VERSION, _NCCL_VERSION = 92000, (2, 28, 0)
 _TENSOR_TYPES = (
     *("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"),
 )
@@ -51,6 +51,10 @@ _CONSTANTS = {
 }
 
 
+def cuda_version() -> str:
+    return torch.version.cuda or "13.0"
+
+
 class Host:
     """The GPUs of the rank's host, of which CUDA_VISIBLE_DEVICES may show it only some."""
 
@@ -60,6 +64,7 @@ class Host:
         self.gpu, self._count, self._seed = gpu, count, seed
         self._fixed: list[object] | None = None
         cuda.forget_device_count()
+        show_to_programs(gpu, count, cuda_version())
         native.set_gpus(len(self.visible()), gpu.memory)
         if torch.cuda.is_initialized():
             self.start()
@@ -92,7 +97,7 @@ class Host:
             total_memory=gpu.memory,
             multi_processor_count=gpu.multiprocessors,
             L2_cache_size=gpu.cache,
-            uuid=uuid.uuid5(uuid.NAMESPACE_OID, str(number)),
+            uuid=uuid_of(number),
             pci_bus_id=number,
         )
 
@@ -279,7 +284,7 @@ def _replacements() -> Iterator[tuple[object, str, object]]:
     yield torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", functions["isCurrentStreamCapturing"]
     yield torch.cuda.graphs, "_graph_pool_handle", _giving((0, 0))
     yield torch.cuda.nvtx, "_nvtx", SimpleNamespace(**{name: _giving(0) for name in ranges})
-    yield torch.version, "cuda", torch.version.cuda or _CUDA_VERSION
+    yield torch.version, "cuda", cuda_version()
     yield cuda.cudnn_module(), "_init", _giving(True)
     yield cuda.cudnn_module(), "__cudnn_version", _CUDNN_VERSION
     for name in ("beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool"):

@@ -1,4 +1,4 @@
-"""Triton kernels, which are never run: a launch does nothing but spoil the values of its outputs.
+"""Triton kernels, which are never run: a launch only shows what it reads and writes.
 
 Without triton, a script that imports it gets a stand-in. torch does not, and keeps its own paths.
 """
@@ -6,34 +6,33 @@ Without triton, a script that imports it gets a stand-in. torch does not, and ke
 import builtins
 import importlib.util
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
 import torch
+import wrapt
 
 from meshtrace._torch import frames, patches
-from meshtrace._torch.patch_stack import wrapped_attribute
 from meshtrace._torch.patching import after_import, together
-from meshtrace._torch.storages import has_data
-from meshtrace.errors import UsageError
-from meshtrace.machine.tensors import marks
+from meshtrace.machine.packages.launches import launch
+from meshtrace.machine.packages.triton_stores import written_parameters
 
 
-def _launch(kernel: object, *args: object, **kwargs: object) -> None:
-    """Skip a Triton kernel.
-
-    Nothing tells inputs from outputs, so all count as made up from here on.
-    """
-    for value in (*args, *kwargs.values()):
-        if type(value) is torch.Tensor and has_data(value) and marks.is_small(value):
-            marks.mark(value, marks.origin_of([value]) or marks.origin_here("value"))
+def _launch(names: Sequence[str], written: Collection[str], *args: Any, **kwargs: Any) -> None:
+    given = dict(zip(names, args, strict=False)) | kwargs
+    # A tensor descriptor holds its tensor as `base`.
+    values = {name: getattr(value, "base", value) for name, value in given.items()}
+    changed = [value for name, value in values.items() if name in written]
+    launch("triton kernel", changed, [v for name, v in values.items() if name not in written])
 
 
-def _refuse(kernel: object, *args: object, **kwargs: object) -> None:
-    raise UsageError(f"the triton kernel launched at {frames.user_line()} needs a GPU to run")
+def _run(kernel: Any, *args: object, **kwargs: object) -> None:
+    function = kernel
+    while not inspect.isfunction(function):
+        function = function.fn
+    _launch(kernel.arg_names, written_parameters(function), *args, **kwargs)
 
 
 class _Kernel:
@@ -41,10 +40,39 @@ class _Kernel:
         self.fn, self.__name__ = fn, fn.__name__
         self.arg_names = list(inspect.signature(fn).parameters)
 
+    @torch.compiler.assume_constant_result
+    def _writes(self) -> tuple[str, ...]:
+        return tuple(written_parameters(self.fn))
+
     def __getitem__(self, grid: object) -> Callable[..., None]:
         return self.run
 
-    run = _refuse
+    def run(self, *args: object, **kwargs: object) -> None:
+        _launch(self.arg_names, self._writes(), *args, **kwargs)
+
+
+class _Constant(wrapt.ObjectProxy):
+    """``tl.constexpr(3)`` acts as its value does."""
+
+    @property
+    def value(self) -> object:
+        return self.__wrapped__
+
+
+class _Descriptor:
+    def __init__(self, base: torch.Tensor, *args: object, **kwargs: object) -> None:
+        self.base = base
+
+    @staticmethod
+    def from_tensor(tensor: torch.Tensor, *args: object, **kwargs: object) -> "_Descriptor":
+        return _Descriptor(tensor)
+
+
+class _Config:
+    def __init__(
+        self, kwargs: object, num_warps: int = 4, num_stages: int = 3, **more: object
+    ) -> None:
+        vars(self).update(more, kwargs=kwargs, num_warps=num_warps, num_stages=num_stages)
 
 
 class _Anything(ModuleType):
@@ -76,9 +104,13 @@ def _importing_a_stand_in(original: Callable[..., ModuleType]) -> Callable[..., 
     triton = _Anything("triton")
     vars(triton).update(
         __version__="3.5.0",
+        Config=_Config,
         cdiv=lambda a, b: -(-a // b),
         next_power_of_2=lambda n: 1 << max(n - 1, 0).bit_length(),
     )
+
+    triton.language.constexpr = _Constant
+    triton.tools.tensor_descriptor.TensorDescriptor = _Descriptor
 
     def __import__(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
@@ -93,28 +125,12 @@ def _importing_a_stand_in(original: Callable[..., ModuleType]) -> Callable[..., 
     return __import__
 
 
-def _never_launched(
-    launch: Callable[..., None], module: ModuleType
-) -> AbstractContextManager[None]:
-    runtime, patch = module.runtime, patches.TRITON
-    return together(
-        *(
-            patch.applied_to(kind, "run", lambda _: launch)
-            for kind in (runtime.JITFunction, runtime.Autotuner, runtime.Heuristics)
-        )
-    )
+def _never_launched(module: ModuleType) -> AbstractContextManager[None]:
+    kinds = (module.runtime.JITFunction, module.runtime.Autotuner, module.runtime.Heuristics)
+    return together(*(patches.TRITON.applied_to(kind, "run", lambda _: _run) for kind in kinds))
 
 
-@contextmanager
-def triton_kernels(*, are_needed: bool = False) -> Iterator[None]:
-    """Skip the launches of Triton kernels.
-
-    If their results ``are_needed``, a launch is an error.
-    """
-    launch = _refuse if are_needed else _launch
+def triton_kernels() -> AbstractContextManager[None]:
     if importlib.util.find_spec("triton") is None:
-        patch = patches.TRITON.applied_to(builtins, "__import__", _importing_a_stand_in)
-    else:
-        patch = after_import("triton", partial(_never_launched, launch))
-    with patch, wrapped_attribute(_Kernel, "run", lambda _: launch):
-        yield
+        return patches.TRITON.applied_to(builtins, "__import__", _importing_a_stand_in)
+    return after_import("triton", _never_launched)

@@ -1,5 +1,6 @@
 """Saving and loading weights that hold no values, at no cost in memory or disk."""
 
+import importlib
 import io
 import json
 import os
@@ -72,14 +73,16 @@ def _mapping_the_file(original: Function) -> Function:
     return load
 
 
-def _write_safetensors(
-    module: ModuleType, file: IO[bytes], tensors: Mapping[str, torch.Tensor], metadata: object
+def write_safetensors(
+    file: IO[bytes], tensors: Mapping[str, torch.Tensor], metadata: object
 ) -> None:
     """Write a safetensors file: the header's length, the header, and the tensors.
 
     A blank one is a hole.
     """
-    names = {dtype: name for name, dtype in module._TYPES.items()}
+    names = {
+        dtype: name for name, dtype in importlib.import_module("safetensors.torch")._TYPES.items()
+    }
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     ordered, end = sorted(tensors.items(), key=lambda item: -item[1].itemsize), 0
     for name, tensor in ordered:
@@ -117,7 +120,7 @@ def _safetensors_with_holes(module: ModuleType) -> AbstractContextManager[None]:
             if not has_blanks(tensors):
                 return original(tensors, filename, metadata)
             with open(filename, "wb") as file:
-                return _write_safetensors(module, file, tensors, metadata)
+                return write_safetensors(file, tensors, metadata)
 
         return save_file
 
@@ -125,7 +128,7 @@ def _safetensors_with_holes(module: ModuleType) -> AbstractContextManager[None]:
         def save(tensors: Any, metadata: object = None) -> bytes:
             if not has_blanks(tensors):
                 return original(tensors, metadata)
-            _write_safetensors(module, file := io.BytesIO(), tensors, metadata)
+            write_safetensors(file := io.BytesIO(), tensors, metadata)
             return file.getvalue()
 
         return save

@@ -13,6 +13,7 @@ from typing import Literal
 from meshtrace._torch.frames import CodeOwner, is_user_file, last_user_line, owner_of, package_of
 from meshtrace._torch.gloo_errors import comes_from_gloo, says_a_peer_is_gone
 from meshtrace.errors import (
+    LacksPackage,
     MeshtraceError,
     NoRoom,
     NotSimulated,
@@ -20,8 +21,10 @@ from meshtrace.errors import (
     StoppedByFence,
     UsageError,
 )
+from meshtrace.machine.packages.catalog import package_wanted_by
 from meshtrace.tracing.failures.advice import Diagnosis, advice_for
 from meshtrace.tracing.failures.blame import is_ours
+from meshtrace.tracing.failures.missing import what_is_missing
 
 #: From here on, a message of torch's is for its own developers.
 _FOR_DEVELOPERS = re.compile(
@@ -77,8 +80,11 @@ class Failure:
 
     #: ``refused`` is an error of ours, and ``raised`` any other exception. ``fenced`` is any of
     #: these that the fence has caused, and ``no room`` means that this machine is too small.
-    #: ``not simulated`` is any that a cluster would not have met.
-    kind: Literal["refused", "raised", "died", "timed out", "fenced", "no room", "not simulated"]
+    #: ``not simulated`` is any that a cluster would not have met. With ``lacks``, the cause is a
+    #: missing package for which we have a stand-in.
+    kind: Literal[
+        "refused", "raised", "died", "timed out", "fenced", "no room", "not simulated", "lacks"
+    ]
     #: The exception's first line, our message, how the process ended, or the time limit.
     cause: str
     source: str | None = None
@@ -100,7 +106,11 @@ class Failure:
     def of(
         cls, error: BaseException, diagnosis: Diagnosis | None = None, *, has_gpus: bool = False
     ) -> "Failure":
+        if package := package_wanted_by(chain(error)):
+            return cls("lacks", package)
         raised = Raised.of(error)
+        if cause := what_is_missing(chain(error), raised.source):
+            return cls("refused", cause, raised.source)
         for link in chain(error):
             if isinstance(link, NotSimulated):
                 cause = f"it needs {link}"
@@ -132,6 +142,8 @@ class Failure:
 
     def as_our_error(self, name: str, who: str) -> UsageError | None:
         """Return the error for a failure that is no fault of the job's. ``who`` has failed."""
+        if self.kind == "lacks":
+            return LacksPackage(self.cause)
         if self.kind == "fenced":
             return StoppedByFence(f"the fence stopped {name}: {who} {self.cause}")
         if self.kind == "not simulated":

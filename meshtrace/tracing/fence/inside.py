@@ -19,6 +19,7 @@ from meshtrace.machine.files.mappings import unshare_memory
 from meshtrace.machine.files.memmaps import lazy_memmaps
 from meshtrace.machine.files.refusals import Refused, report
 from meshtrace.machine.files.views import View
+from meshtrace.machine.programs.installing import variables_for
 from meshtrace.tracing.fence.attempts import Attempts
 from meshtrace.tracing.fence.kernel import filters, landlock
 from meshtrace.tracing.fence.python.native import natives_redirected
@@ -79,7 +80,7 @@ class Fence:
             self._set_variables(view)
 
     def _set_variables(self, view: View) -> None:
-        os.environ.update(LOGGERS_OFF)
+        os.environ.update(LOGGERS_OFF | variables_for(view.root, os.getenv("PATH", os.defpath)))
         for name, value in self._variables_before.items() if view.network else ():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})

@@ -4,16 +4,15 @@ import dataclasses
 import itertools
 import os
 import re
-import sys
 from collections.abc import Mapping
 
-from meshtrace.ir.words import one_line
 from meshtrace.machine.files.caches import Caches, keep_new_files
 from meshtrace.machine.files.refusals import Refusal, cause_among, refusal_log
 from meshtrace.machine.files.views import FileChange, View
 from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.fence.gatekeeper import remove_folder
 from meshtrace.tracing.fence.variables import hub_settings
+from meshtrace.tracing.notes import print_note
 
 _MAX_NOTES = 5
 _ABOUT_A_NAME = re.compile(r"(?i)resol(ve|ution)|addrinfo|gai ?error|herror|\bdns\b")
@@ -57,7 +56,11 @@ class Scratch:
         is then the script's own, unless it is a time-out or a failed connection, read or write.
         """
         is_open_ended = failure.is_about_io or failure.kind == "timed out"
-        if failure.peer_is_gone or (failure.internals and not is_open_ended):
+        if (
+            failure.kind == "lacks"
+            or failure.peer_is_gone
+            or (failure.internals and not is_open_ended)
+        ):
             return failure
         folders = ("", view.folder, self.view.folder)
         refusals = [each for each in self._refusals_so_far() if each.folder in folders]
@@ -87,8 +90,7 @@ class Scratch:
         refusals = (each for each in refusals if each.reason != "no server")
         notes = {each.describe(): each.advice for each in refusals}
         for text, advice in () if self._has_blamed else list(notes.items())[:_MAX_NOTES]:
-            note = f"meshtrace: note: {label} {text}, which the fence refused. {advice}"
-            print(one_line(note), file=sys.stderr)
+            print_note(f"{label} {text}, which the fence refused. {advice}")
 
     def fill_caches(self) -> None:
         changes = itertools.starmap(FileChange, self.view.cache_changes().read())

@@ -71,7 +71,7 @@ class Team(ABC):
 
     def outcome(self) -> Run | UsageError:
         """Return the run, or an error if a failure is no fault of the user's job."""
-        for number, failure in self.failures.items():
+        for number, failure in sorted(self.failures.items(), key=lambda e: e[1].kind != "lacks"):
             if error := failure.as_our_error(self.plan.name, f"rank {number}"):
                 return error
         return self.refusal or self._run()

@@ -133,6 +133,9 @@ def launched_by(claims: Sequence[Claim], base: Mapping[str, str]) -> Launched:
         ranks_per_node=count,
         hosts=tuple(tuple(starts[n : n + count]) for n in range(0, len(starts), count)),
         least_gpus=int(first.variables.get("SLURM_GPUS_ON_NODE", first.gpus)),
+        is_started_by_the_script=any(
+            place_by(claim.variables)["world"] != world for claim in everyone
+        ),
     )
     shared = {n: tables[0].get(n) for n in (names | base.keys()) - own}
     sizes = [claim.changes_before for claim in claims if claim.changes_before is not None]

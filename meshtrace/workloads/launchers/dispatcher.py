@@ -24,11 +24,13 @@ import psutil
 
 from meshtrace._torch.frames import name_sources_from
 from meshtrace.errors import UsageError
+from meshtrace.machine.gpu.bindings import cuda_version
+from meshtrace.machine.programs.gpu_tools import show_to_programs
 from meshtrace.machine.programs.installing import folder_in
 from meshtrace.machine.programs.relay import MOST_FILES
 from meshtrace.machine.programs.replacing import address_of
 from meshtrace.machine.programs.slurm import LAUNCHING
-from meshtrace.machine.specs import Machine
+from meshtrace.machine.specs import GPUS_PER_HOST, Machine
 from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.processes.process import this_process
 from meshtrace.workloads.launchers.claims import (
@@ -86,6 +88,8 @@ def dispatch(command: Command, machine: Machine) -> Launched | Failure:
     if machine.has_gpus:
         del os.environ["CUDA_VISIBLE_DEVICES"]  # The server has hidden the real ones.
     os.environ.update(command.env)
+    if machine.has_gpus:
+        show_to_programs(machine.gpu, GPUS_PER_HOST, cuda_version())
     gc.enable()
     return _Dispatcher(command, machine).run()
 
@@ -273,7 +277,9 @@ class _Dispatcher:
     def _without_our_variables(self, launched: Launched) -> Launched:
         variables = {n: value for n, value in launched.variables.items() if n not in _OF_THE_SHELL}
         if path := variables.get("PATH"):
-            entries = (each for each in path.split(os.pathsep) if each != self._programs)
+            entries = (
+                each for each in path.split(os.pathsep) if not each.startswith(self._view.root)
+            )
             variables["PATH"] = os.pathsep.join(entries)
         return launched._replace(variables=variables)
 

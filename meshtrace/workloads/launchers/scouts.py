@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import shlex
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,6 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.distributed import run as torchrun
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from meshtrace._torch import c10d, frames, patches
@@ -59,7 +61,7 @@ class Scout:
         try:
             python.prepare()
             with self._watching(python):
-                python.run()
+                _run(python)
         except SystemExit as ending:
             status = ending.code or 0 if isinstance(ending.code, int | None) else 1
             if not isinstance(ending.code, int | None):
@@ -162,3 +164,11 @@ class Scout:
             return self._claim([self._alone()]) if self._start else original(*args, **kwargs)
 
         return _engine_run_backward
+
+
+def _run(python: Python) -> None:
+    if python.target == torchrun.__name__:  # Run as __main__, it would be a copy without our hooks.
+        sys.argv[1:] = python.arguments
+        torchrun.main()
+    else:
+        python.run()

@@ -1,0 +1,32 @@
+"""The op that stands for a launch of a kernel whose code is never run."""
+
+from collections.abc import Sequence
+
+import torch
+
+from meshtrace._torch import frames
+from meshtrace._torch.comm_ops import tensors_in
+from meshtrace.errors import UsageError
+
+
+class Launches:
+    #: Whether the rank's values count, so that a kernel cannot be left out.
+    are_refused = False
+
+
+@torch.library.custom_op("meshtrace::kernel", mutates_args=("written",))
+def _kernel(written: list[torch.Tensor], read: list[torch.Tensor], name: str) -> None:
+    if Launches.are_refused:
+        raise UsageError(f"the {name} launched at {frames.user_line()} needs a GPU to run")
+
+
+_kernel.register_fake(lambda written, read, name: None)
+
+
+def launch(name: str, written: Sequence[object], read: Sequence[object]) -> None:
+    """Show that a kernel makes some tensors' values from those of others."""
+    changed, others = tensors_in(list(written)), tensors_in(list(read))
+    if torch.compiler.is_compiling():
+        _kernel([each.detach() for each in changed], [each.detach() for each in others], name)
+    else:  # Autograd does not learn of a kernel's writes.
+        _kernel([each.data for each in changed], [each.data for each in others], name)
