@@ -336,13 +336,19 @@ LAUNCHERS = _declare(
         PatchTarget("torch.distributed.launcher.api", "launch_agent"),
         PatchTarget("torch.autograd", "_engine_run_backward"),
         PatchTarget("argparse:ArgumentParser", "error"),
-        *(
-            PatchTarget(f"multiprocessing.context:{kind}Process", "_Popen")
-            for kind in ("Fork", "Spawn", "ForkServer")
-        ),
     ],
-    "torchrun's agent reports its ranks and starts none. A backward shows that a process is a rank. "
-    "A child of multiprocessing is a fork, and a refused argument is an error of one line.",
+    "torchrun's agent reports its ranks and starts none. A backward shows that a process is a "
+    "rank, and a refused argument is an error of one line.",
+)
+FORKED_CHILDREN = _declare(
+    "forked-children",
+    Scope.LAUNCHING,
+    [
+        PatchTarget(f"multiprocessing.context:{kind}Process", "_Popen")
+        for kind in ("Fork", "Spawn", "ForkServer")
+    ],
+    "A child of multiprocessing is a fork, which has the simulated GPUs. So it is in a rank that "
+    "has a stand-in for a package.",
 )
 DELIVER_VALUES = _declare(
     "deliver-values",

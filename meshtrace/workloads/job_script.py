@@ -1,11 +1,12 @@
 """The script of a job: what its launcher would start, until that has taken its steps."""
 
 import os
+from contextlib import nullcontext
 
 from meshtrace._torch.frames import name_sources_from
 from meshtrace.tracing.rank import Rank
 from meshtrace.workloads.launchers.python import Python
-from meshtrace.workloads.launchers.spawning import run_call
+from meshtrace.workloads.launchers.spawning import forking_children, run_call
 from meshtrace.workloads.script_errors import explained
 from meshtrace.workloads.warm_imports import point_copies_at_patches
 
@@ -23,7 +24,9 @@ def load(python: Python, cwd: str, variables: dict[str, str | None]) -> None:
 def run(rank: Rank, *, python: Python) -> None:
     rank.process.say("setting up")
     start = rank.plan.launch.start_of(rank.number)
-    with rank.watched(), rank.recording(), explained():
+    # A child that imported the script anew would not find the stand-ins.
+    children = forking_children() if rank.plan.machine.packages else nullcontext()
+    with rank.watched(), rank.recording(), explained(), children:
         point_copies_at_patches()
         try:
             with rank.process.ending_children():

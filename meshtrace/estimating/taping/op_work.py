@@ -31,6 +31,7 @@ _WITHOUT_KERNEL = ("_unsafe_view", "_local_scalar_dense", "set_", "resize_", "re
 _HEAVY = re.compile(
     r"mm(_|$)|matmul|convolution|attention|rnn|lstm|gru|linalg_(?!vector)|fft|cdist|linear$"
 )
+_ATTENTION = re.compile("attention|^flash_fwd$")
 _TORCHS_OWN = ("aten", "prims", "prim", "fsdp", "inductor", "profiler", "meshtrace", "_dtensor")
 
 
@@ -90,8 +91,10 @@ def work_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Work:
         read = []
     elif is_look_up(op):
         read[0] = min(read[0], written)
-    is_attention = "attention" in name_of(op) and len(given) >= 3 and given[0].dim() == 4
-    flops = _attention_flops(op, args, kwargs) if is_attention else _flops(op, args, kwargs, result)
+    is_attention = bool(_ATTENTION.search(name_of(op))) and len(given) >= 3 and given[0].dim() == 4
+    flops = (is_attention and _attention_flops(op, args, kwargs)) or _flops(
+        op, args, kwargs, result
+    )
     if not flops:
         return Work(sum(read) + written)
     return Work(sum(read) + written, concrete(flops), _precision(op, given), is_attention)

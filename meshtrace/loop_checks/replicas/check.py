@@ -44,6 +44,11 @@ class Replicas:
             return declared
         if not self._pair.is_of_one_stage or not self._pair.ours.has_update:
             return None
+        is_flat_copy = not ours.is_named and len(ours.shape) == 1
+        if is_flat_copy and name in self._split:
+            return (
+                None  # It is ZeRO's shard. If the ranks should agree, the model's weights show it.
+            )
         if self._pair.values.is_own_part(ours.gradient, both[1].gradient):
             return None
         arrival = None if ours.gradient is None else self._pair.values.arrival(ours.gradient)

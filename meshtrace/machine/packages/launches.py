@@ -6,7 +6,9 @@ import torch
 
 from meshtrace._torch import frames
 from meshtrace._torch.comm_ops import tensors_in
+from meshtrace._torch.storages import has_data
 from meshtrace.errors import UsageError
+from meshtrace.machine.tensors import marks
 
 
 class Launches:
@@ -14,7 +16,7 @@ class Launches:
     are_refused = False
 
 
-@torch.library.custom_op("meshtrace::kernel", mutates_args=("written",))
+@torch.library.custom_op("meshtrace_kernels::kernel", mutates_args=("written",))
 def _kernel(written: list[torch.Tensor], read: list[torch.Tensor], name: str) -> None:
     if Launches.are_refused:
         raise UsageError(f"the {name} launched at {frames.user_line()} needs a GPU to run")
@@ -30,3 +32,5 @@ def launch(name: str, written: Sequence[object], read: Sequence[object]) -> None
         _kernel([each.detach() for each in changed], [each.detach() for each in others], name)
     else:  # Autograd does not learn of a kernel's writes.
         _kernel([each.data for each in changed], [each.data for each in others], name)
+        for tensor in (each for each in changed if type(each) is torch.Tensor and has_data(each)):
+            marks.mark(tensor, marks.origin_of([tensor]) or marks.origin_here("value"))

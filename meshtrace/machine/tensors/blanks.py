@@ -39,6 +39,12 @@ def blank_like(tensor: torch.Tensor, device: torch.device | None = None) -> torc
     return blank(tensor.shape, tensor.stride(), tensor.dtype, device or tensor.device)
 
 
+def zeros_on_demand(like: torch.Tensor) -> torch.Tensor:
+    """Return a tensor that holds zeros, and takes memory only where it is written."""
+    storage = _lazy_storage(like.nbytes, _CPU)
+    return torch.empty(0, dtype=like.dtype, device=_CPU).set_(storage, 0, like.shape, like.stride())
+
+
 def unseen_blank(
     shape: Sequence[int],
     stride: Sequence[int],

@@ -11,7 +11,7 @@ from meshtrace.machine.tensors.origins import Origin
 MAX_FLOATS, MAX_INTEGERS = 1 << 20, 1 << 22
 _ATTRIBUTE = "_meshtrace_origin"
 #: Where two origins meet, the earlier kind describes the result.
-_KINDS = ("value", "finite", "choice", "peers")
+_KINDS = ("value", "finite", "sign", "choice", "peers")
 
 
 def is_float(tensor: torch.Tensor) -> bool:

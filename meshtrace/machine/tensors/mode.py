@@ -49,6 +49,7 @@ aten = torch.ops.aten
 _CPU = torch.device("cpu")
 #: A product of placeholders with more elements than this is not worth computing.
 _MAX_FACTOR = 1 << 14
+_MAX_LOADED = 1 << 30
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_}
 _SIZED_BY_A_MASK = {aten.nonzero, aten.masked_select, aten.index}
 #: The size of their result tells Python about their operand's values.
@@ -228,6 +229,8 @@ class ValuesMode(LocalMode):
         may_be_blank = (
             isinstance(made, torch.Tensor) and not self.keeps_weights and made.numel() > 1
         )
+        if may_be_blank and op is aten.empty.memory_format and _is_for_loading(made):
+            return blanks.zeros_on_demand(made)
         if may_be_blank and (not is_small(made) or (is_float(made) and not _user_is_calling())):
             _advance_generator(op, args, kwargs, made.device)
             return made
@@ -280,6 +283,8 @@ class ValuesMode(LocalMode):
             return self._made_up(op, args, kwargs, tensors)
         if origin is None:
             return result
+        if origin.kind == "value" and (kind := stand_ins.kind_of_test(op, args)):
+            origin = marks.origin_here(kind)
         if op.overloadpacket in _OVERWRITING:
             marks.mark_overwritten(args[0], marks.origin_of(tensors[1:]))
             return result
@@ -356,10 +361,7 @@ def _on_stand_ins(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _with_integers_made_up(op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> object:
-    if stand_ins.is_choice(op):
-        kind = "choice"
-    else:
-        kind = "finite" if stand_ins.tests_finiteness(op, args) else "value"
+    kind = "choice" if stand_ins.is_choice(op) else stand_ins.kind_of_test(op, args) or "value"
     origin, values = marks.origin_here(kind), None
     if torch.Tag.pointwise in op.tags or op is CAST:
         with contextlib.suppress(RuntimeError):
@@ -410,6 +412,12 @@ def _make_up_writes(
         elif not is_done:
             tensor.fill_(is_float(tensor))
         marks.mark(tensor, origin)
+
+
+def _is_for_loading(empty: torch.Tensor) -> bool:
+    """Return whether a large, empty tensor may be about to get token ids, as by ``readinto``."""
+    is_of_ids = empty.is_cpu and not is_float(empty) and empty.itemsize > 1
+    return is_of_ids and not is_small(empty) and empty.nbytes <= _MAX_LOADED and _user_is_calling()
 
 
 def _is_costly(op: OpOverload, tensors: Sequence[torch.Tensor]) -> bool:

@@ -8,5 +8,5 @@ class Origin(NamedTuple):
 
     #: ``choice`` is an index that was spread evenly, ``finite`` a test for NaN or infinity, and
     #: ``peers`` a result to which ranks that are not traced would have added.
-    kind: Literal["value", "choice", "finite", "peers"]
+    kind: Literal["value", "choice", "finite", "sign", "peers"]
     source: str | None

@@ -1,6 +1,7 @@
 """The values that are made up for what a blank tensor would hold. All ranks make up the same."""
 
 import math
+from typing import Literal
 
 import torch
 
@@ -15,6 +16,7 @@ _CHOOSING = {
     *(aten.topk, aten.sort, aten.argsort, aten.argmax, aten.argmin, aten.max, aten.min),
     *(aten.multinomial, aten.kthvalue, aten.median, aten.nanmedian, aten.mode),
 }
+_OF_FINITENESS = (aten.isnan, aten.isinf, aten.isposinf, aten.isneginf)
 
 
 def stand_in(like: torch.Tensor) -> torch.Tensor:
@@ -60,11 +62,15 @@ def balanced_choice(op: OpOverload, args: Args, kwargs: Kwargs, like: torch.Tens
     return moved.to(like.dtype).contiguous()
 
 
-def tests_finiteness(op: OpOverload, args: Args) -> bool:
-    """Return whether an op tests for NaN or infinity.
+def kind_of_test(op: OpOverload, args: Args) -> Literal["finite", "sign"] | None:
+    """Return whether an op tests for NaN or infinity, or for a number below zero.
 
-    ``isfinite`` and ``isinf`` may arrive as comparisons with itself and with infinity.
+    ``isfinite`` and ``isinf`` may arrive as comparisons with itself and with infinity. A test of
+    the sign that is joined with one of these looks for a marker of the same, such as a norm of -1.
     """
     if op.overloadpacket in (aten.eq, aten.ne):
-        return args[0] is args[1] or (isinstance(args[1], float) and math.isinf(args[1]))
-    return op.overloadpacket in (aten.isnan, aten.isinf, aten.isposinf, aten.isneginf)
+        is_test = args[0] is args[1] or (isinstance(args[1], float) and math.isinf(args[1]))
+        return "finite" if is_test else None
+    if op is aten.lt.Scalar and args[1] == 0:
+        return "sign"
+    return "finite" if op.overloadpacket in _OF_FINITENESS else None

@@ -10,8 +10,8 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -33,7 +33,7 @@ from meshtrace.tracing.failures.failure import Failure
 from meshtrace.workloads.launchers.claims import Claim, place_by
 from meshtrace.workloads.launchers.python import Python
 from meshtrace.workloads.launchers.reports import Ended, send_report
-from meshtrace.workloads.launchers.spawning import forking_children
+from meshtrace.workloads.launchers.spawning import call_of, forking_children
 from meshtrace.workloads.launchers.torchrun import taking_over_agents
 
 #: A process that calls its model so often is the job. One that checks it once may yet start ranks.
@@ -115,19 +115,20 @@ class Scout:
 
         return error
 
-    def _starting_a_child(self, call: bytes | Exception | None) -> Callable[[], None]:
-        before = self._start, self._obstacle
+    @contextmanager
+    def _starting_a_child(self, process: object, how: str) -> Iterator[None]:
+        """Be the child for the time of the fork."""
+        before, call = (self._start, self._obstacle), call_of(process, how)
         if call is None or self._start is None:
             self._start = None
         else:
             self._obstacle = call if isinstance(call, Exception) else None
             now = {"variables": dict(os.environ), "changes_before": self._changes()}
             self._start = replace(self._start, call=None if self._obstacle else call, **now)  # type: ignore[arg-type]
-
-        def in_the_parent() -> None:
+        try:
+            yield
+        finally:
             self._start, self._obstacle = before
-
-        return in_the_parent
 
     def _as_a_rank(self, **facts: int) -> Claim:
         if self._obstacle or self._start is None:

@@ -4,8 +4,8 @@ import copy
 import io
 import multiprocessing
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from multiprocessing import managers, popen_fork, spawn
 from multiprocessing.connection import Connection
 from typing import Any
@@ -15,6 +15,7 @@ import numpy
 import torch
 
 from meshtrace._torch import patches
+from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
 
 #: A process whose function comes from one of these is a helper, and never a rank.
@@ -84,36 +85,30 @@ def run_call(call: bytes) -> object:
     return function(*args, **kwargs)
 
 
-@contextmanager
 def forking_children(
-    starting: Callable[[bytes | Exception | None], Callable[[], None]],
-) -> Iterator[None]:
+    around: Callable[[Any, str], AbstractContextManager[None]] = lambda process, how: nullcontext(),
+) -> AbstractContextManager[None]:
     """Inside the block, every child of ``multiprocessing`` is a fork, which imports nothing again.
 
-    ``starting`` gets the child's packed call, or why that has failed, or None for a helper. It
-    returns what the parent is to call after the fork.
+    Each is forked inside what ``around`` makes of it and of the start method that was asked for.
     """
 
     def popen_for(how: str) -> Callable[[object], object]:
         def _Popen(process: Any) -> object:
-            in_the_parent = starting(_call_of(process, how))
-            try:
+            with around(process, how):
                 return popen_fork.Popen(process)
-            finally:
-                in_the_parent()
 
         return lambda _: _Popen
 
-    patch = patches.LAUNCHERS
-    with (
-        patch.applied_at("ForkProcess._Popen", popen_for("fork")),
-        patch.applied_at("SpawnProcess._Popen", popen_for("spawn")),
-        patch.applied_at("ForkServerProcess._Popen", popen_for("spawn")),
-    ):
-        yield
+    methods = {"Fork": "fork", "Spawn": "spawn", "ForkServer": "spawn"}
+    patch = patches.FORKED_CHILDREN
+    return together(
+        *(patch.applied_at(f"{k}Process._Popen", popen_for(v)) for k, v in methods.items())
+    )
 
 
-def _call_of(process: Any, how: str) -> bytes | Exception | None:
+def call_of(process: Any, how: str) -> bytes | Exception | None:
+    """Return a child's packed call, or why it cannot be packed, or None for a helper."""
     function, args, kwargs = process._target, process._args, process._kwargs
     if function is None:  # A subclass has its own run().
         (own := copy.copy(process))._config = {}

@@ -116,7 +116,7 @@ def _define(name: str, schema: str, kernel: Any, shapes: Any, flops: float) -> A
 
 
 BACKWARD = _define(
-    "meshtrace::attention_backward",
+    "meshtrace_kernels::attention_backward",
     f"(Tensor gradient, Tensor out, Tensor total, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     _backward,
     _gradients,
@@ -139,7 +139,7 @@ def forward_op(name: str) -> Any:
     return op
 
 
-FORWARD = forward_op("meshtrace::attention")
+FORWARD = forward_op("meshtrace_kernels::attention")
 
 
 def arguments(

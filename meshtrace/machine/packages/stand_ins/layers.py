@@ -147,13 +147,13 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return _SwiGLU.apply(gate, up)
 
 
-@torch.library.custom_op("meshtrace::logsumexp", mutates_args=())
+@torch.library.custom_op("meshtrace_kernels::logsumexp", mutates_args=())
 def _logsumexp(logits: Tensor, scale: float) -> Tensor:
     """It is one op, since the kernel makes no copy of the logits in single precision."""
     return (logits.float() * scale).logsumexp(-1)
 
 
-@torch.library.custom_op("meshtrace::cross_entropy_backward", mutates_args=())
+@torch.library.custom_op("meshtrace_kernels::cross_entropy_backward", mutates_args=())
 def _loss_gradient(
     logits: Tensor,
     totals: Tensor,

@@ -12,7 +12,7 @@ from torch import Tensor
 Lists = Sequence[Sequence[Tensor]]
 
 
-@torch.library.custom_op("meshtrace::adam", mutates_args=("weight", "mean", "variance"))
+@torch.library.custom_op("meshtrace_kernels::adam", mutates_args=("weight", "mean", "variance"))
 def _adam(
     weight: Tensor,
     gradient: Tensor,
