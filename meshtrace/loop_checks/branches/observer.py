@@ -67,10 +67,15 @@ class Branches(RankObserver):
         self._changes_at_snapshot = 0
         #: The place at which a stand-in was last read, and how many ops had run by then.
         self._latest: tuple[Hashable, int] = (None, 0)
-        self._is_on = False
+        self._is_tried = False
         if isinstance(rank.stand_ins, AmongSimulatedPeers) and rank.process.fence:
-            self._is_on, self._fence = True, rank.process.fence
+            self._is_tried, self._fence = True, rank.process.fence
             self._mailbox, rank.stand_ins.values.reader = rank.stand_ins.mailbox, self._read
+
+    @property
+    def _is_on(self) -> bool:
+        """A child that the script has forked, as to load data, is no rank."""
+        return self._is_tried and self.rank.process.pid == os.getpid()
 
     def _read(
         self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
@@ -234,7 +239,7 @@ class Branches(RankObserver):
             self._replay.end(len(calls))
         if not (self._is_on and rank.finished):
             return None
-        self._is_on = False
+        self._is_tried = False
         reads = sorted(self._without_shared_draws(), key=lambda read: read.time)
         guesses, balanced, branches = self._trials(reads).run(reads)
         self._provenance.also_needed += (n for nodes in self._values.values() for n in nodes)

@@ -25,9 +25,19 @@ def _kernel(written: list[torch.Tensor], read: list[torch.Tensor], name: str) ->
 _kernel.register_fake(lambda written, read, name: None)
 
 
+def _tensors(values: Sequence[object]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors(value)
+    return found
+
+
 def launch(name: str, written: Sequence[object], read: Sequence[object]) -> None:
     """Show that a kernel makes some tensors' values from those of others."""
-    changed, others = tensors_in(list(written)), tensors_in(list(read))
+    changed, others = _tensors(written), _tensors(read)
     if torch.compiler.is_compiling():
         _kernel([each.detach() for each in changed], [each.detach() for each in others], name)
     else:  # Autograd does not learn of a kernel's writes.

@@ -20,35 +20,38 @@ from meshtrace.machine.packages.launches import launch
 from meshtrace.machine.packages.triton_stores import written_parameters
 
 
-def _launch(names: Sequence[str], written: Collection[str], *args: Any, **kwargs: Any) -> None:
-    given = dict(zip(names, args, strict=False)) | kwargs
-    # A tensor descriptor holds its tensor as `base`.
-    values = {name: getattr(value, "base", value) for name, value in given.items()}
-    changed = [value for name, value in values.items() if name in written]
-    launch("triton kernel", changed, [v for name, v in values.items() if name not in written])
-
-
 def _run(kernel: Any, *args: object, **kwargs: object) -> None:
-    function = kernel
-    while not inspect.isfunction(function):
-        function = function.fn
-    _launch(kernel.arg_names, written_parameters(function), *args, **kwargs)
+    """Launch a kernel, or a tuner around one. Dynamo traces this."""
+    while not hasattr(kernel, "_meshtrace_written"):
+        kernel = kernel.fn
+    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    written: list[object] = []
+    read: list[object] = []
+    for name, value in given.items():
+        # A tensor descriptor holds its tensor as `base`.
+        tensor = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
+        (written if name in kernel._meshtrace_written else read).append(tensor)
+    launch("triton kernel", written, read)
+
+
+def _reading_its_stores(original: Callable[..., None]) -> Callable[..., None]:
+    def __init__(kernel: Any, fn: Callable[..., object], *args: object, **kwargs: object) -> None:
+        original(kernel, fn, *args, **kwargs)
+        kernel._meshtrace_written = tuple(written_parameters(fn))
+
+    return __init__
 
 
 class _Kernel:
     def __init__(self, fn: Callable[..., object]) -> None:
         self.fn, self.__name__ = fn, fn.__name__
         self.arg_names = list(inspect.signature(fn).parameters)
-
-    @torch.compiler.assume_constant_result
-    def _writes(self) -> tuple[str, ...]:
-        return tuple(written_parameters(self.fn))
+        self._meshtrace_written = tuple(written_parameters(fn))
 
     def __getitem__(self, grid: object) -> Callable[..., None]:
         return self.run
 
-    def run(self, *args: object, **kwargs: object) -> None:
-        _launch(self.arg_names, self._writes(), *args, **kwargs)
+    run = _run
 
 
 class _Constant(wrapt.ObjectProxy):
@@ -127,10 +130,19 @@ def _importing_a_stand_in(original: Callable[..., ModuleType]) -> Callable[..., 
 
 def _never_launched(module: ModuleType) -> AbstractContextManager[None]:
     kinds = (module.runtime.JITFunction, module.runtime.Autotuner, module.runtime.Heuristics)
-    return together(*(patches.TRITON.applied_to(kind, "run", lambda _: _run) for kind in kinds))
+    return together(
+        patches.TRITON.applied_to(kinds[0], "__init__", _reading_its_stores),
+        *(patches.TRITON.applied_to(kind, "run", lambda _: _run) for kind in kinds),
+    )
+
+
+def _at_any_address(module: ModuleType) -> AbstractContextManager[None]:
+    """A descriptor checks its tensor's address, which Dynamo cannot trace."""
+    return patches.TRITON.applied_to(module.TensorDescriptor, "__post_init__", lambda _: lambda _: None)
 
 
 def triton_kernels() -> AbstractContextManager[None]:
     if importlib.util.find_spec("triton") is None:
         return patches.TRITON.applied_to(builtins, "__import__", _importing_a_stand_in)
-    return after_import("triton", _never_launched)
+    descriptors = after_import("triton.tools.tensor_descriptor", _at_any_address)
+    return together(after_import("triton", _never_launched), descriptors)

@@ -251,6 +251,10 @@ class ValuesMode(LocalMode):
             if index is None or index.dtype not in (torch.bool, torch.uint8) or not index.dim():
                 indices.append(index)
                 continue
+            if is_blank(index):
+                count = index.numel() * bool(self.read(index).as_strided((), ()))
+                indices += [blanks.blank((count,), (1,), torch.long, index.device)] * index.dim()
+                continue
             indices += self.read(index).nonzero(as_tuple=True)
             marks.mark(indices[-1], marks.origin_of([index]))  # type: ignore[arg-type]
         return [args[0], indices]
@@ -341,6 +345,9 @@ class ValuesMode(LocalMode):
         if op._schema.is_mutable:
             _make_up_writes(op, args, kwargs, tensors)
             return result
+        is_a_mask = isinstance(result, torch.Tensor) and result.dtype is torch.bool
+        if is_a_mask and torch.Tag.pointwise in op.tags and not is_small(result):
+            stand_ins.note_truth(result, op, args, kwargs)
         if all(is_float(tensor) or not is_small(tensor) for tensor in tensors_in(result)):
             return result
         return _with_integers_made_up(op, args, kwargs, result)

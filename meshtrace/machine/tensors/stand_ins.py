@@ -1,12 +1,13 @@
 """The values that are made up for what a blank tensor would hold. All ranks make up the same."""
 
+import contextlib
 import math
 from typing import Literal
 
 import torch
 
 from meshtrace._torch.comm_ops import bind
-from meshtrace._torch.dispatch import OpOverload
+from meshtrace._torch.dispatch import OpOverload, tree_map_only
 from meshtrace._torch.modes import Args, Kwargs
 from meshtrace._torch.storages import is_blank
 
@@ -16,6 +17,7 @@ _CHOOSING = {
     *(aten.topk, aten.sort, aten.argsort, aten.argmax, aten.argmin, aten.max, aten.min),
     *(aten.multinomial, aten.kthvalue, aten.median, aten.nanmedian, aten.mode),
 }
+_ALL_TRUE = "_meshtrace_all_true"
 _OF_FINITENESS = (aten.isnan, aten.isinf, aten.isposinf, aten.isneginf)
 
 
@@ -27,8 +29,21 @@ def stand_in(like: torch.Tensor) -> torch.Tensor:
     It takes no memory, since all its elements are one.
     """
     is_float = like.dtype.is_floating_point or like.dtype.is_complex
+    is_true = like.dtype is torch.bool and hasattr(like.untyped_storage(), _ALL_TRUE)
     device = "cpu" if like.is_meta else like.device
-    return torch.full((), int(is_float), dtype=like.dtype, device=device).expand(like.shape)
+    value = torch.full((), int(is_float or is_true), dtype=like.dtype, device=device)
+    return value.expand(like.shape)
+
+
+def note_truth(mask: torch.Tensor, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
+    """Let a large mask stand for what its op makes of the stand-ins, as a small one does."""
+
+    def one_of(tensor: torch.Tensor) -> torch.Tensor:
+        return stand_in(tensor).as_strided((), ()).cpu()
+
+    with contextlib.suppress(RuntimeError):
+        if op(*tree_map_only(torch.Tensor, one_of, args), **kwargs):
+            setattr(mask.untyped_storage(), _ALL_TRUE, True)
 
 
 def use(tensor: torch.Tensor) -> None:

@@ -60,6 +60,10 @@ _ADVICE: dict[str, str | Diagnosis] = {
     ),
     _NEEDS_A_GPU: 'Only a rank with device="cuda" has GPUs, and not the top level of its file.',
     r"does not have a sharding strategy": "meshtrace.sharding.register_rule can give the op one.",
+    r"InternalTorchDynamoError.*A view was created in no_grad mode": (
+        "This torch fails so on GPUs too, where Dynamo meets a slice of a weight after a graph "
+        "break. Slice weight.detach() instead, or do not compile this function."
+    ),
     r"PREMUL_SUM with Gloo": (
         "gloo has no such reduction. On FSDP modules, set_force_sum_reduction_for_comms(True) "
         "avoids it; or give the data-parallel axis the size 1 with --mesh."

@@ -89,6 +89,7 @@ def function(
     """
     names = [each.partition("=")[0] for each in parameters.split()]
     given = ", ".join(f"{each!r}: {each}" for each in names)
-    namespace: dict[str, Any] = {"run": run, "__name__": __name__}
-    exec(f"def {name}({', '.join(parameters.split())}): return run({{{given}}})", namespace)
-    return namespace[name]
+    listed, made = ", ".join(parameters.split()), dict[str, Any]()
+    source = f"def make(run):\n def {name}({listed}): return run({{{given}}})\n return {name}"
+    exec(compile(source, __file__, "exec"), globals(), made)
+    return made["make"](run)
