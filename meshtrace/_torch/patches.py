@@ -332,7 +332,7 @@ LAUNCHERS = _declare(
     "launchers",
     Scope.LAUNCHING,
     [
-        PatchTarget("torch.distributed.run", "config_from_args"),
+        PatchTarget("torch.distributed.run", "run"),
         PatchTarget("torch.distributed.launcher.api", "launch_agent"),
         PatchTarget("torch.autograd", "_engine_run_backward"),
         PatchTarget("argparse:ArgumentParser", "error"),
@@ -528,6 +528,12 @@ CUDA_EXTENSIONS = _declare(
     ],
     "CUDA code is not compiled: its functions are read from its source. `CUDA_HOME` holds our "
     "`nvcc`, and the package `kernels` downloads nothing.",
+)
+HOST_PROFILES = _declare(
+    "host-profiles",
+    Scope.GPUS,
+    _each("torch.autograd.profiler:profile", "__init__"),
+    "The script's own profiler records only the host. It would ask the driver at every op.",
 )
 NO_WEIGHTS = _declare(
     "no-weights",

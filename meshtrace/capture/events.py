@@ -162,6 +162,13 @@ class PassStarted(Event):
 
 
 @dataclass(slots=True)
+class UpdateIsDue(Event):
+    """A job without an Optimizer has come out of a backward, which gave these their gradients."""
+
+    weights: Sequence[torch.Tensor]
+
+
+@dataclass(slots=True)
 class UpdatedByHand(Event):
     """A job without an Optimizer has begun to write its weights, or has dropped their gradients."""
 

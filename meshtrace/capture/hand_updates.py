@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterable
+from functools import cached_property
 
 import torch
 from torch.optim import Optimizer
@@ -28,7 +29,7 @@ class HandUpdates:
         self._trained: list[weakref.ref[torch.Tensor]] | None = None
         self._memory: set[int] = set()
         self._rounds = 0
-        self._has_optimizer: bool | None = None
+        self._of_modules: set[int] = set()
 
     @property
     def weights(self) -> list[torch.Tensor]:
@@ -42,13 +43,19 @@ class HandUpdates:
     def see_backward(self) -> None:
         self._trained = None
 
-    def look(self, others: Iterable[torch.Tensor]) -> None:
-        """Find the weights with gradients, once after each backward. Modules hold the ``others``."""
-        if self._trained is None:
-            self.see_forward(others)
-            trained = [each for each in self._leaves if each.grad is not None]
-            self._trained = list(map(weakref.ref, trained))
-            self._memory = set(_memory_of(trained))
+    @cached_property
+    def has_optimizer(self) -> bool:
+        return an_optimizer_exists()
+
+    def look(self, of_modules: Iterable[torch.Tensor]) -> bool:
+        """Find the weights with gradients. Return whether that was due, as after each backward."""
+        if self._trained is not None:
+            return False
+        self.see_forward(held := list(of_modules))
+        trained = [each for each in self._leaves if each.grad is not None]
+        self._trained, self._memory = list(map(weakref.ref, trained)), set(_memory_of(trained))
+        self._of_modules = {id(each) for each in held if each.grad is not None}
+        return True
 
     def is_written(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Return whether a write to these tensors is an update."""
@@ -56,17 +63,15 @@ class HandUpdates:
             return False
         return not any(map(frames.FSDP.runs, frames.torchs_callers())) and self._counts()
 
-    def is_over(self) -> bool:
-        """Return whether all gradients are gone, alone or along with their weights."""
+    def is_over(self, of_modules: Iterable[torch.Tensor]) -> bool:
+        """Return whether all gradients are gone, or the modules have got other weights."""
         is_cleared = all(each.grad is None for each in self.weights)
-        return bool(self._trained) and is_cleared and self._counts()
+        is_replaced = self._of_modules and self._of_modules.isdisjoint(map(id, of_modules))
+        return bool(self._trained and (is_cleared or is_replaced)) and self._counts()
 
     def _counts(self) -> bool:
-        self._memory = set()
-        if self._has_optimizer is None:
-            self._has_optimizer = an_optimizer_exists()
-        self._rounds += 1
-        return not self._has_optimizer or self._rounds >= _PATIENCE
+        self._memory, self._rounds = set(), self._rounds + 1
+        return not self.has_optimizer or self._rounds >= _PATIENCE
 
 
 def _memory_of(tensors: Iterable[torch.Tensor]) -> list[int]:

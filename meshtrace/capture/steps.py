@@ -39,6 +39,7 @@ from meshtrace.capture.events import (
     StepDeclared,
     SubclassOp,
     UpdatedByHand,
+    UpdateIsDue,
 )
 from meshtrace.capture.hand_updates import HandUpdates, an_optimizer_exists
 from meshtrace.capture.received import Received
@@ -207,8 +208,12 @@ class Steps(Observer):
 
     def _see_hand_update(self) -> None:
         """At the start of a forward: end the last step if it has thrown its gradients away."""
-        if self._by_hand and self._awaits_an_update and self._by_hand.is_over():
+        if self._by_hand and self._awaits_an_update and self._by_hand.is_over(self._weights()):
             self._updated_by_hand()
+
+    def _weights(self) -> Iterator[torch.Tensor]:
+        for module in list(self.stream.sites.names):
+            yield from module.parameters(recurse=False)
 
     def _updated_by_hand(self) -> None:
         assert self._by_hand is not None
@@ -238,9 +243,9 @@ class Steps(Observer):
         if (backward := backward_number()) != -1:
             return self._see_backward(backward)
         self._stepped_in_backward = False
-        if self._by_hand and self._awaits_an_update:
-            modules = list(self.stream.sites.names)
-            self._by_hand.look(each for module in modules for each in module.parameters(False))
+        is_fresh = self._by_hand and self._awaits_an_update and self._by_hand.look(self._weights())
+        if is_fresh and self._by_hand and not self._by_hand.has_optimizer:
+            self.stream.emit(UpdateIsDue(self._by_hand.weights))
         is_sought = not self._is_training or self._by_hand
         if is_sought and (frame := self._running_forward()) is not None:
             if self._by_hand and frame is not self._pass_frame:

@@ -276,9 +276,9 @@ class Rank:
         def send() -> None:
             if isinstance(self.stand_ins, AmongSimulatedPeers):
                 self.stand_ins.mailbox.post("end", Payload("end"))
+            if self.plan.steps is not None:
+                self.steps.conclude()
             if self.stream.in_step and self.finished:
-                if self.plan.steps is not None:
-                    self.steps.conclude()
                 self.capture.finish()
             self.stream.in_step = False
             self._collect()

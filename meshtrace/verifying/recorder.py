@@ -88,7 +88,7 @@ class DetectedSteps:
 
     def listen(self, stream: Stream) -> None:
         self._rank.steps.at_start.append(self._start_step)
-        stream.listen(UpdatedByHand, lambda event: self._end_inputs([]))
+        stream.listen(UpdatedByHand, lambda event: self._end_inputs([0.0]))
 
     def hooks(self) -> AbstractContextManager[None]:
         return together(

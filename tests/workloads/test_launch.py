@@ -71,11 +71,16 @@ def test_hosts_variables_and_loggers(traced):
     [
         ("torchrun missing.py", "there is no script missing.py"),
         ("torchrun -m missing.train", "there is no module missing.train"),
-        ("deepspeed train.py", "unknown launcher 'deepspeed'"),
+        ("torchrnu train.py", "there is no program torchrnu"),
         ("torchrun --nnodes many train.py", "--nnodes takes a number"),
         ("torchrun --nonsense train.py", "torchrun would not accept"),
         ("torchrun --nnodes 999999 --nproc-per-node 8 train.py", "the limit is 1,048,576"),
-        ("torchrun --no-python train.py", "not Python"),
+        ("torchrun --no-python true", "has ended without starting ranks"),
+        ("srun -N 2 -n 3 python train.py", "3 tasks do not divide evenly among 2 hosts"),
+        ("srun -N 2 torchrun --nnodes 4 --rdzv-backend c10d train.py", "waits for 4 ranks"),
+        ("srun -N 2 torchrun --nnodes 2 --node-rank 0 train.py", "starts only the ranks 0, 0"),
+        ("sbatch train.py", "it must start with #!"),
+        ("bash -c false", "has failed with status 1"),
     ],
 )
 def test_a_bad_command(cli, script, command, said):
@@ -89,16 +94,8 @@ def test_a_bad_command(cli, script, command, said):
     [
         ("sys.exit(3)", "exited at train.py:21 with status 3"),
         ("sys.exit('no data')", "with 'no data'"),
-        ("sys.exit()", "never took an optimizer step"),
-        (
-            "for _ in range(3): nn.Linear(2, 2)(torch.ones(2)).sum().backward()",
-            "ended after 3 backward calls",
-        ),
-        (
-            "m = nn.Linear(2, 2)\nwhile True: m(torch.ones(2)).sum().backward()",
-            "was stopped after 1,025",
-        ),
-        ("import flash_attn", "needs flash_attn at train.py:21, which works only with CUDA"),
+        ("sys.exit()", "has ended without calling a model or a collective"),
+        ("import mamba_ssm", "needs mamba_ssm at train.py:21, which works only with CUDA"),
         (None, "without making a process group"),
     ],
 )

@@ -53,7 +53,11 @@ class Provenance(Observer):
 
     def on_hand_update(self, event: events.UpdatedByHand) -> None:
         self._updated = self._step
+        self.weights.note_gradients(are_final=False)
+
+    def on_update_due(self, event: events.UpdateIsDue) -> None:
         self.weights.find(event.weights)
+        self.weights.note(Moment(self._step, 1))
 
     def on_start(self, event: events.StepStarted) -> None:
         self.weights.find()

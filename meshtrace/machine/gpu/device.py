@@ -51,6 +51,7 @@ def _install(machine: Machine) -> None:
         _lifetime.enter_context(patch)
     _lifetime.enter_context(patches.SLOW_ENCODER.applied(lambda _: False))
     _lifetime.enter_context(patches.BACKWARD_THREAD.applied(_on_the_calling_thread))
+    _lifetime.enter_context(patches.HOST_PROFILES.applied(_of_the_host))
 
 
 def _on_the_calling_thread(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,3 +60,11 @@ def _on_the_calling_thread(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(*args, **kwargs)
 
     return _engine_run_backward
+
+
+def _of_the_host(original: Callable[..., None]) -> Callable[..., None]:
+    def __init__(profile: object, *args: object, **kwargs: object) -> None:
+        on_the_host = {name: value for name, value in kwargs.items() if name != "use_cuda"}
+        original(profile, *args, **on_the_host | {"use_device": None, "use_cpu": True})
+
+    return __init__

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from meshtrace._torch import frames
-from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.storages import has_data
 from meshtrace.errors import UsageError
 from meshtrace.machine.tensors import marks

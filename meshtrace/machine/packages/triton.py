@@ -6,7 +6,7 @@ Without triton, a script that imports it gets a stand-in. torch does not, and ke
 import builtins
 import importlib.util
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
@@ -138,7 +138,9 @@ def _never_launched(module: ModuleType) -> AbstractContextManager[None]:
 
 def _at_any_address(module: ModuleType) -> AbstractContextManager[None]:
     """A descriptor checks its tensor's address, which Dynamo cannot trace."""
-    return patches.TRITON.applied_to(module.TensorDescriptor, "__post_init__", lambda _: lambda _: None)
+    return patches.TRITON.applied_to(
+        module.TensorDescriptor, "__post_init__", lambda _: lambda _: None
+    )
 
 
 def triton_kernels() -> AbstractContextManager[None]:

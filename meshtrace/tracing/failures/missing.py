@@ -22,6 +22,9 @@ _OF_THE_HUB = {
     "RevisionNotFoundError": "has no such revision on the hub.",
     "LocalEntryNotFoundError": "is not in the cache, and the hub has not given it out.",
 }
+_DATA_SET = re.compile(
+    r"Couldn't find '(\S+)' on the Hugging Face Hub|Dataset '(\S+)' (?:doesn't exist|is a gated)"
+)
 _REPOSITORY = re.compile(
     r"(?:/api/\w+|https?://[^/\s]+)/([\w.-]+(?:/[\w.-]+)??)/(?:resolve|revision|tree)/"
 )
@@ -30,6 +33,11 @@ _REPOSITORY = re.compile(
 def what_is_missing(errors: Sequence[BaseException], source: str | None) -> str | None:
     """Return our message for an exception and its causes, if it is about such a thing."""
     where = f" at {source}" if source else ""
+    if found := _DATA_SET.search(" ".join(map(str, errors))):
+        return (
+            f"the script loads the data set {found[1] or found[2]}{where}, which the hub has not "
+            "given out. Check its name and HF_TOKEN, or point the script at a small sample."
+        )
     for error in reversed(errors):
         if (problem := _OF_THE_HUB.get(type(error).__name__)) and "hub" in type(error).__module__:
             found = _REPOSITORY.search(" ".join(map(str, errors)))

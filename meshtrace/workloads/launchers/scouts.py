@@ -21,7 +21,6 @@ from torch.distributed import run as torchrun
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from meshtrace._torch import c10d, frames, patches
-from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace.errors import UsageError
 from meshtrace.machine.files.views import View
 from meshtrace.machine.gpu.device import plug_in
@@ -83,7 +82,8 @@ class Scout:
         for hook in (
             taking_over_agents(python, self._claim, self._fail),
             forking_children(self._starting_a_child),
-            register_module_forward_pre_hook(disable_dynamo(self._on_forward)),
+            torch.compiler.set_stance("force_eager"),
+            register_module_forward_pre_hook(self._on_forward),
             patches.LAUNCHED_GROUPS.applied_at("init_process_group", lambda _: self._join),
             patches.LAUNCHED_GROUPS.applied_at(
                 "is_nccl_available", lambda _: torch.cuda.is_available

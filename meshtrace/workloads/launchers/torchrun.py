@@ -36,13 +36,13 @@ def taking_over_agents(own: Python, claim: Ending, fail: Ending) -> AbstractCont
     """
 
     def checking(original: Callable[[Namespace], object]) -> object:
-        def config_from_args(given: Namespace) -> object:
+        def run(given: Namespace) -> object:
             if error := _refusal(str(given.nnodes), str(given.nproc_per_node)):
                 fail(UsageError(error))
             logging.getLogger("torch.distributed.run").setLevel(logging.ERROR)
             return original(given)
 
-        return config_from_args
+        return run
 
     def launch_agent(config: LaunchConfig, entry: Any, args: list[Any], **_: object) -> NoReturn:
         if (world := config.max_nodes * config.nproc_per_node) > MAX_WORLD:
@@ -66,7 +66,7 @@ def taking_over_agents(own: Python, claim: Ending, fail: Ending) -> AbstractCont
         sys.exit(run_tasks(others))
 
     return together(
-        patches.LAUNCHERS.applied_at("config_from_args", checking),
+        patches.LAUNCHERS.applied_at("run.run", checking),
         patches.LAUNCHERS.applied_at("launch_agent", lambda _: launch_agent),
     )
 
