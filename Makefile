@@ -35,8 +35,12 @@ test: setup
 quick: setup
 	$(BIN)/pytest -n 2 --dist worksteal -p tests.without_torch -m "not stacks and not traces" $(QUICK)
 
-trainers: setup
-	$(BIN)/meshtrace check examples/hugging_face.py examples/jobs
+trainers: $(VENV)/.stacks
+	$(BIN)/meshtrace check examples/hugging_face.py examples/jobs examples/stacks
+
+$(VENV)/.stacks: $(VENV)/.installed
+	$(BIN)/pip install --quiet -c constraints.txt "torch==$(TORCH)" -e ".[stacks]"
+	touch $@
 
 stacks: trainers
 	$(BIN)/pytest -n 2 --dist worksteal -m "stacks or long" $(TESTS)
@@ -69,7 +73,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-goldens: setup
+goldens: $(VENV)/.stacks
 	$(BIN)/meshtrace check examples --update --prune
 	$(BIN)/meshtrace check examples/exported.py examples/basics.py::mesh_input \
 	  examples/hugging_face.py::qwen3_exported --update --graphs
@@ -87,6 +91,7 @@ ifeq ($(TORCH),$(DEFAULT_TORCH))
 else
 	# uv links torch's several GB of CUDA libraries from its cache, and takes seconds the next time.
 	$(BIN)/pip install --quiet -c constraints.txt uv
-	$(BIN)/uv pip install --quiet -c constraints.txt --python $(BIN)/python "torch==$(TORCH)" -e ".[dev]"
+	$(BIN)/uv pip install --quiet -c constraints.txt --python $(BIN)/python "torch==$(TORCH)" -e ".[dev]" \
+	  liger-kernel peft
 endif
 	touch $@

@@ -1,4 +1,4 @@
-"""A GPT of Megatron-Core with tensor, pipeline and data parallelism, and its distributed optimizer."""
+"""Megatron-Core's GPT with tensor, pipeline and data parallelism, and a distributed optimizer."""
 
 import argparse
 import os

@@ -527,7 +527,7 @@ CUDA_EXTENSIONS = _declare(
         PatchTarget("torch.cuda", "_compile_kernel"),
     ],
     "CUDA code is not compiled: its functions are read from its source. `CUDA_HOME` holds our "
-    "`nvcc`, and the package `kernels` downloads nothing.",
+    "`nvcc`, the package `kernels` downloads nothing, and bitsandbytes pages nothing.",
 )
 HOST_PROFILES = _declare(
     "host-profiles",

@@ -32,8 +32,8 @@ from meshtrace.capture.stream import Stream
 Kernel = Callable[..., object]
 #: A kernel is tried on real tensors only if its operands take no more than this.
 _MAX_TRIAL_BYTES = 64 << 20
-#: The ops of our stand-ins for CUDA packages, none of which communicates.
-_OF_STAND_INS = ("meshtrace_kernels", "xformers_flash")
+#: The namespaces of our stand-ins and of other CUDA kernels that are known not to communicate.
+_ONLY_COMPUTING = ("meshtrace_kernels", "xformers_flash", "bitsandbytes")
 _TRIAL_VALUES = (0, 1, -1)
 _FOR_ANY_DEVICE = (None, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
@@ -91,7 +91,7 @@ def python_kernel(op: OpOverload, on_gpus: bool = False) -> Kernel | None:
 
     torch's own ops have none, except those of its distributed package.
     """
-    if op.namespace in NAMESPACES or op.namespace in _OF_STAND_INS:
+    if op.namespace in NAMESPACES or op.namespace in _ONLY_COMPUTING:
         return None
     kernels = dict(_registered.get(op.name(), {}))
     if definition := OPDEFS.get(op.name()):

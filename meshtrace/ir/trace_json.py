@@ -65,8 +65,8 @@ def read_traces(path: str | Path) -> list[Trace]:
         >>> meshtrace.read_traces(path) == [trace]
         True
     """
-    traces = []
-    for line, value in _objects(read_text(Path(path), MAX_TRACE_BYTES), path):
+    path, traces = Path(path), []
+    for line, value in _objects(read_text(path, MAX_TRACE_BYTES), path):
         if not isinstance(value, dict) or not isinstance(version := value.get("format"), int):
             raise FormatError(path, line, 'not a meshtrace trace: it has no "format" number')
         if version != TRACE_FORMAT:

@@ -134,6 +134,6 @@ def unfollowed(run: Run) -> str | None:
     if (passes := next(stopped, None)) is None:
         return None
     return (
-        f"{run.trace.program} has not updated its weights in {passes:,} calls of its model, and was "
-        "stopped there. Each call counts as a step. If it trains later, raise --steps past that."
+        f"{run.trace.program} has not updated its weights in {passes:,} calls of its model, and "
+        "was stopped there. Each call counts as a step. If it trains later, raise --steps past that."
     )

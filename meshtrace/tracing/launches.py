@@ -112,7 +112,7 @@ class Launch:
 
 
 def _continued(first: str, second: str, node: int) -> str:
-    """Return a text as a later host has it, as ``node007`` follows from ``node001`` and ``node002``."""
+    """Return a text as a later host has it: ``n01`` and ``n02`` go on with ``n03``."""
     if first == second or node == 1:
         return second
     before, parts = _NUMBER.split(first), _NUMBER.split(second)

@@ -73,7 +73,8 @@ def compare_records(
                 batch_norm=next(filter(None, (record.batch_norm for record in records)), None),
             )
     kinds = {quantity.kind for side in (*records, *references) for quantity in side.values}
-    return replace(told, has_gradients=records[0].steps is None or "gradient" in kinds)
+    needs_none = records[0].steps is None or records[0].is_updated_by_hand
+    return replace(told, has_gradients=needs_none or "gradient" in kinds)
 
 
 def _unpacked(side: _Side) -> list[Record]:

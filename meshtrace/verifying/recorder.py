@@ -88,7 +88,7 @@ class DetectedSteps:
 
     def listen(self, stream: Stream) -> None:
         self._rank.steps.at_start.append(self._start_step)
-        stream.listen(UpdatedByHand, lambda event: self._end_inputs([0.0]))
+        stream.listen(UpdatedByHand, self._after_hand_update)
 
     def hooks(self) -> AbstractContextManager[None]:
         return together(
@@ -121,6 +121,10 @@ class DetectedSteps:
         if self._rank.steps.current and not self._is_over:
             self._note_state(0)
         self._end_inputs([float(group.get("lr") or 0) for group in optimizer.param_groups])
+
+    def _after_hand_update(self, event: UpdatedByHand) -> None:
+        self._record.is_updated_by_hand = True
+        self._end_inputs([0.0])
 
     def _end_inputs(self, rates: list[float]) -> None:
         if self._rank.steps.current and not self._is_over:

@@ -31,6 +31,8 @@ class Record:
     #: The weights and buffers that had no memory when they were to be kept.
     freed: set[str] = field(default_factory=set)
     #: The shapes of weights that had neither memory nor a gradient in an optimizer's step.
+    #: Whether no Optimizer takes the gradients, so that only the weights tell of them.
+    is_updated_by_hand: bool = False
     out_of_reach: list[tuple[int, ...]] = field(default_factory=list)
     #: The scratch tensors that an op has written to, itself or through a view.
     written_in_place: set[str] = field(default_factory=set)

@@ -90,7 +90,7 @@ def test_such_jobs_have_estimates(script, text):
     assert estimate.peak_bytes > 0 and estimate.ranks[0].communication_seconds > 0
 
 
-@pytest.mark.parametrize(("reduce", "found"), [("AVG", []), ("SUM", ["wrong-numbers"])])
+@pytest.mark.parametrize(("reduce", "found"), [("AVG", []), ("SUM", ["wrong-value"])])
 def test_verify_compares_updates_by_hand(script, reduce, found):
     path = script(f"""
         model, rows = nn.Linear(4, 1).cuda(), torch.randn(4, 4).cuda()

@@ -70,11 +70,15 @@ BY_MEMBERS = """# meshtrace golden 3
 mesh world=4
 
 ranks 0,1
+set-up
+no collectives
 step 1
 forward
   all_reduce(sum) ranks({})  f32[1] -> f32[1]
 
 ranks 2,3
+set-up
+no collectives
 step 1
 forward
   all_reduce(sum) ranks(2,3)  f32[1] -> f32[1]

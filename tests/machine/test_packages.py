@@ -1,5 +1,7 @@
 """Packages and kernels that need CUDA."""
 
+import importlib.util
+
 import pytest
 
 import meshtrace
@@ -172,3 +174,72 @@ def test_habits_of_public_training_code(traced, tmp_path, capfd):
                     dist.barrier()
     """).findings
     assert "Failed to record CUDA event" not in capfd.readouterr().err
+
+
+IN_A_CHILD = """
+    import flash_attn, multiprocessing
+    if __name__ == "__main__":
+        (child := multiprocessing.get_context("spawn").Process(target=abs, args=(1,))).start()
+        child.join()
+        assert child.exitcode == 0
+        list(losses())
+"""
+BUILDING = """
+    from torch.utils.cpp_extension import load_inline
+    load_inline("empty", "", "void f() {}", no_implicit_headers=True)
+    list(losses())
+"""
+
+
+@pytest.mark.parametrize(
+    ("patch", "text"),
+    [("forked-children", IN_A_CHILD), ("cuda-extensions", BUILDING)],
+    ids=["a", "b"],
+)
+@pytest.mark.parametrize("is_skipped", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_a_job_fails_without_the_patch(traced, patch, text, is_skipped):
+    try:
+        has_failed = bool(traced(text, env={"MESHTRACE_SKIP_PATCHES": patch * is_skipped}).errors)
+    except meshtrace.UsageError:
+        has_failed = True
+    assert has_failed == is_skipped
+
+
+@pytest.mark.sweep
+def test_the_profiler_asks_the_driver_without_the_patch(traced, capfd):
+    text = "with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]): abs(torch.ones(1))"
+    traced(f"{text}\nlist(losses())", env={"MESHTRACE_SKIP_PATCHES": "host-profiles"})
+    assert "cuda" in capfd.readouterr().err.lower()
+
+
+FINE_TUNING = """
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig
+    from peft import LoraConfig, get_peft_model
+    sizes = dict(hidden_size=256, intermediate_size=512, num_attention_heads=4, vocab_size=512)
+    LlamaConfig(num_hidden_layers=1, dtype="bfloat16", **sizes).save_pretrained(folder := f"model{{rank}}")
+    options, optimizer = {{}}, torch.optim.AdamW
+    {choice}
+    model = AutoModelForCausalLM.from_pretrained(folder, device_map=rank, **options)
+    model = DDP(get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj"])))
+    optimizer, ids = optimizer(model.parameters()), torch.randint(512, (2, 8)).cuda()
+    while True:
+        model(ids, (torch.arange(8) < torch.tensor([[8], [5]])).cuda(), labels=ids).loss.backward()
+        optimizer.step()
+"""
+CHOICES = {
+    "flash-attn": "options['attn_implementation'] = 'flash_attention_2'",
+    "liger": "import liger_kernel.transformers as liger; liger.apply_liger_kernel_to_llama()",
+    "bitsandbytes": "import bitsandbytes; optimizer = bitsandbytes.optim.PagedAdamW8bit; "
+    "options['quantization_config'] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)",
+    "bitsandbytes, 8 bits": "options['quantization_config'] = BitsAndBytesConfig(load_in_8bit=True)",
+}
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("choice", CHOICES)
+def test_transformers_with_each_package(traced, choice):
+    if choice == "liger" and not importlib.util.find_spec("liger_kernel"):
+        pytest.skip("it needs triton, which only a CUDA build of torch brings")
+    trace = traced(FINE_TUNING.format(choice=CHOICES[choice]))
+    assert not trace.findings, str(trace)
+    assert [call.inputs[0].numel for call in trace.collectives(kind="all_reduce")] == [2 * 4 * 256]

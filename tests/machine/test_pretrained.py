@@ -120,3 +120,11 @@ def test_a_model_that_the_hub_does_not_give_out(traced, hub, name, said):
         meshtrace.UsageError, match=f"loads org/{name} at .*, which {said}.*config.json"
     ):
         traced(LOAD.format(name=f"org/{name}", billions=1), "")
+
+
+def test_transformers_wants_weights_without_the_patch(traced, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SMALL))
+    trace = traced(
+        LOAD.format(name=".", billions=1), "", env={"MESHTRACE_SKIP_PATCHES": "no-weights"}
+    )
+    assert "no file named model.safetensors" in trace.errors[0].message

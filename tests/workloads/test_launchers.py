@@ -267,3 +267,9 @@ def test_lightning_starts_its_ranks(launch):
     trace = launch("python train.py", ending)
     assert (trace.mesh, trace.findings) == ({"world": 4}, ())
     assert [call.inputs[0].numel for call in trace.collectives(kind="all_reduce")] == [4]
+
+
+def test_a_refused_argument_is_a_bare_status_without_the_patch():
+    job = meshtrace.job("torchrun --nonsense", env={"MESHTRACE_SKIP_PATCHES": "launchers"})
+    with pytest.raises(meshtrace.UsageError, match="has failed with status 2"):
+        meshtrace.trace(job)

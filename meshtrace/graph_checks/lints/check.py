@@ -36,9 +36,8 @@ def _suspects(
             continue
         if call.unused and place_of(call) not in read_elsewhere:
             yield "dead-collective", None, call
-        first = (
-            schedule.collectives[index - call.repeats] if 0 < (call.repeats or 0) <= index else None
-        )
+        back = call.repeats or 0
+        first = schedule.collectives[index - back] if 0 < back <= index else None
         # A frozen weight is sharded to save memory, and so has to be gathered in each step.
         if first and (first.step == call.step or call.kind != "all_gather"):
             yield "duplicate-collective", format_line(first), call

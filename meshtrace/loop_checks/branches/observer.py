@@ -187,7 +187,7 @@ class Branches(RankObserver):
             or self.rank.process.pid != os.getpid()
         ):
             return None
-        source, self._is_on = Raised.of(error).source, False
+        source, self._is_tried = Raised.of(error).source, False
         is_a_check = is_raised_on_purpose(error) or isinstance(error, AssertionError | SystemExit)
         if (isinstance(error, _TYPOS) or _is_behind_a_test(error)) and not is_a_check:
             return None

@@ -24,8 +24,9 @@ _ADVICE: dict[Reason, str] = {
     "for the trace.",
     "room": "That takes a copy of the file, and the scratch folder has no room for one. Open it "
     "read-only, or set TMPDIR to a folder on a larger disk.",
-    "tracer": "For a launcher, and for a file that the job has made itself, that needs ptrace, which is forbidden here "
-    "or is in use by a debugger. Run without the debugger, or allow ptrace.",
+    "tracer": "For a launcher, and for a file that the job has made itself, that needs ptrace, "
+    "which is forbidden here or is in use by a debugger. "
+    "Run without the debugger, or allow ptrace.",
     "process": "This system cannot fence another process. Switch that call off for the trace, or "
     "trace on Linux 5.14 or later.",
     "library": "On this system only Python and a few libraries can write to the scratch folder. "

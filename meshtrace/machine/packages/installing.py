@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from meshtrace._torch.patch_stack import wrapped_attribute
+from meshtrace.machine.packages.bitsandbytes import bitsandbytes_without_its_library
 from meshtrace.machine.packages.extensions import never_compiling
 from meshtrace.machine.packages.finder import standing_in
 from meshtrace.machine.packages.launches import Launches
@@ -21,6 +22,7 @@ def gpu_packages(machine: Machine) -> Iterator[None]:
             stack.enter_context(triton_kernels())
             stack.enter_context(standing_in(machine.packages))
             stack.enter_context(never_compiling())
+            stack.enter_context(bitsandbytes_without_its_library())
         if not machine.has_data:
             stack.enter_context(without_weights())
         yield

@@ -52,7 +52,7 @@ def _addresses(call: ast.Call, kernel: Callable[..., Any]) -> list[ast.expr]:
 
 
 def _names(node: ast.AST) -> Iterator[str]:
-    """Yield the variables in an address. What is loaded, or only gives a dtype, is no part of it."""
+    """Yield the variables in an address. What is loaded, or only gives a dtype, is left out."""
     if isinstance(node, ast.Name):
         yield node.id
     elif not (isinstance(node, ast.Call) and _called(node) == "load"):

@@ -1,4 +1,4 @@
-"""Programs that would set up an environment. The job runs in ours, so they only pass commands on."""
+"""Programs that would set up an environment. The job runs in ours, so they only run commands."""
 
 import sys
 from collections.abc import Sequence

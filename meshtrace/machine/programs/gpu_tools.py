@@ -114,7 +114,8 @@ def _table(gpus: Sequence[dict[str, tuple[object, str]]]) -> list[str]:
         )
         lines += [
             f"| {index:>3}  {name:<30} On  |   {bus} Off | {0:>20} |",
-            f"| N/A   30C    P0             70W /  700W | {0:>7}MiB / {memory:>6}MiB |      0%      Default |",
+            f"| N/A   30C    P0             70W /  700W | {0:>7}MiB / {memory:>6}MiB |"
+            "      0%      Default |",
             rule,
         ]
     return lines

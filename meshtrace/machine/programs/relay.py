@@ -1,7 +1,7 @@
 """Runs in the place of each Python that a launch command starts.
 
-It gives its arguments, folder, variables and open files to the dispatcher, which runs them in a fork
-that already has torch, and then exits as that fork does. It must start fast, so it imports little.
+It gives its arguments, folder, variables and open files to the dispatcher, which runs them in a
+fork that already has torch. It then exits as that fork does. To start fast, it imports little.
 """
 
 import json

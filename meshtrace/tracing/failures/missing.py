@@ -17,7 +17,7 @@ _ONLY_A_CONFIG = (
     "A folder with only its config.json will do in its place, since a trace needs no weights."
 )
 _OF_THE_HUB = {
-    "GatedRepoError": "is gated. Ask for access on its page, and set HF_TOKEN or run `hf auth login`.",
+    "GatedRepoError": "is gated. Ask for access on its page, and set HF_TOKEN.",
     "RepositoryNotFoundError": "is not on the hub, or is private. Check its name, or set HF_TOKEN.",
     "RevisionNotFoundError": "has no such revision on the hub.",
     "LocalEntryNotFoundError": "is not in the cache, and the hub has not given it out.",
@@ -48,7 +48,8 @@ def what_is_missing(errors: Sequence[BaseException], source: str | None) -> str 
             continue
         module, library = getattr(error, "name", None) or "", _GPU_LIBRARY.search(str(error))
         if library or _GPU_PACKAGES.fullmatch(module.partition(".")[0]):
-            lack = f"the script needs {module or (library and library[0])}{where}, which works only with CUDA."
+            what = module or (library and library[0])
+            lack = f"the script needs {what}{where}, which works only with CUDA."
             return (
                 f"{lack} {how_to_describe(module, _functions_used(error, module))}"
                 if module

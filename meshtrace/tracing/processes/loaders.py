@@ -45,7 +45,7 @@ class Loader:
         """``env`` has a job's own variables, some of which torch must find when it is imported.
 
         The user's code starts with ``imports``. A process that has run them is kept for next time.
-        A loader that ``is_launching`` runs a launch command, whose changed ``files`` another takes on.
+        A loader that ``is_launching`` runs a launch command. The next takes on its ``files``.
         """
         server = warm_server(env)
         cwd, path, environment = like_the_caller()

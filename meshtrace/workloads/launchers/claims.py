@@ -33,7 +33,7 @@ class Claim:
     world: int = 1
     #: How many GPUs its host has, where the launcher does not say.
     gpus: int = GPUS_PER_HOST
-    #: If it has run: the size of the log of changed files when it started, and its variables by now.
+    #: If it has run: the size of the log of changed files at its start, and its later variables.
     changes_before: int | None = None
     later_variables: Mapping[str, str] = field(default_factory=dict)
 

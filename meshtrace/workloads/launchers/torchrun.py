@@ -120,7 +120,7 @@ def _ranks_of(config: LaunchConfig) -> dict[int, dict[str, str]]:
 
 
 def _master(endpoint: str) -> tuple[str, int]:
-    """Return the first host's address. One that a script has failed to find does not matter here."""
+    """Return the first host's address. If a script has failed to find it, that does no harm."""
     try:
         return parse_rendezvous_endpoint(endpoint, _PORT)
     except ValueError:

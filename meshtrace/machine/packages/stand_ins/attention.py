@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 _ARGUMENTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? slopes, Tensor? starts_q, Tensor? starts_k, "
-    "Tensor? seed, SymInt longest, float scale, SymInt left, SymInt right, bool from_the_end, "
-    "float cap, float dropout"
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? slopes, Tensor? starts_q, "
+    "Tensor? starts_k, Tensor? seed, SymInt longest, float scale, SymInt left, SymInt right, "
+    "bool from_the_end, float cap, float dropout"
 )
 
 
@@ -158,7 +158,7 @@ def arguments(
     cap: float = 0.0,
     dropout: float = 0.0,
 ) -> tuple[Any, ...]:
-    """Return the op's arguments. A causal mask ends at the last key, unless not ``from_the_end``."""
+    """Return the op's arguments. With ``from_the_end``, a mask is aligned at the last key."""
     if q.size(2) % k.size(2):
         raise RuntimeError("Number of heads in key/value must divide number of heads in query")
     seed = torch.randint(1 << 62, (), device=q.device) if dropout else None

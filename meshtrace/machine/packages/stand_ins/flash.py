@@ -49,7 +49,7 @@ def attend(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     if "qkv" in given:
         q, k, v = given["qkv"].unbind(-3)
     elif "kv" in given:
-        q, k, v = given["q"], *given["kv"].unbind(-3)
+        q, (k, v) = given["q"], given["kv"].unbind(-3)
     else:
         q, k, v = given["q"], given["k"], given["v"]
     out, total = FORWARD(*_arguments(q, k, v, given))

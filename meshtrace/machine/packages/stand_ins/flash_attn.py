@@ -13,7 +13,10 @@ _OPTIONS = (
     "alibi_slopes=None deterministic=False return_attn_probs=False"
 )
 _PACKED = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
-_INNER = "dropout_p softmax_scale causal window_size_left=-1 window_size_right=-1 softcap=0.0 alibi_slopes=None"
+_INNER = (
+    "dropout_p softmax_scale causal window_size_left=-1 window_size_right=-1 softcap=0.0 "
+    "alibi_slopes=None"
+)
 
 
 def _attend(given: dict[str, Any]) -> object:
@@ -53,7 +56,8 @@ _PRIVATE = {
         ("forward", f"q k v {packed} {_INNER} return_softmax=False block_table=None", _forward),
         (
             "backward",
-            f"dout q k v out softmax_lse dq dk dv {packed} {_INNER} deterministic=False rng_state=None",
+            f"dout q k v out softmax_lse dq dk dv {packed} {_INNER} "
+            "deterministic=False rng_state=None",
             flash.attend_backward,
         ),
     )

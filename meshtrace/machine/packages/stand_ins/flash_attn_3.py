@@ -30,9 +30,9 @@ _SIGNATURES = {
         _attend,
     ),
     "flash_attn_with_kvcache": (
-        "q k_cache v_cache k=None v=None qv=None rotary_cos=None rotary_sin=None cache_seqlens=None "
-        "cache_batch_idx=None page_table=None softmax_scale=None causal=False window_size=(-1,-1) "
-        "softcap=0.0 num_splits=0 return_softmax_lse=False",
+        "q k_cache v_cache k=None v=None qv=None rotary_cos=None rotary_sin=None "
+        "cache_seqlens=None cache_batch_idx=None page_table=None softmax_scale=None causal=False "
+        "window_size=(-1,-1) softcap=0.0 num_splits=0 return_softmax_lse=False",
         _attend_to_cache,
     ),
 }

@@ -174,7 +174,7 @@ _loss_gradient.register_fake(lambda logits, *_: torch.empty_like(logits))
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """It keeps the logits and a logsumexp for each row. With a group, each rank has some classes."""
+    """It keeps the logits and a logsumexp for each row. A group shares out the classes."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
