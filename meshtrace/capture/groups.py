@@ -19,6 +19,8 @@ from meshtrace.capture.handmade_axes import Axes, Made, axes_for, name_in, shape
 from meshtrace.ir import Collective
 from meshtrace.ir.layout import WORLD_AXIS
 
+_LINES_READ = 4
+
 
 class DeclaredGroups(Groups):
     """Groups are named after the axes of one mesh, which is known from the start."""
@@ -163,11 +165,11 @@ class DetectedGroups(Groups):
 
 
 def _line_that_makes_a_group() -> str | None:
-    """Return the text of the user's line that calls ``new_group``, or None if torch does."""
+    """Return the user's line that calls ``new_group`` and the next few, or None if torch calls."""
     for frame in frames.outwards():
         file = frames.file_of(frame)
         if frames.is_user_file(file):
-            return linecache.getline(file, frame.f_lineno)
+            return "".join(linecache.getlines(file)[frame.f_lineno - 1 :][:_LINES_READ])
         if frames.torch_module(file) and not any(part.holds(file) for part in frames.C10D_API):
             return None
     return None

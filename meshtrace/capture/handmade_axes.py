@@ -39,8 +39,9 @@ def name_in(description: str | None, line: str) -> str | None:
     >>> name_in("TENSOR_MODEL_PARALLEL_GROUP", ""), name_in(None, "self.dp_group = new_group(a)")
     ('tp', 'dp')
     """
-    target = re.match(r"\s*([\w.]+)[^=(]*=", line)
-    for text in (description or "", target[1] if target else ""):
+    target = re.match(r"\s*([\w.]+)[^=(\n]*=", line)
+    kept = target and re.search(rf"([\w.]+) = {re.escape(target[1])}$", line, re.MULTILINE)
+    for text in (description or "", *(each[1] for each in (target, kept) if each)):
         words = re.findall(r"[a-z0-9]+", text.lower())
         known = tuple(dict.fromkeys(w for each in words if (w := _WORDS.get(each, each)) in _ORDER))
         if known:

@@ -88,6 +88,7 @@ class Steps(Observer):
         #: The passes until the first update, and the frame of the last.
         self._passes: list[_Step] = []
         self._pass_frame: FrameType | None = None
+        self._parts: set[int] = set()
         self.ops = 0
         #: Where the schedule is to end, if the rank has started calls of a step too many.
         self.end: int | None = None
@@ -198,7 +199,8 @@ class Steps(Observer):
             return
         if torch.is_grad_enabled():
             self._by_hand.see_forward(read)
-        if self._awaits_an_update and written and self._by_hand.is_written(written):
+        is_outside = self._awaits_an_update and self._pass_frame is None
+        if is_outside and written and self._by_hand.is_written(written):
             self._updated_by_hand()
 
     @property
@@ -232,7 +234,7 @@ class Steps(Observer):
         has_weights = any(isinstance(each, nn.Parameter) for each in event.inputs)
         is_a_pass = has_weights and self._by_hand and backward_number() == -1
         if is_a_pass and _outermost_forward() is None:
-            self._start_pass(len(self._calls))
+            self._see_a_call_of(event.call.region)
         if has_weights and torch.is_grad_enabled() and not self._is_training:
             self._begin(len(self._calls), is_training=True)
 
@@ -251,7 +253,7 @@ class Steps(Observer):
             if self._by_hand and frame is not self._pass_frame:
                 self._pass_frame = frame
                 self._see_hand_update()
-                self._start_pass(len(self._calls))
+                self._see_a_call_of(frames.variables_of(frame).get("self"))
             if not self._is_training:
                 if self._forward is None or self._forward.frame is not frame:
                     self._forward = _Forward(frame, len(self._calls))
@@ -264,6 +266,13 @@ class Steps(Observer):
             return self._pass_frame
         self._pass_frame = None  # It would keep the forward's tensors alive.
         return _outermost_forward()
+
+    def _see_a_call_of(self, part: object) -> None:
+        """A model may be called layer by layer, so a pass ends only when a part comes again."""
+        if id(part) in self._parts or not self._passes:
+            self._parts.clear()
+            self._start_pass(len(self._calls))
+        self._parts.add(id(part))
 
     def _start_pass(self, start: int) -> None:
         if self.done:

@@ -135,5 +135,5 @@ def unfollowed(run: Run) -> str | None:
         return None
     return (
         f"{run.trace.program} has not updated its weights in {passes:,} calls of its model, and "
-        "was stopped there. Each call counts as a step. If it trains later, raise --steps past that."
+        "was stopped there. Each call is a step. If it trains later, raise --steps past that."
     )

@@ -1,7 +1,10 @@
 """The ranks that a launcher would start, as plain data."""
 
 import dataclasses
+import io
 import math
+import pickle
+import pickletools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -107,7 +110,7 @@ class Launch:
         return Start(
             tuple(_continued(*pair, node) for pair in pairs),
             {name: self.variable_of(rank, name) or "" for name in second.variables},
-            second.call,
+            _continued_call(first.call, second.call, node) if first.call and second.call else None,
         )
 
 
@@ -123,3 +126,28 @@ def _continued(first: str, second: str, node: int) -> str:
         if step > 0:
             parts[index] = f"{start + node * step:0{len(before[index])}}"
     return "".join(parts)
+
+
+def _continued_call(first: bytes, second: bytes, node: int) -> bytes:
+    """Return pickles with their whole numbers as a later host has them. Nothing is unpickled."""
+    if first == second or node == 1:
+        return second
+    before, parts = _instructions(first), _instructions(second)
+    if len(before) != len(parts):
+        return second
+    return b"".join(
+        pickle.dumps(old + node * (new - old), 2)[2:-1]
+        if old is not None and new is not None and old < new
+        else text
+        for (old, _), (new, text) in zip(before, parts, strict=True)
+    )
+
+
+def _instructions(pickles: bytes) -> list[tuple[int | None, bytes]]:
+    """Return the bytes of each instruction, with the whole number that it pushes, if it does."""
+    file, found = io.BytesIO(pickles), []
+    while file.tell() < len(pickles):
+        for code, value, start in pickletools.genops(file):
+            number = value if code.name.startswith("BININT") else None
+            found.append((number, pickles[start : file.tell()]))
+    return found

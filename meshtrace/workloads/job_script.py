@@ -1,6 +1,7 @@
 """The script of a job: what its launcher would start, until that has taken its steps."""
 
 import os
+import sys
 from contextlib import nullcontext
 
 from meshtrace._torch.frames import name_sources_from
@@ -31,6 +32,7 @@ def run(rank: Rank, *, python: Python) -> None:
         try:
             with rank.process.ending_children():
                 own = python._replace(arguments=start.arguments)
+                sys.argv[:] = [own.target, *own.arguments]
                 _kept.append(run_call(start.call) if start.call else own.run())
         except SystemExit as ending:
             if ending.code not in (None, 0):

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from meshtrace._torch.frames import source_name
+from meshtrace.ir.words import plural
 from meshtrace.machine.specs import Machine
 from meshtrace.tracing.failures.failure import Failure
+from meshtrace.tracing.notes import print_note
 from meshtrace.tracing.plans import Plan, lazy
 from meshtrace.tracing.processes.children import Progress
 from meshtrace.tracing.processes.leading_imports import Imports, leading_imports
@@ -63,6 +65,11 @@ def launched(command: Command, plan: Plan, progress: Progress) -> Iterator[tuple
         dispatcher.end_processes()
         if isinstance(found := dispatcher.result, Failure):
             raise dispatcher.error_for(found)
+        if found.is_part_of_a_script:
+            ranks = plural(found.launch.world_size, "rank")
+            print_note(
+                f"{plan.name} is traced at its first launch: {ranks} of {found.python.target}"
+            )
         variables = {**command.env, **found.variables}
         env = {name: value for name, value in variables.items() if value is not None}
         with Loader(

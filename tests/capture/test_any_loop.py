@@ -78,6 +78,28 @@ def test_an_evaluation_is_checked_past_its_traced_steps(traced):
     assert codes(traced(EVALUATION.format(count="20 + rank"))) == ["rank-mismatch"]
 
 
+def test_a_model_that_is_called_layer_by_layer(traced):
+    trace = traced("""
+        layers = [nn.Linear(4, 4).cuda().requires_grad_(False) for _ in range(3)]
+        for _ in range(5):
+            for layer in layers:
+                dist.all_reduce(layer(torch.ones(4).cuda()))
+    """)
+    assert [step for step, _ in sizes_by_step(trace)] == [1] * 3 + [2] * 3 + [3] * 3
+
+
+def test_a_forward_that_writes_its_weight_is_no_update(traced):
+    trace = traced("""
+        table = nn.Embedding(2, 2, max_norm=1.0).cuda()
+        while True:
+            for _ in range(4):
+                table(torch.tensor([0]).cuda()).sum().backward()
+            dist.all_reduce(table.weight.grad)
+            table.weight.data -= table.weight.grad
+    """)
+    assert sizes_by_step(trace) == [(1, 4), (2, 4), (3, 4)]
+
+
 def test_a_job_that_only_communicates_is_one_step(traced):
     assert sizes_by_step(traced("dist.all_reduce(torch.ones(3).cuda())")) == [(1, 3)]
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshtrace.capture.handmade_axes import Made, axes_for
+from meshtrace.capture.handmade_axes import Made, axes_for, name_in
 from meshtrace.graph_checks.goldens.diff import compare
 from meshtrace.graph_checks.goldens.golden_format import Golden, parse_golden
 from tests.builders import codes
@@ -22,6 +22,14 @@ def test_the_mesh_is_found_from_all_its_slices(names, sizes):
         rows = rows.reshape(-1, math.prod(sizes[n] for n in axes)).tolist()
         made += (Made(tuple(row), "_".join(names[n] for n in axes)) for row in rows)
     assert list(axes_for(made, grid.size).sizes.items()) == list(zip(names, sizes, strict=True))
+
+
+def test_the_variable_that_keeps_a_group_names_it():
+    assert (
+        name_in(None, "g = new_group(ranks)\nif rank in ranks:\n    self.tensor_group = g\n")
+        == "tp"
+    )
+    assert name_in(None, "new_group(ranks)\ndp_size = 2\n") is None
 
 
 GROUPS = """

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -78,14 +79,16 @@ def test_hosts_variables_and_loggers(traced):
         ("torchrun --no-python true", "has ended without starting ranks"),
         ("srun -N 2 -n 3 python train.py", "3 tasks do not divide evenly among 2 hosts"),
         ("srun -N 2 torchrun --nnodes 4 --rdzv-backend c10d train.py", "waits for 4 ranks"),
-        ("srun -N 2 torchrun --nnodes 2 --node-rank 0 train.py", "starts only the ranks 0, 0"),
+        ("srun -N 2 torchrun --nnodes 2 --node-rank 0 train.py", "Each host needs its own number"),
+        ("srun -n 2 torchrun train.py", "srun starts 2 torchruns on each host"),
+        ("sbatch -N 2 --wrap 'torchrun --nnodes 2 train.py'", "Start the others with srun"),
         ("sbatch train.py", "it must start with #!"),
         ("bash -c false", "has failed with status 1"),
     ],
 )
 def test_a_bad_command(cli, script, command, said):
     script("")
-    result = cli("trace", "--", *command.split())
+    result = cli("trace", "--", *shlex.split(command))
     assert (result.code, result.out, result.err.count("\n")) == (2, "", 1) and said in result.err
 
 

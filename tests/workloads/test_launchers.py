@@ -91,7 +91,7 @@ def test_other_ways_to_the_same_ranks(launch, command, world):
         from torch.distributed.run import main
         main(["--nproc-per-node", sys.argv[2], "train.py"])
     """
-    loop = "for n in 0 1; do RANK=$n LOCAL_RANK=$n WORLD_SIZE=2 python train.py & done; wait"
+    loop = "for n in 0 1; do RANK=$n LOCAL_RANK=$n WORLD_SIZE=2 python train.py & sleep $((3 - 3 * n)); done; wait"
     wrapper = "#!/bin/sh\npython -c 'print(1)' && exec python -u train.py"
     assert_is_ddp(launch(command, console=console, loop_sh=loop, wrapper_sh=wrapper), world)
 
@@ -169,6 +169,33 @@ def test_a_script_that_starts_the_others_and_is_the_first_rank(launch):
         train(gpu, rank=2 * int(os.environ["NODE_RANK"]) + gpu, world_size=6)
     """
     assert_is_ddp(launch("python train.py", ending), 6)
+
+
+def test_a_spawning_task_on_each_of_many_hosts(launch):
+    ending = """
+        def work(gpu, options):
+            train(gpu, rank=2 * options["host"] + gpu, world_size=options["world"])
+        if __name__ == "__main__":
+            torch.nn.Linear(1, 1)(torch.ones(1)).backward()
+            torch.multiprocessing.spawn(work, ({"host": int(sys.argv[1]), "world": 600},), 2)
+    """
+    assert_is_ddp(launch("srun -N 300 bash -c 'python train.py $SLURM_NODEID'", ending), 600)
+
+
+def test_steps_before_the_launch_are_run_and_not_traced(launch, capfd):
+    batch = """
+        #!/bin/bash -e
+        #SBATCH --nodes=2 --gpus-per-node=2 --ntasks-per-gpu=1
+        srun python download.py
+        python embed.py
+        srun python train.py
+    """
+    embed = "import torch\nmodel = torch.nn.Linear(1, 1)\n[model(torch.ones(1)) for _ in range(10)]"
+    assert_is_ddp(
+        launch("sbatch job.sh", BY_SLURM, job_sh=batch, download_py="", embed_py=embed), 4
+    )
+    assert "at its first launch: 4 ranks of train.py" in capfd.readouterr().err
+    assert launch("sbatch -n 4 --wrap 'python embed.py'").mesh == {"world": 1}
 
 
 def test_a_command_that_starts_no_ranks_is_one(launch):

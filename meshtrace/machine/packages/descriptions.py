@@ -11,6 +11,10 @@ _FOR_TRAFFIC = (
     "torch.distributed.all_to_all_single(received, {0}, group=group)  # what the kernel sends",
     "return received",
 )
+_IN_A_CLASS = (
+    "the same weights, and a forward that gives the right shapes",
+    "each method calls torch.distributed.all_to_all_single on what the kernel sends",
+)
 _MOST_SHOWN = 4
 
 
@@ -22,6 +26,12 @@ def how_to_describe(module: str, functions: Sequence[str] | Mapping[str, Sequenc
     is_traffic = SENDS_PAST_TORCH.fullmatch(module.partition(".")[0])
     lines = ["import torch"]
     for name in list(functions or ["the_function"])[:_MOST_SHOWN]:
+        if name[0].isupper():
+            lines += [
+                f"class {name}{'' if is_traffic else '(torch.nn.Module)'}:",
+                f"    ...  # {_IN_A_CLASS[bool(is_traffic)]}",
+            ]
+            continue
         known = functions.get(name) if isinstance(functions, Mapping) else None
         parameters = known or ["x", *["group=None"] * bool(is_traffic), "*args", "**kwargs"]
         body = _FOR_TRAFFIC if is_traffic else (_FOR_A_KERNEL,)

@@ -1,5 +1,6 @@
 """Programs that would set up an environment. The job runs in ours, so they only run commands."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,8 @@ def uv(words: Sequence[str]) -> int:
     elif rest[0].endswith(".py") or options.keys() & {"s", "script"}:
         rest = [sys.executable, *rest]
     folder_first = ["env", "-C", (before | options).get("directory", ".")]
+    if "env-file" in options:
+        rest = ["sh", "-ac", '. "$0" && exec "$@"', os.path.abspath(options["env-file"]), *rest]
     return run_tasks([([*folder_first, *rest], {})])
 
 

@@ -13,6 +13,8 @@ from meshtrace.machine.programs.options import split_options
 
 #: These variables say which host a process is on, and on how many its command runs.
 HOST, HOSTS = "MESHTRACE_HOST", "MESHTRACE_HOSTS"
+#: This one is set in a batch script, which nobody will run on the other hosts.
+BATCH = "MESHTRACE_BATCH"
 #: A command runs on the first two hosts alone. What the others would start follows from those.
 HOSTS_RUN = 2
 _ADDRESS = "127.0.0.1"
@@ -61,6 +63,7 @@ def hostname(words: Sequence[str]) -> int:
 def ssh(words: Sequence[str]) -> int:
     _, (_, *command) = split_options(words, "46AaCfGgKkMNnqsTtVvXxYy")
     command = split_options(command, "46AaCfGgKkMNnqsTtVvXxYy")[1]
+    os.environ.pop(BATCH, None)
     return run_tasks([(["bash", "-c", " ".join(command)] if command else ["bash"], {})])
 
 

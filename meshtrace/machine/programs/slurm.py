@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from meshtrace.errors import UsageError
 from meshtrace.ir.trace_json import MAX_WORLD
-from meshtrace.machine.programs.hosts import HOSTS_RUN, host_names, on_host, run_tasks
+from meshtrace.machine.programs.hosts import BATCH, HOSTS_RUN, host_names, on_host, run_tasks
 from meshtrace.machine.programs.options import split_options
 from meshtrace.machine.specs import GPUS_PER_HOST
 
@@ -82,6 +82,8 @@ def _shape(options: Mapping[str, str]) -> _Shape:
     gres = re.search(r"\bgpu(?::[^:,]*?)??(?::(\d+))?(?:,|$)", options.get("gres", ""))
     per_node = int(gres[1] or 1) if gres else _count(options, "gpus-per-node")
     room = per_node or GPUS_PER_HOST
+    if per_gpu := _count(options, "ntasks-per-gpu"):
+        tasks, on_each = tasks or per_gpu * gpus, on_each or per_gpu * per_node
     nodes = _count(options, "nodes") or len(host_names(options.get("nodelist", "")))
     nodes = nodes or max(
         1, -(-gpus // room), -(-tasks // (on_each or max(room // (per_task or 1), 1)))
@@ -126,7 +128,7 @@ def _of_the_job(options: Mapping[str, str], name: str) -> dict[str, str]:
         "GPUS_ON_NODE": gpus,
         "JOB_GPUS": devices,
     }
-    if options.keys() & {"ntasks", "ntasks-per-node"}:
+    if options.keys() & {"ntasks", "ntasks-per-node", "ntasks-per-gpu"}:
         values |= dict.fromkeys(("NTASKS", "NPROCS"), nodes * tasks)
     for option in ("ntasks-per-node", "cpus-per-task", "gpus", "gpus-per-node", "gpus-per-task"):
         values |= {option.upper().replace("-", "_"): options[option]} if option in options else {}
@@ -154,7 +156,7 @@ def sbatch(words: Sequence[str]) -> int:
         variables = _of_the_job(options, name)
         program = [os.path.abspath(name), *command[1:]] if command else ["-c", text]
         _prepare(options)
-        if status := run_tasks([([*shell, *program], variables)]):
+        if status := run_tasks([([*shell, *program], variables | {BATCH: "1"})]):
             return status
     print(_JOB if "parsable" in given else f"Submitted batch job {_JOB}")
     return 0

@@ -48,6 +48,7 @@ def what_is_missing(errors: Sequence[BaseException], source: str | None) -> str 
             continue
         module, library = getattr(error, "name", None) or "", _GPU_LIBRARY.search(str(error))
         if library or _GPU_PACKAGES.fullmatch(module.partition(".")[0]):
+            module = module and (_imported_by(error) or module)
             what = module or (library and library[0])
             lack = f"the script needs {what}{where}, which works only with CUDA."
             return (
@@ -58,14 +59,22 @@ def what_is_missing(errors: Sequence[BaseException], source: str | None) -> str 
     return None
 
 
+def _importer(error: BaseException) -> traceback.FrameSummary:
+    stack = traceback.extract_tb(error.__traceback__)
+    own = [each for each in stack if is_user_file(each.filename)]
+    return own[-1] if own else traceback.FrameSummary("", 0, "", line="")
+
+
+def _imported_by(error: BaseException) -> str | None:
+    """Return a module's whole name. The error has only the first part that is missing."""
+    found = re.match(r"(?:from|import) ([\w.]+)", _importer(error).line or "")
+    return found[1] if found and found[1].startswith(getattr(error, "name", "")) else None
+
+
 def _functions_used(error: BaseException, module: str) -> list[str]:
     """Return the names that the importing file takes from a module."""
-    stack = [
-        each for each in traceback.extract_tb(error.__traceback__) if is_user_file(each.filename)
-    ]
-    if not stack:
-        return []
-    line, text = stack[-1].line or "", "".join(linecache.getlines(stack[-1].filename))
+    frame = _importer(error)
+    line, text = frame.line or "", "".join(linecache.getlines(frame.filename))
     if imported := re.match(r"from \S+ import \(?(.*)", line):
         return re.findall(r"(?:^|,)\s*(\w+)", imported[1])
     alias = re.search(r"\bas (\w+)", line)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from meshtrace.errors import UsageError
 from meshtrace.ir.trace_json import MAX_WORLD
 from meshtrace.ir.words import plural
-from meshtrace.machine.programs.hosts import HOST, HOSTS, HOSTS_RUN
+from meshtrace.machine.programs.hosts import BATCH, HOST, HOSTS, HOSTS_RUN
 from meshtrace.machine.specs import GPUS_PER_HOST
 from meshtrace.tracing.launches import Launch, Start, is_of_a_launcher
 from meshtrace.workloads.launchers.python import Python
@@ -39,14 +39,17 @@ class Claim:
 
     @property
     def host(self) -> int:
-        return int(self.variables.get(HOST, 0))
+        number = self.variables.get("GROUP_RANK", "")
+        return int(number if number.isdecimal() else self.variables.get(HOST, 0))
 
 
 def place_by(variables: Mapping[str, str]) -> dict[str, int]:
     """Return the ``rank`` and the ``world`` that a process's variables give it."""
 
     def first(names: Sequence[str], default: int) -> int:
-        values = (variables.get(name, "") for name in names)
+        # A batch script has Slurm's numbers too, and is no task.
+        own = (name for name in names if "SLURM" not in name or "SLURM_STEP_ID" in variables)
+        values = (variables.get(name, "") for name in own)
         return next((int(value) for value in values if value.isdecimal()), default)
 
     rank, world = first(_RANKS, 0), first(_SIZES, 1)
@@ -68,6 +71,8 @@ class Launched(NamedTuple):
     variables: dict[str, str | None]
     #: The command's changes to files count up to this size of their log. The rest are its ranks'.
     changes_until: int | None
+    #: Whether a shell script has started it, which may have more to run afterwards.
+    is_part_of_a_script: bool = False
 
 
 def _by_host(claims: Sequence[Claim]) -> list[list[Claim]]:
@@ -154,16 +159,21 @@ def _with_a_second_host(hosts: list[list[Claim]], world: int) -> list[list[Claim
     own, ranks = hosts[0], _ranks(hosts)
     count, is_numbered = len(own), own[-1].variables.keys() & {"RANK", *_HOST_NUMBERS}
     start = ranks[0] - ranks[0] % count
-    if (
-        len(hosts) > 1
-        or ranks != list(range(start, start + count))
-        or not is_numbered
-        or own[0].call
-    ):
+    is_on_every_host = own[0].variables.keys() & {HOST, BATCH}
+    is_whole = len(hosts) == 1 and ranks == list(range(start, start + count))
+    if is_on_every_host or not (is_whole and is_numbered) or own[0].call:
         listed = ", ".join(map(str, ranks[:16])) + ", ..." * (len(ranks) > 16)
+        advice = "Give the command that starts every host, such as its srun, or a job of one host."
+        if HOST in own[0].variables:
+            advice = (
+                "Each host needs its own number. If that is $SLURM_NODEID, it must be read "
+                "inside the command that srun starts, as in srun bash -c '...'."
+            )
+        elif BATCH in own[0].variables:
+            advice = "A batch script runs on its first host alone. Start the others with srun."
         raise UsageError(
             f"the job waits for {world} ranks, and the command starts only the ranks {listed}. "
-            "Give the command that starts every host, such as its srun, or a job of one host."
+            + advice
         )
 
     def on(host: int, local: int) -> Claim:

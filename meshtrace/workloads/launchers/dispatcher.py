@@ -26,6 +26,7 @@ from meshtrace._torch.frames import name_sources_from
 from meshtrace.errors import UsageError
 from meshtrace.machine.gpu.bindings import cuda_version
 from meshtrace.machine.programs.gpu_tools import show_to_programs
+from meshtrace.machine.programs.hosts import BATCH
 from meshtrace.machine.programs.installing import folder_in
 from meshtrace.machine.programs.relay import MOST_FILES
 from meshtrace.machine.programs.replacing import address_of
@@ -48,9 +49,11 @@ from meshtrace.workloads.launchers.scouts import Scout
 
 _TICK = 0.01
 #: A command whose processes have all slept for so long is taken to start no more.
-_QUIET_SECONDS, _LOOK_SECONDS = 2.0, 0.1
+_QUIET_SECONDS, _LONGEST_PAUSE, _LOOK_SECONDS = 2.0, 60.0, 0.1
+_PAUSING = "pausing"
+_BUSY = {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP, psutil.STATUS_TRACING_STOP}
 #: A shell sets these for itself.
-_OF_THE_SHELL = ("_", "SHLVL", "OLDPWD", LAUNCHING)
+_OF_THE_SHELL = ("_", "SHLVL", "OLDPWD", LAUNCHING, BATCH)
 
 
 @dataclass
@@ -106,6 +109,7 @@ class _Dispatcher:
         self._scouts: dict[int, _Request] = {}
         self._held: list[_Request] = []
         self._status: int | None = None
+        self._is_a_script = False
         self._busy_at = self._looked_at = time.monotonic()
 
     def run(self) -> Launched | Failure:
@@ -120,10 +124,15 @@ class _Dispatcher:
                 self._read_reports()
         if fatal := next((each.failure for each in self._ended if each.is_fatal), None):
             return fatal
-        claims = self._claims or [each.claim for each in self._ended if each.claim][-1:]
+        claims = self._claims or self._of_a_finished_job()
         return (
             self._without_our_variables(launched_by(claims, self._base)) if claims else self._why()
         )
+
+    def _of_a_finished_job(self) -> list[Claim]:
+        """Return the claims of the last script that has used a model, and has ended by itself."""
+        claims = [each.claim for each in self._ended if each.claim]
+        return [each for each in claims if _same(each.python, claims[-1].python)]
 
     @contextlib.contextmanager
     def _listening(self) -> Iterator[list[socket.socket]]:
@@ -148,6 +157,7 @@ class _Dispatcher:
                     raise UsageError(
                         f"{script} has Windows line breaks (CRLF), which no shell reads"
                     )
+        self._is_a_script = os.path.basename(words[0]) not in ("srun", "uv", "conda", "pdsh")
         # A shell runs a script without a #! line itself.
         self._first = subprocess.Popen(["sh", "-c", 'exec "$@"', "sh", *words])
         return self._first.pid
@@ -168,7 +178,7 @@ class _Dispatcher:
         self._busy_at = time.monotonic()
         if has_a_rank(variables) and not {"-", "-c"} & set(words[:3]) and words:
             request.program = Python.parse(words)
-        if request.program and parent in self._scouts and _is_one_of_several(variables):
+        if request.program and parent in self._scouts and "LOCAL_RANK" in variables:
             self._claims.append(request.claim())
         elif request.program and (self._is_of_a_rank(request) or self._is_being_tried(request)):
             self._held.append(request)
@@ -212,7 +222,8 @@ class _Dispatcher:
             os.chdir(request.cwd)
             os.environ.clear()
             os.environ.update(request.variables)
-            status = Scout(python or Python.parse(request.words), self._machine, self._view).run()
+            own = python or Python.parse(request.words)
+            status = Scout(own, self._machine, self._view, is_the_command=bool(python)).run()
             sys.stdout.flush()
         finally:
             os._exit(status & 0xFF)
@@ -255,15 +266,15 @@ class _Dispatcher:
         if (now := time.monotonic()) - self._looked_at < _LOOK_SECONDS:
             return False
         self._looked_at, states = now, set(_states_of_our_group())
-        if states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP, psutil.STATUS_TRACING_STOP}:
+        if states & _BUSY:
             self._busy_at = now
         is_quiet = now - self._busy_at > _QUIET_SECONDS
         if self._held and now - self._busy_at > 3 * _LOOK_SECONDS:
             self._release(self._held)  # The scout that they wait for is waiting itself.
             self._busy_at = now
             return False
-        if self._claims:
-            return is_quiet
+        if self._claims:  # A script may sleep between the ranks that it starts.
+            return is_quiet and (_PAUSING not in states or now - self._busy_at > _LONGEST_PAUSE)
         return self._status is not None and (is_quiet or not (states or self._scouts))
 
     def _why(self) -> Failure:
@@ -281,13 +292,7 @@ class _Dispatcher:
                 each for each in path.split(os.pathsep) if not each.startswith(self._view.root)
             )
             variables["PATH"] = os.pathsep.join(entries)
-        return launched._replace(variables=variables)
-
-
-def _is_one_of_several(variables: Mapping[str, str]) -> bool:
-    """Return whether a process that a launcher has started itself shares its host with others."""
-    tasks = variables.get("SLURM_STEP_TASKS_PER_NODE", "1").partition("(")[0]
-    return "LOCAL_RANK" in variables or tasks != "1"
+        return launched._replace(variables=variables, is_part_of_a_script=self._is_a_script)
 
 
 def _same(one: Python | None, other: Python | None) -> bool:
@@ -300,4 +305,4 @@ def _states_of_our_group() -> Iterator[str]:
         with contextlib.suppress(OSError, psutil.Error):
             state = psutil.Process(pid).status() if os.getpgid(pid) == os.getpgrp() else None
             if state not in (None, psutil.STATUS_ZOMBIE):
-                yield state
+                yield _PAUSING if psutil.Process(pid).name() == "sleep" else state

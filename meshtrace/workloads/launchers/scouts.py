@@ -35,19 +35,25 @@ from meshtrace.workloads.launchers.reports import Ended, send_report
 from meshtrace.workloads.launchers.spawning import call_of, forking_children
 from meshtrace.workloads.launchers.torchrun import taking_over_agents
 
-#: A process that calls its model so often is the job. One that checks it once may yet start ranks.
-_FORWARDS_OF_A_JOB = 8
+#: After so many calls of its model, or so many backwards, a process is the job. With fewer, it may
+#: only be checking the model, and may yet start ranks.
+_FORWARDS, _BACKWARDS = 8, 3
+#: One step of a longer command may use a model to prepare the data, so it gets more calls.
+_FORWARDS_OF_A_PART = 128
 
 
 class Scout:
-    def __init__(self, python: Python, machine: Machine, view: View) -> None:
+    def __init__(
+        self, python: Python, machine: Machine, view: View, *, is_the_command: bool
+    ) -> None:
+        self._most_forwards = _FORWARDS if is_the_command else _FORWARDS_OF_A_PART
         self._machine, self._view, self._pid = machine, view, os.getpid()
         start = {"cwd": os.getcwd(), "variables": dict(os.environ)}
         #: How this process was started. None in a helper, such as a worker of a pool.
         self._start: Claim | None = Claim(python=python, changes_before=self._changes(), **start)  # type: ignore[arg-type]
         #: Why a child of multiprocessing could not be started again as a rank.
         self._obstacle: Exception | None = None
-        self._forwards, self._gpus = 0, 1
+        self._forwards, self._backwards, self._gpus = 0, 0, 1
 
     def _changes(self) -> int:
         return self._view.changes().size()
@@ -67,29 +73,33 @@ class Scout:
                 failure = Failure("refused", f"{python.target} exited with {str(ending.code)!r}")
         except BaseException as error:
             status, failure = 1, Failure.of(error, has_gpus=self._machine.has_gpus)
-        if self._pid == os.getpid() and (failure or self._forwards):
-            send_report(self._view, Ended(failure, self._alone() if self._forwards else None))
+        has_a_model = self._forwards or self._backwards
+        if self._pid == os.getpid() and (failure or has_a_model):
+            send_report(self._view, Ended(failure, self._alone() if has_a_model else None))
         return status
 
     def _watching(self, python: Python) -> ExitStack:
-        machine, stack = self._machine, ExitStack()
-        if machine.has_gpus:
+        machine, stack, patch = self._machine, ExitStack(), patches.LAUNCHERS
+        stack.enter_context(taking_over_agents(python, self._claim, self._fail))
+        stack.enter_context(patch.applied_at("error", lambda _: self._refusing(python)))
+        is_torchrun = python.target == torchrun.__name__
+        counts_gpus = not is_torchrun or any(w.endswith(("gpu", "auto")) for w in python.arguments)
+        if machine.has_gpus and counts_gpus:
             plug_in(machine, GPUS_PER_HOST, ExitStack, seed=0)
+        if is_torchrun:
+            return stack
         stack.enter_context(gpu_packages(machine))
         if not machine.has_data:
             mode = ValuesMode(keeps_weights=False, has_gpus=machine.has_gpus)
             stack.enter_context(known_values(mode))
+        groups = patches.LAUNCHED_GROUPS
         for hook in (
-            taking_over_agents(python, self._claim, self._fail),
             forking_children(self._starting_a_child),
             torch.compiler.set_stance("force_eager"),
             register_module_forward_pre_hook(self._on_forward),
-            patches.LAUNCHED_GROUPS.applied_at("init_process_group", lambda _: self._join),
-            patches.LAUNCHED_GROUPS.applied_at(
-                "is_nccl_available", lambda _: torch.cuda.is_available
-            ),
-            patches.LAUNCHERS.applied_at("_engine_run_backward", self._training),
-            patches.LAUNCHERS.applied_at("ArgumentParser.error", lambda _: self._refusing(python)),
+            groups.applied_at("init_process_group", lambda _: self._join),
+            groups.applied_at("is_nccl_available", lambda _: torch.cuda.is_available),
+            patch.applied_at("_engine_run_backward", self._training),
         ):
             stack.enter_context(hook)
         return stack
@@ -157,12 +167,15 @@ class Scout:
             return
         self._gpus = max(self._gpus, (weight.device.index or 0) + 1)
         self._forwards += sum(map(frames.CALL_MODULE.runs, frames.outwards())) == 1
-        if self._forwards >= _FORWARDS_OF_A_JOB:
+        if self._forwards >= self._most_forwards:
             self._claim([self._alone()])
 
     def _training(self, original: Callable[..., Any]) -> object:
         def _engine_run_backward(*args: object, **kwargs: object) -> object:
-            return self._claim([self._alone()]) if self._start else original(*args, **kwargs)
+            self._backwards += 1
+            if self._start and self._backwards >= _BACKWARDS:
+                self._claim([self._alone()])
+            return original(*args, **kwargs)
 
         return _engine_run_backward
 

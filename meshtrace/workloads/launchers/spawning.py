@@ -20,7 +20,9 @@ from meshtrace.errors import UsageError
 
 #: A process whose function comes from one of these is a helper, and never a rank.
 _OF_HELPERS = ("multiprocessing.", "concurrent.", "torch.utils.data.")
-_OF_THE_MAIN_MODULE = ("sys_path", "sys_argv", "dir", "init_main_from_name", "init_main_from_path")
+#: This one has no frames, so that a number in a pickle can be replaced by a longer one.
+_PROTOCOL = 3
+_OF_THE_MAIN_MODULE = ("sys_path", "dir", "init_main_from_name", "init_main_from_path")
 
 
 def _unshared(kind: str) -> object:
@@ -67,10 +69,14 @@ def packed_call(
     ):  # It only catches the exceptions.
         function, args = args[0], (args[1], *args[2])  # type: ignore[assignment, misc]
     known = spawn.get_preparation_data("rank")
-    wanted = _OF_THE_MAIN_MODULE[: 3 if how == "fork" else None]
+    wanted = _OF_THE_MAIN_MODULE[: 2 if how == "fork" else None]
     seeds = (torch.get_rng_state().tolist(), numpy.random.get_state()) if how == "fork" else None
-    pickle.dump(({key: known[key] for key in wanted if key in known}, seeds), file := io.BytesIO())
-    (_ByValue if how == "fork" else _ByName)(file).dump((function, args, kwargs))
+    pickle.dump(
+        ({key: known[key] for key in wanted if key in known}, seeds),
+        file := io.BytesIO(),
+        _PROTOCOL,
+    )
+    (_ByValue if how == "fork" else _ByName)(file, _PROTOCOL).dump((function, args, kwargs))
     return file.getvalue()
 
 

@@ -19,7 +19,7 @@ from meshtrace._torch import patches
 from meshtrace._torch.patching import together
 from meshtrace.errors import UsageError
 from meshtrace.ir.trace_json import MAX_WORLD
-from meshtrace.machine.programs.hosts import HOST, HOSTS, HOSTS_RUN, on_host, run_tasks
+from meshtrace.machine.programs.hosts import BATCH, HOST, HOSTS, HOSTS_RUN, on_host, run_tasks
 from meshtrace.tracing.launches import torchruns_variables
 from meshtrace.workloads.launchers.claims import Claim, place_by
 from meshtrace.workloads.launchers.python import Python
@@ -72,6 +72,8 @@ def taking_over_agents(own: Python, claim: Ending, fail: Ending) -> AbstractCont
 
 
 def _refusal(nodes: str, ranks: str) -> str | None:
+    if (tasks := os.getenv("SLURM_STEP_TASKS_PER_NODE", "1").partition("(")[0]) != "1":
+        return f"srun starts {tasks} torchruns on each host. Give it --ntasks-per-node=1."
     sizes = re.fullmatch(r"(?:([0-9]{1,9}):)?([0-9]{1,9})", nodes)
     if not sizes or not 0 < int(sizes[1] or sizes[2]) <= int(sizes[2]):
         return f"--nnodes takes a number from 1, or MIN:MAX; got {nodes!r}"
@@ -92,10 +94,10 @@ def _ranks_of(config: LaunchConfig) -> dict[int, dict[str, str]]:
     """
     nodes, count = config.max_nodes, config.nproc_per_node
     hosts = {node: on_host(node, nodes) for node in range(min(nodes, HOSTS_RUN))}
-    if HOST in os.environ and nodes > 1:
+    if os.environ.keys() & {HOST, BATCH} and nodes > 1:
         is_static = config.rdzv_backend == "static"
-        hosts = {config.rdzv_configs["rank"] if is_static else int(os.environ[HOST]): {}}
-        nodes = max(config.min_nodes, min(nodes, int(os.environ[HOSTS])))
+        hosts = {config.rdzv_configs["rank"] if is_static else int(os.getenv(HOST, 0)): {}}
+        nodes = max(config.min_nodes, min(nodes, int(os.getenv(HOSTS, 1))))
     address, port = _master(config.rdzv_endpoint)
     shared = {
         "ROLE_NAME": config.role,
