@@ -36,13 +36,15 @@ quick: setup
 	$(BIN)/pytest -n 2 --dist worksteal -p tests.without_torch -m "not stacks and not traces" $(QUICK)
 
 trainers: $(VENV)/.stacks
-	$(BIN)/meshtrace check examples/hugging_face.py examples/jobs examples/stacks
+	$(BIN)/meshtrace check examples/hugging_face.py examples/jobs \
+	  $(addprefix examples/stacks/stacks.py::,sft_fsdp zero2_offload megatron)
 
 $(VENV)/.stacks: $(VENV)/.installed
 	$(BIN)/pip install --quiet -c constraints.txt "torch==$(TORCH)" -e ".[stacks]"
 	touch $@
 
 stacks: trainers
+	$(BIN)/meshtrace check examples/stacks
 	$(BIN)/pytest -n 2 --dist worksteal -m "stacks or long" $(TESTS)
 
 # torchtitan needs the newest torch, and its other packages clash with the development tools.

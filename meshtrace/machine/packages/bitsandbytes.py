@@ -1,5 +1,6 @@
 """What bitsandbytes lacks here. Its ops have their own shapes, but for the number of outliers."""
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -43,4 +44,6 @@ def _without_outliers(module: ModuleType) -> AbstractContextManager[None]:
 
 
 def bitsandbytes_without_its_library() -> AbstractContextManager[None]:
+    # It would log a traceback on each rank, for a library that no op of ours calls.
+    logging.getLogger("bitsandbytes.cextension").disabled = True
     return after_import("bitsandbytes", _without_outliers)
