@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from meshtrace import sharding as sharding
     from meshtrace.api.inline import assert_inline as assert_inline
     from meshtrace.api.programs import estimate as estimate
+    from meshtrace.api.programs import resume as resume
     from meshtrace.api.programs import run as run
     from meshtrace.api.programs import trace as trace
     from meshtrace.api.programs import verify as verify
@@ -40,7 +41,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "api.inline": ("assert_inline",),
-    "api.programs": ("estimate", "run", "trace", "verify"),
+    "api.programs": ("estimate", "resume", "run", "trace", "verify"),
     "errors": ("FormatError", "MeshtraceError", "RankError", "UsageError"),
     "ir": ("Cause", "Collective", "Finding", "Graph", "Trace"),
     "ir.estimates": ("Estimate",),

@@ -100,7 +100,7 @@ dist.init_process_group("nccl")
 rank, world = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 
-def losses(model=None, steps=9, batch=lambda: torch.randn(2, 4, device="cuda")):
+def losses(model=None, steps=9, batch=lambda: torch.randn(2, 4, device="cuda") + rank):
     model = model or DDP(nn.Linear(4, 4).cuda())
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(steps):

@@ -144,3 +144,12 @@ def places_in_whole(spec: DTensorSpec) -> torch.Tensor:
 
 def with_arguments(schema: OpSchema, args: Sequence[object]) -> OpSchema:
     return OpSchema(schema.op, tuple(args), schema.kwargs_schema, schema.schema_info)
+
+
+def spec_of(tensor: DTensor) -> DTensorSpec:
+    return tensor._spec
+
+
+def with_spec(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
+    """Return a DTensor, with no op and no check."""
+    return DTensor(local, spec, requires_grad=False)

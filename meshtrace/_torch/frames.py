@@ -15,6 +15,7 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -164,6 +165,9 @@ PIPELINING = Part("torch.distributed.pipelining")
 PIPELINE_SCHEDULES = Part("torch.distributed.pipelining.schedules")
 JOIN = Part("torch.distributed.algorithms.join", "Join.__exit__")
 LOADER = Part("torch.utils.data.dataloader")
+DDP_HOOKS = Part("torch.distributed.algorithms.ddp_comm_hooks")
+SHARDED_OPTIMIZERS = Part("torch.distributed.optim")
+DISTRIBUTED_SAMPLER = Part("torch.utils.data.distributed")
 FUTURES = Part("torch.futures")
 CLIPPING = Part("torch.nn.utils.clip_grad")
 REDISTRIBUTE_SHARD = Part(f"{_TENSOR}._redistribute", "redistribute_local_tensor")
@@ -403,3 +407,8 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             values[name] = cell.cell_contents
     return values
+
+
+def is_raised_by_torch(error: BaseException) -> bool:
+    last = traceback.extract_tb(error.__traceback__)[-1:]
+    return any(not is_user_file(each.filename) for each in last)

@@ -388,6 +388,25 @@ SAVE_BLANKS = _declare(
     "A blank tensor is saved as one value, or by safetensors as a hole in the file, and is blank "
     "again when it is loaded. Real checkpoints are mapped, and their weights are never read.",
 )
+CLIPPING_FUNCTIONS = (
+    *("_get_total_norm", "_clip_grads_with_norm_", "get_total_norm", "clip_grads_with_norm_"),
+)
+_OPTIMIZERS = (
+    *("Adam", "AdamW", "SGD", "Muon", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam"),
+    *("RMSprop", "Adadelta"),
+)
+REPLAYS = _declare(
+    "replays",
+    Scope.LATER_STEPS,
+    [
+        PatchTarget("torch.autograd", "backward"),
+        *_each("torch.nn.utils.clip_grad", *CLIPPING_FUNCTIONS[:2]),
+        *_each("torch.nn.utils", *CLIPPING_FUNCTIONS[2:]),
+        *(PatchTarget(f"torch.optim:{name}", "_init_group") for name in _OPTIMIZERS),
+    ],
+    "A backward, a clipping or an update that repeats an earlier one only makes that one's "
+    "collectives again, so that a thousand steps take seconds.",
+)
 PARTIAL_CHECKPOINTS = _declare(
     "partial-checkpoints",
     Scope.STANDING_IN,

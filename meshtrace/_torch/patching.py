@@ -27,6 +27,7 @@ class Scope(enum.Enum):
     TRACING = "While a rank is traced"
     STANDING_IN = "While a rank runs without a cluster"
     SHORTCUT = "While a rank is traced, only to save time"
+    LATER_STEPS = "While a loop is followed past its traced steps"
     GPUS = 'While a rank is traced with `device="cuda"`'
     FENCED = "While the user's code runs behind [the fence](fence.md)"
     NO_KERNEL_FENCE = "The same, on a system that has no fence in the kernel"

@@ -4,6 +4,8 @@ The mark is on the storage, so views share it. torch keeps a storage's Python ob
 mark, for as long as the storage lives.
 """
 
+import ctypes
+
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -11,6 +13,8 @@ from meshtrace._torch.dispatch import FakeTensor, dense_part
 
 #: Its value says whether the memory still holds the bytes that it had before it was marked.
 _BLANK = "_meshtrace_blank"
+#: The rest of a tag has six bits to the byte.
+_TAG_START, TAG_SIZE = b"\x2d\x17", 8
 
 
 def mark_blank(storage: torch.UntypedStorage, *, keeps_bytes: bool = False) -> None:
@@ -50,3 +54,18 @@ def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> N
     """Give a storage the other's memory. torch swaps only equal sizes, or one with nothing."""
     storage._swap_data_ptr_(torch.UntypedStorage(0, device=storage.device))  # type: ignore[attr-defined]
     storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+def tag_bytes(tag: int) -> bytes:
+    """Return what a saved blank starts with, to be known again. In any dtype it is finite."""
+    return _TAG_START + bytes(tag >> 6 * place & 63 for place in range(TAG_SIZE - len(_TAG_START)))
+
+
+def tag_at(storage: torch.UntypedStorage, offset: int = 0) -> int | None:
+    """Return the tag that a storage holds at this byte, if it holds one."""
+    if not holds_bytes(storage) or storage.nbytes() < offset + TAG_SIZE or not storage.data_ptr():
+        return None
+    start = ctypes.string_at(storage.data_ptr() + offset, TAG_SIZE)
+    if (digits := start.removeprefix(_TAG_START)) == start or max(digits) > 63:
+        return None
+    return sum(digit << 6 * place for place, digit in enumerate(digits))

@@ -21,6 +21,10 @@ TRACING = (
     _PROVENANCE,
     # A trial of other values ends at its report, so this comes before all others that have one.
     lazy("loop_checks.branches.observer:Branches"),
+    lazy("loop_checks.replicas.input_observer:ReplicatedInputs"),
+    lazy("loop_checks.data.observer:BatchWatcher"),
+    lazy("loop_checks.weights.observer:WeightUpdates"),
+    lazy("loop_checks.memory.observer:LiveTensors"),
     _REPLICAS,
     _TIES,
     _NEW_GROUPS,
@@ -34,3 +38,7 @@ VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS, _GPUS)
 FINDING_CODE = (lazy("graph_checks.budgets.code_observer:CodeFinder"),)
 #: Only an estimate and a budget of memory pay for a tape.
 MEASURING = (lazy("estimating.taping.observer:Taping"),)
+_RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, lazy("loop_checks.resume.observer:AllFlows"))
+_CHECKPOINTS = lazy("loop_checks.resume.observer:Checkpoints")
+SAVING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=False))
+RESTARTING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=True))

@@ -1,9 +1,10 @@
 """The public functions that take a program object, or a function of the mesh."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from meshtrace.api.resuming import Resumer
 from meshtrace.api.running import Runner
 from meshtrace.api.settings import Given, Settings, check_timeout, resolve
 from meshtrace.errors import RankError, UsageError
@@ -13,6 +14,7 @@ from meshtrace.reports.progress import ProgressLine
 from meshtrace.tracing.choosing.chooser import RankChoice
 from meshtrace.tracing.supervisor import Supervisor
 from meshtrace.workloads.jobs import Job
+from meshtrace.workloads.launchers.commands import split_command
 from meshtrace.workloads.programs import Program, check_mesh
 from meshtrace.workloads.starting import function_on_gloo
 from meshtrace.workloads.workload import require_workload
@@ -104,6 +106,41 @@ def estimate(
     """
     given = Given(hardware="" if hardware is None else hardware, ranks=ranks, timeout=timeout)
     return run_program(workload, resolve(given))
+
+
+def resume(
+    job: Job,
+    with_: str | Sequence[str] | None = None,
+    *,
+    ranks: RankChoice = "auto",
+    timeout: float | None = None,
+) -> Trace:
+    """Run a job until it has saved, start it again on its checkpoint, and compare the two runs.
+
+    Args:
+        job: What ``meshtrace.job`` made.
+        with_: The restart's command; by default the job's own.
+        ranks: As for ``trace``.
+        timeout: The seconds that a rank may take.
+
+    Returns:
+        The trace of the restart, with a ``wrong-resume`` finding for each thing that is lost.
+
+    Raises:
+        UsageError: If the job never saves, or its restart never loads.
+
+    Example:
+        >>> job = meshtrace.job("torchrun --nproc-per-node 8 train.py")
+        >>> restart = "torchrun --nproc-per-node 4 train.py --resume"
+        >>> meshtrace.resume(job, with_=restart).errors  # doctest: +SKIP
+        ()
+    """
+    command = None if with_ is None else split_command(with_)
+    with ProgressLine() as progress:
+        settings = resolve(Given(ranks=ranks, timeout=timeout))
+        return Resumer(settings, progress, restart_command=command).of_workload(
+            require_workload(job)
+        )
 
 
 def run_program(program: object, settings: Settings, *, verifies: bool = False) -> Trace:

@@ -1,6 +1,6 @@
 """The checks that every trace gets, and the one comparison with its goldens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import get_args
 
 import msgspec
@@ -16,18 +16,25 @@ from meshtrace.graph_checks.goldens.owners import Owner
 from meshtrace.graph_checks.goldens.problems import with_way_to_accept
 from meshtrace.graph_checks.goldens.store import Slot, Update, check_goldens
 from meshtrace.graph_checks.hangs.agreement import check_agreement, find_stranded
+from meshtrace.graph_checks.hangs.later_steps import check_later_steps
 from meshtrace.graph_checks.hangs.new_groups import check_new_groups
 from meshtrace.graph_checks.hangs.shared_gpus import check_shared_gpus
 from meshtrace.graph_checks.lints.check import lint
 from meshtrace.graph_checks.lints.problems import Lint, LintCode
 from meshtrace.ir import WARNING_CODES, Trace
-from meshtrace.ir.finding import findings_of, merge_findings, merge_modules
+from meshtrace.ir.finding import Problem, findings_of, merge_findings, merge_modules
 from meshtrace.ir.lineage import Lineage
 from meshtrace.loop_checks.branches.check import check_branches
 from meshtrace.loop_checks.branches.outcomes import TriedReads
+from meshtrace.loop_checks.data.batches import Batches
+from meshtrace.loop_checks.data.check import check_data
+from meshtrace.loop_checks.memory.check import Piles, check_growth
 from meshtrace.loop_checks.replicas.check import check_replicas
+from meshtrace.loop_checks.replicas.inputs import Claims, check_inputs
 from meshtrace.loop_checks.replicas.pairs import pairs_in
+from meshtrace.loop_checks.weights.check import check_untrained
 from meshtrace.tracing.assembly import with_first_steps
+from meshtrace.tracing.reach import later_failures, with_reach
 from meshtrace.tracing.results import Run
 
 #: Worked out afresh for a saved trace, whose policy may have changed since.
@@ -53,13 +60,23 @@ def review(run: Run, policies: Policies) -> Trace:
             problems += check_agreement(trace)
         if codes() <= set(WARNING_CODES):
             problems += find_stranded(trace)
+        later: list[Problem] = [*later_failures(run)]
+        if codes() <= set(WARNING_CODES):
+            later += check_later_steps(run)
         lineages = {} if codes() & _SPOIL_VALUES else run.reports(Lineage)
-        diverged = check_replicas(pairs_in(trace, lineages), policies.allows_replicas_to_differ)
+        pairs, may_differ = pairs_in(trace, lineages), policies.allows_replicas_to_differ
+        diverged: Sequence[Problem] = list(check_inputs(pairs, run.reports(Claims), may_differ))
+        diverged = diverged or check_replicas(pairs, may_differ)
+        if lineages:
+            later += check_data(trace, pairs, run.reports(Batches))
+            later += (*check_untrained(run), *check_growth(run.reports(Piles)))
         # Once weights differ, so does all that is computed from them.
         problems[:0] = (*diverged, *check_branches(trace, reads, {} if diverged else lineages))
         if codes() <= set(WARNING_CODES):
             trace = with_first_steps(trace, run.steps)
         lints += lint(trace, policies)
+        problems += later
+        trace = with_reach(trace, run)
 
     findings = list(policies.applied_to((*findings_of(problems), *seen)))
     findings += merge_findings(

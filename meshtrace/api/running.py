@@ -17,6 +17,7 @@ from meshtrace.graph_checks.budgets.named_files import check_named_files
 from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import findings_of
+from meshtrace.loop_checks.memory.check import check_running_out
 from meshtrace.machine.gpu.building import device_library
 from meshtrace.tracing.assembly import require_steps, unfollowed
 from meshtrace.tracing.notes import print_note
@@ -73,6 +74,10 @@ class Runner:
         settings = self.settings
         return Supervisor(self.progress, settings.timeout, settings.ranks, check_agreement)
 
+    @property
+    def _overlaps(self) -> bool:
+        return not self.verifies
+
     def _runs_of(self, target: Target) -> Iterator[Run | UsageError]:
         path, overrides = target.path, self.settings.given.overrides
         if target.job is not None:
@@ -100,7 +105,7 @@ class Runner:
         """
         variants = [each for outline in outlines for each in self.variants(outline)]
         for overlap, alike in itertools.groupby(variants, lambda each: each.command is None):
-            if overlap and loader and not self.verifies:
+            if overlap and loader and self._overlaps:
                 programs = list(alike)
                 runs = self._supervisor.run_all(loader, list(map(self._plan, programs)))
                 for outline, run in zip(programs, runs, strict=True):
@@ -196,4 +201,5 @@ class Runner:
         trace = review(run, policies).with_findings(findings_of(misspelt))
         if self.verifies:
             return trace
-        return with_memory_checked(trace, policies, run.reports(Tape), self.settings.hardware)
+        trace = with_memory_checked(trace, policies, run.reports(Tape), self.settings.hardware)
+        return trace.with_findings(findings_of(check_running_out(trace, run)))

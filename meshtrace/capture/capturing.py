@@ -39,8 +39,17 @@ class Capture:
         kept = [self._schedule, *observers]
         for observer in self._observers:
             if observer not in kept:
-                self.stream.stop_listening(observer)
+                observer.stop()
         self._observers = kept
+
+    def go_on(self) -> None:
+        """Stop the observers that watch only the traced steps."""
+        self.keep_only([each for each in self._observers if each.goes_on])
+        self.stream.in_step, self.stream.wants_subclass_results = True, False
+
+    def settle_waits(self) -> None:
+        """Note the waits that are never seen, such as DDP's, for all calls so far."""
+        self._waits.settle()
 
     def installed(self, *, threads: bool) -> AbstractContextManager[None]:
         """Put the hooks in place.

@@ -157,6 +157,51 @@ class JobStepStarted(Event):
     number: int
 
 
+@dataclass(slots=True)
+class TrainingStarted(Event):
+    """A step's first forward that records gradients starts."""
+
+    #: The tensors that the model is given.
+    batch: Sequence[torch.Tensor]
+    #: How many forwards without gradients have run since the last update.
+    forwards_before: int
+    #: Whether the model is called by a compiled function, or is a part of one.
+    is_in_compiled_code: bool
+
+
+@dataclass(slots=True)
+class Updated(Event):
+    """A step's first optimizer has run, or its update by hand has begun."""
+
+    step: int
+
+
+@dataclass(slots=True)
+class Replayed(Event):
+    """A forward was not run again, and these stand for its results."""
+
+    tensors: Sequence[torch.Tensor]
+
+
+@dataclass(slots=True)
+class TensorSaved(Event):
+    """A blank tensor is about to be written, as to a checkpoint."""
+
+    tensor: torch.Tensor
+    #: False if it is only pickled for a peer.
+    is_for_a_file: bool
+    #: An observer may set a number that the tensor is to carry, wherever it is loaded.
+    tag: int | None = None
+
+
+@dataclass(slots=True)
+class TensorLoaded(Event):
+    """A tensor that was saved with a tag has been unpickled."""
+
+    tensor: torch.Tensor
+    tag: int
+
+
 class PassStarted(Event):
     """A job that has not yet made an update calls its model."""
 

@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Iterable
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -15,10 +16,16 @@ from meshtrace._torch.dispatch import hidden_from_modes, local_part
 #: A job that has an Optimizer may touch its weights before it steps, as SAM does. After so many
 #: such rounds without a step, it is taken never to call that optimizer.
 _PATIENCE = 4
+T = TypeVar("T")
+
+
+def living(kind: type[T]) -> list[T]:
+    """Return all objects of a class. It takes a tenth of a second."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def an_optimizer_exists() -> bool:
-    return any(issubclass(type(each), Optimizer) for each in gc.get_objects())
+    return bool(living(Optimizer))
 
 
 class HandUpdates:

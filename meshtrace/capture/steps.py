@@ -10,7 +10,7 @@ either, each *pass* through its model is a step, which is known only in hindsigh
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -38,6 +38,8 @@ from meshtrace.capture.events import (
     RegionEntered,
     StepDeclared,
     SubclassOp,
+    TrainingStarted,
+    Updated,
     UpdatedByHand,
     UpdateIsDue,
 )
@@ -60,16 +62,20 @@ class _Step:
     #: Whether a module or a compiled region ran its forward, and not just ops.
     has_modules: bool = True
     backwards: int = 0
+    #: How many forwards without gradients came before its first with them.
+    forwards: int = 0
     is_done: bool = False
 
 
 class _Forward(NamedTuple):
-    frame: FrameType
+    frame: FrameType | None
     start: int
 
 
 class Steps(Observer):
     """It must be the first observer, so that a call which starts a step is not yet in the last."""
+
+    goes_on = True
 
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
@@ -89,7 +95,11 @@ class Steps(Observer):
         self._passes: list[_Step] = []
         self._pass_frame: FrameType | None = None
         self._parts: set[int] = set()
-        self.ops = 0
+        #: The models whose forwards have started a step.
+        self._trained: set[int] = set()
+        self._untrained_forwards = 0
+        #: How many ops have run, and how many forwards between steps or as the first of one.
+        self.ops = self.forwards = 0
         #: Where the schedule is to end, if the rank has started calls of a step too many.
         self.end: int | None = None
         self.optimizer_calls = 0
@@ -113,6 +123,10 @@ class Steps(Observer):
         ):
             yield
 
+    def go_on(self) -> None:
+        """Lift the limit of steps."""
+        self._limit, self.end = sys.maxsize, None
+
     def _meet_an_optimizer(self) -> None:
         if self._steps and self._steps[-1].backwards:
             self._by_hand = self._pass_frame = None
@@ -130,7 +144,7 @@ class Steps(Observer):
 
     @property
     def done(self) -> int:
-        return sum(step.is_done for step in self._steps)
+        return len(self._steps) - (not self.is_between_steps)
 
     @property
     def is_at_limit(self) -> bool:
@@ -139,6 +153,10 @@ class Steps(Observer):
     @property
     def is_between_steps(self) -> bool:
         return not self._steps or self._steps[-1].is_done
+
+    @property
+    def is_training(self) -> bool:
+        return self._is_training
 
     @property
     def current(self) -> int:
@@ -169,6 +187,52 @@ class Steps(Observer):
                 labelled.append(msgspec.structs.replace(call, step=number, phase=phase))
         return labelled
 
+    def by_kind(self) -> tuple[list[Sequence[Collective]], list[int]]:
+        """Return the calls of each kind of step, with their phases, and each step's kind."""
+        kinds: dict[tuple[object, ...], int] = {}
+        numbers: list[int] = []
+        last, steps = None, [_Step(0), *self._steps, _Step(len(self._calls))]
+        for step, after in itertools.pairwise(steps):
+            update = None if step.update is None else step.update - step.start
+            own = (update, tuple(self._calls[step.start : after.start]))
+            # Replayed calls are the same objects, which are quicker to compare than to hash.
+            numbers.append(numbers[-1] if own == last else kinds.setdefault(own, len(kinds)))
+            last = own
+        return [_with_phases(*each) for each in kinds], numbers  # type: ignore[arg-type]
+
+    def evaluations(self) -> list[int]:
+        """Return after which steps more forwards without gradients ran than after most."""
+        counts = [step.forwards for step in self._steps[: self.done]]
+        rest = self._untrained_forwards + (self._forward is not None)
+        counts += [max(rest, *(step.forwards for step in self._steps[self.done :]), 0)]
+        usual = sorted(counts)[(len(counts) - 1) // 2]
+        return [number for number, count in enumerate(counts) if count > usual]
+
+    @staticmethod
+    def is_on_main_thread() -> bool:
+        return threading.current_thread() is threading.main_thread()
+
+    def announce_forward(self, model: nn.Module, arguments: object) -> None:
+        """Start a step before the first op of a forward that is known to train."""
+        if id(model) in self._trained and torch.is_grad_enabled() and not self._is_training:
+            self._see_hand_update()
+            self._see_forward(None)
+            self._begin(len(self._calls), is_training=True, given=arguments)
+
+    def see_replayed_forward(self, *, is_training: bool) -> None:
+        if not self._is_training:
+            self._see_forward(None)
+            self._begin(len(self._calls), is_training=is_training)
+
+    def see_replayed_backward(self) -> None:
+        self._backward -= 1
+        self._see_backward(self._backward + 1)
+
+    def _see_forward(self, frame: FrameType | None) -> None:
+        self.forwards += 1
+        self._untrained_forwards += self._forward is not None
+        self._forward = _Forward(frame, len(self._calls))
+
     def on_declared(self, event: StepDeclared) -> None:
         self._steps, self._is_training, self._is_declared = [_Step(0)], True, True
         self._by_hand = None
@@ -195,7 +259,7 @@ class Steps(Observer):
             self._see_by_hand((), [event.value])
 
     def _see_by_hand(self, read: Sequence[object], written: Sequence[torch.Tensor]) -> None:
-        if not self._by_hand or threading.current_thread() is not threading.main_thread():
+        if not (self._by_hand and self.is_on_main_thread()):
             return
         if torch.is_grad_enabled():
             self._by_hand.see_forward(read)
@@ -236,11 +300,12 @@ class Steps(Observer):
         if is_a_pass and _outermost_forward() is None:
             self._see_a_call_of(event.call.region)
         if has_weights and torch.is_grad_enabled() and not self._is_training:
-            self._begin(len(self._calls), is_training=True)
+            batch = [each for each in event.inputs if not isinstance(each, nn.Parameter)]
+            self._begin(len(self._calls), is_training=True, given=batch, is_compiled=True)
 
     def _see(self) -> bool:
         """Whether this is part of the open step's backward."""
-        if threading.current_thread() is not threading.main_thread():
+        if not self.is_on_main_thread():
             return False
         if (backward := backward_number()) != -1:
             return self._see_backward(backward)
@@ -256,9 +321,21 @@ class Steps(Observer):
                 self._see_a_call_of(frames.variables_of(frame).get("self"))
             if not self._is_training:
                 if self._forward is None or self._forward.frame is not frame:
-                    self._forward = _Forward(frame, len(self._calls))
-                self._begin(self._forward.start, is_training=torch.is_grad_enabled())
+                    self._see_forward(frame)
+                self._begin_in(frame)
         return False
+
+    def _begin_in(self, frame: FrameType) -> None:
+        assert self._forward is not None
+        if not torch.is_grad_enabled():
+            self._begin(self._forward.start, is_training=False)
+            return
+        variables = frames.variables_of(frame)
+        self._trained.add(id(variables.get("self")))
+        given = [variables.get(name) for name in ("args", "kwargs", "target")]
+        callers = itertools.dropwhile(_is_no_users, frames.outwards(frame))
+        is_compiled = any(map(frames.DYNAMO.runs, callers))
+        self._begin(self._forward.start, is_training=True, given=given, is_compiled=is_compiled)
 
     def _running_forward(self) -> FrameType | None:
         """Return the outermost forward. It is cheaper to find a known frame than to tell one."""
@@ -311,7 +388,15 @@ class Steps(Observer):
             self._stop()
         return True
 
-    def _begin(self, start: int, *, is_training: bool, has_modules: bool = True) -> None:
+    def _begin(
+        self,
+        start: int,
+        *,
+        is_training: bool,
+        has_modules: bool = True,
+        given: object = (),
+        is_compiled: bool = False,
+    ) -> None:
         if self.is_between_steps:
             is_here = start == len(self._calls)
             self.before_start()
@@ -333,6 +418,10 @@ class Steps(Observer):
             for hook in self.at_start:
                 hook(len(self._steps))
             self.stream.emit(JobStepStarted(len(self._steps)))
+        if is_training:
+            forwards = self._steps[-1].forwards = self._untrained_forwards
+            self._untrained_forwards = 0
+            self.stream.emit(TrainingStarted(_batch_in(given), forwards, is_compiled))
 
     def _stepped(self) -> None:
         """Note an optimizer's step.
@@ -341,10 +430,12 @@ class Steps(Observer):
         """
         self.optimizer_calls += 1
         if self._steps and self._steps[-1].backwards:
-            self._steps[-1].is_done = True
+            was_done, self._steps[-1].is_done = self._steps[-1].is_done, True
             self._stepped_in_backward = backward_number() != -1
             self._is_training, self._bare_start = False, None
             self._received = Received()
+            if not was_done and self.at_start:  # A CUDA graph is being captured otherwise.
+                self.stream.emit(Updated(self.done))
 
     @contextmanager
     def capturing(self) -> Iterator[Callable[[], None]]:
@@ -377,6 +468,24 @@ class Steps(Observer):
         self.stream.emit(CallsTakenBack(first))
         calls += self._calls[first:]
         del self._calls[first:]
+
+
+def _is_no_users(frame: FrameType) -> bool:
+    return not frames.is_user_file(frames.file_of(frame))
+
+
+def _batch_in(given: object, depth: int = 3) -> list[torch.Tensor]:
+    if isinstance(given, torch.Tensor):
+        return [given]
+    if isinstance(given, Mapping):
+        given = list(given.values())
+    parts = given if isinstance(given, list | tuple) and depth >= 0 else ()
+    return [tensor for part in parts for tensor in _batch_in(part, depth - 1)]
+
+
+def _with_phases(update: int | None, calls: Sequence[Collective]) -> list[Collective]:
+    later = () if update is None else calls[update:]
+    return [*calls[:update], *(msgspec.structs.replace(each, phase="update") for each in later)]
 
 
 def _outermost_forward() -> FrameType | None:

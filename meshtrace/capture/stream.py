@@ -113,8 +113,11 @@ class Observer:
                     self.stream.report("barrier", "the step waits for all ranks")
     """
 
+    #: Whether it also watches the steps that are followed after the traced ones.
+    goes_on = False
+
     def __init__(self, stream: Stream) -> None:
-        self.stream = stream
+        self.stream, self.is_listening = stream, True
         for name, method in inspect.getmembers(type(self), inspect.isfunction):
             if name.startswith("on_"):
                 _, argument = inspect.signature(method).parameters
@@ -127,6 +130,11 @@ class Observer:
     def building(self) -> AbstractContextManager[object]:
         """Return hooks that are in force only while a program's builder runs."""
         return nullcontext()
+
+    def stop(self) -> None:
+        """Stop watching, while the rank goes on."""
+        self.is_listening = False
+        self.stream.stop_listening(self)
 
     def finish(self) -> None:
         """Called once the step has returned, and never if it raised."""

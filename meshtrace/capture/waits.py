@@ -245,8 +245,12 @@ class Waits:
         for storage, indices in self._by_storage.items():
             if storage in self._self_waiting and not storage.expired():
                 self._wait(indices)
+        self.settle()
+
+    def settle(self) -> None:
         for index, started in sorted(self._presumed.items()):
             self._wait([index], started)
+        self._presumed.clear()
 
     def _wait(self, indices: Iterable[int], started: int | None = None) -> None:
         for index in indices:

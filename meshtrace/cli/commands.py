@@ -15,12 +15,14 @@ from meshtrace.api.comparing import diff_files
 from meshtrace.api.doctor import diagnose_torch
 from meshtrace.api.estimates import EstimateRequest, estimate_targets
 from meshtrace.api.reporting import write_report
+from meshtrace.api.resuming import resume_target
 from meshtrace.api.settings import Given
 from meshtrace.cli import options as opt
 from meshtrace.cli.invocation import invoke, invoke_watching
 from meshtrace.cli.run_options import RunOptions, with_run_options
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.reports.output import print_error
+from meshtrace.workloads.launchers.commands import split_command
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -144,7 +146,7 @@ def diff(
 
 
 @app.command()
-@with_run_options(but=["ranks", "backend", "real"])
+@with_run_options(but=["ranks", "backend", "real", "until"])
 def verify(
     run: RunOptions,
     targets: opt.Targets,
@@ -167,6 +169,23 @@ def verify(
     """Run on gloo ranks, and compare values and gradients with a single process."""
     given = run.given(backend=backend, rtol=rtol, atol=atol)
     invoke(partial(verify_targets, opt.targets(targets, run.name, reference)), given)
+
+
+@app.command()
+@with_run_options(but=["real"])
+def resume(
+    run: RunOptions,
+    target: opt.OneTarget,
+    restart: Annotated[
+        str | None,
+        typer.Option(
+            "--with", metavar="COMMAND", help="The restart's command (default: the same)."
+        ),
+    ] = None,
+) -> None:
+    """Run a job until it saves, restart it on that checkpoint, and compare the two."""
+    command = None if restart is None else split_command(restart)
+    invoke(partial(resume_target, opt.one_target(target, run.name), command), run.given())
 
 
 @app.command()

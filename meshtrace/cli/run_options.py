@@ -36,6 +36,10 @@ class RunOptions:
     steps: Annotated[
         int | None, Option(metavar="N", help="A job's optimizer steps (default: 3).")
     ] = None
+    until: Annotated[
+        int | None,
+        Option(metavar="STEP", help="Follow a job's loop this far (default: 1000; 0: not at all)."),
+    ] = None
     name: Annotated[str | None, Option(help="A command's name (default: its script's stem).")] = (
         None
     )
@@ -82,7 +86,8 @@ class RunOptions:
         return flags + [f"--{name}" for name in ("real", "network") if getattr(self, name)]
 
     def _overrides(self) -> dict[str, Any]:
-        overrides: dict[str, Any] = {} if self.steps is None else {"steps": self.steps}
+        counts = {"steps": self.steps, "until": self.until}
+        overrides: dict[str, Any] = {name: n for name, n in counts.items() if n is not None}
         if self.network:
             overrides["network"] = True
         for word in opt.split_commas(self.mesh):

@@ -23,6 +23,7 @@ ERROR_CODES = (
     "divergent-branch",
     "budget",
     "out-of-memory",
+    "wrong-resume",
 )
 WARNING_CODES = (
     "graph-break",
@@ -42,9 +43,12 @@ WARNING_CODES = (
     "untied",
     "dump-wrapped",
     "partly-compared",
+    "untrained",
+    "same-data",
+    "memory-grows",
 )
 #: These errors can be allowed too, since some jobs let their ranks differ on purpose.
-ALLOWABLE_ERRORS = ("replicas-diverge", "divergent-branch")
+ALLOWABLE_ERRORS = ("replicas-diverge", "divergent-branch", "wrong-resume")
 
 
 class Problem:

@@ -115,8 +115,9 @@ class Lineage:
 
 
 def needed_for(roots: Iterable[int], nodes: Nodes) -> dict[int, Node]:
-    needed = set(roots)
-    for number, node in reversed(list(nodes.items())):
-        if number in needed:
-            needed.update(node.operands)
-    return {number: node for number, node in list(nodes.items()) if number in needed}
+    waiting = list(needed := set(roots))
+    while waiting:
+        new = set(nodes[waiting.pop()].operands) - needed
+        needed |= new
+        waiting += new
+    return {number: nodes[number] for number in sorted(needed)}

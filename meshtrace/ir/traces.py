@@ -84,6 +84,35 @@ class BalancedSize(msgspec.Struct, frozen=True):
         )
 
 
+class Reached(msgspec.Struct, frozen=True):
+    """The last step to which a job's loop was followed, and whether its script then ended."""
+
+    step: int
+    ended: bool
+
+
+class Milestone(msgspec.Struct, frozen=True):
+    """Something that a job does only now and then. No ``step`` means in the script's ending."""
+
+    what: Literal["evaluation", "save"]
+    step: int | None
+
+    def __str__(self) -> str:
+        when = {None: "the end", 0: "the start"}.get(self.step) or f"step {self.step:,}"
+        return f"{self.what} at {when}"
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    """The save that a restart has loaded: the step before it, and the two lines."""
+
+    step: int
+    saved_at: str | None
+    loaded_at: str | None
+
+    def __str__(self) -> str:
+        return f"saves at {self.saved_at} after step {self.step:,}, and loads at {self.loaded_at}"
+
+
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
     """All that is known about one program or job. ``str()`` lists its collectives.
 
@@ -105,6 +134,10 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
             has none.
         findings: The errors and warnings.
         stand_ins: The places where sizes that come from data were made up.
+        reached: For a job, the last ``step`` that was followed, and whether the script ``ended``.
+        met: The evaluations and saves on the way, each with ``what`` it is and its ``step``.
+        stopped_by: Why a job was followed no further, or what cut its loop short.
+        resumed: For a restart, the ``step`` of its checkpoint, ``saved_at`` and ``loaded_at``.
         policy: What the program allows, forbids and budgets, so that a saved trace is judged alike.
         graphs: The compiled graphs; None when they were not kept.
         estimate: Memory and time on some hardware; None unless they were asked for and the ranks
@@ -130,6 +163,10 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     schedules: tuple[Schedule, ...]
     findings: tuple[Finding, ...] = ()
     stand_ins: tuple[BalancedSize, ...] = ()
+    reached: Reached | None = None
+    met: tuple[Milestone, ...] = ()
+    stopped_by: str | None = None
+    resumed: Checkpoint | None = None
     policy: Policy = Policy()
     graphs: tuple[Graph, ...] | None = None
     estimate: Estimate | None = None
@@ -151,12 +188,12 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         return tuple(finding for finding in self.findings if finding.severity == "error")
 
     def with_findings(self, findings: Iterable[Finding]) -> "Trace":
-        """Return make a copy with more findings."""
+        """Return a copy with more findings."""
         merged = tuple(dict.fromkeys((*self.findings, *findings)))
         return msgspec.structs.replace(self, findings=merged)
 
     def without_graphs(self) -> "Trace":
-        """Return make a copy that keeps no graphs."""
+        """Return a copy that keeps no graphs."""
         return msgspec.structs.replace(self, graphs=None)
 
     def collectives(

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import NoReturn
 
 import torch.distributed as dist
 
@@ -70,9 +69,9 @@ class AmongSimulatedPeers(StandIns):
         mailbox: Mailbox,
         place: Place,
         contributors: Contributors,
-        give_up: Callable[[Absence], NoReturn],
+        give_up: Callable[[Absence], None],
     ) -> None:
-        """``give_up`` ends a rank that waits for a payload which will never come."""
+        """``give_up`` ends a rank that waits for a payload which will never come, or pauses it."""
         new_store = partial(SharedStore, mailbox, place.world)
         super().__init__(
             machine, LaunchedGroups("fake", new_store, place, has_gpus=machine.has_gpus)
@@ -83,7 +82,7 @@ class AmongSimulatedPeers(StandIns):
             has_gpus=machine.has_gpus,
             has_placeholders=machine.has_placeholders,
         )
-        self.values.peers = self._exchange = Exchange(
+        self.values.peers = self.exchange = Exchange(
             self.values, mailbox, place.rank, contributors, give_up
         )
         #: The ranks of each pipeline that the script has made.
@@ -93,8 +92,8 @@ class AmongSimulatedPeers(StandIns):
 
     def _tensors(self) -> AbstractContextManager[None]:
         return together(
-            answering(self._exchange, self.pipelines),
-            partial_checkpoints(lambda: self._exchange.heard),
+            answering(self.exchange, self.pipelines),
+            partial_checkpoints(lambda: self.exchange.heard),
             known_values(self.values),
         )
 

@@ -154,6 +154,11 @@ class HelperThreads:
                 self._idle_at = cpu
             time.sleep(_TICK)
 
+    def catch_up_with_callers(self) -> None:
+        """Catch up only if a helper has ever made a call, since it takes a few milliseconds."""
+        if self._callers:
+            self.catch_up()
+
     def catch_up(self) -> None:
         """On the main thread: wait until each helper has nothing to do.
 

@@ -43,7 +43,7 @@ class Terminal(Output):
         self.console.file.flush()
 
     def findings(self, trace: Trace, width: int | None = None) -> None:
-        notes = text.stand_in_lines(trace)
+        notes = [*text.reach_lines(trace), *text.stand_in_lines(trace)]
         self.lines(text.wrapped(notes, width) if width else notes, "bold")
         for finding in trace.findings:
             colour = "red" if finding.severity == "error" else "yellow"

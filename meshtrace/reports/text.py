@@ -124,6 +124,18 @@ def stand_in_lines(trace: Trace) -> list[str]:
     return [one_line(f"note  {trace.program}: {each}") for each in trace.stand_ins]
 
 
+def reach_lines(trace: Trace) -> list[str]:
+    """Return how far a job was followed, and what it met on the way."""
+    if trace.resumed is not None:
+        return [one_line(f"note  {trace.program}: it {trace.resumed}")]
+    if trace.reached is None:
+        return []
+    end = "ended" if trace.reached.ended else "did not reach its end"
+    line = f"followed to step {trace.reached.step:,}: {', '.join([*map(str, trace.met), end])}"
+    why = f" ({trace.stopped_by})" if trace.stopped_by else ""
+    return [one_line(f"note  {trace.program}: {line}{why}")]
+
+
 def graph_lines(trace: Trace) -> Iterator[str]:
     for graph in trace.graphs or ():
         yield ""

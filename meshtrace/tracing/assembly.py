@@ -14,6 +14,7 @@ from meshtrace.ir.words import plural
 from meshtrace.machine.specs import main_backend
 from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.failures.problems import RanksFailed, failed_alike
+from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.plans import Plan
 from meshtrace.tracing.results import RankResult, Run
 
@@ -24,7 +25,7 @@ _LARGEST_METRIC = 16
 def assemble(plan: Plan, results: Mapping[int, RankResult], failures: Mapping[int, Failure]) -> Run:
     results = dict(sorted(results.items()))
     first = next(iter(results.values()), RankResult())
-    calls = {rank: _calls_on_mesh_of(first, rank, result) for rank, result in results.items()}
+    calls = {n: calls_on_mesh_of(first, n, own, own.collectives) for n, own in results.items()}
     schedules = merge_schedules(
         _with_logging_excused(calls) if plan.steps else calls,
         unfinished={rank for rank, result in results.items() if not result.finished},
@@ -58,14 +59,19 @@ def assemble(plan: Plan, results: Mapping[int, RankResult], failures: Mapping[in
     return Run(trace, tuple(failed_alike(failures, plan.source)), results, plan.steps)
 
 
-def _calls_on_mesh_of(first: RankResult, rank: int, own: RankResult) -> tuple[Collective, ...]:
+def calls_on_mesh_of(
+    first: RankResult | Followed,
+    rank: int,
+    own: RankResult | Followed,
+    calls: tuple[Collective, ...],
+) -> tuple[Collective, ...]:
     """Return a rank's calls. If its mesh is not the first rank's, they list their members."""
     if (list(own.mesh.items()), own.mesh_ranks) == (list(first.mesh.items()), first.mesh_ranks):
-        return own.collectives
+        return calls
     layout = Layout(own.mesh, own.mesh_ranks)
     return tuple(
         msgspec.structs.replace(call, axes=(), layout=None, ranks=layout.members(call, rank))
-        for call in own.collectives
+        for call in calls
     )
 
 

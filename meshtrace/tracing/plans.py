@@ -54,6 +54,8 @@ class Plan:
     mesh: Mapping[str, int] | None = None
     #: How many optimizer steps to detect and run. With None, the script marks its one step itself.
     steps: int | None = None
+    #: The step to which the loop is followed after those, among simulated peers.
+    until: int = 0
     #: Whether the user's code may open connections.
     network: bool = False
     #: How many copies of its weights a gloo rank needs room for.
@@ -90,6 +92,9 @@ class RankSpec:
     kinds: tuple[int, ...] = ()
     #: Whether more ranks may be chosen by what this one finds.
     is_sample: bool = False
+    #: Whether a model's passes may be replayed in later steps, and how long these may take.
+    replays: bool = True
+    patience: float = 0.0
     #: Among gloo peers: the file where they meet, the seconds to wait for them, and the most bytes
     #: of weights to build.
     store: str = ""

@@ -14,6 +14,7 @@ import gc
 import multiprocessing
 import os
 import random
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import NoReturn
@@ -43,10 +44,12 @@ from meshtrace.machine.network.payloads import Absence, Payload
 from meshtrace.machine.stand_ins import AmongGlooPeers, AmongSimulatedPeers, StandIns
 from meshtrace.machine.tensors import marks
 from meshtrace.machine.threads import HelperThreads
+from meshtrace.tracing.later.steps import LaterSteps
 from meshtrace.tracing.plans import RankSpec
 from meshtrace.tracing.processes.process import Process
-from meshtrace.tracing.processes.protocol import Done, JournalLine
+from meshtrace.tracing.processes.protocol import Done, JournalLine, Paused
 from meshtrace.tracing.results import Hints, RankResult
+from meshtrace.tracing.saves import Saves
 from meshtrace.tracing.weight_limit import limited_weights
 
 #: It is far from any seed that a script would choose.
@@ -83,6 +86,10 @@ class Rank:
         #: How the script has ended. ``RankResult`` explains the first two.
         self.finished, self.was_stopped, self.lacked_a_peer = True, False, False
         self._result: RankResult | None = None
+        self._later: LaterSteps | None = None
+        self._ending = threading.Lock()
+        #: The peers that it keeps in step with.
+        self._alongside = spec.contributors
         self._enter_launch()
         if (machine := self.plan.machine).has_gpus:
             gpus, seed = self.plan.launch.gpus, _FIRST_SEED + self.number
@@ -94,8 +101,13 @@ class Rank:
         with self.stand_ins.process_groups(), without_duplicate_tracebacks():
             try:
                 value = self.plan.script(self)
-            except BaseException:
+            except BaseException as error:
                 self.process.send(self.hints)
+                if self._is_later and self._later:
+                    self._later.see_failure(error)
+                    self.finished = False
+                    self._on_another_thread(self._collect)
+                    self.process.send(self._result)
                 raise
             self.process.finish(Done(RankResult(value=value)))
 
@@ -173,6 +185,17 @@ class Rank:
         self.steps = Steps(self.stream)
         self.steps.before_start = self.helpers.catch_up
         self.capture = Capture(self.stream, self.steps)
+        if isinstance(peers := self.stand_ins, AmongSimulatedPeers) and plan.steps:
+            peers.values.files = Saves(self.stream)
+            self._later = LaterSteps(
+                self.capture,
+                self.steps,
+                peers,
+                will_go_on=plan.until > plan.steps,
+                replays=self.spec.replays,
+                stop=self.stop,
+            )
+            self.capture.add(self._later)
         self._observers: list[RankObserver] = []
         for each in plan.observers:
             if issubclass(each.resolve(), RankObserver):
@@ -244,48 +267,98 @@ class Rank:
         if isinstance(self.stand_ins, AmongSimulatedPeers):
             mailbox = self.stand_ins.mailbox
             mailbox.post(("step", step), Payload("step"))
-            if 1 < step <= (self.plan.steps or 0):
-                others = tuple(rank for rank in self.spec.contributors if rank != self.number)
+            if 1 < step <= (self.plan.steps or 0) or self._is_later:
+                others = tuple(rank for rank in self._alongside if rank != self.number)
                 mailbox.collect(("step", step - 1), others, needs_payloads=False)
 
-    def _stop_after_steps(self) -> None:
-        """End the rank.
+    @property
+    def steps_followed(self) -> int:
+        """How many updates it has made, without those that only leaving the loop has taken."""
+        return (self._later and self._later.left_after) or self.steps.done
 
-        On gloo it then goes on in silence, since a peer may still need its next call.
+    @property
+    def last_step(self) -> int | None:
+        """The step after which it is to leave its loop, once it is past the traced ones."""
+        peers = self.stand_ins
+        return peers.mailbox.last_step if isinstance(peers, AmongSimulatedPeers) else None
+
+    @property
+    def _is_later(self) -> bool:
+        return self._later is not None and self._later.is_on
+
+    def _stop_after_steps(self) -> None:
+        """End the traced steps.
+
+        On gloo the rank then goes on in silence, since a peer may still need its next call.
         """
+        if self._later and self._is_later:
+            self._later.give_up("the script has stopped making updates")
         if not self.process.has_finished:
             self.was_stopped = True
-            self._end()
+            self._pause_or_end()
 
-    def _give_up(self, absence: Absence) -> NoReturn:
-        """End a rank whose peer will not answer. That is no fault if the peer has run its steps."""
+    def _give_up(self, absence: Absence) -> None:
+        """End a rank whose peer will not answer. If the peer has only run its steps, pause it."""
         self.lacked_a_peer, calls = True, self.stream.notes.journal.collectives
         is_joining = any(map(frames.JOIN.runs, frames.outwards()))
-        if absence == "stopped" and (
-            is_joining or (self.steps.is_at_limit and calls[-1].kind == "recv")
+        if (
+            absence == "stopped"
+            and not self._is_later
+            and (is_joining or (self.steps.is_at_limit and calls[-1].kind == "recv"))
         ):
             self.steps.end, self.was_stopped = len(calls) - 1, True
+            self._pause_or_end(is_joining=is_joining)
         else:
-            self.finished = False
+            self.stop()
+
+    def stop(self) -> NoReturn:
+        """End a rank among simulated peers, before its script has ended."""
+        self.finished = False
         self._end()
         raise AssertionError("a rank among simulated peers does not go on")
+
+    def _pause_or_end(self, *, is_joining: bool = False) -> None:
+        """Send the result of the traced steps, and go on if the caller says so."""
+        peers, later = self.stand_ins, self._later
+        is_due = self.plan.until > (self.plan.steps or 0) and (self.steps.is_at_limit or is_joining)
+        if not (is_due and later and isinstance(peers, AmongSimulatedPeers)):
+            return self._end()
+        self._on_another_thread(self._conclude)
+        self.process.send(Paused(self._result))
+        self._alongside = peers.mailbox.wait_to_go_on()
+        self._result, self.was_stopped = None, False
+        self._observers = [each for each in self._observers if each.goes_on]
+        self.capture.go_on()
+        self.steps.go_on()
+        self.steps.before_start = self.helpers.catch_up_with_callers
+        return later.go_on(self.spec.patience)
+
+    def hold(self) -> None:
+        """In a later step: wait until the caller has looked at the files."""
+        if self._is_later and isinstance(self.stand_ins, AmongSimulatedPeers):
+            self.process.send(Paused())
+            self.stand_ins.mailbox.wait_to_go_on()
 
     def _end(self) -> None:
         """Send the result. Among simulated peers this never returns."""
 
         def send() -> None:
-            if isinstance(self.stand_ins, AmongSimulatedPeers):
-                self.stand_ins.mailbox.post("end", Payload("end"))
-            if self.plan.steps is not None:
-                self.steps.conclude()
-            if self.stream.in_step and self.finished:
-                self.capture.finish()
-            self.stream.in_step = False
-            self._collect()
-            self.process.finish(Done(self._result))
+            with self._ending:
+                self._conclude()
+                self.process.finish(Done(self._result))
 
         if not self.process.has_finished:
             self._on_another_thread(send, returns=self.plan.machine.peers == "gloo")
+
+    def _conclude(self) -> None:
+        if isinstance(self.stand_ins, AmongSimulatedPeers):
+            self.stand_ins.mailbox.post("end", Payload("end"))
+        if self.plan.steps is not None:
+            self.steps.conclude()
+        if self.stream.in_step and self.finished:
+            self.capture.finish()
+        self.stream.in_step = False
+        self._collect()
 
     def _on_another_thread(self, work: Callable[[], None], *, returns: bool = True) -> None:
         """Wait while a fresh thread does the work.
@@ -311,6 +384,8 @@ class Rank:
     def _collect(self) -> None:
         """Make the result if there is none yet, and add the reports of the observers."""
         reports = [observer.report() for observer in self._observers]
+        if self._later and (self._is_later or not self.was_stopped):
+            reports.append(self._later.followed(has_ended=self.finished))
         result = self._result or self._own_result()
         by_type = {type(each): each for each in reports if each is not None}
         self._result = dataclasses.replace(result, reports={**result.reports, **by_type})
@@ -325,8 +400,8 @@ class Rank:
             backend=self.compiler.backend,
             mesh=mesh,
             mesh_ranks=order,
-            collectives=self.calls(),
-            graphs=tuple(notes.graphs),
+            collectives=() if self._is_later else self.calls(),
+            graphs=() if self._is_later else tuple(notes.graphs),
             findings=tuple(notes.journal.findings),
             modules=self.stream.sites.modules,
             disputed_axes=tuple(notes.disputed_axes),

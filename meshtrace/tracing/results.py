@@ -1,13 +1,16 @@
 """What ranks send back, and the Run that is made of it. This loads no torch."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from meshtrace.ir import Collective, Finding, Graph, Trace
 from meshtrace.ir.finding import Problem
+from meshtrace.machine.files.views import FileChange
+from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.following.decisions import Decision
+from meshtrace.tracing.later.followed import Followed
 
 T = TypeVar("T")
 
@@ -57,6 +60,18 @@ class RankResult:
     #: What its observers have reported, by type.
     reports: Mapping[type, object] = field(default_factory=dict)
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether its reports hold all that it does in the steps that its peers have run."""
+        followed = self.reports.get(Followed)
+        return followed.has_ended if isinstance(followed, Followed) else self.finished
+
+    def with_later(self, later: "RankResult | None") -> "RankResult":
+        if later is None:
+            return self
+        reports = {**self.reports, **later.reports}
+        return dataclasses.replace(self, findings=later.findings, reports=reports)
+
     def report(self, kind: type[T]) -> T:
         return cast(T, self.reports[kind])
 
@@ -70,6 +85,12 @@ class Run:
     results: Mapping[int, RankResult] = field(default_factory=dict)
     #: How many steps were asked for. Ranks may have run more, to be checked against each other.
     steps: int | None = None
+    #: The failures in later steps, also those that are no fault of the job's.
+    later_failures: Mapping[int, Failure] = field(default_factory=dict)
+    #: Whether the loop was left for lack of time.
+    ran_out_of_time: bool = False
+    #: What the ranks have written. It lasts as long as their loader.
+    files: Sequence[FileChange] = ()
 
     def with_problems(self, *problems: Problem) -> "Run":
         return dataclasses.replace(self, problems=(*self.problems, *problems))

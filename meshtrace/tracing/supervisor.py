@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from meshtrace.errors import UsageError
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import Problem
+from meshtrace.machine.files.views import FileChange
 from meshtrace.tracing.choosing.chooser import Chooser, RankChoice
 from meshtrace.tracing.plans import Plan
 from meshtrace.tracing.processes.children import Progress
@@ -28,6 +29,8 @@ class Supervisor:
     ranks: RankChoice = "auto"
     #: Finds ranks that disagree in a trace that is still growing, so that gloo need not hang.
     find_disagreements: Callable[[Trace], Sequence[Problem]] = lambda trace: ()
+    #: Gets the job's files and ranks while those are held, and says how many more steps to follow.
+    at_hold: Callable[[Sequence[FileChange], Sequence[int]], int | None] = lambda *_: None
 
     def run(self, loader: Loader, plan: Plan) -> Run:
         (run,) = self.run_all(loader, [plan])
@@ -51,7 +54,13 @@ class Supervisor:
         timeout = self.timeout or DEFAULT_TIMEOUTS[plan.machine.peers]
         if plan.machine.peers == "gloo":
             return GlooTeam(loader, plan, timeout, self.find_disagreements)
-        return SimulatedTeam(loader, plan, timeout, Chooser(plan, self.ranks))
+        chooser = Chooser(plan, self.ranks)
+        return SimulatedTeam(
+            loader, plan, timeout, chooser, is_sound=self._is_sound, at_hold=self.at_hold
+        )
+
+    def _is_sound(self, run: Run) -> bool:
+        return not (run.trace.errors or self.find_disagreements(run.trace))
 
     def _serve(self, teams: Sequence[Team]) -> None:
         idle = cores() - sum(team.busy for team in teams)

@@ -22,6 +22,7 @@ _SCRIPT = lazy("workloads.job_script:run")
 _HINTS = (lazy("tracing.choosing.rank_tests:RankTests"),)
 #: Copies of a weight that training needs: itself, its gradient, a bucket, and Adam's two.
 _TRAINING_COPIES = 5
+UNTIL = 1000
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,7 +34,7 @@ class Job(Workload):
         name: Its name, which also names its golden.
         file: The file that defines it; empty for one from the command line.
         line: The line in that file.
-        steps, device, backend, env, cwd, network, reference: As given to ``job``.
+        steps, until, device, backend, env, cwd, network, reference: As given to ``job``.
         allow, forbid, budgets: Likewise.
 
     Example:
@@ -47,6 +48,7 @@ class Job(Workload):
     file: str = ""
     line: int = 1
     steps: int = 3
+    until: int = UNTIL
     device: Device = "cuda"
     backend: TraceBackend | None = None
     env: Mapping[str, str] = field(default_factory=dict)
@@ -67,6 +69,8 @@ class Job(Workload):
             raise UsageError(f"a job's name must be a string; got {self.name!r}")
         if type(self.steps) is not int or not 1 <= self.steps <= MAX_STEPS:
             raise UsageError(f"steps must be a number from 1 to {MAX_STEPS:,}; got {self.steps!r}")
+        if type(self.until) is not int or self.until < 0:
+            raise UsageError(f"until must be the number of a step, or 0; got {self.until!r}")
         require_one_of("device", self.device, get_args(Device))
         if self.backend is not None:
             require_one_of("backend", self.backend, get_args(TraceBackend))
@@ -105,6 +109,7 @@ class Job(Workload):
             machine=Machine(has_gpus=self.device == "cuda", backend=self.backend),
             observers=_HINTS,
             steps=self.steps,
+            until=self.until,
             network=self.network,
             weight_copies=_TRAINING_COPIES,
             origin=origin or (Path(self.file).stem if self.file else command.name),
@@ -126,6 +131,7 @@ def job(
     *,
     name: str | None = None,
     steps: int = 3,
+    until: int = UNTIL,
     device: Device = "cuda",
     env: Mapping[str, str] | None = None,
     cwd: str | os.PathLike[str] | None = None,
@@ -141,7 +147,9 @@ def job(
     Args:
         command: The launch command, as a string or as a list of its words.
         name: By default the name of the variable that holds the job, or else the script's stem.
-        steps: How many optimizer steps to run. A script that ends sooner is fine.
+        steps: How many optimizer steps to trace. A script that ends sooner is fine.
+        until: The step to which the loop is then followed, before the script's ending is run.
+            With 0 the script is stopped after the traced steps.
         device: ``"cuda"`` for the script to find its GPUs and NCCL, or ``"cpu"`` to find none.
         backend: ``"aot_eager"`` or ``"inductor"``, in place of what the script asks for.
         env: Variables to set for the script.
@@ -167,6 +175,7 @@ def job(
         file=file if os.path.isfile(file) else "",
         line=caller.f_lineno,
         steps=steps,
+        until=until,
         device=device,
         backend=backend,
         network=network,

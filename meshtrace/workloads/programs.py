@@ -125,7 +125,8 @@ class Program(Workload):
             >>> tp_mlp.with_options(mesh={"tp": 8}, compile="manual").mesh
             {'dp': 2, 'tp': 8}
         """
-        options.pop("steps", None)  # A folder may hold jobs too, for which this was given.
+        for name in ("steps", "until"):  # A folder may hold jobs too, for which these were given.
+            options.pop(name, None)
         if "mesh" in options:
             check_mesh(options["mesh"])
             for axis in options["mesh"]:

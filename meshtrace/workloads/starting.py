@@ -3,13 +3,14 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from meshtrace._torch.frames import source_name
 from meshtrace.ir.words import plural
+from meshtrace.machine.files.views import FileChange
 from meshtrace.machine.specs import Machine
 from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.notes import print_note
@@ -57,11 +58,16 @@ def program_loader(program: Workload, plan: Plan, progress: Progress) -> Loader:
 
 
 @contextmanager
-def launched(command: Command, plan: Plan, progress: Progress) -> Iterator[tuple[Loader, Plan]]:
-    """Run a job's command up to its ranks. Give their loader, and the plan with their Launch."""
+def launched(
+    command: Command, plan: Plan, progress: Progress, files: Sequence[FileChange] = ()
+) -> Iterator[tuple[Loader, Plan]]:
+    """Run a job's command up to its ranks. Give their loader, and the plan with their Launch.
+
+    It finds the ``files`` that an earlier run has written.
+    """
     options: dict[str, Any] = {"label": plan.name, "progress": progress, "network": plan.network}
     dispatch = _DISPATCH.bind(command=command, machine=plan.machine)
-    with Loader(dispatch, env=command.env, is_launching=True, **options) as dispatcher:
+    with Loader(dispatch, env=command.env, is_launching=True, files=files, **options) as dispatcher:
         dispatcher.end_processes()
         if isinstance(found := dispatcher.result, Failure):
             raise dispatcher.error_for(found)

@@ -18,7 +18,7 @@ import torch
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import dense_part, hidden_from_modes, sparse_parts
-from meshtrace._torch.storages import holds_bytes
+from meshtrace._torch.storages import has_data, holds_bytes
 from meshtrace.ir.lineage import DATA, LEARNT, PART, UNCERTAIN, Delivery, Form, Node
 
 _ATTRIBUTE = "_meshtrace_contents"
@@ -220,3 +220,11 @@ def _splice(stored: _Stored, start: int, ends: list[int], nodes: Sequence[int]) 
     is_cut = first < len(stored.ends) and start > (stored.ends[first - 1] if first else 0)
     stored.nodes[first:last] = [*stored.nodes[first : first + is_cut], *nodes]
     stored.ends[first:last] = [*[start] * is_cut, *ends]
+
+
+def digest_of_values(tensor: torch.Tensor) -> int | None:
+    """Return a hash of any plain tensor's values, or None if it has none."""
+    if tensor.layout is not torch.strided or tensor.is_nested or not has_data(tensor):
+        return None
+    with hidden_from_modes():
+        return hash((tuple(tensor.shape), digest(tensor.contiguous())))

@@ -22,13 +22,37 @@ from meshtrace.capture.stream import Observer, Stream
 from meshtrace.ir.lineage import Form, Lineage, Moment, needed_for
 
 
-class Provenance(Observer):
+class Flows(Observer):
+    """Builds the graph of where each storage's values come from."""
+
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
-        self.contents = contents = Contents()
-        self.weights = Weights(contents, stream.sites, are_real=stream.has_real_peers)
-        self._flow = Flow(contents)
-        self.deliveries = Deliveries(contents, stream.rank)
+        self.contents = Contents()
+        self._flow = Flow(self.contents)
+        self.deliveries = Deliveries(self.contents, stream.rank)
+
+    def on_op(self, event: events.OpRan) -> None:
+        if not fake_mode_is_on():
+            self._flow.follow(event.op, event.args, event.kwargs, event.result)
+
+    def on_call(self, event: events.CallReturned) -> None:
+        self.deliveries.follow(event.call.op, (), event.call.arguments, event.result)
+
+    def on_node(self, event: events.NodeRan) -> None:
+        follow_node(event, self.contents, self._flow)
+
+    def on_higher_order(self, event: events.HigherOrderRan) -> None:
+        contents, results = self.contents, comm_ops.tensors_in(event.result)
+        if new := [tensor for tensor in results if not contents.is_known(tensor)]:
+            node = contents.add(Form.COMPUTED, 0, list(map(contents.value, event.tensors)))
+            for tensor in new:
+                contents.put(tensor, node)
+
+
+class Provenance(Flows):
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self.weights = Weights(self.contents, stream.sites, are_real=stream.has_real_peers)
         #: Further nodes that the lineage is to explain.
         self.also_needed: list[int] = []
         self._step = 1
@@ -45,7 +69,7 @@ class Provenance(Observer):
     @disable_dynamo
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         own = [each for group in optimizer.param_groups for each in group["params"]]
-        if self.stream.in_step and any(each.grad is not None for each in own):
+        if self.is_listening and self.stream.in_step and any(each.grad is not None for each in own):
             self._updated = self._step
             self.weights.find(own)
             self.weights.note(Moment(self._step, 1))
@@ -66,23 +90,6 @@ class Provenance(Observer):
     def on_step(self, event: events.JobStepStarted) -> None:
         self._step = event.number
         self.weights.note(Moment(event.number, 0))
-
-    def on_op(self, event: events.OpRan) -> None:
-        if not fake_mode_is_on():
-            self._flow.follow(event.op, event.args, event.kwargs, event.result)
-
-    def on_call(self, event: events.CallReturned) -> None:
-        self.deliveries.follow(event.call.op, (), event.call.arguments, event.result)
-
-    def on_node(self, event: events.NodeRan) -> None:
-        follow_node(event, self.contents, self._flow)
-
-    def on_higher_order(self, event: events.HigherOrderRan) -> None:
-        contents, results = self.contents, comm_ops.tensors_in(event.result)
-        if new := [tensor for tensor in results if not contents.is_known(tensor)]:
-            node = contents.add(Form.COMPUTED, 0, list(map(contents.value, event.tensors)))
-            for tensor in new:
-                contents.put(tensor, node)
 
     def finish(self) -> None:
         self.weights.note(Moment(self._updated or 1, 2))

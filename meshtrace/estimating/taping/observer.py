@@ -228,6 +228,8 @@ class Taping(RankObserver):
             self._label((each.grad for each in weights if each.is_leaf), "gradients", name)
 
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        if not self.is_listening:
+            return
         self._end_backward()
         self._updates += 1
         if self._has_started:  # An optimizer that works on the host leaves no other mark.
@@ -241,6 +243,8 @@ class Taping(RankObserver):
             self._label([weight.grad if weight.is_leaf else None], "gradients")
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        if not self.is_listening:
+            return
         self._updates -= 1
         for weight, state in optimizer.state.items():
             owner = self._buffers.find(weight) if torch.is_tensor(weight) else None

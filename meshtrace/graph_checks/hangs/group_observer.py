@@ -13,6 +13,8 @@ from meshtrace.tracing.rank import RankObserver
 
 
 class NewGroups(RankObserver):
+    goes_on = True
+
     def installed(self) -> AbstractContextManager[None]:
         self._made: list[GroupMade] = []
 

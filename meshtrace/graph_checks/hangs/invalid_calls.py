@@ -19,6 +19,8 @@ _ANY_SOURCE = "c10d::recv_any_source_"
 
 
 class InvalidCalls(Observer):
+    goes_on = True
+
     def on_call(self, event: CallStarted) -> None:
         first = event.collectives[0]
         members = self.stream.groups.span(event.group).size

@@ -42,7 +42,7 @@ def _side_by_side(run: Run, made: Mapping[int, Sequence[GroupMade]]) -> Iterator
     for number, calls in enumerate(itertools.zip_longest(*made.values())):
         rows: _Rows = defaultdict(list)
         for rank, call in zip(made, calls, strict=True):
-            if call is not None or run.results[rank].finished:
+            if call is not None or run.results[rank].has_ended:
                 rows[call].append(rank)
         yield number, rows
 

@@ -44,7 +44,7 @@ def _table(rows: Iterable[tuple[Sequence[int], Sequence[str]]]) -> list[str]:
 
 
 def _shown(call: Collective, has_steps: bool, before: str = "") -> tuple[str, str]:
-    when = f"step {call.step} {call.phase}" if call.step else "set-up"
+    when = f"step {call.step:,} {call.phase}" if call.step else "set-up"
     return f"{before}{when if has_steps else call.phase} {format_in_full(call)}", format_origin(
         [call]
     )
@@ -61,6 +61,8 @@ class Mismatch(Problem):
     calls: Sequence[tuple[Collective | None, set[int]]]
     #: Whether the calls are those of a job.
     has_steps: bool
+    #: False if steps were left out before it, so that ``number`` tells nothing.
+    is_counted: bool = True
 
     code = "rank-mismatch"
 
@@ -79,6 +81,9 @@ class Mismatch(Problem):
             hints.append(f"{_NCCL_ORDER}.")
         headline = f"{what} at {noun} {self.number + 1} over {format_group(first)}"
         ended = [f"no matching call: it ends after {plural(self.number, 'call')} here"]
+        if not self.is_counted:
+            headline = f"{what} at a {noun} over {format_group(first)} in step {first.step:,}"
+            ended = ["no matching call: it ends without one"]
         rows = (
             (sorted(ranks), _shown(call, self.has_steps) if call else ended)
             for call, ranks in self.calls

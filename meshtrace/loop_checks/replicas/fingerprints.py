@@ -87,6 +87,14 @@ class LineagePair:
                 found[pair] = own and Divergence(own, None)
         return found[start]
 
+    def print_of(self, ours: int) -> int:
+        return self._prints()[0][ours]
+
+    def is_same(self, ours: int, theirs: int) -> bool:
+        """Return whether two values are surely equal."""
+        is_known = not self._nodes[0][ours].traits & UNCERTAIN
+        return is_known and self._prints()[0][ours] == self._prints()[1][theirs]
+
     def is_own_part(self, ours: int | None, theirs: int | None) -> bool:
         """Return whether two values are different parts of one that a call has given to both."""
         difference = None if ours is None or theirs is None else self.difference(ours, theirs)

@@ -3,7 +3,7 @@
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from meshtrace.machine.files.views import FileChange
 from meshtrace.machine.network.payloads import LAST_PAYLOAD, Absence, Answer, Ask, Payload, Post
@@ -24,11 +24,15 @@ class Broker:
         #: For a reader and a writer: how many of the writer's changes the reader has.
         self._told: Counter[tuple[int, int]] = Counter()
         self._asks: list[tuple[int, Ask]] = []
+        #: The highest step that a rank has begun, and the one after which all are to leave.
+        self.step, self.last_step = 0, cast(int | None, None)
 
     def take(self, rank: int, message: Post | Ask) -> None:
         if isinstance(message, Ask):
             self._asks.append((rank, message))
             return
+        if message.payload.kind == "step":
+            self.step = max(self.step, cast(tuple[str, int], message.key)[1])
         self._changes[rank] += message.changes
         self._payloads[message.key][rank] = _Kept(message.payload, len(self._changes[rank]))
 
@@ -61,6 +65,11 @@ class Broker:
         """Return why a rank that is still running will make no more calls, if it has said so."""
         last = self._payloads[LAST_PAYLOAD].get(rank)
         return last and ("stopped" if last.payload.kind == "stopped" else "ended")
+
+    def go_on(self, last_step: int) -> None:
+        """Take up the ranks that had paused after their traced steps."""
+        self._payloads.pop(LAST_PAYLOAD, None)
+        self.last_step = last_step
 
     def blocked(self) -> set[int]:
         return {rank for rank, ask in self._asks if ask.blocks}
@@ -104,4 +113,5 @@ class Broker:
         for sender, count in known.items():
             changes += self._changes[sender][self._told[rank, sender] : count]
             self._told[rank, sender] = max(self._told[rank, sender], count)
-        return Answer(ask.number, {n: each.payload for n, each in kept.items()}, changes, absence)
+        payloads = {n: each.payload for n, each in kept.items()}
+        return Answer(ask.number, payloads, changes, absence, self.last_step)

@@ -6,10 +6,10 @@ is waited for or used, so ranks block each other no more than real ones would.
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -55,6 +55,17 @@ class _Call:
     is_done: bool = False
 
 
+@dataclass
+class Traffic:
+    """What a stretch of code has put into calls, so that it can be sent again."""
+
+    #: How many calls it has made on each lane.
+    counts: Counter[Hashable] = field(default_factory=Counter)
+    #: The payloads that a peer may wait for, each with its lane and its number on that lane.
+    payloads: list[tuple[Any, int, Payload]] = field(default_factory=list)
+    has_waited: bool = False
+
+
 class Exchange:
     def __init__(
         self,
@@ -62,7 +73,7 @@ class Exchange:
         mailbox: Mailbox,
         rank: int,
         contributors: combining.Contributors,
-        give_up: Callable[[Absence], NoReturn],
+        give_up: Callable[[Absence], None],
     ) -> None:
         """Only ``contributors`` add to results, so that these do not depend on who starts when."""
         self._mode, self._mailbox, self._give_up = mode, mailbox, give_up
@@ -71,6 +82,7 @@ class Exchange:
         self._pending: dict[Hashable, list[_Call]] = {}
         self._works: dict[int, tuple[dist.Work, list[_Call]]] = {}
         self._last_sender: int | None = None
+        self._traffic: Traffic | None = None
         #: The first rank of this rank's pipeline. All pipelines hear from that of rank 0.
         self.pipeline_start = 0
         #: The positions of the traced members of the last call that gathered objects.
@@ -104,6 +116,20 @@ class Exchange:
             for tensor in filter(has_data, call.targets):
                 self._pending.setdefault(storage_of(tensor), []).append(call)
         return result
+
+    @contextlib.contextmanager
+    def recording(self, traffic: Traffic) -> Iterator[None]:
+        self._traffic = traffic
+        try:
+            yield
+        finally:
+            self._traffic = None
+
+    def repeat(self, traffic: Traffic) -> None:
+        """Send the same again, and wait for nothing."""
+        for lane, number, payload in traffic.payloads:
+            self._mailbox.post((*lane[:2], self._counts[lane] + number), payload)
+        self._counts.update(traffic.counts)
 
     def settle(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors if self._pending else ():
@@ -177,10 +203,22 @@ class Exchange:
             or (kind == "broadcast" and position == other and targets is inputs)
         )
         call.is_done = kind != "barrier" and (gets_nothing or not any(map(has_data, targets)))
+        if self._traffic is not None and call.own:
+            self._note(call, self._traffic)
         return call
+
+    def _note(self, call: _Call, traffic: Traffic) -> None:
+        """Keep a payload for a replay, unless no member waits for one, as with FSDP's blanks."""
+        assert call.own is not None and isinstance(call.key, tuple)
+        kind = call.message.kind
+        if not (call.is_done and kind.startswith(("all_", "reduce_")) and call.own.values is None):
+            lane = (*call.key[:2], "send" if kind == "send" else "collective")
+            traffic.payloads.append((lane, traffic.counts[lane], call.own))
 
     def _next_on(self, lane: Hashable, sender: int | None, side: str) -> Hashable:
         self._counts[lane, sender, side] += 1
+        if self._traffic is not None:
+            self._traffic.counts[lane, sender, side] += 1
         return lane, sender, self._counts[lane, sender, side]
 
     def _payload(self, call: _Call) -> Payload:
@@ -199,6 +237,8 @@ class Exchange:
     def _finish(self, calls: Sequence[_Call]) -> None:
         for call in (call for call in calls if not call.is_done):
             call.is_done = True
+            if self._traffic is not None:
+                self._traffic.has_waited = True
             payloads = self._payloads_for(call)
             if call.is_pickled and "gather" in call.message.kind:
                 self.heard = payloads.keys()
@@ -227,6 +267,7 @@ class Exchange:
             self._give_up("stuck")
         if answer.absence not in (None, "untraced"):
             self._give_up(answer.absence)
+            return self._payloads_for(call)  # The peer had only paused.
         if call.sender is not None:
             if not answer.payloads and call.is_pickled:
                 raise UsageError(
@@ -254,6 +295,7 @@ class Exchange:
                 self._last_sender = call.members.index(sender)
                 return dict(enumerate(answer.payloads.values()))
         self._give_up("ended")
+        return self._from_any_rank(call)
 
 
 def _packed(tensor: torch.Tensor) -> Values:

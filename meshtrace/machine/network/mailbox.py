@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from meshtrace.machine.files.views import ChangeFeed
-from meshtrace.machine.network.payloads import LAST_PAYLOAD, Answer, Ask, Payload, Post
+from meshtrace.machine.network.payloads import GO_ON, LAST_PAYLOAD, Answer, Ask, Payload, Post
 
 
 class Changed(NamedTuple):
@@ -45,6 +45,7 @@ class Mailbox:
         self.changed: dict[Hashable, Changed] = {}
         self._instead: Mapping[Hashable, Changed] = {}
         self._is_cut_off = False
+        self.last_step: int | None = None
         #: Returns whether the rank can do nothing while the calling thread waits.
         self.holds_up_the_rank = lambda: threading.current_thread() is threading.main_thread()
 
@@ -83,7 +84,14 @@ class Mailbox:
             )
             answer = self.history[key] = self._answer_to(number)
         self._files.apply(answer.changes)
+        self.last_step = answer.last_step
         return answer
+
+    def wait_to_go_on(self) -> tuple[int, ...]:
+        """Wait until the caller lets this rank go on, and return all the ranks that do."""
+        answer = self._answer_to(GO_ON)
+        self.last_step = answer.last_step
+        return tuple(answer.payloads)
 
     def exchange_last(self, payload: Payload, peers: tuple[int, ...]) -> list[Payload | None]:
         """Say that this rank makes no more calls, and wait until these peers say so too, or end."""

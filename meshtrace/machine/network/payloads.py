@@ -29,6 +29,8 @@ class Payload:
 
 #: The key of the payload that a rank may post once its script is over. Its kind is an ``Absence``.
 LAST_PAYLOAD = "last payload"
+#: The number of the answer that lets a paused rank go on. It has a payload for each such rank.
+GO_ON = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,3 +67,5 @@ class Answer:
     payloads: Mapping[int, Payload]
     changes: Sequence[FileChange] = ()
     absence: Absence | None = None
+    #: While later steps are followed: the one after which every rank is to leave its loop.
+    last_step: int | None = None

@@ -82,7 +82,7 @@ def known_values(mode: ValuesMode) -> Iterator[None]:
     with ExitStack() as stack:
         if not mode.keeps_weights:
             stack.enter_context(working_without_data())
-            stack.enter_context(saving_blanks())
+            stack.enter_context(saving_blanks(lambda: mode.files))
             # The mode sees a plain weight at its first op, and no DTensor's.
             stack.enter_context(register_module_parameter_registration_hook(withhold))
         stack.enter_context(resizing_blanks())

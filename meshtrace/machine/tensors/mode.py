@@ -41,6 +41,7 @@ from meshtrace._torch.registration import has_cpu_kernel, is_composite
 from meshtrace._torch.storages import has_data, is_blank, is_blank_storage, mark_blank
 from meshtrace.machine.gpu import draws, kernels, placement
 from meshtrace.machine.tensors import blanks, marks, stand_ins
+from meshtrace.machine.tensors.listener import Listener
 from meshtrace.machine.tensors.marks import is_float, is_small
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.machine.tensors.shapes import Shapes
@@ -85,6 +86,7 @@ class ValuesMode(LocalMode):
         self._off_meta = WeakIdKeyDictionary()
         self.peers: Peers | None = None
         self.reader: Reader = lambda values, tensors, origin: values
+        self.files = Listener()
         self._shapes = Shapes()
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:

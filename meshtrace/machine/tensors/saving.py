@@ -7,45 +7,70 @@ import os
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from types import ModuleType
 from typing import IO, Any
 
 import torch
 
-from meshtrace._torch import patches
+from meshtrace._torch import frames, patches
 from meshtrace._torch.dispatch import disable_current_modes, hidden_from_modes, is_plain
 from meshtrace._torch.patching import after_import, together
-from meshtrace._torch.storages import bytes_of, has_data, is_blank
+from meshtrace._torch.storages import (
+    TAG_SIZE,
+    bytes_of,
+    has_data,
+    is_blank,
+    tag_at,
+    tag_bytes,
+)
 from meshtrace.machine.gpu import native
 from meshtrace.machine.tensors import blanks, marks, stand_ins
+from meshtrace.machine.tensors.listener import Listener
 
 Function = Callable[..., Any]
 
 
-def _pickled_small(original: Function) -> Function:
+def _pickled_small(listener: Callable[[], Listener], original: Function) -> Function:
     """Pickle a blank as one value, which stands for all its elements."""
 
     def __reduce_ex__(tensor: torch.Tensor, protocol: int) -> object:
         if tensor.is_sparse or not (is_plain(tensor) and is_blank(tensor)):
             return original(tensor, protocol)
         stand_ins.use(tensor)
+        is_sent = frames.sends_objects() or any(
+            map(frames.SHARDED_OPTIMIZERS.runs, frames.torchs_callers())
+        )
+        tag = listener().saving(tensor, is_for_a_file=not is_sent)
         with disable_current_modes():
-            return original(
-                stand_ins.stand_in(tensor).requires_grad_(tensor.requires_grad), protocol
-            )
+            small = stand_ins.stand_in(tensor)
+            if tag is not None:
+                small = _tagged(small, tag)
+            return original(small.requires_grad_(tensor.requires_grad), protocol)
 
     return __reduce_ex__
 
 
-def _blank_again(original: Function) -> Function:
+def _tagged(stand_in: torch.Tensor, tag: int) -> torch.Tensor:
+    """Return a stand-in whose storage has the tag before its one value."""
+    start = torch.frombuffer(bytearray(tag_bytes(tag).ljust(16)), dtype=stand_in.dtype)
+    both = torch.cat([start, stand_in.as_strided((1,), (1,)).cpu()]).to(stand_in.device)
+    return both[-1].expand(stand_in.shape)
+
+
+def _blank_again(listener: Callable[[], Listener], original: Function) -> Function:
     def _rebuild_tensor(*args: object) -> torch.Tensor:
         with disable_current_modes():
             tensor = original(*args)
-            was_blank = tensor.numel() > 1 and not any(tensor.stride())
+            has_one_value = not any(tensor.stride()) or tensor.numel() == 1
+            tag = tag_at(tensor.untyped_storage()) if has_one_value else None
+            was_blank = (tensor.numel() > 1 and has_one_value) or tag is not None
             is_weight = marks.is_float(tensor) and not marks.is_small(tensor)
             if has_data(tensor) and (was_blank or is_weight):
                 like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-                return blanks.blank_like(like if was_blank else tensor, tensor.device)
+                tensor = blanks.blank_like(like if was_blank else tensor, tensor.device)
+        if tag is not None:
+            listener().loaded(tensor, tag)
         return tensor
 
     return _rebuild_tensor
@@ -74,7 +99,10 @@ def _mapping_the_file(original: Function) -> Function:
 
 
 def write_safetensors(
-    file: IO[bytes], tensors: Mapping[str, torch.Tensor], metadata: object
+    file: IO[bytes],
+    tensors: Mapping[str, torch.Tensor],
+    metadata: object,
+    listener: Listener | None = None,
 ) -> None:
     """Write a safetensors file: the header's length, the header, and the tensors.
 
@@ -98,14 +126,18 @@ def write_safetensors(
     start = file.write(len(text).to_bytes(8, "little") + text)
     file.seek(start + end - 1)
     file.write(b"\0" if end else text[-1:])
-    with disable_current_modes():
-        for name, tensor in ordered:
-            if has_data(tensor):
-                file.seek(start + header[name]["data_offsets"][0])
+    for name, tensor in ordered:
+        file.seek(start + header[name]["data_offsets"][0])
+        if has_data(tensor):
+            with disable_current_modes():
                 file.write(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+        elif listener and (tag := listener.saving(tensor, is_for_a_file=True)) is not None:
+            file.write(tag_bytes(tag) if tensor.nbytes >= TAG_SIZE else b"")
 
 
-def _safetensors_with_holes(module: ModuleType) -> AbstractContextManager[None]:
+def _safetensors_with_holes(
+    listener: Callable[[], Listener], module: ModuleType
+) -> AbstractContextManager[None]:
     def has_blanks(tensors: object) -> bool:
         if not isinstance(tensors, dict) or not any(
             torch.is_tensor(each) and is_blank(each) for each in tensors.values()
@@ -120,7 +152,7 @@ def _safetensors_with_holes(module: ModuleType) -> AbstractContextManager[None]:
             if not has_blanks(tensors):
                 return original(tensors, filename, metadata)
             with open(filename, "wb") as file:
-                return write_safetensors(file, tensors, metadata)
+                return write_safetensors(file, tensors, metadata, listener())
 
         return save_file
 
@@ -128,7 +160,7 @@ def _safetensors_with_holes(module: ModuleType) -> AbstractContextManager[None]:
         def save(tensors: Any, metadata: object = None) -> bytes:
             if not has_blanks(tensors):
                 return original(tensors, metadata)
-            write_safetensors(file := io.BytesIO(), tensors, metadata)
+            write_safetensors(file := io.BytesIO(), tensors, metadata, listener())
             return file.getvalue()
 
         return save
@@ -139,12 +171,12 @@ def _safetensors_with_holes(module: ModuleType) -> AbstractContextManager[None]:
     )
 
 
-def saving_blanks() -> AbstractContextManager[None]:
+def saving_blanks(listener: Callable[[], Listener]) -> AbstractContextManager[None]:
     patch = patches.SAVE_BLANKS
     return together(
-        patch.applied_at("__reduce_ex__", _pickled_small),
-        patch.applied_at("_rebuild_tensor", _blank_again),
+        patch.applied_at("__reduce_ex__", partial(_pickled_small, listener)),
+        patch.applied_at("_rebuild_tensor", partial(_blank_again, listener)),
         patch.applied_at("load", _mapping_the_file),
         patch.applied_at("default_restore_location", _without_copying),
-        after_import("safetensors.torch", _safetensors_with_holes),
+        after_import("safetensors.torch", partial(_safetensors_with_holes, listener)),
     )

@@ -48,6 +48,12 @@ class RankTests(RankObserver):
         if self._follower:
             self._follower.visits.clear()
 
+    def stop(self) -> None:
+        super().stop()
+        if self._follower:
+            self._hooks.stop()
+            self._follower = None
+
     def report(self) -> None:
         if self._follower:
             self._hooks.finish()

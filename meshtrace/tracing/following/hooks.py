@@ -112,6 +112,13 @@ class Hooks:
             finally:
                 sys.settrace(None)
 
+    def stop(self) -> None:
+        """Follow nothing more. The hook takes itself off, since an op may still put it back."""
+        self._pid = 0
+        self._scopes.clear()
+        threading.settrace(None)
+        sys.settrace(None)
+
     def mark_result(self, frame: FrameType, value: Any) -> None:
         """Say what the call that a frame is making will return."""
         if self._can_follow(frame):
@@ -137,7 +144,7 @@ class Hooks:
         """Python calls this for every function that starts, so most must leave it at once."""
         code = frame.f_code
         if frames.is_user_file(code.co_filename):
-            is_plain = self._plain.get(id(code)) == len(self._follower.marks.names)
+            is_plain = self._pid and self._plain.get(id(code)) == len(self._follower.marks.names)
             back = frame.f_back if is_plain else None
             if back and back not in self._scopes and frames.is_user_file(back.f_code.co_filename):
                 return None

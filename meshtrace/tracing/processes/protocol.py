@@ -100,6 +100,13 @@ class JournalLine:
 
 
 @dataclass(frozen=True, slots=True)
+class Paused:
+    """A rank waits for the caller: after its traced steps with their result, or else without."""
+
+    result: Any = None
+
+
+@dataclass(frozen=True, slots=True)
 class Done:
     result: Any
 

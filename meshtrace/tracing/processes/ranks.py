@@ -10,14 +10,14 @@ from typing import Literal
 
 from meshtrace._torch import frames
 from meshtrace.ir.journal import Journal, decode_entry
-from meshtrace.machine.files.views import View
+from meshtrace.machine.files.views import FileChange, View
 from meshtrace.machine.network.payloads import Answer, Ask, Post
 from meshtrace.tracing.failures.advice import advice_for_stack
 from meshtrace.tracing.failures.failure import Failure, format_frames
 from meshtrace.tracing.plans import RankSpec
 from meshtrace.tracing.processes.children import TICK
 from meshtrace.tracing.processes.loaders import Loader
-from meshtrace.tracing.processes.protocol import Activity, Done, JournalLine
+from meshtrace.tracing.processes.protocol import Activity, Done, JournalLine, Paused
 from meshtrace.tracing.results import Hints, RankResult
 
 #: A line of the user's that waits in C++, where no frame shows it.
@@ -45,18 +45,23 @@ class RankProcess:
         self.child = loader.fork(spec, view)
         self.started = time.monotonic()
         self.journal = Journal()
-        self.done = False
+        self.done = self.is_paused = False
         #: After a time-out: whether it was waiting for a peer.
         self.was_waiting = False
         #: Once it is done it has one of these, or neither if it was ended for another's fault.
         self.result: RankResult | None = None
         self.failure: Failure | None = None
+        #: What it has sent at the end of its later steps. It may have failed there too.
+        self.later: RankResult | None = None
         #: What it had noticed about other ranks before it failed.
         self.hints = Hints()
 
     @property
     def is_alive(self) -> bool:
         return not self.child.is_closed
+
+    def changed_files(self) -> list[FileChange]:
+        return [FileChange(*each) for each in self._view.changes().read()] if self._view else []
 
     def answer(self, answer: Answer) -> None:
         with contextlib.suppress(OSError):  # That the rank has died shows at the next read.
@@ -77,6 +82,12 @@ class RankProcess:
                 self.activity = message
             case Hints():
                 self.hints = message
+            case Paused(result):
+                self.is_paused, self.result = True, self.result or result
+            case RankResult():
+                self.later = message
+            case Done(result) if self.result:
+                self.done, self.later = True, result
             case Done(result):
                 self.done, self.result = True, result
             case Failure():

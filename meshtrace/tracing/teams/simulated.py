@@ -1,14 +1,17 @@
 """Ranks among simulated peers: those that are chosen, and those whose values they ask for."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from meshtrace.errors import UsageError
+from meshtrace.machine.files.views import FileChange
 from meshtrace.machine.network.broker import Broker
-from meshtrace.machine.network.payloads import Absence
+from meshtrace.machine.network.payloads import GO_ON, Absence, Answer, Payload
 from meshtrace.tracing.assembly import assemble
 from meshtrace.tracing.choosing.chooser import MAX_AUTO_RANKS, Chooser
+from meshtrace.tracing.later.followed import ENDING_SECONDS, LOOP_SECONDS, Followed
 from meshtrace.tracing.plans import Plan, RankSpec
 from meshtrace.tracing.processes.loaders import Loader
 from meshtrace.tracing.processes.ranks import RankProcess, time_out
@@ -17,8 +20,28 @@ from meshtrace.tracing.teams.team import RANK_BYTES, Team, free_memory
 
 
 class SimulatedTeam(Team):
-    def __init__(self, loader: Loader, plan: Plan, timeout: float, chooser: Chooser) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        plan: Plan,
+        timeout: float,
+        chooser: Chooser,
+        *,
+        is_sound: Callable[[Run], bool],
+        at_hold: Callable[[Sequence[FileChange], Sequence[int]], int | None],
+    ) -> None:
+        """Only a run that ``is_sound`` is followed past its traced steps.
+
+        ``at_hold`` gets the files and the ranks once one has asked to be held, and all others
+        wait. It returns how many more steps to follow, or None for all.
+        """
         super().__init__(loader, plan, timeout)
+        self._is_sound, self._at_hold = is_sound, at_hold
+        self._seconds = min(LOOP_SECONDS, timeout / 2)
+        #: The ranks that have gone on after their traced steps, and when they are to leave.
+        self._followed: list[int] = []
+        self._deadline: float | None = None
+        self._replays, self._ran_out_of_time = True, False
         self._chooser, self._broker = chooser, Broker()
         self._view = loader.new_team(network=plan.network)
         self._queue = list(chooser.chosen)
@@ -57,6 +80,8 @@ class SimulatedTeam(Team):
                     contributors=self._chooser.contributors,
                     is_sample=self._chooser.is_sample,
                     kinds=self._chooser.kinds,
+                    replays=self._replays,
+                    patience=self._seconds * (1 + ENDING_SECONDS / LOOP_SECONDS),
                 )
                 view = self._view.for_member() if self._view else None
                 mail = partial(self._broker.take, number)
@@ -70,11 +95,15 @@ class SimulatedTeam(Team):
         self._start(self._chooser.admit(self._broker.wanted(objects=True), are_needed=True))
         self._start(self._chooser.admit_senders(self._broker.wanted(objects=False)))
         running = self.running
-        answers = self._broker.answers(running, self._absence, more_will_start=bool(self._queue))
+        is_held = bool(self._followed) and any(rank.is_paused for rank in self.ranks.values())
+        more_will_start = bool(self._queue) or is_held
+        answers = self._broker.answers(running, self._absence, more_will_start=more_will_start)
         for number, answer in answers:
             running[number].answer(answer)
         self._waiting = self._broker.blocked()
-        if not (running or self._queue or self._has_chosen_all):
+        if self._followed:
+            self._follow()
+        elif not (running or self._queue or self._has_chosen_all):
             # More are chosen only once all are in, so that it does not matter which was faster.
             failed = {number: self.ranks[number].hints for number in self.failures}
             self._queue = self._chooser.more(self.results, failed)
@@ -82,7 +111,48 @@ class SimulatedTeam(Team):
             was_misled = is_in_doubt or self._broker.was_misled(self._chooser.contributors)
             if was_misled and not self._queue and self._chooser.count_all():
                 self._start_over()
-            self._has_chosen_all = not self._queue
+            self._has_chosen_all = not (self._queue or self._go_on())
+
+    def _go_on(self) -> bool:
+        """Let the ranks that have paused after their traced steps go on, if that is worth it."""
+        paused = [number for number, rank in self.ranks.items() if rank.is_paused]
+        is_whole = not self.failures and all(each.finished for each in self.results.values())
+        if not (paused and is_whole and self._is_sound(self._run())):
+            return False
+        self._followed, self._deadline = list(self.ranks), time.monotonic() + self._seconds
+        self._broker.go_on(self.plan.until)
+        self._release(paused)
+        return True
+
+    def _release(self, numbers: Iterable[int]) -> None:
+        alongside = dict.fromkeys(self._followed, Payload("go on"))
+        for rank in map(self.ranks.__getitem__, numbers):
+            rank.is_paused, rank.started = False, time.monotonic()
+            rank.answer(Answer(GO_ON, alongside, last_step=self._broker.last_step))
+
+    def _follow(self) -> None:
+        broker, ranks = self._broker, self.ranks
+        if any(r.later.report(Followed).needs_no_replays for r in ranks.values() if r.later):
+            self._replays, self._followed = False, []
+            return self._start_over()
+        # A rank that is started only to send something has its own pause after the traced steps.
+        self._release(n for n, r in ranks.items() if r.is_paused and n not in self._followed)
+        held = [number for number, rank in ranks.items() if rank.is_paused]
+        if held and self._waiting.issuperset(self.running):
+            start = time.monotonic()
+            if (more := self._at_hold(self._changed_files(), self._followed)) is not None:
+                broker.last_step = broker.step + more
+            self._deadline = self._deadline and self._deadline + time.monotonic() - start
+            self._release(held)
+        if self._deadline and time.monotonic() > self._deadline:
+            self._deadline, self._ran_out_of_time = None, broker.step + 1 < (broker.last_step or 0)
+            broker.last_step = min(broker.step + 1, broker.last_step or 0)
+        self._has_chosen_all = not (held or self.running.keys() & self._followed)
+        return None
+
+    def _changed_files(self) -> list[FileChange]:
+        changes = {change for rank in self.ranks.values() for change in rank.changed_files()}
+        return sorted(changes, key=lambda change: change.time)
 
     def _start_over(self) -> None:
         """Run all chosen ranks afresh, so that each gets the values of those that came late."""
@@ -106,13 +176,26 @@ class SimulatedTeam(Team):
         if (rank := self.ranks.get(number)) is None:
             return "untraced"
         if not rank.done:
-            return self._broker.has_left(number)
+            is_stopped = rank.is_paused and not self._followed
+            return "stopped" if is_stopped else self._broker.has_left(number)
         return "stopped" if rank.result and rank.result.was_stopped else "ended"
 
     def _run(self) -> Run:
         results, failures, is_shown = self.results, self.failures, self._chooser.is_shown
+        if self._followed:
+            results, failures = (
+                {n: results[n].with_later(self.ranks[n].later) for n in self._followed},
+                {},
+            )
         # A rank that ran only to send values matters if one that was asked for waited in vain.
         if all(each.finished for rank, each in results.items() if is_shown(rank)):
             results = {rank: each for rank, each in results.items() if is_shown(rank)}
             failures = {rank: each for rank, each in failures.items() if is_shown(rank)}
-        return assemble(self.plan, results, failures).with_problems(*self._chooser.problems())
+        later = {n: failure for n in results if (failure := self.ranks[n].failure)}
+        run = assemble(self.plan, results, failures).with_problems(*self._chooser.problems())
+        return replace(
+            run,
+            later_failures=later,
+            ran_out_of_time=self._ran_out_of_time,
+            files=self._changed_files(),
+        )

@@ -34,7 +34,8 @@ class Team(ABC):
 
     @property
     def running(self) -> dict[int, RankProcess]:
-        return {n: rank for n, rank in self.ranks.items() if not rank.done and rank.is_alive}
+        ranks = self.ranks.items()
+        return {n: r for n, r in ranks if not (r.done or r.is_paused) and r.is_alive}
 
     @property
     def results(self) -> dict[int, RankResult]:
@@ -42,7 +43,8 @@ class Team(ABC):
 
     @property
     def failures(self) -> dict[int, Failure]:
-        return {n: rank.failure for n, rank in sorted(self.ranks.items()) if rank.failure}
+        """The failures in the traced steps."""
+        return {n: r.failure for n, r in sorted(self.ranks.items()) if r.failure and not r.result}
 
     @property
     def busy(self) -> int:

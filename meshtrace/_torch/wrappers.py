@@ -1,0 +1,55 @@
+"""The state of DDP and FSDP that decides which collectives a forward or a backward makes."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+#: ``Module.__call__`` calls this attribute in the place of the module, and no pickle holds it.
+CALL_IN_PLACE = "_compiled_call_impl"
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_FSDP_SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")
+
+#: An object's variables, and the name of one.
+Switch = tuple[dict[str, Any], str]
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    return vars(module).get(CALL_IN_PLACE) or module._call_impl
+
+
+def named_members(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes that a module keeps apart from its ``__dict__``, but for parameters."""
+    return module._buffers
+
+
+def _fsdp_states(modules: Iterable[nn.Module]) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    wrapped = (each for each in modules if fsdp and isinstance(each, fsdp.FSDPModule))
+    return [each._get_fsdp_state() for each in wrapped]
+
+
+def switches_of(modules: list[nn.Module]) -> list[Switch]:
+    """Return the booleans that ``train()``, ``no_sync()`` and the like set."""
+    switches: list[Switch] = [
+        (vars(each), "training") for each in modules if "training" in vars(each)
+    ]
+    for each in modules:
+        if isinstance(each, DistributedDataParallel) or "_sync_gradients" in vars(each):
+            switches += ((vars(each), name) for name, on in vars(each).items() if type(on) is bool)
+    for state in _fsdp_states(modules):
+        switches.append((vars(state._state_ctx), "is_last_backward"))
+        switches += ((vars(g), name) for g in state._fsdp_param_groups for name in _FSDP_SWITCHES)
+    return switches
+
+
+def gathering_of(modules: list[nn.Module]) -> Callable[[], tuple[bool, ...]]:
+    """Return a function that says which of FSDP's groups hold their whole weights now."""
+    groups = [group for state in _fsdp_states(modules) for group in state._fsdp_param_groups]
+    handles = [vars(each)["_handle"] for each in modules if "_sync_gradients" in vars(each)]
+    return lambda: (
+        *(group.is_unsharded for group in groups),
+        *(not handle.needs_unshard() for handle in handles if handle),
+    )

@@ -1,0 +1,109 @@
+"""Whether the ranks agree in the steps after the traced ones, and in the script's ending.
+
+A thousand steps are too many calls to compare. But a stretch of steps that leads back to where it
+began, and whose like has been compared, can be left out.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+import msgspec
+
+from meshtrace.graph_checks.hangs.agreement import check_agreement
+from meshtrace.graph_checks.hangs.matching import find_queues
+from meshtrace.graph_checks.hangs.problems import Mismatch
+from meshtrace.ir import Collective, Trace
+from meshtrace.ir.finding import Problem
+from meshtrace.ir.traces import merge_schedules
+from meshtrace.tracing.assembly import calls_on_mesh_of
+from meshtrace.tracing.later.followed import Followed
+from meshtrace.tracing.results import Run
+
+#: The kind of step that each rank takes, or None for a rank that has ended.
+_Row = tuple[int | None, ...]
+#: Ranks that never fall back into step are compared for this many calls each.
+_MAX_CALLS = 200_000
+
+
+def check_later_steps(run: Run) -> Sequence[Problem]:
+    followed = run.reports(Followed)
+    if followed.keys() != set(run.trace.traced_ranks) or not any(
+        run.results[rank].was_stopped for rank in followed
+    ):
+        return ()
+    first = next(iter(followed.values()))
+    empty = msgspec.structs.replace(run.trace, mesh=dict(first.mesh), mesh_ranks=first.mesh_ranks)
+    kinds = {
+        rank: [calls_on_mesh_of(first, rank, own, calls) for calls in own.kinds]
+        for rank, own in followed.items()
+    }
+    last = _last_comparable(followed)
+    steps = (own.steps[: None if last is None else last + 1] for own in followed.values())
+    rows = list(itertools.zip_longest(*steps))
+    calls: dict[int, list[Collective]] = {rank: [] for rank in followed}
+    unfinished = {
+        rank
+        for rank, own in followed.items()
+        if not own.has_ended or (last is not None and own.left_after is not None)
+    }
+    for step in _worth_comparing(rows, empty, kinds):
+        if max(map(len, calls.values())) > _MAX_CALLS:
+            unfinished = set(followed)
+            break
+        for rank, kind in zip(followed, rows[step], strict=True):
+            own = () if kind is None else kinds[rank][kind]
+            shown = min(step, followed[rank].left_after or step)
+            calls[rank] += (msgspec.structs.replace(call, step=shown) for call in own)
+    counts = {rank: own.updates for rank, own in followed.items()}
+    schedules = merge_schedules({n: tuple(own) for n, own in calls.items()}, unfinished, counts)
+    problems = check_agreement(msgspec.structs.replace(empty, schedules=schedules))
+    return [replace(p, is_counted=False) if isinstance(p, Mismatch) else p for p in problems]
+
+
+def _last_comparable(followed: Mapping[int, Followed]) -> int | None:
+    """Return the last step to compare, if the ranks were not all taken out of their loops alike."""
+    left = [own for own in followed.values() if own.left_after is not None]
+    is_alike = len({own.updates for own in left}) <= 1 and all(
+        own.has_ended or own.left_after is not None for own in followed.values()
+    )
+    return None if is_alike or not left else min(own.left_after or 0 for own in left) - 1
+
+
+def _worth_comparing(
+    rows: Sequence[_Row], empty: Trace, kinds: Mapping[int, Sequence[tuple[Collective, ...]]]
+) -> Iterator[int]:
+    """Yield the steps that are left once each known round trip is taken out."""
+
+    @cache
+    def leads(row: _Row) -> Mapping[Hashable, Sequence[int]]:
+        """Return how many calls each party puts into each queue, where these differ."""
+        own = {n: () if at is None else kinds[n][at] for n, at in zip(kinds, row, strict=True)}
+        queues = find_queues(msgspec.structs.replace(empty, schedules=merge_schedules(own)))
+        counts = {
+            (each.group, each.communicator[1:], *each.calls): list(map(len, each.calls.values()))  # type: ignore[index]
+            for each in queues
+        }
+        return {key: each for key, each in counts.items() if len(set(each)) > 1}
+
+    ahead = Counter[tuple[Hashable, int]]()
+    state: Hashable = None
+    known: set[Hashable] = set()
+    #: The known steps since the last new one, by the state before each.
+    waiting: dict[Hashable, int] = {}
+    for step, row in enumerate(rows):
+        before = state
+        for key, counts in leads(row).items():
+            least = min(ahead[key, at] + count for at, count in enumerate(counts))
+            ahead.update({(key, at): count - least for at, count in enumerate(counts)})
+        state = (row, frozenset((+ahead).items()))
+        waiting[before] = step
+        if (before, state) not in known:
+            known.add((before, state))
+            yield from waiting.values()
+            waiting.clear()
+        while state in waiting:
+            waiting.popitem()
+    yield from waiting.values()

@@ -1,0 +1,1 @@
+"""``same-data``: data-parallel ranks, or epochs, that get the same batches."""

@@ -1,0 +1,107 @@
+"""Whether data-parallel ranks get the same batches, or an epoch gets those of the last."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from meshtrace.ir import Collective, Finding, Trace
+from meshtrace.ir.finding import Problem
+from meshtrace.ir.layout import Layout
+from meshtrace.ir.words import format_group_of
+from meshtrace.loop_checks.data.batches import Batches, Part, Shuffle
+from meshtrace.loop_checks.replicas.pairs import Pair
+
+_WRAPPERS = ("DDP", "FSDP")
+_REDUCING = ("all_reduce", "reduce_scatter")
+#: Ranks along these axes share out a batch inside the model.
+_SHARING_AXES = {"tp", "cp", "sp"}
+
+
+@dataclass(frozen=True, slots=True)
+class SameBatches(Problem):
+    ranks: tuple[int, int]
+    axes: tuple[str, ...]
+    source: str | None
+
+    code = "same-data"
+
+    def finding(self) -> Finding:
+        message = (
+            "ranks {} and {} train on the same batches".format(*self.ranks)
+            + f", though they are data-parallel along {format_group_of(self.axes, None)}\n"
+            "  Their gradients are equal, so one of them works for nothing.\n"
+            "  Use a DistributedSampler, or seed the data with the data-parallel rank."
+        )
+        return Finding.of(self.code, message, source=self.source)
+
+
+@dataclass(frozen=True, slots=True)
+class SameOrder(Problem):
+    shuffle: Shuffle
+
+    code = "same-data"
+
+    def finding(self) -> Finding:
+        source, first, _, is_a_samplers = self.shuffle
+        remedy = (
+            "Call the sampler's set_epoch(epoch) at the start of each epoch."
+            if is_a_samplers
+            else "Its generator has the same seed each time. Add the epoch to that seed."
+        )
+        message = (
+            f"the next epoch is shuffled into the same order as the one from step {first:,}\n"
+            f"  {remedy}"
+        )
+        return Finding.of(self.code, message, source=source)
+
+
+def check_data(
+    trace: Trace, pairs: Sequence[Pair], batches: Mapping[int, Batches]
+) -> Iterator[Problem]:
+    for pair in (each for each in pairs if batches.keys() >= set(each.ranks)):
+        ours, theirs = (batches[rank] for rank in pair.ranks)
+        if _are_the_same(pair, ours.steps, theirs.steps) and _is_data_parallel(trace, pair):
+            yield SameBatches(pair.ranks, pair.axes, ours.source or trace.source)
+            break
+    repeated = (each.repeated for each in batches.values())
+    if shuffle := next(filter(None, repeated), None):
+        yield SameOrder(shuffle)
+
+
+def _are_the_same(
+    pair: Pair, ours: Sequence[Sequence[Part]], theirs: Sequence[Sequence[Part]]
+) -> bool:
+    """One batch that is used in every step is a benchmark's, and does not count."""
+
+    def is_same(a: Part, b: Part) -> bool:
+        if a.digest is not None and b.digest is not None:
+            return a.digest == b.digest
+        return pair.values.is_same(a.node, b.node)
+
+    steps = list(zip(ours, theirs, strict=False))
+    if not steps or not all(len(a) == len(b) and all(map(is_same, a, b)) for a, b in steps):
+        return False
+    looks = {tuple(part.digest or pair.values.print_of(part.node) for part in a) for a, _ in steps}
+    return len(looks) > 1
+
+
+def _is_data_parallel(trace: Trace, pair: Pair) -> bool:
+    """Return whether two ranks add up their gradients, and do not work on one forward together."""
+    rank, peer = pair.ranks
+    layout = Layout(trace.mesh, trace.mesh_ranks)
+    own = next(each for each in trace.schedules if rank in each.ranks).of_step()
+    calls = [each for each in own if layout.knows(each) and peer in layout.members(each, rank)]
+    if not pair.is_of_one_stage or _SHARING_AXES & set(pair.axes) or any(map(_shares_work, calls)):
+        return False
+    if any(c.kind in _REDUCING and c.cause and c.cause.by in _WRAPPERS for c in calls):
+        return True
+    gradients = (each.gradient for each in pair.ours.weights.values() if each.gradient is not None)
+    return any((call := pair.values.arrival(n)) and call.kind in _REDUCING for n in gradients)
+
+
+def _shares_work(call: Collective) -> bool:
+    """A direct all_gather in a forward is more likely of weights, as in ZeRO."""
+    by = call.cause and call.cause.by
+    if call.phase != "forward" or call.module is None or by in (*_WRAPPERS, "SyncBatchNorm"):
+        return False
+    is_direct = call.cause is None or call.cause.kind == "direct"
+    return not (is_direct and call.kind == "all_gather" and by != "context_parallel")

@@ -1,0 +1,72 @@
+"""Notes each traced step's batch, and each shuffle of the data."""
+
+import sys
+from collections.abc import Hashable
+
+import torch
+
+from meshtrace._torch import frames
+from meshtrace._torch.dispatch import default_generator, fake_mode_is_on, local_part
+from meshtrace.capture.events import OpRan, TrainingStarted
+from meshtrace.capture.provenance.contents import digest_of_values
+from meshtrace.capture.provenance.draws import fingerprint
+from meshtrace.capture.provenance.observer import Provenance
+from meshtrace.loop_checks.data.batches import Batches, Part, Shuffle
+from meshtrace.tracing.rank import Rank, RankObserver
+
+_SHUFFLE = torch.ops.aten.randperm
+
+
+class BatchWatcher(RankObserver):
+    goes_on = True
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self._provenance = rank.capture.observer(Provenance)
+        self._steps: list[list[Part]] = []
+        self._source: str | None = None
+        #: The shuffles since the last forward, and the last that led to a step, by line and size.
+        self._fresh: dict[Hashable, tuple[int, int, Shuffle]] = {}
+        self._last: dict[Hashable, tuple[int, int]] = {}
+        self._usual_forwards = sys.maxsize
+        self._repeated: Shuffle | None = None
+
+    def on_op(self, event: OpRan) -> None:
+        steps = self.rank.steps
+        if event.op.overloadpacket is not _SHUFFLE or steps.is_training or fake_mode_is_on():
+            return
+        assert isinstance(event.result, torch.Tensor)
+        generator = event.kwargs.get("generator") or default_generator(event.result.device)
+        is_a_samplers = any(map(frames.DISTRIBUTED_SAMPLER.runs, frames.outwards()))
+        shuffle = Shuffle(frames.own_line(), 0, 0, is_a_samplers)
+        key = (shuffle.source, event.args[0])
+        self._fresh[key] = (fingerprint(generator), steps.forwards, shuffle)
+
+    def on_training(self, event: TrainingStarted) -> None:
+        self._see_shuffles(event.forwards_before)
+        if self._provenance.is_listening:
+            self._source = self._source or frames.own_line()
+            parts = list(map(self._part, map(local_part, event.batch)))
+            self._provenance.also_needed += (part.node for part in parts)
+            self._steps.append(parts)
+
+    def _part(self, tensor: torch.Tensor) -> Part:
+        is_made_up = self.stream.is_made_up(tensor)
+        node = self._provenance.contents.value(tensor)
+        return Part(node, None if is_made_up else digest_of_values(tensor))
+
+    def _see_shuffles(self, forwards: int) -> None:
+        """A shuffle that an evaluation follows is that of the evaluation's data."""
+        steps = self.rank.steps
+        self._usual_forwards = min(self._usual_forwards, forwards)
+        for key, (state, before, shuffle) in self._fresh.items():
+            if steps.forwards - before > self._usual_forwards + 1:
+                continue
+            last_state, first = self._last.get(key, (None, 0))
+            if state == last_state and not self._repeated:
+                self._repeated = shuffle._replace(first=first, again=steps.current)
+            self._last[key] = (state, steps.current)
+        self._fresh.clear()
+
+    def report(self) -> Batches:
+        return Batches(self._steps, self._source, self._repeated)

@@ -1,0 +1,1 @@
+"""``memory-grows``: tensors that pile up from step to step."""

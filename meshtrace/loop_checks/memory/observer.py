@@ -1,0 +1,116 @@
+"""Counts, at each update, the live tensors that each line has made."""
+
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from meshtrace._torch import frames
+from meshtrace._torch.comm_ops import tensors_in
+from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
+from meshtrace.capture import events
+from meshtrace.loop_checks.memory.check import Pile, Piles
+from meshtrace.tracing.rank import Rank, RankObserver
+
+#: Smaller tensors are not counted, and slower growth is not reported: 6 GiB in 100,000 steps.
+_LEAST_BYTES, _LEAST_GROWTH = 1 << 10, 1 << 16
+#: One tensor that gets larger is taken for a larger batch, until it has done so this often.
+_RISES_OF_ONE = 8
+#: After so many rises the garbage is collected, in case that is all that piles up.
+_DOUBTED_AT = (2, 8, 64, 512)
+
+
+@dataclass(slots=True)
+class _Line:
+    bytes: int = 0
+    count: int = 0
+    #: The step, the bytes and the count at each update that found more than the one before.
+    rises: list[tuple[int, int, int]] = field(default_factory=list)
+    has_fallen: bool = False
+
+    @property
+    def gain(self) -> int:
+        return self.bytes - (self.rises[-1][1] if self.rises else 0)
+
+    def sample(self, step: int) -> None:
+        self.has_fallen |= self.gain < 0
+        if self.gain and not self.has_fallen:
+            self.rises.append((step, self.bytes, self.count))
+
+    def growth(self, step: int) -> int:
+        """Return the bytes by which it grows in a step, if it has never stopped or fallen."""
+        rises = self.rises
+        if self.has_fallen or len(rises) < 3:
+            return 0
+        # The first steps also make what is made only once, such as DDP's buckets.
+        since = len(rises) // 2
+        steps, size, count = (a - b for a, b in zip(rises[-1], rises[since], strict=True))
+        is_recent = step - rises[-1][0] < 2 * steps / (len(rises) - 1 - since) - 1
+        is_sure = count > 0 or len(rises) > _RISES_OF_ONE
+        return size // steps if is_recent and is_sure and size // steps >= _LEAST_GROWTH else 0
+
+
+class LiveTensors(RankObserver):
+    goes_on = True
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self._device = "cuda" if rank.plan.machine.has_gpus else "cpu"
+        self._lines: dict[str | None, _Line] = defaultdict(_Line)
+        self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._step = 0
+
+    def on_op(self, event: events.OpRan) -> None:
+        if not (event.op.is_view or event.op._schema.is_mutable):
+            self._see(tensors_in(event.result))
+
+    def on_call(self, event: events.CallReturned) -> None:
+        if event.call.op.namespace != "c10d":
+            self._see(tensors_in(event.result))
+
+    def on_node(self, event: events.NodeRan) -> None:
+        if event.was_skipped and isinstance(event.value, torch.Tensor):
+            self._see([event.value])
+
+    def on_replay(self, event: events.Replayed) -> None:
+        self._see(map(local_part, event.tensors))
+
+    def _see(self, tensors: Iterable[torch.Tensor]) -> None:
+        if not (self.rank.plan.steps and self.rank.steps.current) or fake_mode_is_on():
+            return
+        for tensor in tensors:
+            if is_plain(tensor) and tensor.layout is torch.strided:
+                storage = tensor.untyped_storage()
+                if storage.nbytes() >= _LEAST_BYTES and storage.device.type == self._device:
+                    self._count(storage)
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if (number := storage_number(storage)) in self._live:
+            return
+        line, size = self._lines[frames.own_line()], storage.nbytes()
+
+        def free(_: object) -> None:
+            del self._live[number]
+            line.bytes, line.count = line.bytes - size, line.count - 1
+
+        line.bytes, line.count = line.bytes + size, line.count + 1
+        self._live[number] = weakref.ref(storage, free)
+
+    def on_update(self, event: events.Updated) -> None:
+        if self.rank.steps_followed < event.step:
+            return
+        self._step, lines = event.step, list(self._lines.values())
+        if any(
+            not e.has_fallen and len(e.rises) in _DOUBTED_AT and e.gain >= _LEAST_GROWTH
+            for e in lines
+        ):
+            gc.collect()
+        for line in lines:
+            line.sample(event.step)
+
+    def report(self) -> Piles:
+        piles = (Pile(source, line.growth(self._step)) for source, line in self._lines.items())
+        return Piles(sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step))

@@ -1,0 +1,223 @@
+"""Holds a restarted job against the run that went on."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
+
+from meshtrace.ir.traces import Checkpoint
+from meshtrace.loop_checks.replicas.fingerprints import LineagePair
+from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, StepFacts
+from meshtrace.loop_checks.resume.origins import Facts, Origins, Resolver
+from meshtrace.loop_checks.resume.problems import Fault, WrongResume
+
+#: A fault, with what its headline needs.
+_Fault = tuple[Fault, *tuple[object, ...]]
+
+
+def has_loaded(restart: Facts) -> bool:
+    """Return whether a restart has read a tensor that it has not pickled itself."""
+    own = {tag for facts in restart.values() for tag in facts.saved}
+    return any(facts.loaded.keys() - own for facts in restart.values())
+
+
+class Comparison:
+    def __init__(
+        self, first: Facts, restart: Facts, *, is_same_world: bool, is_whole: bool
+    ) -> None:
+        """Unless the first run ``is_whole``, the files lack the shares of its untraced ranks."""
+        self._first, self._restart = first, restart
+        self._is_same_world, self._is_whole = is_same_world, is_whole
+        self._resolver = resolver = Resolver(first, restart)
+        self._origins = {
+            rank: {label: resolver.of(stems) for label, stems in own.at_start.items()}
+            for rank, own in restart.items()
+        }
+        self._lines = {tag: line for own in restart.values() for tag, line in own.loaded.items()}
+        read = [tag for tag in self._lines if tag in resolver.saved]
+        used = [each for own in self._origins.values() for each in own.values()]
+        steps = [state.step for origins in used for state in origins.states]
+        step = max(steps or [resolver.saved[tag][1].step for tag in read], default=0)
+        tag = min({tag for each in used for tag in each.tags} or read, default=None)
+        saved_at = None if tag is None else resolver.saved[tag][1].source
+        self.checkpoint = Checkpoint(step, saved_at, self._lines.get(tag))  # type: ignore[arg-type]
+        self._in_files = self._tags_by_label()
+        self._found: dict[Hashable, WrongResume] = {}
+        self._pair = cache(lambda a, b: LineagePair(first[a].nodes, b, first[b].nodes, a))
+
+    def _tags_by_label(self) -> dict[Label, list[int]]:
+        tags: dict[Label, list[int]] = {}
+        for tag, (_, saved) in self._resolver.saved.items():
+            if saved.is_for_a_file and saved.step == self.checkpoint.step:
+                for state in self._resolver.of_saved(tag).states:
+                    tags.setdefault(state.label, []).append(tag)
+        return tags
+
+    def problems(self) -> list[WrongResume]:
+        for rank, own in self._restart.items():
+            counterpart = self._first.get(rank) if self._is_same_world else None
+            labels = (counterpart or next(iter(self._first.values()))).changing
+            for label in labels:
+                if fault := self._fault_of(rank, label):
+                    self._note(rank, fault, label)
+            if counterpart is not None or not self._is_same_world:
+                self._compare_steps(rank, own, counterpart)
+        return list(self._found.values())
+
+    def _note(self, rank: int, fault: _Fault, label: Label | None = None) -> None:
+        checkpoint, tags = self.checkpoint, self._in_files.get(label, ()) if label else ()
+        if tags:
+            saved_at = self._resolver.saved[tags[0]][1].source
+            loaded_at = self._lines.get(tags[0]) or checkpoint.loaded_at
+            checkpoint = Checkpoint(checkpoint.step, saved_at, loaded_at)
+        was_skipped = self._lines.keys().isdisjoint(tags)
+        new = WrongResume(fault[0], checkpoint, fault[1:], was_skipped=was_skipped)
+        problem = self._found.setdefault((fault[0], label and bool(label.key)), new)
+        problem.ranks.add(rank)
+        problem.labels.update({label: None} if label else {})
+
+    def _fault_of(self, rank: int, label: Label) -> _Fault | None:
+        own, origins = self._restart[rank], self._origins[rank].get(label)
+        if origins is None and not (label.key and label._replace(key="") in own.optimized):
+            return None
+        if origins is None and label in own.steps[1].values:
+            return None
+        if origins is not None and origins.is_unknown:
+            return None
+        if origins is None or not origins.states:
+            return self._why_not_loaded(label)
+        fitting = [each for each in origins.states if _may_fill(each.label, label)]
+        if not fitting:
+            return "other state", min(origins.states).label
+        if (step := max(each.step for each in fitting)) < self.checkpoint.step:
+            return "stale", step
+        return self._from_one_rank(rank, label, origins)
+
+    def _why_not_loaded(self, label: Label) -> _Fault | None:
+        tags = self._in_files.get(label, ())
+        if any(self._resolver.saved[tag][1].is_tiny for tag in tags):
+            return None
+        elsewhere = (own[label].states for own in self._origins.values() if label in own)
+        if not (self._is_whole or self._is_same_world) and any(elsewhere):
+            return None
+        is_saved = tags or (not label.key and any(_may_fill(e, label) for e in self._in_files))
+        return ("not loaded",) if is_saved else ("not saved",)
+
+    def _from_one_rank(self, rank: int, label: Label, origins: Origins) -> _Fault | None:
+        savers = {each.rank for each in origins.states if each.label == label}
+        own = self._first.get(rank) if self._is_same_world else None
+        if not (own and savers) or rank in savers | origins.gathered or label in own.broadcast:
+            return None
+        sources = savers | (origins.gathered & self._first.keys())
+        if all(self._differ(rank, other, label) for other in sources):
+            return "one rank", min(savers)
+        return None
+
+    def _differ(self, rank: int, other: int, label: Label) -> bool:
+        ours, theirs = self._first[rank], self._first[other]
+        if label not in ours.early or label not in theirs.early:
+            return False
+        if ours.changing.get(label) != theirs.changing.get(label):
+            return True
+        return bool(self._pair(rank, other).difference(ours.early[label], theirs.early[label]))
+
+    def _compare_steps(self, rank: int, own: ResumeFacts, counterpart: ResumeFacts | None) -> None:
+        first = counterpart or next(iter(self._first.values()))
+        saved = self.checkpoint.step
+        pairs = [
+            (first.steps[saved + n], f) for n, f in own.steps.items() if saved + n in first.steps
+        ]
+        if not pairs:
+            return
+        for label, fault in _other_values(*pairs[0], first, is_same_world=counterpart is not None):
+            # The counts of an optimizer whose state is lost add nothing.
+            if not (label.key and self._found.keys() & {("not saved", True), ("not loaded", True)}):
+                self._note(rank, fault, label)
+        faults = [_other_counter(*pairs[0], first.steps[1]), self._other_rate(pairs)]
+        if counterpart is None:
+            faults.append(self._other_rows())
+        else:
+            faults += (self._other_batch(pairs, first), _other_generator(*pairs[0], first))
+        for each in filter(None, faults):
+            self._note(rank, each)
+
+    def _other_rate(self, pairs: Sequence[tuple[StepFacts, StepFacts]]) -> _Fault | None:
+        """On another number of ranks, a rate may be scaled by that number."""
+        rates = [
+            (self.checkpoint.step + number, got, wanted)
+            for number, (old, new) in enumerate(pairs, 1)
+            for wanted, got in zip(old.rates, new.rates, strict=False)
+        ]
+        scale = 1.0
+        if not self._is_same_world:
+            scale = next((got / wanted for _, got, wanted in rates if got and wanted), 1.0)
+        wrong = (e for e in rates if not math.isclose(e[1], e[2] * scale, rel_tol=1e-6))
+        return next((("rate", *each) for each in wrong), None)
+
+    def _other_batch(
+        self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts
+    ) -> _Fault | None:
+        """A batch that a default generator has helped to choose is a matter of random state."""
+        for number, (old, new) in enumerate(pairs, self.checkpoint.step + 1):
+            if old.has_drawn:
+                return None
+            if any(
+                None not in (a, b) and a != b for a, b in zip(old.batch, new.batch, strict=False)
+            ):
+                return "starts over" if new.batch == first.steps[1].batch else "batch", number
+        return None
+
+    def _other_rows(self) -> _Fault | None:
+        """On another number of ranks the batches are cut otherwise, so only their rows tell."""
+        step = self.checkpoint.step + 1
+
+        def rows(run: Facts, number: int) -> set[int]:
+            return {
+                r for own in run.values() if number in own.steps for r in own.steps[number].rows
+            }
+
+        got, wanted = rows(self._restart, 1), rows(self._first, step)
+        has_drawn = any(step in o.steps and o.steps[step].has_drawn for o in self._first.values())
+        is_from_the_start = got & rows(self._first, 1) and not got & wanted
+        is_a_new_epoch = step > 2 and rows(self._first, 1) & wanted
+        return (
+            ("starts over", step)
+            if is_from_the_start and not (has_drawn or is_a_new_epoch)
+            else None
+        )
+
+
+def _may_fill(saved: Label, label: Label) -> bool:
+    """A weight and the optimizer's own copy of it stand for each other."""
+    is_a_copy = "master" in (saved.kind, label.kind) and saved.kind != label.kind
+    return saved == label or (is_a_copy and saved.key == label.key and label.kind != "buffer")
+
+
+def _other_values(
+    old: StepFacts, new: StepFacts, first: ResumeFacts, *, is_same_world: bool
+) -> Iterator[tuple[Label, _Fault]]:
+    for label, wanted in old.values.items():
+        got, is_a_count = new.values.get(label), abs(wanted) < 1 << 40
+        is_changing = first.steps[1].values.get(label) != wanted and label not in first.broadcast
+        if is_changing and got not in (None, wanted) and (is_a_count or is_same_world):
+            yield label, ("value", f": {got:g}, and {wanted:g} without one" if is_a_count else "")
+
+
+def _other_counter(old: StepFacts, new: StepFacts, start: StepFacts) -> _Fault | None:
+    """One counter that goes on is enough, since others may count from the restart on purpose."""
+    risen = [name for name, n in old.counters.items() if n > start.counters.get(name, n)]
+    shared = [name for name in risen if name in new.counters]
+    if not shared or any(old.counters[name] == new.counters[name] for name in shared):
+        return None
+    name = max(shared, key=old.counters.__getitem__)
+    return "counter", name, new.counters[name], old.counters[name]
+
+
+def _other_generator(old: StepFacts, new: StepFacts, first: ResumeFacts) -> _Fault | None:
+    """Only a generator counts that the job uses in every step, or for the next batch."""
+    early = [first.steps[number].generators for number in (1, 2, 3) if number in first.steps]
+    for name, state in old.generators.items():
+        is_used = len({each.get(name) for each in early}) == len(early) > 1
+        is_for_data = old.has_drawn and old.batch != new.batch and state != early[0].get(name)
+        if new.generators.get(name) != state and (is_used or is_for_data):
+            return "generator", name
+    return None

@@ -1,0 +1,86 @@
+"""What a rank reports of its state, its saves and its steps. This loads no torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from meshtrace.ir.lineage import Nodes
+
+
+class Label(NamedTuple):
+    """One piece of a job's state."""
+
+    #: A ``master`` is a weight that only an optimizer holds.
+    kind: Literal["weight", "master", "buffer"]
+    name: str
+    #: For the optimizer's state of that weight: its key.
+    key: str = ""
+
+    def __str__(self) -> str:
+        return f"the optimizer's {self.key} of {self.name}" if self.key else self.name
+
+
+@dataclass
+class Stems:
+    """What a tensor's values come from, as far as a checkpoint is concerned."""
+
+    #: This rank's state, as it was after some step.
+    states: set[tuple[Label, int]] = field(default_factory=set)
+    tags: set[int] = field(default_factory=set)
+    #: The calls in which this rank has only received.
+    calls: set[int] = field(default_factory=set)
+    #: The ranks whose shares a collective has put into it.
+    gathered: set[int] = field(default_factory=set)
+    #: Whether it was received from a rank, and nothing is known of it.
+    is_unknown: bool = False
+
+
+class Saved(NamedTuple):
+    stems: Stems
+    source: str | None
+    step: int
+    is_for_a_file: bool
+    #: Whether some formats have no room in it for a tag.
+    is_tiny: bool
+
+
+@dataclass
+class StepFacts:
+    """How a step starts."""
+
+    #: A hash of each tensor of the batch, and one of each row of the first.
+    batch: Sequence[int | None]
+    rows: frozenset[int]
+    #: Whether a default generator was used since the last update, as for the batch.
+    has_drawn: bool
+    #: A hash of each generator's state, by its name.
+    generators: Mapping[str, int]
+    #: The script's variables that count steps.
+    counters: Mapping[str, int]
+    #: The state that has true values, such as Adam's step, each as a number.
+    values: Mapping[Label, float]
+    #: The learning rates that its update used.
+    rates: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeFacts:
+    steps: Mapping[int, StepFacts]
+    saved: Mapping[int, Saved]
+    #: The lines that have loaded each tag.
+    loaded: Mapping[int, str | None]
+    #: The line that calls the model, and that of the optimizer's step.
+    model_line: str | None
+    update_line: str | None
+    #: The state that has no true values and that training changes, each with its place in a mesh.
+    changing: Mapping[Label, tuple[int, ...]]
+    #: Where that state comes from after the first steps, to compare it between ranks.
+    nodes: Nodes
+    early: Mapping[Label, int]
+    #: The buffers that DDP makes equal before each forward.
+    broadcast: frozenset[Label]
+    #: All state before the first step, and what this rank had put into each call by then.
+    at_start: Mapping[Label, Stems]
+    sent: Mapping[int, Stems]
+    #: The weights that an optimizer holds.
+    optimized: frozenset[Label]

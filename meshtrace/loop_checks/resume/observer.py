@@ -1,0 +1,210 @@
+"""Watches either run of a resume: the one that saves, and the one that is started on its files."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from meshtrace._torch import frames
+from meshtrace._torch.dispatch import disable_dynamo, fake_mode_is_on, hidden_from_modes, local_part
+from meshtrace._torch.modes import operands
+from meshtrace._torch.storages import TAG_SIZE, has_data, is_blank
+from meshtrace.capture import events
+from meshtrace.capture.provenance.contents import digest_of_values
+from meshtrace.capture.provenance.observer import Flows
+from meshtrace.capture.provenance.weights import shard_of
+from meshtrace.capture.stream import Stream
+from meshtrace.ir.lineage import LEARNT, UNCERTAIN, Nodes, needed_for
+from meshtrace.loop_checks.replicas.fingerprints import fingerprints
+from meshtrace.loop_checks.resume import starts
+from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems, StepFacts
+from meshtrace.loop_checks.resume.stamps import Stamps
+from meshtrace.loop_checks.resume.states import Slot, States
+from meshtrace.tracing.rank import Rank, RankObserver
+
+#: A tag holds the run, the rank and a count.
+_RANK_BITS, _COUNT_BITS = 15, 20
+#: Ranks' states are compared as they are after this step.
+_EARLY = 2
+T = TypeVar("T")
+
+
+class AllFlows(Flows):
+    goes_on = True
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self.before_op: Callable[[events.OpRan], None] = lambda event: None
+
+    def on_op(self, event: events.OpRan) -> None:
+        self.before_op(event)
+        super().on_op(event)
+
+
+class Checkpoints(RankObserver):
+    goes_on = True
+
+    def __init__(self, rank: Rank, *, is_restart: bool) -> None:
+        super().__init__(rank)
+        self._flows, self._is_restart = rank.capture.observer(AllFlows), is_restart
+        self._flows.before_op = self._look_for_tags
+        self._states, self._stamps = States(self.stream.sites), Stamps(self._flows)
+        self._steps: dict[int, StepFacts] = {}
+        self._saved: dict[int, Saved] = {}
+        self._loaded: dict[int, str | None] = {}
+        self._at_start: dict[Slot, Stems] = {}
+        self._first_values: dict[Slot, float] = {}
+        self._sent: dict[int, Stems] = {}
+        self._shards: dict[Label, tuple[int, ...]] = {}
+        self._early: tuple[Nodes, dict[Label, int]] = ({}, {})
+        self._generators: dict[str, int] = {}
+        self._lines: list[str | None] = [None, None]
+        self._save_steps: set[int] = set()
+        self._is_due = self._was_held = False
+
+    def installed(self) -> AbstractContextManager[object]:
+        return register_optimizer_step_post_hook(
+            disable_dynamo(lambda optimizer, *_: self._after_update(optimizer))
+        )
+
+    def _look_for_tags(self, event: events.OpRan) -> None:
+        if self._is_restart and not (self._steps or event.op.is_view or fake_mode_is_on()):
+            for tensor in operands(event.args, event.kwargs):
+                self._look_for_a_tag(tensor)
+
+    def _look_for_a_tag(self, tensor: torch.Tensor) -> None:
+        if (tag := self._stamps.find_tag(tensor)) is not None:
+            self._loaded.setdefault(tag, frames.own_line())
+
+    def on_load(self, event: events.TensorLoaded) -> None:
+        self._loaded.setdefault(event.tag, frames.own_line())
+        self._stamps.put_tag(event.tensor, event.tag)
+
+    def on_save(self, event: events.TensorSaved) -> None:
+        process = self._is_restart << _RANK_BITS | self.rank.number % (1 << _RANK_BITS)
+        event.tag = process << _COUNT_BITS | len(self._saved) % (1 << _COUNT_BITS)
+        stems, step = self._stamps.of(event.tensor), self.rank.steps.done
+        is_tiny = event.tensor.nbytes < TAG_SIZE
+        self._saved[event.tag] = Saved(stems, frames.own_line(), step, event.is_for_a_file, is_tiny)
+        if event.is_for_a_file and step:
+            # Weights alone may be only an export, so the next save is waited for.
+            self._save_steps.add(step)
+            self._is_due |= (
+                len(self._save_steps) > 1
+                or any(label.key for label, _ in stems.states)
+                or not any(label.key for label in self._stamps.newest)
+            )
+
+    def on_training(self, event: events.TrainingStarted) -> None:
+        if not self._steps:
+            self._see_start()
+        states = starts.generators()
+        batch = [local_part(each) for each in event.batch if not each.requires_grad]
+        true = [each for each in batch if has_data(each) and not self.stream.is_made_up(each)]
+        self._steps[self.rank.steps.current] = StepFacts(
+            batch=list(map(self._digest, batch)),
+            rows=starts.rows_of(true[0]) if true else frozenset(),
+            has_drawn=any(states[name] != old for name, old in self._generators.items()),
+            generators=states,
+            counters=starts.counters(),
+            values=self._labelled(self._values()),
+        )
+        if self._is_due and not self._was_held and self.rank.last_step is not None:
+            self._was_held = True
+            self.rank.hold()
+
+    def _see_start(self) -> None:
+        self._lines[0] = frames.own_line()
+        self._states.find()
+        self._first_values = self._values()
+        for slot, value in self._states.slots() if self._is_restart else ():
+            if isinstance(value, torch.Tensor):
+                self._look_for_a_tag(local_part(value))
+                self._at_start[slot] = self._stamps.of(value)
+        self._sent = self._stamps.sent() if self._is_restart else {}
+
+    def _digest(self, tensor: torch.Tensor) -> int | None:
+        """A blank batch is known by how it was made, as long as no weight has gone into it."""
+        if has_data(tensor):
+            return None if self.stream.is_made_up(tensor) else digest_of_values(tensor)
+        contents = self._flows.contents
+        node = contents.value(tensor)
+        if contents.nodes[node].traits & (UNCERTAIN | LEARNT):
+            return None
+        return fingerprints(needed_for([node], contents.nodes), None)[node]
+
+    def _values(self) -> dict[Slot, float]:
+        """Return the state that has true values: a number as it is, and a tensor as a hash."""
+        values: dict[Slot, float] = {}
+        for slot, value in self._states.slots():
+            if isinstance(value, int | float):
+                values[slot] = value
+            elif slot[1] and isinstance(value, torch.Tensor) and has_data(own := local_part(value)):
+                is_a_count = own.numel() == 1 and not own.is_complex()
+                values[slot] = _number(own) if is_a_count else digest_of_values(own) or 0
+        return values
+
+    def _labelled(self, by_slot: dict[Slot, T]) -> dict[Label, T]:
+        label_of = self._states.label_of
+        return {label: each for slot, each in by_slot.items() if (label := label_of(slot))}
+
+    def on_hand_update(self, event: events.UpdatedByHand) -> None:
+        self._after_update(None)
+
+    def on_update(self, event: events.Updated) -> None:
+        last = self.rank.last_step
+        if self._was_held and last is not None and event.step >= last < self.rank.plan.until:
+            self.rank.stop()
+
+    def _after_update(self, optimizer: Optimizer | None) -> None:
+        steps = self.rank.steps
+        step = steps.done + steps.is_training
+        if step not in self._steps:
+            return
+        self._lines[1] = self._lines[1] or frames.own_line()
+        self._states.name(optimizer)
+        rates = (group.get("lr") for group in (optimizer.param_groups if optimizer else ()))
+        self._steps[step].rates += (_number(each) for each in rates if each is not None)
+        self._generators = starts.generators()
+        blank = {}
+        for label, value in self._labelled(dict(self._states.slots())).items():
+            own = local_part(value) if isinstance(value, torch.Tensor) else None
+            if own is not None and is_blank(own) and own.numel() and own.untyped_storage().nbytes():
+                blank[label] = own
+                if label not in self._shards:
+                    self._shards[label] = shard_of(value)[0]  # type: ignore[arg-type]
+        self._stamps.stamp(blank, step)
+        if step <= _EARLY and not self._is_restart:
+            newest = dict(self._stamps.newest)
+            self._early = (needed_for(newest.values(), self._flows.contents.nodes), newest)
+
+    def report(self) -> ResumeFacts:
+        if 1 in self._steps:
+            self._steps[1].values = self._labelled(self._first_values)
+        return ResumeFacts(
+            steps=self._steps,
+            saved=self._saved,
+            loaded=self._loaded,
+            model_line=self._lines[0],
+            update_line=self._lines[1],
+            changing={
+                label: self._shards[label]
+                for label in self._stamps.newest
+                if label in self._stamps.written
+            },
+            nodes=self._early[0],
+            early=self._early[1],
+            broadcast=self._states.broadcast_buffers(),
+            at_start=self._labelled(self._at_start),
+            sent=self._sent,
+            optimized=frozenset(self._states.optimized),
+        )
+
+
+def _number(value: torch.Tensor | float) -> float:
+    if not isinstance(value, torch.Tensor):
+        return float(value)
+    with hidden_from_modes():
+        return float(value.item()) if has_data(value) else 0.0

@@ -1,0 +1,96 @@
+"""``wrong-resume``."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from meshtrace.ir import Finding
+from meshtrace.ir.finding import Problem
+from meshtrace.ir.traces import Checkpoint
+from meshtrace.loop_checks.resume.facts import Label
+
+Fault = Literal[
+    "not saved",
+    "not loaded",
+    "one rank",
+    "other state",
+    "stale",
+    "value",
+    "rate",
+    "batch",
+    "starts over",
+    "counter",
+    "generator",
+]
+_HEADLINES: dict[Fault, str] = {
+    "not saved": "{what} is not saved",
+    "not loaded": "{what} is saved, but not loaded",
+    "one rank": "{what} is saved from rank {0} alone, although ranks differ in it",
+    "other state": "{what} is loaded from the saved {0}",
+    "stale": "{what} is saved as it was after step {0:,}",
+    "value": "{what} has another value after the restart{0}",
+    "rate": "the learning rate of step {0:,} is {1:g} after the restart, and {2:g} without one",
+    "batch": "step {0:,} gets another batch after the restart",
+    "starts over": "the data starts over: step {0:,} gets the batch of step 1 after the restart",
+    "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
+    "without one",
+    "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",
+}
+_POSITION = "Save the loader's position, and skip to it after the load."
+_REMEDIES: dict[Fault, str] = {
+    "not saved": "Add its state_dict to the checkpoint, and load it again.",
+    "not loaded": "Give what was read to load_state_dict, after anything else that sets it.",
+    "one rank": "Gather it before the save, or let each rank save and load its own.",
+    "other state": "Check the keys, and the order of the optimizer's parameters.",
+    "stale": "The checkpoint holds a copy from an earlier step. Take the state_dict at the save.",
+    "value": "Save it with the rest, and load it again.",
+    "rate": "Save and load the scheduler's state_dict, and make the scheduler before the load.",
+    "batch": _POSITION,
+    "starts over": _POSITION,
+    "counter": "Save it, and start the loop at the step after it.",
+    "generator": "The job goes on with other random numbers. To repeat them, save that state too.",
+}
+_FRESH_OPTIMIZER = (
+    "A new optimizer has no state, so dcp.load finds nothing to fill in its state_dict(). Use "
+    "get_optimizer_state_dict, and give what was read to set_optimizer_state_dict."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class WrongResume(Problem):
+    fault: Fault
+    checkpoint: Checkpoint
+    #: The figures and names that its headline takes.
+    details: Sequence[object] = ()
+    labels: dict[Label, None] = field(default_factory=dict)
+    ranks: set[int] = field(default_factory=set)
+    #: Whether the load has not even read it.
+    was_skipped: bool = False
+
+    code = "wrong-resume"
+
+    def finding(self) -> Finding:
+        checkpoint, first = self.checkpoint, next(iter(self.labels), None)
+        headline = _HEADLINES[self.fault].format(*self.details, what=first)
+        if len(self.labels) > 1:
+            headline += f", like {len(self.labels) - 1:,} more"
+        is_fresh = self.fault == "not loaded" and self.was_skipped and first and first.key
+        lines = [
+            headline,
+            f"  The job {checkpoint}.",
+            f"  {_FRESH_OPTIMIZER if is_fresh else _REMEDIES[self.fault]}",
+        ]
+        is_the_saves = self.fault in ("not saved", "one rank", "stale")
+        finding = Finding.of(
+            self.code,
+            "\n".join(lines),
+            ranks=self.ranks,
+            source=checkpoint.saved_at if is_the_saves else checkpoint.loaded_at,
+        )
+        return msgspec.structs.replace(
+            finding,
+            severity="warning" if self.fault == "generator" else "error",
+            module=first.name.rpartition(".")[0] if first and first.kind != "master" else None,
+        )

@@ -1,0 +1,1 @@
+"""``untrained``: weights that ask for a gradient, and never change."""

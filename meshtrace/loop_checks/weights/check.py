@@ -1,0 +1,88 @@
+"""Which weights are left untrained on every rank that has them, and the words for that."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from meshtrace.ir import Finding
+from meshtrace.ir.finding import Problem
+from meshtrace.ir.lineage import Lineage
+from meshtrace.ir.modules import common_module
+from meshtrace.ir.words import plural
+from meshtrace.loop_checks.replicas.problems import and_more_weights
+from meshtrace.tracing.results import Run
+
+Why = Literal["no gradient", "no optimizer", "a copy", "no step"]
+_EXPLANATIONS: Mapping[Why, str] = {
+    "no gradient": "The optimizer holds it, but it gets no gradient. Either the loss does not use "
+    "it, or a detach() or a no_grad lies between. If that is meant, freeze it.",
+    "no optimizer": "It gets a gradient, but no optimizer holds it. Give it to the optimizer, or "
+    "freeze it with requires_grad_(False).",
+    "a copy": "It gets a gradient, but the optimizer holds another tensor in its place. Make the "
+    "optimizer after the model is moved and sharded. If FSDP has run a forward by then, call "
+    "model.reshard() first.",
+    "no step": "It gets a gradient, but the step() of its optimizer is never called.",
+}
+
+
+class Suspect(NamedTuple):
+    why: Why
+    module: str
+
+
+@dataclass(frozen=True)
+class Unstepped:
+    """The weights of one rank that no optimizer has been seen to update."""
+
+    suspects: Mapping[str, Suspect]
+    #: The names of all its weights.
+    names: frozenset[str]
+    steps: int
+    #: The line of the optimizer's step.
+    source: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Untrained(Problem):
+    names: Sequence[str]
+    why: Why
+    module: str | None
+    steps: int
+    source: str | None
+
+    code = "untrained"
+
+    def finding(self) -> Finding:
+        message = (
+            f"{self.names[0]} does not change in {plural(self.steps, 'step')}"
+            f"{and_more_weights(list(self.names))}\n  {_EXPLANATIONS[self.why]}"
+        )
+        finding = Finding.of(self.code, message, source=self.source)
+        return msgspec.structs.replace(finding, module=self.module)
+
+
+def check_untrained(run: Run) -> Iterator[Untrained]:
+    reports, lineages = run.reports(Unstepped), run.reports(Lineage)
+    found: dict[Why, dict[str, str]] = defaultdict(dict)
+    for name, (why, module) in (each for own in reports.values() for each in own.suspects.items()):
+        holders = {rank: own for rank, own in reports.items() if name in own.names}
+        if all(
+            name in own.suspects and not _is_written(name, lineages.get(rank))
+            for rank, own in holders.items()
+        ):
+            found[why][name] = module
+    for why, modules in found.items():
+        first = next(iter(reports.values()))
+        module = common_module(modules.values())
+        yield Untrained(list(modules), why, module, first.steps, first.source or run.trace.source)
+
+
+def _is_written(name: str, lineage: Lineage | None) -> bool:
+    """Return whether anything else changes a weight, as ZeRO's gather or an update by hand does."""
+    if lineage is None or name not in lineage.weights:
+        return True
+    history = lineage.weights[name].history
+    return len({node for moment, node in history.items() if moment > (1, 0)}) > 1

@@ -1,0 +1,106 @@
+"""Notes which weights get gradients, and which an optimizer updates."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+import torch
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from meshtrace._torch import frames
+from meshtrace._torch.dispatch import disable_dynamo
+from meshtrace._torch.patching import together
+from meshtrace.capture.events import UpdateIsDue
+from meshtrace.capture.hand_updates import living
+from meshtrace.loop_checks.weights.check import Suspect, Unstepped, Why
+from meshtrace.tracing.rank import Rank, RankObserver
+
+#: An optimizer may take its turn only now and then, as a GAN's do, but not as seldom as this.
+_STEPS_TO_A_TURN = 100
+
+
+class WeightUpdates(RankObserver):
+    goes_on = True
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        #: By their ids: the tensors that a stepping optimizer holds, and those it has updated.
+        self._held: dict[int, torch.Tensor] = {}
+        self._updated: set[int] = set()
+        self._with_gradient: set[int] = set()
+        #: The modules' weights that have not been updated so far, each with its module's name.
+        self._waiting: dict[str, tuple[str, torch.Tensor]] = {}
+        self._names: set[str] = set()
+        self._modules = 0
+        self._source: str | None = None
+
+    def installed(self) -> AbstractContextManager[object]:
+        look = disable_dynamo(lambda optimizer, *_: self._see_step(optimizer))
+        # An optimizer that is given a closure has its gradients only afterwards.
+        return together(
+            register_optimizer_step_pre_hook(look), register_optimizer_step_post_hook(look)
+        )
+
+    def _see_step(self, optimizer: Optimizer) -> None:
+        if not (self.rank.plan.steps and self.rank.steps.current):
+            return
+        self._source = self._source or frames.own_line()
+        for weight in (each for each in _weights_of(optimizer) if id(each) not in self._updated):
+            self._held[id(weight)] = weight
+            if weight.is_leaf and weight.grad is not None:
+                self._updated.add(id(weight))
+        self._look()
+
+    def on_update_due(self, event: UpdateIsDue) -> None:
+        self._look()
+
+    def _look(self) -> None:
+        if len(modules := self.stream.sites.names) != self._modules:
+            self._modules = len(modules)
+            for module, path in list(modules.items()):
+                for name, weight in module.named_parameters(path, recurse=False):
+                    if name not in self._names:
+                        self._names.add(name)
+                        self._waiting[name] = (path, weight)
+        for name, (_, tensor) in list(self._waiting.items()):
+            if id(tensor) in self._updated:
+                del self._waiting[name]
+            elif tensor.is_leaf and tensor.grad is not None:
+                self._with_gradient.add(id(tensor))
+
+    def report(self) -> Unstepped | None:
+        steps = self.rank.steps
+        if not (self.rank.plan.steps and steps.backwards):
+            return None
+        if not steps.done:
+            self._look()
+        suspects = dict(self._suspects()) if self._waiting else {}
+        count = self.rank.steps_followed or steps.backwards
+        return Unstepped(suspects, frozenset(self._names), count, self._source)
+
+    def _suspects(self) -> Iterator[tuple[str, Suspect]]:
+        asking = {name: each for name, each in self._waiting.items() if each[1].requires_grad}
+        has_gradients = any(id(weight) in self._with_gradient for _, weight in asking.values())
+        optimizers = living(Optimizer) if has_gradients else []
+        resting = {id(weight) for each in optimizers for weight in _weights_of(each)}
+        own = {id(weight) for _, weight in self._waiting.values()}
+        strays = {t.shape for n, t in self._held.items() if n not in self._updated and n not in own}
+        steps = self.rank.steps
+        is_overdue = not (self.rank.was_stopped and 0 < steps.done < _STEPS_TO_A_TURN)
+        for name, (module, weight) in asking.items():
+            why: Why | None = None
+            if id(weight) in self._held:
+                why = None if id(weight) in self._with_gradient else "no gradient"
+            elif id(weight) in self._with_gradient and id(weight) in resting:
+                why = "no step" if is_overdue else None
+            elif id(weight) in self._with_gradient and (steps.done or optimizers):
+                why = "a copy" if weight.shape in strays else "no optimizer"
+            if why:
+                yield name, Suspect(why, module)
+
+
+def _weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (each for group in getattr(optimizer, "param_groups", ()) for each in group["params"])

@@ -1,0 +1,37 @@
+"""What a rank reports of the steps that it has followed. This loads no torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from meshtrace.ir import Collective
+from meshtrace.ir.traces import Milestone
+
+#: How long a loop is followed, and how much longer its ending may take.
+LOOP_SECONDS, ENDING_SECONDS = 60.0, 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Followed:
+    #: The calls of each kind of step, and the kind of the set-up and of each step.
+    kinds: Sequence[tuple[Collective, ...]] = ()
+    steps: Sequence[int] = ()
+    mesh: Mapping[str, int]
+    mesh_ranks: tuple[int, ...] | None = None
+    updates: int
+    #: How many of its forwards were replayed.
+    replayed: int
+    #: Whether the script ran to its end.
+    has_ended: bool
+    #: The step after which its loop was cut short, and how many it would have had, if it told.
+    left_after: int | None = None
+    planned: int | None = None
+    met: Sequence[Milestone] = ()
+    #: Why it went no further, if that is no fault of the job's.
+    obstacle: str | None = None
+    #: Whether something had to run in full that needed what a replay had left out.
+    needs_no_replays: bool = False
+
+    @property
+    def last_step(self) -> int | None:
+        """The last step of the real job, if that is known."""
+        return self.updates if self.has_ended and self.left_after is None else self.planned

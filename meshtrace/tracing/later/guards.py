@@ -1,0 +1,196 @@
+"""What a model's Python reads besides its arguments, so that a call is replayed only while all of
+that is as it was.
+
+A call is watched to learn the names that its code uses. Each attribute, key and global of such a
+name is then guarded, as far as it can be reached from the model or from that code.
+"""
+
+import dis
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshtrace._torch import frames, modes
+from meshtrace._torch.compiler import never_compile_at_all
+from meshtrace._torch.dispatch import is_plain
+from meshtrace._torch.storages import has_data
+from meshtrace._torch.wrappers import HOOK_TABLES, named_members
+from meshtrace.machine.tensors import marks
+
+_NUMBERS = (int, float, str, bytes)
+#: How far from a module an attribute is sought, and the size of a container that is looked into.
+_MAX_DEPTH, _MAX_ITEMS = 4, 32
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_Read = Callable[[], object]
+
+
+@cache
+def _is_watched(file: str) -> bool:
+    return frames.is_user_file(file) or frames.DDP_HOOKS.holds(file)
+
+
+class Names:
+    """The names that the models' code has been seen to use."""
+
+    def __init__(self) -> None:
+        self.attributes: set[str] = set()
+        self.globals: dict[tuple[int, str], dict[str, Any]] = {}
+        self.codes: set[CodeType] = set()
+        never_compile_at_all(self._on_call.__code__)
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        before = sys.gettrace()
+        modes.RESTING_HOOKS.append(self._on_call)
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+            modes.RESTING_HOOKS.remove(self._on_call)
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> None:
+        if _is_watched(frame.f_code.co_filename):
+            self.add(frame.f_code, frame.f_globals)
+
+    def add(self, code: CodeType, variables: dict[str, Any]) -> None:
+        if code in self.codes:
+            return
+        self.codes.add(code)
+        for each in dis.get_instructions(code):
+            if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
+                self.globals[id(variables), each.argval] = variables
+            elif type(each.argval) is str and each.opcode in (*dis.hasname, *dis.hasconst):
+                self.attributes.add(each.argval)
+
+
+class Guards:
+    def __init__(self, names: Names, modules: Sequence[nn.Module]) -> None:
+        self._names, self._seen = names, set(map(id, modules))
+        self._reads: list[_Read] = []
+        for module in modules:  # Compiled code is not seen to run.
+            self._follow(getattr(module.forward, "__func__", module.forward), 0)
+        tables = [vars(module)[name] for module in modules for name in HOOK_TABLES]
+        self._reads.append(lambda: sum(map(len, tables)))
+        self._follow_all((hook for table in tables for hook in table.values()), 0)
+        for module in modules:
+            self._enter(vars(module), 0)
+            self._enter(named_members(module), 0)
+            self._follow(type(module), 0)
+        for (_, name), variables in list(names.globals.items()):
+            self._add(partial(variables.get, name), 0)
+        #: How much of the code was known. With more, these guards are out of date.
+        self.known = len(names.codes)
+
+    def values(self) -> list[object]:
+        return list(map(operator.call, self._reads))
+
+    def hold(self, before: Sequence[object]) -> bool:
+        now = self.values()
+        others = itertools.compress(itertools.count(), map(operator.is_not, now, before))
+        return all(_is_same(now[at], before[at]) for at in others)
+
+    def _add(self, read: _Read, depth: int) -> None:
+        self._reads.append(read)
+        self._follow(read(), depth + 1)
+
+    def _enter(self, variables: Any, depth: int, keys: Iterable[object] | None = None) -> None:
+        for key in variables.keys() & self._names.attributes if keys is None else keys:
+            if not (_is_a_weight(variables[key]) or _is_torchs_own(variables, key)):
+                self._add(partial(variables.get, key), depth)
+
+    def _follow_all(self, values: Iterable[object], depth: int) -> None:
+        for each in values:
+            self._follow(each, depth)
+
+    def _follow(self, value: Any, depth: int) -> None:
+        if (
+            value is None
+            or type(value) in _NUMBERS
+            or depth > _MAX_DEPTH
+            or id(value) in self._seen
+        ):
+            return
+        self._seen.add(id(value))
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            if _holds_true_values(value):
+                self._reads.append(lambda: value._version * _holds_true_values(value))
+        elif issubclass(kind, dict):
+            self._reads.append(value.__len__)
+            self._enter(value, depth, list(value) if len(value) <= _MAX_ITEMS else None)
+        elif kind.__module__ in ("builtins", "collections") and hasattr(kind, "__len__"):
+            self._reads.append(value.__len__)
+            for index in range(len(value)) if kind is list and len(value) <= _MAX_ITEMS else ():
+                self._add(lambda index=index: value[index] if index < len(value) else None, depth)  # type: ignore[misc]
+        elif kind is MethodType:
+            self._follow_all((value.__func__, value.__self__), depth)
+        elif kind is partial:
+            self._follow_all((value.func, *value.args, *value.keywords.values()), depth)
+        elif kind is FunctionType:
+            self._follow_function(value, depth)
+        elif _is_the_users(value):
+            self._enter(getattr(value, "__dict__", {}), depth)
+
+    def _follow_function(self, function: FunctionType, depth: int) -> None:
+        if not _is_watched(function.__code__.co_filename):
+            self._follow(getattr(function, "__wrapped__", None), depth)
+            return
+        if not depth:
+            self._names.add(function.__code__, function.__globals__)
+        for cell in function.__closure__ if function.__closure__ else ():
+            self._add(partial(_content, cell), depth)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Return whether two values are one, or are numbers or small containers that are equal."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) in (dict, list, tuple) and len(a) == len(b) <= _MAX_ITEMS:
+        parts = (
+            zip(a.items(), b.items(), strict=True) if type(a) is dict else zip(a, b, strict=True)
+        )
+        return all(_is_same(*each) for each in parts)
+    return type(a) in (*_NUMBERS, torch.Size, torch.device) and bool(a == b)
+
+
+def _content(cell: Any) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _is_torchs_own(variables: Any, key: object) -> bool:
+    """Return whether it is one of the attributes that every module has."""
+    return key in _OF_EVERY_MODULE and "_parameters" in variables
+
+
+def _is_a_weight(value: object) -> bool:
+    """Return whether it is a parameter, or one of the views that the first FSDP makes of one."""
+    return isinstance(value, torch.Tensor) and (
+        isinstance(value, nn.Parameter) or isinstance(value._base, nn.Parameter)
+    )
+
+
+def _holds_true_values(tensor: torch.Tensor) -> bool:
+    is_plain_data = is_plain(tensor) and has_data(tensor) and not tensor.is_inference()
+    return is_plain_data and not marks.origin_of([tensor])
+
+
+def _is_the_users(value: object) -> bool:
+    """Return whether an object may hold a job's state. Of modules, only the user's own do."""
+    if isinstance(value, ModuleType):
+        return frames.is_own_file(vars(value).get("__file__") or "<built in>")
+    home = (value if isinstance(value, type) else type(value)).__module__
+    return home in ("argparse", "types", "__main__") or _is_watched(
+        getattr(sys.modules.get(home), "__file__", None) or "<built in>"
+    )

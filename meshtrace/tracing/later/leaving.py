@@ -1,0 +1,122 @@
+"""Makes a running script leave its training loops by their own ways out.
+
+A ``for`` loop gets an iterator that ends, and the test of a ``while`` loop gets the answer that
+ends it. Both are written into the frame's stack of values, for which Python has no interface.
+``f_lineno`` would not do: it cannot leave a loop that ends its block, and it skips ``__exit__``.
+"""
+
+import ctypes
+import operator
+import sys
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from meshtrace._torch import frames
+from meshtrace.tracing.later.loops import bytecode_of
+
+#: In CPython's ``PyFrameObject`` and ``_PyInterpreterFrame``: where the one points to the other,
+#: and where the variables start that the stack follows. 3.14 also puts flags into these pointers.
+_FRAME_DATA, _VARIABLES, _WORD = 24, 72, 8
+_IS_KNOWN_LAYOUT = sys.version_info < (3, 14) and ctypes.sizeof(ctypes.c_void_p) == _WORD
+_OVER_A_RANGE = type(iter(range(0)))
+_OVER_A_LIST: tuple[type, ...] = (type(iter([])), type(iter(())))
+
+#: Frames of the user's, the innermost first, each with the instruction that it is at.
+Places = Mapping[FrameType, int]
+
+
+def places_here() -> Places:
+    return {f: f.f_lasti for f in frames.outwards() if frames.is_user_file(f.f_code.co_filename)}
+
+
+class _Ending:
+    """Stands in for a loop's iterator. A range still gives its last number, as many scripts save
+    or evaluate in that round.
+    """
+
+    def __init__(self, rest: Iterator[Any]) -> None:
+        self._last = list[Any]()
+        if type(rest) is _OVER_A_RANGE and operator.length_hint(rest):
+            self._last.append(rest.__reduce__()[1][0][-1])
+
+    def __iter__(self) -> "_Ending":
+        return self
+
+    def __next__(self) -> Any:
+        if self._last:
+            return self._last.pop()
+        raise StopIteration
+
+
+class Leaving:
+    def __init__(self) -> None:
+        #: Whether a loop has been cut short.
+        self.has_left = False
+        #: How many more rounds the loops had, if all of them told.
+        self.rounds_left: int | None = None
+
+    def leave(self, start: Places, end: Places) -> None:
+        """End each loop that holds both the start and the end of the step, when it comes round."""
+        is_inside, counts = False, list[int | None]()
+        for frame in (each for each in end if each in start and _IS_KNOWN_LAYOUT):
+            code = bytecode_of(frame.f_code)
+            for loop in code.loops_around(start[frame], end[frame]):
+                if (iteration := code.iteration_of(loop)) is None:
+                    is_inside |= self._answer_tests(frame, code.way_out(loop))
+                    counts.append(None)
+                # A generator whose own loop ends is left to end by itself.
+                elif not is_inside or code.instruction_around(end[frame]) != iteration:
+                    counts.append(self._end_iterator(_slot(frame, code.depths[iteration])))
+                    is_inside = True
+        known = [each for each in counts if each != 0]
+        if not self.has_left and len(known) == 1:
+            self.rounds_left = known[0]
+        self.has_left |= is_inside and bool(known)
+
+    def _end_iterator(self, slot: "ctypes.py_object[Any]") -> int | None:
+        """Return how many items the iterator had left, if it tells."""
+        rest = slot.value
+        if not isinstance(rest, _Ending):
+            _put(slot, _Ending(rest))
+        is_sized = type(rest) in (_OVER_A_RANGE, *_OVER_A_LIST)
+        return operator.length_hint(rest) if is_sized else None
+
+    def _answer_tests(self, frame: FrameType, answers: Mapping[int, object]) -> bool:
+        if answers:
+            known = frame.f_trace.answers if isinstance(frame.f_trace, _Answering) else {}
+            frame.f_trace, frame.f_trace_opcodes = _Answering({**known, **answers}), True
+            sys.settrace(into_no_call)
+        return bool(answers)
+
+
+class _Answering:
+    """A frame's trace function, which replaces what some of its tests are about to find."""
+
+    def __init__(self, answers: Mapping[int, object]) -> None:
+        self.answers = answers
+
+    def __call__(self, frame: FrameType, event: str, _: object) -> "_Answering":
+        code = bytecode_of(frame.f_code)
+        if event == "opcode" and (test := code.past_prefixes(frame.f_lasti)) in self.answers:
+            _put(_slot(frame, code.depths[test]), self.answers[test])
+        return self
+
+
+def into_no_call(frame: FrameType, event: str, _: object) -> None:
+    return None
+
+
+def _slot(frame: FrameType, depth: int) -> "ctypes.py_object[Any]":
+    """Return the top of a frame's stack, when that holds so many values."""
+    code = frame.f_code
+    count = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
+    data = ctypes.c_void_p.from_address(id(frame) + _FRAME_DATA).value
+    assert data is not None
+    return ctypes.py_object.from_address(data + _VARIABLES + _WORD * (count + depth - 1))
+
+
+def _put(slot: "ctypes.py_object[Any]", value: object) -> None:
+    """The old value keeps its reference, since an instruction that is running may release it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    ctypes.c_void_p.from_address(ctypes.addressof(slot)).value = id(value)

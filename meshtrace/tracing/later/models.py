@@ -1,0 +1,125 @@
+"""A model whose calls may be replayed, and the calls of it that have been recorded."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from meshtrace._torch import wrappers
+from meshtrace.tracing.later.guards import Guards, Names
+from meshtrace.tracing.later.outlines import Outline, Pattern
+from meshtrace.tracing.later.recordings import Effects
+
+#: So many calls are recorded at first sight. After that, only arguments that come again are.
+_CREDIT = 8
+#: A model that is so often in a new state for the same arguments is no longer recorded for them.
+_MAX_STATES = 6
+Gathered = tuple[bool, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """All that a model's Python depends on, at one moment."""
+
+    guards: Guards
+    values: Sequence[object]
+
+    def holds(self) -> bool:
+        return self.guards.hold(self.values)
+
+
+@dataclass(eq=False)
+class Forward:
+    model: "Model"
+    state: State
+    #: The step in which it was recorded.
+    step: int
+    effects: Effects
+    #: Which of FSDP's groups were whole before it and after it, and the switches that it left.
+    before: Gathered
+    after: Gathered
+    switches: Sequence[object]
+    result: Outline
+    #: For each tensor of the result: its like, or its place among the arguments.
+    tensors: Sequence[Pattern | int]
+    #: Whether the result asks for a gradient.
+    trains: bool
+    #: The states in which a backward through it has been recorded. None once one could not be.
+    backwards: list[Sequence[State]] | None = field(default_factory=list)
+    #: What FSDP has gathered when such a backward is over.
+    at_rest: Gathered | None = None
+
+
+class Model:
+    def __init__(self, module: nn.Module, names: Names) -> None:
+        self.module, self.modules = module, list(module.modules())
+        self.weights = list(module.parameters())
+        self.names = names
+        self._switches = wrappers.switches_of(self.modules)
+        self._tables, self._keys = zip(*self._switches, strict=True)
+        self._really_gathered = wrappers.gathering_of(self.modules)
+        #: What FSDP would have gathered if the replayed calls had run, where that is not so.
+        self.pretended: Gathered | None = None
+        self._forwards: dict[Hashable, list[Forward]] = defaultdict(list)
+        self._tries: dict[Hashable, int] = {}
+        self._credit = _CREDIT
+
+    def gathered(self) -> Gathered:
+        return self._really_gathered() if self.pretended is None else self.pretended
+
+    def pretend(self, gathered: Gathered) -> None:
+        self.pretended = None if gathered == self._really_gathered() else gathered
+
+    def switches(self) -> tuple[object, ...]:
+        return tuple(map(operator.getitem, self._tables, self._keys))
+
+    def set_switches(self, values: Sequence[object]) -> None:
+        if values != self.switches():
+            for (variables, name), value in zip(self._switches, values, strict=True):
+                variables[name] = value
+
+    def key_for(self, arguments: Outline) -> Hashable:
+        """Return what must be equal for two calls to do the same, besides their ``State``."""
+        modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+        casts = (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"))
+        trained = tuple([each.requires_grad for each in self.weights])
+        return arguments.key(), modes, casts, trained, self.switches(), self.gathered()
+
+    def state(self) -> State:
+        guards = Guards(self.names, self.modules)
+        return State(guards, guards.values())
+
+    def is_unchanged_since(self, state: State) -> bool:
+        """Return whether a call has run only known code, and has changed nothing that it reads."""
+        return state.guards.known == len(self.names.codes) and state.holds()
+
+    def replayable(self, key: Hashable, step: int) -> Forward | None:
+        for forward in self._forwards.get(key, ()):
+            if self._may_be_replayed(forward, step) and forward.state.holds():
+                self._credit = _CREDIT
+                return forward
+        return None
+
+    def _may_be_replayed(self, forward: Forward, step: int) -> bool:
+        if not forward.trains:
+            return forward.before == forward.after
+        # A step is recorded whole first, since a backward cannot run once its forward is replayed.
+        return (
+            forward.step < step
+            and (forward.before == forward.at_rest or self.pretended is not None)
+            and any(all(each.holds() for each in states) for states in forward.backwards or ())
+        )
+
+    def recorded(self, key: Hashable) -> Forward | None:
+        return next((each for each in self._forwards.get(key, ()) if each.state.holds()), None)
+
+    def is_worth_recording(self, key: Hashable) -> bool:
+        tries = self._tries[key] = self._tries.get(key, -1) + 1
+        self._credit -= 1
+        return tries < _MAX_STATES and (tries > 0 or self._credit >= 0)
+
+    def keep(self, key: Hashable, forward: Forward) -> None:
+        self._forwards[key].append(forward)

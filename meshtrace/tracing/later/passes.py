@@ -1,0 +1,293 @@
+"""Replays a model's forward and the backward through it, in the place of running them.
+
+A replayed forward returns blanks from one autograd node. The script computes its loss from these
+as usual, and a backward that reaches only such nodes is replayed whole.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from meshtrace._torch import patches, wrappers
+from meshtrace._torch.dispatch import fake_mode_is_on, in_backward
+from meshtrace._torch.modes import operands
+from meshtrace.capture.events import Replayed
+from meshtrace.capture.steps import Steps
+from meshtrace.tracing.later.guards import Names
+from meshtrace.tracing.later.models import Forward, Gathered, Model, State
+from meshtrace.tracing.later.outlines import NoOutline, Outline, Pattern
+from meshtrace.tracing.later.recordings import Effects, Recorder
+
+_MARK = "meshtrace_forward"
+Function = Callable[..., Any]
+
+
+class _Call(NamedTuple):
+    """One call of a model, as the autograd nodes of its results remember it."""
+
+    forward: Forward
+    is_replayed: bool
+    #: Where the gradients of its arguments go.
+    upstream: Sequence[GradientEdge]
+
+
+@dataclass
+class _Reach:
+    """What a backward would run through."""
+
+    calls: list[_Call] = field(default_factory=list)
+    leaves: list[torch.Tensor] = field(default_factory=list)
+    key: list[object] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Backward:
+    states: Sequence[State]
+    effects: Effects
+    gathered: Sequence[Gathered]
+    switches: Sequence[Sequence[object]]
+    #: The models' weights that had a gradient after it, each with one to give it.
+    gradients: Sequence[tuple[torch.Tensor, torch.Tensor]]
+
+
+class _InPlaceOf:
+    """What a module calls instead of itself. A copy of the module does not."""
+
+    def __init__(self, call: Function) -> None:
+        self._call = call
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._call(args, kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(None), ()
+
+
+class _Results(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, patterns: Sequence[Pattern], cannot: Function, *_: object) -> Any:
+        context.cannot = cannot
+        return tuple(each.make() for each in patterns)
+
+    @staticmethod
+    def backward(context: Any, *_: object) -> Any:
+        context.cannot()
+
+
+class Passes:
+    def __init__(self, recorder: Recorder, steps: Steps, cannot: Callable[[], NoReturn]) -> None:
+        """``cannot`` is called where code has to run that needs what a replay has left out."""
+        self._recorder, self._steps, self._cannot = recorder, steps, cannot
+        self._backwards: dict[Hashable, list[_Backward]] = {}
+        self._weights: set[int] = set()
+        #: Whether a forward or a backward is running. Calls inside it are a part of it.
+        self._is_busy = False
+        #: Whether any node has been marked.
+        self._has_marks = False
+        self._names, self._has_seen_a_backward = Names(), False
+        self._anchor = torch.empty(0, requires_grad=True)
+
+    @contextmanager
+    def replaying(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(self._calling_in_place_of(Model(module, self._names)))
+            wrap = lambda original: lambda *a, **k: self._backward(original, a, k)  # noqa: E731
+            stack.enter_context(patches.REPLAYS.applied_at("autograd.backward", wrap))
+            yield
+
+    @contextmanager
+    def _calling_in_place_of(self, model: Model) -> Iterator[None]:
+        variables, run = vars(model.module), wrappers.plain_call(model.module)
+        before = variables.get(wrappers.CALL_IN_PLACE)
+        self._weights.update(map(id, model.weights))
+        variables[wrappers.CALL_IN_PLACE] = _InPlaceOf(lambda *a: self._forward(model, run, *a))
+        try:
+            yield
+        finally:
+            variables[wrappers.CALL_IN_PLACE] = before
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False
+
+    def _forward(self, model: Model, run: Function, args: Any, kwargs: Any) -> object:
+        if self._is_busy or not self._steps.is_on_main_thread() or _is_traced() or in_backward():
+            return run(*args, **kwargs)
+        self._steps.announce_forward(model.module, (args, kwargs))
+        try:
+            key = model.key_for(arguments := Outline((args, kwargs)))
+        except NoOutline:
+            key = None
+        if key and (forward := model.replayable(key, self._steps.current)):
+            return self._replay_forward(forward, arguments.tensors)
+        if model.pretended is not None:
+            self._cannot()
+        with self._busy():
+            known = model.recorded(key)
+            if not (known or (key and model.is_worth_recording(key))):
+                return run(*args, **kwargs)
+            return self._record_forward(model, key, known, run, args, kwargs)
+
+    def _record_forward(
+        self, model: Model, key: Any, known: Forward | None, run: Function, args: Any, kwargs: Any
+    ) -> object:
+        state, before = known.state if known else model.state(), model.gathered()
+        with self._recorder.recording() as effects, self._names.learning():
+            result = run(*args, **kwargs)
+        try:
+            arguments, outline = Outline((args, kwargs)), Outline(result)
+            given = {id(each): place for place, each in enumerate(arguments.tensors)}
+            returned, outline.tensors = outline.tensors, []
+            tensors = [given[id(t)] if id(t) in given else Pattern(t) for t in returned]
+            is_repeatable = effects.may_be_repeated and arguments.key() == key[0]
+        except NoOutline:
+            return result
+        if not (is_repeatable and model.is_unchanged_since(state)):
+            return result
+        made = {n: t for n, t in enumerate(returned) if t.grad_fn and id(t) not in given}
+        after = (model.gathered(), model.switches(), outline, tensors, bool(made))
+        forward = known or Forward(model, state, self._steps.current, effects, before, *after)
+        if not known:
+            model.keep(key, forward)
+        self._mark(made, _Call(forward, False, _edges(arguments.tensors)))
+        return result
+
+    def _replay_forward(self, forward: Forward, given: Sequence[torch.Tensor]) -> object:
+        model = forward.model
+        self._steps.see_replayed_forward(is_training=forward.trains)
+        self._recorder.repeat(forward.effects)
+        model.pretend(forward.after)
+        model.set_switches(forward.switches)
+        patterns = {
+            place: each
+            for place, each in enumerate(forward.tensors)
+            if isinstance(each, Pattern) and each.layout.requires_grad
+        }
+        results = _Results.apply(list(patterns.values()), self._cannot, self._anchor)
+        made = dict(zip(patterns, results, strict=True))
+        self._mark(made, _Call(forward, True, _edges(given)))
+        tensors = [
+            given[each] if isinstance(each, int) else made[place] if place in made else each.make()
+            for place, each in enumerate(forward.tensors)
+        ]
+        self._steps.stream.emit(Replayed(tensors))
+        return forward.result.filled(tensors)
+
+    def _mark(self, results: dict[int, torch.Tensor], call: _Call) -> None:
+        for place, tensor in results.items():
+            self._has_marks = True
+            marks = tensor.grad_fn.metadata.setdefault(_MARK, {})  # type: ignore[union-attr]
+            marks.setdefault(tensor.output_nr, (call, place))
+
+    def _backward(self, run: Function, args: Any, kwargs: Any) -> None:
+        if self._is_busy or not self._has_marks or in_backward():
+            is_first, self._has_seen_a_backward = not self._has_seen_a_backward, True
+            with self._names.learning() if is_first else nullcontext():
+                run(*args, **kwargs)
+            return
+        reach = _reach(operands(args[:1] or [kwargs.get("tensors")], {}))
+        models = list(dict.fromkeys(call.forward.model for call in reach.calls))
+        is_plain = not (kwargs.get("inputs") or kwargs.get("create_graph") or any(args[3:]))
+        is_plain &= self._weights.isdisjoint(map(id, reach.leaves))
+        key = (*reach.key, *((model.switches(), model.gathered()) for model in models))
+        fitting = (b for b in self._backwards.get(key, ()) if all(s.holds() for s in b.states))
+        known = next(fitting, None)
+        if any(call.is_replayed for call in reach.calls):
+            if not (known and is_plain and all(call.is_replayed for call in reach.calls)):
+                self._cannot()
+            self._replay_backward(known, models, reach.leaves)
+            return
+        with self._busy():
+            if known or not (models and is_plain):
+                _spoil(() if is_plain else reach.calls)
+                run(*args, **kwargs)
+            else:
+                self._record_backward(key, reach, models, lambda: run(*args, **kwargs))
+
+    def _record_backward(
+        self, key: Hashable, reach: _Reach, models: Sequence[Model], run: Function
+    ) -> None:
+        states = [model.state() for model in models]
+        with self._recorder.recording() as effects, self._names.learning():
+            run()
+        if len(self._names.codes) != states[0].guards.known:
+            return  # It has run new code, so the next one is recorded.
+        try:
+            weights = [each for model in models for each in model.weights if each.grad is not None]
+            gradients = [(each, Pattern(each.grad).make()) for each in weights]  # type: ignore[arg-type]
+        except NoOutline:
+            effects.may_be_repeated = False
+        if not (effects.may_be_repeated and all(each.holds() for each in states)):
+            _spoil(reach.calls)
+            return
+        gathered, switches = [m.gathered() for m in models], [m.switches() for m in models]
+        recorded = _Backward(states, effects, gathered, switches, gradients)
+        self._backwards.setdefault(key, []).append(recorded)
+        for forward in dict.fromkeys(call.forward for call in reach.calls):
+            if forward.backwards is not None:
+                forward.backwards.append(states)
+                forward.at_rest = forward.model.gathered()
+
+    def _replay_backward(
+        self, backward: _Backward, models: Sequence[Model], leaves: Sequence[torch.Tensor]
+    ) -> None:
+        self._recorder.repeat(backward.effects)
+        self._steps.see_replayed_backward()
+        for model, *after in zip(models, backward.gathered, backward.switches, strict=True):
+            model.pretend(after[0])  # type: ignore[arg-type]
+            model.set_switches(after[1])
+        for weight, gradient in backward.gradients:
+            if weight.grad is None:
+                weight.grad = gradient
+        for leaf in (each for each in leaves if each.grad is None):
+            leaf.grad = torch.empty_like(leaf)
+
+
+def _spoil(calls: Iterable[_Call]) -> None:
+    for call in calls:
+        call.forward.backwards = None
+
+
+def _is_traced() -> bool:
+    return torch.jit.is_tracing() or torch.compiler.is_compiling() or fake_mode_is_on()
+
+
+def _edges(tensors: Iterable[torch.Tensor]) -> list[GradientEdge]:
+    needed = (each for each in tensors if each.requires_grad and torch.is_grad_enabled())
+    return list(map(get_gradient_edge, needed))
+
+
+def _reach(losses: Sequence[torch.Tensor]) -> _Reach:
+    """Walk a backward's graph, and step over each call of a model that is marked in it."""
+    reach, seen = _Reach(), set[object]()
+    edges: list[tuple[Any, int]] = [(each.grad_fn, each.output_nr) for each in losses]
+    while edges:
+        node, number = edge = edges.pop()
+        if node is None or edge in seen:
+            continue
+        seen.add(edge)
+        if marked := node.metadata.get(_MARK, {}).get(number):
+            call, place = marked
+            reach.key.append((call.forward, place))
+            if id(call) not in seen:
+                seen.add(id(call))
+                reach.calls.append(call)
+                edges += (each[:2] for each in call.upstream)
+        elif hasattr(node, "variable"):
+            reach.leaves.append(node.variable)
+        else:
+            if isinstance(node, BackwardCFunction):
+                reach.key.append(type(node))
+            edges += node.next_functions
+    return reach

@@ -1,0 +1,189 @@
+"""Takes a rank through its later steps and out of its loop, and notes what it meets there."""
+
+import _thread
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import NoReturn
+
+import torch
+from torch import nn
+
+from meshtrace._torch import frames, modes
+from meshtrace._torch.compiler import never_compile_at_all
+from meshtrace.capture import events
+from meshtrace.capture.capturing import Capture
+from meshtrace.capture.steps import Steps
+from meshtrace.capture.stream import Observer
+from meshtrace.ir.traces import Milestone
+from meshtrace.machine.stand_ins import AmongSimulatedPeers
+from meshtrace.machine.tensors.origins import Origin
+from meshtrace.tracing.later.followed import Followed
+from meshtrace.tracing.later.leaving import Leaving, Places, into_no_call, places_here
+from meshtrace.tracing.later.output import HeldOutput
+from meshtrace.tracing.later.passes import Passes
+from meshtrace.tracing.later.recordings import Recorder
+from meshtrace.tracing.later.updates import Updates
+
+#: Leaving takes a last round of each loop. A script that takes more steps than this has not left.
+_MAX_STEPS_TO_LEAVE = 16
+#: An exception that comes so few ops after Python has read a stand-in may be due to its value.
+_OPS_AFTER_A_STAND_IN = 4
+_ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError, LookupError, RuntimeError, SystemExit)
+#: What a script raises for lack of something that the steps which were left out would have made.
+_ABOUT_MISSING_STEPS = (
+    *(NameError, AssertionError, LookupError, ArithmeticError, FileNotFoundError, StopIteration),
+    *(ValueError, SystemExit),
+)
+_PYTHONS_THRESHOLDS = (700, 10, 10)
+
+
+class LaterSteps(Observer):
+    goes_on = True
+
+    def __init__(
+        self,
+        capture: Capture,
+        steps: Steps,
+        peers: AmongSimulatedPeers,
+        *,
+        will_go_on: bool,
+        replays: bool,
+        stop: Callable[[], NoReturn],
+    ) -> None:
+        """``stop`` ends the rank from any thread, before its script has ended."""
+        super().__init__(capture.stream)
+        self._steps, self._peers, self._replays, self._stop = steps, peers, replays, stop
+        self._recorder = Recorder(capture, steps, peers.exchange)
+        self._updates = Updates(self._recorder, steps)
+        self._will_go_on, self.is_on = will_go_on, False
+        self._hooks, self._output = ExitStack(), list[HeldOutput]()
+        self._start: Places = {}
+        self._leaving = Leaving()
+        self.left_after: int | None = None
+        self._saves: dict[int, None] = {}
+        self._replayed = 0
+        self._obstacle: str | None = None
+        self._needs_no_replays = self._is_compiled_outside = False
+        self._stand_in: tuple[int, str | None] = (-sys.maxsize, None)
+
+    def installed(self) -> AbstractContextManager[object]:
+        return self._updates.watching()
+
+    def go_on(self, seconds: float) -> None:
+        """Begin to follow. The rank is stopped wherever it is after so many seconds."""
+        self.is_on, self._peers.values.reader = True, self._read
+        self._output.append(HeldOutput())
+        gc.set_threshold(*_PYTHONS_THRESHOLDS[:2], 1_000)
+        never_compile_at_all(into_no_call.__code__)
+        modes.RESTING_HOOKS.append(into_no_call)
+        _thread.start_new_thread(self._stop_after, (seconds, _thread.get_ident()))
+
+    def _stop_after(self, seconds: float, main: int) -> None:
+        (never := _thread.allocate_lock()).acquire()
+        never.acquire(timeout=seconds)
+        stack = frames.outwards(sys._current_frames()[main])
+        own = next((each for each in stack if frames.is_own_file(frames.file_of(each))), None)
+        where = f" at {frames.source_name(frames.file_of(own), own.f_lineno)}" if own else ""
+        self.give_up(f"the script was still running{where} after {seconds:g} s")
+
+    def give_up(self, obstacle: str) -> NoReturn:
+        self._obstacle = self._obstacle or obstacle
+        self._stop()
+
+    def _cannot_replay(self) -> NoReturn:
+        self._needs_no_replays = True
+        self._stop()
+
+    def _read(
+        self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
+    ) -> torch.Tensor:
+        if origin:
+            self._stand_in = (self._steps.ops, frames.user_line())
+        else:
+            self._recorder.see_true_read()
+        return values
+
+    def on_training(self, event: events.TrainingStarted) -> None:
+        self._is_compiled_outside |= event.is_in_compiled_code
+        last = self._peers.mailbox.last_step
+        if self.is_on and last is not None and self._steps.current >= last:
+            if self._steps.current > last + _MAX_STEPS_TO_LEAVE:
+                self.give_up("meshtrace found no way out of the training loop")
+            self._start = places_here()
+
+    def on_update(self, event: events.Updated) -> None:
+        if self._steps.is_at_limit and self._will_go_on and not self.is_on:
+            self._prepare_replays()
+        if self._start:
+            self._leaving.leave(self._start, places_here())
+            if self._leaving.has_left:
+                self.left_after = self.left_after or event.step
+            self._start = {}
+
+    def _prepare_replays(self) -> None:
+        """It is done one step early, so that the first forward of the next is already seen."""
+        self._hooks.close()
+        self._hooks.enter_context(self._updates.replaying())
+        if self._replays and not self._is_compiled_outside:
+            passes = Passes(self._recorder, self._steps, self._cannot_replay)
+            self._hooks.enter_context(passes.replaying(_outermost(list(self.stream.sites.names))))
+
+    def on_replay(self, event: events.Replayed) -> None:
+        self._replayed += 1
+
+    def on_save(self, event: events.TensorSaved) -> None:
+        if event.is_for_a_file:
+            self._saves[self._steps.done] = None
+
+    def see_failure(self, error: BaseException) -> None:
+        """Note if an exception may be due to how the loop was followed, and not to the job."""
+        ops, line = self._stand_in
+        what = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        if isinstance(error.__context__, SystemExit):
+            error = error.__context__
+        if isinstance(error, ConnectionError):
+            self._obstacle = f"the script needs a server, and raised {what}"
+        elif self._leaving.has_left and (
+            isinstance(error, _ABOUT_MISSING_STEPS) or "NoneType" in str(error)
+        ):
+            self._obstacle = f"without the steps that were left out, the script raised {what}"
+        elif self._steps.ops - ops <= _OPS_AFTER_A_STAND_IN and isinstance(error, _ABOUT_VALUES):
+            is_torchs = frames.is_raised_by_torch(error)
+            cause = f"after it read a stand-in at {line}, the script raised {what}"
+            self._obstacle = None if is_torchs else cause
+
+    def followed(self, *, has_ended: bool) -> Followed:
+        while self._output:
+            self._output.pop().release()
+        steps, groups = self._steps, self.stream.groups
+        mesh, order = groups.mesh()
+        kinds, numbers = steps.by_kind()
+        left_after, rounds = self.left_after, self._leaving.rounds_left
+        saves = [step for step in self._saves if step]
+        met = (
+            Milestone(what, None if left_after and step > left_after else step)  # type: ignore[arg-type]
+            for what, own in (("evaluation", steps.evaluations()), ("save", saves))
+            for step in (*own[:1], *own[-1:])
+        )
+        return Followed(
+            kinds=[tuple(map(groups.renamed, calls)) for calls in kinds],
+            steps=numbers,
+            mesh=mesh,
+            mesh_ranks=order,
+            updates=steps.done,
+            replayed=self._replayed,
+            has_ended=has_ended and not self._obstacle,
+            left_after=left_after,
+            planned=None if left_after is None or rounds is None else left_after + rounds,
+            met=list(met),
+            obstacle=self._obstacle,
+            needs_no_replays=self._needs_no_replays,
+        )
+
+
+def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    inner = {id(child) for module in modules for child in module.children()}
+    outer = (each for each in modules if id(each) not in inner)
+    return [each for each in outer if next(each.parameters(), None) is not None]

@@ -1,0 +1,143 @@
+import pytest
+
+import meshtrace
+from tests.real_runs import job_of, on_gloo
+
+#: For each style and fault of scripts/resumed.py: a part of the first line of each error.
+VERDICTS = {
+    **{(style, ""): [] for style in ("ddp", "dcp", "full", "zero", "own", "root")},
+    ("ddp", "no_optimizer"): ["exp_avg of 0.weight is not saved", "learning rate of step 5"],
+    ("dcp", "no_optimizer"): ["exp_avg of 0.weight is not saved", "learning rate of step 5"],
+    ("ddp", "unused_optimizer"): ["is saved, but not loaded", "learning rate of step 5"],
+    ("ddp", "no_scheduler"): ["learning rate of step 6 is 0.025 after the restart, and 0.00833"],
+    ("ddp", "no_step"): ["step count is not restored: step is 1 after the restart, and 5"],
+    ("ddp", "no_average"): ["<Sequential 1>.0.weight is not saved"],
+    ("ddp", "data"): ["the data starts over: step 5"],
+    ("ddp", "reset"): ["2.weight is saved, but not loaded, like 1 more"],
+    ("ddp", "swapped"): ["0.weight is loaded from the saved 2.weight"],
+    ("ddp", "stale"): ["0.weight is saved as it was after step 2"],
+    ("own", "rank_0"): ["is saved from rank 0 alone", "exp_avg of its own weight 1 is saved from"],
+    ("root", "late"): ["0.weight is saved, but not loaded"],
+}
+
+
+def resumed(tmp_path, *arguments, ranks=2, then=None):
+    job = job_of(ranks, "resumed.py", tmp_path, *arguments)
+    return meshtrace.resume(job, then and job_of(then, "resumed.py", tmp_path, *arguments).command)
+
+
+def assert_errors(trace, expected):
+    lines = [f"{each.code} {each.message.splitlines()[0]}" for each in trace.errors]
+    assert len(lines) == len(expected), lines
+    assert all(any(part in line for line in lines) for part in expected), lines
+    assert all(line.startswith("wrong-resume") for line in lines)
+
+
+@pytest.mark.parametrize(("style", "fault"), VERDICTS)
+def test_what_is_lost_is_named(tmp_path, style, fault):
+    trace = resumed(tmp_path, style, fault)
+    assert_errors(trace, VERDICTS[style, fault])
+    assert trace.findings == trace.errors and trace.resumed.step == 4
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.long
+def test_the_verdicts_are_those_of_real_resumes(tmp_path):
+    """A real restart is right if it logs what the run that went on has logged."""
+    jobs = {}
+    for style, fault in VERDICTS:
+        (folder := tmp_path / f"{style}-{fault}").mkdir()
+        jobs |= {f"{folder}{n}": (2, "resumed.py", str(folder), style, fault) for n in (1, 2)}
+    assert all(on_gloo(jobs).values())
+    for (style, fault), errors in VERDICTS.items():
+        log = (tmp_path / f"{style}-{fault}" / "log").read_text().splitlines()
+        assert (log[7:] == log[4:7]) == (not errors), (style, fault, log)
+
+
+def test_a_finding_has_the_lines_of_the_save_and_the_load(tmp_path):
+    lines = job_of(1, "resumed.py").command[-1]
+    text = open(lines).read().splitlines()  # noqa: SIM115
+    save = next(n for n, line in enumerate(text, 1) if "torch.save(" in line)
+    load = next(n for n, line in enumerate(text, 1) if "torch.load(file_of_rank" in line)
+    (error,) = resumed(tmp_path, "ddp", "reset").errors
+    assert f"resumed.py:{save} after step 4, and loads at " in error.message
+    assert error.source.endswith(f"resumed.py:{load}") and error.module == "2"
+
+
+def test_random_state_is_only_a_warning(tmp_path):
+    (finding,) = resumed(tmp_path, "ddp", "dropout").findings
+    assert (finding.code, finding.severity) == ("wrong-resume", "warning")
+    assert "generator for the GPU" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("style", "fault", "before", "after", "errors"),
+    [
+        ("dcp", "", 2, 4, []),
+        ("dcp", "", 8, 2, []),
+        ("full", "", 4, 1, []),
+        ("dcp", "data", 2, 4, ["the data starts over"]),
+        ("ddp", "no_scheduler", 4, 2, ["learning rate of step 6"]),
+    ],
+)
+def test_on_another_number_of_ranks(tmp_path, style, fault, before, after, errors):
+    assert_errors(resumed(tmp_path, style, fault, ranks=before, then=after), errors)
+
+
+def test_a_large_job_is_resumed_on_a_few_of_its_ranks(tmp_path):
+    trace = resumed(tmp_path, "dcp", ranks=8)
+    assert not trace.findings and len(trace.traced_ranks) < 8
+
+
+SAVES = """
+model = DDP(nn.Linear(4, 4).cuda())
+start = 0
+if "--resume" in sys.argv:
+    start, weights = torch.load("last.pt")
+    model.load_state_dict(weights)
+for step, _ in enumerate(losses(model, steps=2500 - start), start + 1):
+    if step % EVERY == 0 and rank == 0:
+        torch.save((step, model.state_dict()), "last.pt")
+"""
+
+
+def test_the_command(cli, script):
+    script(SAVES.replace("EVERY", "1200"))
+    command = "torchrun --nproc-per-node 2 train.py"
+    done = cli("resume", "--with", f"{command} --resume", "--", *command.split())
+    assert done.code == 0, done
+    assert "it saves at train.py:28 after step 1,200, and loads at train.py:24" in done.out
+    assert done.out.splitlines()[-1].startswith("ok  train")
+
+
+@pytest.mark.parametrize(
+    ("every", "said"),
+    [(9999, "never saves a checkpoint in 20 steps"), (5, "never loads the checkpoint that it")],
+)
+def test_a_job_that_never_saves_or_loads_is_told_so(cli, script, every, said):
+    script(SAVES.replace("EVERY", str(every)).replace("2500", "20"))
+    done = cli("resume", "--", "torchrun", "--nproc-per-node", 2, "train.py")
+    assert done.code == 2 and said in done.err
+
+
+def test_a_program_has_nothing_to_resume(cli, write):
+    write("p.py", "@meshtrace.program(mesh={'tp': 2})\ndef p(mesh): ...")
+    done = cli("resume", "p.py")
+    assert done.code == 2 and "resume takes a job, and p is a program" in done.err
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize(
+    ("arguments", "errors"),
+    [
+        *((stack, []) for stack in ("hf", "hf_fsdp", "lightning", "zero1", "zero2", "zero3")),
+        ("hf only_model", ["is not saved", "learning rate"]),
+        ("hf no_skip", ["the data starts over"]),
+        ("lightning only_weights", ["is saved, but not loaded", "learning rate", "starts over"]),
+        ("zero2 no_moments", ["is saved, but not loaded"]),
+    ],
+)
+def test_trainers(tmp_path, arguments, errors):
+    trace = meshtrace.resume(job_of(2, "resumed_trainers.py", *arguments.split(), cwd=tmp_path))
+    assert_errors(trace, errors)
+    assert errors or not trace.findings

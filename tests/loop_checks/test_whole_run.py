@@ -1,0 +1,214 @@
+"""`untrained`, `same-data` and `memory-grows`, each beside a twin that must stay quiet."""
+
+import pytest
+
+import meshtrace
+
+
+def only(trace):
+    (finding,) = trace.findings
+    return finding
+
+
+TWO = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 4)
+    def forward(self, x, is_late):
+        return FORWARD
+net = Net().cuda()
+SETUP
+for step in range(20):
+    net(torch.randn(2, 4).cuda(), step > 9).sum().backward()
+    UPDATE
+"""
+BOTH, ALL = "self.head(self.body(x))", "optimizer = torch.optim.SGD(net.parameters())"
+HEAD, STEP = "optimizer = torch.optim.SGD(net.head.parameters())", "optimizer.step()"
+MASTERS = (
+    "copies = [p.detach().clone() for p in net.parameters()]; optimizer = torch.optim.SGD(copies)"
+)
+INTO_MASTERS = "[setattr(c, 'grad', p.grad) for c, p in zip(copies, net.parameters())]; " + STEP
+BACK = "; [p.data.copy_(c) for c, p in zip(copies, net.parameters())]"
+UNTRAINED = {
+    "all is trained": (BOTH, ALL, STEP, None),
+    "detached": ("self.head(self.body(x).detach())", ALL, STEP, "it gets no gradient"),
+    "unused": ("self.head(x)", ALL, STEP, "it gets no gradient"),
+    "used later": ("self.head(self.body(x) if is_late else x)", ALL, STEP, None),
+    "left out": (BOTH, HEAD, STEP, "no optimizer holds it"),
+    "frozen": (BOTH, f"{ALL}; net.body.requires_grad_(False)", STEP, None),
+    "a teacher": ("self.head(torch.no_grad()(self.body)(x))", HEAD, STEP, None),
+    "replaced": (BOTH, f"{ALL}; net.body = nn.Linear(4, 4).cuda()", STEP, "another tensor"),
+    "never stepped": (
+        BOTH,
+        f"{HEAD}; other = torch.optim.SGD(net.body.parameters())",
+        STEP,
+        "never",
+    ),
+    "stepped seldom": (
+        BOTH,
+        f"{HEAD}; other = torch.optim.SGD(net.body.parameters())",
+        f"{STEP}; step % 8 == 7 and other.step()",
+        None,
+    ),
+    "masters": (BOTH, MASTERS, INTO_MASTERS + BACK, None),
+    "masters never copied back": (BOTH, MASTERS, INTO_MASTERS, "It gets a gradient, but"),
+    "by hand": (BOTH, "", "[p.data.sub_(p.grad) for p in net.parameters()]", None),
+}
+
+
+@pytest.mark.parametrize("name", UNTRAINED)
+def test_untrained(traced, name):
+    forward, setup, update, said = UNTRAINED[name]
+    text = TWO.replace("FORWARD", forward).replace("SETUP", setup).replace("UPDATE", update)
+    trace = traced(text, "--nproc-per-node 1")
+    if said is None:
+        assert not trace.findings
+    else:
+        assert only(trace).code == "untrained" and said in only(trace).message
+        assert only(trace).message.startswith("body.weight does not change in 20 steps")
+
+
+LOADING = """
+from torch.utils.data import *
+data = torch.randn(ROWS, 4)
+model = MODEL
+optimizer = torch.optim.SGD(model.parameters())
+sampler = SAMPLER
+for epoch in range(3):
+    EPOCH
+    for x in DataLoader(data, 2, sampler=sampler):
+        model(x.cuda()).sum().backward()
+        optimizer.step()
+"""
+SHARED, SET = "DistributedSampler(data)", "sampler.set_epoch(epoch)"
+VALIDATE = "with torch.no_grad(): [model(x.cuda()) for x in DataLoader(data, 2, sampler=held_out)]"
+SAME_DATA = {
+    "healthy": ({}, None),
+    "no sampler": ({"SAMPLER": "None", "EPOCH": "pass"}, "train on the same batches"),
+    "one seed": ({"SAMPLER": "RandomSampler(data)", "EPOCH": "pass"}, "train on the same batches"),
+    "fsdp": (
+        {"SAMPLER": "None", "EPOCH": "pass", "MODEL": "fully_shard(nn.Linear(4, 4).cuda())"},
+        "train on the same batches",
+    ),
+    "no set_epoch": ({"EPOCH": "pass"}, "set_epoch"),
+    "no set_epoch, long epochs": ({"EPOCH": "pass", "ROWS": "400"}, "set_epoch"),
+    "one epoch's number": ({"EPOCH": "sampler.set_epoch(5)"}, "set_epoch"),
+    "not shuffled": ({"SAMPLER": "DistributedSampler(data, shuffle=False)", "EPOCH": "pass"}, None),
+    "reseeded": (
+        {"SAMPLER": "RandomSampler(data)", "EPOCH": "torch.manual_seed(rank)"},
+        "same seed each time",
+    ),
+    "only the evaluation's": (
+        {"EPOCH": f"{SET}; held_out = {SHARED}\n    {VALIDATE}"},
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAME_DATA)
+def test_same_data(traced, name):
+    changes, said = SAME_DATA[name]
+    text = LOADING
+    usual = {"ROWS": "16", "MODEL": "DDP(nn.Linear(4, 4).cuda())", "SAMPLER": SHARED, "EPOCH": SET}
+    for word, value in (usual | changes).items():
+        text = text.replace(word, value)
+    trace = traced(text, until=30)
+    if said is None:
+        assert not trace.findings
+    else:
+        assert only(trace).code == "same-data" and said in only(trace).message
+
+
+def test_large_batches_are_known_by_how_they_are_made(traced):
+    loop = "for _ in losses(batch=lambda: torch.randn(2**19, 4, device='cuda')): pass"
+    assert only(traced(loop)).code == "same-data"
+    assert not traced(f"torch.manual_seed(rank)\n{loop}").findings
+
+
+def test_one_batch_for_all_steps_is_a_benchmark(traced):
+    assert not traced(
+        "x = torch.randn(2, 4).cuda()\nfor _ in losses(batch=lambda: x): pass"
+    ).findings
+
+
+PARALLEL = """
+from torch.distributed.tensor.parallel import *
+mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
+model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)).cuda()
+parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+COMPILE
+fully_shard(model, mesh=mesh["dp"])
+data = torch.Generator().manual_seed(SEED)
+for _ in losses(model, batch=lambda: torch.randn(2, 4, generator=data).cuda()): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("seed", "compiled", "expected"),
+    [
+        ("mesh['dp'].get_local_rank()", False, []),
+        ("mesh['dp'].get_local_rank()", True, []),
+        ("rank", False, ["replicas-diverge"]),
+        ("rank", True, ["replicas-diverge"]),
+        ("0", False, ["same-data"]),
+    ],
+)
+def test_batches_under_tensor_parallelism(traced, seed, compiled, expected):
+    compiling = "model[0].compile(backend='aot_eager')" if compiled else ""
+    trace = traced(
+        PARALLEL.replace("SEED", seed).replace("COMPILE", compiling), "--nproc-per-node 4"
+    )
+    assert [each.code for each in trace.findings] == expected
+    axis = {"replicas-diverge": "along tp", "same-data": "along dp"}
+    assert all(axis[each.code] in each.message for each in trace.findings)
+
+
+KEEPING = """
+import collections
+model, kept = DDP(nn.Linear(4, 2**16).cuda()), KEPT
+optimizer = torch.optim.Adam(model.parameters())
+for step in range(STEPS):
+    out = model(torch.randn(4, 4).cuda() + rank)
+    (loss := out.sum()).backward()
+    optimizer.step()
+    KEEP
+"""
+GROWTH = {
+    "outputs": ("[]", "kept.append(out.detach())", "1 MiB more"),
+    "a copy": ("[]", "kept.append(out.detach().half())", "512 KiB more"),
+    "now and then": ("[]", "step % 4 or kept.append(out.detach() * 2)", "256 KiB more"),
+    "one tensor": ("torch.ones(0).cuda()", "kept = torch.cat([kept, out.detach()])", "1 MiB more"),
+    "on the host": ("[]", "kept.append(out.detach().cpu())", None),
+    "losses": ("[]", "kept.append(loss.detach())", None),
+    "a window": ("collections.deque(maxlen=10)", "kept.append(out.detach())", None),
+    "cleared": ("[]", "kept.append(out.detach()); step % 25 or kept.clear()", None),
+    "garbage": ("0", "kept = [out.detach() * 2]; kept.append(kept)", None),
+}
+
+
+def keeping(name, steps=60):
+    kept, keep, _ = GROWTH[name]
+    return KEEPING.replace("KEPT", kept).replace("KEEP", keep).replace("STEPS", str(steps))
+
+
+@pytest.mark.parametrize("name", GROWTH)
+def test_memory_grows(traced, name):
+    trace = traced(keeping(name))
+    if (said := GROWTH[name][2]) is None:
+        assert not trace.findings
+    else:
+        assert only(trace).code == "memory-grows" and only(trace).message.startswith(said)
+        assert only(trace).source == ("train.py:25" if name == "outputs" else "train.py:28")
+
+
+@pytest.mark.parametrize("steps", [70_000, 90_000])
+def test_an_estimate_says_when_it_runs_out(script, tmp_path, steps):
+    script(keeping("outputs", steps))
+    job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path, until=20)
+    trace = meshtrace.estimate(job, "h100-sxm")
+    room = (trace.estimate.capacity_bytes - trace.estimate.reserved_bytes) >> 20
+    assert 70_000 < room < 90_000
+    assert [f"about step {room + 4:,}" in e.message for e in trace.errors] == [True] * (
+        steps > room
+    )
