@@ -21,8 +21,11 @@ def plain_call(module: nn.Module) -> Callable[..., Any]:
 
 
 def named_members(module: nn.Module) -> dict[str, Any]:
-    """Return the attributes that a module keeps apart from its ``__dict__``, but for parameters."""
-    return module._buffers
+    """Return the attributes that a module keeps apart from its ``__dict__``, but for parameters.
+
+    A batch norm's count of batches changes in each forward, and decides no collective.
+    """
+    return {} if isinstance(module, nn.modules.batchnorm._NormBase) else module._buffers
 
 
 def _fsdp_states(modules: Iterable[nn.Module]) -> list[Any]:

@@ -134,7 +134,7 @@ def test_a_program_has_nothing_to_resume(cli, write):
         ("hf only_model", ["is not saved", "learning rate"]),
         ("hf no_skip", ["the data starts over"]),
         ("lightning only_weights", ["is saved, but not loaded", "learning rate", "starts over"]),
-        ("zero2 no_moments", ["is saved, but not loaded"]),
+        ("zero2 no_moments", ["is saved, but not loaded", "learning rate of step 6 is 0 "]),
     ],
 )
 def test_trainers(tmp_path, arguments, errors):

@@ -8,11 +8,18 @@ import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from meshtrace._torch import frames
-from meshtrace._torch.dispatch import disable_dynamo, fake_mode_is_on, hidden_from_modes, local_part
+from meshtrace._torch.dispatch import (
+    disable_dynamo,
+    fake_mode_is_on,
+    hidden_from_modes,
+    is_random,
+    local_part,
+)
 from meshtrace._torch.modes import operands
-from meshtrace._torch.storages import TAG_SIZE, has_data, is_blank
+from meshtrace._torch.storages import TAG_SIZE, has_data
 from meshtrace.capture import events
 from meshtrace.capture.provenance.contents import digest_of_values
+from meshtrace.capture.provenance.draws import host_generators
 from meshtrace.capture.provenance.observer import Flows
 from meshtrace.capture.provenance.weights import shard_of
 from meshtrace.capture.stream import Stream
@@ -22,6 +29,7 @@ from meshtrace.loop_checks.resume import starts
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems, StepFacts
 from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.loop_checks.resume.states import Slot, States
+from meshtrace.machine.tensors.marks import stands_for_weights
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: A tag holds the run, the rank and a count.
@@ -49,7 +57,7 @@ class Checkpoints(RankObserver):
     def __init__(self, rank: Rank, *, is_restart: bool) -> None:
         super().__init__(rank)
         self._flows, self._is_restart = rank.capture.observer(AllFlows), is_restart
-        self._flows.before_op = self._look_for_tags
+        self._flows.before_op = self._see_op
         self._states, self._stamps = States(self.stream.sites), Stamps(self._flows)
         self._steps: dict[int, StepFacts] = {}
         self._saved: dict[int, Saved] = {}
@@ -62,14 +70,18 @@ class Checkpoints(RankObserver):
         self._generators: dict[str, int] = {}
         self._lines: list[str | None] = [None, None]
         self._save_steps: set[int] = set()
-        self._is_due = self._was_held = False
+        self._is_due = self._was_held = self._has_drawn = False
 
     def installed(self) -> AbstractContextManager[object]:
         return register_optimizer_step_post_hook(
             disable_dynamo(lambda optimizer, *_: self._after_update(optimizer))
         )
 
-    def _look_for_tags(self, event: events.OpRan) -> None:
+    def _see_op(self, event: events.OpRan) -> None:
+        if is_random(event.op) and not (
+            self.rank.steps.is_training or event.kwargs.get("generator")
+        ):
+            self._has_drawn |= not starts.is_seeding_workers()
         if self._is_restart and not (self._steps or event.op.is_view or fake_mode_is_on()):
             for tensor in operands(event.args, event.kwargs):
                 self._look_for_a_tag(tensor)
@@ -106,7 +118,10 @@ class Checkpoints(RankObserver):
         self._steps[self.rank.steps.current] = StepFacts(
             batch=list(map(self._digest, batch)),
             rows=starts.rows_of(true[0]) if true else frozenset(),
-            has_drawn=any(states[name] != old for name, old in self._generators.items()),
+            has_drawn=self._has_drawn
+            or any(
+                states[name] != old for name, old in self._generators.items() if "torch" not in name
+            ),
             generators=states,
             counters=starts.counters(),
             values=self._labelled(self._values()),
@@ -142,6 +157,8 @@ class Checkpoints(RankObserver):
             if isinstance(value, int | float):
                 values[slot] = value
             elif slot[1] and isinstance(value, torch.Tensor) and has_data(own := local_part(value)):
+                if self.stream.is_made_up(own):
+                    continue
                 is_a_count = own.numel() == 1 and not own.is_complex()
                 values[slot] = _number(own) if is_a_count else digest_of_values(own) or 0
         return values
@@ -167,11 +184,16 @@ class Checkpoints(RankObserver):
         self._states.name(optimizer)
         rates = (group.get("lr") for group in (optimizer.param_groups if optimizer else ()))
         self._steps[step].rates += (_number(each) for each in rates if each is not None)
-        self._generators = starts.generators()
+        self._generators, self._has_drawn = host_generators(), False
         blank = {}
         for label, value in self._labelled(dict(self._states.slots())).items():
             own = local_part(value) if isinstance(value, torch.Tensor) else None
-            if own is not None and is_blank(own) and own.numel() and own.untyped_storage().nbytes():
+            if (
+                own is not None
+                and stands_for_weights(own)
+                and own.numel()
+                and own.untyped_storage().nbytes()
+            ):
                 blank[label] = own
                 if label not in self._shards:
                     self._shards[label] = shard_of(value)[0]  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """Reads what a step starts with: its batch, its random state, and the script's counters."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -20,6 +21,16 @@ def generators() -> dict[str, int]:
         own = torch.cuda.default_generators[torch.cuda.current_device()]
         states["torch's generator for the GPU"] = fingerprint(own)
     return states
+
+
+def is_seeding_workers() -> bool:
+    """Return whether a draw is the one that any DataLoader makes for each epoch."""
+    callers = (
+        f
+        for f in frames.outwards()
+        if frames.DATA.runs(f) or frames.is_user_file(frames.file_of(f))
+    )
+    return any(map(frames.LOADER.runs, itertools.islice(callers, 1)))
 
 
 def rows_of(tensor: torch.Tensor) -> frozenset[int]:

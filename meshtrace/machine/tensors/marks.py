@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from meshtrace._torch import frames
+from meshtrace._torch.storages import is_blank
 from meshtrace.machine.tensors.origins import Origin
 
 #: The most elements of a tensor whose values are worth keeping.
@@ -47,3 +48,10 @@ def mark_overwritten(tensor: torch.Tensor, origin: Origin | None) -> None:
     """
     is_whole = tensor.layout is torch.strided and tensor.nbytes >= tensor.untyped_storage().nbytes()
     mark(tensor, origin if is_whole else strongest([origin, origin_of([tensor])]))
+
+
+def stands_for_weights(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is blank, or is a small one of floats whose values are made up."""
+    return is_blank(tensor) or (
+        is_float(tensor) and tensor.numel() > 1 and bool(origin_of([tensor]))
+    )

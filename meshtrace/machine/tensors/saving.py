@@ -35,13 +35,15 @@ def _pickled_small(listener: Callable[[], Listener], original: Function) -> Func
     """Pickle a blank as one value, which stands for all its elements."""
 
     def __reduce_ex__(tensor: torch.Tensor, protocol: int) -> object:
-        if tensor.is_sparse or not (is_plain(tensor) and is_blank(tensor)):
+        if tensor.is_sparse or not (is_plain(tensor) and marks.stands_for_weights(tensor)):
             return original(tensor, protocol)
         stand_ins.use(tensor)
         is_sent = frames.sends_objects() or any(
             map(frames.SHARDED_OPTIMIZERS.runs, frames.torchs_callers())
         )
         tag = listener().saving(tensor, is_for_a_file=not is_sent)
+        if tag is None and not is_blank(tensor):
+            return original(tensor, protocol)
         with disable_current_modes():
             small = stand_ins.stand_in(tensor)
             if tag is not None:
@@ -128,11 +130,13 @@ def write_safetensors(
     file.write(b"\0" if end else text[-1:])
     for name, tensor in ordered:
         file.seek(start + header[name]["data_offsets"][0])
-        if has_data(tensor):
+        is_told = listener and marks.stands_for_weights(tensor)
+        tag = listener.saving(tensor, is_for_a_file=True) if listener and is_told else None
+        if tag is not None and tensor.nbytes >= TAG_SIZE:
+            file.write(tag_bytes(tag))
+        elif has_data(tensor):
             with disable_current_modes():
                 file.write(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
-        elif listener and (tag := listener.saving(tensor, is_for_a_file=True)) is not None:
-            file.write(tag_bytes(tag) if tensor.nbytes >= TAG_SIZE else b"")
 
 
 def _safetensors_with_holes(
@@ -140,7 +144,7 @@ def _safetensors_with_holes(
 ) -> AbstractContextManager[None]:
     def has_blanks(tensors: object) -> bool:
         if not isinstance(tensors, dict) or not any(
-            torch.is_tensor(each) and is_blank(each) for each in tensors.values()
+            torch.is_tensor(each) and marks.stands_for_weights(each) for each in tensors.values()
         ):
             return False
         if shared := [names for names in module._find_shared_tensors(tensors) if len(names) > 1]:
