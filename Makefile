@@ -50,6 +50,8 @@ stacks: trainers
 # torchtitan needs the newest torch, and its other packages clash with the development tools.
 titan: .venv-titan/.installed
 	.venv-titan/bin/meshtrace check examples/_optional/titan.py $(FLAGS)
+	cd examples/_optional && ../../.venv-titan/bin/meshtrace resume -- \
+	  torchrun --nproc-per-node 4 -m torchtitan.train --module recipes --config saving
 
 .venv-titan/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-titan

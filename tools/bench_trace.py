@@ -109,6 +109,9 @@ with tempfile.TemporaryDirectory() as folder:
     for count in (1, 20):
         Path(folder, f"small{count}.py").write_text(head + "".join(map(SMALL.format, range(count))))
 
+    Path(folder, "long.py").write_text((ROOT / JOB).read_text().replace("range(8)", "range(10**5)"))
+
+    launch = ("--", "torchrun", "--nnodes=64", "--nproc-per-node=8")
     trace = ("-m", "meshtrace", "trace")
     check = ("-m", "meshtrace", "check", "--update", "--golden-dir", folder)
     quick = {
@@ -117,7 +120,8 @@ with tempfile.TemporaryDirectory() as folder:
         "script, blocks": ("tools/handwritten.py", "blocks"),
         "126 layers at 405B": (*trace, f"{folder}/deep.py::llama_8b_tp"),
         "world of 8,192": (*trace, LLAMA, "--mesh", "dp=1024"),
-        "job": (*trace, "--", "torchrun", "--nnodes=64", "--nproc-per-node=8", JOB),
+        "job": (*trace, "--until", 0, *launch, JOB),
+        "job to step 1,000": (*trace, *launch, f"{folder}/long.py"),
         "20 small programs": (*check, f"{folder}/small20.py"),
         "one": (*check, f"{folder}/small1.py"),
         "a later trace()": later_traces,
@@ -131,6 +135,7 @@ with tempfile.TemporaryDirectory() as folder:
     show(results, "--ranks 0", "script, blocks")
     show(results, "126 layers at 405B", "default")
     show(results, "world of 8,192", "default")
+    show(results, "job to step 1,000", "job")
     show(results, "20 small programs", "one")
     if "script, whole" in results:
         show(results, "default", "script, whole")

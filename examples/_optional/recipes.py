@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data import ConcatThenSplitPackingConfig
 from torchtitan.components.data.text_datasets import DATASETS
 from torchtitan.config.parallelism import ParallelismConfig
@@ -45,3 +46,9 @@ def pp():
 
 def experts():
     return _offline(deepseek_v3_debugmodel(parallelism=ParallelismConfig(expert_parallel_degree=2)))
+
+
+def saving():
+    config = tp()
+    config.checkpointer = CheckpointManager.Config(interval=4)
+    return config

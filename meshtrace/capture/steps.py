@@ -98,6 +98,8 @@ class Steps(Observer):
         #: The models whose forwards have started a step.
         self._trained: set[int] = set()
         self._untrained_forwards = 0
+        #: While a CUDA graph is captured: the tensors that it takes its batch from.
+        self._captured: list[torch.Tensor] | None = None
         #: How many ops have run, and how many forwards between steps or as the first of one.
         self.ops = self.forwards = 0
         #: Where the schedule is to end, if the rank has started calls of a step too many.
@@ -421,7 +423,10 @@ class Steps(Observer):
         if is_training:
             forwards = self._steps[-1].forwards = self._untrained_forwards
             self._untrained_forwards = 0
-            self.stream.emit(TrainingStarted(_batch_in(given), forwards, is_compiled))
+            if self._captured is None:
+                self.stream.emit(TrainingStarted(_batch_in(given), forwards, is_compiled))
+            else:
+                self._captured += _batch_in(given)
 
     def _stepped(self) -> None:
         """Note an optimizer's step.
@@ -434,7 +439,7 @@ class Steps(Observer):
             self._stepped_in_backward = backward_number() != -1
             self._is_training, self._bare_start = False, None
             self._received = Received()
-            if not was_done and self.at_start:  # A CUDA graph is being captured otherwise.
+            if not was_done and self._captured is None:
                 self.stream.emit(Updated(self.done))
 
     @contextmanager
@@ -447,12 +452,13 @@ class Steps(Observer):
         inner, calls = _Step(first), list[Collective]()
         self._steps, self._is_training, self._limit = [inner], False, sys.maxsize
         self.at_start, self._passes = [], []
+        self._captured = batch = []
 
         def replay() -> None:
             if has_a_pass:
                 self._start_pass(len(self._calls))
             if is_step and not self._is_training:
-                self._begin(len(self._calls), is_training=True)
+                self._begin(len(self._calls), is_training=True, given=batch)
             if inner.update is not None:
                 self._steps[-1].backwards += inner.backwards
                 self._steps[-1].update = len(self._calls) + inner.update - first
@@ -461,6 +467,7 @@ class Steps(Observer):
                 self._stepped()
 
         yield replay
+        self._captured = None
         is_step = self._is_training or inner.backwards
         has_optimizer = self.optimizer_calls > optimizer_calls
         has_a_pass = bool(self._passes)

@@ -66,6 +66,7 @@ def section(
     return {
         "trace": trace,
         "about": f"mesh {format_mesh(trace.mesh)}, {text.traced_ranks(trace)}{version}",
+        "reach": text.reach_lines(trace),
         "changes": None if changes is None else blocks(changes),
         "findings": blocks(trace.findings),
         "estimate": trace.estimate and _estimate(trace.estimate),

@@ -53,8 +53,8 @@ _REMEDIES: dict[Fault, str] = {
     "generator": "The job goes on with other random numbers. To repeat them, save that state too.",
 }
 _FRESH_OPTIMIZER = (
-    "A new optimizer has no state, so dcp.load finds nothing to fill in its state_dict(). Use "
-    "get_optimizer_state_dict, and give what was read to set_optimizer_state_dict."
+    "The load does not read it. dcp.load fills only the entries that it is given, and a new "
+    "optimizer has none: use get_optimizer_state_dict and set_optimizer_state_dict."
 )
 
 
