@@ -452,7 +452,7 @@ class Steps(Observer):
         inner, calls = _Step(first), list[Collective]()
         self._steps, self._is_training, self._limit = [inner], False, sys.maxsize
         self.at_start, self._passes = [], []
-        self._captured = batch = []
+        self._captured = batch = list[torch.Tensor]()
 
         def replay() -> None:
             if has_a_pass:
