@@ -1,153 +1,204 @@
-"""Hold estimates against published runs, each left out of the fit. --write keeps the whole fit.
+"""Hold estimates against published runs, leaving each source out of the fit in turn.
 
-The fit is least squares on the logarithms of the times. A weak pull towards usual values keeps a
-constant in place where the runs say nothing about it.
+Each run is rebuilt as a job. The fit is least squares on the logarithms of the times, with the same
+weight for each source. A weak pull towards usual values keeps a constant in place where the runs
+say nothing about it. --write keeps the fit of all sources.
 """
 
 import argparse
+import dataclasses
 import functools
+import itertools
+import json
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import tomllib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy
-from published_runs import Run, published_runs
+from least_squares import slopes_at
 
+import meshtrace
+from meshtrace.api.observers import MEASURING
 from meshtrace.api.running import Runner
 from meshtrace.api.settings import Given, resolve
 from meshtrace.estimating.allocator import reserved_for
 from meshtrace.estimating.calibration import Calibration, Constants, Errors
-from meshtrace.estimating.durations import Durations
+from meshtrace.estimating.estimator import Timing, step_seconds
 from meshtrace.estimating.hardware import find_hardware
-from meshtrace.estimating.peaks import peak_of
-from meshtrace.estimating.replay import replay
-from meshtrace.estimating.taping.tape import Allocate, Free, Tape
-from meshtrace.ir.layout import Layout
+from meshtrace.estimating.taping.tape import MemoryEntry, Tape
+from meshtrace.tracing.plans import Plan
+from meshtrace.workloads.workload import Outline
 
+FOLDER = Path(__file__).parent / "published"
 USUAL = {
-    "matmul": 0.75,
-    "attention": 0.7,
-    "memory": 0.8,
-    "nvlink": 0.7,
+    "matmul": 0.9,
+    "attention": 0.85,
+    "memory": 0.75,
+    "nvlink": 0.9,
     "network": 0.8,
     "overlap": 0.2,
+    "host": 1.0,
 }
-#: A constant that is off its usual value by a factor of e costs as much as a run off by this.
-PULL, PULL_ON_A_GPU = 0.1, 0.02
-NVLINK_UNKNOWN = ("h100-hbm2e",)
+#: These have no curves of their own, or lose more than others to their power limit in a long run.
+OWN_FACTOR = ("h100-hbm2e", "mi300x", "b200")
+#: A constant that is off its usual value by a factor of e costs as much as a source off by this.
+PULL, PULL_ON_A_GPU = 0.08, 0.02
+ONLY_RANKED = "Playbook"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
+class OnlyTaping(Runner):
+    def _plan(self, outline: Outline) -> Plan:
+        return self._with_gpus(outline.plan).watched_by(*MEASURING)
+
+
 class Rebuilt:
-    run: Run
-    tape: Tape
+    """A step of many microbatches is worked out from two steps of a few."""
+
+    def __init__(self, source: str, job: str, run: Mapping[str, Any]) -> None:
+        self.source, self.job, self.run = source, job, run
+        self.count, stages = run.get("accumulation", 1), run.get("pp", 1)
+        self.counts = [1, stages, stages + 1] if self.count > stages + 1 else [1, self.count]
+        self.is_exact = not run.get("inexact")
+
+    def trace(self) -> tuple[meshtrace.Trace, dict[int, Tape]]:
+        run, gpus, results = self.run, self.run["gpus"], ("seconds", "allocated", "reserved")
+        settings = {name: value for name, value in run.items() if name not in results}
+        launch = ["torchrun", f"--nnodes={-(-gpus // 8)}", f"--nproc-per-node={min(gpus, 8)}"]
+        command = [*launch, self.job, json.dumps(settings | {"microbatches": self.counts})]
+        job = meshtrace.job(command, cwd=FOLDER, steps=len(self.counts), until=0)
+        given = Given(hardware=run["gpu"], ranks=list(range(0, gpus, gpus // run.get("pp", 1))))
+        traced = OnlyTaping(resolve(given), lambda text: None).run_of(job)
+        if traced.problems:
+            raise SystemExit(f"{self.source} {run}: {traced.problems[0].finding()}")
+        return traced.trace, traced.reports(Tape)
 
     @functools.cached_property
-    def timed(self) -> Tape:
-        entries = [each for each in self.tape.entries if not isinstance(each, Allocate | Free)]
-        return msgspec.structs.replace(self.tape, entries=entries)
+    def measured(self) -> tuple[Timing, dict[str, float]]:
+        trace, tapes = self.trace()
+        sizes = reserved_for(tapes[0])
+        for rank, tape in tapes.items():
+            timed = [each for each in tape.entries if not isinstance(each, MemoryEntry)]
+            tapes[rank] = msgspec.structs.replace(tape, entries=timed)
+        memory = {"allocated": sizes.allocated / 2**30, "reserved": sizes.bytes / 2**30}
+        return Timing(trace, tapes, find_hardware(self.run["gpu"])), memory
 
     def seconds(self, constants: Constants) -> float:
-        layout = Layout({"dp": self.run.dp, "tp": self.run.tp})
-        durations = Durations(find_hardware(self.run.gpu), constants)
-        played = replay({0: self.timed}, layout, durations)[0]
-        return played.end - played.start
+        played = self.measured[0].play(constants)
+        last, before = step_seconds(played), max(each.earlier[-1] for each in played.values())
+        return last + (self.count - self.counts[-1]) * (last - before)
+
+    def memory_error(self, name: str) -> float | None:
+        return self.measured[1][name] / self.run[name] - 1 if name in self.run else None
+
+    @property
+    def parallelism(self) -> str:
+        kinds = (("cp", "context"), ("pp", "pipeline"), ("tp", "tensor"))
+        return next((kind for name, kind in kinds if name in self.run), "data")
 
 
-def rebuild(run: Run) -> Rebuilt:
-    settings = resolve(Given(hardware=run.gpu, ranks=[0]))
-    traced = Runner(settings, lambda text: None).run_of(run.program())
-    if not (tapes := traced.reports(Tape)):
-        raise SystemExit(f"{run.source}: {traced.problems}")
-    return Rebuilt(run, tapes[0])
+def published_runs() -> Iterator[Rebuilt]:
+    for source, table in tomllib.loads((FOLDER / "runs.toml").read_text()).items():
+        yield from (Rebuilt(source, table["job"], run) for run in table["runs"])
 
 
-def constants_at(logs: Mapping[tuple[str, str], float]) -> Constants:
-    """Each unknown is the logarithm of a factor: of a usual value, or of that on one GPU."""
-
-    def share(name: str, gpu: str = "") -> float:
-        factor = math.exp(logs[name, ""] + (logs[name, gpu] if gpu else 0))
-        return round(min(USUAL[name] * factor, 1), 4)
-
-    def on_gpus(wanted: str) -> dict[str, float]:
-        return {gpu: share(name, gpu) for name, gpu in logs if gpu and name == wanted}
-
-    shares = {name: share(name) for name in USUAL}
-    return Constants(**shares, matmul_on=on_gpus("matmul"), nvlink_on=on_gpus("nvlink"))
+def constants_at(logs: numpy.ndarray) -> Constants:
+    """Each unknown is the logarithm of a factor: of a usual value, or on one GPU."""
+    factors = dict(zip((*USUAL, *OWN_FACTOR), map(math.exp, logs), strict=True))
+    usual = {name: round(value * factors[name], 3) for name, value in USUAL.items()}
+    return Constants(**usual, arithmetic_on={gpu: round(factors[gpu], 3) for gpu in OWN_FACTOR})
 
 
 class Fit:
     """By Gauss-Newton. The slopes hardly change, so the whole fit's serve each part of it."""
 
     def __init__(self, runs: Sequence[Rebuilt]) -> None:
-        gpus = sorted({each.run.gpu for each in runs})
-        self.unknowns = [(name, "") for name in USUAL] + [("matmul", gpu) for gpu in gpus]
-        self.unknowns += [("nvlink", gpu) for gpu in gpus if gpu in NVLINK_UNKNOWN]
-        self.runs, self.logs = runs, numpy.zeros(len(self.unknowns))
-        for _ in range(2):
-            now, units = self.residuals(self.logs), numpy.eye(len(self.logs)) * 0.02
-            self.slopes = numpy.array([now - self.residuals(self.logs - u) for u in units]).T / 0.02
-            self.logs = self.solved()
-
-    def constants(self, logs: numpy.ndarray) -> Constants:
-        return constants_at(dict(zip(self.unknowns, logs, strict=True)))
+        self.runs, sizes = runs, Counter(each.source for each in runs)
+        self.weights = numpy.array([sizes[each.source] ** -0.5 for each in runs])
+        self.pulls = numpy.array([PULL] * len(USUAL) + [PULL_ON_A_GPU] * len(OWN_FACTOR))
+        self.logs = numpy.zeros(len(self.pulls))
+        self.slopes = slopes_at(self.residuals, self.logs, 0.05)
+        self.logs = self.solved()
 
     def residuals(self, logs: numpy.ndarray) -> numpy.ndarray:
-        constants = self.constants(logs)
-        errors = [math.log(each.seconds(constants) / each.run.seconds) for each in self.runs]
-        pulls = [PULL_ON_A_GPU if gpu else PULL for _, gpu in self.unknowns]
-        return numpy.array([*errors, *(logs * pulls)])
+        constants = constants_at(logs)
+        errors = [math.log(each.seconds(constants) / each.run["seconds"]) for each in self.runs]
+        return numpy.array([*(errors * self.weights), *(logs * self.pulls)])
 
-    def solved(self, left_out: Rebuilt | None = None) -> numpy.ndarray:
-        rows = [each is not left_out for each in self.runs] + [True] * len(self.unknowns)
-        logs = self.logs
+    def solved(self, left_out: str | None = None) -> numpy.ndarray:
+        rows = [each.source != left_out for each in self.runs] + [True] * len(self.pulls)
+        logs = numpy.zeros(len(self.pulls))
         for _ in range(2):
             logs = logs - numpy.linalg.lstsq(self.slopes[rows], self.residuals(logs)[rows])[0]
         return logs
 
 
-def errors_of(errors: Sequence[float]) -> Errors:
-    sizes = list(map(abs, errors))
-    return Errors(len(sizes), round(statistics.mean(sizes), 3), round(max(sizes), 3))
+def errors_of(errors: Mapping[Rebuilt, float]) -> Errors:
+    by_source = defaultdict(list)
+    for each, error in errors.items():
+        by_source[each.source].append(abs(error))
+    mean = statistics.mean(map(statistics.mean, by_source.values()))
+    return Errors(
+        len(errors), len(by_source), round(mean, 3), round(max(map(abs, errors.values())), 3)
+    )
 
 
-def calibrate(runs: Sequence[Rebuilt]) -> Calibration:
-    fit, times, memories = Fit(runs), {}, []
-    print("GPU, dp, tp: measured s, error left out; live GiB, reserved GiB, error; source")
-    for each in runs:
-        run = each.run
-        times[run] = each.seconds(fit.constants(fit.solved(each))) / run.seconds - 1
-        live, reserved = peak_of(each.tape).bytes / 2**30, reserved_for(each.tape).bytes / 2**30
-        memories += [reserved / run.reserved_gib - 1] if run.reserved_gib else []
-        off = f"{memories[-1]:+.1%}" if run.reserved_gib else ""
-        print(
-            f"{run.gpu:<10} {run.dp:>3} {run.tp}: {run.seconds:5.2f} {times[run]:+6.1%}; "
-            f"{live:5.1f} {reserved:5.1f} {off:>6}; {run.source}"
-        )
+def show_ranking(layouts: Sequence[Rebuilt], constants: Constants) -> None:
+    ours, real = [each.seconds(constants) for each in layouts], [e.run["seconds"] for e in layouts]
+    ranks = [numpy.argsort(numpy.argsort(each)) for each in (ours, real)]
+    error = statistics.mean(abs(a / b - 1) for a, b in zip(ours, real, strict=True))
+    print(
+        f"{len(layouts)} layouts of width {layouts[0].run['width']}: rank correlation "
+        f"{numpy.corrcoef(ranks)[0, 1]:.2f}; our first choice takes "
+        f"{real[numpy.argmin(ours)] / min(real):.2f} times the best; off by {error:.0%} on average"
+    )
+
+
+def calibrate(everything: Sequence[Rebuilt]) -> Calibration:
+    runs = [each for each in everything if each.source != ONLY_RANKED]
+    # torchtitan's inexact runs say more about float8 and a power limit than about the constants.
+    fit = Fit([each for each in runs if each.is_exact or each.source != "torchtitan"])
+    times: dict[Rebuilt, float] = {}
+    for source, own in itertools.groupby(runs, lambda each: each.source):
+        constants = constants_at(fit.solved(source))
+        errors = {each: each.seconds(constants) / each.run["seconds"] - 1 for each in own}
+        print(source, errors_of({e: n for e, n in errors.items() if e.is_exact} or errors))
+        for each, error in errors.items():
+            sizes = ((name, each.memory_error(name)) for name in ("allocated", "reserved"))
+            memory = "".join(f", {name} {off:+.1%}" for name, off in sizes if off is not None)
+            print(f"  time {error:+6.1%}{memory}:", *each.run.values())
+        times |= errors
+    ranked = (each for each in everything if each.source == ONLY_RANKED)
+    for _, layouts in itertools.groupby(ranked, lambda each: each.run["width"]):
+        show_ranking(list(layouts), constants_at(fit.logs))
+    if reserved := {e: off for e in runs if (off := e.memory_error("reserved")) is not None}:
+        print("reserved memory", errors_of(reserved))
+    kinds = sorted({each.parallelism for each in runs})
     return Calibration(
-        constants=fit.constants(fit.logs),
-        time=errors_of(list(times.values())),
-        memory=errors_of(memories),
-        time_on={
-            gpu: errors_of([error for run, error in times.items() if run.gpu == gpu])
-            for gpu in sorted({run.gpu for run in times})
-        },
-        shortest_seconds=round(min(run.seconds for run in times), 2),
+        constants=constants_at(fit.logs),
+        time=errors_of({each: error for each, error in times.items() if each.is_exact}),
+        time_with={k: errors_of({e: times[e] for e in runs if e.parallelism == k}) for k in kinds},
+        allocated=errors_of({e: e.memory_error("allocated") for e in runs if "allocated" in e.run}),
+        gpus=sorted({each.run["gpu"] for each in runs}),
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true")
-    options = parser.parse_args()
-    calibration = calibrate(list(map(rebuild, published_runs())))
-    text = msgspec.json.format(msgspec.json.encode(calibration)) + b"\n"
+    parser.add_argument("--tiny", action="store_true", help="only see that it runs")
+    options, runs = parser.parse_args(), list(published_runs())
+    if options.tiny:
+        runs = [each for each in runs if each.run.get("width") == 512][:1]
+    text = msgspec.json.format(msgspec.json.encode(calibrate(runs))) + b"\n"
     print(text.decode())
-    if options.write:
+    if options.write and not options.tiny:
         Path(str(files("meshtrace.estimating") / "calibration.json")).write_bytes(text)
 
 

@@ -32,6 +32,7 @@ IN_DYNAMO = (
 BINDINGS = torch._C
 set_tensor_type = torch._C._set_default_tensor_type
 convolution_format = torch._C._conv_determine_backend_memory_format
+allocator_settings = torch._C._accelerator_getAllocatorSettings
 current_device = torch._C._accelerator_getDeviceIndex
 set_device = torch._C._accelerator_setDeviceIndex
 current_stream = torch._C._accelerator_getStream

@@ -164,6 +164,13 @@ OBJECT_CALLS = tuple(
 PIPELINING = Part("torch.distributed.pipelining")
 PIPELINE_SCHEDULES = Part("torch.distributed.pipelining.schedules")
 JOIN = Part("torch.distributed.algorithms.join", "Join.__exit__")
+CHECKPOINT_LOADING = (
+    Part("torch.serialization", "load"),
+    Part("torch.distributed.checkpoint.state_dict_loader"),
+    Part("torch.distributed.checkpoint.state_dict", "set_", is_prefix=True),
+    Part("torch.nn.modules.module", "Module.load_state_dict"),
+    Part("torch.optim.optimizer", "Optimizer.load_state_dict"),
+)
 LOADER = Part("torch.utils.data.dataloader")
 DDP_HOOKS = Part("torch.distributed.algorithms.ddp_comm_hooks")
 SHARDED_OPTIMIZERS = Part("torch.distributed.optim")

@@ -56,3 +56,7 @@ def gathering_of(modules: list[nn.Module]) -> Callable[[], tuple[bool, ...]]:
         *(group.is_unsharded for group in groups),
         *(not handle.needs_unshard() for handle in handles if handle),
     )
+
+
+def parameter_tables(modules: list[nn.Module]) -> list[dict[str, nn.Parameter | None]]:
+    return [each._parameters for each in modules if each._parameters]

@@ -9,10 +9,12 @@ from meshtrace.api.settings import Settings
 from meshtrace.api.targets import find_targets
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.ir import Trace
+from meshtrace.ir.finding import Problem
 from meshtrace.ir.trace_json import read_traces, write_traces
 from meshtrace.records.attempts import attempts
 from meshtrace.records.flight.merging import merge_dumps
 from meshtrace.records.merging import merge_records
+from meshtrace.records.profiles.merging import merge_profiles, profiles_in
 from meshtrace.reports.results import (
     FileChanged,
     Restarted,
@@ -55,7 +57,13 @@ def merge_folder(
 ) -> Iterator[Result]:
     if against is not None and against.resolve() == output.resolve():
         raise UsageError(f"-o must not overwrite {against}, which --against reads")
-    if folder.is_dir() and not attempts(folder):
+    problems: Sequence[Problem] = ()
+    has_other_files = folder.is_dir() and not attempts(folder)
+    if has_other_files and against is None and (profiles := profiles_in(folder)):
+        if output.resolve() in map(Path.resolve, profiles):
+            raise UsageError(f"-o must not overwrite the profile {output}")
+        trace = merge_profiles(folder, profiles, progress)
+    elif has_other_files:
         trace, problems = merge_dumps(folder, _only_trace(against) if against else None, progress)
     elif against is not None and folder.is_dir():
         raise UsageError(
@@ -63,7 +71,7 @@ def merge_folder(
         )
     else:
         trace, problems = merge_records(folder)
-    trace = review(Run(trace, problems), settings.policies_for(trace.policy))
+    trace = review(Run(trace, tuple(problems)), settings.policies_for(trace.policy))
     write_traces([trace], output)
     yield Traced(trace, "verdict")
     yield FileChanged(output)

@@ -1,6 +1,6 @@
 """``meshtrace diff``: two goldens, two saved traces, or one of each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -16,10 +16,11 @@ from meshtrace.graph_checks.goldens.graph_goldens import (
     read_graph_golden,
 )
 from meshtrace.graph_checks.goldens.problems import OnlyOnOneSide
+from meshtrace.graph_checks.goldens.profiled import compare_with_profiles
 from meshtrace.graph_checks.goldens.store import Slot
 from meshtrace.ir import Schedule, Trace
 from meshtrace.ir.files import read_text
-from meshtrace.ir.finding import findings_of
+from meshtrace.ir.finding import Problem, findings_of
 from meshtrace.reports.results import EstimateChanged, NoDifference, Result, Traced
 
 _Side = dict[str, tuple[Trace, Golden]]
@@ -61,15 +62,20 @@ def _differences(old: str, new: str) -> Iterator[Trace | EstimateChanged]:
         before, after = ({name: side[name] for name in shared} for side in (before, after))
     for name in {**before, **after}:
         if name in before and name in after:
-            yield after[name][0].with_findings(
-                findings_of(compare(before[name][1], after[name][1]))
-            )
+            yield after[name][0].with_findings(findings_of(_compared(before[name], after[name])))
             was, now = before[name][0].estimate, after[name][0].estimate
             if was and now and was != now:
                 yield EstimateChanged(name, was, now)
         else:
             alone = OnlyOnOneSide(old if name in before else new)
             yield {**before, **after}[name][0].with_findings(findings_of([alone]))
+
+
+def _compared(old: tuple[Trace, Golden], new: tuple[Trace, Golden]) -> Iterable[Problem]:
+    for (real, _), (other, golden) in ((new, old), (old, new)):
+        if real.from_profiles:
+            return compare_with_profiles(golden, other.mesh_ranks, real, is_real_new=real is new[0])
+    return compare(old[1], new[1])
 
 
 def _golden_text(path: Path) -> str:

@@ -6,6 +6,7 @@ _INVALID_CALLS = lazy("graph_checks.hangs.invalid_calls:InvalidCalls")
 _NEW_GROUPS = lazy("graph_checks.hangs.group_observer:NewGroups")
 _GPUS = lazy("graph_checks.hangs.gpu_observer:GpusInGroups")
 _PROVENANCE = lazy("capture.provenance.observer:Provenance")
+_BRANCHES = lazy("loop_checks.branches.observer:Branches")
 _REPLICAS = lazy("loop_checks.replicas.observer:WeightLineage")
 _TIES = lazy("loop_checks.replicas.ties:Ties")
 
@@ -20,7 +21,7 @@ TRACING = (
     *RECORDING,
     _PROVENANCE,
     # A trial of other values ends at its report, so this comes before all others that have one.
-    lazy("loop_checks.branches.observer:Branches"),
+    _BRANCHES,
     lazy("loop_checks.replicas.input_observer:ReplicatedInputs"),
     lazy("loop_checks.data.observer:BatchWatcher"),
     lazy("loop_checks.weights.observer:WeightUpdates"),
@@ -33,6 +34,7 @@ TRACING = (
     lazy("graph_checks.lints.compile_warnings:CompileWarnings"),
     lazy("capture.graphs:Graphs"),
 )
+ESTIMATING = tuple(e.bind(only_choices=True) if e is _BRANCHES else e for e in TRACING)
 VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS, _GPUS)
 #: Only a rule that names a file needs this.
 FINDING_CODE = (lazy("graph_checks.budgets.code_observer:CodeFinder"),)

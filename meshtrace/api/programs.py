@@ -85,15 +85,16 @@ def estimate(
     ranks: RankChoice = "auto",
     *,
     timeout: float | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
 ) -> Trace:
-    """Trace a program or a job, and estimate the memory and the time of a steady step.
+    """Trace a program or a job, and estimate its memory and the time of a steady step.
 
     Args:
         workload: What ``@meshtrace.program`` or ``meshtrace.job`` made.
-        hardware: ``"a100-sxm"``, ``"h100-sxm"``, ``"h100-hbm2e"``, ``"h200"``, ``"b200"``, or the
-            path of a TOML file.
+        hardware: A built-in name such as ``"h100-sxm"``, or the path of a TOML file.
         ranks: As for ``trace``.
         timeout: The seconds that a rank may take.
+        calibrate: A Kineto profile from that hardware, whose rates replace the built-in ones.
 
     Returns:
         The trace with its ``estimate``, and with an ``out-of-memory`` finding if it does not fit.
@@ -104,7 +105,13 @@ def estimate(
         >>> trace.errors, trace.estimate.peak_bytes <= trace.estimate.reserved_bytes
         ((), True)
     """
-    given = Given(hardware="" if hardware is None else hardware, ranks=ranks, timeout=timeout)
+    given = Given(
+        hardware="" if hardware is None else hardware,
+        calibrate=calibrate,
+        only_estimates=True,
+        ranks=ranks,
+        timeout=timeout,
+    )
     return run_program(workload, resolve(given))
 
 

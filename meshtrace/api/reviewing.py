@@ -7,6 +7,7 @@ import msgspec
 
 from meshtrace.errors import FormatError
 from meshtrace.estimating.allocator import reserved_for
+from meshtrace.estimating.calibrating import calibrated
 from meshtrace.estimating.estimator import estimate_of
 from meshtrace.estimating.hardware import Hardware
 from meshtrace.estimating.memory_check import check_memory
@@ -24,6 +25,7 @@ from meshtrace.graph_checks.lints.problems import Lint, LintCode
 from meshtrace.ir import WARNING_CODES, Trace
 from meshtrace.ir.finding import Problem, findings_of, merge_findings, merge_modules
 from meshtrace.ir.lineage import Lineage
+from meshtrace.ir.profiles import Profile
 from meshtrace.loop_checks.branches.check import check_branches
 from meshtrace.loop_checks.branches.outcomes import TriedReads
 from meshtrace.loop_checks.data.batches import Batches
@@ -55,7 +57,8 @@ def review(run: Run, policies: Policies) -> Trace:
         return {each.code for each in seen} | {each.code for each in problems}
 
     lints: list[Lint] = []
-    if not trace.from_dumps:  # Its calls lack most of what these checks compare.
+    is_partial = trace.from_dumps or trace.from_profiles
+    if not is_partial:  # Its calls lack most of what these checks compare.
         if not codes() & _SETTLE_AGREEMENT:
             problems += check_agreement(trace)
         if codes() <= set(WARNING_CODES):
@@ -86,19 +89,28 @@ def review(run: Run, policies: Policies) -> Trace:
     trace = msgspec.structs.replace(
         trace, findings=tuple(findings), stand_ins=tuple(balanced.values()) or trace.stand_ins
     )
-    if is_complete(trace) and not trace.from_dumps:
+    if is_complete(trace) and not is_partial:
         findings += findings_of(check_budgets(trace, policies))
     return msgspec.structs.replace(trace, findings=merge_modules(findings))
 
 
 def with_memory_checked(
-    trace: Trace, policies: Policies, tapes: Mapping[int, Tape], hardware: Hardware | None
+    trace: Trace,
+    policies: Policies,
+    tapes: Mapping[int, Tape],
+    hardware: Hardware | None,
+    profile: Profile | None = None,
 ) -> Trace:
     """Add an estimate to a reviewed trace whose ranks all ended, and check its memory."""
     if not is_complete(trace) or any(each.code in _SPOIL_VALUES for each in trace.findings):
         return trace
     if tapes and hardware:
-        trace = msgspec.structs.replace(trace, estimate=estimate_of(trace, tapes, hardware))
+        estimate = (
+            calibrated(trace, tapes, hardware, profile)
+            if profile
+            else estimate_of(trace, tapes, hardware)
+        )
+        trace = msgspec.structs.replace(trace, estimate=estimate)
     budgets = policies.memory_budgets
     reserved = {rank: reserved_for(tape).bytes for rank, tape in tapes.items() if budgets}
     return trace.with_findings(findings_of(check_memory(trace, budgets, reserved)))

@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+
+import msgspec
 
 from meshtrace.api import observers
 from meshtrace.api.reviewing import review, with_memory_checked
@@ -28,6 +30,7 @@ from meshtrace.tracing.processes.servers import expect_inductor
 from meshtrace.tracing.results import Run
 from meshtrace.tracing.supervisor import Supervisor
 from meshtrace.verifying.verifier import Verifier
+from meshtrace.workloads.jobs import Job
 from meshtrace.workloads.starting import file_loader, launched, program_loader
 from meshtrace.workloads.workload import Outline, Workload
 
@@ -61,6 +64,35 @@ class Runner:
 
     def of_workload(self, workload: Workload) -> Trace:
         return self._reviewed(self.run_of(workload))
+
+    def of_jobs(self, jobs: Mapping[Job, dict[str, str]]) -> list[Trace | MeshtraceError]:
+        """Run jobs side by side. Each comes with the values that ``--vary`` has given it."""
+        outlines, started = {job: job._outline() for job in jobs}, {}
+        runs: dict[Job, Run | MeshtraceError] = {}
+        with ExitStack() as stack:
+            for job, outline in outlines.items():
+                assert outline.command is not None
+                try:
+                    ranks = launched(outline.command, self._plan(outline), self.progress)
+                    started[job] = stack.enter_context(ranks)
+                except MeshtraceError as error:
+                    runs[job] = error
+            runs |= zip(started, self._supervisor.run_all(list(started.values())), strict=True)
+
+        def outcome(job: Job) -> Trace | MeshtraceError:
+            try:
+                if isinstance(run := runs[job], LacksPackage):
+                    run = self._run(outlines[job], None)
+                elif isinstance(run, MeshtraceError):
+                    return run
+                else:
+                    run = require_steps(started[job][1], run)
+            except MeshtraceError as error:
+                return error
+            trace = msgspec.structs.replace(run.trace, varied=jobs[job])
+            return self._reviewed(dataclasses.replace(run, trace=trace))
+
+        return list(map(outcome, jobs))
 
     def run_of(self, workload: Workload) -> Run:
         outline = workload._outline()
@@ -107,7 +139,7 @@ class Runner:
         for overlap, alike in itertools.groupby(variants, lambda each: each.command is None):
             if overlap and loader and self._overlaps:
                 programs = list(alike)
-                runs = self._supervisor.run_all(loader, list(map(self._plan, programs)))
+                runs = self._supervisor.run_all([(loader, self._plan(each)) for each in programs])
                 for outline, run in zip(programs, runs, strict=True):
                     yield self._tried(outline, loader) if isinstance(run, LacksPackage) else run
             else:
@@ -159,7 +191,8 @@ class Runner:
         finding = observers.FINDING_CODE if policies.rules_with_files else ()
         if self.verifies:
             return dataclasses.replace(plan, observers=(*observers.VERIFYING, *finding)).on_gloo()
-        plan = plan.watched_by(*observers.TRACING, *finding)
+        tracing = observers.ESTIMATING if settings.given.only_estimates else observers.TRACING
+        plan = plan.watched_by(*tracing, *finding)
         if settings.given.real:
             return plan.on_gloo()
         if settings.hardware or policies.memory_budgets:
@@ -201,5 +234,6 @@ class Runner:
         trace = review(run, policies).with_findings(findings_of(misspelt))
         if self.verifies:
             return trace
-        trace = with_memory_checked(trace, policies, run.reports(Tape), self.settings.hardware)
+        hardware, profile = self.settings.hardware, self.settings.profile
+        trace = with_memory_checked(trace, policies, run.reports(Tape), hardware, profile)
         return trace.with_findings(findings_of(check_running_out(trace, run)))

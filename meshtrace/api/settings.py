@@ -11,11 +11,15 @@ from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 import msgspec
 
 from meshtrace.errors import FormatError, UsageError, require_one_of
+from meshtrace.estimating.calibrating import hardware_for
 from meshtrace.estimating.hardware import Hardware, find_hardware
 from meshtrace.graph_checks.budgets.named_files import Project
 from meshtrace.graph_checks.budgets.policies import Policies
 from meshtrace.ir.budget import Policy
+from meshtrace.ir.profiles import Profile
 from meshtrace.machine.specs import CompilerBackend
+from meshtrace.records.profiles.merging import profiles_in
+from meshtrace.records.profiles.reading import read_profile
 from meshtrace.tracing.choosing.chooser import RankChoice
 from meshtrace.verifying.quantities import Tolerance
 from meshtrace.workloads.programs import check_tolerance
@@ -39,6 +43,10 @@ class Given:
     rtol: float | None = None
     atol: float | None = None
     hardware: str | os.PathLike[str] | None = None
+    #: The profile to take an estimate's rates from.
+    calibrate: str | os.PathLike[str] | None = None
+    #: Whether only an estimate is wanted, so that no other values need be tried.
+    only_estimates: bool = False
     policy: Policy = field(default_factory=Policy)
     #: Options of every workload that are to be replaced, such as ``mesh``.
     overrides: Mapping[str, object] = field(default_factory=dict)
@@ -59,6 +67,7 @@ class Settings:
     project: Project
     #: What to make an estimate for, if anything.
     hardware: Hardware | None
+    profile: Profile | None = None
 
     def policies_for(self, own: Policy) -> Policies:
         """Return the rules for a workload.
@@ -82,6 +91,8 @@ def resolve(given: Given) -> Settings:
         raise UsageError("a real run needs all its ranks, so it takes no list of them")
     if given.real and given.hardware is not None:
         raise UsageError("an estimate is made on fake ranks, so it does not go with --real")
+    hardware = None if given.hardware is None else find_hardware(given.hardware)
+    profile = None if given.calibrate is None else _profile_at(Path(given.calibrate))
     return Settings(
         given=given,
         golden_dir=Path(given.golden_dir or file.golden_dir),
@@ -93,8 +104,16 @@ def resolve(given: Given) -> Settings:
         tolerance=Tolerance(given.rtol, given.atol),
         file_policy=file.policy,
         project=project,
-        hardware=None if given.hardware is None else find_hardware(given.hardware),
+        hardware=hardware_for(profile, hardware) if profile else hardware,
+        profile=profile,
     )
+
+
+def _profile_at(path: Path) -> Profile:
+    """Of a folder, this reads the first profile."""
+    if path.is_dir() and not profiles_in(path):
+        raise UsageError(f"{path} has no profile (.json or .json.gz) to calibrate with")
+    return read_profile(profiles_in(path)[0] if path.is_dir() else path)
 
 
 def check_timeout(timeout: object) -> None:

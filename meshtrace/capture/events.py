@@ -128,6 +128,20 @@ class CallsTakenBack(Event):
     first: int
 
 
+class CaptureStarted(Event):
+    """A CUDA graph is captured from now until ``CallsTakenBack``."""
+
+
+@dataclass(slots=True)
+class CaptureReplayed(Event):
+    """A CUDA graph runs, and its calls are about to join the schedule."""
+
+    #: The event with which its capture began.
+    capture: CaptureStarted
+    #: How much later its calls stand in the schedule than they did while it was captured.
+    shift: int
+
+
 class StepStarted(Event):
     """A program's step starts, or a job's script."""
 
@@ -181,6 +195,13 @@ class Replayed(Event):
     """A forward was not run again, and these stand for its results."""
 
     tensors: Sequence[torch.Tensor]
+
+
+@dataclass(slots=True)
+class GradientsLent(Event):
+    """A backward was not run again, and these weights got gradients that are kept for the next."""
+
+    weights: Sequence[torch.Tensor]
 
 
 @dataclass(slots=True)

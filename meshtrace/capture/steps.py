@@ -31,6 +31,8 @@ from meshtrace._torch.modes import operands
 from meshtrace.capture.events import (
     CallsTakenBack,
     CallStarted,
+    CaptureReplayed,
+    CaptureStarted,
     JobStepStarted,
     NodeRan,
     OpRan,
@@ -159,6 +161,11 @@ class Steps(Observer):
     @property
     def is_training(self) -> bool:
         return self._is_training
+
+    @property
+    def is_evaluating(self) -> bool:
+        """Whether a forward without gradients is running between two steps."""
+        return self._forward is not None and any(f is self._forward.frame for f in frames.outwards())
 
     @property
     def current(self) -> int:
@@ -462,10 +469,12 @@ class Steps(Observer):
             if inner.update is not None:
                 self._steps[-1].backwards += inner.backwards
                 self._steps[-1].update = len(self._calls) + inner.update - first
+            self.stream.emit(CaptureReplayed(capture, len(self._calls) - first))
             self._calls += calls
             if has_optimizer:
                 self._stepped()
 
+        self.stream.emit(capture := CaptureStarted())
         yield replay
         self._captured = None
         is_step = self._is_training or inner.backwards

@@ -112,7 +112,14 @@ def check(
 def estimate(
     run: RunOptions,
     targets: opt.Targets,
-    hardware: opt.HardwareName,
+    hardware: opt.OptionalHardware = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=A,B", help="Try each value in the place of {NAME}; repeatable."),
+    ] = None,
+    calibrate: Annotated[
+        Path | None, typer.Option(metavar="PROFILE", help="Take the rates from a Kineto profile.")
+    ] = None,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Rank all splits of a program's world over its axes.")
     ] = False,
@@ -121,17 +128,25 @@ def estimate(
     ] = None,
     output: opt.JsonOutput = None,
 ) -> None:
-    """Estimate the memory and the time of a step."""
+    """Estimate whether a run fits, and how fast it goes."""
+    if hardware is None and calibrate is None:
+        raise UsageError(f"estimate needs --hardware: {opt.HARDWARE_HELP}")
     opt.check_output(output)
     opt.check_output(timeline, "--timeline")
     if timeline and timeline.resolve() in {
-        Path(each).resolve() for each in (output or "", *targets)
+        Path(each).resolve() for each in (output or "", calibrate or "", *targets)
     }:
         raise UsageError(f"--timeline must not overwrite {timeline}, which holds a trace")
+    if output and calibrate and output.resolve() == calibrate.resolve():
+        raise UsageError(f"-o must not overwrite {output}, which --calibrate reads")
     request = EstimateRequest(
-        targets=opt.targets(targets, run.name), sweep=sweep, output=output, timeline=timeline
+        targets=opt.targets(targets, run.name),
+        sweep=sweep,
+        vary=vary or (),
+        output=output,
+        timeline=timeline,
     )
-    given = run.given(hardware=hardware)
+    given = run.given(hardware=hardware, calibrate=calibrate, only_estimates=True)
     invoke(partial(estimate_targets, request), given)
 
 
@@ -192,9 +207,7 @@ def resume(
 def merge(
     folder: Annotated[
         Path,
-        typer.Argument(
-            metavar="DIR", help="What meshtrace.record or torch's flight recorder wrote."
-        ),
+        typer.Argument(metavar="DIR", help="Kineto profiles, flight-recorder dumps, or records."),
     ],
     output: Annotated[Path, typer.Option("-o", "--output", help="The trace to write (.json).")],
     against: Annotated[

@@ -34,11 +34,10 @@ JsonOutput = Annotated[Path | None, typer.Option("-o", "--output", help="Save as
 Watch = Annotated[
     bool, typer.Option("--watch", help="Run again whenever a file that a workload reads changes.")
 ]
-_HARDWARE = typer.Option(
-    "--hardware", metavar="NAME|FILE", help=f"{', '.join(known_hardware())}, or a TOML file."
-)
-HardwareName = Annotated[str, _HARDWARE]
-OptionalHardware = Annotated[str | None, _HARDWARE]
+HARDWARE_HELP = f"{', '.join(known_hardware())}, or a TOML file."
+OptionalHardware = Annotated[
+    str | None, typer.Option("--hardware", metavar="NAME|FILE", help=HARDWARE_HELP)
+]
 GoldenDir = Annotated[
     str | None,
     typer.Option("--golden-dir", metavar="DIR", help="Where goldens lie (default: golden_graphs)."),

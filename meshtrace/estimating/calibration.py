@@ -7,39 +7,42 @@ import msgspec
 
 
 class Constants(msgspec.Struct, frozen=True, kw_only=True):
-    """All but the last are the share of a peak rate that a job keeps up."""
+    """How a real job differs from the short benchmarks that the curves come from."""
 
-    #: Of large matmuls, on a GPU of which no run is known.
-    matmul: float
-    #: The same for each GPU that has runs. Power limits make most of the difference.
-    matmul_on: dict[str, float]
-    #: Of fused attention, against a matmul's.
-    attention: float
-    #: Of the bandwidth of the memory, of NVLink and of the network.
-    memory: float
-    nvlink: float
-    network: float
-    #: The same as ``nvlink``, for a GPU whose rate is only a guess.
-    nvlink_on: dict[str, float]
+    #: The share of the curves' rates that a job keeps up.
+    matmul: float = 1.0
+    attention: float = 1.0
+    convolution: float = 1.0
+    nvlink: float = 1.0
+    #: The share of the peak bandwidths.
+    memory: float = 1.0
+    network: float = 1.0
     #: What a kernel loses for each second that it shares the GPU with a collective.
-    overlap: float
+    overlap: float = 0.0
+    #: The factor on all of ``host_costs``.
+    host: float = 1.0
+    #: A further factor on the arithmetic of some GPUs, from their own runs.
+    arithmetic_on: dict[str, float] = {}
 
 
 class Errors(msgspec.Struct, frozen=True):
-    """Relative errors, each of a run that was left out of the fit."""
+    """Relative errors. The mean gives each source the same weight."""
 
     runs: int
+    sources: int
     mean: float
     worst: float
 
 
 class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     constants: Constants
+    #: The errors in time, each from a fit without the run's source: of the runs whose settings are
+    #: all known, and of those with each kind of parallelism.
     time: Errors
-    memory: Errors
-    #: The errors in time of each GPU's own runs.
-    time_on: dict[str, Errors]
-    shortest_seconds: float
+    time_with: dict[str, Errors]
+    allocated: Errors
+    #: The GPUs on which there are runs.
+    gpus: list[str]
 
 
 @cache

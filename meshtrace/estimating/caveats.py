@@ -4,51 +4,48 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from meshtrace.estimating.allocator_options import options_in
 from meshtrace.estimating.calibration import calibration
 from meshtrace.estimating.hardware import Hardware, known_hardware
 from meshtrace.estimating.replay import Played
 from meshtrace.estimating.taping.tape import Kernel, Tape
 from meshtrace.ir import Trace
-from meshtrace.ir.cost import bytes_sent, format_bytes
+from meshtrace.ir.cost import bytes_sent
+from meshtrace.ir.estimates import Estimate
 from meshtrace.ir.words import plural
-
-#: The CUDA context and NCCL's buffers are outside the allocator, and may not fit into less.
-_LEAST_ROOM = 2 << 30
 
 
 def accuracy() -> str:
-    time, memory = calibration().time, calibration().memory
+    time, memory = calibration().time, calibration().allocated
     return (
-        f"This is an estimate. On {time.runs} published runs of dense Llama models, each left out "
-        f"of the fit, its time was off by {time.mean:.0%} on average and {time.worst:.0%} at "
-        f"worst; on the {memory.runs} that give reserved memory, that was off by "
-        f"{memory.mean:.0%} and {memory.worst:.0%}."
+        f"This is an estimate. On {time.runs} published runs, each from a source that was left "
+        f"out of the fit, step time was off by {time.mean:.0%} on average and {time.worst:.0%} at "
+        f"worst. Allocated memory was off by {memory.mean:.0%} and {memory.worst:.0%}."
     )
 
 
 def about_hardware(hardware: Hardware) -> Iterator[str]:
-    errors = calibration().time_on.get(hardware.name)
-    if errors is None or hardware != known_hardware().get(hardware.name):
+    if hardware.name not in calibration().gpus or hardware != known_hardware()[hardware.name]:
         yield f"no run on {hardware.name} was checked"
-    elif errors.runs == 1:
+
+
+def about_memory(estimate: Estimate, tape: Tape, *, was_flushed: bool) -> Iterator[str]:
+    if estimate.fits and was_flushed:
+        yield "it fits only if the allocator gives its cache back, which stalls a step"
+    if ignored := options_in(tape.allocator_options).ignored:
+        yield f"these options of the allocator were ignored: {', '.join(ignored)}"
+
+
+def _about_parallelism(kind: str) -> Iterator[str]:
+    if errors := calibration().time_with.get(kind):
         yield (
-            f"the speed of {hardware.name} is fitted to one run, on GPUs with a power limit; "
-            f"without it, that run's time was off by {errors.worst:.0%}"
+            f"with {kind} parallelism, step time was off by {errors.mean:.0%} on average and "
+            f"{errors.worst:.0%} at worst"
         )
 
 
-def about_memory(reserved: int, hardware: Hardware, *, was_flushed: bool) -> Iterator[str]:
-    if reserved > hardware.capacity:
-        return
-    if was_flushed:
-        yield "it fits only if the allocator gives its cache back, which stalls a step"
-    if hardware.capacity - reserved < _LEAST_ROOM < hardware.capacity:
-        room = format_bytes(hardware.capacity - reserved)
-        yield f"only {room} is left for the CUDA context and NCCL's buffers, which are not counted"
-
-
 def about_job(
-    trace: Trace, tapes: Mapping[int, Tape], played: Mapping[int, Played], seconds: float
+    trace: Trace, tapes: Mapping[int, Tape], played: Mapping[int, Played], estimate: Estimate
 ) -> Iterator[str]:
     calls = {call for each in played.values() for call, _ in each.calls}
     libraries = {call.cause.by for call in calls if call.cause}
@@ -58,21 +55,20 @@ def about_job(
     if trace.stand_ins or (is_routed and not has_rings):
         yield "experts were not checked; their loads are taken to be balanced"
     if has_rings:
-        yield "context parallelism was not checked"
+        yield from _about_parallelism("context")
     elif any(call.peer is not None for call in calls):
-        yield "the time of a pipeline was not checked against a published run"
+        yield from _about_parallelism("pipeline")
         if played[min(played)].lacks_a_peer:
             yield "a stage's neighbour was not traced, so the bubble is too small"
-    if seconds < (shortest := calibration().shortest_seconds) / 2:
-        yield (
-            f"no very short step was checked (the shortest took {shortest:.1f} s), and "
-            "Python's own time, which is not counted, may decide one"
-        )
+    if estimate.host_seconds > estimate.step_seconds / 4:
+        yield "the host decides much of this step, and hosts differ in speed by a factor of two"
+    if trace.reached and not trace.reached.ended:
+        yield f"memory is known only up to step {trace.reached.step:,}, and not for the ending"
     flops = Counter[bool]()
-    for kernel in kernels:
-        flops[kernel.work.precision == "16-bit"] += kernel.work.flops
+    for work in (kernel.work for kernel in kernels):
+        flops[work.precision.endswith("-bit") and work.kind != "convolution"] += work.flops
     if flops[False] > flops[True] / 100:
-        yield "only matmuls in 16 bits were checked"
+        yield "convolutions, and matmuls in 32 bits, were not checked"
     phases = {kernel.place.phase for kernel in kernels}
     if "backward" not in phases:
         yield "no backward ran, so there are no gradients and no saved activations"
@@ -91,10 +87,7 @@ def _about_tapes(tapes: list[Tape]) -> Iterator[str]:
     steps = (tapes[0].entries[a:b] for a, b in itertools.pairwise(tapes[0].boundaries))
     flops = [sum(each.work.flops for each in step if type(each) is Kernel) for step in steps]
     if max(flops[-2:]) > 1.1 * min(flops[-2:]):
-        yield (
-            "the last two steps differ, as a GAN's do. The figures are the last one's, except that "
-            "reserved memory covers all"
-        )
+        yield ("the last two steps differ, as a GAN's do, and the time is the last one's")
     if unknown := list(dict.fromkeys(op for tape in tapes for op in tape.unknown_ops)):
         names = ", ".join(unknown[:3]) + f" and {plural(len(unknown) - 3, 'other op')}" * (
             len(unknown) > 3

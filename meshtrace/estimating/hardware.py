@@ -22,6 +22,9 @@ _RANGES = {
     "nvlink_gb_per_s_one_way": (1e-3, 1e6),
     "network_gb_per_s_per_gpu": (1e-3, 1e6),
     "gpus_per_host": (1, 1 << 20),
+    "gpus_on_nvlink": (1, 1 << 20),
+    "host_memory_gib": (1e-6, 1 << 20),
+    "host_link_gb_per_s": (1e-3, 1e6),
     "sustained_share": (0.01, 1),
     "compute_capability": (8, 20),
     "multiprocessors": (1, 1 << 16),
@@ -37,6 +40,13 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     nvlink_gb_per_s_one_way: float
     network_gb_per_s_per_gpu: float
     gpus_per_host: int
+    #: How many GPUs NVLink joins, if that is more than a host's.
+    gpus_on_nvlink: int | None = None
+    #: Without a switch, each pair of GPUs has a link of its own, with its part of the whole rate.
+    has_switch: bool = True
+    host_memory_gib: float | None = None
+    #: Between a GPU and its host, one way.
+    host_link_gb_per_s: float = 64
     #: The share of its peak that a large matmul keeps up. None leaves it to the fitted constants.
     sustained_share: float | None = None
     source: str = ""
@@ -59,6 +69,10 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def capacity(self) -> int:
         return int(self.memory_gib * (1 << 30))
+
+    @property
+    def host_capacity(self) -> int | None:
+        return None if self.host_memory_gib is None else int(self.host_memory_gib * (1 << 30))
 
 
 @cache

@@ -1,41 +1,92 @@
-"""The live tensors of a steady step: what they take over time, and which make the peak."""
+"""A rank's live tensors: the most that they take in each part of the run, and which those are."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from meshtrace.estimating.taping.tape import USES, Allocate, Free, Kernel, Tape
-from meshtrace.ir.collective import Phase
-from meshtrace.ir.estimates import Holder, Use
-from meshtrace.ir.modules import common_module
+from meshtrace.estimating.taping.tape import (
+    HOST,
+    USES,
+    Allocate,
+    Free,
+    Moment,
+    Tape,
+    TapeEntry,
+)
+from meshtrace.ir.estimates import Holder, Peak, Use
+from meshtrace.ir.modules import common_module, module_pattern
 
 _MAX_HOLDERS = 12
 
 
 @dataclass(frozen=True)
-class Peak:
-    bytes: int
-    phase: Phase
+class Live:
+    #: For each part of the run, in order, and the highest of them.
+    peaks: Sequence[Peak]
+    peak: Peak
+    step_bytes: int
+    #: What is live at the highest.
     uses: dict[Use, int]
     holders: tuple[Holder, ...]
+    by_module: Counter[str]
     #: Live bytes after each entry of the tape.
     levels: list[int]
 
 
-def peak_of(tape: Tape) -> Peak:
-    sizes = {entry.buffer: entry.bytes for entry in tape.entries if type(entry) is Allocate}
-    changes = (
-        each.bytes if type(each) is Allocate else -sizes[each.buffer] if type(each) is Free else 0
-        for each in tape.entries
+def live_in(tape: Tape, saves: Container[int] = (), *, on_host: bool = False) -> Live:
+    """``saves`` are the steps after which any rank saves, since others may only gather for it."""
+    entries = tape.whole
+    made = (each for each in entries if type(each) is Allocate)
+    sizes = {each.buffer: each.bytes for each in made if (each.stream == HOST) is on_host}
+    levels = list(itertools.accumulate(_change(each, sizes) for each in entries))
+    highest: dict[str, tuple[int, Moment]] = {}
+    moment = Moment("set-up", 0)
+    for index, entry in enumerate(entries):
+        if type(entry) is Moment:
+            is_save = entry.what == "between steps" and entry.step in saves
+            moment = Moment("save", entry.step) if is_save else entry
+        elif type(entry) is Allocate and sizes.get(entry.buffer):
+            best = highest.setdefault(moment.what, (index, moment))
+            highest[moment.what] = (index, moment) if levels[index] > levels[best[0]] else best
+    peaks = {
+        at: _peak(entries[at], levels[at], when, tape)
+        for at, when in sorted(highest.values(), key=lambda each: each[0])
+    }
+    nothing = Peak("forward", None, 0, None)
+    at = max(peaks, key=levels.__getitem__, default=0)
+    so_far = entries[: at + 1]
+    freed = {each.buffer for each in so_far if type(each) is Free}
+    alive = [
+        e for e in so_far if type(e) is Allocate and e.buffer in sizes and e.buffer not in freed
+    ]
+    by_module = Counter[str]()
+    for each in alive:
+        by_module[module_pattern(each.place.module)] += each.bytes
+    return Live(
+        peaks=list(peaks.values()),
+        peak=peaks.get(at, nothing),
+        step_bytes=levels[highest["step"][0]]
+        if "step" in highest
+        else levels[len(tape.entries) - 1],
+        uses={use: sum(each.bytes for each in alive if each.use == use) for use in USES},
+        holders=_holders(alive),
+        by_module=by_module,
+        levels=levels,
     )
-    levels = list(itertools.accumulate(changes))
-    at = max(range(tape.boundaries[-2], len(levels)), key=levels.__getitem__)
-    so_far = tape.entries[: at + 1]
-    freed = {entry.buffer for entry in so_far if type(entry) is Free}
-    alive = [entry for entry in so_far if type(entry) is Allocate and entry.buffer not in freed]
-    phases = (entry.place.phase for entry in tape.entries[at:] if type(entry) is Kernel)
-    uses = {use: sum(each.bytes for each in alive if each.use == use) for use in USES}
-    return Peak(levels[at], next(phases, "forward"), uses, _holders(alive), levels)
+
+
+def _change(entry: TapeEntry, sizes: dict[int, int]) -> int:
+    if type(entry) is Allocate:
+        return sizes.get(entry.buffer, 0)
+    return -sizes.get(entry.buffer, 0) if type(entry) is Free else 0
+
+
+def _peak(entry: TapeEntry, level: int, moment: Moment, tape: Tape) -> Peak:
+    assert isinstance(entry, Allocate)
+    phase = entry.place.phase if moment.what == "step" else moment.what
+    is_outside = phase in ("set-up", "load") or moment.step > (tape.last_step or moment.step)
+    return Peak(phase, None if is_outside else moment.step, level, entry.place.caller)
 
 
 def _holders(alive: list[Allocate]) -> tuple[Holder, ...]:

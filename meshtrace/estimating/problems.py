@@ -11,9 +11,15 @@ from meshtrace.ir.finding import Problem
 from meshtrace.ir.words import name_ranks, one_line
 
 USE_NAMES = {"optimizer": "optimizer state", "communication": "communication buffers"}
-
-
 _HOLDERS = 3
+_ADVICE = {
+    "set-up": "Build the model on the meta device, shard it, and then call to_empty().",
+    "load": "Load on the CPU, or with torch.distributed.checkpoint, which reads only shards.",
+    "save": "Move each tensor to the host once it is gathered, or save shards.",
+    "evaluation": "Evaluate on smaller batches, and keep no outputs on the GPU.",
+    "between steps": "Keep less on the GPU between steps.",
+}
+_ADVICE_IN_A_STEP = "Shard over more ranks, checkpoint activations, or take a smaller batch."
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,16 +31,39 @@ class OutOfMemory(Problem):
     code = "out-of-memory"
 
     def finding(self) -> Finding:
-        estimate, kind = self.estimate, self.kind
+        estimate, kind, peak = self.estimate, self.kind, self.kind.peak
+        at = f" at {peak.source}" if peak.source else ""
         lines = [
-            f"an estimated {format_bytes(kind.reserved_bytes)} on {name_ranks(kind.ranks)} does "
-            f"not fit the {format_bytes(estimate.capacity_bytes)} of {estimate.hardware}",
-            f"  {format_bytes(kind.peak_bytes)} is live in {kind.peak_phase}: {uses_line(kind)}",
+            f"an estimated {format_bytes(kind.needed_bytes)} {peak.when} does not fit the "
+            f"{format_bytes(estimate.capacity_bytes)} of {estimate.hardware}, on "
+            f"{name_ranks(kind.ranks)}",
+            f"  {format_bytes(kind.peak_bytes)} is live{at}: {uses_line(kind)}",
             *holder_lines(kind.holders[:_HOLDERS]),
-            "  Shard over more ranks, checkpoint activations, or take a smaller batch.",
+            f"  {_ADVICE.get(peak.phase, _ADVICE_IN_A_STEP)}",
         ]
-        source = next((each.source for each in kind.holders if each.source), self.source)
+        sources = [each.source for each in kind.holders if peak.phase not in _ADVICE]
+        source = next(filter(None, (*sources, peak.source)), self.source)
         return Finding.of(self.code, "\n".join(lines), ranks=kind.ranks, source=source)
+
+
+@dataclass(frozen=True, slots=True)
+class HostOutOfMemory(Problem):
+    estimate: Estimate
+    source: str | None
+
+    code = "out-of-memory"
+
+    def finding(self) -> Finding:
+        estimate, kind = self.estimate, max(self.estimate.ranks, key=lambda each: each.host_bytes)
+        peak = kind.host_peak or kind.peak
+        message = (
+            f"an estimated {format_bytes(estimate.host_bytes)} does not fit the "
+            f"{format_bytes(estimate.host_capacity_bytes or 0)} of a host of {estimate.hardware}\n"
+            f"  One rank holds {format_bytes(kind.host_bytes)} there {peak.when}, and the ranks of "
+            "a host share its memory.\n"
+            "  Build the model on the meta device, offload less, or use more hosts."
+        )
+        return Finding.of(self.code, message, ranks=kind.ranks, source=peak.source or self.source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,10 +96,13 @@ def format_place(module: str | None, source: str | None) -> str:
 
 
 def uses_line(kind: RankEstimate) -> str:
-    return ", ".join(f"{USE_NAMES.get(use, use)} {format_bytes(n)}" for use, n in kind.uses.items())
+    uses = (each for each in kind.uses.items() if each[1] * 1000 > kind.peak_bytes)
+    return ", ".join(f"{USE_NAMES.get(use, use)} {format_bytes(n)}" for use, n in uses)
 
 
 def holder_lines(holders: Sequence[Holder]) -> Iterator[str]:
     for each in holders:
-        where = format_place(each.module, each.source) or "made before the step"
+        where = format_place(each.module, each.source) or "made before the step" * (
+            each.use != "workspace"
+        )
         yield one_line(f"  {format_bytes(each.bytes):>11}  {each.use:<13}  {where}".rstrip())

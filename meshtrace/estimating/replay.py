@@ -1,28 +1,34 @@
 """Playing the traced ranks' tapes side by side, with a clock for each stream.
 
 A call starts when the last of its traced members has come to it, and when the call before it on
-its communicator is over. A rank that was not traced is taken to be ready. The host is taken to
-stay ahead of the GPU.
+its communicator is over. A rank that was not traced is taken to be ready. The host has a clock
+too, and nothing starts before the host has launched it.
 """
 
-from collections import Counter, defaultdict
+import math
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meshtrace.estimating.durations import Durations
 from meshtrace.estimating.taping.tape import (
+    HOST,
     MAIN_STREAM,
     Await,
     Boundary,
     Kernel,
     Record,
     Start,
+    Sync,
     Tape,
     Wait,
 )
 from meshtrace.ir import Collective
 from meshtrace.ir.layout import Layout
+
+#: CUDA lets the host run so many launches ahead, and it takes so long to hear that a GPU is done.
+_MAX_AHEAD, _SYNC_SECONDS = 1024, 10e-6
 
 
 @dataclass(eq=False)
@@ -60,8 +66,13 @@ class Played:
     kernels: list[tuple[Kernel, float, float]] = field(default_factory=list)
     calls: list[tuple[Collective, Meeting]] = field(default_factory=list)
     stalls: list[Stall] = field(default_factory=list)
-    #: The compute stream's time after each entry of the step.
+    #: The index of the step's first entry, and the compute stream's time after each.
+    first: int = 0
     times: list[float] = field(default_factory=list)
+    #: How long the compute stream has waited for the host.
+    idle: float = 0.0
+    #: The seconds that each earlier step has taken.
+    earlier: tuple[float, ...] = ()
     #: Whether it exchanges data with a single rank that was not traced.
     lacks_a_peer: bool = False
 
@@ -143,46 +154,91 @@ class _Player:
     def __init__(self, rank: int, meetings: _Meetings, durations: Durations) -> None:
         self._rank, self._meetings, self._durations = rank, meetings, durations
         self._clocks: dict[int, Clock] = defaultdict(Clock)
+        self._events: dict[int, Clock] = {}
+        self._host = 0.0
+        #: When each of the latest kernels ends.
+        self._launched = deque([0.0] * _MAX_AHEAD, _MAX_AHEAD)
+        #: Until about then, collectives take SMs and bandwidth from the kernels.
+        self._busy_until = 0.0
         self.played = Played()
 
     def play(self, tape: Tape) -> Iterator[Meeting]:
         """Play the rank's tape, and yield each call whose end it must know before it can go on."""
-        clocks, last = self._clocks, len(tape.entries) - 1
-        events: dict[int, Clock] = {}
+        clocks, first, last = self._clocks, tape.boundaries[0], len(tape.entries) - 1
         calls: dict[int, tuple[Collective, Meeting]] = {}
-        busy_until = 0.0  # Until about then, collectives take SMs and bandwidth from the kernels.
         for index, entry in enumerate(tape.entries):
             if type(entry) is Kernel:
-                start, cause = clocks[entry.stream]
-                end = start + self._durations.of_kernel(entry.work)
-                end += self._durations.overlap * max(min(end, busy_until) - start, 0)
-                clocks[entry.stream] = Clock(end, None if entry.stream == MAIN_STREAM else cause)
-                self.played.kernels.append((entry, start, end))
+                self._run(entry)
             elif type(entry) is Start:
-                meeting, lacks = self._meetings.join(
-                    self._rank, entry.call, clocks[entry.stream].time
-                )
-                if entry.call.peer is None:
-                    busy_until = max(busy_until, clocks[entry.stream].time) + meeting.seconds
-                calls[entry.number] = (entry.call, meeting)
-                self.played.calls.append(calls[entry.number])
-                self.played.lacks_a_peer |= lacks
+                calls[entry.number] = self._start(entry)
             elif type(entry) is Wait and (made := calls.pop(entry.number, None)):
                 while made[1].end is None:
                     yield made[1]
                 self._hold(entry.stream, Clock(made[1].end, made))
             elif type(entry) is Record:
-                events[entry.event] = clocks[entry.stream]
-            elif type(entry) is Await and entry.event in events:
-                self._hold(entry.stream, events[entry.event])
+                self._events[entry.event] = clocks[entry.stream]
+            elif type(entry) is Await and entry.event in self._events:
+                self._hold(entry.stream, self._events[entry.event])
+            elif type(entry) is Sync:
+                self._synchronise(entry)
             elif type(entry) is Boundary:
-                self.played.end = now = clocks[MAIN_STREAM].time
+                before, now = self.played, self._reached(MAIN_STREAM)
+                before.end = now
                 if index < last:
-                    self.played = Played(start=now)
+                    earlier = (*before.earlier, now - before.start) if index > first else ()
+                    self.played = Played(start=now, earlier=earlier, first=index)
             self.played.times.append(clocks[MAIN_STREAM].time)
 
+    def _reached(self, stream: int, until: float = math.inf) -> float:
+        """Return when the stream can start what the host launches now."""
+        now, cause = self._clocks[stream]
+        if (host := min(self._host, until)) <= now:
+            return now
+        self._clocks[stream] = Clock(host, cause)
+        if stream == MAIN_STREAM:
+            self.played.idle += host - now
+        return host
+
+    def _run(self, kernel: Kernel) -> None:
+        durations, stream = self._durations, kernel.stream
+        self._host = max(self._host + kernel.launch * durations.host, self._launched[0])
+        if stream == HOST:
+            self._host += durations.on_host(kernel.work)
+            return
+        start = self._reached(stream)
+        end = start + durations.of_kernel(kernel.work)
+        if self._busy_until > start and kernel.work.kind != "host copy":
+            end += durations.overlap * (min(end, self._busy_until) - start)
+        self._clocks[stream] = Clock(
+            end, None if stream == MAIN_STREAM else self._clocks[stream][1]
+        )
+        self._launched.append(end)
+        self.played.kernels.append((kernel, start, end))
+
+    def _start(self, start: Start) -> tuple[Collective, Meeting]:
+        self._host += start.launch * self._durations.host
+        now = self._reached(start.stream)
+        meeting, lacks_a_peer = self._meetings.join(self._rank, start.call, now)
+        if start.call.peer is None:
+            self._busy_until = max(self._busy_until, now) + meeting.seconds
+        self.played.calls.append((start.call, meeting))
+        self.played.lacks_a_peer |= lacks_a_peer
+        return self.played.calls[-1]
+
+    def _synchronise(self, sync: Sync) -> None:
+        self._host += sync.launch * self._durations.host
+        if sync.event is not None:
+            until = self._events.get(sync.event, Clock())
+        elif sync.stream is not None:
+            until = self._clocks[sync.stream]
+        else:
+            until = max(self._clocks.values(), key=lambda each: each.time)
+        if until.time > self._host:
+            self._hold(MAIN_STREAM, until)
+            self._host = until.time + _SYNC_SECONDS
+
     def _hold(self, stream: int, until: Clock) -> None:
-        if (now := self._clocks[stream].time) >= until.time:
+        if (now := self._reached(stream, until.time)) >= until.time:
             return
         self._clocks[stream] = until
         if stream == MAIN_STREAM:

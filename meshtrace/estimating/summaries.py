@@ -2,36 +2,63 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from meshtrace.estimating.peaks import Peak
+from meshtrace.estimating.peaks import Live
 from meshtrace.estimating.replay import Played, Stall
-from meshtrace.estimating.taping.tape import MAIN_STREAM
+from meshtrace.estimating.taping.tape import MAIN_STREAM, Kernel
 from meshtrace.ir.collective import format_call, format_group
-from meshtrace.ir.estimates import Exposure, RankEstimate, Span
-from meshtrace.ir.modules import common_module
+from meshtrace.ir.estimates import Exposure, Peak, RankEstimate, Share, Span
+from meshtrace.ir.modules import common_module, module_pattern
 
 _SLICES = 400
-_MAX_EXPOSURES = 12
+_MAX_EXPOSURES, _MAX_SHARES = 12, 24
 
 
-def summary(rank: int, played: Played, peak: Peak, reserved: int) -> RankEstimate:
-    computing = [each for each in played.kernels if each[0].stream == MAIN_STREAM]
+def summary(
+    rank: int, played: Played, live: Live, on_host: Peak, reserved: int, outside: int
+) -> RankEstimate:
+    by_kernel, by_module = defaultdict[str, float](float), defaultdict[str, float](float)
+    for kernel, start, end in played.kernels:
+        if kernel.stream == MAIN_STREAM:
+            by_kernel[kind_of(kernel)] += end - start
+            is_update = kernel.place.phase == "update"
+            name = "(optimizer)" if is_update else module_pattern(kernel.place.module)
+            by_module[name] += end - start
     return RankEstimate(
         ranks=(rank,),
-        peak_bytes=peak.bytes,
-        reserved_bytes=reserved,
-        peak_phase=peak.phase,
-        uses=peak.uses,
-        holders=peak.holders,
-        compute_seconds=sum(end - start for _, start, end in computing),
+        peak_bytes=live.peak.bytes,
+        peak_phase=live.peak.phase,
+        peaks=tuple(live.peaks),
+        uses=live.uses,
+        holders=live.holders,
+        bytes_by_module=_shares(live.by_module),
+        compute_seconds=sum(by_kernel.values()) + played.idle,
+        host_seconds=played.idle,
         bubble_seconds=sum(stall.bubble for stall in played.stalls),
         communication_seconds=sum(meeting.seconds for _, meeting in played.calls),
         flops=float(sum(kernel.work.flops for kernel, _, _ in played.kernels)),
+        seconds_by_kernel=_shares(by_kernel),
+        seconds_by_module=_shares(by_module),
         exposures=_exposures(played.stalls),
         spans=tuple(_spans(played)),
-        memory=_memory(played, peak),
+        memory=_memory(played, live),
+        reserved_bytes=reserved,
+        outside_bytes=outside,
+        host_peak=on_host,
     )
+
+
+def kind_of(kernel: Kernel) -> str:
+    return "optimizer" if kernel.place.phase == "update" else kernel.work.kind
+
+
+def _shares(amounts: Mapping[str, float]) -> tuple[Share, ...]:
+    """Return the largest amounts, and the sum of the others."""
+    ranked = sorted(amounts.items(), key=lambda each: -each[1])
+    shares = [Share(name or "(top level)", amount) for name, amount in ranked[:_MAX_SHARES]]
+    shares.append(Share("(others)", sum(amount for _, amount in ranked[_MAX_SHARES:])))
+    return tuple(each for each in shares if each.amount)
 
 
 def _exposures(stalls: list[Stall]) -> tuple[Exposure, ...]:
@@ -86,8 +113,8 @@ def _spans(played: Played) -> Iterator[Span]:
         )
 
 
-def _memory(played: Played, peak: Peak) -> tuple[int, ...]:
-    levels = peak.levels[-len(played.times) :]
+def _memory(played: Played, live: Live) -> tuple[int, ...]:
+    levels = live.levels[played.first : played.first + len(played.times)]
     width = (played.end - played.start) / _SLICES or 1
     slices, before = [0] * _SLICES, levels[0]
     places = (min(int((time - played.start) / width), _SLICES - 1) for time in played.times)

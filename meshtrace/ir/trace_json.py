@@ -25,8 +25,9 @@ SYMBOL = r"[A-Za-z0-9_*+/%()?;.-]{1,200}"
 
 def encode(trace: Trace) -> str:
     document = msgspec.structs.asdict(trace)
-    if trace.estimate is None:
-        del document["estimate"]
+    for name in ("estimate", "varied"):
+        if document[name] is None:
+            del document[name]
     document["axes"] = list(trace.mesh)  # A tool that sorts keys would lose their order.
     document["schedules"] = [
         {**msgspec.structs.asdict(schedule), "cost": _cost(Costs(schedule.of_step(), trace.mesh))}

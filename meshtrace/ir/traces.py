@@ -121,6 +121,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         golden_format: The newest format of golden whose facts it holds; 1 in older files.
         recorded: Whether it is of a block in a real job, before which other calls may have run.
         from_dumps: Whether it is of flight-recorder dumps. It then lists one rank's last calls.
+        from_profiles: Whether it is of Kineto profiles, which give sizes only as counts.
         program: The name of the program or job.
         origin: The stem of the program's file, which names the folder of its goldens.
         source: The line that defines the program.
@@ -142,6 +143,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         graphs: The compiled graphs; None when they were not kept.
         estimate: Memory and time on some hardware; None unless they were asked for and the ranks
             ran to their end.
+        varied: Under ``estimate --vary``, the value that each name had.
 
     Example:
         >>> trace.program, trace.mesh, trace.world_size, trace.errors
@@ -152,6 +154,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     golden_format: int = GOLDEN_FORMAT
     recorded: bool = False
     from_dumps: bool = False
+    from_profiles: bool = False
     program: str
     origin: str | None = None
     source: str | None = None
@@ -170,6 +173,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     policy: Policy = Policy()
     graphs: tuple[Graph, ...] | None = None
     estimate: Estimate | None = None
+    varied: dict[str, str] | None = None
 
     @property
     def world_size(self) -> int:

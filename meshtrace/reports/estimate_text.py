@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from meshtrace.estimating.problems import format_place, holder_lines, uses_line
 from meshtrace.ir import Trace
 from meshtrace.ir.cost import format_bytes
-from meshtrace.ir.estimates import Estimate, RankEstimate
+from meshtrace.ir.estimates import Estimate, RankEstimate, Share
 from meshtrace.ir.words import format_mesh, name_ranks, one_line, plural
 from meshtrace.reports.text import columns, traced_ranks
 
 _SHOWN = 5
+#: A host that needs less is not worth a line.
+_LEAST_ON_HOST = 1 << 30
 
 
 def format_seconds(seconds: float, *, signed: bool = False) -> str:
@@ -26,25 +28,62 @@ def format_seconds(seconds: float, *, signed: bool = False) -> str:
     )
 
 
+def format_rate(estimate: Estimate) -> str:
+    """Return the tokens or the samples that a GPU takes in a second, or "" if neither is known."""
+    tokens, samples = estimate.tokens_per_second, estimate.samples_per_second
+    if not (rate := tokens or samples):
+        return ""
+    return f"{rate:,.{0 if rate >= 100 else 2}f} {'tokens' if tokens else 'samples'}/s"
+
+
 def headlines(estimate: Estimate) -> list[str]:
-    verdict = "fits" if estimate.fits else "does not fit"
-    return [
-        f"memory  {format_bytes(estimate.reserved_bytes)} reserved of "
-        f"{format_bytes(estimate.capacity_bytes)}, {format_bytes(estimate.peak_bytes)} live: "
-        + verdict,
+    size, kind = format_bytes, max(estimate.ranks, key=lambda each: each.needed_bytes)
+    verdict = "fits" if kind.needed_bytes <= estimate.capacity_bytes else "does not fit"
+    times = {
+        "of compute": estimate.compute_seconds - estimate.host_seconds,
+        "waiting for communication": estimate.exposed_seconds,
+        "waiting for the host": estimate.host_seconds,
+    }
+    lines = [
+        f"memory  {verdict}: {size(kind.needed_bytes)} of {size(estimate.capacity_bytes)} "
+        f"({size(kind.peak_bytes)} live, {size(kind.reserved_bytes)} reserved, "
+        f"{size(kind.outside_bytes)} for CUDA and NCCL)",
         f"step    {format_seconds(estimate.step_seconds)}: "
-        f"{format_seconds(estimate.compute_seconds)} of compute, "
-        f"{format_seconds(estimate.exposed_seconds)} waiting for communication",
+        + ", ".join(f"{format_seconds(n)} {what}" for what, n in times.items()),
     ]
+    if estimate.host_bytes >= _LEAST_ON_HOST:
+        capacity = estimate.host_capacity_bytes
+        verdict = "fits" if estimate.host_bytes <= (capacity or 0) else "does not fit"
+        used = f"{size(estimate.host_bytes)}"
+        lines.insert(
+            1, f"host    {verdict}: {used} of {size(capacity)}" if capacity else f"host    {used}"
+        )
+    if estimate.mfu is not None:
+        rate = format_rate(estimate)
+        lines.append(f"speed   {rate and f'{rate} for each GPU, '}MFU {estimate.mfu:.1%}")
+    return lines
+
+
+def _percentages(shares: Sequence[Share]) -> str:
+    total = sum(each.amount for each in shares)
+    large = (each for each in shares[:_SHOWN] if each.amount >= total / 100)
+    return one_line(", ".join(f"{each.name} {each.amount / total:.0%}" for each in large))
 
 
 def rank_lines(kind: RankEstimate) -> Iterator[str]:
-    yield (
-        f"{name_ranks(kind.ranks)}: {format_bytes(kind.peak_bytes)} live at the peak, in "
-        f"{kind.peak_phase}; {format_bytes(kind.reserved_bytes)} reserved"
+    peak = kind.peak
+    at = f" at {peak.source}" if peak.source else ""
+    yield one_line(
+        f"{name_ranks(kind.ranks)}: {format_bytes(peak.bytes)} live at the peak, {peak.when}{at}"
     )
     yield f"  {uses_line(kind)}"
     yield from holder_lines(kind.holders[:_SHOWN])
+    others = (each for each in kind.peaks if each != peak and each.phase != "between steps")
+    if text := ", ".join(f"{format_bytes(each.bytes)} {each.when}" for each in others):
+        yield f"  other peaks: {text}"
+    if kind.seconds_by_kernel:
+        yield f"  compute by kernel: {_percentages(kind.seconds_by_kernel)}"
+        yield f"  compute by module: {_percentages(kind.seconds_by_module)}"
     if not kind.communication_seconds:
         return
     bubble = f", and the pipeline's bubble is {format_seconds(kind.bubble_seconds)}"
@@ -80,25 +119,47 @@ def table_lines(traces: Sequence[Trace]) -> Iterator[str]:
 
     A workload that has no estimate, or does not fit, is a row with its reason.
     """
-    rows: list[tuple[str, ...]] = [
-        ("workload", "mesh", "step", "exposed", "TFLOP/s", "live", "reserved")
-    ]
+    names = list(traces[0].varied or ())
+    estimates = [trace.estimate for trace in traces if trace.estimate]
+    unit = "tokens" if any(each.tokens_per_second for each in estimates) else "samples"
+    heads = ("step", "exposed", f"{unit}/s/GPU", "MFU", "live", "needs")
+    rows: list[tuple[str, ...]] = [(*(names or ["workload"]), "mesh", *heads)]
     for trace in traces:
-        cells: tuple[str, ...] = ("-",) * 5
+        cells: tuple[str, ...] = ("-",) * len(heads)
         if each := trace.estimate:
-            flops = max(kind.flops for kind in each.ranks)
+            needed = max(kind.needed_bytes for kind in each.ranks)
             cells = (
                 *map(format_seconds, (each.step_seconds, each.exposed_seconds)),
-                f"{flops / (each.step_seconds or 1) / 1e12:,.0f}",
-                *map(format_bytes, (each.peak_bytes, each.reserved_bytes)),
+                format_rate(each).partition(" ")[0] or "-",
+                "-" if each.mfu is None else f"{each.mfu:.1%}",
+                *map(format_bytes, (each.peak_bytes, needed)),
             )
-        rows.append((trace.program, format_mesh(trace.mesh), *cells))
-    reasons = (str(each.errors[0]).partition("\n")[0] if each.errors else "fits" for each in traces)
-    estimates = [trace.estimate for trace in traces if trace.estimate]
-    names = dict.fromkeys(f"{e.hardware}, {format_bytes(e.capacity_bytes)}" for e in estimates)
-    yield from (one_line(f"on {name}") for name in names)
-    for line, reason in zip(columns(rows, 5), ("", *reasons), strict=True):
+        first = (
+            [value or "''" for value in trace.varied.values()] if trace.varied else [trace.program]
+        )
+        rows.append((*first, format_mesh(trace.mesh) if trace.traced_ranks else "-", *cells))
+    largest = max((t for t in traces if names and not t.errors), key=_size, default=None)
+    reasons = (
+        _reason(each) + ", and is the largest that does" * (each is largest) for each in traces
+    )
+    gpus = dict.fromkeys(f"{e.hardware}, {format_bytes(e.capacity_bytes)}" for e in estimates)
+    yield from (one_line(f"on {name}") for name in gpus)
+    for line, reason in zip(columns(rows, len(heads)), ("", *reasons), strict=True):
         yield f"{line}  {one_line(reason)}".rstrip()
+
+
+def _size(trace: Trace) -> tuple[int, int]:
+    """Return the batch of a GPU in a step, and the memory."""
+    if (each := trace.estimate) is None:
+        return 0, 0
+    rate = each.tokens_per_second or each.samples_per_second or 0
+    return round(rate * each.step_seconds * 1000), each.peak_bytes
+
+
+def _reason(trace: Trace) -> str:
+    if not trace.errors:
+        return "fits"
+    return f"{trace.errors[0].code}: " + trace.errors[0].message.partition("\n")[0]
 
 
 def change_lines(name: str, old: Estimate, new: Estimate) -> Iterator[str]:

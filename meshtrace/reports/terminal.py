@@ -61,7 +61,7 @@ class Terminal(Output):
     def compared(self, result: Compared) -> None:
         self.lines(estimate_text.table_lines(result.traces))
         doubts = list(estimate_text.doubt_lines([t.estimate for t in result.traces if t.estimate]))
-        if result.are_choices:
+        if result.are_choices and not result.traces[0].varied:
             doubts.append("Steps compare only if the program keeps its global batch across splits.")
         self.lines(["", *text.wrapped(doubts, self._width)])
         for trace in () if result.are_choices else result.traces:

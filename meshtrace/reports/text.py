@@ -38,6 +38,9 @@ def status_line(trace: Trace, status: str) -> str:
     count = max((len(schedule.of_step()) for schedule in trace.schedules), default=0)
     is_job = any(schedule.steps is not None for schedule in trace.schedules)
     calls = plural(count, "collective") + " a step" * is_job
+    if trace.from_profiles:
+        ranks = f"{name_ranks(trace.traced_ranks)} of {trace.world_size:,}"
+        return one_line(f"{status}  {trace.program}: {calls}, from the profiles of {ranks}")
     if trace.from_dumps:
         ranks = f"{name_ranks(trace.traced_ranks)} of {trace.world_size:,}"
         return one_line(f"{status}  {trace.program}: read the dumps of {ranks}")

@@ -33,14 +33,14 @@ class Supervisor:
     at_hold: Callable[[Sequence[FileChange], Sequence[int]], int | None] = lambda *_: None
 
     def run(self, loader: Loader, plan: Plan) -> Run:
-        (run,) = self.run_all(loader, [plan])
+        (run,) = self.run_all([(loader, plan)])
         if isinstance(run, UsageError):
             raise run
         return run
 
-    def run_all(self, loader: Loader, plans: Sequence[Plan]) -> Iterator[Run | UsageError]:
+    def run_all(self, plans: Sequence[tuple[Loader, Plan]]) -> Iterator[Run | UsageError]:
         """Yield each plan's run or error, in order. Ranks of later plans fill idle cores."""
-        teams = deque(self._team(loader, plan) for plan in plans)
+        teams = deque(self._team(loader, plan) for loader, plan in plans)
         try:
             while teams:
                 self._serve(teams)

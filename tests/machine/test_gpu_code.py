@@ -16,7 +16,7 @@ def test_the_script_finds_its_gpu(traced):
         device = torch.device("cuda", torch.cuda.current_device())
         assert device.index == rank and torch.cuda.is_bf16_supported() and torch.accelerator.is_available()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in "ab")
-        noise = torch.Generator(device).manual_seed(1)
+        noise = torch.Generator(device).manual_seed(rank)
         with torch.device(device):
             model = DDP(nn.Linear(4, 4), device_ids=[rank])
         def batch():
@@ -38,7 +38,7 @@ FLEX = """
             return attend(q, q, q, block_mask=mask)
     attend = {attend}
     mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 256, 256, device="cuda")
-    list(losses(fully_shard(Block(16, 16).cuda()), batch=lambda: torch.randn(1, 2, 256, 16, device="cuda")))
+    list(losses(fully_shard(Block(16, 16).cuda()), batch=lambda: torch.randn(1, 2, 256, 16, device="cuda") + rank))
 """
 
 
@@ -132,7 +132,7 @@ def test_a_second_mesh_names_its_own_groups(traced):
         """
         dense = init_device_mesh("cuda", (2, 8), mesh_dim_names=("dp", "tp"))
         sparse = init_device_mesh("cuda", (4, 4), mesh_dim_names=("edp", "ep"))
-        for loss in losses(fully_shard(nn.Linear(4, 4).cuda(), mesh=dense["dp"])):
+        for loss in losses(fully_shard(nn.Linear(4, 4).cuda(), mesh=dense["dp"]), batch=lambda: torch.randn(2, 4).cuda() + rank // 8):
             dist.all_reduce(loss, group=sparse.get_group("ep"))
         """,
         "--nnodes 2 --nproc-per-node 8",
@@ -201,7 +201,7 @@ def test_a_stream_that_is_split_among_workers_and_sparse_gradients(traced):
         class Stream(torch.utils.data.IterableDataset):
             def __iter__(self):
                 worker = torch.utils.data.get_worker_info()
-                return iter(range(worker.id, 99, worker.num_workers))
+                return iter(range(worker.id + rank, 99, worker.num_workers))
         batches = iter(torch.utils.data.DataLoader(Stream(), 2, num_workers=2))
         assert torch.utils.data.get_worker_info() is None
         table, group = nn.Embedding(99, 4, sparse=True).cuda(), dist.new_group(backend="gloo")

@@ -21,7 +21,8 @@ def test_the_culprit_is_named_and_a_trace_adds_the_step_the_module_and_the_line(
 
     line = merged("pickle")["source"]
     assert "group=pair" in line_of(line)
-    assert cli("trace", "-o", "t.json", "--", "torchrun", "--nproc-per-node=4", *words).code == 0
+    command = ("--", "torchrun", "--nproc-per-node=4", *words)
+    assert cli("trace", "-o", "t.json", "--until", 0, *command).code == 0
     finding = merged("json", "--against", "t.json")
     assert line.endswith(finding["source"]) and finding["module"] == "1"
     assert "step 7 forward" in finding["message"] and "step 6 update" in finding["message"]

@@ -308,3 +308,10 @@ def test_slow_steps_are_left_when_the_time_is_up(traced):
     trace = traced(loop, timeout=6)
     assert trace.reached.ended and 3 < trace.reached.step < 40 and not trace.findings
     assert trace.stopped_by == "the time for following it was up"
+
+
+def test_without_its_patch_no_update_is_replayed(script, tmp_path, monkeypatch):
+    script(text_of(*next(iter(LOOPS.values()))))
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "replays")
+    followed = run_of(tmp_path).reports(Followed)[0]
+    assert followed.has_ended and not followed.replayed

@@ -40,6 +40,9 @@ class Stage:
     node: fx.Node
     made: dict[Hashable, int] = field(default_factory=dict)
     work: Work | None = None
+    workspace: int = 0
+    #: For an embedding: how many tokens it looks up, and among how many rows.
+    tokens: tuple[int, int] | None = None
     #: The buffers, the graph's inputs among them, that no later node needs.
     spent: list[Hashable] = field(default_factory=list)
 
@@ -123,6 +126,8 @@ class _Planner:
         for node in self.calls:
             stages.append(stage := Stage(node))
             reads = self.operands(node)
+            tensors = [each for source in node.all_input_nodes for each in _tensors(source)]
+            stage.tokens = op_work.tokens_of(node.target, tensors)
             for tensor in _tensors(node):
                 if (key := self.key(storage_of(tensor))) not in known:
                     known.add(key)
@@ -132,13 +137,16 @@ class _Planner:
                 if stage.made:
                     # Neighbours that share their reads become one kernel.
                     fresh = sum(size for key, size in reads.items() if key not in fused_reads)
-                    stage.work = Work(fresh + sum(stage.made.values()))
+                    stage.work = Work(
+                        fresh + sum(stage.made.values()), kind=op_work.kind_of(node.target)
+                    )
                     fused_reads.update(reads, stage.made)
             elif not (self.passes_on(node) or op_work.runs_no_kernel(node.target)):
                 args, kwargs = fx.node.map_arg(
                     (node.args, node.kwargs), lambda n: n.meta.get("val")
                 )
                 stage.work = op_work.work_of(node.target, args, kwargs, node.meta.get("val"))
+                stage.workspace = op_work.workspace_of(node.target, stage.work, tensors)
                 fused_reads.clear()
             last_use |= dict.fromkeys((*reads, *stage.made), stage)
         outputs = [self.key(_key(node)) for node in output.args[0]]  # type: ignore[union-attr]

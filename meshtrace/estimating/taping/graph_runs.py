@@ -11,9 +11,11 @@ import torch
 from torch import fx
 
 from meshtrace._torch.comm_ops import communicates
+from meshtrace.estimating.taping import host_costs
 from meshtrace.estimating.taping.buffers import Buffer, Buffers
 from meshtrace.estimating.taping.graph_plans import GraphPlan
-from meshtrace.estimating.taping.tape import Kernel, Place, TapeEntry
+from meshtrace.estimating.taping.tape import Place, TapeEntry, Tokens, Work
+from meshtrace.estimating.taping.writer import Writer
 
 
 class GraphRun:
@@ -39,18 +41,23 @@ class GraphRun:
         self._held[key].append(buffer)
 
     def write(
-        self, outputs: Sequence[object], write: Callable[[TapeEntry], None], stream: int
+        self, outputs: Sequence[object], writer: Writer, run: Callable[[Work, Place, int], None]
     ) -> None:
-        buffers = self._buffers
+        """``run`` writes a kernel, and is also given the bytes of its workspace."""
+        buffers, write = self._buffers, writer.write
+        writer.launch += host_costs.GRAPH
         for stage in self._plan.stages:
-            if stage.made or stage.work:
+            if stage.made or stage.work or stage.tokens:
                 place = self._place_of(stage.node)
                 is_received = communicates(stage.node.target)
                 for key, size in stage.made.items():
                     use = "communication" if is_received else "activations"
                     self._hold(key, buffers.allocate(size, place, use))  # type: ignore[arg-type]
+                if stage.tokens:
+                    write(Tokens(*stage.tokens, place, has_gradient=True))
                 if stage.work:
-                    write(Kernel(stream, stage.work, place))
+                    writer.launch += host_costs.COMPILED_KERNEL
+                    run(stage.work, place, stage.workspace)
             for entry in self.entries.pop(stage.node.name, ()):
                 write(entry)
             for key in stage.spent:

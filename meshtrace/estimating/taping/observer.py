@@ -1,90 +1,104 @@
-"""The tape: every kernel, allocation and wait of a rank, from which its step is estimated."""
+"""The tape: every kernel, allocation and wait of a rank, from which its run is estimated."""
 
 import functools
 import gc
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+import msgspec
 import torch
+from torch import fx
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
-from meshtrace._torch import frames
+from meshtrace._torch import cuda, frames
 from meshtrace._torch.comm_ops import input_tensors, output_tensors, tensors_in
 from meshtrace._torch.dispatch import (
+    PIN_MEMORY,
     OpOverload,
     disable_dynamo,
     fake_mode_is_on,
+    has_saved_tensor_hooks,
     in_backward,
+    local_part,
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
 from meshtrace.capture import events
-from meshtrace.capture.sites import Site
-from meshtrace.estimating.taping import op_work
+from meshtrace.capture.sites import Site, is_recomputing
+from meshtrace.estimating.taping import host_costs, op_work
+from meshtrace.estimating.taping.boundaries import Boundaries
 from meshtrace.estimating.taping.buffers import Buffer, Buffers
 from meshtrace.estimating.taping.graph_plans import GraphPlan, plan_of
 from meshtrace.estimating.taping.graph_runs import GraphRun
-from meshtrace.estimating.taping.sizes import symbols_in
+from meshtrace.estimating.taping.labels import BEFORE_THE_STEP, Labels
+from meshtrace.estimating.taping.lent_gradients import LentGradients
+from meshtrace.estimating.taping.sizes import concrete, symbols_in
 from meshtrace.estimating.taping.streams import Streams
 from meshtrace.estimating.taping.tape import (
-    Allocate,
-    Boundary,
-    Free,
+    HOST,
     Kernel,
+    MemoryEntry,
+    Moment,
     Place,
     Start,
+    Sync,
     Tape,
     TapeEntry,
+    Tokens,
     Wait,
     Work,
 )
+from meshtrace.estimating.taping.writer import Writer
 from meshtrace.ir.collective import Phase
 from meshtrace.ir.cost import total_bytes
-from meshtrace.ir.estimates import Use
+from meshtrace.machine.gpu.graphs import CUDAGraph
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: Smaller work than this is on counters, and is left out.
 _LEAST_BYTES = 64
 #: A rank hardly collects garbage, for speed. A real one does, and frees the tensors in it.
 _PYTHONS_THRESHOLDS = (700, 10, 10)
-_SET_UP = Place("forward", None, None)
+#: What torch gives cuBLAS for each thread and stream, before Hopper and from then on.
+_BLAS_WORKSPACES = ((4096 * 2 + 16 * 8) << 10, 32 << 20)
 
 
 class Taping(RankObserver):
+    goes_on = True
+
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
         #: A loop has a steady step among its own. A step that is declared is run again for that.
         self._has_loop = rank.plan.steps is not None
         self.wants_a_second_step = not self._has_loop
-        self._has_gpus = rank.plan.machine.simulates_nccl
-        self._entries: list[TapeEntry] = []
-        self._streams = Streams(self._entries.append, has_gpus=self._has_gpus)
-        self._buffers = Buffers(
-            self._entries.append, self._streams.current, has_gpus=self._has_gpus
-        )
+        self._has_gpus = has_gpus = rank.plan.machine.simulates_nccl
+        self._writer = writer = Writer(self._moment_of)
+        self._streams = Streams(writer, has_gpus=has_gpus)
+        self._buffers = Buffers(writer.write, self._streams.current, has_gpus=has_gpus)
+        self._labels, self._lent = Labels(self._buffers), LentGradients(self._buffers)
+        self._boundaries = Boundaries(writer)
         self._plans: dict[tuple[object, ...], GraphPlan | None] = {}
         #: One for each graph that is running. Only the outermost can have a plan.
         self._graphs: list[GraphRun | None] = []
-        self._has_started = False
-        self._updates = 0
-        #: Where the open step's last optimizer has returned.
-        self._step_end: int | None = None
-        self._is_updated_by_hand = False
-        #: Where each pass through the model starts, for a job that makes no update.
-        self._passes: list[int] = []
+        self._captures: dict[events.CaptureStarted, list[TapeEntry]] = {}
+        self._updates, self._was_timed = 0, False
         #: A program's tensors that gather gradients, its arguments among them.
         self._leaves: list[torch.Tensor] = []
         #: The calls of DDP's reducer, with their buckets. It waits for them in C++, before it
         #: copies a bucket back or else at the end of the backward.
         self._reducing: dict[int, Buffer | None] = {}
+        self._blas_users: set[tuple[bool, int]] = set()
+        self._saves: set[int] = set()
+        #: The size of the step's first batch, and how many backwards had run before that step.
+        self._batch: tuple[int | None, int] = (None, 0)
         self._unknown: dict[str, None] = {}
         self._shared = functools.cache(lambda value: value)
+        #: The tape of the traced steps, once it has been reported, and its length.
+        self._traced: tuple[Tape, int] | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -99,20 +113,37 @@ class Taping(RankObserver):
     def around_script(self) -> AbstractContextManager[object]:
         return self._buffers.following_resizes()
 
-    def _place(self, site: Site | None = None) -> Place:
+    def _place(self, site: Site | None = None, node: fx.Node | None = None) -> Place:
         site = site or self.stream.site()
         phase: Phase = "backward" if in_backward() else "update" if self._updates else "forward"
-        place: Place = self._shared(Place(phase, site.module, site.source))
+        is_again = phase == "backward" and (is_recomputing() or _is_of_the_forward(node))
+        place: Place = self._shared(Place(phase, site.module, site.source, site.lines[0], is_again))
         return place
+
+    def _moment_of(self, place: Place) -> Moment:
+        steps = self.rank.steps
+        if not self._has_loop or steps.is_training or self._updates or in_backward():
+            return Moment("step", steps.current)
+        if steps.is_evaluating:
+            return Moment("evaluation", steps.done)
+        if steps.done:
+            return Moment("between steps", steps.done)
+        if steps.current:
+            return Moment("step", steps.current)
+        callers = frames.outwards()
+        is_loading = any(part.runs(f) for f in callers for part in frames.CHECKPOINT_LOADING)
+        return Moment("load" if is_loading else "set-up", 0)
 
     @property
     def _run(self) -> GraphRun | None:
         return self._graphs[0] if self._graphs else None
 
     def _write_call(self, entry: TapeEntry) -> None:
-        node = self.stream.under_way.node
-        entries = self._run.entries[node.node.name if node else ""] if self._run else self._entries
-        entries.append(entry)
+        if self._run:
+            node = self.stream.under_way.node
+            self._run.entries[node.node.name if node else ""].append(entry)
+        else:
+            self._writer.write(entry)
 
     def _end_backward(self) -> None:
         if self._reducing and not in_backward():
@@ -120,7 +151,7 @@ class Taping(RankObserver):
 
     def _wait_for_buckets(self, buckets: list[Buffer | None]) -> None:
         for number in [number for number, each in self._reducing.items() if each in buckets]:
-            self._entries.append(Wait(self._streams.current(), number))
+            self._writer.write(Wait(self._streams.current(), number))
             del self._reducing[number]
 
     def on_op(self, event: events.OpRan) -> None:
@@ -129,43 +160,100 @@ class Taping(RankObserver):
     def on_higher_order(self, event: events.HigherOrderRan) -> None:
         self._see(event.op, event.tensors, {}, event.result)
 
+    def on_subclass_op(self, event: events.SubclassOp) -> None:
+        self._writer.launch += 0 if self._run else host_costs.SUBCLASS_OP
+
     def _see(self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object) -> None:
         if self._run or fake_mode_is_on():
             return
         self._end_backward()
-        here, buffers = functools.cache(self._place), self._buffers
-        given = [(each, buffers.see(each, here)) for each in operands(args, kwargs)]
+        self._lent.look()
+        here, tensors = functools.cache(self._place), operands(args, kwargs)
+        given = [each for tensor in tensors if (each := self._buffers.see(tensor, here))]
+        self._writer.launch += host_costs.HOOKS if has_saved_tensor_hooks() else 0
+        if isinstance(op, OpOverload) and op.is_view:
+            for tensor in tensors_in(result) if given else ():
+                self._buffers.bind(tensor, given[0])
+            self._writer.launch += host_costs.VIEW
+            return
+        written = self._see_results(op, args, kwargs, result, here)
+        if not self._writer.is_timed:
+            return
+        if self._reducing and frames.is_called_by_autograd():
+            self._wait_for_buckets(list(given))
+        if op_work.name_of(op).endswith("chunk_cat"):  # FSDP packs whole gradients with it.
+            self._labels.label(args[0], "gradients")
+        elif op_work.kind_of(op) == "copy" and not (in_backward() or here().module):
+            self._labels.see_copy([each for each in given if each not in written], written)
+        self._see_work(op, args, kwargs, result, here)
+
+    def _see_results(
+        self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object, here: Callable[[], Place]
+    ) -> list[Buffer]:
+        """Allocate what an op has made, and return all buffers that it has written."""
+        buffers, written = self._buffers, []
         for tensor in tensors_in(result):
-            if isinstance(op, OpOverload) and op.is_view and given and given[0][1]:
-                buffers.bind(tensor, given[0][1])
-                continue
-            buffer = buffers.see(tensor, here, op_work.least_result(op, args))
-            if buffer and self._updates and buffer.allocation.place.phase == "update":
-                buffer.allocation.use = "optimizer"
+            least = op_work.least_result(op, args)
+            if op is PIN_MEMORY or kwargs.get("pin_memory"):  # Its allocator has powers of two.
+                least = 1 << (concrete(tensor.nbytes) - 1).bit_length()
+            if buffer := buffers.see_made(tensor, here, least):
+                written.append(buffer)
+                if self._updates and buffer.allocation.place.phase == "update":
+                    buffer.allocation.use = "optimizer"
         for tensor in written_tensors(op, args, kwargs) if isinstance(op, OpOverload) else ():
             if (storage := buffers.storage_of(tensor)) is not None:
                 buffers.resized(storage)
-        is_on_the_host = not any(buffer for _, buffer in given) and not any(
-            map(buffers.find, tensors_in(result))
-        )
-        if not self._has_started or is_on_the_host or op_work.runs_no_kernel(op):
-            return
-        if self._reducing and frames.is_called_by_autograd():
-            self._wait_for_buckets([buffer for _, buffer in given if buffer])
-        if op_work.name_of(op).endswith("chunk_cat"):  # FSDP packs whole gradients with it.
-            self._label(args[0], "gradients")
-        if (work := op_work.work_of(op, args, kwargs, result)).bytes > _LEAST_BYTES:
-            if op_work.is_uncounted(op, work):
+                written += filter(None, [buffers.find(tensor)])
+        return written
+
+    def _see_work(
+        self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object, here: Callable[[], Place]
+    ) -> None:
+        writer, given = self._writer, operands(args, kwargs)
+        tensors = [*given, *tensors_in(result)]
+        on_host = [each for each in tensors if self._buffers.is_on_host(each)]
+        has_no_kernel = op_work.runs_no_kernel(op)
+        writer.launch += host_costs.VIEW if has_no_kernel else host_costs.OP
+        writer.launch += host_costs.LISTED_TENSOR * max(len(given) - 4, 0)
+        is_blocking = op_work.synchronises(op) and len(on_host) < len(tensors)
+        if not has_no_kernel:
+            work = op_work.work_of(op, args, kwargs, result)
+            if op_work.is_uncounted(op, work) and work.bytes > _LEAST_BYTES:
                 self._unknown[str(op)] = None
-            self._entries.append(self._shared(Kernel(self._streams.current(), work, here())))
+            if len(on_host) == len(tensors):
+                if work.bytes > _LEAST_BYTES:
+                    writer.write(Kernel(HOST, work, here()))
+            elif on_host and op_work.name_of(op) in ("_to_copy", "copy_"):
+                self._launch(Work(op_work.bytes_of(on_host[0]), kind="host copy"), here())
+                is_blocking = not (kwargs.get("non_blocking") or any(args[2:]))
+            elif work.bytes > _LEAST_BYTES:
+                self._launch(work, here(), op_work.workspace_of(op, work, given))
+        if tokens := op_work.tokens_of(op, given):
+            writer.write(Tokens(*tokens, here(), self.rank.steps.is_training))
+        if is_blocking:
+            writer.write(Sync(self._streams.current()))
+
+    def _launch(self, work: Work, place: Place, workspace: int = 0) -> None:
+        stream = self._streams.current()
+        if self._has_gpus and workspace:
+            self._buffers.borrow(workspace, place, "workspace")
+        user = (in_backward(), stream)
+        if self._has_gpus and work.kind == "matmul" and user not in self._blas_users:
+            self._blas_users.add(user)
+            size = _BLAS_WORKSPACES[self.rank.plan.machine.gpu.capability >= (9, 0)]
+            self._buffers.allocate(size, BEFORE_THE_STEP, "workspace")
+        self._writer.write(Kernel(stream, work, place))
 
     def on_call(self, event: events.CallStarted) -> None:
         self._end_backward()
         stream = self._streams.current()
+        self._writer.launch += host_costs.COLLECTIVE
         for number, call in zip(event.indices, event.collectives, strict=True):
             self._write_call(Start(stream, number, call))
             if call.wait is not None:
                 self._write_call(Wait(stream, number))
+                if call.kind == "barrier":
+                    self._write_call(Sync(stream))
             elif call.cause and call.cause.by == "DDP" and in_backward():
                 buckets = map(self._buffers.find, input_tensors(event.arguments))
                 self._reducing[number] = next(buckets, None)
@@ -179,7 +267,7 @@ class Taping(RankObserver):
             tensors += input_tensors(call.arguments)
         for tensor in tensors:
             buffer = self._buffers.see(tensor, lambda: self._place(call.site))
-            if buffer and buffer.allocation.use == "activations":
+            if buffer and buffer.allocation.use in ("activations", "other"):
                 buffer.allocation.use = "communication"
         for each in () if self._has_gpus else call.collectives:
             # gloo works on a copy of the whole.
@@ -191,6 +279,7 @@ class Taping(RankObserver):
         self._write_call(Wait(self._streams.current(), event.index))
 
     def on_graph_entered(self, event: events.GraphEntered) -> None:
+        self._lent.look()
         symbols = symbols_in(event.graph, event.inputs)
         if (key := (event.graph, *symbols.values())) not in self._plans:
             fuses = self._has_gpus or event.is_from_inductor
@@ -205,123 +294,145 @@ class Taping(RankObserver):
             plan,
             event.inputs,
             self._buffers,
-            place_of=lambda node, site_of=event.site_of: self._place(site_of(node)),  # type: ignore[misc]
+            place_of=lambda node, site_of=event.site_of: self._place(site_of(node), node),  # type: ignore[misc]
             here=self._place,
         )
         self._graphs.append(run)
 
     def on_graph_left(self, event: events.GraphLeft) -> None:
         if (run := self._graphs.pop()) and event.outputs is not None:
-            run.write(event.outputs, self._entries.append, self._streams.current())
+            run.write(event.outputs, self._writer, self._launch)
 
-    def _label(self, tensors: Iterable[object], use: Use, module: str | None = None) -> None:
-        for tensor in (each for each in tensors if isinstance(each, torch.Tensor)):
-            if buffer := self._buffers.see(tensor, lambda: _SET_UP):
-                buffer.allocation.use = use
-                if module is not None:
-                    buffer.allocation.place = self._shared(Place("forward", module, None))
+    def on_capture(self, event: events.CaptureStarted) -> None:
+        self._buffers.pool = HOST - 1 - CUDAGraph.pool_in_use[1]
+        self._writer.captured = self._captures[event] = []
+        self._was_timed, self._writer.is_timed = self._writer.is_timed, True
 
-    def _label_modules(self) -> None:
-        for module, name in list(self.stream.sites.names.items()):
-            weights = list(module.parameters(recurse=False))
-            self._label((*weights, *module.buffers(recurse=False)), "weights", name)
-            self._label((each.grad for each in weights if each.is_leaf), "gradients", name)
+    def on_captured(self, event: events.CallsTakenBack) -> None:
+        self._end_backward()
+        self._buffers.pool = self._writer.captured = None
+        self._writer.is_timed, self._writer.launch = self._was_timed, 0.0
+
+    def on_capture_replayed(self, event: events.CaptureReplayed) -> None:
+        self._writer.replay(self._captures[event.capture], event.shift)
 
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         if not self.is_listening:
             return
         self._end_backward()
         self._updates += 1
-        if self._has_started:  # An optimizer that works on the host leaves no other mark.
-            self._entries.append(Kernel(self._streams.current(), Work(0), self._place()))
-        self._label_weights(each for group in optimizer.param_groups for each in group["params"])
-        self._label_modules()
-
-    def _label_weights(self, weights: Iterable[torch.Tensor]) -> None:
-        for weight in weights:
-            self._label([weight], "weights")
-            self._label([weight.grad if weight.is_leaf else None], "gradients")
+        if not self._traced:
+            # An optimizer whose tensors are tiny leaves no other mark.
+            self._writer.write(Kernel(self._streams.current(), Work(0), self._place()))
+            self._labels.label_weights(w for each in optimizer.param_groups for w in each["params"])
+            self._labels.label_modules(self.stream.sites.names)
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         if not self.is_listening:
             return
         self._updates -= 1
-        for weight, state in optimizer.state.items():
-            owner = self._buffers.find(weight) if torch.is_tensor(weight) else None
-            self._label(
-                tensors_in(state), "optimizer", owner.allocation.place.module if owner else None
-            )
-        if self._has_loop and self._has_started:
-            self._step_end = len(self._entries)
+        if not self._traced:
+            self._labels.label_state(optimizer)
+            if self._has_loop and self._writer.captured is None:
+                self._boundaries.see_update()
+
+    def on_update(self, event: events.Updated) -> None:
+        if not self._updates:
+            self._boundaries.see_update()
+        if self._traced:
+            self._writer.thin_out()
 
     def on_hand_update(self, event: events.UpdatedByHand) -> None:
-        self._label_weights(event.weights)
-        self._is_updated_by_hand = True
+        self._labels.label_weights(event.weights)
+        self._boundaries.see_hand_update()
 
     def on_pass(self, event: events.PassStarted) -> None:
-        self._passes.append(len(self._entries))
+        self._boundaries.see_pass()
 
     def on_job_step(self, event: events.JobStepStarted) -> None:
-        self._close_job_step()
-        self._start()
+        self._labels.forget_copies()
+        if not self._traced and self._writer.captured is None:
+            if not self._writer.is_timed:
+                self._buffers.end_set_up()
+            self._boundaries.start_step()
 
-    def _close_job_step(self) -> None:
-        """Mark the end of the last step.
+    def on_training(self, event: events.TrainingStarted) -> None:
+        self._batch = (_size_of(event.batch), self.rank.steps.backwards)
 
-        A step is measured from one update to the next, so that it holds the whole loop.
-        """
-        if self._is_updated_by_hand:
-            self._step_end, self._is_updated_by_hand = len(self._entries), False
-        if self._step_end is not None:
-            self._entries.insert(self._step_end, Boundary())
-            self._step_end = None
+    def on_lent(self, event: events.GradientsLent) -> None:
+        self._lent.lend(event.weights)
 
-    def _start(self) -> None:
-        if not self._has_started:
-            self._has_started = True
-            self._entries.append(Boundary())
+    def on_save(self, event: events.TensorSaved) -> None:
+        if event.is_for_a_file:
+            self._saves.add(self.rank.steps.done)
 
     def on_declared(self, event: events.StepDeclared) -> None:
         """A builder is not watched, so the tape starts with the tensors that its step holds."""
         for tensor in event.step.tensors().values():
-            self._buffers.see(tensor, lambda: _SET_UP)
+            self._buffers.see(tensor, lambda: BEFORE_THE_STEP)
             self._leaves += [tensor] * (tensor.requires_grad and tensor.is_leaf)
-        self._start()
+        given = operands(event.step.args, event.step.kwargs)
+        self._batch = (
+            _size_of([each for each in given if type(each) is not torch.nn.Parameter]),
+            0,
+        )
+        self._buffers.end_set_up()
+        self._boundaries.start_step()
 
     def finish(self) -> None:
         self._end_backward()
-        self._label_weights(self.stream.sites.parameters.values())
-        self._label_modules()
-        self._label((each.grad for each in self._leaves), "gradients")
+        self._labels.label_weights(self.stream.sites.parameters.values())
+        self._labels.label_modules(self.stream.sites.names)
+        self._labels.label((each.grad for each in self._leaves), "gradients")
         if not self._has_loop:
-            self._entries.append(Boundary())
+            self._boundaries.end_step()
 
     def report(self) -> Tape | None:
-        """Return the tape, or None if no step was finished."""
-        self._close_job_step()
-        if self.rank.steps.passes and self._has_started:
-            later = [*self._passes[1:], len(self._entries)]
-            for end in reversed(later[: self.rank.plan.steps]):
-                self._entries.insert(end, Boundary())
-        ends = [index for index, entry in enumerate(self._entries) if type(entry) is Boundary]
-        if len(ends) < 2:
+        """Return the tape, or None if no step was finished. A rank that goes on reports twice."""
+        if not (traced := self._traced or self._traced_steps()):
             return None
-        set_up, steps = self._entries[: ends[0]], self._entries[ends[0] : ends[-1] + 1]
-        gone = {each.buffer for each in set_up if type(each) is Free}
+        self._traced, self._writer.is_timed = traced, False
+        rank, (tape, length) = self.rank, traced
+        rest = [each for each in self._writer.entries[length:] if isinstance(each, MemoryEntry)]
+        last = None if rank.was_stopped else rank.steps_followed
+        return msgspec.structs.replace(
+            tape, rest=rest, saves=frozenset(self._saves), last_step=last
+        )
+
+    def _traced_steps(self) -> tuple[Tape, int] | None:
+        plan, steps = self.rank.plan, self.rank.steps
+        length = self._boundaries.finish(plan.steps if steps.passes else None)
+        if not length:
+            return None
         calls = self.rank.calls()  # They have their phases and the names of their groups by now.
-        entries = [
-            Start(entry.stream, entry.number, calls[entry.number])
-            if isinstance(entry, Start) and entry.number < len(calls)
-            else entry
-            for entry in (*set_up, *steps)
-            if not (isinstance(entry, Allocate | Free) and entry.buffer in gone)
-        ]
+
+        def final(entry: TapeEntry) -> TapeEntry:
+            if type(entry) is Start and entry.number < len(calls):
+                return msgspec.structs.replace(entry, call=calls[entry.number])
+            is_a_pass = type(entry) is Moment and steps.passes and entry.what == "evaluation"
+            return Moment("step", 1) if is_a_pass else entry
+
+        size, backwards = self._batch
+        is_pipelined = any(call.cause and call.cause.by == "pipelining" for call in calls)
+        batches = max(steps.backwards - backwards, 1) if self._has_loop and not is_pipelined else 1
         options = (os.environ.get(f"PYTORCH{part}_ALLOC_CONF") for part in ("_CUDA", ""))
-        return Tape(
-            entries=entries,
+        tape = Tape(
+            entries=list(map(final, self._writer.entries[:length])),
+            samples=size and size * batches,
             has_gpus=self._has_gpus,
-            expandable_segments=bool(
-                re.search(r"expandable_segments\s*:\s*True", next(filter(None, options), ""))
-            ),
+            ranks_per_host=plan.launch.ranks_per_node if self._has_loop else None,
+            allocator_options=f"{next(filter(None, options), '')},{cuda.allocator_settings()}",
+            has_nvls=os.environ.get("NCCL_NVLS_ENABLE") != "0",
             unknown_ops=tuple(self._unknown),
         )
+        self._writer.thin_out()
+        return tape, length
+
+
+def _is_of_the_forward(node: fx.Node | None) -> bool:
+    """Return whether a compiler has copied this node of a backward graph from the forward."""
+    return node is not None and node.meta.get("partitioner_tag") == "is_forward"
+
+
+def _size_of(batch: Sequence[torch.Tensor]) -> int | None:
+    return next((concrete(local_part(each).size(0)) for each in batch if each.dim()), None)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from meshtrace._torch.dispatch import (
 from meshtrace._torch.modes import Args, Kwargs, operands
 from meshtrace._torch.version import torch_version
 from meshtrace.estimating.taping.sizes import concrete
-from meshtrace.estimating.taping.tape import Precision, Work
+from meshtrace.estimating.taping.tape import AttentionKernel, KernelKind, Precision, Work
 
 Op = OpOverload | HigherOrderOperator
 #: These read no more of their first operand than they give.
@@ -32,9 +32,14 @@ _HEAVY = re.compile(
     r"mm(_|$)|matmul|convolution|attention|rnn|lstm|gru|linalg_(?!vector)|fft|cdist|linear$"
 )
 _ATTENTION = re.compile("attention|^flash_fwd$")
+_REDUCTION = re.compile(r"norm|softmax|loss")
+_COPY = re.compile(r"(^|_)(copy|cat|clone|stack|embedding|index|gather|scatter|repeat)(_|$)")
+#: The host must learn the size of their result from the GPU.
+_SYNCHRONISING = re.compile(r"_local_scalar_dense|equal|nonzero|masked_select|bincount|_?unique.*")
 _TORCHS_OWN = ("aten", "prims", "prim", "fsdp", "inductor", "profiler", "meshtrace", "_dtensor")
 
 
+@cache
 def name_of(op: Op) -> str:
     return str(op.overloadpacket.__name__ if isinstance(op, OpOverload) else op.name())
 
@@ -60,6 +65,39 @@ def runs_no_kernel(op: Op) -> bool:
 
 def is_look_up(op: Op) -> bool:
     return name_of(op) in _LOOK_UPS
+
+
+@cache
+def synchronises(op: Op) -> bool:
+    return bool(_SYNCHRONISING.fullmatch(name_of(op)))
+
+
+@cache
+def kind_of(op: Op) -> KernelKind:
+    """Return the kind of an op that multiplies no matrices."""
+    tags = {tag.name for tag in getattr(op, "tags", ())}
+    if "reduction" in tags or _REDUCTION.search(name_of(op)):
+        return "reduction"
+    return "copy" if _COPY.search(name_of(op)) else "elementwise"
+
+
+def workspace_of(op: Op, work: Work, given: Sequence[torch.Tensor]) -> int:
+    """Return the bytes that a kernel needs only while it runs.
+
+    Attention's backward adds the queries' gradient up in float32. cuDNN copies the operands of a
+    convolution to put their channels last.
+    """
+    if work.kind == "attention" and "backward" in name_of(op):
+        return concrete(given[0].numel()) * 4
+    is_transposed = work.kind == "convolution" and work.precision != "full"
+    return work.bytes if is_transposed and given[0].is_contiguous() else 0
+
+
+def tokens_of(op: object, given: Sequence[torch.Tensor]) -> tuple[int, int] | None:
+    """For an embedding of sequences, return how many tokens it looks up, and its rows."""
+    if op is not torch.ops.aten.embedding.default:
+        return None
+    return concrete(given[1].numel()), concrete(given[0].size(0))
 
 
 def least_result(op: Op, args: Args) -> int:
@@ -95,9 +133,24 @@ def work_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Work:
     flops = (is_attention and _attention_flops(op, args, kwargs)) or _flops(
         op, args, kwargs, result
     )
+    size = sum(read) + written
     if not flops:
-        return Work(sum(read) + written)
-    return Work(sum(read) + written, concrete(flops), _precision(op, given), is_attention)
+        return Work(size, kind=kind_of(op))
+    work = partial(Work, size, concrete(flops), _precision(op, given))
+    if is_attention:
+        query = given[0].shape
+        length, head = max(map(concrete, query[1:3])), concrete(query[3])
+        return work("attention", length, _attention_kernel(op), head)
+    if "convolution" in name_of(op):
+        return work("convolution")
+    return work("matmul", concrete(flops) // (2 * concrete(made[0].numel()) or 1) if made else 0)
+
+
+def _attention_kernel(op: Op) -> AttentionKernel:
+    name = name_of(op)
+    if "cudnn" in name:
+        return "fastest"
+    return "efficient" if "efficient" in name else "flash"
 
 
 def _flops(op: Op, args: Args, kwargs: Kwargs, result: object) -> int:

@@ -11,13 +11,16 @@ import torch
 from meshtrace._torch import cuda, patches
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.patching import together
-from meshtrace.estimating.taping.tape import MAIN_STREAM, Await, Record, TapeEntry
+from meshtrace.estimating.taping import host_costs
+from meshtrace.estimating.taping.tape import MAIN_STREAM, Await, EmptyCache, Record, Sync
+from meshtrace.estimating.taping.writer import Writer
 from meshtrace.machine.gpu import native
+from meshtrace.machine.gpu.native import Signal
 
 
 class Streams:
-    def __init__(self, write: Callable[[TapeEntry], None], *, has_gpus: bool) -> None:
-        self._write, self._has_gpus = write, has_gpus
+    def __init__(self, writer: Writer, *, has_gpus: bool) -> None:
+        self._writer, self._write, self._has_gpus = writer, writer.write, has_gpus
         self._numbers: dict[object, int] = {
             0 if has_gpus else torch.cpu.current_stream(): MAIN_STREAM
         }
@@ -33,8 +36,16 @@ class Streams:
         stream = torch.cpu.current_stream() if stream is None else stream
         return self._numbers.setdefault(stream, len(self._numbers))
 
-    def _on_event(self, is_wait: bool, event: int, stream: int) -> None:
-        self._write((Await if is_wait else Record)(self._number(stream), event))
+    def _on_signal(self, signal: int, event: int, stream: int) -> None:
+        if signal in (Signal.RECORD, Signal.AWAIT):
+            self._writer.launch += host_costs.EVENT
+            self._write((Await if signal else Record)(self._number(stream), event))
+        elif signal == Signal.HOST_AWAITS_EVENT:
+            self._write(Sync(event=event))
+        elif signal == Signal.HOST_AWAITS_STREAM:
+            self._write(Sync(self._number(stream)))
+        else:
+            self._write(EmptyCache() if signal == Signal.EMPTY_CACHE else Sync())
 
     def _record(self, event: object, stream: object = None) -> None:
         self._events[event] = next(self._next_event)
@@ -50,7 +61,7 @@ class Streams:
 
     def following(self) -> AbstractContextManager[None]:
         if self._has_gpus:
-            native.listen_to_events(disable_dynamo(lambda *event: self._on_event(*event)))
+            native.listen(disable_dynamo(lambda *signal: self._on_signal(*signal)))
             return nullcontext()
         methods: dict[str, Callable[..., Any]] = {
             "record": lambda event, stream=None: self._record(event, stream),

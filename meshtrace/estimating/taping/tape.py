@@ -1,23 +1,34 @@
-"""All that a rank asks of its GPU, in the order that it asks. No hardware is assumed in it."""
+"""All that a rank asks of its GPU, in the order that it asks. No rate is assumed in it."""
 
 from typing import Literal, get_args
 
 import msgspec
 
 from meshtrace.ir.collective import Collective, Phase
-from meshtrace.ir.estimates import Use
+from meshtrace.ir.estimates import Occasion, Use
 
 USES: tuple[Use, ...] = get_args(Use)
 #: The format in which a matrix product is computed.
 Precision = Literal["8-bit", "16-bit", "tf32", "full"]
+KernelKind = Literal[
+    "matmul", "attention", "convolution", "elementwise", "reduction", "copy", "host copy"
+]
+#: ``fastest`` is cuDNN's and FlashAttention 3, and ``flash`` is FlashAttention 2 and its like.
+AttentionKernel = Literal["fastest", "flash", "efficient"]
 #: The stream that the model computes on. Others are numbered in the order of their first use.
 MAIN_STREAM = 0
+#: In the place of a stream: the host's own memory and work. Each number below it is the pool of a
+#: CUDA graph.
+HOST = -1
 
 
 class Place(msgspec.Struct, frozen=True):
     phase: Phase
     module: str | None
     source: str | None
+    #: The user's own line, where ``source`` lies in a package.
+    caller: str | None = None
+    is_recomputed: bool = False
 
 
 class Work(msgspec.Struct, frozen=True):
@@ -27,13 +38,20 @@ class Work(msgspec.Struct, frozen=True):
     bytes: int
     flops: int = 0
     precision: Precision = "16-bit"
-    is_attention: bool = False
+    kind: KernelKind = "elementwise"
+    #: The size that a matmul sums over, or the length of attention's keys.
+    depth: int = 0
+    #: For attention: its kernel, and the width of a head.
+    attention: AttentionKernel = "flash"
+    head: int = 128
 
 
 class Kernel(msgspec.Struct, frozen=True):
     stream: int
     work: Work
     place: Place
+    #: The host's microseconds since the last entry that has any, as ``host_costs`` counts them.
+    launch: float = 0.0
 
 
 class Allocate(msgspec.Struct):
@@ -50,12 +68,17 @@ class Free(msgspec.Struct, frozen=True):
     buffer: int
 
 
+class EmptyCache(msgspec.Struct, frozen=True):
+    """The script asks the allocator to give its free blocks back."""
+
+
 class Start(msgspec.Struct, frozen=True):
     """A collective starts once the stream has come this far. The stream does not wait for it."""
 
     stream: int
     number: int
     call: Collective
+    launch: float = 0.0
 
 
 class Wait(msgspec.Struct, frozen=True):
@@ -77,23 +100,65 @@ class Await(msgspec.Struct, frozen=True):
     event: int
 
 
+class Sync(msgspec.Struct, frozen=True):
+    """The host waits for a stream, for an event, or with neither for the whole GPU."""
+
+    stream: int | None = None
+    event: int | None = None
+    launch: float = 0.0
+
+
+class Tokens(msgspec.Struct, frozen=True):
+    """A forward looks so many tokens up in an embedding of so many rows."""
+
+    count: int
+    rows: int
+    place: Place
+    has_gradient: bool
+
+
+class Moment(msgspec.Struct, frozen=True):
+    """What the run is at from here on. ``step`` is the one under way, or else the last one done."""
+
+    what: Occasion | Literal["step"]
+    step: int
+
+
 class Boundary(msgspec.Struct, frozen=True):
     """The set-up is over, or a step is."""
 
 
-TapeEntry = Kernel | Allocate | Free | Start | Wait | Record | Await | Boundary
+MemoryEntry = Allocate | Free | EmptyCache | Moment
+TapeEntry = MemoryEntry | Kernel | Start | Wait | Record | Await | Sync | Tokens | Boundary
 
 
 class Tape(msgspec.Struct, frozen=True, kw_only=True):
-    """It ends with a Boundary. What lies between that and the one before is the steady step."""
-
+    #: The set-up and the traced steps. It ends with a Boundary.
     entries: list[TapeEntry]
+    #: What happens to memory after those. Steps that reach no new peak are left out.
+    rest: list[MemoryEntry] = []
+    #: The steps after which it has saved, and the one after which it left its loop, if it did.
+    saves: frozenset[int] = frozenset()
+    last_step: int | None = None
+    #: How many samples a step gives the model, if it gives it a tensor.
+    samples: int | None = None
     has_gpus: bool
-    #: Whether the rank's environment turns on the allocator's expandable segments.
-    expandable_segments: bool
+    #: How many ranks the launcher puts on a host. None leaves that to the hardware.
+    ranks_per_host: int | None = None
+    allocator_options: str = ""
+    has_nvls: bool = True
     #: Ops that may do arithmetic of which no formula is known.
     unknown_ops: tuple[str, ...] = ()
 
     @property
     def boundaries(self) -> list[int]:
         return [index for index, entry in enumerate(self.entries) if type(entry) is Boundary]
+
+    @property
+    def whole(self) -> list[TapeEntry]:
+        return [*self.entries, *self.rest]
+
+    def step(self, number: int) -> list[TapeEntry]:
+        """Return the entries from the end of the step before to the end of this one."""
+        first, last = self.boundaries[number - 1 : number + 1]
+        return self.entries[first + 1 : last + 1]

@@ -54,8 +54,10 @@ _TYPOS = (NameError, AttributeError, ImportError, TypeError)
 class Branches(RankObserver):
     """Among gloo peers it does nothing, since a fork could not talk to them."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Rank, *, only_choices: bool = False) -> None:
+        """With ``only_choices``, it tries nothing but choices, such as a router's."""
         super().__init__(rank)
+        self._only_choices = only_choices
         self._steps, self._provenance = rank.steps, rank.capture.observer(Provenance)
         self._reads: dict[Hashable, Read] = {}
         #: The nodes of what was read at each place.
@@ -241,6 +243,8 @@ class Branches(RankObserver):
             return None
         self._is_tried = False
         reads = sorted(self._without_shared_draws(), key=lambda read: read.time)
+        if self._only_choices:
+            reads = [read for read in reads if read.origin and read.origin.kind == "choice"]
         guesses, balanced, branches = self._trials(reads).run(reads)
         self._provenance.also_needed += (n for nodes in self._values.values() for n in nodes)
         layout = Layout(*self.stream.groups.mesh())

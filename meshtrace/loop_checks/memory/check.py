@@ -71,7 +71,7 @@ def check_running_out(trace: Trace, run: Run) -> Iterator[RunsOut]:
     if (estimate := trace.estimate) is None:
         return
     found, followed = [], run.reports(Followed)
-    reserved = {rank: kind.reserved_bytes for kind in estimate.ranks for rank in kind.ranks}
+    reserved = {rank: kind.needed_bytes for kind in estimate.ranks for rank in kind.ranks}
     for rank, own in run.reports(Piles).items():
         room = estimate.capacity_bytes - reserved.get(rank, estimate.reserved_bytes)
         if not own.piles or room < 0:

@@ -27,9 +27,9 @@ _TENSOR_TYPES = (
 )
 #: These change nothing that a script could see.
 _IDLE = """
-    emptyCache ipc_collect sleep clearCublasWorkspaces setMemoryFraction set_sync_debug_mode
+    ipc_collect sleep clearCublasWorkspaces setMemoryFraction set_sync_debug_mode
     record_memory_history record_memory_history_legacy setMemoryMetadata
-    resetAccumulatedMemoryStats resetAccumulatedHostMemoryStats resetPeakHostMemoryStats synchronize
+    resetAccumulatedMemoryStats resetAccumulatedHostMemoryStats resetPeakHostMemoryStats
     cudaCachingAllocator_set_allocator_settings set_cudnn_benchmark_limit releasePool
     attach_out_of_memory_observer beginAllocateCurrentThreadToPool endAllocateToPool
 """
@@ -174,6 +174,8 @@ def _functions() -> dict[str, object]:
         **{name: _giving(None) for name in _IDLE.split()},
         **{name: _giving(value) for name, value in _CONSTANTS.items()},
         "init": host.start,
+        "emptyCache": lambda: native.send(native.Signal.EMPTY_CACHE),
+        "synchronize": lambda: native.send(native.Signal.HOST_AWAITS_ALL),
         "getDeviceCount": lambda: len(host.visible()),
         "getDevice": lambda: cuda.current_device(),
         "setDevice": _set_device,
@@ -282,7 +284,7 @@ def _replacements() -> Iterator[tuple[object, str, object]]:
     for name in (f"{kind}Tensor" for kind in _TENSOR_TYPES):
         yield torch.cuda, name, _tensor_type(name, getattr(torch.cuda, name))
     yield torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", functions["isCurrentStreamCapturing"]
-    yield torch.cuda.graphs, "_graph_pool_handle", _giving((0, 0))
+    yield torch.cuda.graphs, "_graph_pool_handle", graphs.new_pool
     yield torch.cuda.nvtx, "_nvtx", SimpleNamespace(**{name: _giving(0) for name in ranges})
     yield torch.version, "cuda", cuda_version()
     yield cuda.cudnn_module(), "_init", _giving(True)

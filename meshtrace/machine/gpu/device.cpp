@@ -31,8 +31,9 @@ size_t capacity = 0;
 thread_local DeviceIndex current_gpu = 0;
 thread_local StreamId current_streams[kMostGpus] = {};
 std::atomic<int64_t> last_stream{0}, last_event{0};
-// Is told each time that a stream records an event, or waits for one.
-void (*listener)(bool is_wait, int64_t event, StreamId stream) = nullptr;
+// Is told of events, and of the host's waits. The numbers are those of Signal in native.py.
+enum Signal { kRecord, kAwait, kHostAwaitsEvent, kHostAwaitsStream, kHostAwaitsAll };
+void (*listener)(int signal, int64_t event, StreamId stream) = nullptr;
 
 DeviceIndex checked(DeviceIndex index) {
   TORCH_CHECK(index < gpus, "CUDA error: invalid device ordinal ", +index, "; this rank sees ",
@@ -69,16 +70,22 @@ struct Guard final : impl::DeviceGuardImplInterface {
   void record(void** event, const Stream& on, DeviceIndex, EventFlag) const override {
     int64_t number = ++last_event;
     *event = reinterpret_cast<void*>(number);
-    if (listener) listener(false, number, on.id());
+    if (listener) listener(kRecord, number, on.id());
   }
   void block(void* event, const Stream& on) const override {
-    if (listener && event) listener(true, reinterpret_cast<int64_t>(event), on.id());
+    if (listener && event) listener(kAwait, reinterpret_cast<int64_t>(event), on.id());
   }
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const Stream&) const override { return true; }
-  void synchronizeEvent(void*) const override {}
-  void synchronizeStream(const Stream&) const override {}
-  void synchronizeDevice(DeviceIndex) const override {}
+  void synchronizeEvent(void* event) const override {
+    if (listener && event) listener(kHostAwaitsEvent, reinterpret_cast<int64_t>(event), 0);
+  }
+  void synchronizeStream(const Stream& on) const override {
+    if (listener) listener(kHostAwaitsStream, 0, on.id());
+  }
+  void synchronizeDevice(DeviceIndex) const override {
+    if (listener) listener(kHostAwaitsAll, 0, 0);
+  }
   double elapsedTime(void*, void*, DeviceIndex) const override { return 1.0; }
 };
 

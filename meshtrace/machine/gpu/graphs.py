@@ -1,5 +1,6 @@
 """CUDA graphs. The script's ops run while they are captured, so that it gets their tensors."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ClassVar
@@ -24,6 +25,12 @@ from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
 #: Returns a block whose collectives do not count. The block gives a function, each call of which
 #: adds them to the schedule.
 Capturing = Callable[[], AbstractContextManager[Any]]
+Pool = tuple[int, int]
+_pool_numbers = itertools.count(1)
+
+
+def new_pool() -> Pool:
+    return 0, next(_pool_numbers)
 
 
 class _Recording(LocalMode):
@@ -88,11 +95,14 @@ class CUDAGraph:
     capturing: ClassVar[Capturing] = nullcontext
     has_values: ClassVar[bool] = False
     under_way: ClassVar[int] = 0
+    #: The pool of memory of the latest capture.
+    pool_in_use: ClassVar[Pool] = (0, 0)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         self._block = ExitStack()
 
-    def capture_begin(self, *args: object, **kwargs: object) -> None:
+    def capture_begin(self, pool: Pool | None = None, *args: object, **kwargs: object) -> None:
+        CUDAGraph.pool_in_use = self._pool = pool or new_pool()
         CUDAGraph.under_way += 1
         self._repeat_calls = self._block.enter_context(CUDAGraph.capturing())
         self._recording = self._block.enter_context(_Recording(keeps_ops=self.has_values))
@@ -105,8 +115,8 @@ class CUDAGraph:
     def replay(self) -> None:
         (self._recording.replay if self.has_values else self._repeat_calls)()
 
-    def pool(self) -> tuple[int, int]:
-        return 0, 0
+    def pool(self) -> Pool:
+        return self._pool
 
     def reset(self, *args: object) -> None:
         pass
@@ -116,10 +126,10 @@ class CUDAGraph:
 
 @contextmanager
 def graph(
-    cuda_graph: CUDAGraph, pool: object = None, stream: Any = None, *_: object, **__: object
+    cuda_graph: CUDAGraph, pool: Pool | None = None, stream: Any = None, *_: object, **__: object
 ) -> Iterator[None]:
     with torch.cuda.stream(stream):
-        cuda_graph.capture_begin()
+        cuda_graph.capture_begin(pool)
         try:
             yield
         finally:

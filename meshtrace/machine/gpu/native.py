@@ -1,6 +1,7 @@
 """The functions of device.cpp."""
 
 import ctypes
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from meshtrace._torch.dispatch import sparse_parts, sparse_tensor_like
 from meshtrace.errors import NotSimulated
 
-_Listener = ctypes.CFUNCTYPE(None, ctypes.c_bool, ctypes.c_int64, ctypes.c_int64)
+_Listener = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 #: The result and the arguments of each function.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "install": (None,),
@@ -21,7 +22,18 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 _functions: dict[str, Any] = {}
 #: C++ holds no reference to its listener.
-_listeners: list[object] = []
+_listeners: list[Callable[[int, int, int], None]] = []
+
+
+class Signal(enum.IntEnum):
+    """What a rank asks of its GPU without an op. device.cpp sends the first five."""
+
+    RECORD = 0
+    AWAIT = 1
+    HOST_AWAITS_EVENT = 2
+    HOST_AWAITS_STREAM = 3
+    HOST_AWAITS_ALL = 4
+    EMPTY_CACHE = 5
 
 
 def load(path: str) -> None:
@@ -49,10 +61,15 @@ def share_cpu_kernel(name: str, *, is_sparse: bool = False) -> None:
     _functions["share_cpu_kernel"](name.encode(), is_sparse)
 
 
-def listen_to_events(listener: Callable[[bool, int, int], None]) -> None:
-    """Call ``listener(is_wait, event, stream)`` when a stream records or waits for an event."""
+def listen(listener: Callable[[int, int, int], None]) -> None:
+    """Call ``listener(signal, event, stream)`` for each signal from now on."""
     _listeners.append(_Listener(listener))
     _functions["set_listener"](_listeners[-1])
+
+
+def send(signal: Signal) -> None:
+    for listener in _listeners[-1:]:
+        listener(signal, 0, 0)
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:

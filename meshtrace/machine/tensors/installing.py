@@ -20,7 +20,7 @@ from meshtrace._torch.dispatch import (
 from meshtrace._torch.modes import in_new_threads
 from meshtrace._torch.patch_stack import wrapped_attribute
 from meshtrace._torch.storages import is_blank
-from meshtrace.machine.gpu import kernels
+from meshtrace.machine.gpu import kernels, native
 from meshtrace.machine.tensors import stand_ins
 from meshtrace.machine.tensors.blanks import resizing_blanks
 from meshtrace.machine.tensors.mode import ValuesMode
@@ -40,6 +40,8 @@ def _reading(mode: ValuesMode, original: Method) -> Method:
         if is_refused or tensor.is_meta or not is_plain(tensor) or fake_mode_is_on():
             return original(tensor, *args, **kwargs)
         stand_ins.use(tensor)
+        if tensor.is_cuda:
+            native.send(native.Signal.HOST_AWAITS_ALL)
         with disable_current_modes(), without_torch_functions():
             values = mode.read(tensor)
             if is_blank(tensor):

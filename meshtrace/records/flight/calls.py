@@ -1,6 +1,5 @@
 """A dump's entries as collectives, with what a trace of the same job adds to them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +11,7 @@ import msgspec
 from meshtrace.ir import Collective, Trace
 from meshtrace.ir.collective import TensorType
 from meshtrace.ir.modules import common_module
+from meshtrace.records.dtypes import dtype_named
 from meshtrace.records.flight.against import find_in_trace
 from meshtrace.records.flight.dumps import (
     FramedDump,
@@ -21,19 +21,6 @@ from meshtrace.records.flight.dumps import (
     read_dump,
 )
 from meshtrace.records.flight.groups import Group
-
-_DTYPES = {
-    "Float": "float32",
-    "Double": "float64",
-    "Half": "float16",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,11 +101,7 @@ class Calls:
 
 
 def _tensors(shapes: Shapes, dtypes: Sequence[str]) -> tuple[TensorType, ...]:
-    names = (_DTYPES.get(each, each.lower()) for each in dtypes)
     return tuple(
-        TensorType(
-            name if re.fullmatch(r"[a-z]\w{0,39}", name, re.ASCII) else "unknown",
-            tuple(max(n, 0) for n in shape),
-        )
-        for name, shape in zip(names, shapes, strict=False)
+        TensorType(dtype_named(name), tuple(max(n, 0) for n in shape))
+        for name, shape in zip(dtypes, shapes, strict=False)
     )

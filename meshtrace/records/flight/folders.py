@@ -68,8 +68,8 @@ def read_folder(folder: Path, progress: Callable[[str], None]) -> Folder:
     if not read.summaries:
         first = "".join(f" ({error})" for error in results[:1])
         raise UsageError(
-            f"{folder} has no rank-*.jsonl file from meshtrace.record, and no flight-recorder "
-            f"dump whose name ends in its rank{first}"
+            f"{folder} has no rank-*.jsonl file from meshtrace.record, no profile, and no "
+            f"flight-recorder dump whose name ends in its rank{first}"
         )
     read.damaged = {rank: each for rank, each in read.damaged.items() if rank not in read.summaries}
     read.summaries = dict(sorted(read.summaries.items()))

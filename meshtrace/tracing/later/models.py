@@ -1,5 +1,6 @@
 """A model whose calls may be replayed, and the calls of it that have been recorded."""
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch import wrappers
 from meshtrace.tracing.later.guards import Guards, Names
@@ -56,7 +58,12 @@ class Forward:
 class Model:
     def __init__(self, module: nn.Module, names: Names) -> None:
         self.module, self.modules = module, list(module.modules())
-        self.weights = list(module.parameters())
+        self._first_weights = list(module.parameters())
+        self._parameters = wrappers.parameter_tables(self.modules)
+        #: A number for each weight that it has held. A new weight may get the id of a dead one.
+        self._numbers, self._next_number = WeakIdKeyDictionary(), itertools.count()
+        self._held: list[torch.Tensor] = []
+        self._held_key: tuple[int, ...] = ()
         self.names = names
         self._switches = wrappers.switches_of(self.modules)
         self._tables, self._keys = zip(*self._switches, strict=True)
@@ -66,6 +73,18 @@ class Model:
         self._forwards: dict[Hashable, list[Forward]] = defaultdict(list)
         self._tries: dict[Hashable, int] = {}
         self._credit = _CREDIT
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        """Those that it began with, and any that FSDP or the script has put in their place."""
+        return list({id(each): each for each in (*self._first_weights, *self._held)}.values())
+
+    def _weights_key(self) -> tuple[int, ...]:
+        held = [each for table in self._parameters for each in table.values() if each is not None]
+        if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
+            numbers = (self._numbers.setdefault(each, next(self._next_number)) for each in held)
+            self._held, self._held_key = list(held), tuple(numbers)
+        return self._held_key
 
     def gathered(self) -> Gathered:
         return self._really_gathered() if self.pretended is None else self.pretended
@@ -85,7 +104,7 @@ class Model:
         """Return what must be equal for two calls to do the same, besides their ``State``."""
         modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
         casts = (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"))
-        trained = tuple([each.requires_grad for each in self.weights])
+        trained = (self._weights_key(), *[each.requires_grad for each in self._held])
         return arguments.key(), modes, casts, trained, self.switches(), self.gathered()
 
     def state(self) -> State:

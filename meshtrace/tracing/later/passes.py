@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from meshtrace._torch import patches, wrappers
 from meshtrace._torch.dispatch import fake_mode_is_on, in_backward
 from meshtrace._torch.modes import operands
-from meshtrace.capture.events import Replayed
+from meshtrace.capture.events import GradientsLent, Replayed
 from meshtrace.capture.steps import Steps
 from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.models import Forward, Gathered, Model, State
@@ -247,9 +247,10 @@ class Passes:
         for model, *after in zip(models, backward.gathered, backward.switches, strict=True):
             model.pretend(after[0])  # type: ignore[arg-type]
             model.set_switches(after[1])
-        for weight, gradient in backward.gradients:
-            if weight.grad is None:
-                weight.grad = gradient
+        lent = [each for each in backward.gradients if each[0].grad is None]
+        for weight, gradient in lent:
+            weight.grad = gradient
+        self._steps.stream.emit(GradientsLent([weight for weight, _ in lent]))
         for leaf in (each for each in leaves if each.grad is None):
             leaf.grad = torch.empty_like(leaf)
 

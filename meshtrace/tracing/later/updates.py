@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from meshtrace._torch import patches
 from meshtrace._torch.dispatch import disable_dynamo, local_part
+from meshtrace._torch.patches import CLIPPING_FUNCTIONS
 from meshtrace._torch.patching import together
 from meshtrace._torch.storages import has_data
 from meshtrace.capture.steps import Steps
@@ -40,7 +41,7 @@ class Updates:
     def replaying(self) -> AbstractContextManager[None]:
         patch = patches.REPLAYS
         return together(
-            *(patch.applied_at(name, self._clipping) for name in patches.CLIPPING_FUNCTIONS),
+            *(patch.applied_at(name, self._clipping) for name in CLIPPING_FUNCTIONS),
             patch.applied_at("_init_group", self._emptying),
         )
 

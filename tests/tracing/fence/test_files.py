@@ -17,7 +17,7 @@ CHECKPOINTS = """
     from pathlib import Path
     from safetensors.torch import load_file, save_file
     model = DDP(nn.Sequential(nn.Linear(4, 2048), nn.Linear(2048, 1 << 18)).cuda())
-    for step, loss in enumerate(losses(model), 2):
+    for step, loss in enumerate(losses(model, 5), 2):
         folder = Path(f"runs/step-{step}")
         if rank == 0:
             folder.mkdir(exist_ok=True)

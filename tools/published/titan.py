@@ -1,16 +1,15 @@
-"""The runs of published_runs.toml, rebuilt as programs."""
+"""Llama under FSDP2 and tensor parallelism, as torchtitan runs it."""
 
 import itertools
 import os
-import tomllib
 from collections import defaultdict
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from common import start
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -24,47 +23,60 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import meshtrace
-
-#: Blocks, width, the MLP's width and heads.
-SHAPES = {"8B": (32, 4096, 14336, 32), "405B": (126, 16384, 53248, 128)}
-VOCABULARY, HEAD, SHARED_HEADS = 128256, 128, 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    source: str
-    gpu: str
-    tokens_per_second: float
-    reserved_gib: float | None = None
-    model: str = "8B"
-    dp: int
-    tp: int = 1
-    batch: int = 1
-    length: int = 8192
-    checkpoint: str = "by op"
-    keeps_attention: bool = True
-    reshards: bool = True
-    compiled: bool = False
-    compiled_loss: bool = False
-    fused_adamw: bool = False
-    fused_norm: bool = False
-    float_logits: bool = False
-    expandable_segments: bool = True
-
-    @property
-    def seconds(self) -> float:
-        return self.batch * self.length / self.tp / self.tokens_per_second
-
-    def program(self) -> meshtrace.Program:
-        mesh = {"dp": self.dp, "tp": self.tp}
-        options = {"compile": "manual", "backward": False, "device": "cuda"}
-        return meshtrace.program(mesh, **options)(lambda mesh: build(self, mesh))
+run = start(
+    model="3 8B",
+    tp=1,
+    batch=1,
+    length=8192,
+    checkpoint="by op",
+    keeps_attention=True,
+    reshards=True,
+    compiled=False,
+    compiled_loss=False,
+    fused_adamw=False,
+    fused_norm=False,
+    float_logits=False,
+    float8=False,
+    cudnn=False,
+    expandable_segments=True,
+)
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{run.expandable_segments}"
+torch.backends.cuda.enable_cudnn_sdp(run.cudnn)
+HEAD = 128
+LAYERS, WIDTH, HIDDEN, HEADS, SHARED_HEADS, VOCABULARY = {
+    "2 13B": (40, 5120, 13824, 40, 40, 32000),
+    "2 70B": (80, 8192, 28672, 64, 8, 32000),
+    "3 8B": (32, 4096, 14336, 32, 8, 128256),
+    "3 405B": (126, 16384, 53248, 128, 8, 128256),
+}[run.model]
 
 
-def published_runs() -> list[Run]:
-    table = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
-    return [Run(**fields) for fields in table["run"]]
+def in_float8(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Return ``a @ b.T``, with one scale for each tensor."""
+    scales = [each.abs().amax().float() / 448 for each in (a, b)]
+    a, b = (
+        (t / s).to(torch.float8_e4m3fn).contiguous() for t, s in zip((a, b), scales, strict=True)
+    )
+    return torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16)
+
+
+class Float8(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(x, weight)
+        return in_float8(x, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x, weight = context.saved_tensors
+        return in_float8(gradient, weight.T), in_float8(gradient.T, x.T)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not run.float8:
+            return super().forward(x)
+        return Float8.apply(x.flatten(0, 1), self.weight).unflatten(0, x.shape[:2])
 
 
 class Norm(nn.RMSNorm):
@@ -81,7 +93,7 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.q, self.k, self.v, self.out = (
-            nn.Linear(width, count * HEAD, bias=False)
+            Linear(width, count * HEAD, bias=False)
             for count in (heads, SHARED_HEADS, SHARED_HEADS, heads)
         )
 
@@ -102,8 +114,8 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
-        self.down = nn.Linear(hidden, width, bias=False)
+        self.gate, self.up = (Linear(width, hidden, bias=False) for _ in range(2))
+        self.down = Linear(hidden, width, bias=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.down(F.silu(self.gate(x)) * self.up(x))
@@ -114,7 +126,7 @@ def saving_by_op(*, keeps_attention: bool) -> tuple[object, object]:
     counts = defaultdict(itertools.count)
 
     def keeps(context: object, op: object, *args: object, **kwargs: object) -> bool:
-        if op is torch.ops.aten.mm.default:
+        if op in (torch.ops.aten.mm.default, torch.ops.aten._scaled_mm.default):
             return next(counts[context.is_recompute]) % 2 == 0
         return "reduce_scatter" in str(op) or (keeps_attention and "attention" in str(op))
 
@@ -122,14 +134,16 @@ def saving_by_op(*, keeps_attention: bool) -> tuple[object, object]:
 
 
 class Block(nn.Module):
-    def __init__(self, run: Run, number: int) -> None:
+    def __init__(self, number: int) -> None:
         super().__init__()
-        _, width, hidden, heads = SHAPES[run.model]
+        width, hidden, heads = WIDTH, HIDDEN, HEADS
         self.norms = nn.ModuleList(
             (nn.RMSNorm if run.fused_norm else Norm)(width) for _ in range(2)
         )
         self.attention, self.mlp = Attention(width, heads), MLP(width, hidden)
-        self.is_checkpointed = run.checkpoint != "every second block" or number % 2 == 1
+        self.is_checkpointed = {"none": False, "every second block": number % 2 == 1}.get(
+            run.checkpoint, True
+        )
         by_op = partial(saving_by_op, keeps_attention=run.keeps_attention)
         self.options = {"context_fn": by_op} if run.checkpoint == "by op" else {}
 
@@ -144,11 +158,11 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, run: Run) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        count, width, _, _ = SHAPES[run.model]
+        count, width = LAYERS, WIDTH
         self.embedding = nn.Embedding(VOCABULARY, width)
-        self.blocks = nn.ModuleList(Block(run, number) for number in range(count))
+        self.blocks = nn.ModuleList(Block(number) for number in range(count))
         self.norm = (nn.RMSNorm if run.fused_norm else Norm)(width)
         self.head, self.float_logits = nn.Linear(width, VOCABULARY, bias=False), run.float_logits
         self.angles = nn.Buffer(torch.empty(run.length, 1, HEAD // 2, dtype=torch.complex64))
@@ -184,26 +198,25 @@ def tensor_parallel_plan() -> dict[str, object]:
     }
 
 
-def build(run: Run, mesh: torch.distributed.DeviceMesh) -> tuple[object, ...]:
-    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{run.expandable_segments}"
-    model = Llama(run)
-    if run.tp > 1:
-        parallelize_module(model, mesh["tp"], tensor_parallel_plan(), src_data_rank=None)
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    for block in model.blocks:
-        if run.compiled:
-            block.compile()
-        reshards = run.reshards and block is not model.blocks[-1]
-        fully_shard(block, mesh=mesh["dp"], mp_policy=policy, reshard_after_forward=reshards)
-    fully_shard(model, mesh=mesh["dp"], mp_policy=policy)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=run.fused_adamw or None)
-    loss_of = torch.compile(cross_entropy) if run.compiled_loss else cross_entropy
-
-    def step(tokens: torch.Tensor) -> None:
-        optimizer.zero_grad()
-        with loss_parallel() if run.tp > 1 else nullcontext():
-            loss_of(model(tokens), tokens).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
-
-    return step, (torch.zeros(run.batch, run.length, dtype=torch.long),)
+shape = (torch.distributed.get_world_size() // run.tp, run.tp)
+mesh = torch.distributed.init_device_mesh("cuda", shape, mesh_dim_names=("dp", "tp"))
+with torch.device("meta"):
+    model = Llama()
+if run.tp > 1:
+    parallelize_module(model, mesh["tp"], tensor_parallel_plan(), src_data_rank=None)
+policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+for block in model.blocks:
+    if run.compiled:
+        block.compile()
+    reshards = run.reshards and block is not model.blocks[-1]
+    fully_shard(block, mesh=mesh["dp"], mp_policy=policy, reshard_after_forward=reshards)
+fully_shard(model, mesh=mesh["dp"], mp_policy=policy).to_empty(device="cuda")
+optimizer = torch.optim.AdamW(model.parameters(), fused=run.fused_adamw or None)
+loss_of = torch.compile(cross_entropy) if run.compiled_loss else cross_entropy
+for _ in run.microbatches:
+    tokens = torch.zeros(run.batch, run.length, dtype=torch.long).cuda()
+    optimizer.zero_grad()
+    with loss_parallel() if run.tp > 1 else nullcontext():
+        loss_of(model(tokens), tokens).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+    optimizer.step()

@@ -1,0 +1,1 @@
+"""Kineto profiles, as ``torch.profiler`` exports them."""
