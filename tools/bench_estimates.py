@@ -45,8 +45,9 @@ USUAL = {
     "overlap": 0.2,
     "host": 1.0,
 }
-#: These have no curves of their own, or lose more than others to their power limit in a long run.
-OWN_FACTOR = ("h100-hbm2e", "mi300x", "b200")
+#: GPUs lose more or less to their power limit in a long run, and two have no curves of their own.
+#: The MI300X's best matmul reaches 0.64 of the share that an H100's does, by ml-engineering.
+OWN_FACTOR = {"h100-hbm2e": 1.0, "mi300x": 0.64, "b200 gb200": 1.0}
 #: A constant that is off its usual value by a factor of e costs as much as a source off by this.
 PULL, PULL_ON_A_GPU = 0.08, 0.02
 ONLY_RANKED = "Playbook"
@@ -98,6 +99,12 @@ class Rebuilt:
         return self.measured[1][name] / self.run[name] - 1 if name in self.run else None
 
     @property
+    def is_fitted(self) -> bool:
+        """Some runs are only judged, since they tell more of their own kernels than of ours."""
+        has_old_attention = self.source == "llm-foundry" and self.run["length"] > 4096
+        return not has_old_attention and (self.is_exact or self.source != "torchtitan")
+
+    @property
     def parallelism(self) -> str:
         kinds = (("cp", "context"), ("pp", "pipeline"), ("tp", "tensor"))
         return next((kind for name, kind in kinds if name in self.run), "data")
@@ -112,7 +119,8 @@ def constants_at(logs: numpy.ndarray) -> Constants:
     """Each unknown is the logarithm of a factor: of a usual value, or on one GPU."""
     factors = dict(zip((*USUAL, *OWN_FACTOR), map(math.exp, logs), strict=True))
     usual = {name: round(value * factors[name], 3) for name, value in USUAL.items()}
-    return Constants(**usual, arithmetic_on={gpu: round(factors[gpu], 3) for gpu in OWN_FACTOR})
+    own = {gpus: round(value * factors[gpus], 3) for gpus, value in OWN_FACTOR.items()}
+    return Constants(**usual, arithmetic_on={g: own[gpus] for gpus in own for g in gpus.split()})
 
 
 class Fit:
@@ -162,8 +170,7 @@ def show_ranking(layouts: Sequence[Rebuilt], constants: Constants) -> None:
 
 def calibrate(everything: Sequence[Rebuilt]) -> Calibration:
     runs = [each for each in everything if each.source != ONLY_RANKED]
-    # torchtitan's inexact runs say more about float8 and a power limit than about the constants.
-    fit = Fit([each for each in runs if each.is_exact or each.source != "torchtitan"])
+    fit = Fit([each for each in runs if each.is_fitted])
     times: dict[Rebuilt, float] = {}
     for source, own in itertools.groupby(runs, lambda each: each.source):
         constants = constants_at(fit.solved(source))

@@ -16,6 +16,8 @@ from meshtrace.ir.cost import bytes_sent, total_bytes
 _RATES = {"8-bit": 1.75, "16-bit": 1.0, "tf32": 0.5, "full": 1 / 15}
 #: The least that a kernel takes, however little it does.
 _KERNEL_SECONDS = 2.5e-6
+#: The curve of matmuls was fitted from here on.
+_LEAST_DEPTH = 128
 #: By the major compute capability: the GPU whose curves others borrow, and the rate of
 #: FlashAttention 2 there against the fastest kernel's.
 _GENERATIONS = {8: ("a100-sxm", 1.0), 9: ("h100-sxm", 0.6), 10: ("b200", 0.3)}
@@ -73,7 +75,8 @@ class Durations:
             seconds = curves.attention.seconds(work.flops, work.depth or 1, work.head or 1, rate)
             return max(seconds / constants.attention, moving)
         if work.kind == "matmul" and work.depth:
-            seconds = curves.matmul.seconds(work.flops, work.depth, work.bytes, rate, self._memory)
+            depth = max(work.depth, _LEAST_DEPTH)
+            seconds = curves.matmul.seconds(work.flops, depth, work.bytes, rate, self._memory)
             return seconds / constants.matmul
         if work.kind == "convolution":
             seconds = moving + work.flops / (rate * curves.matmul.share * _CONVOLUTION)

@@ -1,11 +1,15 @@
 """Whether the ranks' memory fits the hardware and the budgets."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+
+import msgspec
 
 from meshtrace.estimating.problems import HostOutOfMemory, MemoryOverBudget, OutOfMemory
 from meshtrace.ir import Trace
 from meshtrace.ir.budget import Budget
+from meshtrace.ir.estimates import RankEstimate
 from meshtrace.ir.finding import Problem
 
 
@@ -17,13 +21,16 @@ def check_memory(
     ``reserved`` is by rank; if it is empty, a saved trace's estimate is used.
     """
     kinds = trace.estimate.ranks if trace.estimate else ()
-    for kind in kinds:
-        if trace.estimate and kind.needed_bytes > trace.estimate.capacity_bytes:
-            yield OutOfMemory(trace.estimate, kind, trace.source)
-    if (estimate := trace.estimate) and estimate.host_bytes > (
-        estimate.host_capacity_bytes or math.inf
-    ):
-        yield HostOutOfMemory(estimate, trace.source)
+    if estimate := trace.estimate:
+        causes: dict[object, list[RankEstimate]] = defaultdict(list)
+        for kind in (each for each in kinds if each.needed_bytes > estimate.capacity_bytes):
+            causes[kind.peak.phase, kind.peak.source].append(kind)
+        for alike in causes.values():
+            worst = max(alike, key=lambda each: each.needed_bytes)
+            ranks = tuple(sorted(rank for each in alike for rank in each.ranks))
+            yield OutOfMemory(estimate, msgspec.structs.replace(worst, ranks=ranks), trace.source)
+        if estimate.host_bytes > (estimate.host_capacity_bytes or math.inf):
+            yield HostOutOfMemory(estimate, trace.source)
     reserved = reserved or {rank: kind.reserved_bytes for kind in kinds for rank in kind.ranks}
     for budget in budgets:
         over = tuple(rank for rank, size in reserved.items() if not budget.allows(size))

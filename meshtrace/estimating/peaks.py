@@ -2,13 +2,14 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from meshtrace.estimating.taping.tape import (
     HOST,
     USES,
     Allocate,
+    Boundary,
     Free,
     Moment,
     Tape,
@@ -40,35 +41,30 @@ def live_in(tape: Tape, saves: Container[int] = (), *, on_host: bool = False) ->
     made = (each for each in entries if type(each) is Allocate)
     sizes = {each.buffer: each.bytes for each in made if (each.stream == HOST) is on_host}
     levels = list(itertools.accumulate(_change(each, sizes) for each in entries))
-    highest: dict[str, tuple[int, Moment]] = {}
+    highest: dict[str, int] = {}
+    moments: dict[int, Moment] = {}
     moment = Moment("set-up", 0)
     for index, entry in enumerate(entries):
         if type(entry) is Moment:
             is_save = entry.what == "between steps" and entry.step in saves
             moment = Moment("save", entry.step) if is_save else entry
+        elif type(entry) is Boundary and moment.what == "set-up":
+            moment = Moment("step", 1)
         elif type(entry) is Allocate and sizes.get(entry.buffer):
-            best = highest.setdefault(moment.what, (index, moment))
-            highest[moment.what] = (index, moment) if levels[index] > levels[best[0]] else best
-    peaks = {
-        at: _peak(entries[at], levels[at], when, tape)
-        for at, when in sorted(highest.values(), key=lambda each: each[0])
-    }
-    nothing = Peak("forward", None, 0, None)
+            moments[entry.buffer] = moment
+            if levels[index] > levels[highest.setdefault(moment.what, index)]:
+                highest[moment.what] = index
+    alive_at = {at: _alive(entries[: at + 1], moments) for at in sorted(highest.values())}
+    peaks = {at: _peak(alive, moments, tape) for at, alive in alive_at.items()}
     at = max(peaks, key=levels.__getitem__, default=0)
-    so_far = entries[: at + 1]
-    freed = {each.buffer for each in so_far if type(each) is Free}
-    alive = [
-        e for e in so_far if type(e) is Allocate and e.buffer in sizes and e.buffer not in freed
-    ]
+    alive = alive_at.get(at, [])
     by_module = Counter[str]()
     for each in alive:
         by_module[module_pattern(each.place.module)] += each.bytes
     return Live(
         peaks=list(peaks.values()),
-        peak=peaks.get(at, nothing),
-        step_bytes=levels[highest["step"][0]]
-        if "step" in highest
-        else levels[len(tape.entries) - 1],
+        peak=peaks.get(at, Peak("forward", None, 0, None)),
+        step_bytes=levels[highest.get("step", len(tape.entries) - 1)],
         uses={use: sum(each.bytes for each in alive if each.use == use) for use in USES},
         holders=_holders(alive),
         by_module=by_module,
@@ -82,11 +78,22 @@ def _change(entry: TapeEntry, sizes: dict[int, int]) -> int:
     return -sizes.get(entry.buffer, 0) if type(entry) is Free else 0
 
 
-def _peak(entry: TapeEntry, level: int, moment: Moment, tape: Tape) -> Peak:
-    assert isinstance(entry, Allocate)
-    phase = entry.place.phase if moment.what == "step" else moment.what
+def _alive(entries: Sequence[TapeEntry], counted: Container[int]) -> list[Allocate]:
+    freed = {each.buffer for each in entries if type(each) is Free}
+    made = (each for each in entries if type(each) is Allocate)
+    return [each for each in made if each.buffer in counted and each.buffer not in freed]
+
+
+def _peak(alive: Sequence[Allocate], moments: Mapping[int, Moment], tape: Tape) -> Peak:
+    """Its line is the one that has made the most in this part of the run."""
+    moment, lines = moments[alive[-1].buffer], Counter[str | None]()
+    for each in alive:
+        if moments[each.buffer] == moment and each.place.caller:
+            lines[each.place.caller] += each.bytes
+    phase = alive[-1].place.phase if moment.what == "step" else moment.what
     is_outside = phase in ("set-up", "load") or moment.step > (tape.last_step or moment.step)
-    return Peak(phase, None if is_outside else moment.step, level, entry.place.caller)
+    source = max(lines, key=lines.__getitem__, default=None)
+    return Peak(phase, None if is_outside else moment.step, sum(e.bytes for e in alive), source)
 
 
 def _holders(alive: list[Allocate]) -> tuple[Holder, ...]:

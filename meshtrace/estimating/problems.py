@@ -41,8 +41,7 @@ class OutOfMemory(Problem):
             *holder_lines(kind.holders[:_HOLDERS]),
             f"  {_ADVICE.get(peak.phase, _ADVICE_IN_A_STEP)}",
         ]
-        sources = [each.source for each in kind.holders if peak.phase not in _ADVICE]
-        source = next(filter(None, (*sources, peak.source)), self.source)
+        source = peak.source or next((e.source for e in kind.holders if e.source), self.source)
         return Finding.of(self.code, "\n".join(lines), ranks=kind.ranks, source=source)
 
 

@@ -17,7 +17,7 @@ Occasion = Literal["set-up", "load", "evaluation", "save", "between steps"]
 
 
 class Peak(msgspec.Struct, frozen=True):
-    """The most that live tensors take in one part of the run, and the line that reaches it."""
+    """The most that live tensors take in one part of the run, and the line that adds most."""
 
     phase: Phase | Occasion
     #: The step that it is in or comes after. None before the loop, and after it.

@@ -1,12 +1,16 @@
 """Tapes made by hand, on hardware whose numbers are round."""
 
 from meshtrace.estimating.calibration import Constants
+from meshtrace.estimating.curves import AttentionCurve, Curves, LinkCurve, MatmulCurve
 from meshtrace.estimating.hardware import Hardware
 from meshtrace.estimating.taping.tape import Allocate, Boundary, Kernel, Place, Tape, Work
 
 HERE = Place("forward", "layers.0", "model.py:1")
-PEAKS = Constants(
-    matmul=1, matmul_on={}, attention=1, memory=1, nvlink=1, nvlink_on={}, network=1, overlap=0
+PEAKS = Constants()
+FLAT = Curves(
+    MatmulCurve(0, 1, 1, 0, 0, 0),
+    AttentionCurve(0, 1, 0, 0, 1),
+    {"all_gather": {8: LinkCurve(0, 1, 0)}},
 )
 ROUND = Hardware(
     name="round",
@@ -27,7 +31,8 @@ def allocating(buffer, size, stream=0, use="activations"):
     return Allocate(buffer, size, stream, HERE, use)
 
 
-def tape_of(entries, expandable=False):
+def tape_of(entries, expandable=False, options=""):
+    options = f"expandable_segments:{expandable},{options}"
     return Tape(
-        entries=[Boundary(), *entries, Boundary()], has_gpus=True, expandable_segments=expandable
+        entries=[Boundary(), *entries, Boundary()], has_gpus=True, allocator_options=options
     )

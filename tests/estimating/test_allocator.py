@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshtrace.estimating.allocator import reserved_for
-from meshtrace.estimating.peaks import peak_of
-from meshtrace.estimating.taping.tape import Free
+from meshtrace.estimating.peaks import live_in
+from meshtrace.estimating.taping.tape import EmptyCache, Free
 from tests.estimating.tapes import allocating, tape_of
 
 MIB = 1 << 20
@@ -67,4 +67,21 @@ def test_any_history_agrees_with_brute_force(history):
     assert reserved_for(tape_of(entries)).bytes == by_brute_force(entries)
     for tape in (tape_of(entries), tape_of(entries, expandable=True)):
         for capacity in (0, 64 * MIB, 1 << 40):
-            assert reserved_for(tape, capacity).bytes >= peak_of(tape).bytes
+            assert reserved_for(tape, capacity).bytes >= live_in(tape).peak.bytes
+
+
+@pytest.mark.parametrize(
+    ("options", "entries", "expected"),
+    [
+        ("", [100, Free(0), 30, 30], 100),
+        ("max_split_size_mb:64", [100, Free(0), 30, 30], 160),
+        ("max_split_size_mb:64", [100, Free(0), 90], 100),
+        ("roundup_power2_divisions:4", [65], 80),
+        ("large_segment_size_mb:40", [2], 40),
+        ("", [30, Free(0), 100], 130),
+        ("", [30, Free(0), EmptyCache(), 100], 100),
+    ],
+)
+def test_options_and_an_emptied_cache(options, entries, expected):
+    made = (allocating(n, e << 20) if type(e) is int else e for n, e in enumerate(entries))
+    assert reserved_for(tape_of(made, options=options)).bytes == expected << 20

@@ -15,7 +15,16 @@ gpus_per_host = 4
 
 
 def test_hardware_is_a_name_or_a_file(tmp_path):
-    assert list(known_hardware()) == ["a100-sxm", "h100-sxm", "h100-hbm2e", "h200", "b200"]
+    assert list(known_hardware()) == [
+        "a100-sxm",
+        "a100-40gb",
+        "h100-sxm",
+        "h100-hbm2e",
+        "h200",
+        "b200",
+        "gb200",
+        "mi300x",
+    ]
     (tmp_path / "mine.toml").write_text(OWN)
     own = find_hardware(tmp_path / "mine.toml")
     assert (own.name, own.capacity, own.gpus_per_host) == ("mine", 24 << 30, 4)

@@ -23,6 +23,10 @@ def first_kind(workload):
     return trace.estimate.ranks[0]
 
 
+def busy(kind):
+    return kind.compute_seconds - kind.host_seconds
+
+
 def test_the_trace_is_the_plain_one_and_the_state_is_that_of_a_second_step():
     program = whole_step(steps.fsdp, {"x": 2})
     trace = meshtrace.estimate(program, "h100-sxm", [0])
@@ -90,9 +94,9 @@ def test_a_compiled_chain_of_elementwise_ops_is_one_kernel_on_a_gpu():
 
     fused, plain = (first_kind(whole_step(build, device=each)) for each in ("cuda", "cpu"))
     assert (fused.peak_bytes, plain.peak_bytes) == (2 << 30, 3 << 30)
-    assert plain.compute_seconds == pytest.approx(5 * fused.compute_seconds)
+    assert busy(plain) == pytest.approx(5 * busy(fused))
     dynamic = first_kind(whole_step(lambda mesh: build(mesh, dynamic=True), device="cuda"))
-    assert (dynamic.peak_bytes, dynamic.compute_seconds) == (2 << 30, fused.compute_seconds)
+    assert (dynamic.peak_bytes, busy(dynamic)) == (2 << 30, pytest.approx(busy(fused)))
 
 
 def test_arithmetic_is_counted_or_named():
@@ -105,7 +109,7 @@ def test_arithmetic_is_counted_or_named():
 
     estimate = meshtrace.estimate(whole_step(build, device="cuda"), "b200").estimate
     assert estimate.ranks[0].flops == 2 * 2 * 64**3
-    for words in ("arithmetic of aten._fft_r2c.default is", "no backward ran", "fitted to one run"):
+    for words in ("arithmetic of aten._fft_r2c.default is", "no backward ran"):
         assert any(words in each for each in estimate.caveats)
 
 
@@ -139,8 +143,10 @@ def test_a_job_holds_buckets_and_foreach_temporaries_but_not_its_data_set(cli, w
         "weights": 1,
         "gradients": 1,
         "optimizer": 3,
-        "activations": 1,
+        "activations": 0,
         "communication": 1,
+        "workspace": 0.3,
+        "other": 1,
     }
     assert kind["exposures"][0]["call"] == "all_reduce(sum) world"
 
@@ -173,7 +179,9 @@ def test_a_sweep_ranks_what_fits_and_says_why_the_rest_does_not(cli, write):
     assert result.code == 0
     assert rows[0].startswith("mlp dp=2 tp=2") and rows[0].endswith("fits")
     assert rows[1].startswith("mlp dp=4 tp=1") and '"at most 120 MiB of memory" does not' in rows[1]
-    assert rows[2].startswith("mlp dp=1 tp=4 - - - - - rank-failed") and "too few heads" in rows[2]
+    assert (
+        rows[2].startswith("mlp dp=1 tp=4 - - - - - - rank-failed") and "too few heads" in rows[2]
+    )
     checked = cli("trace", "model.py", "--mesh", "tp=1", "--ranks", "0", "--format", "json").json[0]
     assert [each["code"] for each in checked["findings"]] == ["budget"]
     assert "estimate" not in checked

@@ -10,6 +10,8 @@ from torch import nn
 
 run = start(muon=False, cudnn=True)
 torch.backends.cuda.enable_cudnn_sdp(run.cudnn)
+# The runs compiled the whole model. Under DDP, each compiled block would be cut in two.
+torch._dynamo.config.optimize_ddp = False
 VOCABULARY, HEAD = 50304, run.width // run.heads
 
 

@@ -27,7 +27,8 @@ _FUSED = re.compile(
     r"|scalar_tensor|iota|arange|embedding|gather|index|(slice|select)_(scatter|backward)|repeat"
     r"|flip|sum|mean|amax|amin|var_mean|prepare_softmax_online|(_log)?_softmax(_backward_data)?"
     r"|native_(layer_norm|dropout)(_backward)?|nll_loss_(for|back)ward|(silu|gelu)_backward"
-    r"|inductor_random"
+    r"|inductor_(random|randint|force_stride_order)|_unsafe_(masked_)?index|rev|scatter|pow|div"
+    r"|add|sub|mul|eq|ne|[gl][te]|any|avg_pool[23]d(_backward)?|_low_memory_max_pool_with_offsets"
 )
 #: Inductor stores a value that has several users once it is made of more reads than this.
 _MOST_READS = 4

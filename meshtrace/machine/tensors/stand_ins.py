@@ -9,7 +9,6 @@ import torch
 from meshtrace._torch.comm_ops import bind
 from meshtrace._torch.dispatch import OpOverload, tree_map_only
 from meshtrace._torch.modes import Args, Kwargs
-from meshtrace._torch.storages import is_blank
 
 aten = torch.ops.aten
 #: Ops whose integer result picks among the entries along one dimension.
@@ -48,9 +47,7 @@ def note_truth(mask: torch.Tensor, op: OpOverload, args: Args, kwargs: Kwargs) -
 
 def use(tensor: torch.Tensor) -> None:
     """Run an op on a tensor that Python reads or saves, so that observers see it used."""
-    if is_blank(tensor):
-        tensor.detach() * 1
-    elif tensor.layout is torch.strided and not tensor.is_quantized:
+    if tensor.layout is torch.strided and not tensor.is_quantized:
         tensor.detach().as_strided((0,), (1,)) * 1
 
 

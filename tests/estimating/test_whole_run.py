@@ -1,0 +1,172 @@
+"""Memory outside the steady step, and outside the allocator. The sizes are worked out by hand."""
+
+import pytest
+from pytest import approx
+
+from tests.builders import codes
+
+GIB = 1 << 30
+#: Eight layers of 4 GiB, sharded over eight ranks.
+SHARDED = """
+    with torch.device("{device}"):
+        model = nn.Sequential(*(nn.Linear(32768, 32768, bias=False) for _ in range({layers})))
+    for part in (*model, model):
+        fully_shard(part, {options})
+    model.to_empty(device="{home}")
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(1, 31):
+        optimizer.zero_grad()
+        model(torch.randn(2, 32768).cuda() + rank).sum().backward()
+        optimizer.step()
+        if step == {step}:
+            {then}
+"""
+
+
+def sharded(
+    estimated, then="pass", step=20, device="meta", layers=8, options="", home="cuda", **more
+):
+    text = SHARDED.format(
+        then=then, step=step, device=device, layers=layers, options=options, home=home
+    )
+    return estimated(text, "--nproc-per-node 8", **more)
+
+
+def peaks(trace):
+    return {
+        each.phase: (each.step, round(each.bytes / GIB)) for each in trace.estimate.ranks[0].peaks
+    }
+
+
+def test_a_set_up_that_holds_the_whole_model(estimated):
+    trace = sharded(estimated, device="cuda", layers=20, until=0)
+    (finding,) = trace.errors
+    assert finding.code == "out-of-memory" and "in the set-up" in finding.message
+    assert finding.source == "train.py:22" and peaks(trace)["set-up"] == (None, 80)
+    assert trace.estimate.step_bytes < 40 * GIB < trace.estimate.peak_bytes
+    assert not sharded(estimated, layers=20, until=0).findings
+
+
+GATHER = "state = [w.full_tensor(){move} for w in model.state_dict().values()]; rank or torch.save(state, 'a.pt'); del state"
+
+
+@pytest.mark.parametrize("step", [2, 20])
+def test_a_save_is_named_on_ranks_that_only_gather_and_counts_the_gradients(estimated, step):
+    trace = sharded(estimated, GATHER.format(move=""), step, ranks=(0, 1), hardware="a100-40gb")
+    (finding,) = trace.errors
+    assert f"in the save after step {step} " in finding.message and finding.source == "train.py:33"
+    assert finding.ranks == (0, 1) and peaks(trace)["save"] == (step, 4 + 4 + 32)
+
+
+def test_a_save_through_the_host_fits_and_is_no_part_of_the_steps_time(estimated):
+    plain, saving = (
+        sharded(estimated, then, 2, until=0) for then in ("pass", GATHER.format(move=".cpu()"))
+    )
+    assert not saving.findings and saving.estimate.host_bytes == approx(8 * 32 * GIB, rel=0.01)
+    assert saving.estimate.step_seconds == approx(plain.estimate.step_seconds, rel=0.01)
+
+
+def test_an_evaluation_on_a_larger_batch(estimated):
+    trace = sharded(
+        estimated, "with torch.no_grad(): model(torch.empty(1 << 18, 32768, device='cuda'))"
+    )
+    assert (
+        codes(trace) == ["out-of-memory"]
+        and "in the evaluation after step 20" in trace.errors[0].message
+    )
+
+
+def test_a_checkpoint_that_is_loaded_onto_the_gpu(estimated):
+    trace = estimated("""
+        model = nn.Linear(65536, 65536, bias=False, device="cuda")
+        torch.save(model.state_dict(), f"{rank}.pt")
+        model.load_state_dict(torch.load(f"{rank}.pt", map_location="cuda"))
+        model.weight.requires_grad_(False)
+        list(losses())
+    """)
+    assert trace.estimate.ranks[0].peak_phase == "load" and peaks(trace)["load"] == (None, 32)
+
+
+def test_offloading_takes_the_hosts_memory_and_the_time_of_its_copies(estimated, tmp_path):
+    options = "offload_policy=torch.distributed.fsdp.CPUOffloadPolicy()"
+    on_gpu, offloaded = (
+        sharded(estimated, until=0),
+        sharded(estimated, options=options, home="cpu", until=0),
+    )
+    assert not offloaded.findings and on_gpu.estimate.host_bytes < GIB
+    assert 64 * GIB <= offloaded.estimate.host_bytes <= 72 * GIB
+    assert offloaded.estimate.peak_bytes < on_gpu.estimate.peak_bytes - 4 * GIB
+    assert offloaded.estimate.step_seconds > on_gpu.estimate.step_seconds + 1
+    rates = "dense_bf16_tflop_per_s memory_gib memory_gb_per_s nvlink_gb_per_s_one_way network_gb_per_s_per_gpu"
+    fields = [f"{name} = 99" for name in rates.split()]
+    (tmp_path / "small.toml").write_text(
+        "\n".join([*fields, "gpus_per_host = 8", "host_memory_gib = 60"])
+    )
+    small = sharded(estimated, options=options, home="cpu", until=0, hardware="small.toml")
+    assert not small.estimate.fits and "the 60 GiB of a host" in small.errors[0].message
+
+
+def test_the_context_and_nccl_decide_a_close_fit(estimated):
+    text = "held = torch.empty({} << 20, dtype=torch.uint8, device='cuda'); list(losses())"
+    close, roomy = (estimated(text.format(size)) for size in (80_500, 79_500))
+    assert close.estimate.reserved_bytes < close.estimate.capacity_bytes
+    assert (codes(close), codes(roomy)) == (["out-of-memory"], [])
+
+
+def test_options_of_the_allocator_are_followed_or_named(estimated):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "garbage_collection_threshold:0.6,roundup_power2_divisions:2"}
+    estimate = estimated(
+        "held = torch.empty(9 << 28, device='cuda'); list(losses())", env=env
+    ).estimate
+    assert round(estimate.reserved_bytes / GIB) == 12
+    assert (
+        "these options of the allocator were ignored: garbage_collection_threshold:0.6"
+        in estimate.caveats
+    )
+
+
+GRAPH = """
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(40))).cuda()
+    optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(4, 64).cuda()
+    def step():
+        torch.empty(1 << 30, device="cuda")
+        model(x).sum().backward()
+        optimizer.step()
+    model(x).sum().backward()
+    step()
+    if {captures}:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        step = graph.replay
+    for _ in range(9):
+        step()
+"""
+
+
+def test_a_cuda_graph_has_a_pool_of_its_own_and_needs_no_launches(estimated):
+    eager, graph = (
+        estimated(GRAPH.format(captures=n), "--nproc-per-node 1").estimate for n in (0, 1)
+    )
+    assert [round(each.reserved_bytes / GIB) for each in (eager, graph)] == [4, 8]
+    assert graph.ranks[0].flops == eager.ranks[0].flops > 0
+    assert graph.step_seconds < eager.step_seconds / 3
+
+
+def test_flat_buffers_are_named_by_what_they_hold(estimated):
+    (kind,) = estimated("""
+        size, model = 1 << 28, nn.Linear(4, 4).cuda()
+        shard, sums = (torch.empty(size, device="cuda", dtype=torch.bfloat16) for _ in "ab")
+        master = nn.Parameter(torch.empty(size, device="cuda"))
+        optimizer = torch.optim.SGD([master])
+        for _ in range(3):
+            dist.all_reduce(shard)
+            model(torch.ones(4).cuda()).sum().backward()
+            dist.all_reduce(sums)
+            master.grad = sums.float()
+            optimizer.step()
+            shard.copy_(master.detach())
+            master.grad = None
+    """).estimate.ranks
+    assert [
+        round(kind.uses[use] / GIB, 1) for use in ("weights", "gradients", "communication")
+    ] == [1.5, 1.5, 0]
