@@ -88,3 +88,7 @@ def remember_random_functions() -> None:
     torch._dynamo.variables.misc.get_np_to_tnp_map()
     torch._dynamo.trace_rules._numpy_function_ids()
     torch._dynamo.variables.UserDefinedObjectVariable._supported_random_functions()
+
+
+def recompile_limit() -> int:
+    return int(torch._dynamo.config.recompile_limit)

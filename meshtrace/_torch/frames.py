@@ -265,6 +265,35 @@ def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def module_calls() -> list[FrameType]:
+    """Return the running calls of modules and of a pipeline's schedule, the innermost first.
+
+    This runs for most ops, so it looks only at the names of most frames.
+    """
+    found, frame = [], sys._getframe(1)
+    while frame := frame.f_back:  # type: ignore[assignment]
+        name = frame.f_code.co_name
+        if name == "_call_impl" or name == "step":
+            found += (
+                [frame]
+                if (PIPELINE_SCHEDULES if name == "step" else CALL_MODULE).runs(frame)
+                else []
+            )
+    return found
+
+
+def is_in_compiled_function() -> bool:
+    """Return whether Dynamo is at work outside the outermost call of a module."""
+    return any(map(DYNAMO.runs, outwards(calls[-1]))) if (calls := module_calls()) else False
+
+
+def is_running(wanted: FrameType | None) -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not wanted:
+        frame = frame.f_back
+    return frame is not None
+
+
 def torchs_callers() -> Iterator[FrameType]:
     """Return the frames between the op that is being dispatched and the user's code."""
     return itertools.takewhile(lambda frame: not is_user_file(file_of(frame)), outwards())
@@ -300,7 +329,9 @@ def user_line() -> str | None:
 
 def own_line() -> str | None:
     """Return the innermost running line of the user's own files, or else of a package of theirs."""
-    frame = next((each for each in outwards() if is_own_file(file_of(each))), None)
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_own_file(frame.f_code.co_filename):
+        frame = frame.f_back
     return source_name(file_of(frame), frame.f_lineno) if frame else user_line()
 
 

@@ -1,5 +1,6 @@
 """The kind of dispatch mode that both watching and standing in are built on."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -107,3 +108,17 @@ def operands(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         elif isinstance(arg, list | tuple) and arg and not isinstance(arg[0], int):
             found += operands(arg, {})
     return found
+
+
+def with_hooks_resting(original: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(original)
+    def call(*args: object, **kwargs: object) -> object:
+        if torch.compiler.is_compiling() or (hook := sys.gettrace()) not in RESTING_HOOKS:
+            return original(*args, **kwargs)
+        sys.settrace(None)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            sys.settrace(sys.gettrace() or hook)
+
+    return call

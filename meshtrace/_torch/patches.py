@@ -164,6 +164,18 @@ COMPILED_LINES = _declare(
     _each("torch._dynamo.symbolic_convert:InstructionTranslatorBase", "run", "starts_line"),
     "Dynamo decides a test on the rank while it compiles, so Python never runs that line.",
 )
+UNFOLLOWED = _declare(
+    "unfollowed",
+    Scope.TRACING,
+    [
+        *_each(
+            "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup",
+            *("__init__", "pre_forward", "post_forward", "pre_backward", "post_backward"),
+        ),
+        PatchTarget("torch.optim.adam", "adam"),
+    ],
+    "Following the rank's number slows all Python down, so it rests in these long calls.",
+)
 _CLOCKS = [
     f"{name}{unit}" for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")
 ]

@@ -45,7 +45,11 @@ def check_targets(
     No file changes unless every workload has run and has no error.
     """
     targets = find_targets(request.targets)
-    runner, checker, failed = Runner(settings, progress), _Checker(request, settings), False
+    runner, checker, failed = (
+        Runner(settings, progress, keeps_graphs=False),
+        _Checker(request, settings),
+        False,
+    )
     for each in runner.of_targets(targets):
         try:
             result = each if isinstance(each, MeshtraceError) else checker.check(*each)

@@ -30,7 +30,7 @@ def trace_target(
     target: str | Job, output: Path | None, settings: Settings, progress: Progress
 ) -> Iterator[Result]:
     traces, ran_all = [], True
-    for each in Runner(settings, progress).of_targets(find_targets([target])):
+    for each in Runner(settings, progress, keeps_graphs=False).of_targets(find_targets([target])):
         if isinstance(each, MeshtraceError):
             ran_all = False
             yield each

@@ -35,7 +35,7 @@ def estimate_targets(
 ) -> Iterator[Result]:
     if request.sweep and request.vary:
         raise UsageError("--sweep is for a program and --vary for a command; give one of them")
-    runner, ran_all = Runner(settings, progress), True
+    runner, ran_all = Runner(settings, progress, keeps_graphs=False), True
     targets = [] if request.vary else find_targets(request.targets)
     traces = varied_traces(runner, request.targets, request.vary) if request.vary else []
     if request.sweep and any(target.is_saved for target in targets):

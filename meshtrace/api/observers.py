@@ -31,9 +31,10 @@ TRACING = (
     _NEW_GROUPS,
     _GPUS,
     lazy("graph_checks.lints.waste:Waste"),
+    lazy("tracing.whereabouts:Whereabouts"),
     lazy("graph_checks.lints.compile_warnings:CompileWarnings"),
-    lazy("capture.graphs:Graphs"),
 )
+GRAPHS = (lazy("capture.graphs:Graphs"),)
 ESTIMATING = tuple(e.bind(only_choices=True) if e is _BRANCHES else e for e in TRACING)
 VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS, _GPUS)
 #: Only a rule that names a file needs this.

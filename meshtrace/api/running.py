@@ -19,6 +19,7 @@ from meshtrace.graph_checks.budgets.named_files import check_named_files
 from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import findings_of
+from meshtrace.ir.words import plural
 from meshtrace.loop_checks.memory.check import check_running_out
 from meshtrace.machine.gpu.building import device_library
 from meshtrace.tracing.assembly import require_steps, unfollowed
@@ -34,6 +35,10 @@ from meshtrace.workloads.jobs import Job
 from meshtrace.workloads.starting import file_loader, launched, program_loader
 from meshtrace.workloads.workload import Outline, Workload
 
+#: Later steps may still show that these are no fault.
+_SETTLED_LATER = ("untrained", "memory-grows")
+_MAX_PREVIEWED = 5
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -41,6 +46,8 @@ class Runner:
     progress: Progress
     #: Whether to compare numbers with a reference, and not only to trace.
     verifies: bool = False
+    #: Whether to make the text of graphs even if the settings ask for none.
+    keeps_graphs: bool = True
     #: What to run for each workload of a target.
     variants: Callable[[Outline], list[Outline]] = field(default=lambda outline: [outline])
     #: Workloads that a file holds under an imported or second name, and that only ``::name`` runs.
@@ -104,7 +111,20 @@ class Runner:
     @property
     def _supervisor(self) -> Supervisor:
         settings = self.settings
-        return Supervisor(self.progress, settings.timeout, settings.ranks, check_agreement)
+        given = (self.progress, settings.timeout, settings.ranks, check_agreement)
+        return Supervisor(*given, preview=self._preview)
+
+    def _preview(self, run: Run) -> None:
+        """Tell what the traced steps have shown, while the loop is still being followed."""
+        trace = review(run, self.settings.policies_for(run.trace.policy))
+        found = [each for each in trace.findings if each.code not in _SETTLED_LATER]
+        calls = plural(max(len(each.of_step()) for each in trace.schedules), "collective")
+        print_note(
+            f"{trace.program} has {calls} a step, and no hang in its first {run.steps}. The "
+            "loop is now followed on, for a minute at most; --until 0 leaves that out."
+        )
+        for each in found[:_MAX_PREVIEWED]:
+            print_note(f"so far: {each.code}  {each.message.splitlines()[0]}")
 
     @property
     def _overlaps(self) -> bool:
@@ -191,8 +211,9 @@ class Runner:
         finding = observers.FINDING_CODE if policies.rules_with_files else ()
         if self.verifies:
             return dataclasses.replace(plan, observers=(*observers.VERIFYING, *finding)).on_gloo()
+        graphs = observers.GRAPHS if settings.graphs or self.keeps_graphs else ()
         tracing = observers.ESTIMATING if settings.given.only_estimates else observers.TRACING
-        plan = plan.watched_by(*tracing, *finding)
+        plan = plan.watched_by(*tracing, *graphs, *finding)
         if settings.given.real:
             return plan.on_gloo()
         if settings.hardware or policies.memory_budgets:

@@ -38,6 +38,7 @@ class Given:
     ranks: RankChoice | None = None
     real: bool = False
     verbose: bool = False
+    is_full: bool = False
     timeout: float | None = None
     backend: str | None = None
     rtol: float | None = None

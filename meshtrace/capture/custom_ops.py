@@ -165,7 +165,7 @@ class CustomOps:
         self._stream.report(
             "unknown-collective",
             f"{op} communicates, and its kernel does not run on blank tensors "
-            f'({obstacle}). Set tensors="real" on the program.',
+            f"({obstacle}). To see its calls, {self._stream.fitted('{real tensors}')}.",
         )
 
     def _report_unrunnable(
@@ -184,7 +184,9 @@ class CustomOps:
             self._stream.report(
                 "unseen-kernel",
                 f"the kernel of {op} {why} ({obstacle}), so a collective in it could "
-                'be missing\n  Set tensors="real" on the program, or allow this if it has none.',
+                + self._stream.fitted(
+                    "be missing\n  Allow this if it has none, or {real tensors}."
+                ),
             )
 
     def _try_on_real_tensors(

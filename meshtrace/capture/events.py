@@ -195,6 +195,12 @@ class Replayed(Event):
     """A forward was not run again, and these stand for its results."""
 
     tensors: Sequence[torch.Tensor]
+    #: The arguments and the weights that they would have been computed from.
+    sources: Sequence[torch.Tensor]
+
+
+class EvaluationRepeats(Event):
+    """So many forwards without gradients have run in a row that more need not run in full."""
 
 
 @dataclass(slots=True)

@@ -93,7 +93,7 @@ def _report_undecided(stream: Stream, name: str, suspects: list[object]) -> None
     stream.report(
         "unknown-collective" if is_certain else "unseen-kernel",
         f"{name} holds {'collectives' if is_certain else 'custom ops'}, and which of them run is "
-        'not known on blank tensors. Set tensors="real" on the program.',
+        + stream.fitted("not known on blank tensors. To find out, {real tensors}."),
     )
 
 

@@ -5,11 +5,13 @@ In backward there is no such stack, so each autograd node remembers where it was
 """
 
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from types import CodeType, FrameType
 
 import torch
@@ -149,7 +151,13 @@ class Sites:
         """Return the site of the code that is running now."""
         source, fsdp_module = None, None
         modules: list[nn.Module] = []
-        for frame in _frames_of_this_phase():
+        frame = sys._getframe()
+        while frame := frame.f_back:  # type: ignore[assignment]
+            code = frame.f_code
+            if not _may_matter(code.co_filename):
+                continue
+            if frames.RUN_BACKWARD.runs(frame):
+                break
             if frames.CALL_MODULE.runs(frame):
                 running = frame.f_locals["self"]
                 if running in self._names or not isinstance(running, torch.fx.GraphModule):
@@ -222,6 +230,13 @@ class Sites:
 def clean_name(name: str) -> str:
     """Return a module's or parameter's name without the wrappers that torch puts in."""
     return _WRAPPER.sub("", name).lstrip(".")
+
+
+@cache
+def _may_matter(file: str) -> bool:
+    """Return whether a file's frames can tell anything of a site. Most of a stack's cannot."""
+    parts = (frames.RUN_BACKWARD, frames.CALL_MODULE, frames.FSDP_PARAMETERS)
+    return is_user_file(file) or any(part.holds(file) for part in parts)
 
 
 def _frames_of_this_phase() -> Iterator[FrameType]:

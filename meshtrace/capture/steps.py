@@ -33,6 +33,7 @@ from meshtrace.capture.events import (
     CallStarted,
     CaptureReplayed,
     CaptureStarted,
+    EvaluationRepeats,
     JobStepStarted,
     NodeRan,
     OpRan,
@@ -54,6 +55,8 @@ from meshtrace.ir import Collective
 MAX_BACKWARDS = 1024
 #: So is a job without an Optimizer, after so many passes.
 MAX_PASSES = 128
+#: So many batches of an evaluation run in full. Before any update, each may also be a step.
+_FULL_EVALUATIONS = 4
 
 
 @dataclass
@@ -230,7 +233,9 @@ class Steps(Observer):
             self._see_forward(None)
             self._begin(len(self._calls), is_training=True, given=arguments)
 
-    def see_replayed_forward(self, *, is_training: bool) -> None:
+    def see_replayed_forward(self, model: nn.Module, *, is_training: bool) -> None:
+        if self._by_hand:
+            self._see_a_call_of(model)
         if not self._is_training:
             self._see_forward(None)
             self._begin(len(self._calls), is_training=is_training)
@@ -243,6 +248,8 @@ class Steps(Observer):
         self.forwards += 1
         self._untrained_forwards += self._forward is not None
         self._forward = _Forward(frame, len(self._calls))
+        if self._untrained_forwards == max(_FULL_EVALUATIONS, self._limit * (not self.done)):
+            self.stream.emit(EvaluationRepeats())
 
     def on_declared(self, event: StepDeclared) -> None:
         self._steps, self._is_training, self._is_declared = [_Step(0)], True, True
@@ -350,7 +357,7 @@ class Steps(Observer):
 
     def _running_forward(self) -> FrameType | None:
         """Return the outermost forward. It is cheaper to find a known frame than to tell one."""
-        if self._pass_frame is not None and self._pass_frame in frames.outwards():
+        if self._pass_frame is not None and frames.is_running(self._pass_frame):
             return self._pass_frame
         self._pass_frame = None  # It would keep the forward's tensors alive.
         return _outermost_forward()
@@ -508,12 +515,7 @@ def _with_phases(update: int | None, calls: Sequence[Collective]) -> list[Collec
 
 def _outermost_forward() -> FrameType | None:
     """Return the call of a module that has weights, or of a pipeline's schedule."""
-    found = [
-        frame
-        for frame in frames.outwards()
-        if frames.CALL_MODULE.runs(frame)
-        or (frame.f_code.co_name == "step" and frames.PIPELINE_SCHEDULES.runs(frame))
-    ]
+    found = frames.module_calls()
     if not found or not frames.CALL_MODULE.runs(found[-1]):
         return found[-1] if found else None
     module = found[-1].f_locals["self"]

@@ -14,7 +14,7 @@ import torch
 from meshtrace.capture.events import Event, Redistribution, RunningNode
 from meshtrace.capture.groups import DeclaredGroups, DetectedGroups
 from meshtrace.capture.sites import Site, Sites
-from meshtrace.ir import Finding, Graph
+from meshtrace.ir import Finding, Graph, remedies
 from meshtrace.ir.collective import Backend
 from meshtrace.ir.journal import Journal, JournalEntry
 
@@ -85,6 +85,13 @@ class Stream:
     def ask_for_subclass_results(self) -> None:
         """From now on, send SubclassOpRan. That takes each such op through dispatch twice."""
         self.wants_subclass_results = True
+
+    @property
+    def is_job(self) -> bool:
+        return self.groups.declared is None
+
+    def fitted(self, advice: str) -> str:
+        return remedies.fitted(advice, is_job=self.is_job)
 
     def site(self) -> Site:
         """Return the module and the line of the user's that the rank is at."""

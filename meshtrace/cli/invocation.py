@@ -29,7 +29,7 @@ def invoke(command: Callable[[Settings, ProgressLine], Iterator[Result]], given:
     be run.
     """
     settings, status = resolve(given), 0
-    output = _OUTPUTS[settings.format](verbose=given.verbose)
+    output = _OUTPUTS[settings.format](verbose=given.verbose, is_full=given.is_full)
     with ExitStack() as stack:
         # Unwinding on this signal lets the progress line be cleared, and the ranks be ended.
         before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -64,6 +64,9 @@ class RunOptions:
     verbose: Annotated[
         bool, Option("--verbose", help="For a rank that failed, show all that torch said.")
     ] = False
+    full: Annotated[
+        bool, Option("--full", help="Show every step, rank and finding, and not only a screenful.")
+    ] = False
     format: opt.Format = None
 
     def given(self, **more: Any) -> Given:
@@ -74,6 +77,7 @@ class RunOptions:
             policy=opt.policy(self.forbid, self.allow),
             timeout=self.timeout,
             verbose=self.verbose,
+            is_full=self.full,
             format=self.format,
             **more,
         )

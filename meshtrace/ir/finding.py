@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
+from meshtrace.ir.collective import Collective
 from meshtrace.ir.modules import common_module
 
 ERROR_CODES = (
@@ -66,6 +67,13 @@ class Problem:
         raise NotImplementedError
 
 
+class Stuck(msgspec.Struct, frozen=True):
+    """Ranks of a hang, and the call that they wait in. Without a call, they never make one."""
+
+    ranks: tuple[int, ...]
+    call: Collective | None
+
+
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
     """Something that a check has to say about a program.
 
@@ -78,6 +86,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
         module: The module that it is about, if it is about one.
         internals: What torch itself said, which ``--verbose`` shows.
         culprits: For a hang in flight-recorder dumps, the ranks that the others wait for.
+        stuck: For a hang in a trace, each set of ``ranks`` with the ``call`` that it waits in.
 
     Example:
         >>> finding = meshtrace.Finding.of("unwaited", "nothing waits for it", ranks=[1, 0])
@@ -93,6 +102,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     module: str | None = None
     internals: str | None = None
     culprits: tuple[int, ...] = ()
+    stuck: tuple[Stuck, ...] = ()
 
     @classmethod
     def of(

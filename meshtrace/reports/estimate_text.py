@@ -7,7 +7,7 @@ from meshtrace.ir import Trace
 from meshtrace.ir.cost import format_bytes
 from meshtrace.ir.estimates import Estimate, RankEstimate, Share
 from meshtrace.ir.words import format_mesh, name_ranks, one_line, plural
-from meshtrace.reports.text import columns, traced_ranks
+from meshtrace.reports.text import columns
 
 _SHOWN = 5
 #: A host that needs less is not worth a line.
@@ -70,14 +70,14 @@ def _percentages(shares: Sequence[Share]) -> str:
     return one_line(", ".join(f"{each.name} {each.amount / total:.0%}" for each in large))
 
 
-def rank_lines(kind: RankEstimate) -> Iterator[str]:
+def rank_lines(kind: RankEstimate, rows: int = _SHOWN) -> Iterator[str]:
     peak = kind.peak
     at = f" at {peak.source}" if peak.source else ""
     yield one_line(
         f"{name_ranks(kind.ranks)}: {format_bytes(peak.bytes)} live at the peak, {peak.when}{at}"
     )
     yield f"  {uses_line(kind)}"
-    yield from holder_lines(kind.holders[:_SHOWN])
+    yield from holder_lines(kind.holders[:rows])
     others = (each for each in kind.peaks if each != peak and each.phase != "between steps")
     if text := ", ".join(f"{format_bytes(each.bytes)} {each.when}" for each in others):
         yield f"  other peaks: {text}"
@@ -92,7 +92,7 @@ def rank_lines(kind: RankEstimate) -> Iterator[str]:
         + bubble * bool(kind.bubble_seconds)
         + ("; exposed:" if kind.exposures else ", and all of it is hidden")
     )
-    for each in kind.exposures[:_SHOWN]:
+    for each in kind.exposures[:rows]:
         what = f"{each.phase} {each.call}, {plural(each.calls, 'wait')}"
         where = format_place(each.module, each.source)
         yield one_line(f"  {format_seconds(each.seconds):>11}  {what}  {where}".rstrip())
@@ -101,16 +101,20 @@ def rank_lines(kind: RankEstimate) -> Iterator[str]:
 def doubt_lines(estimates: Sequence[Estimate]) -> Iterator[str]:
     yield from dict.fromkeys(one_line(each.accuracy) for each in estimates)
     if caveats := dict.fromkeys(text for each in estimates for text in each.caveats):
-        yield "Outside what was checked:"
+        yield "Bear in mind:"
         yield from (one_line(f"  - {text}") for text in caveats)
 
 
-def estimate_lines(trace: Trace, estimate: Estimate) -> Iterator[str]:
-    about = f"mesh {format_mesh(trace.mesh)}, {traced_ranks(trace)}"
-    yield one_line(f"{trace.program} on {estimate.hardware}  {about}")
+def estimate_lines(estimate: Estimate, *, is_full: bool) -> Iterator[str]:
+    """Unless it ``is_full``, only the fullest and the busiest kind of rank are shown."""
     yield from ("", *headlines(estimate))
-    for kind in estimate.ranks:
-        yield from ("", *rank_lines(kind))
+    fullest = max(estimate.ranks, key=lambda each: each.needed_bytes)
+    busiest = max(estimate.ranks, key=lambda each: each.compute_seconds)
+    shown = [each for each in estimate.ranks if is_full or each is fullest or each is busiest]
+    for kind in shown:
+        yield from ("", *rank_lines(kind, _SHOWN if is_full or len(shown) == 1 else 3))
+    if more := len(estimate.ranks) - len(shown):
+        yield from ("", f"--full shows {plural(more, 'more kind')} of rank.")
     yield from ("", *doubt_lines([estimate]))
 
 

@@ -23,8 +23,8 @@ def _escaped(value: str) -> str:
 
 
 class GitHub(Terminal):
-    def __init__(self, *, verbose: bool = False) -> None:
-        super().__init__(verbose=verbose)
+    def __init__(self, *, verbose: bool = False, is_full: bool = False) -> None:
+        super().__init__(verbose=verbose, is_full=is_full)
         self.annotations: list[Annotation] = []
         self.traces: list[Trace] = []
         self.errors: list[str] = []

@@ -11,8 +11,8 @@ from meshtrace.reports.results import Diagnosed, Note, TorchSupport, Traced
 
 
 class JsonLines(Output):
-    def __init__(self, *, verbose: bool = False) -> None:
-        super().__init__(verbose=verbose)
+    def __init__(self, *, verbose: bool = False, is_full: bool = False) -> None:
+        super().__init__(verbose=verbose, is_full=is_full)
         self._torch: str | None = None
         self._faults: list[dict[str, str]] = []
 

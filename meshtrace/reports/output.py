@@ -13,8 +13,8 @@ def print_error(error: MeshtraceError) -> None:
 
 
 class Output(ABC):
-    def __init__(self, *, verbose: bool = False) -> None:
-        self.verbose = verbose
+    def __init__(self, *, verbose: bool = False, is_full: bool = False) -> None:
+        self.verbose, self.is_full = verbose, is_full
 
     def show(self, result: Result) -> None:
         if isinstance(result, Traced):

@@ -9,15 +9,17 @@ from meshtrace.estimating.problems import format_place
 from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.collective import format_call, format_payload
 from meshtrace.ir.cost import Costs, bytes_sent, format_bytes
-from meshtrace.ir.estimates import Estimate
+from meshtrace.ir.estimates import Estimate, RankEstimate
 from meshtrace.ir.modules import common_module
 from meshtrace.ir.notation import explain_steps, format_cause, format_line, format_members, place_of
 from meshtrace.ir.words import format_mesh, name_ranks, plural
 from meshtrace.reports import text
 from meshtrace.reports.charts import WIDTH, estimate_chart, timeline
-from meshtrace.reports.estimate_text import doubt_lines, headlines, rank_lines
+from meshtrace.reports.estimate_text import doubt_lines, format_seconds, headlines, rank_lines
+from meshtrace.reports.hang_view import columns_of
+from meshtrace.reports.run_chart import run_chart
 
-_MAX_ROWS, _MAX_SCHEDULES, _MAX_SHARES = 2000, 16, 24
+_MAX_ROWS, _MAX_SCHEDULES, _MAX_SHARES, _MAX_HANGS = 2000, 16, 24, 4
 _COMMUNICATION = re.compile(
     r"c10d|_dtensor\.shard|symm_mem|= (meshtrace\.)?redistribute\(|full_tensor\("
 )
@@ -42,6 +44,7 @@ def page(sections: Sequence[Context]) -> str:
         bytes=format_bytes,
         call=format_call,
         cause=format_cause,
+        line=format_line,
         number="{:,}".format,
         payload=format_payload,
         plural=plural,
@@ -67,6 +70,10 @@ def section(
         "trace": trace,
         "about": f"mesh {format_mesh(trace.mesh)}, {text.traced_ranks(trace)}{version}",
         "reach": text.reach_lines(trace),
+        "verdict": "FAILED" if trace.errors else "changed" if changes else "ok",
+        "run": run_chart(trace),
+        "hangs": [columns_of(each, trace) for each in trace.findings if each.stuck][:_MAX_HANGS],
+        "source": source,
         "changes": None if changes is None else blocks(changes),
         "findings": blocks(trace.findings),
         "estimate": trace.estimate and _estimate(trace.estimate),
@@ -84,7 +91,24 @@ def _estimate(estimate: Estimate) -> Context:
         "hardware": estimate.hardware,
         "headlines": headlines(estimate),
         "doubts": doubt_lines([estimate]),
-        "ranks": [(list(rank_lines(kind)), estimate_chart(kind, estimate)) for kind in ranks],
+        "ranks": [(list(rank_lines(k)), estimate_chart(k, estimate), _bars(k)) for k in ranks],
+    }
+
+
+def _bars(kind: RankEstimate) -> dict[str, list[tuple[str, str, float]]]:
+    tables = {
+        "Memory at the peak, by module": (kind.bytes_by_module, lambda n: format_bytes(int(n))),
+        "Compute by module": (kind.seconds_by_module, format_seconds),
+        "Compute by kernel": (kind.seconds_by_kernel, format_seconds),
+    }
+    return {
+        title: [
+            (e.name, show(e.amount), 100 * e.amount / max(s.amount for s in shares))
+            for e in shares
+            if e.amount
+        ]
+        for title, (shares, show) in tables.items()
+        if shares
     }
 
 

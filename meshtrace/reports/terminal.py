@@ -8,6 +8,7 @@ from rich.text import Text
 from meshtrace.ir import Trace
 from meshtrace.ir.words import one_line
 from meshtrace.reports import estimate_text, text
+from meshtrace.reports.brief import MAX_LINES, brief_lines, folded, folded_line
 from meshtrace.reports.output import Output
 from meshtrace.reports.results import Compared, Note, Traced
 
@@ -21,11 +22,19 @@ _STYLES = {
 }
 
 
+_VERDICTS = {"ok": "green", "changed": "yellow", "new": "yellow", "FAILED": "red"}
+
+
+def _notes(trace: Trace, width: int | None) -> list[str]:
+    notes = [*text.reach_lines(trace), *text.stand_in_lines(trace)]
+    return list(text.wrapped(notes, width)) if width else notes
+
+
 class Terminal(Output):
     """Users' text goes in as ``Text``, never as markup."""
 
-    def __init__(self, *, verbose: bool = False) -> None:
-        super().__init__(verbose=verbose)
+    def __init__(self, *, verbose: bool = False, is_full: bool = False) -> None:
+        super().__init__(verbose=verbose, is_full=is_full)
         self.console = Console(soft_wrap=True, highlight=False, emoji=False, markup=False)
         self.coloured = self.console.is_terminal and not self.console.no_color
 
@@ -43,16 +52,18 @@ class Terminal(Output):
         self.console.file.flush()
 
     def findings(self, trace: Trace, width: int | None = None) -> None:
-        notes = [*text.reach_lines(trace), *text.stand_in_lines(trace)]
-        self.lines(text.wrapped(notes, width) if width else notes, "bold")
-        for finding in trace.findings:
+        shown = ((each, []) for each in trace.findings) if self.is_full else folded(trace.findings)
+        for finding, rest in shown:
             colour = "red" if finding.severity == "error" else "yellow"
             lines = text.finding_lines(finding, trace)
             if finding.internals and not self.verbose:
                 lines.append("  --verbose shows all that torch said.")
+            if rest:
+                lines.append(folded_line(rest))
             self.lines(text.wrapped(lines, width) if width else lines, f"bold {colour}")
             if finding.internals and self.verbose:
                 self.lines(f"  {one_line(line)}" for line in finding.internals.split("\n"))
+        self.lines(_notes(trace, width), "bold")
 
     @property
     def _width(self) -> int:
@@ -69,22 +80,30 @@ class Terminal(Output):
 
     def traced(self, result: Traced) -> None:
         trace, width = result.trace, self._width
-        if result.show == "estimate" and trace.estimate:
-            lines = estimate_text.estimate_lines(trace, trace.estimate)
-            self.lines(text.wrapped(lines, max(width, 100)), "bold")
-            self.lines([""] * bool(trace.findings))
-        if result.show == "schedule":
-            self.lines(text.wrapped(text.trace_lines(trace), width), "bold")
-            self.lines([*text.graph_lines(trace), ""])
-            self.findings(trace, width)
-            self.lines([""] * bool(trace.findings))
-            return
-        self.findings(trace)
+        colour = f"bold {_VERDICTS[result.verdict]}"
         if result.show == "verdict":
-            colour = {"ok": "green", "changed": "yellow", "new": "yellow"}.get(
-                result.verdict, "red"
+            self.lines([text.status_line(trace, result.verdict)], colour)
+        if result.show in ("verdict", "findings"):
+            self.findings(trace)
+            return
+        width = max(width, 100) if result.show == "estimate" else width
+        title = list(text.wrapped([text.title_line(trace, result.verdict)], width))
+        self.lines(title, colour)
+        self.findings(trace, width)
+        if result.show == "estimate":
+            lines = (
+                estimate_text.estimate_lines(trace.estimate, is_full=self.is_full)
+                if trace.estimate
+                else ()
             )
-            self.lines([text.status_line(trace, result.verdict)], f"bold {colour}")
+            self.lines(text.wrapped(lines, width))
+        elif self.is_full:
+            self.lines(text.wrapped(text.trace_lines(trace), width))
+        else:
+            self.lines(
+                brief_lines(trace, width, MAX_LINES - 1 - len(title) - len(_notes(trace, width)))
+            )
+        self.lines([*text.graph_lines(trace), ""])
 
     def note(self, note: Note) -> None:
         self.lines(map(one_line, note.lines()))

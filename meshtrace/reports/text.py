@@ -47,6 +47,13 @@ def status_line(trace: Trace, status: str) -> str:
     return one_line(f"{status}  {trace.program}: {calls}, {traced_ranks(trace)}")
 
 
+def title_line(trace: Trace, status: str) -> str:
+    on = f" on {trace.estimate.hardware}" if trace.estimate else ""
+    return one_line(
+        f"{status}  {trace.program}{on}  mesh {format_mesh(trace.mesh)}, {traced_ranks(trace)}"
+    )
+
+
 def wrapped(lines: Iterable[str], width: int) -> Iterator[str]:
     """Wrap long lines, with an indent. A word, such as a path, is never broken."""
     for line in lines:
@@ -74,7 +81,9 @@ def columns(rows: Sequence[Sequence[str]], numeric: int) -> Iterator[str]:
         yield one_line("  " + "  ".join(cells)).rstrip()
 
 
-def cost_lines(schedule: Schedule, trace: Trace) -> Iterator[str]:
+def cost_lines(
+    schedule: Schedule, trace: Trace, most_rows: int = 1 << 30, most_modules: int = _TOP_MODULES
+) -> Iterator[str]:
     costs = Costs(schedule.of_step(), trace.mesh)
     sent = f"{format_bytes(costs.total.bytes)} sent by each"
     unknown = ", and more that depends on data" * costs.incomplete
@@ -97,7 +106,9 @@ def cost_lines(schedule: Schedule, trace: Trace) -> Iterator[str]:
         if len(kinds) > 1:
             gaps = [""] * len(phases)
             rows.append((axis, "all", *gaps, f"{total.calls:,}", format_bytes(total.bytes)))
-    yield from columns(rows, len(phases) + 2)
+    yield from columns(rows[: most_rows + 1], len(phases) + 2)
+    if len(rows) > most_rows + 1:
+        yield f"  and {plural(len(rows) - most_rows - 1, 'smaller row')}"
     modules = list(costs.by("module").items())
     if any(name for (name,), _ in modules):
         yield ""
@@ -105,16 +116,15 @@ def cost_lines(schedule: Schedule, trace: Trace) -> Iterator[str]:
             [("module", "calls", "sent")]
             + [
                 (name or "(top level)", f"{c.calls:,}", format_bytes(c.bytes))
-                for (name,), c in modules[:_TOP_MODULES]
+                for (name,), c in modules[:most_modules]
             ],
             2,
         )
-        if len(modules) > _TOP_MODULES:
-            yield f"  and {plural(len(modules) - _TOP_MODULES, 'smaller module')}"
+        if len(modules) > most_modules:
+            yield f"  and {plural(len(modules) - most_modules, 'smaller module')}"
 
 
 def trace_lines(trace: Trace) -> Iterator[str]:
-    yield one_line(f"{trace.program}  mesh {format_mesh(trace.mesh)}, {traced_ranks(trace)}")
     for schedule in trace.schedules:
         yield ""
         yield from cost_lines(schedule, trace)

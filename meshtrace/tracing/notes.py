@@ -6,4 +6,4 @@ from meshtrace.ir.words import one_line
 
 
 def print_note(text: str) -> None:
-    print(one_line(f"meshtrace: note: {text}"), file=sys.stderr)
+    print(one_line(f"meshtrace: note: {text}"), file=sys.stderr, flush=True)

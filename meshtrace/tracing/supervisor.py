@@ -31,6 +31,8 @@ class Supervisor:
     find_disagreements: Callable[[Trace], Sequence[Problem]] = lambda trace: ()
     #: Gets the job's files and ranks while those are held, and says how many more steps to follow.
     at_hold: Callable[[Sequence[FileChange], Sequence[int]], int | None] = lambda *_: None
+    #: Gets the run of the traced steps, if following the loop past them takes a while.
+    preview: Callable[[Run], None] = lambda run: None
 
     def run(self, loader: Loader, plan: Plan) -> Run:
         (run,) = self.run_all([(loader, plan)])
@@ -56,7 +58,13 @@ class Supervisor:
             return GlooTeam(loader, plan, timeout, self.find_disagreements)
         chooser = Chooser(plan, self.ranks)
         return SimulatedTeam(
-            loader, plan, timeout, chooser, is_sound=self._is_sound, at_hold=self.at_hold
+            loader,
+            plan,
+            timeout,
+            chooser,
+            is_sound=self._is_sound,
+            at_hold=self.at_hold,
+            preview=self.preview,
         )
 
     def _is_sound(self, run: Run) -> bool:

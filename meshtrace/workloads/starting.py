@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from meshtrace.tracing.processes.children import Progress
 from meshtrace.tracing.processes.leading_imports import Imports, leading_imports
 from meshtrace.tracing.processes.loaders import Loader
 from meshtrace.tracing.processes.packing import pack
+from meshtrace.tracing.processes.servers import expect_inductor
 from meshtrace.workloads.launchers.claims import Launched
 from meshtrace.workloads.launchers.commands import Command
 from meshtrace.workloads.workload import Workload
@@ -76,6 +78,8 @@ def launched(
             print_note(
                 f"{plan.name} is traced at its first launch: {ranks} of {found.python.target}"
             )
+        if _may_compile(found, command, plan.machine):
+            expect_inductor()
         variables = {**command.env, **found.variables}
         env = {name: value for name, value in variables.items() if value is not None}
         with Loader(
@@ -108,6 +112,16 @@ def function_on_gloo(
     load = _LOAD_VALUE.bind(name=name, value=pack(function))
     with Loader(load, label=name, progress=progress, is_fenced=False) as loader:
         yield loader, Plan(name=name, script=_CALL).on_mesh(mesh).on_gloo()
+
+
+def _may_compile(found: Launched, command: Command, machine: Machine) -> bool:
+    """Guess whether a job uses Inductor, which its ranks then need not each import."""
+    text = " ".join(command.words)
+    with suppress(OSError, ValueError):
+        text += Path(found.cwd, found.python.target).read_text(errors="replace")
+    asks = re.search(r"\btorch\.compile\b|\w\.compile\(\)|--[\w.-]*compile", text)
+    is_plain = "aot_eager" in text or machine.backend == "aot_eager"
+    return machine.backend == "inductor" or bool(asks and not is_plain)
 
 
 def _imports_of(file: str | Path) -> Imports:

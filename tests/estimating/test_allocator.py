@@ -30,8 +30,8 @@ def test_segments_have_torchs_sizes_and_each_stream_its_own(entries, plain, expa
 
 
 def test_the_cache_is_given_back_before_memory_runs_out():
-    assert reserved_for(tape_of(GROWING), 50 * MIB) == (40 * MIB, True)
-    assert reserved_for(tape_of(GROWING), 70 * MIB) == (70 * MIB, False)
+    assert reserved_for(tape_of(GROWING), 50 * MIB)[:2] == (40 * MIB, True)
+    assert reserved_for(tape_of(GROWING), 70 * MIB)[:2] == (70 * MIB, False)
     pinned = [*GROWING[:2], allocating(2, 2 * MIB), GROWING[2]]
     assert reserved_for(tape_of(pinned), 50 * MIB).bytes == 70 * MIB
 

@@ -62,7 +62,7 @@ def test_what_does_not_fit_fails_and_its_twin_does_not(cli):
     assert large.code == 1 and "out-of-memory  large: an estimated 80.5 GiB in forward" in large.out
     both = cli("estimate", "a.json", "b.json", "--hardware", "h100-sxm")
     rows = both.out.splitlines()[2:4]
-    assert both.code == 1 and rows[0].endswith("79 GiB  fits") and "out-of-memory" in rows[1]
+    assert both.code == 1 and rows[0].endswith("78.5 GiB  fits") and "out-of-memory" in rows[1]
 
 
 def test_a_budget_of_memory_never_passes_unmeasured(cli):

@@ -58,8 +58,8 @@ def test_tokens_are_counted_once_and_recomputation_is_no_model_flops(cli, script
 
 def test_a_read_of_the_loss_makes_the_gpu_wait_for_the_host(estimated):
     text = """
-        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40)), nn.Linear(8, 1 << 17)).cuda()
-        for loss in losses(DDP(model), batch=lambda: torch.randn(4096, 8, device="cuda") + rank):
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40)), nn.Linear(8, 1 << 26)).cuda()
+        for loss in losses(DDP(model), batch=lambda: torch.randn(2, 8, device="cuda") + rank):
             {}
     """
     free, item, listed = (

@@ -54,7 +54,7 @@ GATHER = "state = [w.full_tensor(){move} for w in model.state_dict().values()]; 
 def test_a_save_is_named_on_ranks_that_only_gather_and_counts_the_gradients(estimated, step):
     trace = sharded(estimated, GATHER.format(move=""), step, ranks=(0, 1), hardware="a100-40gb")
     (finding,) = trace.errors
-    assert f"in the save after step {step} " in finding.message and finding.source == "train.py:33"
+    assert f"in the save after step {step} " in finding.message and finding.source == "train.py:32"
     assert finding.ranks == (0, 1) and peaks(trace)["save"] == (step, 4 + 4 + 32)
 
 
@@ -149,7 +149,7 @@ def test_a_cuda_graph_has_a_pool_of_its_own_and_needs_no_launches(estimated):
     )
     assert [round(each.reserved_bytes / GIB) for each in (eager, graph)] == [4, 8]
     assert graph.ranks[0].flops == eager.ranks[0].flops > 0
-    assert graph.step_seconds < eager.step_seconds / 3
+    assert graph.host_seconds < 1e-4 and eager.host_seconds > 1e-3
 
 
 def test_flat_buffers_are_named_by_what_they_hold(estimated):

@@ -9,6 +9,7 @@ from meshtrace._torch.dispatch import (
     OpOverload,
     disable_dynamo,
     fake_mode_is_on,
+    local_part,
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode
 from meshtrace._torch.patching import together
@@ -19,7 +20,7 @@ from meshtrace.capture.provenance.flow import Flow
 from meshtrace.capture.provenance.graphs import follow_node
 from meshtrace.capture.provenance.weights import Weights
 from meshtrace.capture.stream import Observer, Stream
-from meshtrace.ir.lineage import Form, Lineage, Moment, needed_for
+from meshtrace.ir.lineage import LEARNT, Form, Lineage, Moment, needed_for
 
 
 class Flows(Observer):
@@ -40,6 +41,14 @@ class Flows(Observer):
 
     def on_node(self, event: events.NodeRan) -> None:
         follow_node(event, self.contents, self._flow)
+
+    def on_replay(self, event: events.Replayed) -> None:
+        contents = self.contents
+        if new := [each for each in map(local_part, event.tensors) if not contents.is_known(each)]:
+            sources = [contents.value(local_part(each)) for each in event.sources]
+            node = contents.add(Form.COMPUTED, 0, sources, traits=LEARNT)
+            for tensor in new:
+                contents.put(tensor, node)
 
     def on_higher_order(self, event: events.HigherOrderRan) -> None:
         contents, results = self.contents, comm_ops.tensors_in(event.result)

@@ -65,6 +65,11 @@ def _sides(
     seen: Sequence[tuple[Hashable, ...]],
 ) -> tuple[Calls, Calls]:
     """Return both steps, with the golden's own call for each real one that equals it."""
+    # What a loop runs before its forward is, in a trace, the end of the step before.
+    turn = next(
+        (n for n in range(min(len(seen), len(ours)), 0, -1) if _moves(outlines, seen, n)), 0
+    )
+    real, seen = (*real[turn:], *real[:turn]), (*seen[turn:], *seen[:turn])
     was = [msgspec.structs.replace(each, wait=0, step=1) for each in ours]
     groups = {outline[1]: call for outline, call in zip(outlines, was, strict=True)}
     now = []
@@ -75,3 +80,8 @@ def _sides(
     for a, b, size in SequenceMatcher(None, outlines, seen, autojunk=False).get_matching_blocks():
         now[b : b + size] = was[a : a + size]
     return tuple(was), tuple(now)
+
+
+def _moves(ours: Sequence[Hashable], seen: Sequence[Hashable], count: int) -> bool:
+    """Return whether so many calls that start the real step are those that end ours."""
+    return ours[0] != seen[0] and count < len(seen) and [*ours[-count:]] == [*seen[:count]]

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
+
 from meshtrace.graph_checks.hangs.matching import WITH_PAIRS, Aspect, SplitsDiffer
 from meshtrace.ir import Collective, Finding
 from meshtrace.ir.collective import format_group, format_in_full
-from meshtrace.ir.finding import Problem
+from meshtrace.ir.finding import Problem, Stuck
 from meshtrace.ir.notation import format_origin
 from meshtrace.ir.words import name_ranks, plural
 
@@ -88,12 +90,8 @@ class Mismatch(Problem):
             (sorted(ranks), _shown(call, self.has_steps) if call else ended)
             for call, ranks in self.calls
         )
-        return Finding.of(
-            self.code,
-            "\n".join([headline, *_table(rows), *hints]),
-            ranks={rank for _, ranks in self.calls for rank in ranks},
-            source=first.source,
-        )
+        stuck = [Stuck(tuple(sorted(ranks)), call) for call, ranks in self.calls]
+        return _hang(self.code, [headline, *_table(rows), *hints], stuck, first.source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,8 +166,8 @@ class NeverJoined(Problem):
             *_table(rows),
             f"{_NCCL_FIRST_CALL} Let all members make an all_reduce first.",
         ]
-        ranks = [self.rank, *self.absent]
-        return Finding.of(self.code, "\n".join(lines), ranks=ranks, source=self.call.source)
+        stuck = [Stuck((self.rank,), self.call), Stuck(tuple(self.absent), None)]
+        return _hang(self.code, lines, stuck, self.call.source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,7 +195,8 @@ class Deadlock(Problem):
             lines.append(_NCCL_FIRST_CALL)
         if any(call.backend != "gloo" and call.kind in ("send", "recv") for call in calls):
             lines.append(_NCCL_QUEUES)
-        return Finding.of(self.code, "\n".join(lines), ranks=set(ranks), source=calls[0].source)
+        stuck = [Stuck((rank,), call) for rank, call in self.circle]
+        return _hang(self.code, lines, stuck, calls[0].source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,7 +213,13 @@ class Stranded(Problem):
         lines, last = ["a call waits for a peer that never answers"], self.last
         lines += _table([(self.ranks, _shown(last, self.has_steps) if last else ["no call"])])
         source = last.source if last else None
-        return Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=source)
+        return _hang(self.code, lines, [Stuck(tuple(self.ranks), last)], source)
+
+
+def _hang(code: str, lines: Sequence[str], stuck: Sequence[Stuck], source: str | None) -> Finding:
+    ranks = {rank for each in stuck for rank in each.ranks}
+    finding = Finding.of(code, "\n".join(lines), ranks=ranks, source=source)
+    return msgspec.structs.replace(finding, stuck=tuple(stuck[:_MAX_ROWS]))
 
 
 def _about_groups(

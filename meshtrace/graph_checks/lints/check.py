@@ -49,6 +49,7 @@ def lint(trace: Trace, policies: Policies) -> Iterator[Lint]:
     Layers for which the policies decide differently are told apart.
     """
     for schedule in trace.schedules:
+        is_job = schedule.steps is not None
         # A result that one rank logs is not waste on the others.
         has_unused = any(call.unused for call in schedule.collectives)
         others = [other for other in trace.schedules if has_unused and other is not schedule]
@@ -59,4 +60,4 @@ def lint(trace: Trace, policies: Policies) -> Iterator[Lint]:
             places[code, first_sent_at, verdict, place_of(call)].append(call)
         for (code, first_sent_at, verdict, _), calls in places.items():
             latest = [call for call in calls if call.step == calls[-1].step]
-            yield Lint(code, latest, schedule.ranks, trace.mesh, first_sent_at, verdict)
+            yield Lint(code, latest, schedule.ranks, trace.mesh, first_sent_at, verdict, is_job)

@@ -13,6 +13,7 @@ from meshtrace.ir.cost import bytes_sent, format_bytes
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.modules import common_module
 from meshtrace.ir.notation import format_origin
+from meshtrace.ir.remedies import fitted
 
 LintCode = Literal[
     "implicit-redistribute", "dead-collective", "duplicate-collective", "unwaited", "cpu-fallback"
@@ -38,7 +39,7 @@ _TEXTS = {
     ),
     "cpu-fallback": (
         "GPUs would run an all_to_all in place of {call}",
-        'Set device="cuda" on the program to trace what the GPU job runs.',
+        "To see what the GPUs run, {a GPU}.",
     ),
     "unwaited": (
         "nothing waits for {call}",
@@ -62,6 +63,7 @@ class Lint(Problem):
     #: For a duplicate: the line of the call that it repeats.
     first_sent_at: str | None
     verdict: Verdict
+    is_job: bool = False
 
     def finding(self) -> Finding:
         calls, first = self.calls, self.calls[0]
@@ -74,7 +76,7 @@ class Lint(Problem):
             f"{headline}, {sent} a step",
             f"  {first.phase}  {first}{times}",
             f"    {format_origin(calls)}",
-            f"  {remedy}",
+            f"  {fitted(remedy, is_job=self.is_job)}",
         ]
         if self.code == "unwaited" and first.cause and first.cause.recomputed:
             lines[-1] = f"  {_REPLAY_REMEDY}"

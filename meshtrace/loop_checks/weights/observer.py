@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.patching import together
-from meshtrace.capture.events import UpdateIsDue
+from meshtrace.capture.events import UpdatedByHand, UpdateIsDue
 from meshtrace.capture.hand_updates import living
 from meshtrace.loop_checks.weights.check import Suspect, Unstepped, Why
 from meshtrace.tracing.rank import Rank, RankObserver
@@ -53,6 +53,13 @@ class WeightUpdates(RankObserver):
             if weight.is_leaf and weight.grad is not None:
                 self._updated.add(id(weight))
         self._look()
+
+    def on_hand_update(self, event: UpdatedByHand) -> None:
+        """A weight may be updated by putting a new one in its place."""
+        modules = {path: module for module, path in self.stream.sites.names.items()}
+        for name, (path, weight) in list(self._waiting.items()):
+            if getattr(modules.get(path), name.rpartition(".")[2], weight) is not weight:
+                del self._waiting[name]
 
     def on_update_due(self, event: UpdateIsDue) -> None:
         self._look()

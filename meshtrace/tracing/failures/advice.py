@@ -26,7 +26,7 @@ _NEEDS_A_GPU = (
 _ADVICE: dict[str, str | Diagnosis] = {
     _READS_A_VALUE: Diagnosis(
         "this code reads a tensor's value, and a compiler's fake tensors have none",
-        'Pass in what the value decides, or set tensors="real" on the program. '
+        "Pass in what the value decides, or {real tensors}. "
         "If the value comes from a collective, trace with --real.",
     ),
     r"got mixed torch.Tensor and DTensor": Diagnosis(
@@ -49,16 +49,16 @@ _ADVICE: dict[str, str | Diagnosis] = {
     r"Tensor' object has no attribute '_local_tensor'": (
         "If a compiled region is given the pending result of a collective, as after a row-parallel "
         "embedding, torch hands back a gradient of the wrong type. Pass x.clone(), which "
-        'waits, or use compile="whole".'
+        "waits{or whole}."
     ),
     r"Node tangents_\d+ was invalid, but is output": (
         "torch fails so when an op has run eagerly on one slice of a mesh and is then compiled on "
         'an equal one. Slice once, as in tp = mesh["tp"], and use that everywhere.'
     ),
     r"_scaled_dot_product_flash_attention_for_cpu": (
-        'DTensor has no rule for the CPU\'s attention kernel. Set device="cuda" on the program.'
+        "DTensor has no rule for the CPU's attention kernel, so {a GPU}."
     ),
-    _NEEDS_A_GPU: 'Only a rank with device="cuda" has GPUs, and not the top level of its file.',
+    _NEEDS_A_GPU: "{where GPUs are}",
     r"does not have a sharding strategy": "meshtrace.sharding.register_rule can give the op one.",
     r"InternalTorchDynamoError.*A view was created in no_grad mode": (
         "This torch fails so on GPUs too, where Dynamo meets a slice of a weight after a graph "
@@ -66,11 +66,9 @@ _ADVICE: dict[str, str | Diagnosis] = {
     ),
     r"PREMUL_SUM with Gloo": (
         "gloo has no such reduction. On FSDP modules, set_force_sum_reduction_for_comms(True) "
-        "avoids it; or give the data-parallel axis the size 1 with --mesh."
+        "avoids it; or {no replicas}."
     ),
-    r"Trying to backward through the graph a second time": (
-        "If the step runs its own backward, set backward=False on the program."
-    ),
+    r"Trying to backward through the graph a second time": ("{own backward}"),
 }
 
 
@@ -94,5 +92,5 @@ def advice_for_stack(files: Iterable[str]) -> str | None:
         return None
     return (
         "DTensor has no rule for this op, and is trying every placement of its parts. For "
-        'attention set device="cuda" on the program; otherwise see sharding.register_rule.'
+        "attention, {a GPU}; otherwise see sharding.register_rule."
     )

@@ -11,7 +11,7 @@ from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
-from meshtrace._torch import frames, modes, stepping
+from meshtrace._torch import frames, modes, patches, stepping
 from meshtrace._torch.compiler import never_compile_at_all
 from meshtrace.tracing.following.expressions import Arguments
 from meshtrace.tracing.following.functions import Follower, is_comprehension
@@ -104,7 +104,8 @@ class Hooks:
     @contextlib.contextmanager
     def everywhere(self) -> Iterator[None]:
         """Inside the block, follow this thread, new ones, and the code that Dynamo compiles."""
-        with stepping.watched(self._on_compiled, UNKNOWN):
+        resting = patches.UNFOLLOWED.applied(modes.with_hooks_resting)
+        with stepping.watched(self._on_compiled, UNKNOWN), resting:
             threading.settrace(self._on_call)
             self.start()
             try:

@@ -89,17 +89,20 @@ class Passes:
         #: Whether a forward or a backward is running. Calls inside it are a part of it.
         self._is_busy = False
         #: Whether any node has been marked.
-        self._has_marks = False
+        self._has_marks = self._trains = False
         self._names, self._has_seen_a_backward = Names(), False
         self._anchor = torch.empty(0, requires_grad=True)
 
     @contextmanager
-    def replaying(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+    def replaying(self, modules: Iterable[nn.Module], *, trains: bool = True) -> Iterator[None]:
+        """Without ``trains``, only forwards that record no gradients are replayed."""
+        self._trains = trains
         with ExitStack() as stack:
             for module in modules:
                 stack.enter_context(self._calling_in_place_of(Model(module, self._names)))
             wrap = lambda original: lambda *a, **k: self._backward(original, a, k)  # noqa: E731
-            stack.enter_context(patches.REPLAYS.applied_at("autograd.backward", wrap))
+            if trains:
+                stack.enter_context(patches.REPLAYS.applied_at("autograd.backward", wrap))
             yield
 
     @contextmanager
@@ -123,6 +126,8 @@ class Passes:
 
     def _forward(self, model: Model, run: Function, args: Any, kwargs: Any) -> object:
         if self._is_busy or not self._steps.is_on_main_thread() or _is_traced() or in_backward():
+            return run(*args, **kwargs)
+        if torch.is_grad_enabled() and not self._trains:
             return run(*args, **kwargs)
         self._steps.announce_forward(model.module, (args, kwargs))
         try:
@@ -165,7 +170,7 @@ class Passes:
 
     def _replay_forward(self, forward: Forward, given: Sequence[torch.Tensor]) -> object:
         model = forward.model
-        self._steps.see_replayed_forward(is_training=forward.trains)
+        self._steps.see_replayed_forward(model.module, is_training=forward.trains)
         self._recorder.repeat(forward.effects)
         model.pretend(forward.after)
         model.set_switches(forward.switches)
@@ -181,7 +186,7 @@ class Passes:
             given[each] if isinstance(each, int) else made[place] if place in made else each.make()
             for place, each in enumerate(forward.tensors)
         ]
-        self._steps.stream.emit(Replayed(tensors))
+        self._steps.stream.emit(Replayed(tensors, [*given, *model.weights]))
         return forward.result.filled(tensors)
 
     def _mark(self, results: dict[int, torch.Tensor], call: _Call) -> None:

@@ -59,6 +59,7 @@ class LaterSteps(Observer):
         self._updates = Updates(self._recorder, steps)
         self._will_go_on, self.is_on = will_go_on, False
         self._hooks, self._output = ExitStack(), list[HeldOutput]()
+        self._evaluation = ExitStack()
         self._start: Places = {}
         self._leaving = Leaving()
         self.left_after: int | None = None
@@ -105,7 +106,16 @@ class LaterSteps(Observer):
             self._recorder.see_true_read()
         return values
 
+    def on_evaluation(self, event: events.EvaluationRepeats) -> None:
+        """In the traced steps, replay the rest of an evaluation."""
+        is_compiled = self._is_compiled_outside or frames.is_in_compiled_function()
+        if self._replays and not (self.is_on or self._steps.is_at_limit or is_compiled):
+            models = _outermost(list(self.stream.sites.names))
+            passes = Passes(self._recorder, self._steps, self._cannot_replay)
+            self._evaluation.enter_context(passes.replaying(models, trains=False))
+
     def on_training(self, event: events.TrainingStarted) -> None:
+        self._evaluation.close()
         self._is_compiled_outside |= event.is_in_compiled_code
         last = self._peers.mailbox.last_step
         if self.is_on and last is not None and self._steps.current >= last:

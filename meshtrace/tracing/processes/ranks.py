@@ -4,12 +4,14 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from multiprocessing.connection import wait
 from traceback import FrameSummary, StackSummary
 from typing import Literal
 
 from meshtrace._torch import frames
 from meshtrace.ir.journal import Journal, decode_entry
+from meshtrace.ir.remedies import fitted
 from meshtrace.machine.files.views import FileChange, View
 from meshtrace.machine.network.payloads import Answer, Ask, Post
 from meshtrace.tracing.failures.advice import advice_for_stack
@@ -42,6 +44,7 @@ class RankProcess:
             Activity("starting"),
             spec.plan.machine.peers == "gloo",
         )
+        self._is_job = spec.plan.mesh is None
         self.child = loader.fork(spec, view)
         self.started = time.monotonic()
         self.journal = Journal()
@@ -94,6 +97,8 @@ class RankProcess:
                 self._end_with(message)
 
     def _end_with(self, failure: Failure) -> None:
+        if failure.advice:
+            failure = replace(failure, advice=fitted(failure.advice, is_job=self._is_job))
         if self._scratch and self._view:
             failure = self._scratch.judged(failure, self._view, self.activity.since)
         self.done, self.failure = True, failure

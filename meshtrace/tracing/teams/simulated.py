@@ -18,6 +18,8 @@ from meshtrace.tracing.processes.ranks import RankProcess, time_out
 from meshtrace.tracing.results import Run
 from meshtrace.tracing.teams.team import RANK_BYTES, Team, free_memory
 
+_PREVIEW_SECONDS = 3.0
+
 
 class SimulatedTeam(Team):
     def __init__(
@@ -29,6 +31,7 @@ class SimulatedTeam(Team):
         *,
         is_sound: Callable[[Run], bool],
         at_hold: Callable[[Sequence[FileChange], Sequence[int]], int | None],
+        preview: Callable[[Run], None],
     ) -> None:
         """Only a run that ``is_sound`` is followed past its traced steps.
 
@@ -36,7 +39,9 @@ class SimulatedTeam(Team):
         wait. It returns how many more steps to follow, or None for all.
         """
         super().__init__(loader, plan, timeout)
-        self._is_sound, self._at_hold = is_sound, at_hold
+        self._is_sound, self._at_hold, self._preview = is_sound, at_hold, preview
+        #: The run of the traced steps, and when to show it if the ranks have not ended by then.
+        self._traced: tuple[Run, float] | None = None
         self._seconds = min(LOOP_SECONDS, timeout / 2)
         #: The ranks that have gone on after their traced steps, and when they are to leave.
         self._followed: list[int] = []
@@ -117,8 +122,9 @@ class SimulatedTeam(Team):
         """Let the ranks that have paused after their traced steps go on, if that is worth it."""
         paused = [number for number, rank in self.ranks.items() if rank.is_paused]
         is_whole = not self.failures and all(each.finished for each in self.results.values())
-        if not (paused and is_whole and self._is_sound(self._run())):
+        if not (paused and is_whole and self._is_sound(run := self._run())):
             return False
+        self._traced = (run, time.monotonic() + _PREVIEW_SECONDS) if self._replays else None
         self._followed, self._deadline = list(self.ranks), time.monotonic() + self._seconds
         self._broker.go_on(self.plan.until)
         self._release(paused)
@@ -132,6 +138,9 @@ class SimulatedTeam(Team):
 
     def _follow(self) -> None:
         broker, ranks = self._broker, self.ranks
+        if self._traced and time.monotonic() > self._traced[1]:
+            run, self._traced = self._traced[0], None
+            self._preview(run)
         if any(r.later.report(Followed).needs_no_replays for r in ranks.values() if r.later):
             self._replays, self._followed = False, []
             return self._start_over()

@@ -68,8 +68,9 @@ class Team(ABC):
 
     def status(self) -> str:
         number, rank = next(iter(self.running.items()))
-        count = f"{len(self.ranks) - len(self.running)} of {len(self.ranks)} ranks done"
-        return f"{self.plan.name}: {count}; rank {number} is {rank.activity.text}"
+        done = len(self.ranks) - len(self.running)
+        count = f"; {done} of {len(self.ranks)} ranks are done" if done else ""
+        return f"{self.plan.name}: rank {number} is {rank.activity.text}{count}"
 
     def outcome(self) -> Run | UsageError:
         """Return the run, or an error if a failure is no fault of the user's job."""
