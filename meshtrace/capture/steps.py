@@ -168,9 +168,7 @@ class Steps(Observer):
     @property
     def is_evaluating(self) -> bool:
         """Whether a forward without gradients is running between two steps."""
-        return self._forward is not None and any(
-            f is self._forward.frame for f in frames.outwards()
-        )
+        return self._forward is not None and frames.is_running(self._forward.frame)
 
     @property
     def current(self) -> int:

@@ -101,7 +101,6 @@ def uses_line(kind: RankEstimate) -> str:
 
 def holder_lines(holders: Sequence[Holder]) -> Iterator[str]:
     for each in holders:
-        where = format_place(each.module, each.source) or "made before the step" * (
-            each.use != "workspace"
-        )
+        unknown = "made before the step" if each.use in ("activations", "other") else ""
+        where = format_place(each.module, each.source) or unknown
         yield one_line(f"  {format_bytes(each.bytes):>11}  {each.use:<13}  {where}".rstrip())
