@@ -20,7 +20,7 @@ LOWEST := $(addprefix tests/,cli/test_help.py cli/test_jobs.py::test_check_diff_
 # uv installs no bytecode, and without it every import of torch takes ten seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test quick lint goldens docs setup stacks trainers titan lowest
+.PHONY: demo check test quick lint goldens docs benchmarks setup stacks trainers titan lowest
 
 demo: setup
 	$(BIN)/meshtrace trace -- torchrun --nnodes 64 --nproc-per-node 8 examples/jobs/fsdp_tp.py
@@ -70,6 +70,12 @@ lowest: .venv-lowest/.installed
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest/bin/python --resolution lowest-direct -e .
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest/bin/python -c constraints.txt hypothesis
 	touch $@
+
+# Each benchmark at a tiny size, only to see that it runs.
+BENCHMARKS := $(patsubst tools/%.py,%,$(wildcard tools/bench_*.py))
+benchmarks: $(BENCHMARKS)
+bench_%: setup
+	$(BIN)/python tools/$@.py --tiny
 
 lint: setup
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+from sizes import is_tiny
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.records.simulated_dumps import NAMES, dump_of, grid, schedule_of
@@ -42,7 +43,7 @@ def merge(folder: Path) -> tuple[float, int]:
 
 
 if __name__ == "__main__":
-    for ranks in (512, 4096):
+    for ranks in (16,) if is_tiny(__doc__) else (512, 4096):
         with tempfile.TemporaryDirectory() as name:
             write(Path(name), ranks)
             seconds, peak = merge(Path(name))

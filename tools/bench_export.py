@@ -3,7 +3,6 @@
 The ratio is to one eager forward and backward of the same model, on the same meta tensors.
 """
 
-import argparse
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from sizes import is_tiny
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -28,9 +28,7 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=32)
-    layers = parser.parse_args().layers
+    layers = 1 if is_tiny(__doc__) else 32
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=512)
     mesh = dist.init_device_mesh("cpu", (64, 8), mesh_dim_names=("dp", "tp"))
     with torch.device("meta"):

@@ -1,12 +1,11 @@
-"""What the fence adds to a call on a file, and to the import of a large package.
-
-Usage: python tools/bench_fence.py
-"""
+"""What the fence adds to a call on a file, and to the import of a large package."""
 
 import re
 import statistics
 import subprocess
 import sys
+
+from sizes import is_tiny
 
 MEASURE = """
 import os, sys, time, meshtrace, torch
@@ -20,12 +19,13 @@ def measure(mesh):
     print("took", middle - start, (time.perf_counter() - middle) * 100, file=sys.stderr)
     return torch.ones, (1,)
 
-for _ in range(5):
+for _ in range(int(sys.argv[1])):
     meshtrace.run(lambda mesh: measure(mesh) and None, {"dp": 1})
     meshtrace.trace(meshtrace.program({"dp": 1}, compile="manual")(measure), real=True)
 """
 
-printed = subprocess.run([sys.executable, "-c", MEASURE], capture_output=True, text=True).stderr
+command = [sys.executable, "-c", MEASURE, "1" if is_tiny(__doc__) else "5"]
+printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
 rows = [tuple(map(float, each)) for each in re.findall(r"took (\S+) (\S+)", printed)]
 for column, (what, unit) in enumerate([("importing the Trainer", "s"), ("os.stat", "µs")]):
     outside, inside = (statistics.median(row[column] for row in rows[n::2]) for n in (0, 1))

@@ -5,6 +5,7 @@ import time
 import unittest
 
 import torch
+from sizes import is_tiny
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
 
@@ -41,6 +42,7 @@ def seconds(action, runs):
 
 
 if __name__ == "__main__":
+    runs = 1 if is_tiny(__doc__) else 5
     meshtrace.run(body, {"tp": 4})
-    ours, theirs = seconds(lambda: meshtrace.run(body, {"tp": 4}), 5), seconds(stock, 3)
+    ours, theirs = seconds(lambda: meshtrace.run(body, {"tp": 4}), runs), seconds(stock, runs)
     print(f"meshtrace.run {ours:.2f} s, DTensorTestBase {theirs:.1f} s, ratio {ours / theirs:.3f}")

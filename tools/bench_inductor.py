@@ -4,9 +4,9 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from sizes import ROOT, is_tiny
+
 TARGETS = ["examples/basics.py::tp_mlp", "examples/llama.py::llama_8b_fsdp_tp"]
 
 
@@ -17,7 +17,10 @@ def seconds(target, backend):
     return time.perf_counter() - start
 
 
-for target in TARGETS:
-    pairs = [(seconds(target, "inductor"), seconds(target, "aot_eager")) for _ in range(3)]
+tiny = is_tiny(__doc__)
+for target in TARGETS[:1] if tiny else TARGETS:
+    pairs = [
+        (seconds(target, "inductor"), seconds(target, "aot_eager")) for _ in range(1 if tiny else 3)
+    ]
     after, before = map(statistics.median, zip(*pairs, strict=True))
     print(f"{target}: {after:.1f} s / {before:.1f} s = {after / before:.2f}")

@@ -5,6 +5,7 @@ import timeit
 
 import torch
 import torch.distributed as dist
+from sizes import is_tiny
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -14,9 +15,10 @@ from meshtrace import opaque
 
 def microseconds(source, names, runs):
     code, scope = compile(source, "<repr>", "eval"), {"torch": torch, **names}
-    return min(timeit.repeat(lambda: eval(code, scope), number=runs, repeat=7)) / runs * 1e6
+    return min(timeit.repeat(lambda: eval(code, scope), number=runs, repeat=repeats)) / runs * 1e6
 
 
+repeats = 1 if is_tiny(__doc__) else 7
 dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
 mesh = init_device_mesh("cpu", (2, 4), mesh_dim_names=("dp", "tp"))
 opaque.install()

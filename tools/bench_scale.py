@@ -7,6 +7,7 @@ import timeit
 from pathlib import Path
 
 import msgspec
+from sizes import is_tiny
 
 from meshtrace.graph_checks.goldens.diff import compare
 from meshtrace.graph_checks.goldens.golden_format import Golden, parse_golden
@@ -88,7 +89,8 @@ def measure(count, folder):
 
 
 with tempfile.TemporaryDirectory() as name:
-    small, large = measure(10_000, Path(name)), measure(100_000, Path(name))
+    count = 200 if is_tiny(__doc__) else 10_000
+    small, large = measure(count, Path(name)), measure(10 * count, Path(name))
 for times in (small, large):
     parts = ("read a trace", "read a golden", "diff, 1% removed", "agreement of 4 ranks")
     times["read, diffed and checked"] = sum(times[part] for part in parts)

@@ -6,6 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from sizes import is_tiny
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _redistribute
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -15,6 +16,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from meshtrace import sharding
 
 CHOICES = [Replicate(), Shard(0), Shard(1), Partial()]
+#: The number of mesh axes, and of cases for it.
+CASES = ((1, 100), (2, 30), (3, 20), (4, 12), (5, 8))
 
 
 def plan(schema, search):
@@ -28,7 +31,7 @@ def plan(schema, search):
 
 dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=32)
 rng = random.Random(0)
-for ndim, cases in ((1, 100), (2, 30), (3, 20), (4, 12), (5, 8)):
+for ndim, cases in ((2, 3),) if is_tiny(__doc__) else CASES:
     mesh = DeviceMesh("cpu", torch.arange(2**ndim).view([2] * ndim))
     stock = ours = 0.0
     for _ in range(cases):

@@ -1,7 +1,4 @@
-"""Whole-process wall time of meshtrace beside tools/handwritten.py, and how it scales.
-
-Usage: python tools/bench_trace.py [--no-whole]. Leaving out whole-model compiles saves minutes.
-"""
+"""Whole-process wall time of meshtrace beside tools/handwritten.py, and how it scales."""
 
 import contextlib
 import os
@@ -12,9 +9,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-ROOT = Path(__file__).parent.parent
-LLAMA = "examples/llama.py::llama_8b_tp"
-JOB = "tests/scripts/llama_8b.py"
+from sizes import ROOT, is_tiny, llama_programs
+
 SHAPES_405B = {
     "layers=32": "layers=126",
     "=4096": "=16384",
@@ -26,12 +22,25 @@ SMALL = """
 def small_{0}(mesh):
     return parallel_mlp(mesh["tp"]), (torch.randn({0} + 2, 8, requires_grad=True),)
 """
+PAIRS = [
+    ("job", "script, whole"),
+    ("job under --watch", "script, whole"),
+    ("default", "script, whole"),
+    ("a later trace()", "script, whole"),
+    ("--compile whole", "script, whole"),
+    ("job to step 1,000", "job"),
+    ("--ranks 0", "script, blocks"),
+    ("126 layers at 405B", "default"),
+    ("world of 8,192", "default"),
+    ("20 small programs", "one"),
+    ("one under --watch", "one"),
+]
 TWICE = """
 import sys, time
-sys.path.insert(0, "examples")
+sys.path.insert(0, sys.argv[1])
 import meshtrace
 from llama import llama_8b_tp
-for _ in range(3):
+for _ in range(int(sys.argv[2])):
     start = time.perf_counter()
     assert not meshtrace.trace(llama_8b_tp).errors
     print(time.perf_counter() - start)
@@ -65,24 +74,25 @@ def peak_of(pid, sessions):
     return peak
 
 
-def later_traces():
-    done = subprocess.run([sys.executable, "-c", TWICE], cwd=ROOT, capture_output=True, check=True)
+def later_traces(folder):
+    command = [sys.executable, "-c", TWICE, folder, "2" if tiny else "3"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, check=True)
     return median(map(float, done.stdout.split()[1:])), 0
 
 
-def answer_to_a_save(file):
+def answer_to_a_save(file, *target):
     """From the write until the watch says that it waits again."""
-    command, times = [sys.executable, "-m", "meshtrace", "trace", "--watch", file], []
+    command, times = [sys.executable, "-m", "meshtrace", "trace", "--watch", *map(str, target)], []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=file.parent, **pipes) as watch:
-        for _ in range(6):
+        for _ in range(2):
             start = time.perf_counter()
             file.write_text(file.read_text() + "\n")
             next(line for line in watch.stdout if line.startswith("watching"))
             times.append(time.perf_counter() - start)
             time.sleep(1)
         watch.terminate()  # A shell's background job ignores SIGINT.
-    return median(times[1:])
+    return times[-1], 0
 
 
 def medians(commands, rounds):
@@ -100,45 +110,52 @@ def show(results, mine, other):
     print(f"{mine + ' / ' + other:<42}{times}" + f", {peak} MB" * bool(peak), flush=True)
 
 
+tiny = is_tiny(__doc__)
 with tempfile.TemporaryDirectory() as folder:
-    deep = (ROOT / "examples/llama.py").read_text()
+    programs = llama_programs(folder, tiny=tiny)
+    deep = programs.read_text()
     for old, new in SHAPES_405B.items():
         deep = deep.replace(old, new)
     Path(folder, "deep.py").write_text(deep)
     head = (ROOT / "examples/basics.py").read_text().partition("@meshtrace")[0]
-    for count in (1, 20):
-        Path(folder, f"small{count}.py").write_text(head + "".join(map(SMALL.format, range(count))))
+    one, many = Path(folder, "one.py"), Path(folder, "many.py")
+    for file, count in ((one, 1), (many, 20)):
+        file.write_text(head + "".join(map(SMALL.format, range(count))))
+    job, long_job = Path(folder, "train.py"), Path(folder, "long.py")
+    job.write_text((ROOT / "tests/scripts/llama_8b.py").read_text())
+    long_job.write_text(job.read_text().replace("range(8)", "range(10**5)"))
 
-    Path(folder, "long.py").write_text((ROOT / JOB).read_text().replace("range(8)", "range(10**5)"))
-
+    llama = f"{programs}::llama_8b_tp"
     launch = ("--", "torchrun", "--nnodes=64", "--nproc-per-node=8")
+    three_steps = ("--until=0", *launch, job)
+    if tiny:
+        three_steps = ("--until=0", "--", "torchrun", "--nproc-per-node=1", job, "--small")
     trace = ("-m", "meshtrace", "trace")
     check = ("-m", "meshtrace", "check", "--update", "--golden-dir", folder)
-    quick = {
-        "default": (*trace, LLAMA),
-        "--ranks 0": (*trace, LLAMA, "--ranks", 0),
-        "script, blocks": ("tools/handwritten.py", "blocks"),
-        "126 layers at 405B": (*trace, f"{folder}/deep.py::llama_8b_tp"),
-        "world of 8,192": (*trace, LLAMA, "--mesh", "dp=1024"),
-        "job": (*trace, "--until", 0, *launch, JOB),
-        "job to step 1,000": (*trace, *launch, f"{folder}/long.py"),
-        "20 small programs": (*check, f"{folder}/small20.py"),
-        "one": (*check, f"{folder}/small1.py"),
-        "a later trace()": later_traces,
+    commands = {
+        "script, whole": ("tools/handwritten.py", "whole", folder),
+        "default": (*trace, llama),
+        "a later trace()": lambda: later_traces(folder),
+        "job under --watch": lambda: answer_to_a_save(job, *three_steps),
+        "one": (*check, one),
     }
-    slow = {
-        "script, whole": ("tools/handwritten.py", "whole"),
-        "--compile whole": (*trace, LLAMA, "--ranks", 0, "--compile", "whole"),
-    }
-    results = medians(quick if "--no-whole" in sys.argv else quick | slow, 3)
-    print(f"--watch answers a save in {answer_to_a_save(Path(folder, 'small1.py')):.2f} s")
-    show(results, "--ranks 0", "script, blocks")
-    show(results, "126 layers at 405B", "default")
-    show(results, "world of 8,192", "default")
-    show(results, "job to step 1,000", "job")
-    show(results, "20 small programs", "one")
-    if "script, whole" in results:
-        show(results, "default", "script, whole")
-        show(results, "a later trace()", "script, whole")
-        show(results, "job", "script, whole")
-        show(results, "--compile whole", "script, whole")
+    # These only give other sizes to the commands above.
+    commands |= (
+        {}
+        if tiny
+        else {
+            "job": (*trace, *three_steps),
+            "job to step 1,000": (*trace, *launch, long_job),
+            "--compile whole": (*trace, llama, "--ranks", 0, "--compile", "whole"),
+            "--ranks 0": (*trace, llama, "--ranks", 0),
+            "script, blocks": ("tools/handwritten.py", "blocks", folder),
+            "126 layers at 405B": (*trace, f"{folder}/deep.py::llama_8b_tp"),
+            "world of 8,192": (*trace, llama, "--mesh", "dp=1024"),
+            "20 small programs": (*check, many),
+            "one under --watch": lambda: answer_to_a_save(one, one),
+        }
+    )
+    results = medians(commands, 1 if tiny else 3)
+    for mine, other in PAIRS:
+        if mine in results:
+            show(results, mine, other)

@@ -1,6 +1,6 @@
 """The script that a user would write: one fake rank, meta tensors, a recording AOT backend.
 
-Usage: python tools/handwritten.py whole|blocks
+Usage: python tools/handwritten.py whole|blocks [FOLDER_OF_LLAMA_PY]
 """
 
 import sys
@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+sys.path.insert(0, sys.argv[2] if sys.argv[2:] else str(Path(__file__).parent.parent / "examples"))
 import llama
 
 seen = []

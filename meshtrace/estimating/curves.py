@@ -21,9 +21,14 @@ class MatmulCurve(msgspec.Struct, frozen=True):
     idle_results: float
     splitting: float
 
-    def seconds(self, flops: float, depth: float, size: float, rate: float, memory: float) -> float:
-        """``rate`` and ``memory`` are the peaks, and ``size`` is the bytes read and written."""
-        results = flops / (2 * depth) + self.idle_results * (1024 / depth) ** self.splitting
+    def seconds(
+        self, flops: float, depth: float, size: float, rate: float, memory: float, tile: float = 1
+    ) -> float:
+        """``rate`` and ``memory`` are the peaks, and ``size`` is the bytes read and written.
+
+        ``tile`` is the size of the kernel's tiles against that of the measured ones.
+        """
+        results = flops / (2 * depth) + tile * self.idle_results * (1024 / depth) ** self.splitting
         computing = 2 * results * (depth + self.extra_depth) / (rate * self.share)
         moving = size / (memory * self.memory_share)
         return self.microseconds * 1e-6 + (computing**3 + moving**3) ** (1 / 3)

@@ -76,7 +76,8 @@ class Durations:
             return max(seconds / constants.attention, moving)
         if work.kind == "matmul" and work.depth:
             depth = max(work.depth, _LEAST_DEPTH)
-            seconds = curves.matmul.seconds(work.flops, depth, work.bytes, rate, self._memory)
+            tile = min(_RATES[work.precision], 1)  # Or a tiny float32 product would take 30 µs.
+            seconds = curves.matmul.seconds(work.flops, depth, work.bytes, rate, self._memory, tile)
             return seconds / constants.matmul
         if work.kind == "convolution":
             seconds = moving + work.flops / (rate * curves.matmul.share * _CONVOLUTION)

@@ -156,6 +156,7 @@ def test_shortcuts_change_no_trace(program, monkeypatch):
         "plain-guards",
         "untimed-guards",
         "lazy-chunks",
+        "unfollowed",
     ]
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", ",".join(skipped))
     assert quick.graphs or program is A_JOB

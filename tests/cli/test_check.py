@@ -48,12 +48,12 @@ def test_only_communication_fails_a_golden(cli, write):
 
     write("model.py", MLP.replace("randn(4", "randn(6"))
     assert cli("check", "model.py").out == (
+        "FAILED  mlp: 1 collective, ranks 0,3 of 4 traced, backend aot_eager\n"
         "golden-changed  mlp: 1 collective resized, +64 B a step over tp\n"
         "  forward   - all_reduce(sum) tp  f32[4,8] -> f32[4,8]\n"
         "            + all_reduce(sum) tp  f32[6,8] -> f32[6,8]  (resized)\n"
         "              model.py:12 in down: redistribute tp: Partial -> Replicate (explicit)\n"
         "If this is intended: meshtrace check model.py::mlp --update\n"
-        "FAILED  mlp: 1 collective, ranks 0,3 of 4 traced, backend aot_eager\n"
     )
     for old, new, words in [
         ('mesh["tp"]', 'mesh["dp"]', "1 collective moved to another axis"),

@@ -12,7 +12,7 @@ SAMPLE = ROOT / "tests/samples/job-3.golden"
 
 def test_steps_are_told_apart_in_json_and_text(cli, script):
     script(LOOP)
-    assert "steps 3-4" in cli("trace", "--steps", "4", "-o", "t.json", *COMMAND).out
+    assert "steps 3-4" in cli("trace", "--full", "--steps", "4", "-o", "t.json", *COMMAND).out
     (trace,) = cli("trace", "t.json", "--format", "json").json
     (schedule,) = trace["schedules"]
     assert (trace["program"], trace["mesh"], schedule["steps"]) == ("train", {"world": 2}, 4)

@@ -107,7 +107,7 @@ def test_the_command(cli, script):
     done = cli("resume", "--with", f"{command} --resume", "--", *command.split())
     assert done.code == 0, done
     assert "it saves at train.py:28 after step 1,200, and loads at train.py:24" in done.out
-    assert done.out.splitlines()[-1].startswith("ok  train")
+    assert any(line.startswith("ok  train") for line in done.out.splitlines()[:2])
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,7 @@ def test_an_estimate_says_when_it_runs_out(script, tmp_path, steps):
     script(keeping("outputs", steps))
     job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path, until=20)
     trace = meshtrace.estimate(job, "h100-sxm")
-    room = (trace.estimate.capacity_bytes - trace.estimate.reserved_bytes) >> 20
+    room = (trace.estimate.capacity_bytes - trace.estimate.ranks[0].needed_bytes) >> 20
     assert 70_000 < room < 90_000
     assert [f"about step {room + 4:,}" in e.message for e in trace.errors] == [True] * (
         steps > room

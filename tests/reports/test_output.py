@@ -38,9 +38,11 @@ def saved(cli):
     return "t.json"
 
 
-def test_trace_opens_with_the_cost_and_fits_80_columns(cli, saved):
+def test_trace_has_the_verdict_the_findings_and_the_cost_in_80_columns(cli, saved):
     out = cli("trace", saved).out
-    assert out.splitlines()[2:6] == [
+    head, cost, *_ = out.split("\n\n")
+    assert head.startswith("ok  step  mesh") and head.splitlines()[1].startswith("graph-break")
+    assert cost.splitlines()[:4] == [
         "rank 0: 33 collectives, 388 KiB sent by each",
         "  over  kind        forward  backward  calls     sent",
         "  tp    all_gather  384 KiB         -     32  384 KiB",

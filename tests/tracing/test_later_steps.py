@@ -311,7 +311,7 @@ def test_slow_steps_are_left_when_the_time_is_up(traced):
 
 
 def test_without_its_patch_no_update_is_replayed(script, tmp_path, monkeypatch):
-    script(text_of(*next(iter(LOOPS.values()))))
+    script(text_of("DDP(Net().cuda())", PLAIN))
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "replays")
     followed = run_of(tmp_path).reports(Followed)[0]
     assert followed.has_ended and not followed.replayed

@@ -80,6 +80,8 @@ class Model:
         return list({id(each): each for each in (*self._first_weights, *self._held)}.values())
 
     def _weights_key(self) -> tuple[int, ...]:
+        if self._held and any(self._really_gathered()):
+            return self._held_key  # FSDP has put its whole weights in their place for a while.
         held = [each for table in self._parameters for each in table.values() if each is not None]
         if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
             numbers = (self._numbers.setdefault(each, next(self._next_number)) for each in held)

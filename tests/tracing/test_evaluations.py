@@ -1,0 +1,52 @@
+"""An evaluation in the traced steps: its repeated batches are replayed, to the same trace."""
+
+import pytest
+
+from tests.builders import codes
+
+LOOP = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 8), nn.Linear(8, 4)
+    def forward(self, x):
+        return self.b(self.a(x).relu())
+model = Net().cuda()
+{wrap}
+for step, _ in enumerate(losses(model, 4)):
+    if step == {when}:
+        model.eval()
+        with torch.no_grad():
+            for batch in range(20 + {extra}):
+                dist.all_reduce(model(torch.randn({rows}, 4, device="cuda")).sum())
+        model.train()
+"""
+WRAPS = {"ddp": "model = DDP(model)", "fsdp": "fully_shard(model.a); fully_shard(model)"}
+
+
+def loop(wrap="fsdp", when=0, extra=0, rows=2):
+    return LOOP.format(wrap=WRAPS[wrap], when=when, extra=extra, rows=rows)
+
+
+def shape_of(trace):
+    return [(c.step, c.phase, c.kind, c.module, c.source) for c in trace.schedules[0].collectives]
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_replayed_batches_make_the_calls_that_full_ones_do(traced, wrap):
+    """A batch of a new shape always runs in full."""
+    replayed, full = traced(loop(wrap), until=0), traced(loop(wrap, rows="1 + batch"), until=0)
+    assert shape_of(replayed) == shape_of(full) and codes(replayed) == codes(full) == []
+    assert sum(c.source.endswith(":34") for c in replayed.collectives(step=2, rank=0)) >= 20
+
+
+def test_only_the_first_batches_run(traced, capfd):
+    text = loop().replace(
+        "return self.b(", "torch.is_grad_enabled() or print('ran', rank); return self.b("
+    )
+    traced(text, until=0, ranks=[0])
+    assert 0 < capfd.readouterr().err.count("ran 0") < 10
+
+
+def test_a_rank_with_one_more_batch_is_still_caught(traced):
+    assert codes(traced(loop(extra="rank"), until=0)) == ["rank-mismatch"]
