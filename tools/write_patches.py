@@ -1,4 +1,4 @@
-"""Writes docs/patches.md from the registry in meshtrace/_torch/patches.py."""
+"""Writes docs/reference/patches.md from the registry in meshtrace/_torch/patches.py."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from meshtrace._torch.patches import REGISTRY
 from meshtrace._torch.patching import SKIP_VARIABLE, PatchTarget, Scope
 from meshtrace._torch.version import format_version
 
-PAGE = Path(__file__).parent.parent / "docs/patches.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/patches.md"
 INTRODUCTION = f"""\
 # Patches to torch
 

@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the docstrings of the public names.
+"""Write docs/reference/python.md from the docstrings of the public names.
 
 Run it after changing one: python tools/write_reference.py
 """
@@ -14,7 +14,7 @@ import meshtrace
 from meshtrace.ir.selection import Selection
 from meshtrace.pytest_plugin.fixture import GoldenFixture
 
-PAGE = Path(__file__).parents[1] / "docs/reference.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/python.md"
 INTRODUCTION = """\
 # Python reference
 
@@ -24,7 +24,7 @@ text. The tests run every example, in an empty folder and with these names defin
 | Name | Value |
 | --- | --- |
 | `meshtrace`, `torch` | The modules. |
-| `tp_mlp` | The program of that name in [examples/basics.py](../examples/basics.py). |
+| `tp_mlp` | The program of that name in [examples/basics.py](../../examples/basics.py). |
 | `trace` | `meshtrace.trace(tp_mlp)` |
 | `mesh` | Rank 0 of a `DeviceMesh` with `pp=2 dp=2 tp=2`, on a fake process group. |
 """

@@ -1,4 +1,4 @@
-"""The registry: every change that meshtrace makes to torch. docs/patches.md is made from it.
+"""Every change that meshtrace makes to torch. docs/reference/patches.md is made from this.
 
 Targets are named, not imported, so this module loads no torch. The code of each change lies with
 the feature that needs it.

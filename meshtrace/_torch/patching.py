@@ -19,7 +19,7 @@ SKIP_VARIABLE = "MESHTRACE_SKIP_PATCHES"
 
 
 class Scope(enum.Enum):
-    """When a patch is in force. The values are the headings of docs/patches.md."""
+    """When a patch is in force. The values are the headings of docs/reference/patches.md."""
 
     SERVER = "While the server starts"
     LAUNCHING = "While a launch command runs up to its ranks"
@@ -29,7 +29,7 @@ class Scope(enum.Enum):
     SHORTCUT = "While a rank is traced, only to save time"
     LATER_STEPS = "While a loop is followed past its traced steps"
     GPUS = 'While a rank is traced with `device="cuda"`'
-    FENCED = "While the user's code runs behind [the fence](fence.md)"
+    FENCED = "While the user's code runs behind [the fence](machine.md#the-fence)"
     NO_KERNEL_FENCE = "The same, on a system that has no fence in the kernel"
     MEASURING = "While a rank is traced for an estimate or a budget of memory"
     COMPILE = "From `meshtrace.compile` or `opaque.install()` until `opaque.uninstall()`"

@@ -20,7 +20,7 @@ def accuracy() -> str:
     return (
         f"This is an estimate. On {time.runs} published runs, each from a source that was left "
         f"out of the fit, step time was off by {time.mean:.0%} on average and {time.worst:.0%} at "
-        f"worst. Allocated memory was off by {memory.mean:.0%} and {memory.worst:.0%}."
+        f"worst. Allocated memory was off by {memory.mean:.1%} and {memory.worst:.1%}."
     )
 
 

@@ -1,4 +1,4 @@
-"""The bytes that one rank sends, by the usual ring algorithms (docs/tracing.md)."""
+"""The bytes that one rank sends, by the usual ring algorithms (docs/reference/findings.md)."""
 
 import re
 from collections import Counter

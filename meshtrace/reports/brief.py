@@ -14,7 +14,7 @@ from meshtrace.reports.text import cost_lines, wrapped
 MAX_LINES = 60
 _MAX_DIFFERENCES, _MAX_CHANGES, _MAX_ROWS, _MAX_MODULES = 4, 3, 12, 4
 _MAX_WARNINGS_OF_A_CODE = 3
-FULL = "--full shows every step and rank, with the line and the cause of each collective."
+FULL = "--full shows every step and rank, with each collective's line and cause."
 
 
 def brief_lines(trace: Trace, width: int, room: int) -> list[str]:

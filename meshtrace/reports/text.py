@@ -24,7 +24,8 @@ def finding_lines(finding: Finding, trace: Trace) -> list[str]:
 
 
 def findings_text(trace: Trace) -> str:
-    return "\n".join(line for finding in trace.findings for line in finding_lines(finding, trace))
+    ordered = sorted(trace.findings, key=lambda finding: finding.severity != "error")
+    return "\n".join(line for finding in ordered for line in finding_lines(finding, trace))
 
 
 def traced_ranks(trace: Trace) -> str:

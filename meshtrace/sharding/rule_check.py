@@ -156,7 +156,8 @@ class _Experiment:
         for index, entry in enumerate(row.inputs if self.only_mutates else row.outputs):
             if not self.holds(trials, index, entry):
                 truth = self.placement_of(trials, index)
-                return f"output {index} is {truth or 'in no placement'}, not {entry}"
+                what = f"{truth}, not {entry}" if truth else f"not {entry}, nor any other placement"
+                return f"output {index} is {what}"
         return None
 
     def placement_of(self, trials: _Trials, index: int) -> RowItem | None:

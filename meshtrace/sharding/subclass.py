@@ -1,4 +1,4 @@
-"""A base for DTensor subclasses that keep their type and state. See docs/subclasses.md."""
+"""A base for DTensor subclasses that keep their type and state. See docs/reference/library.md."""
 
 import functools
 import hashlib

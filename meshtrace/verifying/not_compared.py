@@ -42,7 +42,7 @@ class NotFinite(Problem):
 
     def finding(self) -> Finding:
         first, *others = self.quantities
-        more = f", like {plural(len(others), 'more tensor')}" if others else ""
+        more = f" (and {plural(len(others), 'more tensor')})" if others else ""
         return _not_compared(
             self.source,
             f"{name_of(first)} is NaN or infinite on the ranks and in the reference{more}",
@@ -59,7 +59,7 @@ class OtherWeights(Problem):
 
     def finding(self) -> Finding:
         (name, (ours, theirs)), *others = self.weights
-        more = f", like {plural(len(others), 'more weight')}" if others else ""
+        more = f" (and {plural(len(others), 'more weight')})" if others else ""
         if ours is None or theirs is None:
             side, other = ("ranks", "reference") if theirs is None else ("reference", "ranks")
             first = f"{name} of the {side} starts like no weight of the {other}"

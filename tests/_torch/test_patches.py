@@ -216,6 +216,6 @@ def test_every_patch_is_used_and_tested():
     source = "".join(path.read_text() for path in (ROOT / "meshtrace").rglob("*.py"))
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     used = {getattr(patches, name).name for name in re.findall(r"\bpatches\.([A-Z_]+)\b", source)}
-    listed = re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/patches.md").read_text())
+    listed = re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/reference/patches.md").read_text())
     assert used == set(listed) == set(patches.REGISTRY)
     assert [name for name in used if not re.search(f'[",]{name}[",]', tests)] == []

@@ -91,7 +91,7 @@ def close(one, other):
 
 @pytest.mark.sweep
 def test_what_stock_export_does_with_dtensors(mesh):
-    """These are the claims of docs/export.md."""
+    """These are the claims of docs/reference/library.md."""
     x, weight = torch.ones(2, 4), put(torch.ones(4, 4), mesh["tp"], Shard(1))
     for fn, given in [
         (lambda self, x: x @ self.weight, put(x, mesh["tp"], Replicate())),

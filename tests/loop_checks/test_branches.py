@@ -36,7 +36,7 @@ def test_the_read_the_branch_and_the_collective_are_named():
     (finding,) = meshtrace.trace(job_of(2, "skip_nan_batch.py")).findings
     assert finding.code == "divergent-branch" and "skip_nan_batch.py" in finding.source
     assert "if " in line_of(finding.source) and "all_reduce" in finding.message
-    assert f"the branch at {finding.source} goes the other way" in finding.message
+    assert f"read at {finding.source}" in finding.message
     assert not meshtrace.trace(job_of(2, "skip_nan_batch.py", "fixed")).findings
 
 

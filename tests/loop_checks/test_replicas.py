@@ -42,10 +42,10 @@ def test_the_parameter_the_axis_the_step_and_the_line_are_named(traced):
     text = BY_HAND.format(axes='["dp"] + ["cp"] * (step != 2)')
     (finding,) = traced(text, "--nproc-per-node 4").findings
     assert finding.message.splitlines()[:3] == [
-        "weight differs along cp after step 2, like 1 more weight",
-        "  Ranks 0 and 1 should hold the same, since they share their gradient.",
-        "  A rank's own value comes in at train.py:26: random numbers, from a generator that each "
-        "rank has in another state.",
+        "weight differs along cp after step 2 (and 1 more weight)",
+        "  It should be equal on ranks 0 and 1, since they share their gradient.",
+        "  The ranks first differ at train.py:26, where they draw random numbers from generators in "
+        "different states.",
     ]
     assert not traced(BY_HAND.format(axes='["dp", "cp"]'), "--nproc-per-node 4").findings
 

@@ -13,7 +13,7 @@ VERDICTS = {
     ("ddp", "no_step"): ["step count is not restored: step is 1 after the restart, and 5"],
     ("ddp", "no_average"): ["<Sequential 1>.0.weight is not saved"],
     ("ddp", "data"): ["the data starts over: step 5"],
-    ("ddp", "reset"): ["2.weight is saved, but not loaded, like 1 more"],
+    ("ddp", "reset"): ["2.weight is saved, but not loaded (and 1 more)"],
     ("ddp", "swapped"): ["0.weight is loaded from the saved 2.weight"],
     ("ddp", "stale"): ["0.weight is saved as it was after step 2"],
     ("own", "rank_0"): ["is saved from rank 0 alone", "exp_avg of its own weight 1 is saved from"],

@@ -150,7 +150,7 @@ def test_check_rule():
     report = sharding.check_rule(aten.mm, a, b)
     assert not report and report.right == MM[:1]
     assert report.wrong["S(1), S(0) -> R"] == "output 0 is P, not R"
-    assert report.wrong["P, P -> P"] == "output 0 is in no placement, not P"
+    assert report.wrong["P, P -> P"] == "output 0 is not P, nor any other placement"
     assert "fails on the shards" in report.wrong["S(1), R -> P"]
     linear = ["P, R -> P", "R, P -> P", "P(avg), R -> P(avg)", "R, P(avg) -> P(avg)"]
     assert sorted(report.missing) == sorted([*MM[1:], *linear])

@@ -1,5 +1,6 @@
 """Compare two goldens."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -37,14 +38,31 @@ def _compare(old: Golden, new: Golden) -> list[Problem]:
         if after is None:
             problems.append(RanksNotTraced(ranks))
             continue
+        found = []
         for steps, was, now in _pair_steps(before, after):
             if changes := find_changes(was, now):
-                facts = (changes, was, now, old.mesh, new.mesh, ranks, differ, steps)
-                problems.append(ScheduleChanged(*facts, backends=(old.backend, new.backend)))
+                facts = (changes, was, now, old.mesh, new.mesh, ranks, differ)
+                found.append((steps, ScheduleChanged(*facts, backends=(old.backend, new.backend))))
+        problems += _named(found, max(before.steps or 0, after.steps or 0))
     return problems
 
 
-def _pair_steps(old: Section, new: Section) -> Iterator[tuple[str | None, Calls, Calls]]:
+def _named(found: Sequence[tuple[range | None, ScheduleChanged]], last: int) -> Iterator[Problem]:
+    """Name each problem's steps. Neighbouring steps with the same change make one problem."""
+    runs: list[tuple[range, ScheduleChanged]] = []
+    for steps, problem in found:
+        if steps is None:
+            yield problem
+            continue
+        follows = runs and runs[-1][0].start > 0 and runs[-1][0].stop == steps.start <= last
+        if follows and runs[-1][1].finding() == problem.finding():
+            steps = range(runs.pop()[0].start, steps.stop)
+        runs.append((steps, problem))
+    for steps, problem in runs:
+        yield dataclasses.replace(problem, steps=name_steps(steps[0], steps[-1], last))
+
+
+def _pair_steps(old: Section, new: Section) -> Iterator[tuple[range | None, Calls, Calls]]:
     """Pair a job's steps by number. The side with fewer is taken to go on as in its last one."""
     if old.steps is None or new.steps is None:
         yield None, _last_step(old), _last_step(new)
@@ -60,7 +78,7 @@ def _pair_steps(old: Section, new: Section) -> Iterator[tuple[str | None, Calls,
 
     for _, run in itertools.groupby(range(steps + 2), meaning):
         first, *others = run
-        yield name_steps(first, max([first, *others]), steps), parts[0][first], parts[1][first]
+        yield range(first, first + len(others) + 1), parts[0][first], parts[1][first]
 
 
 def _last_step(section: Section) -> Calls:

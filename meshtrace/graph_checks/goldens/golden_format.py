@@ -1,4 +1,4 @@
-"""The text of a collective golden (docs/formats.md has the grammar)."""
+"""The text of a collective golden (docs/reference/formats.md has the grammar)."""
 
 import math
 import re

@@ -5,7 +5,8 @@ it is running on every party; a send too waits for its recv, as it does for all 
 
 On gloo a call runs as soon as it is started. On NCCL it joins its communicator's queue, and runs
 when all before it are done; a batch is one entry of that queue. A call that has to make its
-communicator first blocks its rank until all members have come. docs/hangs.md has the sources.
+communicator first blocks its rank until all members have come. The sources are in
+docs/reference/checks.md.
 """
 
 from collections import defaultdict, deque

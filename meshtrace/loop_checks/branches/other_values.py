@@ -137,7 +137,7 @@ class TensorValue(Value):
         if isinstance(other, int):
             return f"the value is {_numbers(are_whole=not self._is_float)[other]:g}"
         return {
-            "the opposite": "that test comes out the other way",
+            "the opposite": "that test has the opposite result",
             "smaller numbers": "the value is much smaller",
             "larger numbers": "the value is much larger",
             "one empty": "one option is never chosen",

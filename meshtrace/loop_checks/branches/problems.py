@@ -28,9 +28,8 @@ class _PartingRead(Problem):
             if self.difference
             else f"is not read on rank {self.ranks[1]}"
         )
-        turn = (
-            f"the branch at {branch.turns_at} goes the other way, and " if branch.turns_at else ""
-        )
+        is_elsewhere = branch.turns_at and branch.turns_at != branch.source
+        turn = f"the branch at {branch.turns_at} goes the other way, and " if is_elsewhere else ""
         lines = [
             f"the value read at {branch.source} {how}, and {what}",
             f"  If {branch.supposing}, {turn}{then}.",

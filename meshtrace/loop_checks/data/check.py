@@ -48,7 +48,7 @@ class SameOrder(Problem):
             else "Its generator has the same seed each time. Add the epoch to that seed."
         )
         message = (
-            f"the next epoch is shuffled into the same order as the one from step {first:,}\n"
+            f"the epoch from step {first:,} and the next one are shuffled into the same order\n"
             f"  {remedy}"
         )
         return Finding.of(self.code, message, source=source)

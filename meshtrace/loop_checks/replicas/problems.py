@@ -1,5 +1,6 @@
 """``replicas-diverge``."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -15,22 +16,22 @@ START_EQUAL, SHARE_A_GRADIENT = "they start equal", "they share their gradient"
 
 
 _OWN_VALUES = {
-    Form.DRAWN: "random numbers, from a generator that each rank has in another state",
-    Form.CLOCK: "the time on its own clock",
-    Form.LOADED: "data of its own",
+    Form.DRAWN: "they draw random numbers from generators in different states",
+    Form.CLOCK: "each reads its own clock",
+    Form.LOADED: "each loads its own data",
 }
 
 
 def where_it_comes_in(difference: Divergence) -> str:
     root = difference.root
-    what = _OWN_VALUES.get(root.form, "a number, an index or an op that differs between ranks")
+    what = _OWN_VALUES.get(root.form, "each uses its own indices, numbers or ops")
     if root.delivery is not None:
-        what = f"its share of a {root.delivery.kind}".replace(" a a", " an a")
-    return f"  A rank's own value comes in at {root.source}: {what}."
+        what = f"each gets its own part of the {root.delivery.kind}"
+    return f"  The ranks first differ at {root.source}, where {what}."
 
 
-def and_more_weights(names: list[str] | tuple[str, ...]) -> str:
-    return f", like {plural(len(names) - 1, 'more weight')}" if len(names) > 1 else ""
+def and_more_weights(names: Sequence[str]) -> str:
+    return f" (and {plural(len(names) - 1, 'more weight')})" if len(names) > 1 else ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,7 +60,7 @@ class Diverged(Problem):
         why = f"since {self.reason}" if is_implied else f"as {self.reason} says"
         lines = [
             what + and_more_weights(self.names),
-            "  Ranks {} and {} should hold the same, {}.".format(*self.ranks, why),
+            "  It should be equal on ranks {} and {}, {}.".format(*self.ranks, why),
         ]
         if difference := self.difference:
             lines.append(where_it_comes_in(difference))
@@ -67,11 +68,11 @@ class Diverged(Problem):
                 callers = ", called from ".join(
                     dict.fromkeys((meeting.source or "", *meeting.callers))
                 )
-                lines.append(f"  It meets the weights at {callers}.")
+                lines.append(f"  That difference reaches the model at {callers}.")
         if self.after == 0:
             lines.append("  Make the weights with one seed on all ranks, or broadcast them.")
         else:
-            lines.append(f"  No collective over {axes} evens it out on its way into the weight.")
+            lines.append(f"  No collective over {axes} makes the ranks agree before the update.")
         source = self.difference.root.source if self.difference else None
         finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=source)
         return msgspec.structs.replace(finding, module=self.module)

@@ -75,7 +75,7 @@ class WrongResume(Problem):
         checkpoint, first = self.checkpoint, next(iter(self.labels), None)
         headline = _HEADLINES[self.fault].format(*self.details, what=first)
         if len(self.labels) > 1:
-            headline += f", like {len(self.labels) - 1:,} more"
+            headline += f" (and {len(self.labels) - 1:,} more)"
         is_fresh = self.fault == "not loaded" and self.was_skipped and first and first.key
         lines = [
             headline,

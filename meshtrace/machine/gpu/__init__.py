@@ -1,4 +1,4 @@
 """A ``cuda`` device with no GPU. Its tensors are ordinary ones, and its memory is the host's.
 
-``device.plug_in`` is the way in. docs/device.md tells how it works.
+``device.plug_in`` is the way in. docs/reference/machine.md tells how it works.
 """

@@ -3,7 +3,7 @@
 A rank stands at its first call that has not finished. The others are queued behind that one, since
 the CPU runs ahead of the GPU. So a call waits for each member that has not issued it or, on NCCL,
 that stands at an earlier call. A batch of transfers waits for all its peers.
-docs/hangs.md has the rules in full.
+docs/reference/checks.md has the rules in full.
 """
 
 import bisect

@@ -3,6 +3,7 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from meshtrace.graph_checks.goldens.align import align
 from meshtrace.graph_checks.goldens.changes import find_changes
@@ -128,3 +129,14 @@ def test_ranks():
     assert diff({0: a, 7: b}, {0: a, 1: a, 6: b, 7: b}) == ""
     assert diff({0: a, 7: b}, {0: b, 7: a}).count("1 collective resized") == 2
     assert "rank 7 was not compared" in diff({0: a, 7: b}, {0: a})
+
+
+def test_one_change_in_steps_that_differ_otherwise_is_one_finding():
+    def golden(*more):
+        steps = [[call("broadcast", root=0)] * n + [call(), *more] for n in (1, 2, 0)]
+        calls = [replace(each, step=n) for n, step in enumerate(steps, 1) for each in step]
+        trace = trace_of(calls)
+        return Golden.of(replace(trace, schedules=(replace(trace.schedules[0], steps=3),)))
+
+    (problem,) = compare(golden(), golden(call("all_gather")))
+    assert problem.finding().message.startswith("steps 1-3: 1 collective added")
