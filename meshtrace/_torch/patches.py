@@ -522,7 +522,7 @@ CUDA_BINDINGS = _declare(
         PatchTarget("torch.version", "cuda"),
     ],
     "These, and all else that `torch.cuda` takes from the driver, answer for the "
-    "[simulated GPUs](device.md).",
+    "[simulated GPUs](machine.md#the-gpu).",
 )
 BACKWARD_THREAD = _declare(
     "backward-thread",

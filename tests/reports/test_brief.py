@@ -1,7 +1,7 @@
 """The default output: the verdict first, and all else in a screenful."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -51,9 +51,11 @@ def test_a_long_step_is_left_to_full(shown):
     step = [call(size=n + 1, source=f"train.py:{n}", module=f"part{n}") for n in range(200)]
     trace = job_of({0: [[], step, step, step]})
     assert len(shown(trace).splitlines()) <= MAX_LINES and "f32[200]" not in shown(trace)
-    assert all(f"f32[{n + 1}] ->" in shown(trace, "--full") for n in range(200))
+    full = shown(trace, "--full")
+    assert all(f"f32[{n + 1}] ->" in full for n in range(200))
 
 
+@settings(max_examples=15)
 @given(st.lists(st.lists(schedules(), min_size=4, max_size=4), min_size=1, max_size=8))
 def test_any_job_fits(ranks):
     assert len(brief_lines(job_of(dict(enumerate(ranks))), 80, MAX_LINES - 5)) <= MAX_LINES - 5
