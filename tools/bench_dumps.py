@@ -23,7 +23,9 @@ def write(folder: Path, ranks: int) -> None:
     groups = grid(ranks // 8, 8)
     for rank in range(ranks):
         schedule = schedule_of(rank, groups, CALLS[: -1 if rank == CULPRIT else None])
-        dump = dump_of(rank, schedule, ENTRIES - 1, groups, frames=FRAMES)
+        dump = dump_of(rank, schedule, ENTRIES - 1, groups)
+        for entry in dump["entries"]:
+            entry["frames"] = FRAMES
         (folder / f"rank_{rank}").write_bytes(pickle.dumps(dump, protocol=2))
 
 
