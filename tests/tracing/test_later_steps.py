@@ -315,3 +315,24 @@ def test_without_its_patch_no_update_is_replayed(script, tmp_path, monkeypatch):
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "replays")
     followed = run_of(tmp_path).reports(Followed)[0]
     assert followed.has_ended and not followed.replayed
+
+
+def test_an_optimizer_counts_its_steps_through_a_load_and_a_reset(traced):
+    text = """
+        import copy
+        model = DDP(nn.Linear(4, 4).cuda())
+        optimizer, expected = torch.optim.Adam(model.parameters()), 0
+        for step in range(40):
+            model(torch.randn(2, 4, device="cuda") + rank).sum().backward()
+            optimizer.step()
+            expected += 1
+            if step == 15:
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            if step == 25:
+                optimizer.state.clear()
+                expected = 0
+            if any(each["step"].item() != expected for each in optimizer.state.values()):
+                dist.barrier() if rank == 0 else None
+        """
+    trace = traced(text)
+    assert trace.reached == Reached(40, True) and not trace.errors

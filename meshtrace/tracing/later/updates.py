@@ -1,9 +1,11 @@
 """Replays gradient clipping and the steps of torch's own optimizers."""
 
 import ctypes
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -23,6 +25,36 @@ Function = Callable[..., Any]
 _COUNTERS = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
 
+class _Emptied:
+    """A group of weights whose update is left out. Only its counts of steps go on."""
+
+    def __init__(self, optimizer: Optimizer, weights: Sequence[Any], result: object) -> None:
+        self.result, self._states = result, list(optimizer.state.values())
+        self._own = [optimizer.state.get(each, {}) for each in weights]
+        self._steps = [state.get("step") for state in self._own]
+        # A simulated GPU's memory is the host's, so a count can be raised with no op.
+        self._counters = [
+            _COUNTERS[local.dtype].from_address(local.data_ptr())
+            for step in self._steps
+            if step is not None and has_data(local := local_part(step))
+        ]
+        #: These keep the counters' memory alive, even if the script moves a count elsewhere.
+        self._storages = [local_part(e).untyped_storage() for e in self._steps if e is not None]
+
+    def is_current(self, optimizer: Optimizer) -> bool:
+        """Return whether the script has left the state alone, and has not loaded or reset it."""
+        states, steps = optimizer.state.values(), (state.get("step") for state in self._own)
+        return (
+            len(states) == len(self._states)
+            and all(map(operator.is_, states, self._states))
+            and all(map(operator.is_, steps, self._steps))
+        )
+
+    def count_a_step(self) -> None:
+        for each in self._counters:
+            each.value += 1
+
+
 class Updates:
     def __init__(self, recorder: Recorder, steps: Steps) -> None:
         self._recorder, self._steps = recorder, steps
@@ -30,6 +62,7 @@ class Updates:
         self._clips: dict[Hashable, tuple[Effects, Pattern | None]] = {}
         #: The groups of weights whose update has made no call.
         self._quiet: set[tuple[int, ...]] = set()
+        self._emptied = WeakKeyDictionary[Optimizer, dict[tuple[int, ...], _Emptied]]()
         #: Those that the running optimizer has begun, and the number of calls before the first.
         self._begun: list[tuple[int, ...]] = []
         self._first = 0
@@ -73,30 +106,33 @@ class Updates:
         return clip
 
     def _emptying(self, original: Function) -> Function:
-        """Let an optimizer collect a group's weights, and take them away before it updates them."""
+        """Leave an optimizer's lists of a group's weights empty, so that it updates none."""
 
         def _init_group(optimizer: Optimizer, group: Any, *lists: list[Any]) -> object:
-            result = original(optimizer, group, *lists)
-            if torch.compiler.is_compiling() or not lists[0]:
-                return result
-            if (key := tuple(map(id, lists[0]))) not in self._quiet:
-                self._first = self._first if self._begun else len(self._calls)
-                self._begun.append(key)
-                return result
-            for weight in lists[0]:
-                _count(optimizer.state.get(weight, {}).get("step"))
-            for each in lists:
-                each.clear()
-            return result
+            if torch.compiler.is_compiling():
+                return original(optimizer, group, *lists)
+            key = tuple(id(each) for each in group["params"] if each.grad is not None)
+            groups = self._emptied.setdefault(optimizer, {})
+            known = groups.get(key) or next(iter(groups.values()), None)
+            if known and not known.is_current(optimizer):
+                groups.clear()  # Or they would keep the old state alive.
+                known = None
+            if (known := groups.get(key)) is None:
+                result = original(optimizer, group, *lists)
+                if not lists[0]:
+                    return result
+                if key not in self._quiet:
+                    self._first = self._first if self._begun else len(self._calls)
+                    self._begun.append(key)
+                    return result
+                known = groups[key] = _Emptied(optimizer, lists[0], result)
+                for each in lists:
+                    each.clear()
+            known.count_a_step()
+            return known.result
 
         return _init_group
 
     def _after_update(self) -> None:
         self._quiet.update(self._begun if len(self._calls) == self._first else ())
         self._begun.clear()
-
-
-def _count(step: torch.Tensor | None) -> None:
-    """Add 1 to a weight's count of steps, with no op. A simulated GPU's memory is the host's."""
-    if step is not None and has_data(local := local_part(step)):
-        _COUNTERS[local.dtype].from_address(local.data_ptr()).value += 1
