@@ -120,8 +120,8 @@ class Runner:
         found = [each for each in trace.findings if each.code not in _SETTLED_LATER]
         calls = plural(max(len(each.of_step()) for each in trace.schedules), "collective")
         print_note(
-            f"{trace.program} has {calls} a step, and no hang in its first {run.steps}. The "
-            "loop is now followed on, for a minute at most; --until 0 leaves that out."
+            f"{trace.program} has {calls} a step, and no hang in its first {run.steps}. "
+            "Continuing its loop for up to a minute."
         )
         for each in found[:_MAX_PREVIEWED]:
             print_note(f"so far: {each.code}  {each.message.splitlines()[0]}")

@@ -35,6 +35,7 @@ _NAMES = {
     "nvlink": "collectives on NVLink",
     "network": "collectives between hosts",
 }
+_SIGN = " (+ is too long)"
 #: Smaller calls take as long as their latency, and tell nothing of a link's rate.
 _LEAST_BYTES = 1 << 20
 #: For each constant: the seconds that we would estimate, and those that were measured.
@@ -64,14 +65,17 @@ def calibrated(
     usual, timing = calibration().constants, Timing(trace, tapes, hardware)
     played, durations = timing.play(usual), timing.durations(usual)
     rank = profile.rank if profile.rank in played else min(played)
-    times = _matmul_times(profile, durations) | _link_times(profile, durations)
-    if is_of_the_job := _is_of_the_job(profile, trace, timing.layout, rank, played[rank]):
+    # The profile may be of another job, whose hosts are taken to be full.
+    is_of_the_job = _is_of_the_job(profile, trace, timing.layout, rank, played[rank])
+    links = durations if is_of_the_job else Durations(hardware, usual)
+    times = _matmul_times(profile, durations) | _link_times(profile, links)
+    if is_of_the_job:
         times |= _kernel_times(profile, played[rank])
     ratios = {name: ours / real for name, (ours, real) in times.items() if ours and real}
     changed = {name: getattr(usual, name) * ratio for name, ratio in ratios.items()}
     estimate = estimate_of(trace, tapes, hardware, msgspec.structs.replace(usual, **changed))
     off = ", ".join(f"{ratio - 1:+.0%} for {_NAMES[name]}" for name, ratio in ratios.items())
-    words = [f"Against {profile.name}, the built-in times were off by {off}." if off else ""]
+    words = [f"Against {profile.name}, the built-in times were off by {off}{_SIGN}." if off else ""]
     words.append(
         "This estimate uses the profile's rates." if off else f"{profile.name} gave no rate."
     )

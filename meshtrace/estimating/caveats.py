@@ -20,7 +20,8 @@ def accuracy() -> str:
     return (
         f"This is an estimate. On {time.runs} published runs, each from a source that was left "
         f"out of the fit, step time was off by {time.mean:.0%} on average and {time.worst:.0%} at "
-        f"worst. Allocated memory was off by {memory.mean:.1%} and {memory.worst:.1%}."
+        f"worst. Allocated memory was off by {memory.mean:.1%} on average and "
+        f"{memory.worst:.1%} at worst."
     )
 
 
@@ -68,7 +69,7 @@ def about_job(
     for work in (kernel.work for kernel in kernels):
         flops[work.precision.endswith("-bit") and work.kind != "convolution"] += work.flops
     if flops[False] > flops[True] / 100:
-        yield "convolutions, and matmuls in 32 bits, were not checked"
+        yield "times of convolutions and 32-bit matmuls were not checked against real runs"
     phases = {kernel.place.phase for kernel in kernels}
     if "backward" not in phases:
         yield "no backward ran, so there are no gradients and no saved activations"

@@ -44,6 +44,10 @@ def variants_of(choices: Mapping[str, Sequence[str]], command: Sequence[str]) ->
             raise UsageError(
                 f"--vary {name} has nothing to fill in: write {{{name}}} in the command"
             )
+    if unfilled := [w for w in command if re.fullmatch(r"\{\w+\}", w) and w[1:-1] not in choices]:
+        raise UsageError(
+            f"{unfilled[0]} in the command has no values: add --vary {unfilled[0][1:-1]}=A,B"
+        )
     return [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]
 
 

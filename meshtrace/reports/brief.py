@@ -54,7 +54,7 @@ def _difference(base: Sequence[Collective], other: Sequence[Collective]) -> str:
         more = len(changes) - _MAX_CHANGES
         return ", ".join(changes[:_MAX_CHANGES]) + (f" and {more} more" if more > 0 else "")
     if _meaning(base) == _meaning(other):
-        return "the same collectives"
+        return "the same collectives in that step"
     is_reordered = Counter(_meaning(base)) == Counter(_meaning(other))
     return "another order" if is_reordered else "the same kinds, with other sizes or peers"
 

@@ -146,6 +146,8 @@ def reach_lines(trace: Trace) -> list[str]:
         return []
     end = "ended" if trace.reached.ended else "did not reach its end"
     line = f"followed to step {trace.reached.step:,}: {', '.join([*map(str, trace.met), end])}"
+    if not (trace.reached.ended or trace.stopped_by or trace.met):
+        line = f"stopped after step {trace.reached.step:,}"
     why = f" ({trace.stopped_by})" if trace.stopped_by else ""
     return [one_line(f"note  {trace.program}: {line}{why}")]
 

@@ -127,3 +127,10 @@ def test_bad_choices(flags, words):
 def test_a_name_must_stand_in_the_command(cli):
     result = estimate(cli, "--vary", "B=1,2", *LAUNCH)
     assert result.code == 2 and "write {B} in the command" in result.err
+
+
+def test_a_name_in_the_command_needs_its_values(cli, script):
+    script("")
+    flags = ("--hardware", "h100-sxm", "--vary", "B=1,2")
+    result = cli("estimate", *flags, "--", "torchrun", "train.py", "{B}", "{A}")
+    assert result.code == 2 and "add --vary A=" in result.err

@@ -110,7 +110,7 @@ def test_plain_and_gzipped_profiles_and_a_group_whose_list_is_cut_short(cli, tmp
     [
         (json.dumps(nccl_profile(0)), "both of rank 0"),
         (json.dumps(nccl_profile(1, 4)), "different sizes"),
-        (json.dumps(nccl_profile(1))[:-99], "b.json: not a whole profile"),
+        (json.dumps(nccl_profile(1))[:-99], "b.json: not a profile"),
         (json.dumps(nccl_profile(5)), "outside the world"),
         (json.dumps(nccl_profile(1, size=-1)), "is not a shape"),
         ('{"traceEvents": []}', "it has no ops"),
@@ -152,3 +152,11 @@ def test_a_profiles_rates_replace_ours_and_the_error_is_told(cli, script, tmp_pa
         assert kind["communication_seconds"] == approx(0.001, rel=0.1)
     wrong = estimate(8, "--hardware", "a100-sxm")
     assert wrong.code == 2 and "was taken on 'NVIDIA H100 80GB HBM3'" in wrong.err
+
+
+def test_the_links_of_another_jobs_profile_are_those_of_a_full_host(cli, script, tmp_path):
+    script(JOB)
+    (tmp_path / "p.json").write_text(json.dumps(nccl_profile(world=8)))
+    launch = ("--", "torchrun", "--nproc-per-node=2", "train.py", 8)
+    text = " ".join(cli("estimate", "--calibrate", "p.json", "--ranks", 0, *launch).out.split())
+    assert "on NVLink" in text and "between hosts" not in text

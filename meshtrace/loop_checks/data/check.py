@@ -28,7 +28,7 @@ class SameBatches(Problem):
         message = (
             "ranks {} and {} train on the same batches".format(*self.ranks)
             + f", though they are data-parallel along {format_group_of(self.axes, None)}\n"
-            "  Their gradients are equal, so one of them works for nothing.\n"
+            "  Their gradients are equal, so the work of one rank is wasted.\n"
             "  Use a DistributedSampler, or seed the data with the data-parallel rank."
         )
         return Finding.of(self.code, message, source=self.source)
@@ -48,7 +48,7 @@ class SameOrder(Problem):
             else "Its generator has the same seed each time. Add the epoch to that seed."
         )
         message = (
-            f"the epoch from step {first:,} and the next one are shuffled into the same order\n"
+            f"two epochs in a row have the same order; the first starts at step {first:,}\n"
             f"  {remedy}"
         )
         return Finding.of(self.code, message, source=source)

@@ -132,11 +132,13 @@ class Comparison:
             # The counts of an optimizer whose state is lost add nothing.
             if not (label.key and self._found.keys() & {("not saved", True), ("not loaded", True)}):
                 self._note(rank, fault, label)
-        faults = [_other_counter(*pairs[0], first.steps[1]), self._other_rate(pairs)]
+        rate = self._other_rate(pairs)
+        faults = [_other_counter(*pairs[0], first.steps[1]), rate]
         if counterpart is None:
             faults.append(self._other_rows())
         else:
             faults += (self._other_batch(pairs, first), _other_generator(*pairs[0], first))
+            faults += () if rate else (_other_forecast(*each) for each in pairs)
         for each in filter(None, faults):
             self._note(rank, each)
 
@@ -221,3 +223,14 @@ def _other_generator(old: StepFacts, new: StepFacts, first: ResumeFacts) -> _Fau
         if new.generators.get(name) != state and (is_used or is_for_data):
             return "generator", name
     return None
+
+
+def _other_forecast(old: StepFacts, new: StepFacts) -> _Fault | None:
+    """A scheduler that has lost its place does no harm if it still gives the same rates."""
+    wanted, got = old.forecast, new.forecast
+    if not (wanted and got) or wanted.position == got.position:
+        return None
+    pairs = zip(wanted.rates, got.rates, strict=True)
+    if all(math.isclose(*each, rel_tol=1e-6) for each in pairs):
+        return None
+    return "scheduler", got.name, got.position, wanted.position

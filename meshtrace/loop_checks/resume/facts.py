@@ -44,6 +44,15 @@ class Saved(NamedTuple):
     is_tiny: bool
 
 
+@dataclass(frozen=True)
+class Forecast:
+    """A scheduler's class, how often it has stepped, and the rates that it will give."""
+
+    name: str
+    position: int
+    rates: tuple[float, ...]
+
+
 @dataclass
 class StepFacts:
     """How a step starts."""
@@ -59,6 +68,8 @@ class StepFacts:
     counters: Mapping[str, int]
     #: The state that has true values, such as Adam's step, each as a number.
     values: Mapping[Label, float]
+    #: Only in the steps that follow a save or a restart.
+    forecast: Forecast | None = None
     #: The learning rates that its update used.
     rates: list[float] = field(default_factory=list)
 

@@ -27,6 +27,7 @@ from meshtrace.ir.lineage import LEARNT, UNCERTAIN, Nodes, needed_for
 from meshtrace.loop_checks.replicas.fingerprints import fingerprints
 from meshtrace.loop_checks.resume import starts
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems, StepFacts
+from meshtrace.loop_checks.resume.schedulers import Schedulers
 from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.loop_checks.resume.states import Slot, States
 from meshtrace.machine.tensors.marks import stands_for_weights
@@ -60,6 +61,7 @@ class Checkpoints(RankObserver):
         self._flows.before_op = self._see_op
         self._states, self._stamps = States(self.stream.sites), Stamps(self._flows)
         self._steps: dict[int, StepFacts] = {}
+        self._schedulers = Schedulers()
         self._saved: dict[int, Saved] = {}
         self._loaded: dict[int, str | None] = {}
         self._at_start: dict[Slot, Stems] = {}
@@ -125,10 +127,15 @@ class Checkpoints(RankObserver):
             generators=states,
             counters=starts.counters(),
             values=self._labelled(self._values()),
+            forecast=self._schedulers.forecast() if self._is_compared() else None,
         )
         if self._is_due and not self._was_held and self.rank.last_step is not None:
             self._was_held = True
             self.rank.hold()
+
+    def _is_compared(self) -> bool:
+        """Return whether the step that starts is the third after a save, or after the restart."""
+        return self.rank.steps.done - 2 in ({0} if self._is_restart else self._save_steps)
 
     def _see_start(self) -> None:
         self._lines[0] = frames.own_line()

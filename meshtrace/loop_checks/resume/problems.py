@@ -19,6 +19,7 @@ Fault = Literal[
     "stale",
     "value",
     "rate",
+    "scheduler",
     "batch",
     "starts over",
     "counter",
@@ -32,13 +33,16 @@ _HEADLINES: dict[Fault, str] = {
     "stale": "{what} is saved as it was after step {0:,}",
     "value": "{what} has another value after the restart{0}",
     "rate": "the learning rate of step {0:,} is {1:g} after the restart, and {2:g} without one",
+    "scheduler": "{0} has made {1:,} steps after the restart, and {2:,} without one, so later "
+    "learning rates will differ",
     "batch": "step {0:,} gets another batch after the restart",
     "starts over": "the data starts over: step {0:,} gets the batch of step 1 after the restart",
     "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
     "without one",
     "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",
 }
-_POSITION = "Save the loader's position, and skip to it after the load."
+_POSITION = "Save the epoch and the loader's position, and go on from there after the load."
+_SCHEDULER = "Save and load the scheduler's state_dict, and make the scheduler before the load."
 _REMEDIES: dict[Fault, str] = {
     "not saved": "Add its state_dict to the checkpoint, and load it again.",
     "not loaded": "Give what was read to load_state_dict, after anything else that sets it.",
@@ -46,7 +50,8 @@ _REMEDIES: dict[Fault, str] = {
     "other state": "Check the keys, and the order of the optimizer's parameters.",
     "stale": "The checkpoint holds a copy from an earlier step. Take the state_dict at the save.",
     "value": "Save it with the rest, and load it again.",
-    "rate": "Save and load the scheduler's state_dict, and make the scheduler before the load.",
+    "rate": _SCHEDULER,
+    "scheduler": _SCHEDULER,
     "batch": _POSITION,
     "starts over": _POSITION,
     "counter": "Save it, and start the loop at the step after it.",
@@ -91,6 +96,6 @@ class WrongResume(Problem):
         )
         return msgspec.structs.replace(
             finding,
-            severity="warning" if self.fault == "generator" else "error",
+            severity="warning" if self.fault in ("generator", "scheduler") else "error",
             module=first.name.rpartition(".")[0] if first and first.kind != "master" else None,
         )

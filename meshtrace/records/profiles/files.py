@@ -97,4 +97,6 @@ def read_document(path: Path) -> Document:
         cause = getattr(error, "strerror", None) or error
         raise FormatError(path, None, f"cannot read it: {cause}") from None
     except (ValueError, RecursionError) as error:
-        raise FormatError(path, None, f"not a whole profile of torch.profiler: {error}") from None
+        raise FormatError(
+            path, None, f"not a profile of torch.profiler, or cut short: {error}"
+        ) from None

@@ -150,7 +150,7 @@ class Failure:
             where = f" at {self.source}" if self.source else ""
             return SimulationFailed(
                 f"{name}: meshtrace could not simulate {who}{where}: {self.cause}\n"
-                "  That says nothing about the job. docs/limits.md has ways round some limits.",
+                "  That says nothing about the job. docs/limits.md has some workarounds.",
                 self.internals,
             )
         return UsageError(f"{name}: {self.cause}") if self.kind == "no room" else None

@@ -2,8 +2,9 @@
 
 import _thread
 import gc
+import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import NoReturn
 
@@ -20,7 +21,7 @@ from meshtrace.ir.traces import Milestone
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.later.followed import Followed
-from meshtrace.tracing.later.leaving import Leaving, Places, into_no_call, places_here
+from meshtrace.tracing.later.leaving import Leaving, Places, into_no_call, places_here, ranges_here
 from meshtrace.tracing.later.output import HeldOutput
 from meshtrace.tracing.later.passes import Passes
 from meshtrace.tracing.later.recordings import Recorder
@@ -68,6 +69,8 @@ class LaterSteps(Observer):
         self._obstacle: str | None = None
         self._needs_no_replays = self._is_compiled_outside = False
         self._stand_in: tuple[int, str | None] = (-sys.maxsize, None)
+        #: Where a stand-in was last read in a loop: the step, the line, the outermost loop.
+        self._judged: tuple[int, str | None, Iterator[int]] | None = None
 
     def installed(self) -> AbstractContextManager[object]:
         return self._updates.watching()
@@ -102,6 +105,8 @@ class LaterSteps(Observer):
     ) -> torch.Tensor:
         if origin:
             self._stand_in = (self._steps.ops, frames.user_line())
+            if ranges := ranges_here():
+                self._judged = (self._steps.done, frames.own_line(), ranges[-1])
         else:
             self._recorder.see_true_read()
         return values
@@ -164,6 +169,19 @@ class LaterSteps(Observer):
             cause = f"after it read a stand-in at {line}, the script raised {what}"
             self._obstacle = None if is_torchs else cause
 
+    def _early_stop(self) -> str | None:
+        """A stand-in never improves, so a job with a limited patience gives up."""
+        if self._judged is None or self._leaving.has_left:
+            return None
+        step, line, loop = self._judged
+        is_after_an_evaluation = step == self._steps.done and step in self._steps.evaluations()
+        if not (is_after_an_evaluation and operator.length_hint(loop)):
+            return None
+        return (
+            f"the script broke out of its loop after it read a stand-in at {line}; if that is "
+            "early stopping, switch it off to check later steps"
+        )
+
     def followed(self, *, has_ended: bool) -> Followed:
         while self._output:
             self._output.pop().release()
@@ -189,6 +207,7 @@ class LaterSteps(Observer):
             planned=None if left_after is None or rounds is None else left_after + rounds,
             met=list(met),
             obstacle=self._obstacle,
+            early_stop=self._early_stop() if has_ended else None,
             needs_no_replays=self._needs_no_replays,
         )
 
