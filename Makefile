@@ -5,7 +5,7 @@ TORCH ?= $(DEFAULT_TORCH)
 VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(VENV)/bin
 TESTS ?= tests
-MARKS ?= not stacks and not sweep and not long
+MARKS ?= not stacks and not sweep and not long and not extra
 QUICK := $(addprefix tests/,ir test_architecture.py records/test_simulated_hangs.py \
   reports/test_output.py $(addprefix estimating/test_,allocator.py hardware.py output.py replay.py) \
   $(addprefix graph_checks/,hangs/test_agreement.py hangs/test_nccl_rules.py budgets/test_budgets.py \
@@ -33,7 +33,7 @@ test: setup
 	$(BIN)/pytest -n 2 --dist worksteal -m "$(MARKS)" $(TESTS)
 
 quick: setup
-	$(BIN)/pytest -n 2 --dist worksteal -p tests.without_torch -m "not stacks and not traces" $(QUICK)
+	$(BIN)/pytest -n 2 --dist worksteal -p tests.without_torch -m "not stacks and not traces and not extra" $(QUICK)
 
 trainers: $(VENV)/.stacks
 	$(BIN)/meshtrace check examples/hugging_face.py examples/jobs \
@@ -45,7 +45,7 @@ $(VENV)/.stacks: $(VENV)/.installed
 
 stacks: trainers
 	$(BIN)/meshtrace check examples/stacks
-	$(BIN)/pytest -n 2 --dist worksteal -m "stacks or long" $(TESTS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "stacks or long or extra" $(TESTS)
 
 # torchtitan needs the newest torch, and its other packages clash with the development tools.
 titan: .venv-titan/.installed

@@ -1,6 +1,7 @@
 import json
 import sys
 import textwrap
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,32 @@ from torch.distributed.tensor import *
 from torch.distributed.tensor.parallel import *
 import meshtrace
 """
+
+
+#: The folders in which nearly every test starts ranks.
+SLOW = {
+    "capture",
+    "cli",
+    "exporting",
+    "loop_checks",
+    "machine",
+    "tracing",
+    "verifying",
+    "workloads",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a slow test with four cases or more, `make test` runs every third."""
+    cases = defaultdict(list)
+    for item in items:
+        file, _, name = item.nodeid.partition("[")[0].partition("::")
+        if SLOW.intersection(file.split("/")[1:2]) and not item.get_closest_marker("stacks"):
+            cases[file, name].append(item)
+    for own in (each for each in cases.values() if len(each) >= 4):
+        for item in (each for number, each in enumerate(own) if number % 3):
+            item.add_marker("extra")
 
 
 @dataclass

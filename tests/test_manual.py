@@ -50,11 +50,22 @@ def check(session, cli):
         fails = re.search(r"(?m)^(FAILED|E +\S*AssertionError|golden-changed)", shown)
         assert status == bool(fails), f"$ {command}\n{out}{err}"
         if shown and torch_version() == (2, 13):  # A later one may plan it another way.
-            pattern = "(?:.*\n)*".join(map(re.escape, re.split(r"(?m)^\.\.\.\n", shown)))
-            assert re.fullmatch(pattern + "\n*", out), f"$ {command}\n{out}"
+            assert is_shown_by(shown, out), f"$ {command}\n{out}"
 
 
-@pytest.mark.parametrize("page", ["README", *(f"docs/{name}" for name in GUIDES)])
+def is_shown_by(shown, out):
+    """An estimate's sizes move a little with the moments at which Python collects garbage."""
+    size = r" +([\d.]+) GiB"
+    chunks = (re.split(size, each)[::2] for each in re.split(r"(?m)^\.\.\.\n", shown))
+    pattern = "(?:.*\n)*".join(size.join(map(re.escape, each)) for each in chunks)
+    found, wanted = re.fullmatch(pattern + "\n*", out), re.findall(size, shown)
+    return found and [*map(float, found.groups())] == pytest.approx([*map(float, wanted)], rel=0.02)
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    "page", ["README", *(f"docs/{name}" for name in GUIDES)], ids=["README", *GUIDES]
+)
 def test_the_examples_print_what_is_shown(cli, tmp_path, page):
     for script in SCRIPTS:
         shutil.copy(script, tmp_path)

@@ -198,6 +198,7 @@ def test_blanks_have_the_layouts_and_aliases_of_real_tensors(monkeypatch):
     assert blank == list(layouts())
 
 
+@pytest.mark.extra
 def test_a_trace_loads_none_of_inductors_kernels():
     script = (
         "import sys; from meshtrace.tracing.processes.warm_up import warm_up; warm_up();"

@@ -45,6 +45,7 @@ def test_replicas_that_are_updated_by_hand_are_compared(traced):
     assert codes(traced(LOOP.format(reduce="", update=UPDATES["in place"]))) == ["replicas-diverge"]
 
 
+@pytest.mark.extra
 def test_an_optimizer_that_touches_its_weights_early_makes_one_step(traced):
     trace = traced("""
         model = DDP(nn.Linear(4, 1, bias=False).cuda())
@@ -88,6 +89,7 @@ def test_a_model_that_is_called_layer_by_layer(traced):
     assert [step for step, _ in sizes_by_step(trace)] == [1] * 3 + [2] * 3 + [3] * 3
 
 
+@pytest.mark.extra
 def test_a_forward_that_writes_its_weight_is_no_update(traced):
     trace = traced("""
         table = nn.Embedding(2, 2, max_norm=1.0).cuda()

@@ -42,7 +42,7 @@ def test_check_diff_and_report(cli, script, tmp_path):
     changed = cli("check", "--name", "small", *COMMAND)
     assert changed.code == 1 and "+ barrier world" in changed.out and "train.py:23" in changed.out
     cli("trace", "-o", "new.json", *COMMAND)
-    assert "step 3: 1 collective added" in cli("diff", golden, "new.json").out
+    assert "steps 1-3: 1 collective added" in cli("diff", golden, "new.json").out
     cli("report", "--name", "small", "-o", "page.html", *COMMAND)
     page = (tmp_path / "page.html").read_text()
     assert "The set-up and all steps" in page and "golden-changed" in page
@@ -67,6 +67,7 @@ def test_a_job_in_a_folder_runs_beside_its_file_and_keeps_its_budgets(cli, scrip
     assert broken.code == 1 and "budget" in broken.out and "jobs/train.py:22" in broken.out
 
 
+@pytest.mark.extra
 def test_the_fixture(pytester, script):
     (pytester.path / "train.py").write_text(script(LOOP).read_text())
     pytester.makepyfile("""

@@ -128,7 +128,7 @@ data, spare = torch.randn(1 << 16, 1024), [torch.zeros(1 << 23, device="cuda"), 
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(16))).cuda())
 optimizer = torch.optim.AdamW(model.parameters())
 for step in range(9):
-    model(data[step : step + 2].cuda()).sum().backward()
+    model(data[step : step + 512].cuda()).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
 """

@@ -78,6 +78,7 @@ def test_dtensor_inputs():
     assert all(meshtrace.run(on_rank, ONE_D))
 
 
+@pytest.mark.extra
 def test_strict_export_of_a_scripts_own_globals(write):
     script = write(
         "script.py",

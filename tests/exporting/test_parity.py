@@ -50,6 +50,7 @@ def outcomes(way, mesh, seeds=SEEDS):
     return {seed: outcome(seed) for seed in seeds}
 
 
+@pytest.mark.extra
 def test_random_modules_give_the_same_results_and_errors():
     def on_rank(mesh):
         ways = {"eager": eagerly, "compiled": compiled, "export": through(torch.export.export)}

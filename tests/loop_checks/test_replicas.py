@@ -112,7 +112,7 @@ PROGRAM = """
 def test_a_programs_replicas_are_checked(seed, axis, said, write, cli):
     write("model.py", PROGRAM.format(seed=seed, axis=axis))
     (trace,) = cli("trace", "model.py", "--format", "json", "--compile", "manual").json
-    messages = [each["message"].split(",")[0] for each in trace["findings"]]
+    messages = [each["message"].split(" (and")[0] for each in trace["findings"]]
     assert messages == [said] * bool(said)
 
 

@@ -84,6 +84,7 @@ def test_on_another_number_of_ranks(tmp_path, style, fault, before, after, error
     assert_errors(resumed(tmp_path, style, fault, ranks=before, then=after), errors)
 
 
+@pytest.mark.extra
 def test_a_large_job_is_resumed_on_a_few_of_its_ranks(tmp_path):
     trace = resumed(tmp_path, "dcp", ranks=8)
     assert not trace.findings and len(trace.traced_ranks) < 8
@@ -101,6 +102,7 @@ for step, _ in enumerate(losses(model, steps=2500 - start), start + 1):
 """
 
 
+@pytest.mark.extra
 def test_the_command(cli, script):
     script(SAVES.replace("EVERY", "1200"))
     command = "torchrun --nproc-per-node 2 train.py"

@@ -57,7 +57,7 @@ def test_what_is_not_simulated_is_no_finding_about_the_job(script, text, real, l
 
 def test_a_script_that_wants_a_gpu_on_the_cpu_is_told_so(traced):
     (error,) = traced("", device="cpu").errors
-    assert 'Only a rank with device="cuda" has GPUs' in error.message
+    assert "The job has no GPUs under --device cpu" in error.message
 
 
 def test_a_saved_program_holds_no_blank_buffer(tmp_path):

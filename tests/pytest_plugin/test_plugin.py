@@ -54,6 +54,7 @@ def test_missing_update_pass_change(run, workers):
     )
 
 
+@pytest.mark.extra
 @both
 def test_pruning_spares_tests_that_did_not_run(run, workers):
     run("--golden-update", suite=SUITE)

@@ -32,6 +32,7 @@ def step_of(rank):
     ]
 
 
+@pytest.mark.extra
 @pytest.mark.traces
 def test_the_step_and_the_line_of_each_kind_of_call(script, tmp_path):
     script(JOB)

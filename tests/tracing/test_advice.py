@@ -56,6 +56,7 @@ class Embedded(nn.Module):
         return self.layers[0](x.clone() if self.wait else x)
 
 
+@pytest.mark.extra
 def test_a_pending_collective_into_a_compiled_block():
     def program(wait, compile):
         return meshtrace.program({"tp": 2}, compile=compile)(

@@ -56,6 +56,7 @@ def test_checkpoints_are_written_rotated_and_read_back(traced, leaves_all_as_it_
     assert traced(CHECKPOINTS).findings == ()
 
 
+@pytest.mark.extra
 def test_distributed_checkpoints_of_a_few_ranks_of_many(traced, leaves_all_as_it_was):
     assert traced(SHARDED, "--nnodes 2 --nproc-per-node 8", steps=2).findings == ()
 

@@ -51,6 +51,7 @@ UNGUARDED = {
 }
 
 
+@pytest.mark.extra
 def test_each_patch_is_needed_with_no_fence_in_the_kernel(script, tmp_path, mock):
     with system("no fence") as run:
         for name, line in UNGUARDED.items():
