@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 import meshtrace
 from tests.builders import ROOT
 
@@ -80,6 +82,7 @@ def step(mesh):
 """
 
 
+@pytest.mark.extra
 def test_an_analysis_is_one_new_file_and_one_list(tmp_path, write):
     copy = shutil.copytree(PACKAGE, tmp_path / "site/meshtrace")
     (copy / "loop_checks/narrator.py").write_text(ANALYSIS)

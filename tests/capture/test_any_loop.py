@@ -68,6 +68,7 @@ EVALUATION = """
 """
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(("count", "is_cut_off"), [(20, False), (10**9, True)])
 def test_each_call_of_the_model_is_a_step_of_an_evaluation(traced, count, is_cut_off, capfd):
     trace = traced(EVALUATION.format(count=count))

@@ -93,6 +93,7 @@ def test_ops_that_communicate_by_themselves():
     }
 
 
+@pytest.mark.extra
 def test_the_examples():
     (finding,) = meshtrace.trace(basics.implicit_gather).findings
     assert finding.code == "implicit-redistribute" and "aten.cumsum" in finding.message

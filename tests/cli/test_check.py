@@ -139,6 +139,7 @@ def test_saved_traces_can_be_shown_checked_and_compared(cli, write):
     assert changed.code == 1 and "from tp=2 to tp=4" in changed.out
 
 
+@pytest.mark.extra
 def test_settings_and_forbid(cli, write):
     write("model.py", tiny("a", body="torch.compile(lambda x: print(x + 1))(torch.ones(1))"))
     assert cli("trace", "model.py").code == 0

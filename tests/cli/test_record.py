@@ -42,6 +42,7 @@ with meshtrace.record("crashed", mesh):
 """
 
 
+@pytest.mark.extra
 def test_a_job_under_torchrun(cli, write):
     write("basics.py", JOB)
     with socket.create_server(("127.0.0.1", 0)) as free:

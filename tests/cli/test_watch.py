@@ -107,6 +107,7 @@ with open("count.txt", "r+") as file:
 """
 
 
+@pytest.mark.extra
 def test_files_that_appear_and_files_that_a_program_writes_back(write, tmp_path):
     (tmp_path / "parts").mkdir(), (tmp_path / "shards").mkdir()
     (tmp_path / "helper.py").write_text(LOOKS_AROUND), (tmp_path / "count.txt").write_text("1")

@@ -60,6 +60,7 @@ def test_wrong_counts_and_references(path, value, load_with):
         load_with(path, value)
 
 
+@pytest.mark.extra
 def test_no_change_of_one_field_gets_past_our_errors(load_with):
     draw, refused = random.Random(0), 0
     for path in draw.choices(list(places(load_with.good)), k=400):

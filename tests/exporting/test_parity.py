@@ -196,6 +196,7 @@ def test_an_exported_module_compiles_only_through_its_patch(mesh, monkeypatch):
         torch.compile(module, backend="eager", fullgraph=True)(torch.ones(3, 4))
 
 
+@pytest.mark.extra
 def test_python_exits_cleanly_with_everything_installed():
     script = """
 import torch, meshtrace.opaque, meshtrace.sharding as sharding

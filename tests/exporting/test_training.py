@@ -85,6 +85,7 @@ def test_three_steps_equal_eagers_bit_for_bit(builds, sizes, strict, tmp_path):
     assert all(meshtrace.run(on_rank, sizes, timeout=240))
 
 
+@pytest.mark.extra
 def test_exported_and_loaded_modules_compile_whole(tmp_path):
     def on_rank(mesh):
         build, path = trainables.gradient_placements, tmp_path / str(mesh.get_rank())

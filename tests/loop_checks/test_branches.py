@@ -57,6 +57,7 @@ def test_a_collective_that_only_the_other_way_runs_is_found(traced):
     assert finding.code == "divergent-branch" and "barrier" in finding.message
 
 
+@pytest.mark.extra
 def test_a_value_must_be_reduced_over_each_axis_that_waits(traced):
     def over(*axes):
         made = 'mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("a", "b"))'
@@ -80,6 +81,7 @@ def test_a_skipped_optimizer_step_parts_replicas(traced):
     assert not traced(text.format("nn.utils.clip_grad_norm_(model.parameters(), 1)")).findings
 
 
+@pytest.mark.extra
 def test_the_bound_on_the_work_is_said(traced):
     text = "for loss in losses():\n" + "    print(loss.item())\n" * (MAX_READS + 1)
     (finding,) = traced(text, steps=1).findings

@@ -70,6 +70,7 @@ def test_random_state_is_only_a_warning(tmp_path):
     assert "generator for the GPU" in finding.message
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize(
     ("style", "fault", "before", "after", "errors"),
     [

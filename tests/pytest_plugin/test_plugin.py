@@ -85,6 +85,7 @@ def test_a_failed_test_or_interrupted_run_writes_nothing(run):
     assert run.goldens() == []
 
 
+@pytest.mark.extra
 def test_a_program_defined_in_a_test(run):
     suite = """
 def test_step(golden):

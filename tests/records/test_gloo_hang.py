@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from tests.builders import line_of
 from tests.real_runs import SCRIPTS, on_gloo
 
 
+@pytest.mark.extra
 def test_the_culprit_is_named_and_a_trace_adds_the_step_the_module_and_the_line(
     cli, tmp_path, monkeypatch
 ):

@@ -57,6 +57,7 @@ def test_replicas_are_compared_where_the_data_differs():
     assert codes(meshtrace.verify(job_of(2, "bypassed_wrapper.py", "fixed"))) == ["not-compared"]
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("launcher", ["python", "torchrun --nproc-per-node 2"])
 def test_a_reference_command_mends_a_batch_that_grows(launcher):
     reference = f"{launcher} {SCRIPTS}/one_batch.py"
@@ -85,6 +86,7 @@ def test_a_pipeline_is_held_against_the_whole_model(scales, found, script, tmp_p
     assert codes(meshtrace.verify(job_of(2, script(text)))) == found
 
 
+@pytest.mark.extra
 def test_a_job_that_needs_its_peers_is_told_to_give_a_reference():
     (finding,) = meshtrace.verify(job_of(4, "fsdp_tp.py")).findings
     assert finding.code == "not-compared" and "give a reference command" in finding.message
@@ -101,6 +103,7 @@ def test_a_reference_that_we_cannot_simulate_is_no_finding(cli, script):
     assert "not-compared" not in result.out
 
 
+@pytest.mark.extra
 def test_a_run_on_real_ranks_leaves_no_file_and_has_gloos_calls(cli, tmp_path):
     words = (SCRIPTS / "habits.py", "checkpoints")
     result = cli(

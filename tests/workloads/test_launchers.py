@@ -182,6 +182,7 @@ def test_a_spawning_task_on_each_of_many_hosts(launch):
     assert_is_ddp(launch("srun -N 300 bash -c 'python train.py $SLURM_NODEID'", ending), 600)
 
 
+@pytest.mark.extra
 def test_steps_before_the_launch_are_run_and_not_traced(launch, capfd):
     batch = """
         #!/bin/bash -e

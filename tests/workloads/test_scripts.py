@@ -55,6 +55,7 @@ def test_a_hang_is_found_and_its_mended_twin_is_quiet(ranks, name, line):
     assert not meshtrace.trace(job_of(ranks, name, "fixed")).findings
 
 
+@pytest.mark.extra
 def test_routed_sizes_are_balanced_and_said_to_be():
     trace = meshtrace.trace(job_of(2, "experts.py"))
     (note,) = trace.stand_ins

@@ -122,6 +122,7 @@ def test_an_update_upgrades_format_1_and_keeps_its_comments(cli):
     assert cli("check", "t.json").code == 1
 
 
+@pytest.mark.extra
 def test_a_huge_repeat_against_a_small_golden(cli):
     head = "# meshtrace golden 2\nmesh tp=2\nforward\n"
     pair = "all_reduce(sum) tp f32[4] -> f32[4]\nall_gather tp f32[4] -> f32[8]\n"

@@ -1,5 +1,7 @@
 """`--backend` on the command line, in goldens and in diffs."""
 
+import pytest
+
 from tests.builders import ROOT
 
 TARGET = f"{ROOT}/tests/machine/compiler/programs.py::bucketed_weights"
@@ -36,6 +38,7 @@ def test_an_unknown_backend_is_refused(cli):
     assert result.code == 2 and "inductor" in result.err
 
 
+@pytest.mark.extra
 def test_a_bucket_of_symbolic_sizes_is_told_too(cli, write):
     text = """
         @meshtrace.program({"dp": 2}, compile_options={"dynamic": True, "options": {"bucket_all_gathers_fx": "all"}})

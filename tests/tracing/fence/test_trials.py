@@ -47,6 +47,7 @@ def test_a_branch_that_cannot_be_followed_is_not_passed_in_silence(traced):
     assert codes(trace) == ["value-dependent"]
 
 
+@pytest.mark.extra
 def test_a_rank_that_starts_later_sees_no_trials_files(traced, leaves_all_as_it_was):
     trace = traced(
         """
