@@ -112,9 +112,9 @@ def resolve(given: Given) -> Settings:
 
 def _profile_at(path: Path) -> Profile:
     """Of a folder, this reads the first profile."""
-    if path.is_dir() and not profiles_in(path):
+    if not (profiles := profiles_in(path) if path.is_dir() else [path]):
         raise UsageError(f"{path} has no profile (.json or .json.gz) to calibrate with")
-    return read_profile(profiles_in(path)[0] if path.is_dir() else path)
+    return read_profile(profiles[0])
 
 
 def check_timeout(timeout: object) -> None:

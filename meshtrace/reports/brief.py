@@ -8,7 +8,7 @@ from meshtrace.ir import Collective, Finding, Schedule, Trace
 from meshtrace.ir.collective import format_group
 from meshtrace.ir.notation import by_step, explain_schedule, format_schedule, name_steps
 from meshtrace.ir.words import name_ranks, one_line, plural
-from meshtrace.reports.text import cost_lines, wrapped
+from meshtrace.reports.text import cost_lines, errors_first, wrapped
 
 #: For a trace without findings, with its verdict and its notes.
 MAX_LINES = 60
@@ -22,7 +22,8 @@ def brief_lines(trace: Trace, width: int, room: int) -> list[str]:
         return []
     first = trace.schedules[0]
     costs = list(wrapped(cost_lines(first, trace, _MAX_ROWS, _MAX_MODULES), width))
-    others = list(wrapped([*_other_steps(first), *_other_ranks(first, trace.schedules[1:])], width))
+    other_steps = list(_other_steps(first))
+    others = list(wrapped([*other_steps, *_other_ranks(first, trace.schedules[1:])], width))
     steady, step = first.of_step(), list[str]()
     title = [] if first.steps is None else [f"step {first.steps}"]
     is_whole = not steady
@@ -33,7 +34,7 @@ def brief_lines(trace: Trace, width: int, room: int) -> list[str]:
         if len(costs) + len(lines) + len(others) + 5 <= room:
             step, is_whole = lines, write is explain_schedule
             break
-    has_more = not is_whole or len(trace.schedules) > 1 or len(_kinds_of_step(first)) > 0
+    has_more = not is_whole or len(trace.schedules) > 1 or bool(other_steps)
     parts = (costs, step, others, list(wrapped([FULL], width)) if has_more else [])
     return [line for part in parts if part for line in ("", *part)]
 
@@ -77,15 +78,15 @@ def _kinds_of_step(schedule: Schedule) -> list[tuple[str, str]]:
     return found
 
 
-def _listed(title: str, rows: Sequence[tuple[str, str]], what: str) -> Iterator[str]:
+def _listed(title: str, rows: Sequence[tuple[str, str]]) -> Iterator[str]:
     yield from [title] if rows else []
     yield from (one_line(f"  {name}: {words}") for name, words in rows[:_MAX_DIFFERENCES])
     if len(rows) > _MAX_DIFFERENCES:
-        yield f"  and {plural(len(rows) - _MAX_DIFFERENCES, what)}"
+        yield f"  and {plural(len(rows) - _MAX_DIFFERENCES, 'more kind')}"
 
 
 def _other_steps(schedule: Schedule) -> Iterator[str]:
-    return _listed(f"besides step {schedule.steps}", _kinds_of_step(schedule), "more kind")
+    return _listed(f"besides step {schedule.steps}", _kinds_of_step(schedule))
 
 
 def _other_ranks(first: Schedule, others: Sequence[Schedule]) -> Iterator[str]:
@@ -93,7 +94,7 @@ def _other_ranks(first: Schedule, others: Sequence[Schedule]) -> Iterator[str]:
     for each in others:
         ranks[_difference(first.of_step(), each.of_step())] += each.ranks
     rows = [(_short(sorted(own)), words) for words, own in ranks.items()]
-    return _listed(f"other ranks, against {_short(first.ranks)}", rows, "more kind")
+    return _listed(f"other ranks, against {_short(first.ranks)}", rows)
 
 
 def _short(ranks: Sequence[int]) -> str:
@@ -107,7 +108,7 @@ def folded(findings: Sequence[Finding]) -> Iterator[tuple[Finding, list[Finding]
     Findings of one code have one cause if they are at one line, or if they say the same.
     """
     groups: list[list[Finding]] = []
-    for each in sorted(findings, key=lambda finding: finding.severity != "error"):
+    for each in errors_first(findings):
         alike = [g for g in groups if (g[0].code, g[0].severity) == (each.code, each.severity)]
         same = (g for g in alike if each.source and _have_one_cause(g[0], each))
         is_enough = each.severity == "warning" and len(alike) == _MAX_WARNINGS_OF_A_CODE

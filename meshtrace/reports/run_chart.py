@@ -79,13 +79,8 @@ def run_chart(trace: Trace) -> Chart | None:
     for what, when, words in marks:
         x, y = axis.x(when), below + 8 + 16 * (what != "evaluation")
         bar(what, x - 3, x + 4, words, y, 13)
-        if (
-            sum(
-                other == what and abs(axis.x(at) - x) < 140 and axis.x(at) > x
-                for other, at, _ in marks
-            )
-            == 0
-        ):
+        is_crowded = any(other == what and 0 < axis.x(at) - x < 140 for other, at, _ in marks)
+        if not is_crowded:
             chart.labels.append(Label(x - 7, y + 11, words, "end"))
 
     if trace.estimate and has_peaks:

@@ -23,8 +23,12 @@ def finding_lines(finding: Finding, trace: Trace) -> list[str]:
     return list(map(one_line, [*lines, *(["  " + " ".join(place)] if place else []), *detail]))
 
 
+def errors_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity != "error")
+
+
 def findings_text(trace: Trace) -> str:
-    ordered = sorted(trace.findings, key=lambda finding: finding.severity != "error")
+    ordered = errors_first(trace.findings)
     return "\n".join(line for finding in ordered for line in finding_lines(finding, trace))
 
 

@@ -116,7 +116,6 @@ class Updates:
             known = groups.get(key) or next(iter(groups.values()), None)
             if known and not known.is_current(optimizer):
                 groups.clear()  # Or they would keep the old state alive.
-                known = None
             if (known := groups.get(key)) is None:
                 result = original(optimizer, group, *lists)
                 if not lists[0]:
