@@ -19,7 +19,8 @@ from meshtrace.machine.files.views import FileChange
 
 #: The time stamp of a file of weights that has holes in their place. No real cache may get one.
 HOLLOW_MTIME = 1
-_BYTECODE = re.compile(r".*/(site|dist)-packages/(.*/)?__pycache__(/[^/]+\.pyc)?")
+#: Python writes a file of bytecode under its name and a number, and then renames it.
+_BYTECODE = re.compile(r".*/(site|dist)-packages/(.*/)?__pycache__(/[^/]+\.pyc(\.\d+)?)?")
 #: A part of the hub's folder for one repository.
 _HUB_ENTRY = re.compile(r"[a-z]+s--[^/]+/(?P<part>blobs|snapshots|refs|\.no_exist)/.+")
 #: What Inductor itself writes, in a folder that the user may also keep other files in.
@@ -88,7 +89,7 @@ def _is_worth_keeping(change: FileChange, caches: Caches) -> bool:
     is_inductors = path.startswith(caches.inductor) and _COMPILED.fullmatch(
         path.removeprefix(caches.inductor)
     )
-    is_compiled = bool(is_inductors or _BYTECODE.fullmatch(path))
+    is_compiled = bool(is_inductors or (path.endswith(".pyc") and _BYTECODE.fullmatch(path)))
     return is_compiled and backing.is_file() and not backing.is_symlink()
 
 

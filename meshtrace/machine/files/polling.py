@@ -22,7 +22,9 @@ class _Looks:
 
 class Polling:
     def __init__(self, view: View) -> None:
-        self._view, self._own_log = view, view.changes().path
+        self._members, self._own_log = view.members(), view.changes().path
+        #: Each peer's log, with the changes that have been read from it and not yet given.
+        self._peers: list[tuple[Log, list[FileChange]]] = []
         self._recent: dict[str, _Looks] = {}
 
     def awaited_changes(self, path: str) -> list[FileChange]:
@@ -41,8 +43,11 @@ class Polling:
         return list(self._changes_up_to(path))
 
     def _changes_up_to(self, path: str) -> Iterator[FileChange]:
-        for log in self._view.members().read():
-            changes = list(itertools.starmap(FileChange, Log(log).read()))
+        """Each change is read once and given once, since importing looks like polling too."""
+        self._peers += ((Log(each), []) for each in self._members.read() if each != self._own_log)
+        for log, changes in self._peers:
+            changes += itertools.starmap(FileChange, log.read())
             times = [c.time for c in changes if f"{c.path}/".startswith(f"{path}/")]
             last = max(times, default=0)
             yield from (change for change in changes if change.time <= last)
+            changes[:] = (change for change in changes if change.time > last)
