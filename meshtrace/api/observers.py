@@ -1,6 +1,9 @@
 """Which observers watch a rank. A new analysis is a folder, and a line here."""
 
-from meshtrace.tracing.plans import lazy
+from collections.abc import Hashable, Mapping
+
+from meshtrace.loop_checks.branches.outcomes import Trend
+from meshtrace.tracing.plans import Lazy, lazy
 
 _INVALID_CALLS = lazy("graph_checks.hangs.invalid_calls:InvalidCalls")
 _NEW_GROUPS = lazy("graph_checks.hangs.group_observer:NewGroups")
@@ -45,3 +48,7 @@ _RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, lazy("loop_checks.resume.observ
 _CHECKPOINTS = lazy("loop_checks.resume.observer:Checkpoints")
 SAVING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=False))
 RESTARTING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=True))
+
+
+def with_trends(observers: tuple[Lazy, ...], trends: Mapping[Hashable, Trend]) -> tuple[Lazy, ...]:
+    return tuple(each.bind(trends=trends) if each is _BRANCHES else each for each in observers)

@@ -26,8 +26,8 @@ from meshtrace.ir import WARNING_CODES, Trace
 from meshtrace.ir.finding import Problem, findings_of, merge_findings, merge_modules
 from meshtrace.ir.lineage import Lineage
 from meshtrace.ir.profiles import Profile
-from meshtrace.loop_checks.branches.check import check_branches
-from meshtrace.loop_checks.branches.outcomes import TriedReads
+from meshtrace.loop_checks.branches.check import check_branches, check_later_branches
+from meshtrace.loop_checks.branches.outcomes import LaterReads, TriedReads
 from meshtrace.loop_checks.data.batches import Batches
 from meshtrace.loop_checks.data.check import check_data
 from meshtrace.loop_checks.memory.check import Piles, check_growth
@@ -75,6 +75,8 @@ def review(run: Run, policies: Policies) -> Trace:
             later += (*check_untrained(run), *check_growth(run.reports(Piles)))
         # Once weights differ, so does all that is computed from them.
         problems[:0] = (*diverged, *check_branches(trace, reads, {} if diverged else lineages))
+        if codes() | {each.code for each in later} <= set(WARNING_CODES):
+            later += check_later_branches(trace, run.reports(LaterReads))
         if codes() <= set(WARNING_CODES):
             trace = with_first_steps(trace, run.steps)
         lints += lint(trace, policies)

@@ -20,6 +20,7 @@ from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import findings_of
 from meshtrace.ir.words import plural
+from meshtrace.loop_checks.branches.outcomes import LaterReads
 from meshtrace.loop_checks.memory.check import check_running_out
 from meshtrace.machine.gpu.building import device_library
 from meshtrace.tracing.assembly import require_steps, unfollowed
@@ -196,13 +197,27 @@ class Runner:
 
             ranks = started(outline)
             if not self.verifies:
-                return require_steps(ranks[1], self._supervisor.run(*ranks))
+                run = require_steps(ranks[1], self._supervisor.run(*ranks))
+                return self._past_an_early_stop(run, *ranks)
             reference = started(outline.reference) if outline.reference else None
             tolerance = self.settings.tolerance.or_else(outline.tolerance)
             verifier = Verifier(
                 self._supervisor, self.settings.backend, tolerance, ranks, reference
             )
             return verifier.verify()
+
+    def _past_an_early_stop(self, run: Run, loader: Loader, plan: Plan) -> Run:
+        """Run a job again with stand-ins that improve, if it has given up on constant ones."""
+        stopped = next((each for each in run.reports(LaterReads).values() if each.trends), None)
+        if stopped is None or review(run, self.settings.policies_for(plan.policy)).errors:
+            return run
+        print_note(
+            f"{plan.name} stops early, since the stand-in at {stopped.stops_at} never improves. "
+            "Running it again with one that does."
+        )
+        watching = observers.with_trends(plan.observers, stopped.trends)
+        supervisor = dataclasses.replace(self._supervisor, preview=lambda run: None)
+        return supervisor.run(loader, dataclasses.replace(plan, observers=watching))
 
     def _plan(self, outline: Outline) -> Plan:
         """Return the workload's plan, with the peers and the observers that the settings need."""

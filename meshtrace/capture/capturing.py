@@ -46,6 +46,8 @@ class Capture:
         """Stop the observers that watch only the traced steps."""
         self.keep_only([each for each in self._observers if each.goes_on])
         self.stream.in_step, self.stream.wants_subclass_results = True, False
+        for observer in self._observers:
+            observer.after_traced_steps()
 
     def settle_waits(self) -> None:
         """Note the waits that are never seen, such as DDP's, for all calls so far."""

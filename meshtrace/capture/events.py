@@ -191,9 +191,19 @@ class Updated(Event):
 
 
 @dataclass(slots=True)
+class ForwardRecorded(Event):
+    """A forward has given these results, and may be replayed from now on."""
+
+    forward: object
+    step: int
+    tensors: Sequence[torch.Tensor]
+
+
+@dataclass(slots=True)
 class Replayed(Event):
     """A forward was not run again, and these stand for its results."""
 
+    forward: object
     tensors: Sequence[torch.Tensor]
     #: The arguments and the weights that they would have been computed from.
     sources: Sequence[torch.Tensor]

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -62,6 +62,8 @@ class Stream:
         self.is_made_up: Callable[[torch.Tensor], object] = lambda tensor: False
         #: Gets the name of each call's group first, and may hold the calling thread back.
         self.take_turn: Callable[[str], None] = lambda group: None
+        #: How many collectives each group has had, with those that were only replayed.
+        self.calls_by_group: Counter[int] = Counter()
         self.in_step = False
         self.under_way = _UnderWay()
         self.wants_subclass_results = False
@@ -137,6 +139,9 @@ class Observer:
     def building(self) -> AbstractContextManager[object]:
         """Return hooks that are in force only while a program's builder runs."""
         return nullcontext()
+
+    def after_traced_steps(self) -> None:
+        """Called on an observer that ``goes_on``, once it has reported on the traced steps."""
 
     def stop(self) -> None:
         """Stop watching, while the rank goes on."""

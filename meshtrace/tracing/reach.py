@@ -27,7 +27,6 @@ def with_reach(trace: Trace, run: Run) -> Trace:
     obstacles += (_obstacle(each) for each in run.later_failures.values())
     if run.ran_out_of_time and any(each.left_after for each in followed.values()):
         obstacles.append("the time for following it was up")
-    obstacles += (each.early_stop for each in followed.values())
     met = {each for own in followed.values() for each in own.met}
     return msgspec.structs.replace(
         trace,

@@ -336,22 +336,3 @@ def test_an_optimizer_counts_its_steps_through_a_load_and_a_reset(traced):
         """
     trace = traced(text)
     assert trace.reached == Reached(40, True) and not trace.errors
-
-
-@pytest.mark.parametrize("patience", [3, 99])
-def test_early_stopping_on_a_stand_in_is_told(traced, patience):
-    text = f"""
-        model, best, bad = DDP(nn.Linear(4, 4).cuda()), 1e9, 0
-        steps = losses(model, 99)
-        for epoch in range(8):
-            for _ in range(5):
-                next(steps)
-            with torch.no_grad():
-                dist.all_reduce(loss := model(torch.ones(2, 4, device="cuda")).sum())
-            best, bad = (loss.item(), 0) if loss.item() < best else (best, bad + 1)
-            if bad >= {patience}:
-                break
-        """
-    trace = traced(text)
-    assert trace.reached == Reached(20 if patience == 3 else 40, True)
-    assert "train.py:28" in trace.stopped_by if patience == 3 else trace.stopped_by is None

@@ -16,9 +16,8 @@ from meshtrace.ir.lineage import Delivery, Form, Ranks
 
 
 class Deliveries:
-    def __init__(self, contents: Contents, rank: int) -> None:
-        self._contents, self._rank = contents, rank
-        self._counts: Counter[int] = Counter()
+    def __init__(self, contents: Contents, rank: int, counts: Counter[int]) -> None:
+        self._contents, self._rank, self._counts = contents, rank, counts
         self._known = cache(self._identify)
         self.groups: dict[Ranks, None] = {}
         self.transfers: list[str] = []

@@ -20,7 +20,7 @@ from meshtrace.capture.provenance.flow import Flow
 from meshtrace.capture.provenance.graphs import follow_node
 from meshtrace.capture.provenance.weights import Weights
 from meshtrace.capture.stream import Observer, Stream
-from meshtrace.ir.lineage import LEARNT, Form, Lineage, Moment, needed_for
+from meshtrace.ir.lineage import UNCERTAIN, Form, Lineage, Moment, needed_for
 
 
 class Flows(Observer):
@@ -30,7 +30,7 @@ class Flows(Observer):
         super().__init__(stream)
         self.contents = Contents()
         self._flow = Flow(self.contents)
-        self.deliveries = Deliveries(self.contents, stream.rank)
+        self.deliveries = Deliveries(self.contents, stream.rank, stream.calls_by_group)
 
     def on_op(self, event: events.OpRan) -> None:
         if not fake_mode_is_on():
@@ -41,14 +41,6 @@ class Flows(Observer):
 
     def on_node(self, event: events.NodeRan) -> None:
         follow_node(event, self.contents, self._flow)
-
-    def on_replay(self, event: events.Replayed) -> None:
-        contents = self.contents
-        if new := [each for each in map(local_part, event.tensors) if not contents.is_known(each)]:
-            sources = [contents.value(local_part(each)) for each in event.sources]
-            node = contents.add(Form.COMPUTED, 0, sources, traits=LEARNT)
-            for tensor in new:
-                contents.put(tensor, node)
 
     def on_higher_order(self, event: events.HigherOrderRan) -> None:
         contents, results = self.contents, comm_ops.tensors_in(event.result)
@@ -64,9 +56,30 @@ class Provenance(Flows):
         self.weights = Weights(self.contents, stream.sites, are_real=stream.has_real_peers)
         #: Further nodes that the lineage is to explain.
         self.also_needed: list[int] = []
-        self._step = 1
+        self._step, self._notes_weights = 1, True
         #: The last step in which an optimizer ran.
         self._updated: int | None = None
+        #: For each forward that may be replayed: the nodes that its replays' results get.
+        self._recorded: dict[object, list[int]] = {}
+
+    def after_traced_steps(self) -> None:
+        """Weights are compared only in the traced steps, since their updates are then replayed."""
+        self.weights.forget()
+        self.also_needed, self._notes_weights = [], False
+
+    def on_recording(self, event: events.ForwardRecorded) -> None:
+        """A replay's result differs between ranks if the recorded one does. It is in doubt against
+        that of a rank which has run the forward, or has recorded it in another step.
+        """
+        contents, op = self.contents, hash(("replayed", event.step))
+        values = (contents.value(local_part(each)) for each in event.tensors)
+        nodes = [contents.add(Form.COMPUTED, op, [each], traits=UNCERTAIN) for each in values]
+        self._recorded[event.forward] = nodes
+
+    def on_replay(self, event: events.Replayed) -> None:
+        for tensor, node in zip(event.tensors, self._recorded[event.forward], strict=True):
+            if not self.contents.is_known(local := local_part(tensor)):
+                self.contents.put(local, node)
 
     def installed(self) -> AbstractContextManager[object]:
         hook = register_optimizer_step_pre_hook(self._before_update)
@@ -77,8 +90,10 @@ class Provenance(Flows):
 
     @disable_dynamo
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        if not (self.is_listening and self._notes_weights and self.stream.in_step):
+            return
         own = [each for group in optimizer.param_groups for each in group["params"]]
-        if self.is_listening and self.stream.in_step and any(each.grad is not None for each in own):
+        if any(each.grad is not None for each in own):
             self._updated = self._step
             self.weights.find(own)
             self.weights.note(Moment(self._step, 1))
@@ -89,8 +104,9 @@ class Provenance(Flows):
         self.weights.note_gradients(are_final=False)
 
     def on_update_due(self, event: events.UpdateIsDue) -> None:
-        self.weights.find(event.weights)
-        self.weights.note(Moment(self._step, 1))
+        if self._notes_weights:
+            self.weights.find(event.weights)
+            self.weights.note(Moment(self._step, 1))
 
     def on_start(self, event: events.StepStarted) -> None:
         self.weights.find()

@@ -58,6 +58,9 @@ class Weights:
 
         return register_module_module_registration_hook(note)
 
+    def forget(self) -> None:
+        self.tensors, self._names, self.known = {}, {}, {}
+
     def find(self, others: Iterable[torch.Tensor] = ()) -> None:
         """Look for new weights. ``others`` are an optimizer's, which may be its own copies."""
         found: list[tuple[str, str, torch.Tensor]] = [

@@ -5,6 +5,7 @@ import pickle
 import pkgutil
 import random
 import sys
+import threading
 import time
 import zlib
 from collections import Counter
@@ -59,7 +60,9 @@ def hearing_chance(read: Reader, step: Callable[[], int]) -> AbstractContextMana
 
     def asker() -> FrameType | None:
         frame = sys._getframe(3)
-        if not frames.is_user_file(frame.f_code.co_filename):
+        # A trial has no other threads, and must hear the same reads as the rank.
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (is_main and frames.is_user_file(frame.f_code.co_filename)):
             return None
         visits[place := (id(frame.f_code), frame.f_lineno, step())] += 1
         return frame if visits[place] <= _MAX_VISITS else None

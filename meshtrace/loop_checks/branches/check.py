@@ -8,7 +8,7 @@ from meshtrace.ir import Trace
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.lineage import Form, Lineage
-from meshtrace.loop_checks.branches.outcomes import Branch, TriedReads
+from meshtrace.loop_checks.branches.outcomes import MAX_VISITS, Branch, LaterReads, TriedReads
 from meshtrace.loop_checks.branches.problems import (
     ReadDecidesCalls,
     ReadDecidesWeights,
@@ -18,9 +18,6 @@ from meshtrace.loop_checks.branches.problems import (
 )
 from meshtrace.loop_checks.replicas.check import Replicas
 from meshtrace.loop_checks.replicas.pairs import Pair, pair_of
-
-#: So many times of reading at one place are compared.
-_MAX_VISITS = 8
 
 
 def check_branches(
@@ -48,6 +45,11 @@ def check_branches(
         if own.first_left_out:
             problems.append(TooManyReads(own.first_left_out, rank))
     return problems
+
+
+def check_later_branches(trace: Trace, reports: Mapping[int, LaterReads]) -> list[Problem]:
+    reads = {rank: each.reads for rank, each in reports.items()}
+    return check_branches(trace, reads, {rank: each.lineage for rank, each in reports.items()})
 
 
 def _concerned(
@@ -85,7 +87,7 @@ def _parting(branch: Branch, pair: Pair, reads: Mapping[int, TriedReads]) -> Pro
     weights = tuple(filter(Replicas(pair).reason, branch.drifts.get(pair.theirs.rank, ())))
     if branch.drifts and not weights:
         return None
-    ours, theirs = (reads[n].values.get(branch.place, ())[:_MAX_VISITS] for n in pair.ranks)
+    ours, theirs = (reads[n].values.get(branch.place, ())[:MAX_VISITS] for n in pair.ranks)
     differences = (pair.values.difference(*both) for both in zip(ours, theirs, strict=False))
     difference = next(filter(None, differences), None)
     if not difference and (theirs or branch.is_unfinished):

@@ -72,31 +72,32 @@ class Value(ABC):
 class TensorValue(Value):
     def __init__(self, values: torch.Tensor, *, is_choice: bool) -> None:
         self.actual, self._is_choice = values, is_choice
-        self._is_float = values.dtype.is_floating_point or values.dtype.is_complex
+        self.is_float = values.dtype.is_floating_point or values.dtype.is_complex
+        self.is_count = values.numel() == 1 and not (self.is_float or values.dtype is torch.bool)
         if values.dtype is torch.bool:
             self.truth = bool(values) if values.numel() == 1 else None
             others: list[Named] = ["the opposite", "0"] if values.numel() > 1 else ["the opposite"]
-        elif self._is_float:
+        elif self.is_float:
             others = ["0", "smaller numbers", "larger numbers", *NOT_FINITE]
         else:
             others = ["0" if values.bool().any() else "1", "larger numbers"]
-        if is_choice and not self._is_float:
+        if is_choice and not self.is_float:
             others += ["one empty", "one fewer"] if values.numel() > 1 else ["one empty"]
         self.others = others
 
     def other(self, other: Other, reads_before: int) -> torch.Tensor:
         values = self.actual
         # A 16-bit float could not hold the series.
-        dtype = torch.promote_types(values.dtype, torch.float32) if self._is_float else values.dtype
+        dtype = torch.promote_types(values.dtype, torch.float32) if self.is_float else values.dtype
         if isinstance(other, int):
             return torch.full_like(
-                values, _numbers(are_whole=not self._is_float)[other], dtype=dtype
+                values, _numbers(are_whole=not self.is_float)[other], dtype=dtype
             )
         if other in ("one empty", "one fewer"):
             return values if reads_before else _unbalanced(values, is_fewer=other == "one fewer")
         if other == "the opposite":
             return ~values
-        if not self._is_float:
+        if not self.is_float:
             is_larger = other == "larger numbers"
             return (
                 values * 2 + 100 + reads_before
@@ -117,11 +118,11 @@ class TensorValue(Value):
         is_number = not (values.dtype is torch.bool or values.is_complex() or self._is_choice)
         if not is_number or values.dim() > 1 or values.numel() > _MAX_FOLLOWED:
             return ()
-        numbers = _numbers(are_whole=not self._is_float)
+        numbers = _numbers(are_whole=not self.is_float)
         return numbers if values.numel() == 1 else [[n] * values.numel() for n in numbers]
 
     def place_of(self, other: Other) -> int | None:
-        if self._is_float:
+        if self.is_float:
             return _NEGATIVE if other in ("0", "smaller numbers") else super().place_of(other)
         return other if isinstance(other, int) else {"0": 0, "1": 1}.get(other, 102)
 
@@ -135,7 +136,7 @@ class TensorValue(Value):
 
     def supposing(self, other: Other) -> str:
         if isinstance(other, int):
-            return f"the value is {_numbers(are_whole=not self._is_float)[other]:g}"
+            return f"the value is {_numbers(are_whole=not self.is_float)[other]:g}"
         return {
             "the opposite": "that test has the opposite result",
             "smaller numbers": "the value is much smaller",

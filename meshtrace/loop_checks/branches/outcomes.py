@@ -2,13 +2,15 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from meshtrace.ir import Collective
-from meshtrace.ir.lineage import Ranks
+from meshtrace.ir.lineage import Lineage, Ranks
 from meshtrace.ir.traces import BalancedSize
 
 MAX_READS = 48
+#: So many times of reading at one place are compared between ranks.
+MAX_VISITS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,26 @@ class TriedReads:
     #: For each place, the node in the rank's Lineage of each value that was read there.
     values: Mapping[Hashable, Sequence[int]]
     branches: Sequence[Branch]
-    guesses: Sequence[Guess]
+    guesses: Sequence[Guess] = ()
     #: Sizes that rest on an even choice, as of experts, and that real data would change.
-    balanced: Sequence[BalancedSize]
-    first_left_out: str | None
+    balanced: Sequence[BalancedSize] = ()
+    first_left_out: str | None = None
+
+
+class Trend(NamedTuple):
+    """How a stand-in moves from step to step, so that a job takes it for progress."""
+
+    way: Literal["falling", "rising", "true", "false"]
+    #: A power. Two values that move at different speeds also move their quotient.
+    speed: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaterReads:
+    """What a rank has found after the traced steps."""
+
+    reads: TriedReads
+    lineage: Lineage
+    #: If the script has stopped early: the trends with which it goes on, and the line of the first.
+    trends: Mapping[Hashable, Trend]
+    stops_at: str | None

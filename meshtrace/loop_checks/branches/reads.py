@@ -5,10 +5,19 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any, NamedTuple
 
+from meshtrace.capture.steps import Steps
 from meshtrace.loop_checks.branches.other_values import Value
+from meshtrace.loop_checks.branches.readers import place_of_read
 from meshtrace.loop_checks.branches.snapshots import Snapshot
 from meshtrace.machine.tensors.origins import Origin
+
+
+class Visit(NamedTuple):
+    updates: int
+    is_training: bool
+    truth: bool | None
 
 
 @dataclass(eq=False)
@@ -27,12 +36,21 @@ class Read:
     frame: FrameType | None
     time: float = field(default_factory=time.monotonic)
     #: How many calls the rank had started each time that it came to this line, since the snapshot.
-    visits: list[int] = field(default_factory=list)
+    #: They are kept by the line's callers, since a logger's clock has many.
+    visits: dict[Hashable, list[int]] = field(default_factory=dict)
+    latest: Visit = field(init=False)
     #: Whether the line is in a function that gives each step its batch, and not in the loop.
     only_fetches: bool = False
+    #: Whether the snapshot is of the first time at this line.
+    is_first: bool = True
 
-    def visit(self, calls: int, reader: FrameType, step: int) -> None:
-        self.visits.append(calls)
+    def run(self, order: object, ended: float) -> Any:
+        """Return a trial's reply. It gets several times as long as the rank took until it ended."""
+        return self.snapshot.run(order, 20 + 5 * (ended - self.time))
+
+    def visit(self, calls: int, reader: FrameType, steps: Steps, value: Value) -> None:
+        self.visits.setdefault(place_of_read(reader), []).append(calls)
+        self.latest, step = Visit(steps.done, steps.is_training, value.truth), steps.current
         if self.frame is not None:
             is_generator = bool(reader.f_code.co_flags & inspect.CO_GENERATOR)
             self.only_fetches |= is_generator or (step > self.step and reader is not self.frame)

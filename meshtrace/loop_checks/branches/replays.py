@@ -1,5 +1,7 @@
 """A trial: it resumes a snapshot with other values, and replies once it can tell what changes."""
 
+import sys
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -16,6 +18,7 @@ from meshtrace.loop_checks.branches.other_values import (
     Other,
     Value,
 )
+from meshtrace.loop_checks.branches.readers import place_of_read
 from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
 from meshtrace.loop_checks.branches.turns import Jump, log_jumps
 from meshtrace.machine.network.mailbox import Changed, Mail, Mailbox
@@ -39,7 +42,7 @@ class TrialOrder(NamedTuple):
     #: What the rank went on to do: its calls, and how many of them it had started each time that
     #: it came to the first read's line, at the start of each step, and after each backward.
     calls: Sequence[Collective]
-    visits: Sequence[int]
+    visits: Mapping[Hashable, Sequence[int]]
     starts: Sequence[int]
     updates: Sequence[int]
     mail: Mail
@@ -50,6 +53,11 @@ class TrialOrder(NamedTuple):
     by_helpers: Collection[int]
     #: How many jumps from line to line to log.
     jumps: int = 0
+    #: It ends at the start of the step after this one, or sooner.
+    last_step: int = sys.maxsize
+    is_later: bool = False
+    #: Following a value replaces the trace function with which a ``while`` loop is left.
+    may_trace: bool = True
 
 
 class TrialResult(NamedTuple):
@@ -80,6 +88,9 @@ class Replay:
         self._provenance, self._mailbox = provenance, mailbox
         self._calls = steps.stream.notes.journal.collectives
         self._changed: list[Hashable] = []
+        self._visits: Counter[Hashable] = Counter()
+        #: How many calls have been held against the rank's. Replayed ones come with no event.
+        self._compared = len(self._calls)
         self._readers: dict[Hashable, tuple[FrameType, int]] = {}
         self._first_step, self._first_op, self._first_done = steps.current, steps.ops, steps.done
         self._first_node = provenance.contents.unknown()
@@ -107,8 +118,8 @@ class Replay:
         if place in order.fetching and self._readers.get(place) == (reader, self._steps.current):
             self._reply(self._verdict)
         self._readers[place] = (reader, self._steps.current)
-        if place == order.reads[0]:
-            visits, count = order.visits, self._changed.count(place)
+        if place == order.reads[0] and (visits := order.visits.get(path := place_of_read(reader))):
+            count, self._visits[path] = self._visits[path], self._visits[path] + 1
             self._require(visits[count] if count < len(visits) else visits[-1] + 1)
         self._changed.append(place)
         visit = self._changed.count(place)
@@ -116,7 +127,7 @@ class Replay:
             return value.actual
         other = value.other(order.other, len(self._changed) - 1)
         is_followed = order.other not in NOT_FINITE and not order.jumps and visit <= _MAX_FOLLOWED
-        if is_followed and (candidates := value.candidates()):
+        if is_followed and order.may_trace and (candidates := value.candidates()):
             if self._hooks is None:
                 self._hooks = Hooks(self._follower)
                 self._hooks.start()
@@ -156,7 +167,7 @@ class Replay:
 
     def _finish(self, step: int | None) -> NoReturn:
         """Reply with the weights at the start of this step, or at the end of the run."""
-        end = ending(self._provenance, step, self._first_node)
+        end = None if self.order.is_later else ending(self._provenance, step, self._first_node)
         self._reply(self._verdict._replace(tried=set(self._changed), ending=end))
 
     def _reply(self, verdict: TrialResult) -> NoReturn:
@@ -175,19 +186,31 @@ class Replay:
         self._jumps.append(jump)
 
     def _see_call(self, event: CallStarted) -> None:
+        self._compare_replayed(event.indices.start)
         for index, call in zip(event.indices, event.collectives, strict=True):
-            expected = self._expected(index)
-            if expected is None and self._steps.is_at_limit:
-                continue  # It may be of the step after the last, and is judged at the end.
-            if expected is None and self.order.was_stopped:
-                self._finish(None)  # It has skipped only an optimizer's step.
-            if expected is None or _what(expected) != _what(call):
-                self._reply(TrialResult("calls", expected, call))
-            if expected.signature != call.signature and not (call.pickled or self._verdict.actual):
-                self._verdict = TrialResult("sizes", expected, call)
+            self._compare(index, call)
+        self._compared = event.indices.stop
+
+    def _compare_replayed(self, end: int) -> None:
+        for index in range(self._compared, min(end, len(self._calls))):
+            self._compare(index, self._calls[index])
+        self._compared = end
+
+    def _compare(self, index: int, call: Collective) -> None:
+        expected = self._expected(index)
+        if expected is None and self._steps.is_at_limit:
+            return  # It may be of the step after the last, and is judged at the end.
+        if expected is None and self.order.was_stopped:
+            self._finish(None)  # It has skipped only an optimizer's step.
+        if expected is None or _what(expected) != _what(call):
+            self._reply(TrialResult("calls", expected, call))
+        if expected.signature != call.signature and not (call.pickled or self._verdict.actual):
+            self._verdict = TrialResult("sizes", expected, call)
 
     def _see_step(self, step: int) -> None:
-        if self._steps.ops - self._first_op > MAX_OPS and step <= len(self.order.starts):
+        self._compare_replayed(len(self._calls))
+        is_far = self._steps.ops - self._first_op > MAX_OPS or step > self.order.last_step
+        if is_far and step <= len(self.order.starts):
             self._require(self.order.starts[step - 1])
             self._finish(step)
 
@@ -199,6 +222,7 @@ class Replay:
 
     def _require(self, count: int) -> None:
         self.add_helpers_calls()
+        self._compare_replayed(len(self._calls))
         if len(self._calls) < min(count, len(self.order.calls)):
             self._reply(TrialResult("calls", self._expected(len(self._calls))))
 

@@ -31,8 +31,13 @@ _MAX_BETWEEN, _MAX_NESTING = 6, 2
 
 class Trials:
     def __init__(
-        self, order: TrialOrder, drift: Drift, nodes: Nodes, say: Callable[[str], None]
+        self,
+        order: Callable[[Read], TrialOrder],
+        drift: Drift,
+        nodes: Nodes,
+        say: Callable[[str], None],
     ) -> None:
+        """``order`` gives what all trials from one read's snapshot have in common."""
         self._order, self._drift, self._nodes, self._say = order, drift, nodes, say
         self._ended = time.monotonic()
         self._verdicts: dict[Read, dict[Other, TrialResult]] = defaultdict(dict)
@@ -137,10 +142,8 @@ class Trials:
         first, places = reads[0], [read.place for read in reads]
         places += self._also.get(first, ())
         self._say(f"trying other values at {first.source}")
-        order = self._order._replace(other=other, reads=places, visits=first.visits, **more)
-        return first.snapshot.run(order, 20 + 5 * (self._ended - first.time)) or TrialResult(
-            "unknown"
-        )
+        order = self._order(first)._replace(other=other, reads=places, visits=first.visits, **more)
+        return first.run(order, self._ended) or TrialResult("unknown")
 
     def _branches(self, read: Read) -> Iterator[Branch]:
         """Yield the first trial that changes the calls, or else one that changes the weights."""
@@ -153,6 +156,8 @@ class Trials:
         drifting = ((other, each, self._drift.of(each.ending)) for other, each in verdicts)
         found = next(itertools.chain(parting, (each for each in drifting if each[2])), None)
         if found is not None:
+            if self._run(None, [read]).kind == "calls":
+                return  # A fork goes another way even with the rank's own values.
             other, verdict, drifts = found
             yield Branch(
                 place=read.place,
@@ -172,6 +177,8 @@ class Trials:
             )
 
     def _turn(self, read: Read, other: Other) -> str | None:
+        if not self._order(read).may_trace:
+            return None
         taken = self._run(other, [read], jumps=MAX_JUMPS).jumps
         return turn(self._run(None, [read], jumps=len(taken) + _MORE_JUMPS).jumps, taken)
 
@@ -182,7 +189,8 @@ class Trials:
         if not verdict.told:
             return ()
         if not any(each.payload.kind in ("broadcast", "send") for each in verdict.told.values()):
-            peer = self._run(None, [read], mail=self._order.mail._replace(instead=verdict.told))
+            mail = self._order(read).mail._replace(instead=verdict.told)
+            peer = self._run(None, [read], mail=mail)
             if not (
                 peer.kind == "calls" if verdict.kind == "calls" else self._drift.of(peer.ending)
             ):

@@ -23,7 +23,7 @@ from meshtrace.capture.provenance.draws import host_generators
 from meshtrace.capture.provenance.observer import Flows
 from meshtrace.capture.provenance.weights import shard_of
 from meshtrace.capture.stream import Stream
-from meshtrace.ir.lineage import LEARNT, UNCERTAIN, Nodes, needed_for
+from meshtrace.ir.lineage import LEARNT, UNCERTAIN, Form, Nodes, needed_for
 from meshtrace.loop_checks.replicas.fingerprints import fingerprints
 from meshtrace.loop_checks.resume import starts
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems, StepFacts
@@ -50,6 +50,14 @@ class AllFlows(Flows):
     def on_op(self, event: events.OpRan) -> None:
         self.before_op(event)
         super().on_op(event)
+
+    def on_replay(self, event: events.Replayed) -> None:
+        contents = self.contents
+        if new := [each for each in map(local_part, event.tensors) if not contents.is_known(each)]:
+            sources = [contents.value(local_part(each)) for each in event.sources]
+            node = contents.add(Form.COMPUTED, 0, sources, traits=LEARNT)
+            for tensor in new:
+                contents.put(tensor, node)
 
 
 class Checkpoints(RankObserver):

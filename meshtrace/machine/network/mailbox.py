@@ -19,6 +19,8 @@ class Mail(NamedTuple):
     sent: dict[Hashable, Payload]
     #: Payloads that a trial is to send, whatever its own tensors hold.
     instead: Mapping[Hashable, Changed]
+    #: Whether peers are taken to send whatever other values the trial sends.
+    is_echoed: bool = False
 
 
 class Mailbox:
@@ -44,7 +46,7 @@ class Mailbox:
         #: In a trial: those that it has sent with other values.
         self.changed: dict[Hashable, Changed] = {}
         self._instead: Mapping[Hashable, Changed] = {}
-        self._is_cut_off = False
+        self._is_cut_off = self._is_echoed = False
         self.last_step: int | None = None
         #: Returns whether the rank can do nothing while the calling thread waits.
         self.holds_up_the_rank = lambda: threading.current_thread() is threading.main_thread()
@@ -55,10 +57,13 @@ class Mailbox:
             self.sent[key] = payload
         elif key in self._instead:
             return self._instead[key].payload
-        elif key in self.sent and self.sent[key].values != payload.values:
+        elif (key in self.sent or self._is_echoed) and self._has_other_values(key, payload):
             self.changed[key] = Changed(payload, members)
         self.post(key, payload)
         return payload
+
+    def _has_other_values(self, key: Hashable, payload: Payload) -> bool:
+        return payload.values != (self.sent[key].values if key in self.sent else None)
 
     def post(self, key: Hashable, payload: Payload) -> None:
         if not self._is_cut_off:
@@ -73,7 +78,10 @@ class Mailbox:
         is_pickled: bool = False,
     ) -> Answer:
         """Wait for the payloads of these ranks. One that is not running yet is started."""
-        if self._is_cut_off:
+        if self._is_echoed and key in self.changed:
+            alike = dict.fromkeys(senders or (), self.changed[key].payload)
+            answer = Answer(0, alike, last_step=self.last_step)
+        elif self._is_cut_off:
             # If the rank never waited for this call, its peers are taken to send as it did.
             alike = dict.fromkeys(senders or (), self.sent[key]) if key in self.sent else {}
             answer = self.history.get(key, Answer(0, alike, absence="untraced"))
@@ -102,7 +110,7 @@ class Mailbox:
 
     def cut_off(self, mail: Mail, files: ChangeFeed) -> None:
         """Disconnect a trial. It gets the answers that the rank itself went on to get."""
-        self.history, self.sent, self._instead = mail
+        self.history, self.sent, self._instead, self._is_echoed = mail
         self._is_cut_off, self._files = True, files
 
     def _answer_to(self, number: int) -> Answer:

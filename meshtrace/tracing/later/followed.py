@@ -28,8 +28,6 @@ class Followed:
     met: Sequence[Milestone] = ()
     #: Why it went no further, if that is no fault of the job's.
     obstacle: str | None = None
-    #: Why a script that has ended may have done so sooner than the real one would.
-    early_stop: str | None = None
     #: Whether something had to run in full that needed what a replay had left out.
     needs_no_replays: bool = False
 

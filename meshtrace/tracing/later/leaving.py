@@ -30,17 +30,6 @@ def places_here() -> Places:
     return {f: f.f_lasti for f in frames.outwards() if frames.is_user_file(f.f_code.co_filename)}
 
 
-def ranges_here() -> list[Iterator[int]]:
-    """Return the iterators of the script's own loops over a range that are running."""
-    found = []
-    for frame in frames.outwards() if _IS_KNOWN_LAYOUT else ():
-        if frames.is_own_file(frames.file_of(frame)):
-            code = bytecode_of(frame.f_code)
-            starts = map(code.iteration_of, code.loops_around(frame.f_lasti, frame.f_lasti))
-            found += [_slot(frame, code.depths[at]).value for at in starts if at is not None]
-    return [each for each in found if type(each) is _OVER_A_RANGE]
-
-
 class _Ending:
     """Stands in for a loop's iterator. A range still gives its last number, as many scripts save
     or evaluate in that round.

@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from meshtrace._torch import patches, wrappers
 from meshtrace._torch.dispatch import fake_mode_is_on, in_backward
 from meshtrace._torch.modes import operands
-from meshtrace.capture.events import GradientsLent, Replayed
+from meshtrace.capture.events import ForwardRecorded, GradientsLent, Replayed
 from meshtrace.capture.steps import Steps
 from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.models import Forward, Gathered, Model, State
@@ -165,6 +165,7 @@ class Passes:
         forward = known or Forward(model, state, self._steps.current, effects, before, *after)
         if not known:
             model.keep(key, forward)
+            self._steps.stream.emit(ForwardRecorded(forward, forward.step, returned))
         self._mark(made, _Call(forward, False, _edges(arguments.tensors)))
         return result
 
@@ -186,7 +187,7 @@ class Passes:
             given[each] if isinstance(each, int) else made[place] if place in made else each.make()
             for place, each in enumerate(forward.tensors)
         ]
-        self._steps.stream.emit(Replayed(tensors, [*given, *model.weights]))
+        self._steps.stream.emit(Replayed(forward, tensors, [*given, *model.weights]))
         return forward.result.filled(tensors)
 
     def _mark(self, results: dict[int, torch.Tensor], call: _Call) -> None:

@@ -2,10 +2,10 @@
 
 import _thread
 import gc
-import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -19,9 +19,10 @@ from meshtrace.capture.steps import Steps
 from meshtrace.capture.stream import Observer
 from meshtrace.ir.traces import Milestone
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
+from meshtrace.machine.tensors.mode import Reader
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.later.followed import Followed
-from meshtrace.tracing.later.leaving import Leaving, Places, into_no_call, places_here, ranges_here
+from meshtrace.tracing.later.leaving import Leaving, Places, into_no_call, places_here
 from meshtrace.tracing.later.output import HeldOutput
 from meshtrace.tracing.later.passes import Passes
 from meshtrace.tracing.later.recordings import Recorder
@@ -69,15 +70,14 @@ class LaterSteps(Observer):
         self._obstacle: str | None = None
         self._needs_no_replays = self._is_compiled_outside = False
         self._stand_in: tuple[int, str | None] = (-sys.maxsize, None)
-        #: Where a stand-in was last read in a loop: the step, the line, the outermost loop.
-        self._judged: tuple[int, str | None, Iterator[int]] | None = None
 
     def installed(self) -> AbstractContextManager[object]:
         return self._updates.watching()
 
     def go_on(self, seconds: float) -> None:
         """Begin to follow. The rank is stopped wherever it is after so many seconds."""
-        self.is_on, self._peers.values.reader = True, self._read
+        self.is_on, values = True, self._peers.values
+        values.reader = partial(self._read, values.reader)
         self._output.append(HeldOutput())
         gc.set_threshold(*_PYTHONS_THRESHOLDS[:2], 1_000)
         never_compile_at_all(into_no_call.__code__)
@@ -101,15 +101,17 @@ class LaterSteps(Observer):
         self._stop()
 
     def _read(
-        self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
+        self,
+        reader: Reader,
+        values: torch.Tensor,
+        tensors: Sequence[torch.Tensor],
+        origin: Origin | None,
     ) -> torch.Tensor:
         if origin:
             self._stand_in = (self._steps.ops, frames.user_line())
-            if ranges := ranges_here():
-                self._judged = (self._steps.done, frames.own_line(), ranges[-1])
         else:
             self._recorder.see_true_read()
-        return values
+        return reader(values, tensors, origin)
 
     def on_evaluation(self, event: events.EvaluationRepeats) -> None:
         """In the traced steps, replay the rest of an evaluation."""
@@ -169,19 +171,6 @@ class LaterSteps(Observer):
             cause = f"after it read a stand-in at {line}, the script raised {what}"
             self._obstacle = None if is_torchs else cause
 
-    def _early_stop(self) -> str | None:
-        """A stand-in never improves, so a job with a limited patience gives up."""
-        if self._judged is None or self._leaving.has_left:
-            return None
-        step, line, loop = self._judged
-        is_after_an_evaluation = step == self._steps.done and step in self._steps.evaluations()
-        if not (is_after_an_evaluation and operator.length_hint(loop)):
-            return None
-        return (
-            f"the script broke out of its loop after it read a stand-in at {line}; if that is "
-            "early stopping, switch it off to check later steps"
-        )
-
     def followed(self, *, has_ended: bool) -> Followed:
         while self._output:
             self._output.pop().release()
@@ -207,7 +196,6 @@ class LaterSteps(Observer):
             planned=None if left_after is None or rounds is None else left_after + rounds,
             met=list(met),
             obstacle=self._obstacle,
-            early_stop=self._early_stop() if has_ended else None,
             needs_no_replays=self._needs_no_replays,
         )
 

@@ -1,0 +1,181 @@
+import textwrap
+
+import pytest
+
+from meshtrace.ir.traces import Reached
+
+EPOCHS = """
+model, best, bad = DDP(nn.Linear(4, 4).cuda()), None, 0
+steps = losses(model, 999)
+def scores():
+    with torch.no_grad():
+        return model(torch.randn(2, 4, device="cuda") + rank)
+def reduced(value, op=dist.ReduceOp.SUM):
+    dist.all_reduce(value, op)
+    return value
+for epoch in range(8):
+    trained = [next(steps) for _ in range(5)]
+{body}
+    if epoch == 6 and rank == {alone}:
+        dist.barrier()
+"""
+PATIENT = """
+best, bad = (now, 0) if best is None or {better} else (best, bad + 1)
+stop = bad >= 3
+{agree}
+if stop:
+    break
+"""
+LOSS = "now = reduced(scores().sum()).item()"
+HITS = "reduced((scores().argmax(1) == 1).{})"
+FLAG = "flag = torch.tensor(int(stop), device='cuda'); {}; stop = flag.item()"
+
+
+def patient(now, better="now < best", agree=""):
+    return now + PATIENT.format(better=better, agree=agree)
+
+
+EARLY_STOPS = {
+    "a loss": patient(LOSS),
+    "a least improvement": patient(LOSS, "now < best - 0.01"),
+    "tensors": patient("now = reduced(scores().sum())"),
+    "an accuracy": patient(f"now = {HITS.format('float().mean()')}.item()", "now > best"),
+    "a count of hits": patient(f"now = {HITS.format('sum()')}.item() / 4", "now > best"),
+    "any rank stops all": patient(
+        "now = scores().sum().item()", agree=FLAG.format("reduced(flag, dist.ReduceOp.MAX)")
+    ),
+    "a sum and a count": patient("a, b = reduced(scores().sum(1)).tolist(); now = a / b"),
+    "the training loss": patient("now = sum(reduced(each).item() for each in trained)"),
+    "rank 0 decides": patient(
+        "now = scores().sum().item()", agree=FLAG.format("dist.broadcast(flag, 0)")
+    ),
+    "a goal": f"{LOSS}\nif now < 2.5: break",
+}
+
+
+def epochs(body, alone=-1):
+    return EPOCHS.format(body=textwrap.indent(body, "    "), alone=alone)
+
+
+def codes(trace):
+    return [finding.code for finding in trace.findings]
+
+
+@pytest.mark.parametrize("name", EARLY_STOPS)
+def test_a_job_is_followed_past_its_early_stop(traced, name):
+    trace = traced(epochs(EARLY_STOPS[name]))
+    assert trace.reached == Reached(40, True) and not trace.findings
+
+
+def test_a_hang_past_an_early_stop_is_found(traced):
+    (finding,) = traced(epochs(EARLY_STOPS["a loss"], alone=0)).findings
+    assert finding.code == "rank-mismatch" and "step 36" in finding.message
+
+
+def test_a_hang_that_only_the_early_stop_leads_to_is_found(traced):
+    body = EARLY_STOPS["a loss"].replace("    break", "    rank or dist.barrier()\n    break")
+    assert codes(traced(epochs(body))) in (["rank-mismatch"], ["deadlock"])
+
+
+def test_a_job_that_ends_for_another_reason_runs_once(traced, capfd):
+    trace = traced(epochs(f"{LOSS}\nif epoch == 3: break"))
+    assert trace.reached == Reached(20, True) and "again" not in capfd.readouterr().err
+
+
+BRANCHES = {
+    "an early stop": patient("now = VALUE(scores().sum()).item()"),
+    "the best so far": "now = VALUE(scores().sum()).item()\n"
+    "if best is None or now < best:\n    best = now\n    dist.barrier()",
+    "a range": "if 5 < VALUE(scores().sum()).item() < 50: dist.barrier()",
+    "a sum of many batches": "now = VALUE(sum(scores().sum() for _ in range(9)))\n"
+    "if now > 7: dist.barrier()",
+    "a time limit": "import time\nlate = torch.tensor(int(time.time() > 2e9 + epoch))\n"
+    "if VALUE(late.cuda()).item(): dist.barrier()",
+    "the training loss": "if VALUE(sum(trained)).item() > 9: dist.barrier()",
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_that_later_steps_first_reach(traced, name):
+    text = epochs(BRANCHES[name]).replace("2e9", "START + 3600")
+    text = f"import time\nSTART = time.time()\n{text}"
+    assert codes(traced(text.replace("VALUE", ""))) == ["divergent-branch"]
+    assert not traced(text.replace("VALUE", "reduced")).findings
+
+
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_a_test_that_waits_for_a_warm_up(traced, is_reduced):
+    trace = traced(f"""
+        for step, loss in enumerate(losses(steps=300)):
+            if {is_reduced}:
+                dist.all_reduce(loss)
+            now = loss.item()
+            if step > 50 and now > 10:
+                dist.barrier()
+        """)
+    assert codes(trace) == ([] if is_reduced else ["divergent-branch"])
+
+
+def test_ranks_that_evaluate_the_same_data_need_no_reduction(traced):
+    text = epochs(BRANCHES["a sum of many batches"]).replace("VALUE", "")
+    assert not traced(text.replace('device="cuda") + rank)', 'device="cuda"))')).findings
+
+
+@pytest.mark.parametrize("first", [0, 10])
+def test_a_replayed_forward_keeps_what_it_has_reduced(traced, first):
+    trace = traced(
+        f"""
+        from torch.distributed.tensor.parallel import *
+        mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
+        model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)).cuda()
+        parallelize_module(model, mesh["tp"], {{"0": ColwiseParallel(), "1": RowwiseParallel()}})
+        fully_shard(model, mesh=mesh["dp"])
+        batch = lambda: torch.ones(2, 4, device="cuda") + mesh["dp"].get_local_rank()
+        for step, _ in enumerate(losses(model, 30, batch)):
+            if step % 20 == {first}:
+                with torch.no_grad():
+                    total = sum(model(batch()).sum() for _ in range(9))
+                model.reshard()
+                dist.all_reduce(total, group=mesh["dp"].get_group())
+                if total.item() > 20:
+                    dist.barrier()
+        """,
+        "--nproc-per-node 4",
+    )
+    assert not trace.errors and trace.reached == Reached(30, True)
+
+
+def test_ranks_that_replay_different_batches_still_share_a_reduced_value(traced):
+    trace = traced(
+        """
+        model = fully_shard(nn.Sequential(nn.Linear(4, 4)).cuda(), reshard_after_forward=True)
+        mesh = init_device_mesh("cuda", (2, 2))
+        for step, _ in enumerate(losses(model, 12)):
+            if step == 8:
+                with torch.no_grad():
+                    rows = [2 + n * rank for n in range(7)]
+                    total = sum(model(torch.ones(n, 4, device="cuda")).sum() for n in rows)
+                dist.all_reduce(total, group=mesh.get_group(0))
+                dist.all_reduce(total, group=mesh.get_group(1))
+                dist.all_reduce(total)
+                if (total + model[0].bias.full_tensor()[0]).item() > 20:
+                    dist.barrier()
+        """,
+        "--nproc-per-node 4",
+    )
+    assert not trace.errors
+
+
+def test_a_trial_leaves_a_while_loop_as_the_rank_does(traced):
+    trace = traced(
+        """
+        step, steps = 0, losses(steps=10**6)
+        while step < 10**5:
+            loss, step = next(steps), step + 1
+            if step >= 20 and loss.item() > 10:
+                print("spike")
+        dist.barrier()
+        """,
+        until=20,
+    )
+    assert trace.reached == Reached(20, True) and not trace.findings
