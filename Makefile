@@ -48,10 +48,12 @@ stacks: trainers
 	$(BIN)/pytest -n 2 --dist worksteal -m "stacks or long or extra" $(TESTS)
 
 # torchtitan needs the newest torch, and its other packages clash with the development tools.
+RESUME_TITAN := cd examples/_optional && ../../.venv-titan/bin/meshtrace resume -- \
+  torchrun --nproc-per-node 4 -m torchtitan.train --module recipes --config
 titan: .venv-titan/.installed
 	.venv-titan/bin/meshtrace check examples/_optional/titan.py $(FLAGS)
-	cd examples/_optional && ../../.venv-titan/bin/meshtrace resume -- \
-	  torchrun --nproc-per-node 4 -m torchtitan.train --module recipes --config saving
+	$(RESUME_TITAN) saving
+	$(RESUME_TITAN) forgetting_its_data | grep "wrong-resume.*data starts over"
 
 .venv-titan/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-titan

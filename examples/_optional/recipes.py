@@ -52,3 +52,10 @@ def saving():
     config = tp()
     config.checkpointer = CheckpointManager.Config(interval=4)
     return config
+
+
+def forgetting_its_data():
+    """A restart with this recipe is wrong: it reads the data from the start."""
+    config = saving()
+    config.checkpointer.exclude_from_loading = ["dataloader"]
+    return config

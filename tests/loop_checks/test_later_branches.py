@@ -2,7 +2,9 @@ import textwrap
 
 import pytest
 
+import meshtrace
 from meshtrace.ir.traces import Reached
+from tests.real_runs import job_of
 
 EPOCHS = """
 model, best, bad = DDP(nn.Linear(4, 4).cuda()), None, 0
@@ -179,3 +181,13 @@ def test_a_trial_leaves_a_while_loop_as_the_rank_does(traced):
         until=20,
     )
     assert trace.reached == Reached(20, True) and not trace.findings
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("arguments", ["hf min faulty", "hf max", "lightning min", "lightning max faulty"])
+def test_trainers_are_followed_past_their_early_stop(tmp_path, arguments):
+    trace = meshtrace.trace(job_of(2, "patient_trainers.py", *arguments.split(), cwd=tmp_path))
+    if "faulty" in arguments:
+        assert codes(trace) == ["rank-mismatch"] and "rank 0  step 3" in trace.findings[0].message
+    else:
+        assert trace.reached == Reached(35, True) and not trace.findings
