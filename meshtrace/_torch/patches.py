@@ -238,8 +238,8 @@ SKIP_TRUNC_NORMAL = _declare(
     "skip-trunc-normal",
     Scope.STANDING_IN,
     _each("torch.nn.init", "_no_grad_trunc_normal_"),
-    "It draws again until all values are in range, and blank tensors have none. A plain "
-    "tensor is drawn once, and a DTensor not at all.",
+    "It draws again until all values are in range, and blank tensors have none. So it draws "
+    "once. The all_reduces with which it tests a sharded DTensor's range are left out.",
 )
 SIDE_GROUPS = _declare(
     "side-groups",

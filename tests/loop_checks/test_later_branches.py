@@ -184,7 +184,9 @@ def test_a_trial_leaves_a_while_loop_as_the_rank_does(traced):
 
 
 @pytest.mark.stacks
-@pytest.mark.parametrize("arguments", ["hf min faulty", "hf max", "lightning min", "lightning max faulty"])
+@pytest.mark.parametrize(
+    "arguments", ["hf min faulty", "hf max", "lightning min", "lightning max faulty"]
+)
 def test_trainers_are_followed_past_their_early_stop(tmp_path, arguments):
     trace = meshtrace.trace(job_of(2, "patient_trainers.py", *arguments.split(), cwd=tmp_path))
     if "faulty" in arguments:

@@ -100,3 +100,14 @@ def test_a_rank_that_waits_in_vain_never_passes(traced):
                 dist.recv(torch.zeros(1, dtype=torch.long), group=side)
     """)
     assert trace.errors and 0 in trace.errors[0].ranks
+
+
+def test_a_truncated_draw_shares_the_seed_as_any_other_does(traced):
+    trace = traced("""
+        from torch.distributed.tensor import Replicate, empty
+        own = init_device_mesh("cuda", (2, 1), mesh_dim_names=("pp", "dp"))["dp"]
+        weight = nn.Parameter(empty(4, 4, device_mesh=own, placements=[Replicate()]))
+        (nn.init.trunc_normal_ if rank else nn.init.normal_)(weight)
+        next(losses(nn.Linear(4, 4).cuda()))
+        """)
+    assert [[call.kind for call in own.collectives] for own in trace.schedules] == [["broadcast"]]

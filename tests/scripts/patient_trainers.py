@@ -73,7 +73,9 @@ def lightning():
         callbacks.ModelCheckpoint("out", monitor="score", mode=mode),
     ]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(strategy="ddp", devices=2, max_epochs=7, callbacks=watching, **quiet)
+    trainer = lightning.Trainer(
+        strategy="ddp", devices=2, max_epochs=7, callbacks=watching, **quiet
+    )
     loader = torch.utils.data.DataLoader(torch.randn(40, 8), 4)
     trainer.fit(Net(), loader, loader)
 

@@ -5,7 +5,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from meshtrace._torch import patches
 from meshtrace._torch.patching import after_import, together
@@ -14,7 +13,7 @@ from meshtrace.machine.tensors.loaders import without_workers
 
 def _drawn_once(tensor: torch.Tensor, *_: object, generator: Any = None) -> torch.Tensor:
     with torch.no_grad():
-        return tensor if isinstance(tensor, DTensor) else tensor.normal_(generator=generator)
+        return tensor if tensor.is_meta else tensor.normal_(generator=generator)
 
 
 def _flex_on_any_device(module: ModuleType) -> AbstractContextManager[None]:
