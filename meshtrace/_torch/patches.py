@@ -173,6 +173,11 @@ UNFOLLOWED = _declare(
             *("__init__", "pre_forward", "post_forward", "pre_backward", "post_backward"),
         ),
         PatchTarget("torch.optim.adam", "adam"),
+        *_each("torch.nn.utils.clip_grad", "_get_total_norm", "_clip_grads_with_norm_"),
+        PatchTarget(
+            "torch.distributed.tensor._dispatch:OpDispatcher", "_dispatch_get_local_results_slow_path"
+        ),
+        PatchTarget("torch._dynamo.trace_rules", "load_object"),
     ],
     "Following the rank's number slows all Python down, so it rests in these long calls.",
 )

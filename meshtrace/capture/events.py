@@ -291,7 +291,7 @@ class NodeRan(Event):
     #: Whether the value is an empty tensor, in place of what the node would compute.
     was_skipped: bool
     #: One for each run of a graph, for the observer's own use.
-    notes: dict[fx.Node, Any]
+    notes: dict[object, Any]
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ import msgspec
 from torch import fx, nn
 
 from meshtrace._torch.frames import frame_running, last_user_line, printed_frames
-from meshtrace._torch.modes import operands
+from meshtrace._torch.modes import operands, with_hooks_resting
 from meshtrace.capture.causes import NODE_KEY
 from meshtrace.capture.events import (
     GraphEntered,
@@ -29,6 +29,7 @@ from meshtrace.ir.traces import GraphKind
 
 #: One step of a path as Dynamo writes it: ``.name``, ``[0]``, ``['key']`` or ``getattr(..., 'x')``.
 _PATH_STEP = re.compile(r"""\.(\w+)|\[(-?\d+)\]|\[['"]([^'"]*)['"]\]|, ['"]([^'"]*)['"]\)""")
+_TORCHS_OPS = ("aten", "prims", "_c10d_functional", "_dtensor")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,11 @@ class _Origin:
         callers = [frame for frame in frames if frame.name != "__call__"]
         path = list(stack.values())[-1][0] if stack else None
         return cls(path, last_user_line(callers) or last_user_line(frames))
+
+
+def _is_torchs(node: fx.Node) -> bool:
+    """A custom op, or a higher-order one, may run Python of the user's."""
+    return getattr(node.target, "namespace", "aten") in _TORCHS_OPS
 
 
 def module_paths(module: fx.GraphModule) -> set[str]:
@@ -75,7 +81,8 @@ class GraphRunner(fx.Interpreter):
         self.stream, self.kind, self.graph_module = stream, kind, module
         is_pruned = self.graph is not module.graph and stream.is_heard(NodeRan)
         self._whole = {node.name: node for node in module.graph.nodes} if is_pruned else {}
-        self._notes: dict[fx.Node, Any] = {}
+        self._notes: dict[object, Any] = {}
+        self._runs_only_torch = self.is_aot and all(map(_is_torchs, module.graph.nodes))
         self.origins = {
             node: _Origin.of(node.meta)
             for node in self.graph.nodes
@@ -100,8 +107,9 @@ class GraphRunner(fx.Interpreter):
     def __call__(self, *args: object) -> object:
         if self.is_aot and self.stream.in_step:
             self.stream.emit(TensorsConsumed(operands(args, {})))
+        run = with_hooks_resting(self.run) if self._runs_only_torch else self.run
         try:
-            return self.run(*args, enable_io_processing=False)
+            return run(*args, enable_io_processing=False)
         finally:  # The interpreter would keep the tensors until the next run.
             self._notes, self.env, self.args_iter = {}, {}, iter(())
 

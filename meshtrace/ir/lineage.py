@@ -7,6 +7,7 @@ the graphs of two ranks in that way.
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 from meshtrace.ir.collective import CollectiveKind
@@ -114,10 +115,22 @@ class Lineage:
     exchanged: frozenset[int]
 
 
+class _Packed(dict[int, Node]):
+    """Nodes that are pickled as plain tuples, which is several times as fast."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpacked, (list(self), list(map(tuple, self.values())))
+
+
+def _unpacked(numbers: list[int], rows: list[tuple[object, ...]]) -> dict[int, Node]:
+    return dict(zip(numbers, map(partial(tuple.__new__, Node), rows), strict=True))
+
+
 def needed_for(roots: Iterable[int], nodes: Nodes) -> dict[int, Node]:
     waiting = list(needed := set(roots))
     while waiting:
-        new = set(nodes[waiting.pop()].operands) - needed
-        needed |= new
-        waiting += new
-    return {number: nodes[number] for number in sorted(needed)}
+        for each in nodes[waiting.pop()].operands:
+            if each not in needed:
+                needed.add(each)
+                waiting.append(each)
+    return _Packed((number, nodes[number]) for number in sorted(needed))

@@ -263,7 +263,8 @@ class Rank:
         """Wait until the peers have begun the step before, so that the rank sees their earlier
         files.
         """
-        self.process.say(f"in step {step}")
+        if not self._is_later:  # There, steps are too many and too quick.
+            self.process.say(f"in step {step}")
         if isinstance(self.stand_ins, AmongSimulatedPeers):
             mailbox = self.stand_ins.mailbox
             mailbox.post(("step", step), Payload("step"))

@@ -10,7 +10,7 @@ import itertools
 import sys
 import zlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from types import FrameType
 from typing import NamedTuple
 
@@ -45,12 +45,21 @@ class _Stored(NamedTuple):
 _line = cache(frames.source_name)
 
 
-def user_frame() -> FrameType:
-    """Return the innermost frame of the user's, or else the outermost of all."""
-    frame = sys._getframe(1)
-    while frame.f_back and not frames.is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
+class Place:
+    """Where the user's code is. All nodes of an op share one, since it takes a walk of the stack."""
+
+    def __init__(self, frame: FrameType | None = None) -> None:
+        frame = frame or sys._getframe(1)
+        while frame.f_back and not frames.is_user_file(frame.f_code.co_filename):
+            frame = frame.f_back
+        self._frame, file = frame, frame.f_code.co_filename
+        self.source = _line(file, frame.f_lineno) if frames.is_user_file(file) else None
+
+    @cached_property
+    def callers(self) -> tuple[str, ...]:
+        own = (f for f in frames.outwards(self._frame) if frames.is_own_file(f.f_code.co_filename))
+        lines = (_line(each.f_code.co_filename, each.f_lineno) for each in own)
+        return tuple(itertools.islice(lines, _MAX_CALLERS + 1))
 
 
 class Contents:
@@ -68,28 +77,19 @@ class Contents:
         indices: int = 0,
         traits: int = 0,
         delivery: Delivery | None = None,
-        frame: FrameType | None = None,
+        place: Place | None = None,
     ) -> int:
-        """Add a node, and return its number.
-
-        Whoever adds many nodes at once can pass the ``user_frame``, which is slow to find.
-        """
-        has_raw_data = False
+        """Add a node, and return its number."""
+        nodes, of_all = self.nodes, LEARNT
         for operand in operands:
-            inherited = self.nodes[operand].traits
-            has_raw_data |= not inherited & LEARNT
+            inherited = nodes[operand].traits
+            of_all &= inherited
             traits |= inherited
-        frame = frame or user_frame()
-        file = frame.f_code.co_filename
-        source = _line(file, frame.f_lineno) if frames.is_user_file(file) else None
-        callers: tuple[str, ...] = ()
-        if has_raw_data and traits & LEARNT:
-            own = (f for f in frames.outwards(frame) if frames.is_own_file(f.f_code.co_filename))
-            lines = (_line(each.f_code.co_filename, each.f_lineno) for each in own)
-            callers = tuple(itertools.islice(lines, _MAX_CALLERS + 1))
+        place = place or Place()
+        callers = place.callers if traits & LEARNT and not of_all else ()
         number = next(self._numbers)
-        self.nodes[number] = Node(
-            form, op, numbers, indices, tuple(operands), traits, source, delivery, callers
+        nodes[number] = Node(
+            form, op, numbers, indices, tuple(operands), traits, place.source, delivery, callers
         )
         return number
 
@@ -104,7 +104,15 @@ class Contents:
         return dense is not None and hasattr(dense.untyped_storage(), _ATTRIBUTE)
 
     def value(self, tensor: torch.Tensor) -> int:
-        return self.joined(self.pieces(tensor).nodes)
+        node = self.whole(tensor)
+        return self.joined(self.pieces(tensor).nodes) if node is None else node
+
+    def whole(self, tensor: torch.Tensor) -> int | None:
+        """Return the node of a tensor that is all of a storage with one node, as most are."""
+        if (dense := dense_part(tensor)) is None:
+            return None
+        stored = getattr(dense.untyped_storage(), _ATTRIBUTE, None)
+        return stored if type(stored) is int and _is_whole(dense) else None
 
     def pieces(self, tensor: torch.Tensor, share: tuple[int, int] = (0, 1)) -> Pieces:
         """Return the pieces that a tensor holds.
@@ -133,7 +141,8 @@ class Contents:
         first = min(bisect.bisect_right(ends, start), len(ends) - 1)
         last = min(max(bisect.bisect_left(ends, end), first), len(ends) - 1)
         cuts = itertools.pairwise([start, *ends[first:last], end])
-        parts = [self.add(Form.MAPPED, PART, (n,), indices=offset) for n in nodes[first : last + 1]]
+        place, held = Place(), nodes[first : last + 1]
+        parts = [self.add(Form.MAPPED, PART, (n,), indices=offset, place=place) for n in held]
         return Pieces([(b - a) // item for a, b in cuts], parts)
 
     def put(self, tensor: torch.Tensor, node: int) -> None:

@@ -11,7 +11,7 @@ from meshtrace._torch.c10d import members_of
 from meshtrace._torch.dispatch import OpOverload
 from meshtrace._torch.groups import channel_of
 from meshtrace._torch.modes import Args, Kwargs
-from meshtrace.capture.provenance.contents import Contents, Pieces
+from meshtrace.capture.provenance.contents import Contents, Pieces, Place
 from meshtrace.ir.lineage import Delivery, Form, Ranks
 
 
@@ -50,13 +50,13 @@ class Deliveries:
             targets = comm_ops.tensors_in(result)
         number = hash((lane, self._counts[lane]))
         delivery = Delivery(kind, members, position, number, not is_root, messages[0].reduce)
-        name = hash((kind, messages[0].reduce))
+        name, place = hash((kind, messages[0].reduce)), Place()
         for at, (target, sent) in enumerate(
             zip(targets, self._sent(delivery, inputs, len(targets)), strict=True)
         ):
             operands: list[tuple[int, ...]] = [(node,) for node in sent.nodes] or [()]
             nodes = [
-                contents.add(Form.DELIVERED, name, each, indices=at, delivery=delivery)
+                contents.add(Form.DELIVERED, name, each, indices=at, delivery=delivery, place=place)
                 for each in operands
             ]
             self.exchanged.update(sent.nodes, nodes)

@@ -1,7 +1,7 @@
 """How each op moves values from its operands to its results."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -16,7 +16,7 @@ from meshtrace._torch.dispatch import (
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
-from meshtrace.capture.provenance.contents import Contents, Pieces
+from meshtrace.capture.provenance.contents import Contents, Pieces, Place
 from meshtrace.capture.provenance.draws import fingerprint
 from meshtrace.ir.lineage import DATA, LEARNT, Form
 
@@ -82,11 +82,24 @@ class Flow:
         inputs: Sequence[torch.Tensor],
         made: Sequence[torch.Tensor],
         written: Sequence[torch.Tensor],
+        place: Place | None = None,
     ) -> None:
         contents, (numbers, indices) = self._contents, hashes_of(given)
+        is_elementwise = _is_elementwise(op)
+        add = partial(
+            contents.add,
+            Form.MAPPED if is_elementwise else Form.COMPUTED,
+            _name(op),
+            numbers=numbers,
+            indices=indices,
+            traits=_traits(inputs),
+            place=place or Place(),
+        )
+        if None not in (wholes := list(map(contents.whole, inputs))):
+            self._store(Pieces((1,), (add(wholes),)), made, written)  # type: ignore[arg-type]
+            return
         parts = list(map(contents.pieces, inputs))
         cut = [(t, p) for t, p in zip(inputs, parts, strict=True) if len(p.nodes) > 1]
-        is_elementwise = _is_elementwise(op)
         sizes, rows = (cut[0][1].sizes, cut[0][1].rows) if cut else ((1,), 1)
         shape = (made or written)[0].shape
         if not (
@@ -94,18 +107,7 @@ class Flow:
             and all(t.is_contiguous() and t.shape == shape and p.sizes == sizes for t, p in cut)
         ):
             parts, sizes, rows = [Pieces((1,), (contents.joined(p.nodes),)) for p in parts], (1,), 1
-        form, traits = Form.MAPPED if is_elementwise else Form.COMPUTED, _traits(inputs)
-        nodes = [
-            contents.add(
-                form,
-                _name(op),
-                [part.nodes[at % len(part.nodes)] for part in parts],
-                numbers=numbers,
-                indices=indices,
-                traits=traits,
-            )
-            for at in range(len(sizes))
-        ]
+        nodes = [add([p.nodes[at % len(p.nodes)] for p in parts]) for at in range(len(sizes))]
         self._store(Pieces(sizes, nodes, rows), made, written)
 
     def _store(
@@ -116,14 +118,17 @@ class Flow:
         for tensor in written if len(pieces.nodes) == 1 else (*made, *written):
             self._contents.write(tensor, pieces)
 
-    def _copy(self, op: OpOverload, source: torch.Tensor, target: torch.Tensor) -> None:
+    def _copy(
+        self, op: OpOverload, source: torch.Tensor, target: torch.Tensor, place: Place | None = None
+    ) -> None:
         """Give a copy the value of its source, so that one which was put aside and back stays
         equal.
         """
-        pieces = self._contents.pieces(source)
         if source.dtype is not target.dtype:
-            self._apply(op, (), [source], [], [target])
-        elif len(pieces.nodes) == 1 or source.is_contiguous():
+            self._apply(op, (), [source], [], [target], place)
+            return
+        pieces = self._contents.pieces(source)
+        if len(pieces.nodes) == 1 or source.is_contiguous():
             self._contents.write(target, pieces)
         else:
             self._contents.write(target, Pieces((1,), (self._contents.joined(pieces.nodes),)))
@@ -143,15 +148,18 @@ class Flow:
         given = [*args, *kwargs.values()]
         shared = [arg for arg in given if isinstance(arg, torch.Tensor) and id(arg) in written]
         given = [arg for arg in given if id(arg) not in written]
-        for at in range(count):
-            own = [a[at] if isinstance(a, list | tuple) and len(a) == count else a for a in given]
+        is_list = [isinstance(arg, list | tuple) and len(arg) == count for arg in given]
+        columns = (arg if fits else [arg] * count for arg, fits in zip(given, is_list, strict=True))
+        is_a_copy, is_fresh = op._opname == "_foreach_copy_", op._opname in _OVERWRITING
+        has_results, place = isinstance(result, list | tuple), Place()
+        for at, own in enumerate(zip(*columns, strict=True)):
             inputs = operands(own, {})
             targets = [tensor for tensor in inputs if id(tensor) in written]
-            made = [result[at]] if isinstance(result, list | tuple) and not targets else []
-            if op._opname == "_foreach_copy_":
-                self._copy(op, own[1], own[0])
+            made = [result[at]] if has_results and not targets else []  # type: ignore[index]
+            if is_a_copy:
+                self._copy(op, own[1], own[0], place)
             elif made or targets:
-                self._apply(op, own, [] if op._opname in _OVERWRITING else inputs, made, targets)
+                self._apply(op, own, [] if is_fresh else inputs, made, targets, place)
         if shared:
             self._apply(op, (), [*shared, *args[0]], [], shared)
 

@@ -17,7 +17,7 @@ from meshtrace._torch.dispatch import (
 )
 from meshtrace._torch.modes import operands
 from meshtrace.capture.events import NodeRan
-from meshtrace.capture.provenance.contents import Contents, user_frame
+from meshtrace.capture.provenance.contents import Contents, Place
 from meshtrace.capture.provenance.flow import Flow, hashes_of
 from meshtrace.ir.lineage import LEARNT, Form
 
@@ -54,12 +54,14 @@ def _recipe(node: fx.Node) -> _Recipe:
 
 
 def follow_node(event: NodeRan, contents: Contents, flow: Flow) -> None:
-    known: dict[fx.Node, int | None] = event.notes
+    known = event.notes
     if not event.was_skipped:
         values = list(map(contents.value, operands([event.value], {})))
         known[event.node] = contents.joined(values) if values else None
         return
-    stack, frame = [event.node], user_frame()
+    stack = [event.node]
+    if (place := event.notes.get(Place)) is None:  # One line of the user's calls the whole graph.
+        place = event.notes[Place] = Place()
     while stack:
         recipe = _recipe(node := stack[-1])
         if missing := [each for each in recipe.inputs if each not in known]:
@@ -79,7 +81,7 @@ def follow_node(event: NodeRan, contents: Contents, flow: Flow) -> None:
                 numbers=recipe.numbers,
                 indices=recipe.indices,
                 traits=LEARNT,
-                frame=frame,
+                place=place,
             )
     if isinstance(event.value, torch.Tensor) and (value := known[event.node]) is not None:
         contents.put(event.value, value)

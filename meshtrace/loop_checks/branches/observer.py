@@ -17,6 +17,7 @@ import torch
 from meshtrace._torch import frames
 from meshtrace._torch.compiler import is_compiling
 from meshtrace.capture.custom_ops import ReadsValues
+from meshtrace.capture.provenance.contents import Place
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.errors import SimulationFailed
 from meshtrace.ir.layout import Layout
@@ -128,7 +129,7 @@ class Branches(RankObserver):
         if is_loading() or is_compiling() or self.stream.under_way.is_trial:
             return value.actual
         form, numbers = (Form.CLOCK, self.rank.number) if state is None else (Form.DRAWN, state)
-        node = self._provenance.contents.add(form, numbers=numbers, frame=reader)
+        node = self._provenance.contents.add(form, numbers=numbers, place=Place(reader))
         return self._heard(place_of_chance(reader), reader, value, node, None)
 
     def _heard(

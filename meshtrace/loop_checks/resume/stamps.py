@@ -6,7 +6,7 @@ import torch
 
 from meshtrace._torch.dispatch import local_part
 from meshtrace._torch.storages import tag_at
-from meshtrace.capture.provenance.contents import Pieces, user_frame
+from meshtrace.capture.provenance.contents import Pieces, Place
 from meshtrace.capture.provenance.observer import Flows
 from meshtrace.ir.lineage import PART, Form
 from meshtrace.loop_checks.resume.facts import Label, Stems
@@ -27,13 +27,13 @@ class Stamps:
 
     def stamp(self, states: dict[Label, torch.Tensor], step: int) -> None:
         """Give each state a node of its own, so that a copy tells which it is of, and when."""
-        contents, frame = self._contents, user_frame()
+        contents, place = self._contents, Place()
         self._since = len(contents.nodes)
         for label, tensor in states.items():
             old = contents.value(tensor)
             if label.key or (label in self.newest and self._is_written(label, old)):
                 self.written.add(label)
-            node = self.newest[label] = contents.add(Form.MAPPED, operands=(old,), frame=frame)
+            node = self.newest[label] = contents.add(Form.MAPPED, operands=(old,), place=place)
             self._stamps[node] = (label, step)
             contents.write(tensor, Pieces((1,), (node,)), fills_gaps=True)
 

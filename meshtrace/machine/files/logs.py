@@ -5,6 +5,9 @@ import posix  # The functions of `os` may be patched to go through an overlay.
 from collections.abc import Iterable
 from typing import Any
 
+#: Given to ``posix.stat`` as ``dir_fd``, with an absolute path, it asks about the real file.
+PAST_THE_OVERLAY = 0x7FFF_FFFE
+
 
 class Log:
     def __init__(self, path: str, *, from_now: bool = False) -> None:
@@ -13,7 +16,7 @@ class Log:
 
     def size(self) -> int:
         try:
-            return posix.stat(self.path).st_size
+            return posix.stat(self.path, dir_fd=PAST_THE_OVERLAY).st_size
         except FileNotFoundError:
             return 0
 

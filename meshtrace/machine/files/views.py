@@ -19,12 +19,12 @@ import posix
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import NamedTuple, Self
 
 from meshtrace.machine.files.logs import Log
 
-#: Given to ``posix.stat`` as ``dir_fd``, with an absolute path, it asks about the real file.
-PAST_THE_OVERLAY = 0x7FFF_FFFE
+_SECONDS_BETWEEN_SIGNS = 0.05
 _NUMBER_BITS = 38
 _runs = itertools.count(1)
 
@@ -153,10 +153,13 @@ class ChangeFeed:
     def __init__(self, view: View) -> None:
         self._log = view.changes(from_now=True)
         self._received: set[FileChange] = set()
+        self._last_sign = 0.0
 
     def take_changes(self) -> list[FileChange]:
-        # The overlay sees this call, and so knows that the rank is not polling for a file.
-        entries = self._log.read(os.stat(self._log.path).st_size)
+        if (now := monotonic()) > self._last_sign + _SECONDS_BETWEEN_SIGNS:
+            os.stat(self._log.path)  # By this the overlay knows that the rank is not polling.
+            self._last_sign = now
+        entries = self._log.read()
         return [c for c in itertools.starmap(FileChange, entries) if c not in self._received]
 
     def apply(self, changes: Sequence[FileChange]) -> None:

@@ -64,15 +64,27 @@ def _statements(block: Sequence[ast.AST]) -> Iterator[ast.stmt]:
 
 
 @cache
-def _bodies(file: str) -> dict[tuple[int, str], list[Sequence[ast.stmt]]]:
-    """Return the body of each function in a file, by its first line and its name."""
-    bodies: dict[tuple[int, str], list[Sequence[ast.stmt]]] = defaultdict(list)
+def _tree(file: str) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        tree = ast.parse("".join(linecache.getlines(file)))
-    if tree.body:
+        return ast.parse("".join(linecache.getlines(file)))
+
+
+def _definitions(block: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """Yield the functions and classes, nested ones too, without a look at any expression."""
+    for node in _statements(block):
+        if isinstance(node, _FUNCTIONS):
+            yield node
+            yield from _definitions(node.body)
+
+
+@cache
+def _bodies(file: str, *, of_lambdas: bool) -> dict[tuple[int, str], list[Sequence[ast.stmt]]]:
+    """Return the body of each function in a file, by its first line and its name."""
+    bodies: dict[tuple[int, str], list[Sequence[ast.stmt]]] = defaultdict(list)
+    if (tree := _tree(file)).body:
         bodies[1, "<module>"].append(tree.body)
-    for node in ast.walk(tree):
+    for node in ast.walk(tree) if of_lambdas else _definitions(tree.body):
         if isinstance(node, ast.Lambda):
             bodies[node.lineno, "<lambda>"].append(
                 [ast.copy_location(ast.Return(node.body), node.body)]
@@ -86,7 +98,7 @@ def _bodies(file: str) -> dict[tuple[int, str], list[Sequence[ast.stmt]]]:
 def statements_of(code: CodeType) -> dict[int, Statement] | None:
     """Return the statement on each line of a function, or None if its source is not there."""
     try:
-        bodies = _bodies(code.co_filename)
+        bodies = _bodies(code.co_filename, of_lambdas="<lambda>" in code.co_name)
     except (SyntaxError, ValueError):
         return None
     ends = {(line, column) for _, line, _, column in code.co_positions()}

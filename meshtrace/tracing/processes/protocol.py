@@ -11,7 +11,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from meshtrace.machine.files.views import PAST_THE_OVERLAY, View
+from meshtrace.machine.files.logs import PAST_THE_OVERLAY
+from meshtrace.machine.files.views import View
 from meshtrace.tracing.plans import Lazy, RankSpec, lazy
 
 #: Files, as they were when they were read.

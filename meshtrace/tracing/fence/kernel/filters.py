@@ -11,7 +11,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from meshtrace.machine.files.views import PAST_THE_OVERLAY
+from meshtrace.machine.files.logs import PAST_THE_OVERLAY
 from meshtrace.tracing.fence.kernel import files, network
 from meshtrace.tracing.fence.kernel.calls import ARCHITECTURES, checked, libc
 
