@@ -98,11 +98,12 @@ INDUCTOR_SCHEDULE = _declare(
     "inductor-schedule",
     Scope.TRACING,
     [
-        PatchTarget("torch._inductor.graph:GraphLowering", "compile_to_module"),
+        *_each("torch._inductor.graph:GraphLowering", "compile_to_module", "run"),
         PatchTarget("torch._inductor.scheduler", "has_triton"),
     ],
     "Leaves Inductor once its scheduler has ordered a graph. It would go on to write and build "
-    "kernels, which needs Triton or takes long, and they cannot run on blank tensors.",
+    "kernels, which needs Triton or takes long, and they cannot run on blank tensors. A graph "
+    "with no collective is lowered by one rank only.",
 )
 INDUCTOR_KERNELS = _declare(
     "inductor-kernels",
@@ -175,7 +176,8 @@ UNFOLLOWED = _declare(
         PatchTarget("torch.optim.adam", "adam"),
         *_each("torch.nn.utils.clip_grad", "_get_total_norm", "_clip_grads_with_norm_"),
         PatchTarget(
-            "torch.distributed.tensor._dispatch:OpDispatcher", "_dispatch_get_local_results_slow_path"
+            "torch.distributed.tensor._dispatch:OpDispatcher",
+            "_dispatch_get_local_results_slow_path",
         ),
         PatchTarget("torch._dynamo.trace_rules", "load_object"),
     ],

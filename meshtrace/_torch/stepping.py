@@ -21,6 +21,10 @@ def is_rewritten(code: CodeType) -> bool:
     return code in orig_code_map
 
 
+def before_each_compile(action: Callable[[], None]) -> None:
+    callback_handler.register_start_callback(lambda _: action())
+
+
 class Stepping:
     """One call of a function, as Dynamo steps through it. Looking at it adds no guard."""
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from meshtrace.api import observers
+from meshtrace.api.previews import Previews
 from meshtrace.api.reviewing import review, with_memory_checked
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import Target
@@ -19,7 +20,6 @@ from meshtrace.graph_checks.budgets.named_files import check_named_files
 from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import findings_of
-from meshtrace.ir.words import plural
 from meshtrace.loop_checks.branches.outcomes import LaterReads
 from meshtrace.loop_checks.memory.check import check_running_out
 from meshtrace.machine.gpu.building import device_library
@@ -35,10 +35,6 @@ from meshtrace.verifying.verifier import Verifier
 from meshtrace.workloads.jobs import Job
 from meshtrace.workloads.starting import file_loader, launched, program_loader
 from meshtrace.workloads.workload import Outline, Workload
-
-#: Later steps may still show that these are no fault.
-_SETTLED_LATER = ("untrained", "memory-grows")
-_MAX_PREVIEWED = 5
 
 
 @dataclass(frozen=True)
@@ -113,19 +109,7 @@ class Runner:
     def _supervisor(self) -> Supervisor:
         settings = self.settings
         given = (self.progress, settings.timeout, settings.ranks, check_agreement)
-        return Supervisor(*given, preview=self._preview)
-
-    def _preview(self, run: Run) -> None:
-        """Tell what the traced steps have shown, while the loop is still being followed."""
-        trace = review(run, self.settings.policies_for(run.trace.policy))
-        found = [each for each in trace.findings if each.code not in _SETTLED_LATER]
-        calls = plural(max(len(each.of_step()) for each in trace.schedules), "collective")
-        print_note(
-            f"{trace.program} has {calls} a step, and no hang in its first {run.steps}. "
-            "Continuing its loop for up to a minute."
-        )
-        for each in found[:_MAX_PREVIEWED]:
-            print_note(f"so far: {each.code}  {each.message.splitlines()[0]}")
+        return Supervisor(*given, preview=Previews(settings).show)
 
     @property
     def _overlaps(self) -> bool:
@@ -216,7 +200,7 @@ class Runner:
             "Running it again with one that does."
         )
         watching = observers.with_trends(plan.observers, stopped.trends)
-        supervisor = dataclasses.replace(self._supervisor, preview=lambda run: None)
+        supervisor = dataclasses.replace(self._supervisor, preview=lambda *_: None)
         return supervisor.run(loader, dataclasses.replace(plan, observers=watching))
 
     def _plan(self, outline: Outline) -> Plan:

@@ -64,6 +64,8 @@ class _Step:
     #: Places in the schedule: its first call, and the first one after its last backward.
     start: int
     update: int | None = None
+    #: The place of its first forward with gradients, which an evaluation may come before.
+    training: int | None = None
     #: Whether a module or a compiled region ran its forward, and not just ops.
     has_modules: bool = True
     backwards: int = 0
@@ -177,6 +179,10 @@ class Steps(Observer):
     @property
     def starts(self) -> list[int]:
         return [step.start for step in self._steps]
+
+    @property
+    def trainings(self) -> list[int | None]:
+        return [step.training for step in self._steps]
 
     @property
     def updates(self) -> list[int]:
@@ -436,7 +442,7 @@ class Steps(Observer):
             self.stream.emit(JobStepStarted(len(self._steps)))
         if is_training:
             forwards = self._steps[-1].forwards = self._untrained_forwards
-            self._untrained_forwards = 0
+            self._untrained_forwards, self._steps[-1].training = 0, start
             if self._captured is None:
                 self.stream.emit(TrainingStarted(_batch_in(given), forwards, is_compiled))
             else:

@@ -47,7 +47,7 @@ from meshtrace.machine.threads import HelperThreads
 from meshtrace.tracing.later.steps import LaterSteps
 from meshtrace.tracing.plans import RankSpec
 from meshtrace.tracing.processes.process import Process
-from meshtrace.tracing.processes.protocol import Done, JournalLine, Paused
+from meshtrace.tracing.processes.protocol import Done, JournalLine, Paused, SoFar
 from meshtrace.tracing.results import Hints, RankResult
 from meshtrace.tracing.saves import Saves
 from meshtrace.tracing.weight_limit import limited_weights
@@ -176,7 +176,10 @@ class Rank:
             fake_backend="nccl" if machine.simulates_nccl else "gloo",
         )
         self.stream.is_made_up = lambda tensor: not machine.has_data and marks.origin_of([tensor])
-        self.compiler = Compiler(self.stream, machine, self.stand_ins.prune, say=process.say)
+        is_first = self.number == min(self.spec.contributors, default=self.number)
+        self.compiler = Compiler(
+            self.stream, machine, self.stand_ins.prune, say=process.say, is_first_rank=is_first
+        )
         self._raced: set[str | None] = set()
         self.helpers = HelperThreads(lambda: len(journal.collectives), self._report_race)
         self.stream.take_turn = self.helpers.take_turn
@@ -252,6 +255,12 @@ class Rank:
         self.capture.keep_only(staying)
         with self.recording():
             yield
+
+    def watch_only_with(self, *observers: Observer) -> None:
+        """In a fork: stop all other observers, but for those that steer the rank."""
+        self.capture.keep_only([self.steps, *filter(None, [self._later]), *observers])
+        self._observers = [each for each in self._observers if each in observers]
+        self.stream.wants_subclass_results = False
 
     def calls(self) -> tuple[Collective, ...]:
         """Return the calls so far, with their steps and the names that their groups have by now."""
@@ -359,6 +368,8 @@ class Rank:
         if self.stream.in_step and self.finished:
             self.capture.finish()
         self.stream.in_step = False
+        if self._later and not (self._is_later or self.process.is_muted):
+            self.process.send(SoFar(self._own_result()))
         self._collect()
 
     def _on_another_thread(self, work: Callable[[], None], *, returns: bool = True) -> None:

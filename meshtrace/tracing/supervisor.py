@@ -31,8 +31,8 @@ class Supervisor:
     find_disagreements: Callable[[Trace], Sequence[Problem]] = lambda trace: ()
     #: Gets the job's files and ranks while those are held, and says how many more steps to follow.
     at_hold: Callable[[Sequence[FileChange], Sequence[int]], int | None] = lambda *_: None
-    #: Gets the run of the traced steps, if following the loop past them takes a while.
-    preview: Callable[[Run], None] = lambda run: None
+    #: Gets the run of the traced steps and what the ranks do next, if that takes a while.
+    preview: Callable[[Run, str], None] = lambda run, doing: None
 
     def run(self, loader: Loader, plan: Plan) -> Run:
         (run,) = self.run_all([(loader, plan)])

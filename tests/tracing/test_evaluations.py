@@ -50,3 +50,19 @@ def test_only_the_first_batches_run(traced, capfd):
 
 def test_a_rank_with_one_more_batch_is_still_caught(traced):
     assert codes(traced(loop(extra="rank"), until=0)) == ["rank-mismatch"]
+
+
+@pytest.mark.parametrize("then", ["print(best)", "dist.barrier()"])
+def test_a_trial_ends_with_its_long_evaluation(traced, then):
+    trace = traced(f"""
+        model, data = DDP(nn.Linear(4, 4).cuda()), torch.randn(99, 4)
+        compiled = torch.compile(model, backend="aot_eager")
+        optimizer = torch.optim.SGD(model.parameters())
+        with torch.no_grad():
+            starts = torch.randint(90, (900,), generator=torch.Generator().manual_seed(rank))
+            best = sum(model.module(data[i : i + 2].cuda()).sum().item() for i in starts)
+        if best < 1e6:
+            {then}
+        list(losses(compiled, 4))
+        """)
+    assert [each.code for each in trace.errors] == ["divergent-branch"] * ("barrier" in then)

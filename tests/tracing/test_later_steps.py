@@ -336,3 +336,16 @@ def test_an_optimizer_counts_its_steps_through_a_load_and_a_reset(traced):
         """
     trace = traced(text)
     assert trace.reached == Reached(40, True) and not trace.errors
+
+
+def test_what_is_known_is_told_while_ranks_go_on(traced, monkeypatch, capfd):
+    monkeypatch.setattr("meshtrace.tracing.teams.simulated._PREVIEW_SECONDS", -1)
+    traced("""
+        for loss in losses(steps=50):
+            dist.all_reduce(loss), loss.item()
+        """)
+    told = [line for line in capfd.readouterr().err.splitlines() if "note: " in line]
+    assert [line.partition("train ")[2] for line in told] == [
+        f"has 2 collectives a step, and no error so far. Now {doing}."
+        for doing in ("trying other values", "following its loop")
+    ]

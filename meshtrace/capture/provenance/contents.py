@@ -46,7 +46,7 @@ _line = cache(frames.source_name)
 
 
 class Place:
-    """Where the user's code is. All nodes of an op share one, since it takes a walk of the stack."""
+    """Where the user's code is. An op's nodes share one, since it takes a walk of the stack."""
 
     def __init__(self, frame: FrameType | None = None) -> None:
         frame = frame or sys._getframe(1)

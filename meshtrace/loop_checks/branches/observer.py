@@ -4,6 +4,7 @@ At each line that reads a stand-in, a batch's data, a clock or a random number, 
 snapshot of itself. Once the rank has ended, ``trials`` resumes the snapshots with other values.
 """
 
+import gc
 import os
 import re
 import traceback
@@ -36,6 +37,7 @@ from meshtrace.loop_checks.branches.outcomes import (
 from meshtrace.loop_checks.branches.read_log import ReadLog
 from meshtrace.loop_checks.branches.readers import (
     is_loading,
+    only_cuts,
     place_of_chance,
     place_of_read,
     reading_frame,
@@ -111,7 +113,8 @@ class Branches(RankObserver):
             return values
         contents = self._provenance.contents
         node = contents.joined(list(map(contents.value, tensors)))
-        if origin is None and (not contents.nodes[node].traits & DATA or is_loading()):
+        is_data = contents.nodes[node].traits & DATA
+        if origin is None and (not is_data or only_cuts(reader) or is_loading()):
             return values
         place = place_of_read(reader)
         values = self._trending.moved(place, values, self._steps.done)
@@ -151,6 +154,9 @@ class Branches(RankObserver):
         self.rank.process.is_muted, self.rank.process.pid = True, os.getpid()
         self._fence.become_trial(self._reads.changes_at_snapshot)
         self._mailbox.cut_off(resumed.order.mail, ChangeFeed(self._fence.view))
+        self.rank.watch_only_with(self, self._provenance)
+        if self._steps.done:  # Until then, optimizers are sought among the collector's objects.
+            gc.freeze()  # A collection would copy every page of the fork.
         if isinstance(resumed.order, TrendOrder):
             self._replay = TrendTrial(resumed, self._steps)
             return
@@ -213,6 +219,7 @@ class Branches(RankObserver):
             calls=self.stream.notes.journal.collectives[: steps.end],
             visits={},
             starts=steps.starts,
+            trainings=steps.trainings,
             updates=steps.updates,
             mail=self._mail(),
             was_stopped=rank.was_stopped,

@@ -41,6 +41,13 @@ def is_loading() -> bool:
     return any(map(frames.LOADER.runs, frames.outwards()))
 
 
+def only_cuts(reader: FrameType) -> bool:
+    """Whether the value is the end of a slice, or goes to NumPy, as in cutting out a batch."""
+    before, own = _instructions(reader.f_code)[1][_instruction(reader) - 1 :][:2]
+    is_numpys = reader.f_globals.get("__name__", "").startswith("numpy.")
+    return before == "BUILD_SLICE" or own == "BINARY_SLICE" or is_numpys
+
+
 @cache
 def _instructions(code: CodeType) -> tuple[list[int], list[str]]:
     listed = [each for each in dis.get_instructions(code) if each.opname != "PRECALL"]

@@ -6,7 +6,11 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from meshtrace.capture.events import CallStarted
+import torch
+
+from meshtrace._torch import frames
+from meshtrace._torch.stepping import before_each_compile
+from meshtrace.capture.events import CallStarted, TrainingStarted
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.steps import Steps
 from meshtrace.ir import Collective
@@ -40,10 +44,12 @@ class TrialOrder(NamedTuple):
     #: The places of the reads that get it. The snapshot was made at the first.
     reads: Sequence[Hashable]
     #: What the rank went on to do: its calls, and how many of them it had started each time that
-    #: it came to the first read's line, at the start of each step, and after each backward.
+    #: it came to the first read's line, at the start of each step and of its training, and after
+    #: each backward.
     calls: Sequence[Collective]
     visits: Mapping[Hashable, Sequence[int]]
     starts: Sequence[int]
+    trainings: Sequence[int | None]
     updates: Sequence[int]
     mail: Mail
     was_stopped: bool
@@ -101,6 +107,9 @@ class Replay:
         self._hooks: Hooks | None = None
         steps.stream.listen(CallStarted, self._see_call)
         steps.at_start.append(self._see_step)
+        self._is_before_training = not (steps.is_training or steps.is_between_steps)
+        steps.stream.listen(TrainingStarted, lambda _: self._see_training())
+        before_each_compile(self._see_compile)
         when_stuck(self.abandon)
         if self.order.jumps:
             log_jumps(self._see_jump, lambda: len(self._calls))
@@ -213,6 +222,20 @@ class Replay:
         if is_far and step <= len(self.order.starts):
             self._require(self.order.starts[step - 1])
             self._finish(step)
+
+    def _see_compile(self) -> None:
+        """A compiled model's forward is seen to start only after its compile, which takes long."""
+        if torch.is_grad_enabled() and not self._steps.is_training and frames.module_calls():
+            self._see_training()
+
+    def _see_training(self) -> None:
+        """End a trial that has started in a long evaluation, now that this is over."""
+        step, order = self._first_step, self.order
+        is_far = self._steps.ops - self._first_op > MAX_OPS
+        is_due = self._is_before_training and self._steps.current == step and is_far
+        if is_due and (start := order.trainings[step - 1]) is not None:
+            self._require(start)
+            self._reply(self._verdict._replace(tried=set(self._changed)))
 
     def add_helpers_calls(self) -> None:
         while len(self._calls) in self.order.by_helpers and (

@@ -143,7 +143,16 @@ class Trials:
         places += self._also.get(first, ())
         self._say(f"trying other values at {first.source}")
         order = self._order(first)._replace(other=other, reads=places, visits=first.visits, **more)
+        if not order.jumps and all(map(self._is_never_tested, reads)):
+            order = order._replace(may_trace=False)
         return first.run(order, self._ended) or TrialResult("unknown")
+
+    def _is_never_tested(self, read: Read) -> bool:
+        """Following a value makes a trial twice as slow, and need not show this twice."""
+        followed = [each for other, each in self._verdicts[read].items() if other not in NOT_FINITE]
+        return bool(followed) and all(
+            e.kind == "same" and not (e.decisions or e.raised_at) for e in followed
+        )
 
     def _branches(self, read: Read) -> Iterator[Branch]:
         """Yield the first trial that changes the calls, or else one that changes the weights."""

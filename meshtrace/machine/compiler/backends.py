@@ -77,8 +77,15 @@ def forcing(backend: str, *, has_gpus: bool) -> AbstractContextManager[object]:
 
 class Compiler:
     def __init__(
-        self, stream: Stream, machine: Machine, prune: Prune | None, *, say: Callable[[str], None]
+        self,
+        stream: Stream,
+        machine: Machine,
+        prune: Prune | None,
+        *,
+        say: Callable[[str], None],
+        is_first_rank: bool = True,
     ) -> None:
+        self._is_first_rank = is_first_rank
         self._stream, self._prune, self._say = stream, prune, say
         self._is_on = not machine.compiles_for_real
         #: With None, each region gets the backend that it asks for.
@@ -126,7 +133,12 @@ class Compiler:
 
                 region.paths.update(module_paths(module))  # The backward is compiled too late.
                 compiled = compile_with_inductor(
-                    module, inputs, options, make_runner=make_runner, warn=warn
+                    module,
+                    inputs,
+                    options,
+                    make_runner=make_runner,
+                    warn=warn,
+                    lowers_all=self._is_first_rank,
                 )
             else:
                 compiled = _compile_with_aot(module, inputs, make_runner)

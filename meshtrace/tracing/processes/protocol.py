@@ -101,6 +101,13 @@ class JournalLine:
 
 
 @dataclass(frozen=True, slots=True)
+class SoFar:
+    """A job's result without the observers' reports, which take a while."""
+
+    result: Any
+
+
+@dataclass(frozen=True, slots=True)
 class Paused:
     """A rank waits for the caller: after its traced steps with their result, or else without."""
 

@@ -19,7 +19,7 @@ from meshtrace.tracing.failures.failure import Failure, format_frames
 from meshtrace.tracing.plans import RankSpec
 from meshtrace.tracing.processes.children import TICK
 from meshtrace.tracing.processes.loaders import Loader
-from meshtrace.tracing.processes.protocol import Activity, Done, JournalLine, Paused
+from meshtrace.tracing.processes.protocol import Activity, Done, JournalLine, Paused, SoFar
 from meshtrace.tracing.results import Hints, RankResult
 
 #: A line of the user's that waits in C++, where no frame shows it.
@@ -54,6 +54,7 @@ class RankProcess:
         #: Once it is done it has one of these, or neither if it was ended for another's fault.
         self.result: RankResult | None = None
         self.failure: Failure | None = None
+        self.so_far: RankResult | None = None
         #: What it has sent at the end of its later steps. It may have failed there too.
         self.later: RankResult | None = None
         #: What it had noticed about other ranks before it failed.
@@ -85,6 +86,8 @@ class RankProcess:
                 self.activity = message
             case Hints():
                 self.hints = message
+            case SoFar(result):
+                self.so_far = result
             case Paused(result):
                 self.is_paused, self.result = True, self.result or result
             case RankResult():

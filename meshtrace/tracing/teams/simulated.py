@@ -31,7 +31,7 @@ class SimulatedTeam(Team):
         *,
         is_sound: Callable[[Run], bool],
         at_hold: Callable[[Sequence[FileChange], Sequence[int]], int | None],
-        preview: Callable[[Run], None],
+        preview: Callable[[Run, str], None],
     ) -> None:
         """Only a run that ``is_sound`` is followed past its traced steps.
 
@@ -40,8 +40,9 @@ class SimulatedTeam(Team):
         """
         super().__init__(loader, plan, timeout)
         self._is_sound, self._at_hold, self._preview = is_sound, at_hold, preview
-        #: The run of the traced steps, and when to show it if the ranks have not ended by then.
-        self._traced: tuple[Run, float] | None = None
+        #: What is known, what the ranks do next, and when to say so if they are still at it.
+        self._known: tuple[Run, str, float] | None = None
+        self._has_traced = False
         self._seconds = min(LOOP_SECONDS, timeout / 2)
         #: The ranks that have gone on after their traced steps, and when they are to leave.
         self._followed: list[int] = []
@@ -106,6 +107,7 @@ class SimulatedTeam(Team):
         for number, answer in answers:
             running[number].answer(answer)
         self._waiting = self._broker.blocked()
+        self._tell_what_is_known()
         if self._followed:
             self._follow()
         elif not (running or self._queue or self._has_chosen_all):
@@ -118,13 +120,22 @@ class SimulatedTeam(Team):
                 self._start_over()
             self._has_chosen_all = not (self._queue or self._go_on())
 
+    def _tell_what_is_known(self) -> None:
+        so_far = {n: r.so_far for n, r in self.ranks.items() if r.so_far and r.so_far.finished}
+        if so_far and len(so_far) == len(self.ranks) and not (self._has_traced or self._queue):
+            self._has_traced, due = True, time.monotonic() + _PREVIEW_SECONDS
+            self._known = (assemble(self.plan, so_far, {}), "trying other values", due)
+        if self._known and time.monotonic() > self._known[2]:
+            (run, doing, _), self._known = self._known, None
+            self._preview(run, doing)
+
     def _go_on(self) -> bool:
         """Let the ranks that have paused after their traced steps go on, if that is worth it."""
         paused = [number for number, rank in self.ranks.items() if rank.is_paused]
         is_whole = not self.failures and all(each.finished for each in self.results.values())
         if not (paused and is_whole and self._is_sound(run := self._run())):
             return False
-        self._traced = (run, time.monotonic() + _PREVIEW_SECONDS) if self._replays else None
+        self._known = (run, "following its loop", time.monotonic() + _PREVIEW_SECONDS)
         self._followed, self._deadline = list(self.ranks), time.monotonic() + self._seconds
         self._broker.go_on(self.plan.until)
         self._release(paused)
@@ -138,9 +149,6 @@ class SimulatedTeam(Team):
 
     def _follow(self) -> None:
         broker, ranks = self._broker, self.ranks
-        if self._traced and time.monotonic() > self._traced[1]:
-            run, self._traced = self._traced[0], None
-            self._preview(run)
         if any(r.later.report(Followed).needs_no_replays for r in ranks.values() if r.later):
             self._replays, self._followed = False, []
             return self._start_over()

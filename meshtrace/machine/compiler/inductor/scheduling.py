@@ -1,7 +1,7 @@
 """Running Inductor up to the end of its scheduler, and no further."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NoReturn
 from unittest import mock
@@ -47,28 +47,32 @@ def compile_with_inductor(
     *,
     make_runner: Callable[[GraphKind, fx.GraphModule], Compiled],
     warn: Callable[[str], None],
+    lowers_all: bool = True,
 ) -> Compiled:
     """Compile a graph with Inductor, up to its scheduler.
 
-    The backward is compiled when it first runs, under the options of that moment.
+    The backward is compiled when it first runs, under the options of that moment. Lowering a
+    graph that has no collective can only show an error, so that is left out without ``lowers_all``.
     """
 
     def inner_compile(graph: fx.GraphModule, examples: list[Any], **kwargs: Any) -> Compiled:
         for message in passes.left_out():
             warn(message)
-        _schedule(graph, examples, kwargs)
+        _schedule(graph, examples, kwargs, lowers_all=lowers_all)
         return make_runner("aot_backward" if kwargs.get("is_backward") else "aot_forward", graph)
 
     patched = {**options, **passes.WITHOUT_KERNELS}
     return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patched)  # type: ignore[arg-type, return-value]
 
 
-def _schedule(module: fx.GraphModule, inputs: list[Any], kwargs: Mapping[str, Any]) -> None:
+def _schedule(
+    module: fx.GraphModule, inputs: list[Any], kwargs: Mapping[str, Any], *, lowers_all: bool
+) -> None:
     """The passes change the graph in place, and then it gets the scheduler's order."""
     originals = {name: Originals(each.graph) for name, each in _graph_modules(module)}
     orders: _Orders = {}
     try:
-        with _up_to_the_scheduler():
+        with _up_to_the_scheduler(), nullcontext() if lowers_all else _only_with_collectives():
             compile_fx_inner(module, inputs, **kwargs)
     except _Scheduled as scheduled:
         orders = scheduled.orders
@@ -98,6 +102,26 @@ def _up_to_the_scheduler() -> Iterator[None]:
         yield
 
 
+def _only_with_collectives() -> AbstractContextManager[None]:
+    def wrap(original: Callable[..., object]) -> Callable[..., object]:
+        def run(lowering: Any, *args: object) -> object:
+            nodes = (
+                node for _, each in _graph_modules(lowering.module) for node in each.graph.nodes
+            )
+            is_plain = all(not _has_to_do_with_peers(n) for n in nodes)
+            if is_plain and not hasattr(lowering, "parent"):
+                raise _Scheduled({})
+            return original(lowering, *args)
+
+        return run
+
+    return patches.INDUCTOR_SCHEDULE.applied_at("run", wrap)
+
+
+def _has_to_do_with_peers(node: fx.Node) -> bool:
+    return node_may_communicate(node) or role_of(node.target) == "wait"
+
+
 def _orders(lowering: Any) -> Iterator[tuple[fx.Graph, list[fx.Node]]]:
     """A subgraph has a scheduler of its own, which only the writing of code would start."""
     with V.set_graph_handler(lowering):
@@ -108,7 +132,7 @@ def _orders(lowering: Any) -> Iterator[tuple[fx.Graph, list[fx.Node]]]:
         own = (n for n in nodes if n is not None and n.graph is lowering.graph)
         yield (
             lowering.graph,
-            [n for n in own if node_may_communicate(n) or role_of(n.target) == "wait"],
+            list(filter(_has_to_do_with_peers, own)),
         )
         for kernel in filter(None, kernels):
             for subgraph in kernel.get_subgraphs():
