@@ -273,12 +273,10 @@ def module_calls() -> list[FrameType]:
     found, frame = [], sys._getframe(1)
     while frame := frame.f_back:  # type: ignore[assignment]
         name = frame.f_code.co_name
-        if name == "_call_impl" or name == "step":
-            found += (
-                [frame]
-                if (PIPELINE_SCHEDULES if name == "step" else CALL_MODULE).runs(frame)
-                else []
-            )
+        if (name == "_call_impl" and CALL_MODULE.runs(frame)) or (
+            name == "step" and PIPELINE_SCHEDULES.runs(frame)
+        ):
+            found.append(frame)
     return found
 
 

@@ -18,7 +18,7 @@ from meshtrace.estimating.varying import (
 )
 from meshtrace.ir import Finding, Trace
 from meshtrace.ir.cost import format_bytes
-from meshtrace.ir.estimates import Estimate
+from meshtrace.ir.estimates import Estimate, fullest
 from meshtrace.ir.layout import WORLD_AXIS
 from meshtrace.tracing.processes.loaders import cores
 from meshtrace.workloads.jobs import Job
@@ -63,7 +63,7 @@ def varied_traces(
 
 
 def _words_for(why: Hopeless) -> str:
-    needed = format_bytes(max(each.needed_bytes for each in why.estimate.ranks))
+    needed = format_bytes(fullest(why.estimate.ranks).needed_bytes)
     return (
         f"skipped: memory grows with {why.name}, and {why.name}={why.value} already needs {needed}"
     )

@@ -7,19 +7,15 @@ A job without an Optimizer ends a step where it updates its weights by hand. If 
 either, each *pass* through its model is a step, which is known only in hindsight.
 """
 
-import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple
 
-import msgspec
 import torch
 from torch import nn
-from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -28,6 +24,7 @@ from torch.optim.optimizer import (
 from meshtrace._torch import comm_ops, frames
 from meshtrace._torch.dispatch import backward_number, disable_dynamo, written_tensors
 from meshtrace._torch.modes import operands
+from meshtrace.capture import step_marks
 from meshtrace.capture.events import (
     CallsTakenBack,
     CallStarted,
@@ -46,8 +43,10 @@ from meshtrace.capture.events import (
     UpdatedByHand,
     UpdateIsDue,
 )
+from meshtrace.capture.forwards import batch_in, is_called_by_compiled_code, outermost_forward
 from meshtrace.capture.hand_updates import HandUpdates, an_optimizer_exists
 from meshtrace.capture.received import Received
+from meshtrace.capture.step_marks import Step
 from meshtrace.capture.stream import Observer, Stream
 from meshtrace.ir import Collective
 
@@ -57,21 +56,6 @@ MAX_BACKWARDS = 1024
 MAX_PASSES = 128
 #: So many batches of an evaluation run in full. Before any update, each may also be a step.
 _FULL_EVALUATIONS = 4
-
-
-@dataclass
-class _Step:
-    #: Places in the schedule: its first call, and the first one after its last backward.
-    start: int
-    update: int | None = None
-    #: The place of its first forward with gradients, which an evaluation may come before.
-    training: int | None = None
-    #: Whether a module or a compiled region ran its forward, and not just ops.
-    has_modules: bool = True
-    backwards: int = 0
-    #: How many forwards without gradients came before its first with them.
-    forwards: int = 0
-    is_done: bool = False
 
 
 class _Forward(NamedTuple):
@@ -87,7 +71,7 @@ class Steps(Observer):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self._calls = stream.notes.journal.collectives
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         #: Whether the open step has had a forward that records gradients.
         self._is_training = self._is_declared = False
         self._forward: _Forward | None = None
@@ -99,7 +83,7 @@ class Steps(Observer):
         #: None once an Optimizer has stepped.
         self._by_hand: HandUpdates | None = HandUpdates()
         #: The passes until the first update, and the frame of the last.
-        self._passes: list[_Step] = []
+        self._passes: list[Step] = []
         self._pass_frame: FrameType | None = None
         self._parts: set[int] = set()
         #: The models whose forwards have started a step.
@@ -149,7 +133,7 @@ class Steps(Observer):
         """Look for a last update by hand. A job that has only communicated is one pass."""
         self._see_hand_update()
         if not (self._passes or self.done) and self._calls:
-            self._passes.append(_Step(0))
+            self._passes.append(Step(0))
 
     @property
     def done(self) -> int:
@@ -196,27 +180,10 @@ class Steps(Observer):
         """Return the calls with their steps and phases. Those of a declared step need none."""
         if self._is_declared:
             return calls
-        labelled = []
-        steps = [_Step(0), *(self._passes if self.passes else self._steps), _Step(len(calls))]
-        for number, (step, after) in enumerate(itertools.pairwise(steps)):
-            for index, call in enumerate(calls[step.start : after.start], step.start):
-                is_update = step.update is not None and index >= step.update
-                phase = "update" if is_update else call.phase if number else "forward"
-                labelled.append(msgspec.structs.replace(call, step=number, phase=phase))
-        return labelled
+        return step_marks.labelled(calls, self._passes if self.passes else self._steps)
 
     def by_kind(self) -> tuple[list[Sequence[Collective]], list[int]]:
-        """Return the calls of each kind of step, with their phases, and each step's kind."""
-        kinds: dict[tuple[object, ...], int] = {}
-        numbers: list[int] = []
-        last, steps = None, [_Step(0), *self._steps, _Step(len(self._calls))]
-        for step, after in itertools.pairwise(steps):
-            update = None if step.update is None else step.update - step.start
-            own = (update, tuple(self._calls[step.start : after.start]))
-            # Replayed calls are the same objects, which are quicker to compare than to hash.
-            numbers.append(numbers[-1] if own == last else kinds.setdefault(own, len(kinds)))
-            last = own
-        return [_with_phases(*each) for each in kinds], numbers  # type: ignore[arg-type]
+        return step_marks.by_kind(self._calls, self._steps)
 
     def evaluations(self) -> list[int]:
         """Return after which steps more forwards without gradients ran than after most."""
@@ -256,7 +223,7 @@ class Steps(Observer):
             self.stream.emit(EvaluationRepeats())
 
     def on_declared(self, event: StepDeclared) -> None:
-        self._steps, self._is_training, self._is_declared = [_Step(0)], True, True
+        self._steps, self._is_training, self._is_declared = [Step(0)], True, True
         self._by_hand = None
 
     def on_op(self, event: OpRan) -> None:
@@ -319,7 +286,7 @@ class Steps(Observer):
             self._see_by_hand(event.inputs, ())
         has_weights = any(isinstance(each, nn.Parameter) for each in event.inputs)
         is_a_pass = has_weights and self._by_hand and backward_number() == -1
-        if is_a_pass and _outermost_forward() is None:
+        if is_a_pass and outermost_forward() is None:
             self._see_a_call_of(event.call.region)
         if has_weights and torch.is_grad_enabled() and not self._is_training:
             batch = [each for each in event.inputs if not isinstance(each, nn.Parameter)]
@@ -355,8 +322,7 @@ class Steps(Observer):
         variables = frames.variables_of(frame)
         self._trained.add(id(variables.get("self")))
         given = [variables.get(name) for name in ("args", "kwargs", "target")]
-        callers = itertools.dropwhile(_is_no_users, frames.outwards(frame))
-        is_compiled = any(map(frames.DYNAMO.runs, callers))
+        is_compiled = is_called_by_compiled_code(frame)
         self._begin(self._forward.start, is_training=True, given=given, is_compiled=is_compiled)
 
     def _running_forward(self) -> FrameType | None:
@@ -364,7 +330,7 @@ class Steps(Observer):
         if self._pass_frame is not None and frames.is_running(self._pass_frame):
             return self._pass_frame
         self._pass_frame = None  # It would keep the forward's tensors alive.
-        return _outermost_forward()
+        return outermost_forward()
 
     def _see_a_call_of(self, part: object) -> None:
         """A model may be called layer by layer, so a pass ends only when a part comes again."""
@@ -379,7 +345,7 @@ class Steps(Observer):
         if len(self._passes) == max(MAX_PASSES, self._limit) and not an_optimizer_exists():
             self.end = start
             self._stop()
-        self._passes.append(_Step(start))
+        self._passes.append(Step(start))
         self.stream.emit(PassStarted())
 
     def _mark_update(self, place: int) -> None:
@@ -431,7 +397,7 @@ class Steps(Observer):
         if is_training:
             self._forward = None
         if self.is_between_steps:
-            self._steps.append(_Step(start, has_modules=has_modules))
+            self._steps.append(Step(start, has_modules=has_modules))
             # A trainer may have turned this off, and backward's lines come from it.
             if not torch.is_anomaly_enabled():
                 torch.set_anomaly_enabled(True, False)
@@ -444,9 +410,9 @@ class Steps(Observer):
             forwards = self._steps[-1].forwards = self._untrained_forwards
             self._untrained_forwards, self._steps[-1].training = 0, start
             if self._captured is None:
-                self.stream.emit(TrainingStarted(_batch_in(given), forwards, is_compiled))
+                self.stream.emit(TrainingStarted(batch_in(given), forwards, is_compiled))
             else:
-                self._captured += _batch_in(given)
+                self._captured += batch_in(given)
 
     def _stepped(self) -> None:
         """Note an optimizer's step.
@@ -469,7 +435,7 @@ class Steps(Observer):
         """
         first, optimizer_calls = len(self._calls), self.optimizer_calls
         outer = (self._steps, self._is_training, self._limit, self.at_start, self._passes)
-        inner, calls = _Step(first), list[Collective]()
+        inner, calls = Step(first), list[Collective]()
         self._steps, self._is_training, self._limit = [inner], False, sys.maxsize
         self.at_start, self._passes = [], []
         self._captured = batch = list[torch.Tensor]()
@@ -497,31 +463,3 @@ class Steps(Observer):
         self.stream.emit(CallsTakenBack(first))
         calls += self._calls[first:]
         del self._calls[first:]
-
-
-def _is_no_users(frame: FrameType) -> bool:
-    return not frames.is_user_file(frames.file_of(frame))
-
-
-def _batch_in(given: object, depth: int = 3) -> list[torch.Tensor]:
-    if isinstance(given, torch.Tensor):
-        return [given]
-    if isinstance(given, Mapping):
-        given = list(given.values())
-    parts = given if isinstance(given, list | tuple) and depth >= 0 else ()
-    return [tensor for part in parts for tensor in _batch_in(part, depth - 1)]
-
-
-def _with_phases(update: int | None, calls: Sequence[Collective]) -> list[Collective]:
-    later = () if update is None else calls[update:]
-    return [*calls[:update], *(msgspec.structs.replace(each, phase="update") for each in later)]
-
-
-def _outermost_forward() -> FrameType | None:
-    """Return the call of a module that has weights, or of a pipeline's schedule."""
-    found = frames.module_calls()
-    if not found or not frames.CALL_MODULE.runs(found[-1]):
-        return found[-1] if found else None
-    module = found[-1].f_locals["self"]
-    has_weights = next(module.parameters(), None) is not None
-    return found[-1] if has_weights and not isinstance(module, ParametrizationList) else None

@@ -18,7 +18,7 @@ from meshtrace.estimating.summaries import summary
 from meshtrace.estimating.taping.tape import Moment, Tape
 from meshtrace.estimating.throughput import batch_per_gpu
 from meshtrace.ir import Collective, Trace
-from meshtrace.ir.estimates import Estimate, RankEstimate
+from meshtrace.ir.estimates import Estimate, RankEstimate, fullest
 from meshtrace.ir.layout import Layout
 
 #: Less than this makes no kind of rank of its own, as when only one of them logs.
@@ -83,7 +83,7 @@ def estimate_of(
             was_flushed | reserved.was_flushed,
         )
     busiest = max(ranks, key=lambda each: each.compute_seconds)
-    fullest = max(ranks, key=lambda each: each.needed_bytes)
+    worst = fullest(ranks)
     seconds = max(busiest.compute_seconds, step_seconds(played))
     tokens, samples = batch_per_gpu(timing.tapes, timing.layout)
     flops = statistics.mean(map(_model_flops, played.values()))
@@ -94,7 +94,7 @@ def estimate_of(
         peak_bytes=max(each.peak_bytes for each in ranks),
         step_bytes=step_bytes,
         reserved_bytes=max(each.reserved_bytes for each in ranks),
-        outside_bytes=fullest.outside_bytes,
+        outside_bytes=worst.outside_bytes,
         host_bytes=_fullest_host(ranks, min(durations.per_host, trace.world_size)),
         host_capacity_bytes=hardware.host_capacity,
         step_seconds=seconds,

@@ -9,7 +9,7 @@ import msgspec
 from meshtrace.estimating.problems import HostOutOfMemory, MemoryOverBudget, OutOfMemory
 from meshtrace.ir import Trace
 from meshtrace.ir.budget import Budget
-from meshtrace.ir.estimates import RankEstimate
+from meshtrace.ir.estimates import RankEstimate, fullest
 from meshtrace.ir.finding import Problem
 
 
@@ -26,7 +26,7 @@ def check_memory(
         for kind in (each for each in kinds if each.needed_bytes > estimate.capacity_bytes):
             causes[kind.peak.phase, kind.peak.source].append(kind)
         for alike in causes.values():
-            worst = max(alike, key=lambda each: each.needed_bytes)
+            worst = fullest(alike)
             ranks = tuple(sorted(rank for each in alike for rank in each.ranks))
             yield OutOfMemory(estimate, msgspec.structs.replace(worst, ranks=ranks), trace.source)
         if estimate.host_bytes > (estimate.host_capacity_bytes or math.inf):

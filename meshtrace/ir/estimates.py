@@ -1,5 +1,6 @@
 """What a run is estimated to need on some hardware."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import msgspec
@@ -171,3 +172,7 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
         """Whether every GPU and every host has the memory that it needs."""
         fit = all(each.needed_bytes <= self.capacity_bytes for each in self.ranks)
         return fit and self.host_bytes <= (self.host_capacity_bytes or self.host_bytes)
+
+
+def fullest(ranks: Iterable[RankEstimate]) -> RankEstimate:
+    return max(ranks, key=lambda each: each.needed_bytes)

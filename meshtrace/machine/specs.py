@@ -11,6 +11,8 @@ CompilerBackend = Literal["eager", "aot_eager", "inductor"]
 
 #: For a program, and for a command that does not say.
 GPUS_PER_HOST = 8
+#: The garbage collector's defaults, which a real rank has. A traced one collects less, for speed.
+PYTHONS_THRESHOLDS = (700, 10, 10)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from meshtrace.estimating.problems import format_place, holder_lines, uses_line
 from meshtrace.ir import Trace
 from meshtrace.ir.cost import format_bytes
-from meshtrace.ir.estimates import Estimate, RankEstimate, Share
+from meshtrace.ir.estimates import Estimate, RankEstimate, Share, fullest
 from meshtrace.ir.words import format_mesh, name_ranks, one_line, plural
 from meshtrace.reports.text import columns
 
@@ -37,7 +37,7 @@ def format_rate(estimate: Estimate) -> str:
 
 
 def headlines(estimate: Estimate) -> list[str]:
-    size, kind = format_bytes, max(estimate.ranks, key=lambda each: each.needed_bytes)
+    size, kind = format_bytes, fullest(estimate.ranks)
     verdict = "fits" if kind.needed_bytes <= estimate.capacity_bytes else "does not fit"
     times = {
         "of compute": estimate.compute_seconds - estimate.host_seconds,
@@ -108,9 +108,9 @@ def doubt_lines(estimates: Sequence[Estimate]) -> Iterator[str]:
 def estimate_lines(estimate: Estimate, *, is_full: bool) -> Iterator[str]:
     """Unless it ``is_full``, only the fullest and the busiest kind of rank are shown."""
     yield from ("", *headlines(estimate))
-    fullest = max(estimate.ranks, key=lambda each: each.needed_bytes)
+    worst = fullest(estimate.ranks)
     busiest = max(estimate.ranks, key=lambda each: each.compute_seconds)
-    shown = [each for each in estimate.ranks if is_full or each is fullest or each is busiest]
+    shown = [each for each in estimate.ranks if is_full or each is worst or each is busiest]
     for kind in shown:
         yield from ("", *rank_lines(kind, _SHOWN if is_full or len(shown) == 1 else 3))
     if more := len(estimate.ranks) - len(shown):
@@ -131,7 +131,7 @@ def table_lines(traces: Sequence[Trace]) -> Iterator[str]:
     for trace in traces:
         cells: tuple[str, ...] = ("-",) * len(heads)
         if each := trace.estimate:
-            needed = max(kind.needed_bytes for kind in each.ranks)
+            needed = fullest(each.ranks).needed_bytes
             cells = (
                 *map(format_seconds, (each.step_seconds, each.exposed_seconds)),
                 format_rate(each).partition(" ")[0] or "-",

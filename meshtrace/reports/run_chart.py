@@ -2,6 +2,7 @@
 
 from meshtrace.ir import Trace
 from meshtrace.ir.cost import format_bytes
+from meshtrace.ir.estimates import fullest
 from meshtrace.ir.words import plural
 from meshtrace.reports.charts import WIDTH, Bar, Chart, Label
 
@@ -84,7 +85,7 @@ def run_chart(trace: Trace) -> Chart | None:
             chart.labels.append(Label(x - 7, y + 11, words, "end"))
 
     if trace.estimate and has_peaks:
-        kind = max(trace.estimate.ranks, key=lambda each: each.needed_bytes)
+        kind = fullest(trace.estimate.ranks)
         floor, most = chart.height - 2, max(kind.peak_bytes, 1)
         chart.labels.append(Label(0, floor - 2, "memory"))
         for peak in (

@@ -63,6 +63,6 @@ def test_a_trial_ends_with_its_long_evaluation(traced, then):
             best = sum(model.module(data[i : i + 2].cuda()).sum().item() for i in starts)
         if best < 1e6:
             {then}
-        list(losses(compiled, 4))
+        list(losses(nn.Sequential(compiled), 4))
         """)
     assert [each.code for each in trace.errors] == ["divergent-branch"] * ("barrier" in then)

@@ -57,12 +57,11 @@ from meshtrace.estimating.taping.writer import Writer
 from meshtrace.ir.collective import Phase
 from meshtrace.ir.cost import total_bytes
 from meshtrace.machine.gpu.graphs import CUDAGraph
+from meshtrace.machine.specs import PYTHONS_THRESHOLDS
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: Smaller work than this is on counters, and is left out.
 _LEAST_BYTES = 64
-#: A rank hardly collects garbage, for speed. A real one does, and frees the tensors in it.
-_PYTHONS_THRESHOLDS = (700, 10, 10)
 #: What torch gives cuBLAS for each thread and stream, before Hopper and from then on.
 _BLAS_WORKSPACES = ((4096 * 2 + 16 * 8) << 10, 32 << 20)
 
@@ -102,7 +101,7 @@ class Taping(RankObserver):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        gc.set_threshold(*_PYTHONS_THRESHOLDS)
+        gc.set_threshold(*PYTHONS_THRESHOLDS)  # A real rank frees the tensors in its garbage.
         with (
             self._streams.following(),
             register_optimizer_step_pre_hook(disable_dynamo(lambda *a: self._before_update(*a))),

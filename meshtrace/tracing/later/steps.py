@@ -18,6 +18,7 @@ from meshtrace.capture.capturing import Capture
 from meshtrace.capture.steps import Steps
 from meshtrace.capture.stream import Observer
 from meshtrace.ir.traces import Milestone
+from meshtrace.machine.specs import PYTHONS_THRESHOLDS
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.mode import Reader
 from meshtrace.machine.tensors.origins import Origin
@@ -38,7 +39,6 @@ _ABOUT_MISSING_STEPS = (
     *(NameError, AssertionError, LookupError, ArithmeticError, FileNotFoundError, StopIteration),
     *(ValueError, SystemExit),
 )
-_PYTHONS_THRESHOLDS = (700, 10, 10)
 
 
 class LaterSteps(Observer):
@@ -79,7 +79,7 @@ class LaterSteps(Observer):
         self.is_on, values = True, self._peers.values
         values.reader = partial(self._read, values.reader)
         self._output.append(HeldOutput())
-        gc.set_threshold(*_PYTHONS_THRESHOLDS[:2], 1_000)
+        gc.set_threshold(*PYTHONS_THRESHOLDS[:2], 1_000)
         never_compile_at_all(into_no_call.__code__)
         modes.RESTING_HOOKS.append(into_no_call)
         _thread.start_new_thread(self._stop_after, (seconds, _thread.get_ident()))
