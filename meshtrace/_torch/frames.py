@@ -171,6 +171,7 @@ CHECKPOINT_LOADING = (
     Part("torch.nn.modules.module", "Module.load_state_dict"),
     Part("torch.optim.optimizer", "Optimizer.load_state_dict"),
 )
+SCHEDULERS = Part("torch.optim.lr_scheduler")
 LOADER = Part("torch.utils.data.dataloader")
 DDP_HOOKS = Part("torch.distributed.algorithms.ddp_comm_hooks")
 SHARDED_OPTIMIZERS = Part("torch.distributed.optim")

@@ -1,7 +1,5 @@
 """Which observers watch a rank. A new analysis is a folder, and a line here."""
 
-from collections.abc import Hashable, Mapping
-
 from meshtrace.loop_checks.branches.outcomes import Trend
 from meshtrace.tracing.plans import Lazy, lazy
 
@@ -50,5 +48,5 @@ SAVING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=False))
 RESTARTING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=True))
 
 
-def with_trends(observers: tuple[Lazy, ...], trends: Mapping[Hashable, Trend]) -> tuple[Lazy, ...]:
-    return tuple(each.bind(trends=trends) if each is _BRANCHES else each for each in observers)
+def with_trend(observers: tuple[Lazy, ...], trend: Trend) -> tuple[Lazy, ...]:
+    return tuple(each.bind(trend=trend) if each is _BRANCHES else each for each in observers)

@@ -20,7 +20,7 @@ from meshtrace.graph_checks.budgets.named_files import check_named_files
 from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import findings_of
-from meshtrace.loop_checks.branches.outcomes import LaterReads
+from meshtrace.loop_checks.branches.outcomes import LaterReads, common_trend
 from meshtrace.loop_checks.memory.check import check_running_out
 from meshtrace.machine.gpu.building import device_library
 from meshtrace.tracing.assembly import require_steps, unfollowed
@@ -192,14 +192,16 @@ class Runner:
 
     def _past_an_early_stop(self, run: Run, loader: Loader, plan: Plan) -> Run:
         """Run a job again with stand-ins that improve, if it has given up on constant ones."""
-        stopped = next((each for each in run.reports(LaterReads).values() if each.trends), None)
-        if stopped is None or review(run, self.settings.policies_for(plan.policy)).errors:
+        reports = run.reports(LaterReads).values()
+        trend = common_trend(reports)
+        if trend is None or review(run, self.settings.policies_for(plan.policy)).errors:
             return run
+        line = next(each.stops_at for each in reports if each.trend)
         print_note(
-            f"{plan.name} stops early, since the stand-in at {stopped.stops_at} never improves. "
+            f"{plan.name} stops early, since the stand-in at {line} never improves. "
             "Running it again with one that does."
         )
-        watching = observers.with_trends(plan.observers, stopped.trends)
+        watching = observers.with_trend(plan.observers, trend)
         supervisor = dataclasses.replace(self._supervisor, preview=lambda *_: None)
         return supervisor.run(loader, dataclasses.replace(plan, observers=watching))
 

@@ -113,6 +113,8 @@ class Lineage:
     has_update: bool
     #: The nodes that went into a call, or came out of one.
     exchanged: frozenset[int]
+    #: Those that it has sent as a root, each with the ranks that got it.
+    broadcast: Mapping[int, Ranks]
 
 
 class _Packed(dict[int, Node]):

@@ -8,7 +8,8 @@ from tests.real_runs import job_of
 
 EPOCHS = """
 model, best, bad = DDP(nn.Linear(4, 4).cuda()), None, 0
-steps = losses(model, 999)
+steps, idle = losses(model, 999), torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(idle, patience=0)
 def scores():
     with torch.no_grad():
         return model(torch.randn(2, 4, device="cuda") + rank)
@@ -51,6 +52,16 @@ EARLY_STOPS = {
     "rank 0 decides": patient(
         "now = scores().sum().item()", agree=FLAG.format("dist.broadcast(flag, 0)")
     ),
+    "a floor for the learning rate": "plateau.step(reduced(scores().sum()))\n"
+    "if plateau.get_last_lr()[0] < 1e-3: break",
+    "two lines": patient(f"if rank == 0:\n    {LOSS}\nelse:\n    {LOSS}"),
+    "a root that reads before it sends": patient(
+        "value = scores().sum()\nif rank == 0:\n    now = value.item()\n"
+        "dist.broadcast(value, 0)\nif rank:\n    now = value.item()"
+    ),
+    "a sum and a count, one by one": patient(
+        "both = reduced(scores().sum(1)); now = both[0].item() / both[1].item()"
+    ),
     "a goal": f"{LOSS}\nif now < 2.5: break",
 }
 
@@ -84,7 +95,15 @@ def test_a_job_that_ends_for_another_reason_runs_once(traced, capfd):
     assert trace.reached == Reached(20, True) and "again" not in capfd.readouterr().err
 
 
+def test_an_exception_that_a_trend_may_have_caused_is_no_finding(traced):
+    body = patient(LOSS, "now > best") + "for _ in range(9): scores()\nassert epoch < 6 or now <= 1"
+    trace = traced(epochs(body))
+    assert not trace.findings and "AssertionError" in trace.stopped_by
+
+
 BRANCHES = {
+    "after some epochs": "now = VALUE(scores().sum()).item()\n"
+    "if epoch > 4 and now > 9: dist.barrier()",
     "an early stop": patient("now = VALUE(scores().sum()).item()"),
     "the best so far": "now = VALUE(scores().sum()).item()\n"
     "if best is None or now < best:\n    best = now\n    dist.barrier()",
@@ -116,6 +135,19 @@ def test_a_test_that_waits_for_a_warm_up(traced, is_reduced):
                 dist.barrier()
         """)
     assert codes(trace) == ([] if is_reduced else ["divergent-branch"])
+
+
+@pytest.mark.parametrize("then", ["print(step)", "break"])
+def test_a_clock_that_every_step_reads_and_only_some_test(traced, then):
+    trace = traced(f"""
+        import time
+        start = time.time()
+        for step, loss in enumerate(losses(steps=48), 1):
+            elapsed = time.time() - start
+            if step % 10 == 0 and elapsed > 3600:
+                {then}
+        """)
+    assert codes(trace) == ["divergent-branch"] * (then == "break")
 
 
 def test_ranks_that_evaluate_the_same_data_need_no_reduction(traced):

@@ -22,6 +22,7 @@ class Deliveries:
         self.groups: dict[Ranks, None] = {}
         self.transfers: list[str] = []
         self.exchanged: set[int] = set()
+        self.broadcast: dict[int, Ranks] = {}
 
     def _identify(self, group: dist.ProcessGroup) -> tuple[Ranks, int, int]:
         members = members_of(group)
@@ -60,6 +61,7 @@ class Deliveries:
                 for each in operands
             ]
             self.exchanged.update(sent.nodes, nodes)
+            self.broadcast |= dict.fromkeys(sent.nodes if kind == "broadcast" else (), members)
             arrived = sent._replace(nodes=nodes)
             if kind == "all_gather" and len(inputs) == len(targets) and self._is_flat(target):
                 traits = contents.nodes[nodes[0]].traits

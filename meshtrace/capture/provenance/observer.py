@@ -133,6 +133,7 @@ class Provenance(Flows):
             groups=tuple(dict.fromkeys([*self.deliveries.groups, *claimed.values()])),
             transfers=hash(tuple(self.deliveries.transfers)),
             exchanged=frozenset(self.deliveries.exchanged),
+            broadcast=self.deliveries.broadcast,
             has_update=bool(self._updated),
         )
 

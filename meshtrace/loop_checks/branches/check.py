@@ -90,7 +90,8 @@ def _parting(branch: Branch, pair: Pair, reads: Mapping[int, TriedReads]) -> Pro
     ours, theirs = (reads[n].values.get(branch.place, ())[:MAX_VISITS] for n in pair.ranks)
     differences = (pair.values.difference(*both) for both in zip(ours, theirs, strict=False))
     difference = next(filter(None, differences), None)
-    if not difference and (theirs or branch.is_unfinished):
+    is_passed_on = any(pair.theirs.rank in pair.ours.broadcast.get(each, ()) for each in ours)
+    if not difference and (theirs or branch.is_unfinished or is_passed_on):
         return None
     facts: dict[str, Any] = {
         "branch": branch,

@@ -2,19 +2,29 @@
 
 from collections.abc import Collection, Hashable
 
+from meshtrace.capture.steps import Steps
 from meshtrace.ir.lineage import DATA, LEARNT, Form, Nodes
 from meshtrace.loop_checks.branches.reads import Read
-from meshtrace.loop_checks.branches.replays import TrialOrder
+from meshtrace.loop_checks.branches.replays import MAX_OPS, TrialOrder
 
-#: A stand-in's snapshot is made anew after so many steps, since replayed ones have few ops.
-MAX_STEPS_BEHIND = 100
-#: A trial goes on for so many steps.
-_STEPS = 2
+#: A trial goes on for at most so many steps, and a snapshot is no further behind.
+_MAX_STEPS = 100
+#: A place that the traced steps have tried is tried again if its snapshot is from this step on.
+_SECOND_TRY_FROM = 9
+
+
+def is_due_again(read: Read, steps_since: int) -> bool:
+    """Return whether to replace a snapshot. A late one is past a warm-up, and has a best value."""
+    return steps_since >= min(read.step / 2, _MAX_STEPS)
+
+
+def reaches(read: Read, steps: Steps) -> bool:
+    """Return whether a trial from this snapshot would get as far as the rank is now."""
+    return steps.current - read.step < _MAX_STEPS and steps.ops - read.ops <= MAX_OPS
 
 
 def is_worth_a_trial(read: Read, tried_before: Collection[Hashable]) -> bool:
-    """A place is tried a second time late in the run, since its test may wait for a warm-up."""
-    return read.place not in tried_before or read.step > MAX_STEPS_BEHIND
+    return read.place not in tried_before or read.step >= _SECOND_TRY_FROM
 
 
 def may_differ(value: int, nodes: Nodes, ranks: Collection[int]) -> bool:
@@ -39,8 +49,9 @@ def order_for(
     read: Read, order: TrialOrder, leaves_at: int | None, *, is_whole: bool
 ) -> TrialOrder:
     """``is_whole`` follows the trial until the script ends."""
-    if is_whole:
-        return order._replace(is_later=True)
-    last = read.step + _STEPS
-    may_trace = leaves_at is None or last + 1 < leaves_at
-    return order._replace(is_later=True, last_step=last, may_trace=may_trace)
+    order = order._replace(is_later=True)
+    if is_whole or leaves_at is None:
+        return order
+    if read.step + 2 < leaves_at:
+        return order._replace(last_step=min(read.step + _MAX_STEPS, leaves_at - 2))
+    return order._replace(last_step=read.step + 2, may_trace=False)

@@ -48,9 +48,9 @@ from meshtrace.loop_checks.branches.snapshots import Resumed
 from meshtrace.loop_checks.branches.trends import (
     Trending,
     TrendOrder,
-    Trends,
     TrendTrial,
-    trends_to_go_on,
+    may_move,
+    trend_to_go_on,
 )
 from meshtrace.loop_checks.branches.trials import Trials
 from meshtrace.machine.files.views import ChangeFeed
@@ -58,6 +58,7 @@ from meshtrace.machine.network.mailbox import Mail
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.failures.failure import Raised
+from meshtrace.tracing.later.steps import LaterSteps
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: A test of a tensor may take a few more ops before it raises.
@@ -69,17 +70,17 @@ class Branches(RankObserver):
     """Among gloo peers it does nothing, since a fork could not talk to them."""
 
     def __init__(
-        self, rank: Rank, *, only_choices: bool = False, trends: Trends | None = None
+        self, rank: Rank, *, only_choices: bool = False, trend: Trend | None = None
     ) -> None:
         """With ``only_choices``, it tries nothing but choices, such as a router's.
 
-        The stand-ins of later steps follow ``trends``.
+        The stand-ins of later steps follow the ``trend``.
         """
         super().__init__(rank)
-        self._only_choices, self._trends = only_choices, trends or {}
+        self._only_choices, self._trend = only_choices, trend
         self._steps, self._provenance = rank.steps, rank.capture.observer(Provenance)
         self.goes_on = self._provenance.goes_on = not only_choices
-        self._trending = Trending({})
+        self._trending = Trending(None)
         self._reads = ReadLog(rank)
         #: Set in a process that was resumed from a snapshot.
         self._replay: Replay | TrendTrial | None = None
@@ -92,7 +93,9 @@ class Branches(RankObserver):
 
     def after_traced_steps(self) -> None:
         self._reads = ReadLog(self.rank, tried_before=set(self._reads.at))
-        self._is_tried, self._trending = True, Trending(self._trends)
+        if self._trend:
+            self.rank.capture.observer(LaterSteps).has_trend = True
+        self._is_tried, self._trending = True, Trending(self._trend)
 
     @property
     def _is_on(self) -> bool:
@@ -116,9 +119,17 @@ class Branches(RankObserver):
         is_data = contents.nodes[node].traits & DATA
         if origin is None and (not is_data or only_cuts(reader) or is_loading()):
             return values
-        place = place_of_read(reader)
-        values = self._trending.moved(place, values, self._steps.done)
-        return self._heard(place, reader, TensorValue(values, is_choice=is_choice), node, origin)
+        place, value = place_of_read(reader), TensorValue(values, is_choice=is_choice)
+        if not (self._reads.is_later and may_move(origin)):
+            return self._heard(place, reader, value, node, origin)
+        offset, step = int(tensors[0].storage_offset()), self._steps.done
+        if self._trend:
+            value = TensorValue(
+                self._trending.moved(place, values, offset, step), is_choice=is_choice
+            )
+        heard = self._heard(place, reader, value, node, origin)
+        # A trial of a trend starts inside that call.
+        return heard if self._trend else self._trending.moved(place, heard, offset, step)
 
     def _read_chance(self, reader: FrameType, value: Value, state: int | None) -> Any:
         """Return the time or the random number that the user's code gets."""
@@ -138,8 +149,9 @@ class Branches(RankObserver):
     def _heard(
         self, place: Hashable, reader: FrameType, value: Value, node: int, origin: Origin | None
     ) -> Any:
-        if not origin and place in (self._reads.tried_before or ()):
-            return value.actual
+        is_old = not origin and place in (self._reads.tried_before or ())
+        if is_old and not frames.is_own_file(frames.file_of(reader)):
+            return value.actual  # A package's logger reads the clock at many places.
         if self._replay is None:
             self._latest = (place, self._steps.ops) if origin else self._latest
             try:
@@ -158,7 +170,10 @@ class Branches(RankObserver):
         if self._steps.done:  # Until then, optimizers are sought among the collector's objects.
             gc.freeze()  # A collection would copy every page of the fork.
         if isinstance(resumed.order, TrendOrder):
-            self._replay = TrendTrial(resumed, self._steps)
+            self._replay, self._trending.trend = (
+                TrendTrial(resumed, self._steps),
+                resumed.order.trend,
+            )
             return
         self._replay = Replay(resumed, self._steps, self._provenance, self._mailbox)
         self.rank.helpers.before_own_call = self._replay.add_helpers_calls
@@ -272,27 +287,30 @@ class Branches(RankObserver):
 
     def _later_report(self, reads: Sequence[Read]) -> LaterReads:
         rank, provenance, updates = self.rank, self._provenance, self._steps.done
-        trends: dict[Read, Trend] = {}
-        if not self._trends and (rank.last_step is None or updates < rank.last_step):
-            trends = trends_to_go_on(reads, updates, self._mail(), rank.process.say)
+        trend, deciding = None, list[Read]()
+        if not self._trend and (rank.last_step is None or updates < rank.last_step):
+            trend, deciding = trend_to_go_on(reads, updates, self._mail(), rank.process.say)
         tried, nodes = self._reads.tried_before or (), provenance.contents.nodes
         due = [
             read
             for read in reads
-            if (read in trends or later.is_worth_a_trial(read, tried))
+            if (read in deciding or later.is_worth_a_trial(read, tried))
             and later.may_differ(read.node, nodes, rank.spec.contributors)
         ]
-        _, _, branches = self._trials(due, to_the_end=trends).run(due)
+        _, _, branches = self._trials(due, to_the_end=deciding).run(due)
         # A peer must be able to tell a value that was not tried from one that is never read.
         unknown = provenance.contents.unknown()
         values = {place: [unknown] for place in (*tried, *self._reads.values)}
         values |= {read.place: self._reads.values[read.place][:MAX_VISITS] for read in due}
         provenance.also_needed += (node for own in values.values() for node in own)
+        found = [each for each in branches if not each.is_unfinished]
         return LaterReads(
-            reads=TriedReads(values=values, branches=[b for b in branches if not b.is_unfinished]),
+            reads=TriedReads(
+                values=values, branches=found, first_left_out=self._reads.first_left_out
+            ),
             lineage=provenance.lineage(),
-            trends={read.place: trend for read, trend in trends.items()},
-            stops_at=next((read.source for read in trends), None),
+            trend=trend,
+            stops_at=next((read.source for read in deciding), None),
         )
 
 

@@ -1,6 +1,6 @@
 """What a rank has found by trying other values. This loads no torch."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -63,8 +63,10 @@ class Trend(NamedTuple):
     """How a stand-in moves from step to step, so that a job takes it for progress."""
 
     way: Literal["falling", "rising", "true", "false"]
-    #: A power. Two values that move at different speeds also move their quotient.
-    speed: float = 1.0
+    #: It moves on once in so many steps. All ranks go by the step, and so agree on the value.
+    period: int
+    #: The reads that get it. With None, all of floats do, since ranks may read one at other lines.
+    places: frozenset[Hashable] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,15 @@ class LaterReads:
 
     reads: TriedReads
     lineage: Lineage
-    #: If the script has stopped early: the trends with which it goes on, and the line of the first.
-    trends: Mapping[Hashable, Trend]
+    #: If the script has stopped early: the trend with which it goes on, and the line that decides.
+    trend: Trend | None
     stops_at: str | None
+
+
+def common_trend(reports: Iterable[LaterReads]) -> Trend | None:
+    """Return the first rank's trend, at the places of all ranks that have found one like it."""
+    trends = [each.trend for each in reports if each.trend]
+    if not trends or trends[0].places is None:
+        return next(iter(trends), None)
+    alike = (each.places or () for each in trends if each.way == trends[0].way)
+    return trends[0]._replace(places=frozenset().union(*alike))

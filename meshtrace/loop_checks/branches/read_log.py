@@ -7,7 +7,7 @@ from types import FrameType
 
 from meshtrace._torch import frames
 from meshtrace.ir.lineage import Nodes
-from meshtrace.loop_checks.branches.later import MAX_STEPS_BEHIND
+from meshtrace.loop_checks.branches.later import is_due_again, reaches
 from meshtrace.loop_checks.branches.other_values import DrawnValue, TensorValue, Value
 from meshtrace.loop_checks.branches.outcomes import MAX_READS
 from meshtrace.loop_checks.branches.reads import Read
@@ -24,6 +24,8 @@ class ReadLog:
         """A log of the later steps is given the places that the traced steps have tried."""
         self._rank, self.tried_before, self.is_later = rank, tried_before, tried_before is not None
         self.at: dict[Hashable, Read] = {}
+        #: In later steps: the snapshot before, in case the script ends right after the latest.
+        self._spare: dict[Hashable, Read] = {}
         #: The nodes of what was read at each place.
         self.values: dict[Hashable, list[int]] = defaultdict(list)
         self.first_left_out: str | None = None
@@ -44,35 +46,38 @@ class ReadLog:
                 self.first_left_out = self.first_left_out or source
                 return
         calls = len(rank.stream.notes.journal.collectives)
-        if read is not None:
-            read.visit(calls, reader, steps, value)
+        for each in filter(None, (read, self._spare.get(place))):
+            each.visit(calls, reader, steps, value)
         if read is None or self._is_far_behind(read):
             if read is not None:
-                read.snapshot.close()
+                self._retire(read)
             facts = (steps.current, steps.ops, reader if is_tensor and not origin else None)
             assert rank.process.fence is not None
             self.changes_at_snapshot = rank.process.fence.view.changes().size()
             new = Read(place, source, origin, value.kept(), node, Snapshot(), *facts)
+            new.latest = read.latest if read else new.latest
             new.visit(calls, reader, steps, value)
             new.only_fetches |= read is not None and read.only_fetches
-            new.is_first, self.at[place] = read is None, new
+            self.at[place] = new
+
+    def _retire(self, read: Read) -> None:
+        if spare := self._spare.pop(read.place, None):
+            spare.snapshot.close()
+        if self.is_later and reaches(read, self._rank.steps):
+            self._spare[read.place] = read
+        else:
+            read.snapshot.close()
 
     def _is_far_behind(self, read: Read) -> bool:
-        """In later steps only a stand-in is kept up with, since it may end the script.
-
-        Its second reading is the first that has a best value so far to be compared with.
-        """
         steps, ops = self._rank.steps.current - read.step, self._rank.steps.ops - read.ops
-        if not steps or (self.is_later and not read.origin):
-            return False
-        if self.tried_before is None:
-            return ops > MAX_OPS
-        is_second = read.is_first and read.place not in self.tried_before
-        return ops > MAX_OPS or steps > MAX_STEPS_BEHIND or is_second
+        return steps > 0 and (ops > MAX_OPS or (self.is_later and is_due_again(read, steps)))
 
     def worth_trying(self, nodes: Nodes, mailbox: Mailbox) -> list[Read]:
         """Return the reads in order, but for random numbers that all ranks draw alike."""
         rank = self._rank
+        for place, spare in self._spare.items():
+            if reaches(spare, rank.steps):
+                self.at[place] = spare
         hashes = {
             read: zlib.crc32(repr([read.place, *(nodes[n].numbers for n in states)]).encode())
             for read in self.at.values()

@@ -31,7 +31,9 @@ def reading_frame() -> FrameType | None:
         return None
     for frame in frames.outwards():
         file = frames.file_of(frame)
-        if not (frames.is_plumbing(file) or frames.DTENSOR.holds(file)):
+        if not (
+            frames.is_plumbing(file) or frames.DTENSOR.holds(file) or frames.SCHEDULERS.holds(file)
+        ):
             return frame if frames.is_user_file(file) and not _only_formats(frame) else None
     return None
 

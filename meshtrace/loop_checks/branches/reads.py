@@ -18,6 +18,11 @@ class Visit(NamedTuple):
     updates: int
     is_training: bool
     truth: bool | None
+    #: How many updates lie between this reading and the one before.
+    period: int
+
+
+_NEVER = Visit(0, is_training=False, truth=None, period=1)
 
 
 @dataclass(eq=False)
@@ -38,11 +43,9 @@ class Read:
     #: How many calls the rank had started each time that it came to this line, since the snapshot.
     #: They are kept by the line's callers, since a logger's clock has many.
     visits: dict[Hashable, list[int]] = field(default_factory=dict)
-    latest: Visit = field(init=False)
+    latest: Visit = _NEVER
     #: Whether the line is in a function that gives each step its batch, and not in the loop.
     only_fetches: bool = False
-    #: Whether the snapshot is of the first time at this line.
-    is_first: bool = True
 
     def run(self, order: object, ended: float) -> Any:
         """Return a trial's reply. It gets several times as long as the rank took until it ended."""
@@ -50,7 +53,8 @@ class Read:
 
     def visit(self, calls: int, reader: FrameType, steps: Steps, value: Value) -> None:
         self.visits.setdefault(place_of_read(reader), []).append(calls)
-        self.latest, step = Visit(steps.done, steps.is_training, value.truth), steps.current
+        period = steps.done - self.latest.updates or self.latest.period
+        self.latest, step = Visit(steps.done, steps.is_training, value.truth, period), steps.current
         if self.frame is not None:
             is_generator = bool(reader.f_code.co_flags & inspect.CO_GENERATOR)
             self.only_fetches |= is_generator or (step > self.step and reader is not self.frame)

@@ -1,7 +1,8 @@
 """Stand-ins that improve, for a job that stops early because a constant one never does."""
 
+import itertools
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,41 +15,50 @@ from meshtrace.loop_checks.branches.outcomes import Trend
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
 from meshtrace.machine.network.mailbox import Mail
+from meshtrace.machine.tensors.origins import Origin
 
-Trends = Mapping[Hashable, Trend]
 #: A series starts far from the stand-in of 1, and moves by more than a usual ``min_delta``.
 _FALLING_FROM, _FALLING_BY, _RISING_FROM, _RISING_BY = 0.5, 0.97, 4.0, 0.03
-#: So many elements of a tensor get speeds of their own, as a sum and a count need.
-_OWN_SPEEDS = 4
+_SPEEDS = 4
 
 
 class Trending:
-    def __init__(self, trends: Trends) -> None:
-        self._trends = trends
-        self._steps: dict[Hashable, set[int]] = {place: set() for place in trends}
+    def __init__(self, trend: Trend | None) -> None:
+        self.trend = trend
+        #: The step in which each count was last raised.
+        self._raised: dict[Hashable, int] = {}
 
-    def moved(self, place: Hashable, values: torch.Tensor, step: int) -> torch.Tensor:
-        """Return the values, moved on by one for each earlier step that has read them."""
-        if (trend := self._trends.get(place)) is None:
+    def moved(self, place: Hashable, values: torch.Tensor, offset: int, step: int) -> torch.Tensor:
+        """Return made-up values, which lie at ``offset`` in a storage, as they are after a step."""
+        trend = self.trend
+        if trend is None:
             return values
-        self._steps[place].add(step)
-        moves = len(self._steps[place]) - 1
+        if not (values.is_floating_point() if trend.places is None else place in trend.places):
+            return values
         if trend.way in ("true", "false"):
             return torch.full_like(values, trend.way == "true")
+        moves = step // trend.period
         if not values.is_floating_point():
-            return values + 1 + moves
-        falling, rising = _FALLING_FROM * _FALLING_BY**moves, _RISING_FROM + _RISING_BY * moves
-        factor = falling if trend.way == "falling" else rising
-        own = [factor ** (trend.speed / (1 + n)) for n in range(_OWN_SPEEDS)]
-        # A 16-bit float could not hold the series.
-        dtype = torch.promote_types(values.dtype, torch.float32)
-        factors = torch.tensor(own, dtype=dtype, device=values.device)
-        factors = factors.repeat(values.numel() // _OWN_SPEEDS + 1)[: values.numel()]
-        return values.where(values != 0, 1) * factors.view(values.shape)
+            # Only one batch gets more hits, so that an accuracy stays below 1 for long.
+            is_first, self._raised[place] = self._raised.get(place) != step, step
+            return values + (1 + moves) * is_first
+        falling = _factors(_FALLING_FROM * _FALLING_BY**moves, values, offset)
+        if trend.way == "falling":
+            return values * falling
+        rising = _factors(_RISING_FROM + _RISING_BY * moves, values, offset)
+        is_a_share = (values >= 0) & (values < 1)
+        return torch.where(is_a_share, 1 - (1 - values) * falling, values * rising)
+
+
+def _factors(factor: float, like: torch.Tensor, offset: int) -> torch.Tensor:
+    """Neighbours move at different speeds, or a sum and its count would keep their quotient."""
+    dtype = torch.promote_types(like.dtype, torch.float32)  # 16 bits could not hold the series.
+    places = torch.arange(offset, offset + like.numel(), device=like.device).view(like.shape)
+    return (factor ** (1 / (1 + places % _SPEEDS))).to(dtype)
 
 
 class TrendOrder(NamedTuple):
-    trends: Trends
+    trend: Trend
     #: How many updates the rank has made.
     updates: int
     mail: Mail
@@ -59,8 +69,7 @@ class TrendTrial:
 
     def __init__(self, resumed: Resumed, steps: Steps) -> None:
         self._order: TrendOrder = resumed.order
-        self._reply, self._steps = resumed.reply, steps
-        self._trending = Trending(self._order.trends)
+        self._reply = resumed.reply
         steps.stream.listen(Updated, self._see_update)
         when_stuck(self.give_up)
 
@@ -69,39 +78,44 @@ class TrendTrial:
             self._reply(True)
 
     def read(self, place: Hashable, value: Value, reader: FrameType, *, is_new: bool) -> Any:
-        return self._trending.moved(place, value.actual, self._steps.done)
+        return value.actual
 
     def give_up(self) -> NoReturn:
         self._reply(False)
 
 
-def trends_to_go_on(
+def trend_to_go_on(
     reads: Sequence[Read], updates: int, mail: Mail, say: Callable[[str], None]
-) -> dict[Read, Trend]:
-    """Return the reads that have ended a script, each with a trend that lets it go on."""
+) -> tuple[Trend | None, list[Read]]:
+    """Return a trend with which a script that has ended goes on, and the reads that decide that."""
     ended, mail = time.monotonic(), mail._replace(is_echoed=True)
 
-    def is_enough(trends: Mapping[Read, Trend]) -> bool:
-        first, by_place = next(iter(trends)), {read.place: each for read, each in trends.items()}
+    def is_enough(trend: Trend, first: Read) -> bool:
         say(f"trying values that improve at {first.source}")
-        return bool(first.run(TrendOrder(by_place, updates, mail), ended))
+        return bool(first.run(TrendOrder(trend, updates, mail), ended))
 
-    last = [read for read in reads if read.origin and read.latest.updates >= updates - 1]
-    for trends in filter(None, _candidates(last)):
-        if is_enough(trends):
-            alone = ({read: Trend(each.way)} for read, each in trends.items())
-            return next(filter(is_enough, alone if len(trends) > 1 else ()), trends)
-    return {}
+    last = [read for read in reads if may_move(read.origin) and read.latest.updates >= updates - 1]
+    for trend, own in _candidates(last):
+        if is_enough(trend, own[0]):
+            alone = (r for r in own if is_enough(trend._replace(places=frozenset([r.place])), r))
+            return trend, list(itertools.islice(alone if own[1:] else (), 1)) or own
+    return None, []
 
 
-def _candidates(reads: Sequence[Read]) -> Iterator[dict[Read, Trend]]:
+def may_move(origin: Origin | None) -> bool:
+    """A test for NaN, or a sum of true values to which untraced ranks add, tells of no progress."""
+    return origin is not None and origin.kind in ("value", "choice")
+
+
+def _candidates(reads: Sequence[Read]) -> Iterator[tuple[Trend, list[Read]]]:
     """Integers and truth values inside a training step mostly route tokens or guard the update."""
-    floats = [r for r in reads if isinstance(r.value, TensorValue) and r.value.is_float]
-    yield {read: Trend("falling", 1 / (1 + n)) for n, read in enumerate(floats)}
-    yield {read: Trend("rising", 1 / (1 + n)) for n, read in enumerate(floats)}
-    others = [read for read in reads if read not in floats and not read.latest.is_training]
-    counts = (r for r in others if isinstance(r.value, TensorValue) and r.value.is_count)
-    yield dict.fromkeys(counts, Trend("rising"))
-    for read in others:
-        if read.latest.truth is not None and read.origin and read.origin.kind != "finite":
-            yield {read: Trend("false" if read.latest.truth else "true")}
+    period = max((read.latest.period for read in reads), default=1)
+    if floats := [r for r in reads if isinstance(r.value, TensorValue) and r.value.is_float]:
+        yield Trend("falling", period), floats
+        yield Trend("rising", period), floats
+    others = [read for read in reads if not read.latest.is_training]
+    if counts := [r for r in others if isinstance(r.value, TensorValue) and r.value.is_count]:
+        yield Trend("rising", period, frozenset(read.place for read in counts)), counts
+    for read in (read for read in others if read.latest.truth is not None):
+        places = frozenset([read.place])
+        yield Trend("false" if read.latest.truth else "true", period, places), [read]

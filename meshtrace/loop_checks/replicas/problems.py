@@ -7,7 +7,7 @@ import msgspec
 
 from meshtrace.ir import Finding
 from meshtrace.ir.finding import Problem
-from meshtrace.ir.lineage import Form
+from meshtrace.ir.lineage import DATA, PART, Form
 from meshtrace.ir.words import format_group_of, plural
 from meshtrace.loop_checks.replicas.fingerprints import Divergence
 
@@ -25,6 +25,8 @@ _OWN_VALUES = {
 def where_it_comes_in(difference: Divergence) -> str:
     root = difference.root
     what = _OWN_VALUES.get(root.form, "each uses its own indices, numbers or ops")
+    if root.op == PART and root.traits == DATA:
+        what = "each takes its own part of the data"
     if root.delivery is not None:
         what = f"each gets its own part of the {root.delivery.kind}"
     return f"  The ranks first differ at {root.source}, where {what}."

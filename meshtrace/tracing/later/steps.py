@@ -67,6 +67,8 @@ class LaterSteps(Observer):
         self.left_after: int | None = None
         self._saves: dict[int, None] = {}
         self._replayed = 0
+        #: Whether stand-ins improve. An exception that is due to one may then come much later.
+        self.has_trend = False
         self._obstacle: str | None = None
         self._needs_no_replays = self._is_compiled_outside = False
         self._stand_in: tuple[int, str | None] = (-sys.maxsize, None)
@@ -157,6 +159,7 @@ class LaterSteps(Observer):
     def see_failure(self, error: BaseException) -> None:
         """Note if an exception may be due to how the loop was followed, and not to the job."""
         ops, line = self._stand_in
+        is_after_a_read = self._steps.ops - ops <= _OPS_AFTER_A_STAND_IN or self.has_trend
         what = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         if isinstance(error.__context__, SystemExit):
             error = error.__context__
@@ -166,7 +169,7 @@ class LaterSteps(Observer):
             isinstance(error, _ABOUT_MISSING_STEPS) or "NoneType" in str(error)
         ):
             self._obstacle = f"without the steps that were left out, the script raised {what}"
-        elif self._steps.ops - ops <= _OPS_AFTER_A_STAND_IN and isinstance(error, _ABOUT_VALUES):
+        elif is_after_a_read and isinstance(error, _ABOUT_VALUES):
             is_torchs = frames.is_raised_by_torch(error)
             cause = f"after it read a stand-in at {line}, the script raised {what}"
             self._obstacle = None if is_torchs else cause
