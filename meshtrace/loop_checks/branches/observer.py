@@ -170,10 +170,8 @@ class Branches(RankObserver):
         if self._steps.done:  # Until then, optimizers are sought among the collector's objects.
             gc.freeze()  # A collection would copy every page of the fork.
         if isinstance(resumed.order, TrendOrder):
-            self._replay, self._trending.trend = (
-                TrendTrial(resumed, self._steps),
-                resumed.order.trend,
-            )
+            self._trending.trend = resumed.order.trend
+            self._replay = TrendTrial(resumed, self._steps)
             return
         self._replay = Replay(resumed, self._steps, self._provenance, self._mailbox)
         self.rank.helpers.before_own_call = self._replay.add_helpers_calls
@@ -206,10 +204,8 @@ class Branches(RankObserver):
     def _stand_in_behind(self, error: BaseException) -> Read | None:
         """Return the read of a stand-in that has just made the script fail, if one has."""
         place, ops = self._latest
-        read, has_ended = (
-            self._reads.at.get(place),
-            isinstance(error, SystemExit) and not error.code,
-        )
+        read = self._reads.at.get(place)
+        has_ended = isinstance(error, SystemExit) and not error.code
         is_recent = self._steps.ops - ops <= _MAX_OPS_TO_FAILURE
         if (
             not (read and read.origin and is_recent)

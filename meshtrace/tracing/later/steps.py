@@ -89,6 +89,8 @@ class LaterSteps(Observer):
     def _stop_after(self, seconds: float, main: int) -> None:
         (never := _thread.allocate_lock()).acquire()
         never.acquire(timeout=seconds)
+        if not self.stream.in_step:
+            return  # The script is over, and other values are being tried.
         stack = frames.outwards(sys._current_frames()[main])
         own = next((each for each in stack if frames.is_own_file(frames.file_of(each))), None)
         where = f" at {frames.source_name(frames.file_of(own), own.f_lineno)}" if own else ""
