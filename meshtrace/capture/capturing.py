@@ -46,6 +46,7 @@ class Capture:
         """Stop the observers that watch only the traced steps."""
         self.keep_only([each for each in self._observers if each.goes_on])
         self.stream.in_step, self.stream.wants_subclass_results = True, False
+        self.stream.is_later = True
         for observer in self._observers:
             observer.after_traced_steps()
 

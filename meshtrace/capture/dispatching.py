@@ -61,7 +61,11 @@ class WatchingMode(LocalMode):
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
         stream = self.stream
-        if not stream.in_step or _is_being_traced():
+        if (
+            not stream.in_step
+            or _is_being_traced()
+            or (stream.is_later and op.namespace == "profiler")
+        ):
             return op(*args, **kwargs)
         if self._modules:
             self._modules.announce()

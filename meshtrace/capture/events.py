@@ -205,8 +205,8 @@ class Replayed(Event):
 
     forward: object
     tensors: Sequence[torch.Tensor]
-    #: The arguments and the weights that they would have been computed from.
-    sources: Sequence[torch.Tensor]
+    #: Gives the arguments and the weights that they would have been computed from.
+    sources: Callable[[], Sequence[torch.Tensor]]
 
 
 class EvaluationRepeats(Event):

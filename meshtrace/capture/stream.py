@@ -65,6 +65,8 @@ class Stream:
         #: How many collectives each group has had, with those that were only replayed.
         self.calls_by_group: Counter[int] = Counter()
         self.in_step = False
+        #: Whether the traced steps are over.
+        self.is_later = False
         self.under_way = _UnderWay()
         self.wants_subclass_results = False
         self._handlers: dict[type[Event], list[Callable[[Any], None]]] = defaultdict(list)

@@ -56,7 +56,7 @@ class Provenance(Flows):
         self.weights = Weights(self.contents, stream.sites, are_real=stream.has_real_peers)
         #: Further nodes that the lineage is to explain.
         self.also_needed: list[int] = []
-        self._step, self._notes_weights = 1, True
+        self._step = 1
         #: The last step in which an optimizer ran.
         self._updated: int | None = None
         #: For each forward that may be replayed: the nodes that its replays' results get.
@@ -65,7 +65,7 @@ class Provenance(Flows):
     def after_traced_steps(self) -> None:
         """Weights are compared only in the traced steps, since their updates are then replayed."""
         self.weights.forget()
-        self.also_needed, self._notes_weights = [], False
+        self.also_needed = []
 
     def on_recording(self, event: events.ForwardRecorded) -> None:
         """A replay's result differs between ranks if the recorded one does. It is in doubt against
@@ -90,7 +90,7 @@ class Provenance(Flows):
 
     @disable_dynamo
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
-        if not (self.is_listening and self._notes_weights and self.stream.in_step):
+        if self.stream.is_later or not (self.is_listening and self.stream.in_step):
             return
         own = [each for group in optimizer.param_groups for each in group["params"]]
         if any(each.grad is not None for each in own):
@@ -104,7 +104,7 @@ class Provenance(Flows):
         self.weights.note_gradients(are_final=False)
 
     def on_update_due(self, event: events.UpdateIsDue) -> None:
-        if self._notes_weights:
+        if not self.stream.is_later:
             self.weights.find(event.weights)
             self.weights.note(Moment(self._step, 1))
 

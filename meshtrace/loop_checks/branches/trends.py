@@ -37,11 +37,11 @@ class Trending:
             return values
         if trend.way in ("true", "false"):
             return torch.full_like(values, trend.way == "true")
-        moves = step // trend.period
+        moves = step / trend.period
         if not values.is_floating_point():
             # Only one batch gets more hits, so that an accuracy stays below 1 for long.
             is_first, self._raised[place] = self._raised.get(place) != step, step
-            return values + (1 + moves) * is_first
+            return values + (1 + int(moves)) * is_first
         falling = _factors(_FALLING_FROM * _FALLING_BY**moves, values, offset)
         if trend.way == "falling":
             return values * falling
@@ -98,7 +98,8 @@ def trend_to_go_on(
     for trend, own in _candidates(last):
         if is_enough(trend, own[0]):
             alone = (r for r in own if is_enough(trend._replace(places=frozenset([r.place])), r))
-            return trend, list(itertools.islice(alone if own[1:] else (), 1)) or own
+            deciding = list(itertools.islice(alone if own[1:] else (), 1)) or own
+            return trend._replace(period=deciding[0].latest.period), deciding
     return None, []
 
 

@@ -30,10 +30,6 @@ class BatchWatcher(RankObserver):
         self._last: dict[Hashable, tuple[int, int]] = {}
         self._usual_forwards = sys.maxsize
         self._repeated: Shuffle | None = None
-        self._is_later = False
-
-    def after_traced_steps(self) -> None:
-        self._is_later = True
 
     def on_op(self, event: OpRan) -> None:
         steps = self.rank.steps
@@ -48,7 +44,7 @@ class BatchWatcher(RankObserver):
 
     def on_training(self, event: TrainingStarted) -> None:
         self._see_shuffles(event.forwards_before)
-        if not self._is_later:
+        if not self.stream.is_later:
             self._source = self._source or frames.own_line()
             parts = list(map(self._part, map(local_part, event.batch)))
             self._provenance.also_needed += (part.node for part in parts)

@@ -54,7 +54,7 @@ class AllFlows(Flows):
     def on_replay(self, event: events.Replayed) -> None:
         contents = self.contents
         if new := [each for each in map(local_part, event.tensors) if not contents.is_known(each)]:
-            sources = [contents.value(local_part(each)) for each in event.sources]
+            sources = [contents.value(local_part(each)) for each in event.sources()]
             node = contents.add(Form.COMPUTED, 0, sources, traits=LEARNT)
             for tensor in new:
                 contents.put(tensor, node)

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -113,6 +113,11 @@ class Model:
         guards = Guards(self.names, self.modules)
         return State(guards, guards.values())
 
+    def state_after(self, forwards: Iterable[Forward]) -> State:
+        """Return one of the forwards' states if that still holds, so that it is checked once."""
+        own = (each.state for each in forwards if each.model is self)
+        return next(filter(self.is_unchanged_since, own), None) or self.state()
+
     def is_unchanged_since(self, state: State) -> bool:
         """Return whether a call has run only known code, and has changed nothing that it reads."""
         return state.guards.known == len(self.names.codes) and state.holds()
@@ -131,7 +136,10 @@ class Model:
         return (
             forward.step < step
             and (forward.before == forward.at_rest or self.pretended is not None)
-            and any(all(each.holds() for each in states) for states in forward.backwards or ())
+            and any(
+                all(each is forward.state or each.holds() for each in states)
+                for states in forward.backwards or ()
+            )
         )
 
     def recorded(self, key: Hashable) -> Forward | None:

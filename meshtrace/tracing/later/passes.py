@@ -187,7 +187,7 @@ class Passes:
             given[each] if isinstance(each, int) else made[place] if place in made else each.make()
             for place, each in enumerate(forward.tensors)
         ]
-        self._steps.stream.emit(Replayed(forward, tensors, [*given, *model.weights]))
+        self._steps.stream.emit(Replayed(forward, tensors, lambda: [*given, *model.weights]))
         return forward.result.filled(tensors)
 
     def _mark(self, results: dict[int, torch.Tensor], call: _Call) -> None:
@@ -224,7 +224,7 @@ class Passes:
     def _record_backward(
         self, key: Hashable, reach: _Reach, models: Sequence[Model], run: Function
     ) -> None:
-        states = [model.state() for model in models]
+        states = [model.state_after(call.forward for call in reach.calls) for model in models]
         with self._recorder.recording() as effects, self._names.learning():
             run()
         if len(self._names.codes) != states[0].guards.known:

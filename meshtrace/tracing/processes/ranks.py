@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import select
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -153,7 +154,10 @@ def poll(ranks: Iterable[RankProcess], timeout: float = TICK) -> None:
     for channel, rank in running.items():
         if not ready:
             rank.child.drain()
-        for _ in range(_MESSAGES_A_TURN if channel in ready else 0):
-            if rank.done or not channel.poll():
+        if channel not in ready:
+            continue
+        (more := select.poll()).register(channel, select.POLLIN)  # Connection.poll is far slower.
+        for _ in range(_MESSAGES_A_TURN):
+            if rank.done or not more.poll(0):
                 break
             rank.read()
