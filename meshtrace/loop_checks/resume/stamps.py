@@ -38,8 +38,17 @@ class Stamps:
             contents.write(tensor, Pieces((1,), (node,)), fills_gaps=True)
 
     def _is_written(self, label: Label, number: int) -> bool:
-        node = self._contents.nodes[number]
-        return self.newest[label] not in (number, *(node.operands if node.op == PART else ()))
+        """DDP's broadcast of a buffer changes it only if the root has written it."""
+        while number != self.newest[label]:
+            node = self._contents.nodes[number]
+            call = node.delivery
+            is_synced = label.kind == "buffer" and call is not None and call.kind == "broadcast"
+            if not (is_synced or node.op == PART):
+                return True
+            if not node.operands:
+                break
+            number = node.operands[0]
+        return False
 
     def put_tag(self, tensor: torch.Tensor, tag: int) -> None:
         self._tags[node := self._contents.add(Form.LOADED, numbers=tag)] = tag
