@@ -47,6 +47,12 @@ class WeightUpdates(RankObserver):
     def _see_step(self, optimizer: Optimizer) -> None:
         if not (self.rank.plan.steps and self.rank.steps.current):
             return
+        if (
+            self.stream.is_later
+            and not self._waiting
+            and self._modules == len(self.stream.sites.names)
+        ):
+            return
         self._source = self._source or frames.own_line()
         for weight in (each for each in _weights_of(optimizer) if id(each) not in self._updated):
             self._held[id(weight)] = weight

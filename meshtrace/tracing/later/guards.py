@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from meshtrace._torch import frames, modes
 from meshtrace._torch.compiler import never_compile_at_all
@@ -72,6 +73,18 @@ class Names:
                 self.attributes.add(each.argval)
 
 
+class _HookCount:
+    """Counts modules' hooks. Most tables are empty, and stay so until some hook is registered."""
+
+    def __init__(self, tables: Sequence[dict[int, object]]) -> None:
+        self._tables, self._filled, self._next_id = tables, tables, -1
+
+    def __call__(self) -> int:
+        if self._next_id != RemovableHandle.next_id:
+            self._filled, self._next_id = list(filter(None, self._tables)), RemovableHandle.next_id
+        return sum(map(len, self._filled))
+
+
 class Guards:
     def __init__(self, names: Names, modules: Sequence[nn.Module]) -> None:
         self._names, self._seen = names, set(map(id, modules))
@@ -79,7 +92,7 @@ class Guards:
         for module in modules:  # Compiled code is not seen to run.
             self._follow(getattr(module.forward, "__func__", module.forward), 0)
         tables = [vars(module)[name] for module in modules for name in HOOK_TABLES]
-        self._reads.append(lambda: sum(map(len, tables)))
+        self._reads.append(_HookCount(tables))
         self._follow_all((hook for table in tables for hook in table.values()), 0)
         for module in modules:
             self._enter(vars(module), 0)

@@ -20,6 +20,8 @@ _CREDIT = 8
 #: A model that is so often in a new state for the same arguments is no longer recorded for them.
 _MAX_STATES = 6
 Gathered = tuple[bool, ...]
+#: The switches that a call has changed, by their places, with their new values.
+Flips = Sequence[tuple[int, object]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +42,10 @@ class Forward:
     #: The step in which it was recorded.
     step: int
     effects: Effects
-    #: Which of FSDP's groups were whole before it and after it, and the switches that it left.
+    #: Which of FSDP's groups were whole before it and after it, and the switches that it set.
     before: Gathered
     after: Gathered
-    switches: Sequence[object]
+    flips: Flips
     result: Outline
     #: For each tensor of the result: its like, or its place among the arguments.
     tensors: Sequence[Pattern | int]
@@ -97,10 +99,13 @@ class Model:
     def switches(self) -> tuple[object, ...]:
         return tuple(map(operator.getitem, self._tables, self._keys))
 
-    def set_switches(self, values: Sequence[object]) -> None:
-        if values != self.switches():
-            for (variables, name), value in zip(self._switches, values, strict=True):
-                variables[name] = value
+    def flipped_since(self, before: Sequence[object]) -> Flips:
+        now = enumerate(zip(self.switches(), before, strict=True))
+        return [(place, value) for place, (value, old) in now if value != old]
+
+    def flip(self, flips: Flips) -> None:
+        for place, value in flips:
+            self._tables[place][self._keys[place]] = value
 
     def key_for(self, arguments: Outline) -> Hashable:
         """Return what must be equal for two calls to do the same, besides their ``State``."""

@@ -20,7 +20,7 @@ from meshtrace._torch.modes import operands
 from meshtrace.capture.events import ForwardRecorded, GradientsLent, Replayed
 from meshtrace.capture.steps import Steps
 from meshtrace.tracing.later.guards import Names
-from meshtrace.tracing.later.models import Forward, Gathered, Model, State
+from meshtrace.tracing.later.models import Flips, Forward, Gathered, Model, State
 from meshtrace.tracing.later.outlines import NoOutline, Outline, Pattern
 from meshtrace.tracing.later.recordings import Effects, Recorder
 
@@ -51,7 +51,7 @@ class _Backward:
     states: Sequence[State]
     effects: Effects
     gathered: Sequence[Gathered]
-    switches: Sequence[Sequence[object]]
+    flips: Sequence[Flips]
     #: The models' weights that had a gradient after it, each with one to give it.
     gradients: Sequence[tuple[torch.Tensor, torch.Tensor]]
 
@@ -148,6 +148,7 @@ class Passes:
         self, model: Model, key: Any, known: Forward | None, run: Function, args: Any, kwargs: Any
     ) -> object:
         state, before = known.state if known else model.state(), model.gathered()
+        switches = model.switches()
         with self._recorder.recording() as effects, self._names.learning():
             result = run(*args, **kwargs)
         try:
@@ -161,7 +162,7 @@ class Passes:
         if not (is_repeatable and model.is_unchanged_since(state)):
             return result
         made = {n: t for n, t in enumerate(returned) if t.grad_fn and id(t) not in given}
-        after = (model.gathered(), model.switches(), outline, tensors, bool(made))
+        after = (model.gathered(), model.flipped_since(switches), outline, tensors, bool(made))
         forward = known or Forward(model, state, self._steps.current, effects, before, *after)
         if not known:
             model.keep(key, forward)
@@ -174,7 +175,7 @@ class Passes:
         self._steps.see_replayed_forward(model.module, is_training=forward.trains)
         self._recorder.repeat(forward.effects)
         model.pretend(forward.after)
-        model.set_switches(forward.switches)
+        model.flip(forward.flips)
         patterns = {
             place: each
             for place, each in enumerate(forward.tensors)
@@ -225,6 +226,7 @@ class Passes:
         self, key: Hashable, reach: _Reach, models: Sequence[Model], run: Function
     ) -> None:
         states = [model.state_after(call.forward for call in reach.calls) for model in models]
+        before = {model: model.switches() for model in models}
         with self._recorder.recording() as effects, self._names.learning():
             run()
         if len(self._names.codes) != states[0].guards.known:
@@ -237,8 +239,8 @@ class Passes:
         if not (effects.may_be_repeated and all(each.holds() for each in states)):
             _spoil(reach.calls)
             return
-        gathered, switches = [m.gathered() for m in models], [m.switches() for m in models]
-        recorded = _Backward(states, effects, gathered, switches, gradients)
+        flips = [model.flipped_since(before[model]) for model in models]
+        recorded = _Backward(states, effects, [m.gathered() for m in models], flips, gradients)
         self._backwards.setdefault(key, []).append(recorded)
         for forward in dict.fromkeys(call.forward for call in reach.calls):
             if forward.backwards is not None:
@@ -250,9 +252,9 @@ class Passes:
     ) -> None:
         self._recorder.repeat(backward.effects)
         self._steps.see_replayed_backward()
-        for model, *after in zip(models, backward.gathered, backward.switches, strict=True):
-            model.pretend(after[0])  # type: ignore[arg-type]
-            model.set_switches(after[1])
+        for model, gathered, flips in zip(models, backward.gathered, backward.flips, strict=True):
+            model.pretend(gathered)
+            model.flip(flips)
         lent = [each for each in backward.gradients if each[0].grad is None]
         for weight, gradient in lent:
             weight.grad = gradient

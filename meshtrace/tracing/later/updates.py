@@ -22,6 +22,7 @@ from meshtrace.tracing.later.outlines import Layout, NoOutline, Outline, Pattern
 from meshtrace.tracing.later.recordings import Effects, Recorder
 
 Function = Callable[..., Any]
+_step_of = operator.methodcaller("get", "step")
 _COUNTERS = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
 
@@ -31,7 +32,7 @@ class _Emptied:
     def __init__(self, optimizer: Optimizer, weights: Sequence[Any], result: object) -> None:
         self.result, self._states = result, list(optimizer.state.values())
         self._own = [optimizer.state.get(each, {}) for each in weights]
-        self._steps = [state.get("step") for state in self._own]
+        self._steps = list(map(_step_of, self._own))
         # A simulated GPU's memory is the host's, so a count can be raised with no op.
         self._counters = [
             _COUNTERS[local.dtype].from_address(local.data_ptr())
@@ -43,7 +44,7 @@ class _Emptied:
 
     def is_current(self, optimizer: Optimizer) -> bool:
         """Return whether the script has left the state alone, and has not loaded or reset it."""
-        states, steps = optimizer.state.values(), (state.get("step") for state in self._own)
+        states, steps = optimizer.state.values(), map(_step_of, self._own)
         return (
             len(states) == len(self._states)
             and all(map(operator.is_, states, self._states))
@@ -111,7 +112,7 @@ class Updates:
         def _init_group(optimizer: Optimizer, group: Any, *lists: list[Any]) -> object:
             if torch.compiler.is_compiling():
                 return original(optimizer, group, *lists)
-            key = tuple(id(each) for each in group["params"] if each.grad is not None)
+            key = tuple([id(each) for each in group["params"] if each.grad is not None])
             groups = self._emptied.setdefault(optimizer, {})
             known = groups.get(key) or next(iter(groups.values()), None)
             if known and not known.is_current(optimizer):
