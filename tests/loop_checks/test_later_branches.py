@@ -1,3 +1,4 @@
+import re
 import textwrap
 
 import pytest
@@ -222,6 +223,7 @@ def test_a_trial_leaves_a_while_loop_as_the_rank_does(traced):
 def test_trainers_are_followed_past_their_early_stop(tmp_path, arguments):
     trace = meshtrace.trace(job_of(2, "patient_trainers.py", *arguments.split(), cwd=tmp_path))
     if "faulty" in arguments:
-        assert codes(trace) == ["rank-mismatch"] and "rank 0  step 3" in trace.findings[0].message
+        assert codes(trace) == ["rank-mismatch"]
+        assert re.search(r"rank 0  step 3[01] \w+ barrier", trace.findings[0].message)
     else:
         assert trace.reached == Reached(35, True) and not trace.findings

@@ -5,7 +5,6 @@ import pickle
 import pkgutil
 import random
 import sys
-import threading
 import time
 import zlib
 from collections import Counter
@@ -21,6 +20,7 @@ import torch
 from meshtrace._torch import frames, patches
 from meshtrace._torch.compiler import never_compile_at_all, remember_random_functions
 from meshtrace._torch.patching import together
+from meshtrace.capture.steps import Steps
 from meshtrace.loop_checks.branches.other_values import CANDIDATES, ClockValue, DrawnValue, Value
 
 #: It gets the frame that asks, the value and, for a random number, a hash of its generator's state.
@@ -61,8 +61,7 @@ def hearing_chance(read: Reader, step: Callable[[], int]) -> AbstractContextMana
     def asker() -> FrameType | None:
         frame = sys._getframe(3)
         # A trial has no other threads, and must hear the same reads as the rank.
-        is_main = threading.current_thread() is threading.main_thread()
-        if not (is_main and frames.is_user_file(frame.f_code.co_filename)):
+        if not (Steps.is_on_main_thread() and frames.is_user_file(frame.f_code.co_filename)):
             return None
         visits[place := (id(frame.f_code), frame.f_lineno, step())] += 1
         return frame if visits[place] <= _MAX_VISITS else None

@@ -120,7 +120,7 @@ class Branches(RankObserver):
         if origin is None and (not is_data or only_cuts(reader) or is_loading()):
             return values
         place, value = place_of_read(reader), TensorValue(values, is_choice=is_choice)
-        if not (self._reads.is_later and may_move(origin)):
+        if not (self.stream.is_later and may_move(origin)):
             return self._heard(place, reader, value, node, origin)
         offset, step = int(tensors[0].storage_offset()), self._steps.done
         if self._trend:
@@ -149,7 +149,7 @@ class Branches(RankObserver):
     def _heard(
         self, place: Hashable, reader: FrameType, value: Value, node: int, origin: Origin | None
     ) -> Any:
-        is_old = not origin and place in (self._reads.tried_before or ())
+        is_old = not origin and place in self._reads.tried_before
         if is_old and not frames.is_own_file(frames.file_of(reader)):
             return value.actual  # A package's logger reads the clock at many places.
         if self._replay is None:
@@ -193,7 +193,7 @@ class Branches(RankObserver):
                 if pretended and all(pretended):  # The rank got a real answer there.
                     self._replay.abandon()
                 self._replay.raised(Raised.of(error).source)
-            if not self._reads.is_later and (read := self._stand_in_behind(error)):
+            if not self.stream.is_later and (read := self._stand_in_behind(error)):
                 raise SimulationFailed(
                     f"{Raised.of(error).summary}\n  The value read at {read.source} is a "
                     "stand-in, and with another the script goes on. --real runs a small job with "
@@ -239,7 +239,7 @@ class Branches(RankObserver):
         )
 
         def order_for(read: Read) -> TrialOrder:
-            if not self._reads.is_later:
+            if not self.stream.is_later:
                 return order
             return later.order_for(read, order, rank.last_step, is_whole=read in to_the_end)
 
@@ -259,7 +259,7 @@ class Branches(RankObserver):
             return None
         self._is_tried = False
         reads = self._reads.worth_trying(self._provenance.contents.nodes, self._mailbox)
-        if self._reads.is_later:
+        if self.stream.is_later:
             return self._later_report(reads)
         if self._only_choices:
             reads = [read for read in reads if read.origin and read.origin.kind == "choice"]
@@ -286,7 +286,7 @@ class Branches(RankObserver):
         trend, deciding = None, list[Read]()
         if not self._trend and (rank.last_step is None or updates < rank.last_step):
             trend, deciding = trend_to_go_on(reads, updates, self._mail(), rank.process.say)
-        tried, nodes = self._reads.tried_before or (), provenance.contents.nodes
+        tried, nodes = self._reads.tried_before, provenance.contents.nodes
         due = [
             read
             for read in reads

@@ -65,7 +65,7 @@ class Trend(NamedTuple):
     way: Literal["falling", "rising", "true", "false"]
     #: It moves on once in so many steps. All ranks go by the step, and so agree on the value.
     period: int
-    #: The reads that get it. With None, all of floats do, since ranks may read one at other lines.
+    #: The reads that get it. None means every float: ranks may read one value at different lines.
     places: frozenset[Hashable] | None = None
 
 

@@ -10,6 +10,7 @@ from meshtrace.ir.lineage import Nodes
 from meshtrace.loop_checks.branches.later import is_due_again, reaches
 from meshtrace.loop_checks.branches.other_values import DrawnValue, TensorValue, Value
 from meshtrace.loop_checks.branches.outcomes import MAX_READS
+from meshtrace.loop_checks.branches.readers import place_of_read
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import MAX_OPS
 from meshtrace.loop_checks.branches.snapshots import Snapshot
@@ -20,9 +21,9 @@ from meshtrace.tracing.rank import Rank
 
 
 class ReadLog:
-    def __init__(self, rank: Rank, *, tried_before: Collection[Hashable] | None = None) -> None:
+    def __init__(self, rank: Rank, *, tried_before: Collection[Hashable] = ()) -> None:
         """A log of the later steps is given the places that the traced steps have tried."""
-        self._rank, self.tried_before, self.is_later = rank, tried_before, tried_before is not None
+        self._rank, self.tried_before = rank, tried_before
         self.at: dict[Hashable, Read] = {}
         #: In later steps: the snapshot before, in case the script ends right after the latest.
         self._spare: dict[Hashable, Read] = {}
@@ -46,8 +47,9 @@ class ReadLog:
                 self.first_left_out = self.first_left_out or source
                 return
         calls = len(rank.stream.notes.journal.collectives)
+        path = place if is_tensor else place_of_read(reader)  # A tensor's place has all callers.
         for each in filter(None, (read, self._spare.get(place))):
-            each.visit(calls, reader, steps, value)
+            each.visit(path, calls, reader, steps, value)
         if read is None or self._is_far_behind(read):
             if read is not None:
                 self._retire(read)
@@ -56,21 +58,22 @@ class ReadLog:
             self.changes_at_snapshot = rank.process.fence.view.changes().size()
             new = Read(place, source, origin, value.kept(), node, Snapshot(), *facts)
             new.latest = read.latest if read else new.latest
-            new.visit(calls, reader, steps, value)
+            new.visit(path, calls, reader, steps, value)
             new.only_fetches |= read is not None and read.only_fetches
             self.at[place] = new
 
     def _retire(self, read: Read) -> None:
         if spare := self._spare.pop(read.place, None):
             spare.snapshot.close()
-        if self.is_later and reaches(read, self._rank.steps):
+        if self._rank.stream.is_later and reaches(read, self._rank.steps):
             self._spare[read.place] = read
         else:
             read.snapshot.close()
 
     def _is_far_behind(self, read: Read) -> bool:
         steps, ops = self._rank.steps.current - read.step, self._rank.steps.ops - read.ops
-        return steps > 0 and (ops > MAX_OPS or (self.is_later and is_due_again(read, steps)))
+        is_due = self._rank.stream.is_later and is_due_again(read, steps)
+        return steps > 0 and (ops > MAX_OPS or is_due)
 
     def worth_trying(self, nodes: Nodes, mailbox: Mailbox) -> list[Read]:
         """Return the reads in order, but for random numbers that all ranks draw alike."""

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from meshtrace.capture.steps import Steps
 from meshtrace.loop_checks.branches.other_values import Value
-from meshtrace.loop_checks.branches.readers import place_of_read
 from meshtrace.loop_checks.branches.snapshots import Snapshot
 from meshtrace.machine.tensors.origins import Origin
 
@@ -51,8 +50,10 @@ class Read:
         """Return a trial's reply. It gets several times as long as the rank took until it ended."""
         return self.snapshot.run(order, 20 + 5 * (ended - self.time))
 
-    def visit(self, calls: int, reader: FrameType, steps: Steps, value: Value) -> None:
-        self.visits.setdefault(place_of_read(reader), []).append(calls)
+    def visit(
+        self, path: Hashable, calls: int, reader: FrameType, steps: Steps, value: Value
+    ) -> None:
+        self.visits.setdefault(path, []).append(calls)
         period = steps.done - self.latest.updates or self.latest.period
         self.latest, step = Visit(steps.done, steps.is_training, value.truth, period), steps.current
         if self.frame is not None:

@@ -67,8 +67,7 @@ class Model:
         self._held: list[torch.Tensor] = []
         self._held_key: tuple[int, ...] = ()
         self.names = names
-        self._switches = wrappers.switches_of(self.modules)
-        self._tables, self._keys = zip(*self._switches, strict=True)
+        self._tables, self._keys = zip(*wrappers.switches_of(self.modules), strict=True)
         self._really_gathered = wrappers.gathering_of(self.modules)
         #: What FSDP would have gathered if the replayed calls had run, where that is not so.
         self.pretended: Gathered | None = None

@@ -105,11 +105,9 @@ def _up_to_the_scheduler() -> Iterator[None]:
 def _only_with_collectives() -> AbstractContextManager[None]:
     def wrap(original: Callable[..., object]) -> Callable[..., object]:
         def run(lowering: Any, *args: object) -> object:
-            nodes = (
-                node for _, each in _graph_modules(lowering.module) for node in each.graph.nodes
-            )
-            is_plain = all(not _has_to_do_with_peers(n) for n in nodes)
-            if is_plain and not hasattr(lowering, "parent"):
+            graphs = (each.graph for _, each in _graph_modules(lowering.module))
+            has_calls = any(_has_to_do_with_peers(node) for each in graphs for node in each.nodes)
+            if not (has_calls or hasattr(lowering, "parent")):
                 raise _Scheduled({})
             return original(lowering, *args)
 
@@ -130,10 +128,7 @@ def _orders(lowering: Any) -> Iterator[tuple[fx.Graph, list[fx.Node]]]:
         kernels = [part.node for each in lowering.scheduler.nodes for part in each.get_nodes()]
         nodes = (getattr(kernel, "fx_node", None) for kernel in kernels)
         own = (n for n in nodes if n is not None and n.graph is lowering.graph)
-        yield (
-            lowering.graph,
-            list(filter(_has_to_do_with_peers, own)),
-        )
+        yield lowering.graph, list(filter(_has_to_do_with_peers, own))
         for kernel in filter(None, kernels):
             for subgraph in kernel.get_subgraphs():
                 yield from _orders(subgraph.graph)
