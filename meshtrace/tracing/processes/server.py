@@ -8,9 +8,11 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from multiprocessing.connection import Connection
+from typing import TypeVar
 
 from meshtrace._torch.frames import is_own_file
 from meshtrace.errors import MeshtraceError
@@ -32,7 +34,22 @@ from meshtrace.tracing.processes.protocol import (
 from meshtrace.tracing.processes.reads import log_reads, without_stale_bytecode
 from meshtrace.tracing.processes.warm_up import warm_up
 
+F = TypeVar("F", bound=Callable[..., object])
+#: How many slots the server's outermost frame asks for.
+_STACK_SLOTS = 2**17
 
+
+def _with_room_for_frames(function: F) -> F:
+    """Make a function's frame so large that the block which Python maps for it holds all below.
+
+    Otherwise frames come in blocks of 16 KiB, and a call that crosses into a new one maps and
+    unmaps it. A compile does that thousands of times.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=_STACK_SLOTS)
+    return function
+
+
+@_with_room_for_frames
 def main(descriptor: int, gatekeeper: socket.socket) -> None:
     """Import torch, compile once, and then fork a loader for each request."""
     gc.disable()
