@@ -95,6 +95,8 @@ class RankSpec:
     #: Whether a model's passes may be replayed in later steps, and how long these may take.
     replays: bool = True
     patience: float = 0.0
+    #: How many cores its forks may use at once.
+    cores: int = 1
     #: Among gloo peers: the file where they meet, the seconds to wait for them, and the most bytes
     #: of weights to build.
     store: str = ""

@@ -244,7 +244,8 @@ class Branches(RankObserver):
             return later.order_for(read, order, rank.last_step, is_whole=read in to_the_end)
 
         drift = Drift(self._provenance, rank.spec.contributors)
-        return Trials(order_for, drift, self._provenance.contents.nodes, rank.process.say)
+        nodes = self._provenance.contents.nodes
+        return Trials(order_for, drift, nodes, rank.process.say, rank.spec.cores)
 
     def report(self) -> TriedReads | LaterReads | None:
         """Run the trials. In a trial, this replies to the rank instead."""

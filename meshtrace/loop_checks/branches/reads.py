@@ -5,11 +5,11 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshtrace.capture.steps import Steps
 from meshtrace.loop_checks.branches.other_values import Value
-from meshtrace.loop_checks.branches.snapshots import Snapshot
+from meshtrace.loop_checks.branches.snapshots import Snapshot, Trial
 from meshtrace.machine.tensors.origins import Origin
 
 
@@ -46,9 +46,9 @@ class Read:
     #: Whether the line is in a function that gives each step its batch, and not in the loop.
     only_fetches: bool = False
 
-    def run(self, order: object, ended: float) -> Any:
-        """Return a trial's reply. It gets several times as long as the rank took until it ended."""
-        return self.snapshot.run(order, 20 + 5 * (ended - self.time))
+    def trial(self, order: object, ended: float) -> Trial:
+        """Return a trial that gets several times as long as the rank took until it ended."""
+        return Trial(self.snapshot, order, 20 + 5 * (ended - self.time))
 
     def visit(
         self, path: Hashable, calls: int, reader: FrameType, steps: Steps, value: Value

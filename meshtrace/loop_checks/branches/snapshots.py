@@ -6,20 +6,22 @@ import fcntl
 import os
 import random
 import signal
+import socket
 import stat
 import sys
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple, NoReturn, cast
 
 #: These are taken before any patch, since a snapshot must get at the real files.
 _open, _listdir = os.open, os.listdir
 _DESCRIPTORS = "/dev/fd"
+_PID_BYTES = 16
 #: A fork has none of the rank's other threads, and may wait for one for ever.
 _TICK_SECONDS, _IDLE_SECONDS, _BUSY_SECONDS = 0.1, 2.0, 0.02
 
@@ -33,9 +35,11 @@ class Resumed(BaseException):
 
 class Snapshot:
     def __init__(self) -> None:
-        """Returns in the rank. It raises ``Resumed`` once for each order that ``run`` is given."""
+        """Returns in the rank. It raises ``Resumed`` once for each trial that is started."""
         positions, draws = _positions_in_files(), random.getstate()
-        self._line, far = Pipe()
+        self._control, far = socket.socketpair()
+        for end in (self._control, far):
+            end.setblocking(True)  # The script may have set a default timeout.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python warns that a fork has no threads.
             self._pid = os.fork()
@@ -44,25 +48,59 @@ class Snapshot:
             return
         try:
             _let_go_of_outputs(far.fileno(), positions)
-            while True:
-                order, seconds = far.recv()
-                far.send(_run_once(order, seconds, positions))
+            _fork_trials(far, positions)
         except Resumed:
             random.setstate(draws)  # Python gives each fork a new seed.
             raise
         except BaseException:
             os._exit(0)
 
-    def run(self, order: object, seconds: float) -> Any:
-        """Run one trial, and return its reply. That is None if it died or took too long."""
-        self._line.send((order, seconds))
-        return self._line.recv()
+    def fork_trial(self, line: Connection) -> int:
+        """Start a process that reads its order from this line, and return its id."""
+        socket.send_fds(self._control, [b"t"], [line.fileno()])
+        return int(self._control.recv(_PID_BYTES))
 
     def close(self) -> None:
-        self._line.close()
+        self._control.close()
         with contextlib.suppress(OSError):  # The script may have waited for all its children.
             os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
+
+
+class Trial(NamedTuple):
+    snapshot: Snapshot
+    order: object
+    seconds: float
+
+
+class _Running(NamedTuple):
+    number: int
+    pid: int
+    deadline: float
+
+
+def run_trials(trials: Sequence[Trial], at_once: int = 1) -> list[Any]:
+    """Return the trials' replies. One that has died or taken too long has the reply None."""
+    replies: list[Any] = [None] * len(trials)
+    waiting, running = deque(enumerate(trials)), dict[Any, _Running]()
+    while waiting or running:
+        while waiting and len(running) < at_once:
+            number, trial = waiting.popleft()
+            line, far = Pipe()
+            with far:
+                pid = trial.snapshot.fork_trial(far)
+            running[line] = _Running(number, pid, time.monotonic() + trial.seconds)
+            with contextlib.suppress(ConnectionError):
+                line.send(trial.order)
+        first = min(running, key=lambda line: running[line].deadline)
+        ready = wait(list(running), running[first].deadline - time.monotonic())
+        for line in cast(list[Connection], ready or [first]):
+            ended = running.pop(line)
+            with line, contextlib.suppress(EOFError, ConnectionError):
+                replies[ended.number] = line.recv() if ready else None
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(ended.pid, signal.SIGKILL)
+    return replies
 
 
 def when_stuck(action: Callable[[], object]) -> None:
@@ -118,22 +156,21 @@ def _is_device(number: int, mode: int) -> bool:
     return stat.S_ISCHR(mode) and not os.isatty(number)
 
 
-def _run_once(order: object, seconds: float, positions: dict[int, int]) -> object:
-    ours, theirs = Pipe(duplex=False)
-    if pid := os.fork():
-        theirs.close()
-        try:
-            return ours.recv() if ours.poll(seconds) else None
-        except EOFError:
-            return None
-        finally:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+def _fork_trials(control: socket.socket, positions: dict[int, int]) -> NoReturn:
+    """Fork for each line that the rank sends. No fork is waited for, so its id stays its own."""
+    while True:
+        _, (descriptor,), _, _ = socket.recv_fds(control, 1, 1)
+        line = Connection(descriptor)
+        if not (pid := os.fork()):
+            break
+        line.close()
+        control.sendall(b"%d" % pid)
+    control.close()
     for number, position in positions.items():
         os.dup2(again := _open(f"{_DESCRIPTORS}/{number}", os.O_RDONLY), number)
         os.close(again)
         os.lseek(number, position, os.SEEK_SET)
-    raise Resumed(order, _replying(theirs))
+    raise Resumed(line.recv(), _replying(line))
 
 
 def _replying(line: Connection) -> Callable[[object], NoReturn]:

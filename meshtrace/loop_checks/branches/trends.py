@@ -13,7 +13,7 @@ from meshtrace.capture.steps import Steps
 from meshtrace.loop_checks.branches.other_values import TensorValue, Value
 from meshtrace.loop_checks.branches.outcomes import Trend
 from meshtrace.loop_checks.branches.reads import Read
-from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
+from meshtrace.loop_checks.branches.snapshots import Resumed, run_trials, when_stuck
 from meshtrace.machine.network.mailbox import Mail
 from meshtrace.machine.tensors.origins import Origin
 
@@ -92,7 +92,7 @@ def trend_to_go_on(
 
     def is_enough(trend: Trend, first: Read) -> bool:
         say(f"trying values that improve at {first.source}")
-        return bool(first.run(TrendOrder(trend, updates, mail), ended))
+        return any(run_trials([first.trial(TrendOrder(trend, updates, mail), ended)]))
 
     last = [read for read in reads if may_move(read.origin) and read.latest.updates >= updates - 1]
     for trend, own in _candidates(last):

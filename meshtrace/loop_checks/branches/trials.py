@@ -21,12 +21,18 @@ from meshtrace.loop_checks.branches.other_values import (
 from meshtrace.loop_checks.branches.outcomes import Branch, Guess
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import TrialOrder, TrialResult
+from meshtrace.loop_checks.branches.snapshots import Trial, run_trials
 from meshtrace.loop_checks.branches.turns import MAX_JUMPS, turn
 from meshtrace.tracing.following.decisions import Decision
 
 #: The plain run is logged for so many more jumps, to see whether the two meet again.
 _MORE_JUMPS = 100
 _MAX_BETWEEN, _MAX_NESTING = 6, 2
+_NAMED: tuple[Named, ...] = get_args(Named)
+_SERIES: tuple[Named, ...] = ("smaller numbers", "larger numbers")
+#: The trials of a round run side by side. The first shows which values are worth following.
+_ROUNDS = ([each for each in _NAMED if each not in _SERIES], _SERIES)
+_Attempt = tuple[Other, Sequence[Read]]
 
 
 class Trials:
@@ -36,8 +42,10 @@ class Trials:
         drift: Drift,
         nodes: Nodes,
         say: Callable[[str], None],
+        at_once: int,
     ) -> None:
         """``order`` gives what all trials from one read's snapshot have in common."""
+        self._at_once = at_once
         self._order, self._drift, self._nodes, self._say = order, drift, nodes, say
         self._ended = time.monotonic()
         self._verdicts: dict[Read, dict[Other, TrialResult]] = defaultdict(dict)
@@ -45,13 +53,18 @@ class Trials:
         self._also: dict[Read, Sequence[Hashable]] = {}
 
     def run(self, reads: Sequence[Read]) -> tuple[list[Guess], list[BalancedSize], list[Branch]]:
-        for _, grouped in itertools.groupby(reads, lambda read: read.step):
-            alike = list(grouped)
-            for other in get_args(Named):
-                self._try(other, [read for read in alike if other in read.value.others])
-            for read in alike:
-                self._try_between(read)
-                self._try_nested(read)
+        steps = [list(each) for _, each in itertools.groupby(reads, lambda read: read.step)]
+        for others in _ROUNDS:
+            self._try(
+                (other, [read for read in alike if other in read.value.others])
+                for alike, other in itertools.product(steps, others)
+            )
+        for read in reads:
+            verdicts = self._verdicts[read]
+            self._verdicts[read] = {each: verdicts[each] for each in _NAMED if each in verdicts}
+        for read in reads:
+            self._try_between(read)
+            self._try_nested(read)
         guesses, balanced, branches = list[Guess](), [], list[Branch]()
         for read in reads:
             verdicts, origin = self._verdicts[read], read.origin
@@ -87,19 +100,25 @@ class Trials:
             self._try_between(read)
         return any(map(goes_on, verdicts))
 
-    def _try(self, other: Other, reads: Sequence[Read]) -> None:
-        """Try one other value at these reads.
+    def _try(self, attempts: Iterable[_Attempt]) -> None:
+        """Try each of these other values at its reads.
 
         Most numbers are only logged, which one run can show for all.
         """
-        numbers = [read for read in reads if not read.origin or read.origin.kind != "choice"]
-        if other != "the opposite" and len(numbers) > 1:
-            verdict = self._run(other, numbers)
+        singles, joint = list[tuple[Other, Read]](), list[_Attempt]()
+        for other, reads in attempts:
+            numbers = [read for read in reads if not read.origin or read.origin.kind != "choice"]
+            singles += ((other, read) for read in reads)
+            if other != "the opposite" and len(numbers) > 1:
+                joint.append((other, numbers))
+        for (other, reads), verdict in zip(joint, self._run_all(joint), strict=True):
             if verdict.kind == "same" and not self._drift.of(verdict.ending):
-                for read in (read for read in numbers if read.place in verdict.tried):
+                for read in (read for read in reads if read.place in verdict.tried):
                     self._verdicts[read][other] = TrialResult("same", decisions=verdict.decisions)
-        for read in (read for read in reads if other not in self._verdicts[read]):
-            self._verdicts[read][other] = self._run(other, [read])
+        singles = [(other, read) for other, read in singles if other not in self._verdicts[read]]
+        verdicts = self._run_all([(other, [read]) for other, read in singles])
+        for (other, read), verdict in zip(singles, verdicts, strict=True):
+            self._verdicts[read][other] = verdict
 
     def _try_between(self, read: Read) -> None:
         """Try values that take a test another way than all so far, as one inside a range does."""
@@ -123,7 +142,7 @@ class Trials:
                     and type(each.value) is not ClockValue
                 )
             ]
-            self._try(other, sorted(alike, key=lambda each: each.time))
+            self._try([(other, sorted(alike, key=lambda each: each.time))])
 
     def _try_nested(self, read: Read) -> None:
         """Turn round, as well, each test that only the opposite of this one leads to."""
@@ -139,13 +158,23 @@ class Trials:
             self._also.pop(read, None)
 
     def _run(self, other: Other | None, reads: Sequence[Read], **more: Any) -> TrialResult:
+        return self._run_all([(other, reads)], **more)[0]
+
+    def _run_all(
+        self, attempts: Sequence[tuple[Other | None, Sequence[Read]]], **more: Any
+    ) -> list[TrialResult]:
+        if attempts:
+            self._say(f"trying other values at {attempts[0][1][0].source}")
+        trials = [self._trial(other, reads, **more) for other, reads in attempts]
+        return [reply or TrialResult("unknown") for reply in run_trials(trials, self._at_once)]
+
+    def _trial(self, other: Other | None, reads: Sequence[Read], **more: Any) -> Trial:
         first, places = reads[0], [read.place for read in reads]
         places += self._also.get(first, ())
-        self._say(f"trying other values at {first.source}")
         order = self._order(first)._replace(other=other, reads=places, visits=first.visits, **more)
         if not order.jumps and all(map(self._is_never_tested, reads)):
             order = order._replace(may_trace=False)
-        return first.run(order, self._ended) or TrialResult("unknown")
+        return first.trial(order, self._ended)
 
     def _is_never_tested(self, read: Read) -> bool:
         """Following a value makes a trial twice as slow, and need not show this twice."""

@@ -13,12 +13,14 @@ from meshtrace.tracing.assembly import assemble
 from meshtrace.tracing.choosing.chooser import MAX_AUTO_RANKS, Chooser
 from meshtrace.tracing.later.followed import ENDING_SECONDS, LOOP_SECONDS, Followed
 from meshtrace.tracing.plans import Plan, RankSpec
-from meshtrace.tracing.processes.loaders import Loader
+from meshtrace.tracing.processes.loaders import Loader, cores
 from meshtrace.tracing.processes.ranks import RankProcess, time_out
 from meshtrace.tracing.results import Run
 from meshtrace.tracing.teams.team import RANK_BYTES, Team, free_memory
 
 _PREVIEW_SECONDS = 3.0
+#: So many ranks may each use every core, since often only one of them has work for forks.
+_SHARING = 4
 
 
 class SimulatedTeam(Team):
@@ -87,6 +89,7 @@ class SimulatedTeam(Team):
                     is_sample=self._chooser.is_sample,
                     kinds=self._chooser.kinds,
                     replays=self._replays,
+                    cores=max(1, cores() * _SHARING // max(len(self._chooser.chosen), _SHARING)),
                     patience=self._seconds * (1 + ENDING_SECONDS / LOOP_SECONDS),
                 )
                 view = self._view.for_member() if self._view else None
