@@ -426,6 +426,15 @@ REPLAYS = _declare(
     "A backward, a clipping or an update that repeats an earlier one only makes that one's "
     "collectives again, so that a thousand steps take seconds.",
 )
+SCHEDULER_STEPS = _declare(
+    "scheduler-steps",
+    Scope.LATER_STEPS,
+    [
+        PatchTarget(f"torch.optim.lr_scheduler:{name}", "step")
+        for name in ("LRScheduler", "CosineAnnealingWarmRestarts", "ReduceLROnPlateau")
+    ],
+    "Notes the line that sets a learning rate, and the value that a plateau is judged by.",
+)
 PARTIAL_CHECKPOINTS = _declare(
     "partial-checkpoints",
     Scope.STANDING_IN,

@@ -21,7 +21,8 @@ RECORDING = (
 TRACING = (
     *RECORDING,
     _PROVENANCE,
-    # A trial of other values ends at its report, so this comes before all others that have one.
+    lazy("loop_checks.replicas.rate_observer:LearningRates"),
+    # A trial of other values ends at its report, so this comes before those that do work there.
     _BRANCHES,
     lazy("loop_checks.replicas.input_observer:ReplicatedInputs"),
     lazy("loop_checks.data.observer:BatchWatcher"),

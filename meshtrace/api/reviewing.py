@@ -34,6 +34,7 @@ from meshtrace.loop_checks.memory.check import Piles, check_growth
 from meshtrace.loop_checks.replicas.check import check_replicas
 from meshtrace.loop_checks.replicas.inputs import Claims, check_inputs
 from meshtrace.loop_checks.replicas.pairs import pairs_in
+from meshtrace.loop_checks.replicas.rates import Rates, check_rates
 from meshtrace.loop_checks.weights.check import check_untrained
 from meshtrace.tracing.assembly import with_first_steps
 from meshtrace.tracing.reach import later_failures, with_reach
@@ -76,7 +77,9 @@ def review(run: Run, policies: Policies) -> Trace:
         # Once weights differ, so does all that is computed from them.
         problems[:0] = (*diverged, *check_branches(trace, reads, {} if diverged else lineages))
         if codes() | {each.code for each in later} <= set(WARNING_CODES):
-            later += check_later_branches(trace, run.reports(LaterReads))
+            later += check_rates(pairs, run.reports(Rates), may_differ) or check_later_branches(
+                trace, run.reports(LaterReads), lineages, may_differ
+            )
         if codes() <= set(WARNING_CODES):
             trace = with_first_steps(trace, run.steps)
         lints += lint(trace, policies)

@@ -227,3 +227,9 @@ def test_trainers_are_followed_past_their_early_stop(tmp_path, arguments):
         assert re.search(r"rank 0  step 3[01] \w+ barrier", trace.findings[0].message)
     else:
         assert trace.reached == Reached(35, True) and not trace.findings
+
+
+@pytest.mark.stacks
+def test_lightning_with_a_plateau_of_a_metric_that_is_not_synced(tmp_path):
+    job = job_of(2, "patient_trainers.py", "lightning", "min", "unsynced", cwd=tmp_path)
+    assert codes(meshtrace.trace(job)) == ["replicas-diverge"]

@@ -1,4 +1,7 @@
-"""The Trainer or Lightning with early stopping. `STACK MODE`; rank 0 alone waits in step 30."""
+"""The Trainer or Lightning with early stopping, and a rate that falls on a plateau: `STACK MODE`.
+
+With `faulty`, rank 0 alone waits in step 30. With `unsynced`, each rank judges its own plateau.
+"""
 
 import sys
 
@@ -33,6 +36,7 @@ def hugging_face():
         eval_steps=5,
         save_steps=5,
         metric_for_best_model="loss" if mode == "min" else "accuracy",
+        lr_scheduler_type="reduce_lr_on_plateau",
         load_best_model_at_end=True,
         report_to="none",
         disable_tqdm=True,
@@ -62,10 +66,14 @@ def lightning():
             return self.net(x).square().mean()
 
         def validation_step(self, x):
-            self.log("score", self.net(x).square().mean(), sync_dist=True)
+            score = self.net(x).square().mean()
+            self.log("score", score, sync_dist=True)
+            self.log("level", score, sync_dist="unsynced" not in sys.argv)
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
+            optimizer = torch.optim.AdamW(self.parameters())
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            return [optimizer], [{"scheduler": plateau, "monitor": "level"}]
 
     callbacks = lightning.pytorch.callbacks
     watching = [

@@ -96,6 +96,9 @@ class Weights:
                 if name not in wrapper.parameters_to_ignore and hasattr(wrapper, "reducer"):
                     yield id(tensor), wrapper
 
+    def names_of(self, tensors: Iterable[torch.Tensor]) -> tuple[str, ...]:
+        return tuple(self._names[id(each)] for each in tensors if id(each) in self._names)
+
     def values(self) -> dict[str, int]:
         return {name: self._contents.value(local_part(each)) for name, each in self.tensors.items()}
 

@@ -1,6 +1,6 @@
 """Reads whose value can differ between ranks, and then sends them different ways."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,12 +16,22 @@ from meshtrace.loop_checks.branches.problems import (
     StandInDecides,
     TooManyReads,
 )
-from meshtrace.loop_checks.replicas.check import Replicas
+from meshtrace.loop_checks.replicas.check import IsAllowed, Replicas
 from meshtrace.loop_checks.replicas.pairs import Pair, pair_of
+
+#: Which of some weights two ranks should hold alike, if a value from this line decides them.
+_Replicated = Callable[[Pair, Sequence[str], str | None], tuple[str, ...]]
+
+
+def _replicated(pair: Pair, names: Sequence[str], source: str | None) -> tuple[str, ...]:
+    return tuple(filter(Replicas(pair).reason, names))
 
 
 def check_branches(
-    trace: Trace, reads: Mapping[int, TriedReads], lineages: Mapping[int, Lineage]
+    trace: Trace,
+    reads: Mapping[int, TriedReads],
+    lineages: Mapping[int, Lineage],
+    replicated: _Replicated = _replicated,
 ) -> list[Problem]:
     """Return a problem for each read that parts two ranks, and for each other that is a guess.
 
@@ -36,7 +46,8 @@ def check_branches(
             peers = _concerned(branch, reads[rank], lineages[rank], layout, lineages)
             pairs = (pair(rank, peer) for peer in sorted(peers - {rank, *branch.followers}))
             nearest = sorted(pairs, key=lambda each: len(each.axes))
-            if problem := next(filter(None, (_parting(branch, p, reads) for p in nearest)), None):
+            found = (_parting(branch, each, reads, replicated) for each in nearest)
+            if problem := next(filter(None, found), None):
                 parting.setdefault(branch.source, problem)
                 judged.add(branch.place)
     problems = list(parting.values())
@@ -47,9 +58,23 @@ def check_branches(
     return problems
 
 
-def check_later_branches(trace: Trace, reports: Mapping[int, LaterReads]) -> list[Problem]:
+def check_later_branches(
+    trace: Trace,
+    reports: Mapping[int, LaterReads],
+    traced: Mapping[int, Lineage],
+    is_allowed: IsAllowed,
+) -> list[Problem]:
+    """Only the lineages of the ``traced`` steps tell which weights are replicas."""
+
+    def replicated(pair: Pair, names: Sequence[str], source: str | None) -> tuple[str, ...]:
+        if not traced.keys() >= set(pair.ranks):
+            return ()
+        ours, theirs = (traced[rank] for rank in pair.ranks)
+        return Replicas(Pair(ours, theirs, pair.axes)).updated_apart(names, is_allowed, source)
+
     reads = {rank: each.reads for rank, each in reports.items()}
-    return check_branches(trace, reads, {rank: each.lineage for rank, each in reports.items()})
+    lineages = {rank: each.lineage for rank, each in reports.items()}
+    return check_branches(trace, reads, lineages, replicated)
 
 
 def _concerned(
@@ -83,8 +108,10 @@ def _was_exchanged(values: Sequence[int], lineage: Lineage) -> bool:
     return bool(read & lineage.exchanged)
 
 
-def _parting(branch: Branch, pair: Pair, reads: Mapping[int, TriedReads]) -> Problem | None:
-    weights = tuple(filter(Replicas(pair).reason, branch.drifts.get(pair.theirs.rank, ())))
+def _parting(
+    branch: Branch, pair: Pair, reads: Mapping[int, TriedReads], replicated: _Replicated
+) -> Problem | None:
+    weights = replicated(pair, branch.drifts.get(pair.theirs.rank, ()), branch.source)
     if branch.drifts and not weights:
         return None
     ours, theirs = (reads[n].values.get(branch.place, ())[:MAX_VISITS] for n in pair.ranks)

@@ -20,7 +20,7 @@ class Ending(NamedTuple):
     weights: Mapping[str, tuple[object, int]]
 
 
-def ending(provenance: Provenance, step: int | None, first: int) -> Ending:
+def ending(provenance: Provenance, first: int, step: int | None) -> Ending:
     weights = provenance.weights
     if not weights.known:  # The trial has skipped every optimizer step.
         weights.find()

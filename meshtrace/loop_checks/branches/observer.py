@@ -10,6 +10,7 @@ import re
 import traceback
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -25,7 +26,7 @@ from meshtrace.ir.layout import Layout
 from meshtrace.ir.lineage import DATA, Form
 from meshtrace.loop_checks.branches import later
 from meshtrace.loop_checks.branches.chance import hearing_chance
-from meshtrace.loop_checks.branches.drift import Drift
+from meshtrace.loop_checks.branches.drift import Drift, ending
 from meshtrace.loop_checks.branches.errors import is_cut_off, is_raised_on_purpose
 from meshtrace.loop_checks.branches.other_values import TensorValue, Value
 from meshtrace.loop_checks.branches.outcomes import (
@@ -34,6 +35,7 @@ from meshtrace.loop_checks.branches.outcomes import (
     Trend,
     TriedReads,
 )
+from meshtrace.loop_checks.branches.rate_drift import RateDrift
 from meshtrace.loop_checks.branches.read_log import ReadLog
 from meshtrace.loop_checks.branches.readers import (
     is_loading,
@@ -53,6 +55,7 @@ from meshtrace.loop_checks.branches.trends import (
     trend_to_go_on,
 )
 from meshtrace.loop_checks.branches.trials import Trials
+from meshtrace.loop_checks.replicas.rate_observer import LearningRates
 from meshtrace.machine.files.views import ChangeFeed
 from meshtrace.machine.network.mailbox import Mail
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
@@ -81,6 +84,7 @@ class Branches(RankObserver):
         self._steps, self._provenance = rank.steps, rank.capture.observer(Provenance)
         self.goes_on = self._provenance.goes_on = not only_choices
         self._trending = Trending(None)
+        self._rates = RateDrift(rank.capture.observer(LearningRates), rank.spec.contributors)
         self._reads = ReadLog(rank)
         #: Set in a process that was resumed from a snapshot.
         self._replay: Replay | TrendTrial | None = None
@@ -173,7 +177,10 @@ class Branches(RankObserver):
             self._trending.trend = resumed.order.trend
             self._replay = TrendTrial(resumed, self._steps)
             return
-        self._replay = Replay(resumed, self._steps, self._provenance, self._mailbox)
+        self._rates.become_a_trial(resumed.order.metrics)
+        weights = partial(ending, self._provenance, self._provenance.contents.unknown())
+        end = self._rates.ending if self.stream.is_later else weights
+        self._replay = Replay(resumed, self._steps, end, self._mailbox)
         self.rank.helpers.before_own_call = self._replay.add_helpers_calls
 
     @contextmanager
@@ -236,6 +243,7 @@ class Branches(RankObserver):
             was_stopped=rank.was_stopped,
             fetching={read.place for read in reads if read.only_fetches},
             by_helpers=rank.helpers.calls,
+            metrics=self._rates.metrics,
         )
 
         def order_for(read: Read) -> TrialOrder:
@@ -243,7 +251,8 @@ class Branches(RankObserver):
                 return order
             return later.order_for(read, order, rank.last_step, is_whole=read in to_the_end)
 
-        drift = Drift(self._provenance, rank.spec.contributors)
+        peers = rank.spec.contributors
+        drift = self._rates if self.stream.is_later else Drift(self._provenance, peers)
         nodes = self._provenance.contents.nodes
         return Trials(order_for, drift, nodes, rank.process.say, rank.spec.cores)
 

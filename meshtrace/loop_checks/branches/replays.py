@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -11,10 +11,9 @@ import torch
 from meshtrace._torch import frames
 from meshtrace._torch.stepping import before_each_compile
 from meshtrace.capture.events import CallStarted, TrainingStarted
-from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.steps import Steps
 from meshtrace.ir import Collective
-from meshtrace.loop_checks.branches.drift import Ending, ending
+from meshtrace.loop_checks.branches.drift import Ending
 from meshtrace.loop_checks.branches.other_values import (
     CANDIDATES,
     NOT_FINITE,
@@ -22,6 +21,7 @@ from meshtrace.loop_checks.branches.other_values import (
     Other,
     Value,
 )
+from meshtrace.loop_checks.branches.rate_drift import RateEnding
 from meshtrace.loop_checks.branches.readers import place_of_read
 from meshtrace.loop_checks.branches.snapshots import Resumed, when_stuck
 from meshtrace.loop_checks.branches.turns import Jump, log_jumps
@@ -64,6 +64,8 @@ class TrialOrder(NamedTuple):
     is_later: bool = False
     #: Following a value replaces the trace function with which a ``while`` loop is left.
     may_trace: bool = True
+    #: In later steps: the values by which the rank's schedulers have judged a plateau.
+    metrics: Sequence[float] = ()
 
 
 class TrialResult(NamedTuple):
@@ -73,7 +75,7 @@ class TrialResult(NamedTuple):
     actual: Collective | None = None
     #: The reads that got other values, and after which the trial was followed without an error.
     tried: Collection[Hashable] = ()
-    ending: Ending | None = None
+    ending: Ending | RateEnding | None = None
     #: The payloads in which the trial has sent other values than the rank did.
     told: Mapping[Hashable, Changed] = {}
     jumps: Sequence[Jump] = ()
@@ -87,11 +89,16 @@ class TrialResult(NamedTuple):
 
 class Replay:
     def __init__(
-        self, resumed: Resumed, steps: Steps, provenance: Provenance, mailbox: Mailbox
+        self,
+        resumed: Resumed,
+        steps: Steps,
+        ending: Callable[[int | None], Ending | RateEnding],
+        mailbox: Mailbox,
     ) -> None:
+        """``ending`` tells what has become of the weights by the start of a step, or at the end."""
         self.order: TrialOrder = resumed.order
         self._send, self._steps = resumed.reply, steps
-        self._provenance, self._mailbox = provenance, mailbox
+        self._ending, self._mailbox = ending, mailbox
         self._calls = steps.stream.notes.journal.collectives
         self._changed: list[Hashable] = []
         self._visits: Counter[Hashable] = Counter()
@@ -99,7 +106,6 @@ class Replay:
         self._compared = len(self._calls)
         self._readers: dict[Hashable, tuple[FrameType, int]] = {}
         self._first_step, self._first_op, self._first_done = steps.current, steps.ops, steps.done
-        self._first_node = provenance.contents.unknown()
         self._verdict = TrialResult("same")
         self._jumps: list[Jump] = []
         self._new_tests: dict[Hashable, None] = {}
@@ -175,9 +181,7 @@ class Replay:
         self._reply(self._verdict._replace(tried=set(self._changed)))
 
     def _finish(self, step: int | None) -> NoReturn:
-        """Reply with the weights at the start of this step, or at the end of the run."""
-        end = None if self.order.is_later else ending(self._provenance, step, self._first_node)
-        self._reply(self._verdict._replace(tried=set(self._changed), ending=end))
+        self._reply(self._verdict._replace(tried=set(self._changed), ending=self._ending(step)))
 
     def _reply(self, verdict: TrialResult) -> NoReturn:
         if self._hooks:
@@ -229,9 +233,9 @@ class Replay:
             self._see_training()
 
     def _see_training(self) -> None:
-        """End a trial that has started in a long evaluation, now that this is over."""
+        """End a trial that has started in a long evaluation, unless the next step is a replay."""
         step, order = self._first_step, self.order
-        is_far = self._steps.ops - self._first_op > MAX_OPS
+        is_far = self._steps.ops - self._first_op > MAX_OPS and not order.is_later
         is_due = self._is_before_training and self._steps.current == step and is_far
         if is_due and (start := order.trainings[step - 1]) is not None:
             self._require(start)

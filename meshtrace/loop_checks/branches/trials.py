@@ -19,6 +19,7 @@ from meshtrace.loop_checks.branches.other_values import (
     Other,
 )
 from meshtrace.loop_checks.branches.outcomes import Branch, Guess
+from meshtrace.loop_checks.branches.rate_drift import RateDrift
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import TrialOrder, TrialResult
 from meshtrace.loop_checks.branches.snapshots import Trial, run_trials
@@ -39,14 +40,15 @@ class Trials:
     def __init__(
         self,
         order: Callable[[Read], TrialOrder],
-        drift: Drift,
+        drift: Drift | RateDrift,
         nodes: Nodes,
         say: Callable[[str], None],
         at_once: int,
     ) -> None:
         """``order`` gives what all trials from one read's snapshot have in common."""
         self._at_once = at_once
-        self._order, self._drift, self._nodes, self._say = order, drift, nodes, say
+        self._order, self._nodes, self._say = order, nodes, say
+        self._drifts: Callable[[Any], dict[int, list[str]]] = drift.of
         self._ended = time.monotonic()
         self._verdicts: dict[Read, dict[Other, TrialResult]] = defaultdict(dict)
         #: For a read: the further places at which its trial needed the opposite too.
@@ -112,7 +114,7 @@ class Trials:
             if other != "the opposite" and len(numbers) > 1:
                 joint.append((other, numbers))
         for (other, reads), verdict in zip(joint, self._run_all(joint), strict=True):
-            if verdict.kind == "same" and not self._drift.of(verdict.ending):
+            if verdict.kind == "same" and not self._drifts(verdict.ending):
                 for read in (read for read in reads if read.place in verdict.tried):
                     self._verdicts[read][other] = TrialResult("same", decisions=verdict.decisions)
         singles = [(other, read) for other, read in singles if other not in self._verdicts[read]]
@@ -191,12 +193,13 @@ class Trials:
             for other, each in verdicts
             if each.kind == "calls"
         )
-        drifting = ((other, each, self._drift.of(each.ending)) for other, each in verdicts)
+        drifting = ((other, each, self._drifts(each.ending)) for other, each in verdicts)
         found = next(itertools.chain(parting, (each for each in drifting if each[2])), None)
         if found is not None:
-            if self._run(None, [read]).kind == "calls":
-                return  # A fork goes another way even with the rank's own values.
             other, verdict, drifts = found
+            plain, is_later = self._run(None, [read]), self._order(read).is_later
+            if plain.kind == "calls" or (is_later and drifts and self._drifts(plain.ending)):
+                return  # A fork goes another way even with the rank's own values.
             yield Branch(
                 place=read.place,
                 source=read.source,
@@ -229,9 +232,7 @@ class Trials:
         if not any(each.payload.kind in ("broadcast", "send") for each in verdict.told.values()):
             mail = self._order(read).mail._replace(instead=verdict.told)
             peer = self._run(None, [read], mail=mail)
-            if not (
-                peer.kind == "calls" if verdict.kind == "calls" else self._drift.of(peer.ending)
-            ):
+            if not (peer.kind == "calls" if verdict.kind == "calls" else self._drifts(peer.ending)):
                 return ()
         return tuple({rank for each in verdict.told.values() for rank in each.members})
 

@@ -1,9 +1,9 @@
 """Weights that should be equal on two ranks, and are not."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 
-from meshtrace.ir.lineage import DATA, Moment, Ranks, Weight
+from meshtrace.ir.lineage import DATA, Form, Moment, Ranks, Weight
 from meshtrace.loop_checks.replicas.fingerprints import Divergence
 from meshtrace.loop_checks.replicas.pairs import Pair
 from meshtrace.loop_checks.replicas.problems import SHARE_A_GRADIENT, START_EQUAL, Diverged
@@ -62,6 +62,23 @@ class Replicas:
         is_blank = len(ours.shape) > 1 and not start.traits & DATA
         inside = f"{ours.module}." * bool(ours.module and not is_blank)
         return None if any(each.startswith(inside) for each in self._split) else START_EQUAL
+
+    def updated_apart(
+        self, names: Iterable[str], is_allowed: IsAllowed, source: str | None
+    ) -> tuple[str, ...]:
+        """Return the replicas among these that no collective evens out after an update."""
+        nodes = self._pair.ours.nodes
+
+        def is_one(name: str) -> bool:
+            weight = self._pair.ours.weights.get(name)
+            if weight is None or not self.reason(name) or is_allowed(weight.module, source):
+                return False
+            node = nodes[weight.history[max(weight.history)]]
+            while not node.delivery and (len(node.operands) == 1 or node.form is Form.JOINED):
+                node = nodes[node.operands[0]]
+            return not (node.delivery and self._peer in node.delivery.members)
+
+        return tuple(filter(is_one, names))
 
     def problems(self, name: str) -> Iterator[Diverged]:
         if (both := self._alike(name)) is None:

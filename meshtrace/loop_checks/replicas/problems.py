@@ -78,3 +78,32 @@ class Diverged(Problem):
         source = self.difference.root.source if self.difference else None
         finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=source)
         return msgspec.structs.replace(finding, module=self.module)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RatesDiffer(Problem):
+    ranks: tuple[int, int]
+    axes: tuple[str, ...]
+    names: Sequence[str]
+    step: int
+    #: Each rank's learning rate, and the line at which its scheduler has just stepped.
+    rates: tuple[float, float]
+    set_at: tuple[str | None, str | None]
+    updated_at: str | None
+
+    code = "replicas-diverge"
+
+    def finding(self) -> Finding:
+        axes = format_group_of(self.axes, None)
+        lines = [
+            f"{self.names[0]} differs along {axes} after step {self.step}"
+            + and_more_weights(self.names),
+            f"  The update at {self.updated_at} has the learning rate {self.rates[0]:.7g} on rank "
+            f"{self.ranks[0]}, and {self.rates[1]:.7g} on rank {self.ranks[1]}.",
+        ]
+        stepped = {rank: at for rank, at in zip(self.ranks, self.set_at, strict=True) if at}
+        source = next(iter(stepped.values()), self.updated_at)
+        if len(stepped) == 1:
+            lines.append(f"  Only rank {min(stepped)} has stepped the scheduler, at {source}.")
+        lines.append("  Set the learning rate on every rank, from values that all of them share.")
+        return Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=source)

@@ -1,0 +1,77 @@
+"""Notes the learning rate of each update in the later steps."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from meshtrace._torch import frames, patches
+from meshtrace._torch.dispatch import disable_dynamo
+from meshtrace.capture.provenance.observer import Provenance
+from meshtrace.loop_checks.replicas.rates import Rate, RatedGroup, Rates
+from meshtrace.tracing.rank import Rank, RankObserver
+
+
+class LearningRates(RankObserver):
+    goes_on = True
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank)
+        self.groups: list[RatedGroup] = []
+        self.used: list[Rate] = []
+        #: It hears of each value that such a scheduler is about to judge.
+        self.before_plateau: Callable[[Optimizer, float], None] = lambda *_: None
+        self._numbers = WeakKeyDictionary[Optimizer, list[int]]()
+        self._set_at = WeakKeyDictionary[Optimizer, str | None]()
+        self._hooks = ExitStack()
+
+    def installed(self) -> AbstractContextManager[object]:
+        self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_update))
+        return self._hooks
+
+    def after_traced_steps(self) -> None:
+        self._hooks.enter_context(patches.SCHEDULER_STEPS.applied(self._noting))
+
+    def groups_of(self, optimizer: Optimizer) -> list[int]:
+        return self._numbers.get(optimizer, [])
+
+    def _noting(self, original: Callable[..., None]) -> Callable[..., None]:
+        def step(scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
+            if not torch.compiler.is_compiling() and scheduler.optimizer in self._numbers:
+                self._set_at[scheduler.optimizer] = frames.own_line()
+                if isinstance(scheduler, ReduceLROnPlateau) and (args or "metrics" in kwargs):
+                    metric = float(args[0] if args else kwargs.pop("metrics"))
+                    self.before_plateau(scheduler.optimizer, metric)
+                    args = (metric, *args[1:])
+            original(scheduler, *args, **kwargs)
+
+        return step
+
+    @disable_dynamo
+    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        if not self.stream.in_step:
+            return
+        if not self.stream.is_later:
+            self._name_groups(optimizer)
+        elif numbers := self._numbers.get(optimizer):
+            step, calls = self.rank.steps.current, len(self.stream.notes.journal.collectives)
+            set_at = self._set_at.pop(optimizer, None)
+            for number, group in zip(numbers, optimizer.param_groups, strict=False):
+                value = rate if isinstance(rate := group.get("lr"), float | int) else None
+                self.used.append(Rate(step, calls, number, value, set_at))
+
+    def _name_groups(self, optimizer: Optimizer) -> None:
+        weights = self.rank.capture.observer(Provenance).weights
+        if not (weights.known and self.rank.steps.backwards):
+            return
+        numbers = self._numbers.setdefault(optimizer, [])
+        for group in optimizer.param_groups[len(numbers) :]:
+            numbers.append(len(self.groups))
+            self.groups.append(RatedGroup(weights.names_of(group["params"]), frames.own_line()))
+
+    def report(self) -> Rates | None:
+        return Rates(self.groups, self.used) if self.stream.is_later else None

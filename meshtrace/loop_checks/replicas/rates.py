@@ -1,0 +1,77 @@
+"""Replicas that later steps update at different learning rates. This loads no torch.
+
+Those steps' updates are replayed, so the weights themselves cannot show it.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshtrace.loop_checks.replicas.check import IsAllowed, Replicas
+from meshtrace.loop_checks.replicas.pairs import Pair
+from meshtrace.loop_checks.replicas.problems import RatesDiffer
+
+#: A rate that has gone through a float32 tensor on its way to another rank is still the same.
+_TOLERANCE = 1e-6
+
+
+class Rate(NamedTuple):
+    """The learning rate of one update of a group of weights."""
+
+    step: int
+    #: How many collectives the rank had started.
+    calls: int
+    group: int
+    #: None for a tensor.
+    value: float | None
+    #: The line at which a scheduler has stepped since the update before.
+    set_at: str | None
+
+
+class RatedGroup(NamedTuple):
+    weights: tuple[str, ...]
+    updated_at: str | None
+
+
+@dataclass(frozen=True)
+class Rates:
+    groups: Sequence[RatedGroup]
+    used: Sequence[Rate]
+
+
+def check_rates(
+    pairs: Iterable[Pair], rates: Mapping[int, Rates], is_allowed: IsAllowed
+) -> list[RatesDiffer]:
+    """Return the first such update of the nearest pair of ranks that has one."""
+    for pair in (pair for pair in pairs if rates.keys() >= set(pair.ranks)):
+        replicas, (ours, theirs) = Replicas(pair), (rates[rank] for rank in pair.ranks)
+        for group, own, other in _first_differences(ours, theirs):
+            source = own.set_at or other.set_at
+            if names := replicas.updated_apart(group.weights, is_allowed, source):
+                assert own.value is not None and other.value is not None
+                problem = RatesDiffer(
+                    ranks=pair.ranks,
+                    axes=pair.axes,
+                    names=names,
+                    step=own.step,
+                    rates=(own.value, other.value),
+                    set_at=(own.set_at, other.set_at),
+                    updated_at=group.updated_at,
+                )
+                return [problem]
+    return []
+
+
+def _first_differences(ours: Rates, theirs: Rates) -> Iterator[tuple[RatedGroup, Rate, Rate]]:
+    numbers = {group.weights: number for number, group in enumerate(theirs.groups)}
+    partners = {n: numbers.get(group.weights) for n, group in enumerate(ours.groups)}
+    others = {(each.step, each.group): each for each in reversed(theirs.used)}
+    for own in ours.used:
+        partner = partners[own.group]
+        other = None if partner is None else others.pop((own.step, partner), None)
+        if other is None or own.value is None or other.value is None:
+            continue
+        if not math.isclose(own.value, other.value, rel_tol=_TOLERANCE):
+            partners[own.group] = None
+            yield ours.groups[own.group], own, other
