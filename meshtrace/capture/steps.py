@@ -396,11 +396,11 @@ class Steps(Observer):
         self._is_training = is_training
         if is_training:
             self._forward = None
-        if self.is_between_steps:
-            self._steps.append(Step(start, has_modules=has_modules))
             # A trainer may have turned this off, and backward's lines come from it.
             if not torch.is_anomaly_enabled():
                 torch.set_anomaly_enabled(True, False)
+        if self.is_between_steps:
+            self._steps.append(Step(start, has_modules=has_modules))
             if len(self._steps) == 1:
                 self.stream.sites.forget_names()
             for hook in self.at_start:

@@ -232,4 +232,5 @@ def test_trainers_are_followed_past_their_early_stop(tmp_path, arguments):
 @pytest.mark.stacks
 def test_lightning_with_a_plateau_of_a_metric_that_is_not_synced(tmp_path):
     job = job_of(2, "patient_trainers.py", "lightning", "min", "unsynced", cwd=tmp_path)
-    assert codes(meshtrace.trace(job)) == ["replicas-diverge"]
+    (finding,) = meshtrace.trace(job).findings
+    assert "decides the learning rate of net.weight" in finding.message

@@ -95,6 +95,7 @@ def test_a_patience_that_outlasts_the_run(traced, steps):
 def test_an_update_that_a_late_spike_skips(traced, value):
     trace = traced(loop("pass", skips=f"epoch == 3 and {value}.item() > 10"))
     assert codes(trace) == ["replicas-diverge"] * (value == "loss")
+    assert not any("learning rate" in each.message for each in trace.findings)
 
 
 def test_weights_that_their_owner_sends_out_stay_equal(traced):

@@ -29,6 +29,8 @@ class Branch:
     actual: Collective | None = None
     #: For each of some peers: the weights that would then differ from that peer's.
     drifts: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    #: Whether that would come from another learning rate.
+    is_of_a_rate: bool = False
     #: The ranks that would be told of the other value, and would go the same way.
     followers: Ranks = ()
     #: Whether the rank could not be followed far enough to tell any of this.

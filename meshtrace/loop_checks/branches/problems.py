@@ -60,7 +60,8 @@ class ReadDecidesWeights(_PartingRead):
 
     def finding(self) -> Finding:
         then = "rank {} gets other weights than rank {}".format(*self.ranks)
-        return self._finding(f"decides {self.weights[0]}{and_more_weights(self.weights)}", then)
+        what = "the learning rate of " * self.branch.is_of_a_rate + self.weights[0]
+        return self._finding(f"decides {what}{and_more_weights(self.weights)}", then)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -59,6 +59,16 @@ class RateDrift:
         """In the rank, return for each peer the weights whose updates the trial has changed."""
         if end is None:
             return {}
+        groups = {group for group, _ in self._changes(end)}.union(end.lowered)
+        names = [name for each in sorted(groups) for name in self._rates.groups[each].weights]
+        return dict.fromkeys(self._peers if names else (), names)
+
+    def is_of_a_rate(self, end: RateEnding) -> bool:
+        """Return whether a rate has changed, and not only which updates are made."""
+        return bool(end.lowered) or max(self._changes(end).values(), default=0) > 1
+
+    def _changes(self, end: RateEnding) -> Counter[tuple[int, int]]:
+        """Count the updates that only the rank or only the trial makes, by group and place."""
         calls = len(self._rates.stream.notes.journal.collectives)
         # A rank that was stopped may lack the update after its last call.
         limits = (sys.maxsize, calls) if end.step is None else (end.step, sys.maxsize)
@@ -70,6 +80,4 @@ class RateDrift:
             )
             for used in (self._rates.used[end.first :], end.used)
         )
-        groups = {group for group, _, _ in (ours - theirs) + (theirs - ours)}.union(end.lowered)
-        names = [name for each in sorted(groups) for name in self._rates.groups[each].weights]
-        return dict.fromkeys(self._peers if names else (), names)
+        return Counter(each[:2] for each in (ours - theirs) + (theirs - ours))

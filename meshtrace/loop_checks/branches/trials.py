@@ -19,7 +19,7 @@ from meshtrace.loop_checks.branches.other_values import (
     Other,
 )
 from meshtrace.loop_checks.branches.outcomes import Branch, Guess
-from meshtrace.loop_checks.branches.rate_drift import RateDrift
+from meshtrace.loop_checks.branches.rate_drift import RateDrift, RateEnding
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import TrialOrder, TrialResult
 from meshtrace.loop_checks.branches.snapshots import Trial, run_trials
@@ -48,6 +48,7 @@ class Trials:
         """``order`` gives what all trials from one read's snapshot have in common."""
         self._at_once = at_once
         self._order, self._nodes, self._say = order, nodes, say
+        self._rates = drift if isinstance(drift, RateDrift) else None
         self._drifts: Callable[[Any], dict[int, list[str]]] = drift.of
         self._ended = time.monotonic()
         self._verdicts: dict[Read, dict[Other, TrialResult]] = defaultdict(dict)
@@ -197,8 +198,8 @@ class Trials:
         found = next(itertools.chain(parting, (each for each in drifting if each[2])), None)
         if found is not None:
             other, verdict, drifts = found
-            plain, is_later = self._run(None, [read]), self._order(read).is_later
-            if plain.kind == "calls" or (is_later and drifts and self._drifts(plain.ending)):
+            plain = self._run(None, [read])
+            if plain.kind == "calls" or (self._rates and drifts and self._drifts(plain.ending)):
                 return  # A fork goes another way even with the rank's own values.
             yield Branch(
                 place=read.place,
@@ -209,6 +210,7 @@ class Trials:
                 expected=None if drifts else verdict.expected,
                 actual=None if drifts else verdict.actual,
                 drifts=drifts,
+                is_of_a_rate=self._is_of_a_rate(verdict),
                 followers=(*self._followers(read, verdict), *self._forewarned(read, other)),
             )
         elif unknown := [other for other, each in verdicts if each.kind == "unknown"]:
@@ -216,6 +218,10 @@ class Trials:
             yield Branch(
                 place=read.place, source=read.source, supposing=supposing, is_unfinished=True
             )
+
+    def _is_of_a_rate(self, verdict: TrialResult) -> bool:
+        rates, end = self._rates, verdict.ending
+        return rates is not None and isinstance(end, RateEnding) and rates.is_of_a_rate(end)
 
     def _turn(self, read: Read, other: Other) -> str | None:
         if not self._order(read).may_trace:
