@@ -28,6 +28,11 @@ def named_members(module: nn.Module) -> dict[str, Any]:
     return {} if isinstance(module, nn.modules.batchnorm._NormBase) else module._buffers
 
 
+def is_joined(wrapper: DistributedDataParallel) -> bool:
+    """Whether a ``Join`` has it, under which ranks take different numbers of steps."""
+    return hasattr(wrapper, "_join_config") and wrapper._join_config.enable
+
+
 def _fsdp_states(modules: Iterable[nn.Module]) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     wrapped = (each for each in modules if fsdp and isinstance(each, fsdp.FSDPModule))

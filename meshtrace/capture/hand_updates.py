@@ -15,7 +15,7 @@ from meshtrace._torch.dispatch import hidden_from_modes, local_part
 
 #: A job that has an Optimizer may touch its weights before it steps, as SAM does. After so many
 #: such rounds without a step, it is taken never to call that optimizer.
-_PATIENCE = 4
+PATIENCE = 4
 T = TypeVar("T")
 
 
@@ -78,7 +78,7 @@ class HandUpdates:
 
     def _counts(self) -> bool:
         self._memory, self._rounds = set(), self._rounds + 1
-        return not self.has_optimizer or self._rounds >= _PATIENCE
+        return not self.has_optimizer or self._rounds >= PATIENCE
 
 
 def _memory_of(tensors: Iterable[torch.Tensor]) -> list[int]:

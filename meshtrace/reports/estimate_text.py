@@ -36,9 +36,13 @@ def format_rate(estimate: Estimate) -> str:
     return f"{rate:,.{0 if rate >= 100 else 2}f} {'tokens' if tokens else 'samples'}/s"
 
 
-def headlines(estimate: Estimate) -> list[str]:
+def headlines(trace: Trace) -> list[str]:
+    estimate = trace.estimate
+    assert estimate is not None
     size, kind = format_bytes, fullest(estimate.ranks)
-    verdict = "fits" if kind.needed_bytes <= estimate.capacity_bytes else "does not fit"
+    grows = any(each.code == "memory-grows" for each in trace.findings)
+    verdict = "fits at first" if grows else "fits"
+    verdict = verdict if kind.needed_bytes <= estimate.capacity_bytes else "does not fit"
     times = {
         "of compute": estimate.compute_seconds - estimate.host_seconds,
         "waiting for communication": estimate.exposed_seconds,
@@ -105,9 +109,11 @@ def doubt_lines(estimates: Sequence[Estimate]) -> Iterator[str]:
         yield from (one_line(f"  - {text}") for text in caveats)
 
 
-def estimate_lines(estimate: Estimate, *, is_full: bool) -> Iterator[str]:
+def estimate_lines(trace: Trace, *, is_full: bool) -> Iterator[str]:
     """Unless it ``is_full``, only the fullest and the busiest kind of rank are shown."""
-    yield from ("", *headlines(estimate))
+    if (estimate := trace.estimate) is None:
+        return
+    yield from ("", *headlines(trace))
     worst = fullest(estimate.ranks)
     busiest = max(estimate.ranks, key=lambda each: each.compute_seconds)
     shown = [each for each in estimate.ranks if is_full or each is worst or each is busiest]

@@ -76,7 +76,7 @@ def section(
         "source": source,
         "changes": None if changes is None else blocks(changes),
         "findings": blocks(trace.findings),
-        "estimate": trace.estimate and _estimate(trace.estimate),
+        "estimate": trace.estimate and _estimate(trace, trace.estimate),
         "schedules": [_schedule(each, trace, f"p{number}s{n}", source) for n, each in schedules],
         "graphs": [
             (graph, [(line, _COMMUNICATION.search(line)) for line in graph.text.split("\n")])
@@ -85,11 +85,11 @@ def section(
     }
 
 
-def _estimate(estimate: Estimate) -> Context:
+def _estimate(trace: Trace, estimate: Estimate) -> Context:
     ranks = estimate.ranks[:_MAX_SCHEDULES]
     return {
         "hardware": estimate.hardware,
-        "headlines": headlines(estimate),
+        "headlines": headlines(trace),
         "doubts": doubt_lines([estimate]),
         "ranks": [(list(rank_lines(k)), estimate_chart(k, estimate), _bars(k)) for k in ranks],
     }

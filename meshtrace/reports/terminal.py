@@ -91,11 +91,7 @@ class Terminal(Output):
         self.lines(title, colour)
         self.findings(trace, width)
         if result.show == "estimate":
-            lines = (
-                estimate_text.estimate_lines(trace.estimate, is_full=self.is_full)
-                if trace.estimate
-                else ()
-            )
+            lines = estimate_text.estimate_lines(trace, is_full=self.is_full)
             self.lines(text.wrapped(lines, width))
         elif self.is_full:
             self.lines(text.wrapped(text.trace_lines(trace), width))

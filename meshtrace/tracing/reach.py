@@ -28,9 +28,13 @@ def with_reach(trace: Trace, run: Run) -> Trace:
     if run.ran_out_of_time and any(each.left_after for each in followed.values()):
         obstacles.append("the time for following it was up")
     met = {each for own in followed.values() for each in own.met}
+    failed = [followed[rank] for rank in run.later_failures if rank in followed]
+    last = min((each.left_after or each.updates for each in failed), default=max(steps))
+    if last < max(steps):  # The other ranks would have waited for that one.
+        met = {each for each in met if each.step is not None and each.step <= last}
     return msgspec.structs.replace(
         trace,
-        reached=Reached(max(steps), has_ended),
+        reached=Reached(last, has_ended),
         met=tuple(sorted(met, key=lambda each: (each.step is None, each.step, each.what))),
         stopped_by=next(filter(None, obstacles), None),
     )

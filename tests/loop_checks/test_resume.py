@@ -17,7 +17,9 @@ VERDICTS = {
     ("ddp", "swapped"): ["0.weight is loaded from the saved 2.weight"],
     ("ddp", "stale"): ["0.weight is saved as it was after step 2"],
     ("own", "rank_0"): ["is saved from rank 0 alone", "exp_avg of its own weight 1 is saved from"],
-    ("root", "late"): ["0.weight is saved, but not loaded"],
+    ("root", "late"): ["0.weight is saved, but not loaded on rank 1"],
+    ("ddp", "assign"): ["0.weight is no longer updated after the restart"],
+    ("ddp", "copy"): [],
 }
 
 
@@ -178,3 +180,23 @@ def test_a_scheduler_that_steps_once_an_epoch(script, tmp_path, scheduler, load,
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
     found = [each.message.partition(" after")[0] for each in trace.findings]
     assert found == (["StepLR has made 0 steps"] if is_wrong else [])
+
+
+def test_a_batch_that_is_drawn_during_the_step_before_is_random_state(script, tmp_path):
+    script("""
+        model, rows = DDP(nn.Linear(4, 4).cuda()), torch.randn(99, 4) + rank
+        optimizer, first = torch.optim.SGD(model.parameters()), 0
+        if os.path.exists("last.pt"):
+            first, weights = torch.load("last.pt")
+            model.load_state_dict(weights)
+        x = rows[torch.randint(99, (2,))]
+        for step in range(first, 12):
+            loss, x = model(x.cuda()).sum(), rows[torch.randint(99, (2,))]
+            loss.backward()
+            optimizer.step()
+            if step == 5 and rank == 0:
+                torch.save((step + 1, model.state_dict()), "last.pt")
+        """)
+    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
+    (finding,) = trace.findings
+    assert finding.severity == "warning" and "generator for the CPU" in finding.message

@@ -53,6 +53,13 @@ UNTRAINED = {
     ),
     "masters": (BOTH, MASTERS, INTO_MASTERS + BACK, None),
     "masters never copied back": (BOTH, MASTERS, INTO_MASTERS, "It gets a gradient, but"),
+    "zeroed too early": (BOTH, ALL, f"net.zero_grad(); {STEP}", "zero_grad() may come before"),
+    "by hand, beside an idle optimizer": (
+        BOTH,
+        ALL,
+        "[p.data.sub_(p.grad) for p in net.parameters()]; net.zero_grad()",
+        None,
+    ),
     "by hand": (BOTH, "", "[p.data.sub_(p.grad) for p in net.parameters()]", None),
 }
 
@@ -67,6 +74,32 @@ def test_untrained(traced, name):
     else:
         assert only(trace).code == "untrained" and said in only(trace).message
         assert only(trace).message.startswith("body.weight does not change in 20 steps")
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("place", ["before the forward", "before the backward", "nowhere"])
+def test_a_job_that_never_steps(traced, place, by_hand):
+    trace = traced(f"""
+        model = DDP(nn.Linear(4, 4).cuda())
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(40):
+            {place == "before the forward"} and model.zero_grad()
+            loss = model(torch.randn(2, 4).cuda() + rank).sum()
+            {place == "before the backward"} and model.zero_grad()
+            loss.backward()
+            {by_hand} and [p.data.sub_(p.grad) for p in model.parameters()]
+        """)
+    assert ["is never called" in each.message for each in trace.findings] == [True] * (not by_hand)
+
+
+@pytest.mark.parametrize("scale", ["nn.Parameter(ones).cuda()", "nn.Parameter(ones.cuda())"])
+def test_a_weight_that_was_moved_before_its_module_got_it(traced, scale):
+    setup = f"ones = torch.ones(4); net.scale = {scale}; {ALL}"
+    text = TWO.replace("FORWARD", f"{BOTH} * self.scale").replace("SETUP", setup)
+    text = text.replace("UPDATE", STEP).replace("backward()", "backward(retain_graph=True)")
+    found = [each.message.split(",")[0] for each in traced(text, "--nproc-per-node 1").findings]
+    said = "scale does not change in 20 steps\n  It is no parameter of its module"
+    assert found == [said] * scale.endswith(").cuda()")
 
 
 LOADING = """
@@ -118,6 +151,26 @@ def test_same_data(traced, name):
         assert not trace.findings
     else:
         assert only(trace).code == "same-data" and said in only(trace).message
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "batches", "is_wrong"),
+    [
+        (True, "itertools.cycle(loader)", True),
+        (False, "itertools.cycle(loader)", False),
+        (True, "(x for n in range(9) for x in (sampler.set_epoch(n) or loader))", False),
+    ],
+)
+def test_an_epoch_that_is_kept_and_given_again(traced, shuffle, batches, is_wrong):
+    trace = traced(f"""
+        import itertools
+        from torch.utils.data import *
+        data, _ = random_split(torch.randn(32, 4), [24, 8])
+        loader = DataLoader(data, 2, sampler=(sampler := DistributedSampler(data, shuffle={shuffle})))
+        batches = {batches}
+        for _ in losses(steps=30, batch=lambda: next(batches).cuda()): pass
+        """)
+    assert ["itertools.cycle" in each.message for each in trace.findings] == [True] * is_wrong
 
 
 def test_large_batches_are_known_by_how_they_are_made(traced):
@@ -182,6 +235,8 @@ GROWTH = {
     "on the host": ("[]", "kept.append(out.detach().cpu())", None),
     "losses": ("[]", "kept.append(loss.detach())", None),
     "a window": ("collections.deque(maxlen=10)", "kept.append(out.detach())", None),
+    "a long window": ("collections.deque(maxlen=999)", "kept.append((out.detach(), 1))", None),
+    "too long a window": ("collections.deque(maxlen=10**5)", "kept.append(out.detach())", None),
     "cleared": ("[]", "kept.append(out.detach()); step % 25 or kept.clear()", None),
     "garbage": ("0", "kept = [out.detach() * 2]; kept.append(kept)", None),
 }
@@ -212,3 +267,27 @@ def test_an_estimate_says_when_it_runs_out(script, tmp_path, steps):
     assert [f"about step {room + 4:,}" in e.message for e in trace.errors] == [True] * (
         steps > room
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "loop", "fails"),
+    [
+        ("outputs", "for _ in range(9000):\n  for step in range(10):", True),
+        ("outputs", "for _ in range(6000):\n  for step in range(10):", False),
+        ("a long window", "for step in range(10**6):", False),
+        ("too long a window", "for step in range(10**6):", True),
+    ],
+)
+def test_whether_the_job_or_the_growth_ends_first(script, tmp_path, name, loop, fails):
+    script(keeping(name).replace("for step in range(60):", loop))
+    job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path, until=201)
+    errors = meshtrace.estimate(job, "h100-sxm").errors
+    assert [each.code for each in errors] == ["out-of-memory"] * fails
+
+
+def test_a_pile_is_named_by_what_holds_it(traced):
+    holder = "type('Meter', (), {})(); kept.seen = {'out': []}"
+    text = (
+        keeping("outputs").replace("[]", holder).replace("kept.append", "kept.seen['out'].append")
+    )
+    assert "pile up in kept.seen['out']." in only(traced(text)).message

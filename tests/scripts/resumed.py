@@ -70,7 +70,7 @@ def load():
             states.set_optimizer_state_dict(model, optimizer, read["optimizer"], options=options)
     else:
         if style != "root" or (fault == "late" and rank == 0):
-            net.load_state_dict(read["model"])
+            net.load_state_dict(read["model"], assign=fault == "assign")
         if "optimizer" in read and fault != "unused_optimizer":
             optimizer.load_state_dict(read["optimizer"])
     if fault == "swapped":
@@ -98,7 +98,7 @@ for step in range(done + 1, 8):
     if style == "ddp":
         with torch.no_grad():
             for kept, weight in zip(average.parameters(), net.parameters(), strict=True):
-                kept.lerp_(weight, 0.5)
+                kept.copy_(weight) if fault == "copy" else kept.lerp_(weight, 0.5)
     dist.all_reduce(total := loss.detach() + average[0].bias.sum())
     if rank == 0:
         with open(folder / "log", "a") as log:

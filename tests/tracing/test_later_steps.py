@@ -277,6 +277,22 @@ def test_a_rank_that_has_joined_is_followed(traced):
     assert not trace.findings and trace.reached == Reached(40, True)
 
 
+@pytest.mark.parametrize("epochs", [12, 300])
+def test_ranks_that_join_in_each_epoch_take_different_steps(traced, epochs):
+    trace = traced(f"""
+        model = DDP(nn.Linear(4, 4).cuda())
+        optimizer = torch.optim.SGD(model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+        for epoch in range({epochs}):
+            with model.join():
+                for rows in (torch.randn(17 - rank, 4).cuda() + rank).split(2):
+                    model(rows).sum().backward()
+                    optimizer.step()
+            scheduler.step()
+        """)
+    assert not trace.findings and trace.reached.step == min(9 * epochs, 1000)
+
+
 def test_a_pipeline_by_hand_is_followed(traced):
     text = """
         model = nn.Linear(4, 4).cuda()

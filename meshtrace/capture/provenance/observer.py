@@ -98,9 +98,13 @@ class Provenance(Flows):
             self.weights.find(own)
             self.weights.note(Moment(self._step, 1))
             self.weights.note_gradients(are_final=False)
+        elif self._step > 1 and not self.weights.known:
+            self.weights.find(own)  # Their history is to show that nothing writes them.
 
     def on_hand_update(self, event: events.UpdatedByHand) -> None:
         self._updated = self._step
+        if not (self.weights.known or self.stream.is_later):
+            self.weights.find(event.weights)
         self.weights.note_gradients(are_final=False)
 
     def on_update_due(self, event: events.UpdateIsDue) -> None:

@@ -5,7 +5,6 @@ began, and whose like has been compared, can be left out.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -24,8 +23,12 @@ from meshtrace.tracing.results import Run
 
 #: The kind of step that each rank takes, or None for a rank that has ended.
 _Row = tuple[int | None, ...]
+#: The calls by which a party is ahead in a queue: each step that they are from, and how many.
+_Backlog = tuple[tuple[_Row, int], ...]
 #: Ranks that never fall back into step are compared for this many calls each.
 _MAX_CALLS = 200_000
+#: Once a rank is so many steps ahead of another, no more steps are left out.
+_MAX_AHEAD = 64
 
 
 def check_later_steps(run: Run) -> Sequence[Problem]:
@@ -78,27 +81,30 @@ def _worth_comparing(
     """Yield the steps that are left once each known round trip is taken out."""
 
     @cache
-    def leads(row: _Row) -> Mapping[Hashable, Sequence[int]]:
-        """Return how many calls each party puts into each queue, where these differ."""
+    def counts_in(row: _Row) -> Mapping[Hashable, Sequence[int]]:
+        """Return how many calls each party puts into each queue."""
         own = {n: () if at is None else kinds[n][at] for n, at in zip(kinds, row, strict=True)}
         queues = find_queues(msgspec.structs.replace(empty, schedules=merge_schedules(own)))
-        counts = {
+        return {
             (each.group, each.communicator[1:], *each.calls): list(map(len, each.calls.values()))  # type: ignore[index]
             for each in queues
         }
-        return {key: each for key, each in counts.items() if len(set(each)) > 1}
 
-    ahead = Counter[tuple[Hashable, int]]()
+    ahead: dict[Hashable, list[_Backlog]] = {}
     state: Hashable = None
     known: set[Hashable] = set()
     #: The known steps since the last new one, by the state before each.
     waiting: dict[Hashable, int] = {}
     for step, row in enumerate(rows):
         before = state
-        for key, counts in leads(row).items():
-            least = min(ahead[key, at] + count for at, count in enumerate(counts))
-            ahead.update({(key, at): count - least for at, count in enumerate(counts)})
-        state = (row, frozenset((+ahead).items()))
+        for key, counts in counts_in(row).items():
+            if key in ahead or min(counts) != max(counts):
+                backlogs = _after(ahead.pop(key, [()] * len(counts)), row, counts)
+                ahead |= {key: backlogs} if any(backlogs) else {}
+        if any(len(each) > _MAX_AHEAD for backlogs in ahead.values() for each in backlogs):
+            yield from (*waiting.values(), *range(step, len(rows)))
+            return
+        state = hash((row, frozenset((key, *each) for key, each in ahead.items())))
         waiting[before] = step
         if (before, state) not in known:
             known.add((before, state))
@@ -107,3 +113,17 @@ def _worth_comparing(
         while state in waiting:
             waiting.popitem()
     yield from waiting.values()
+
+
+def _after(backlogs: Sequence[_Backlog], row: _Row, counts: Sequence[int]) -> list[_Backlog]:
+    """Add a step's calls to a queue, and take out those that all parties have now made."""
+    longer = [(*each, (row, count)) for each, count in zip(backlogs, counts, strict=True)]
+    matched = min(sum(count for _, count in each) for each in longer)
+
+    def rest(backlog: _Backlog) -> Iterator[tuple[_Row, int]]:
+        end = -matched
+        for kind, count in backlog:
+            if (left := min(count, end := end + count)) > 0:
+                yield kind, left
+
+    return [tuple(rest(each)) for each in longer]

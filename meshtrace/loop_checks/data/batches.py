@@ -21,6 +21,8 @@ class Shuffle(NamedTuple):
     first: int
     again: int
     is_a_samplers: bool
+    #: Whether its batches were kept and given again, with no second shuffle.
+    is_cached: bool = False
 
 
 @dataclass(frozen=True)

@@ -41,12 +41,15 @@ class SameOrder(Problem):
     code = "same-data"
 
     def finding(self) -> Finding:
-        source, first, _, is_a_samplers = self.shuffle
-        remedy = (
-            "Call the sampler's set_epoch(epoch) at the start of each epoch."
-            if is_a_samplers
-            else "Its generator has the same seed each time. Add the epoch to that seed."
-        )
+        source, first, _, is_a_samplers, is_cached = self.shuffle
+        remedy = "Its generator has the same seed each time. Add the epoch to that seed."
+        if is_cached:
+            remedy = (
+                "The first epoch's batches are kept and given again, as by itertools.cycle. "
+                "Iterate over the loader anew for each epoch."
+            )
+        elif is_a_samplers:
+            remedy = "Call the sampler's set_epoch(epoch) at the start of each epoch."
         message = (
             f"two epochs in a row have the same order; the first starts at step {first:,}\n"
             f"  {remedy}"

@@ -15,6 +15,30 @@ from meshtrace.loop_checks.data.batches import Batches, Part, Shuffle
 from meshtrace.tracing.rank import Rank, RankObserver
 
 _SHUFFLE = torch.ops.aten.randperm
+#: An epoch has come again once so many of its first batches have, in order.
+_BATCHES_TO_A_CYCLE = 4
+
+
+class _Epoch:
+    """The batches since a loader has shuffled."""
+
+    def __init__(self, shuffle: Shuffle) -> None:
+        self.shuffle = shuffle
+        self._places: dict[int, int] = {}
+        self._again = 0
+        #: Once a batch has come twice and out of order, nothing can be told.
+        self.is_in_doubt = False
+
+    def is_repeated_by(self, batch: int | None) -> bool:
+        if batch is not None and batch not in self._places and not self._again:
+            self._places[batch] = len(self._places)
+        elif len(self._places) > 1 and self._places.get(batch or 0) == self._again % len(
+            self._places
+        ):
+            self._again += 1
+        else:
+            self.is_in_doubt = True
+        return self._again == _BATCHES_TO_A_CYCLE
 
 
 class BatchWatcher(RankObserver):
@@ -30,6 +54,8 @@ class BatchWatcher(RankObserver):
         self._last: dict[Hashable, tuple[int, int]] = {}
         self._usual_forwards = sys.maxsize
         self._repeated: Shuffle | None = None
+        self._by_loaders: set[Hashable] = set()
+        self._epoch: _Epoch | None = None
 
     def on_op(self, event: OpRan) -> None:
         steps = self.rank.steps
@@ -41,14 +67,23 @@ class BatchWatcher(RankObserver):
         shuffle = Shuffle(frames.own_line(), 0, 0, is_a_samplers)
         key = (shuffle.source, event.args[0])
         self._fresh[key] = (fingerprint(generator), steps.forwards, shuffle)
+        if any(map(frames.LOADER.runs, frames.outwards())):
+            self._by_loaders.add(key)
 
     def on_training(self, event: TrainingStarted) -> None:
         self._see_shuffles(event.forwards_before)
+        if self._epoch and event.batch and not (self._epoch.is_in_doubt or self._repeated):
+            self._look_for_a_cycle(self._epoch, local_part(event.batch[0]))
         if not self.stream.is_later:
             self._source = self._source or frames.own_line()
             parts = list(map(self._part, map(local_part, event.batch)))
             self._provenance.also_needed += (part.node for part in parts)
             self._steps.append(parts)
+
+    def _look_for_a_cycle(self, epoch: _Epoch, batch: torch.Tensor) -> None:
+        if epoch.is_repeated_by(None if self.stream.is_made_up(batch) else digest_of_values(batch)):
+            again = self.rank.steps.current - _BATCHES_TO_A_CYCLE + 1
+            self._repeated = epoch.shuffle._replace(again=again, is_cached=True)
 
     def _part(self, tensor: torch.Tensor) -> Part:
         is_made_up = self.stream.is_made_up(tensor)
@@ -66,6 +101,8 @@ class BatchWatcher(RankObserver):
             if state == last_state and not self._repeated:
                 self._repeated = shuffle._replace(first=first, again=steps.current)
             self._last[key] = (state, steps.current)
+            if key in self._by_loaders:
+                self._epoch = _Epoch(shuffle._replace(first=steps.current))
         self._fresh.clear()
 
     def report(self) -> Batches:

@@ -13,6 +13,7 @@ from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
 from meshtrace.capture import events
 from meshtrace.loop_checks.memory.check import Pile, Piles
+from meshtrace.loop_checks.memory.holders import holders
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: Smaller tensors are not counted, and slower growth is not reported: 6 GiB in 100,000 steps.
@@ -30,6 +31,9 @@ class _Line:
     #: The step, the bytes and the count at each update that found more than the one before.
     rises: list[tuple[int, int, int]] = field(default_factory=list)
     has_fallen: bool = False
+    #: The variable that holds its tensors, and how many bytes they take when that is full.
+    holder: str | None = None
+    limit: int | None = None
 
     @property
     def gain(self) -> int:
@@ -60,7 +64,7 @@ class LiveTensors(RankObserver):
         super().__init__(rank)
         self._device = "cuda" if rank.plan.machine.has_gpus else "cpu"
         self._lines: dict[str | None, _Line] = defaultdict(_Line)
-        self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], _Line]] = {}
         self._step = 0
 
     def on_op(self, event: events.OpRan) -> None:
@@ -97,7 +101,7 @@ class LiveTensors(RankObserver):
             line.bytes, line.count = line.bytes - size, line.count - 1
 
         line.bytes, line.count = line.bytes + size, line.count + 1
-        self._live[number] = weakref.ref(storage, free)
+        self._live[number] = (weakref.ref(storage, free), line)
 
     def on_update(self, event: events.Updated) -> None:
         if self.rank.steps_followed < event.step:
@@ -108,9 +112,19 @@ class LiveTensors(RankObserver):
             for e in lines
         ):
             gc.collect()
+            self._find_holders()
         for line in lines:
             line.sample(event.step)
 
+    def _find_holders(self) -> None:
+        for number, (name, room, items) in holders():
+            if line := self._live.get(number, (None, None))[1]:
+                line.holder = name
+                line.limit = None if room is None else line.bytes * (items + room) // items
+
     def report(self) -> Piles:
-        piles = (Pile(source, line.growth(self._step)) for source, line in self._lines.items())
+        piles = (
+            Pile(source, line.growth(self._step), line.holder, line.limit)
+            for source, line in self._lines.items()
+        )
         return Piles(sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step))

@@ -38,6 +38,11 @@ class RatedGroup(NamedTuple):
 class Rates:
     groups: Sequence[RatedGroup]
     used: Sequence[Rate]
+    has_joins: bool
+
+    def moment(self, rate: Rate) -> int:
+        """Under ``Join``, ranks make the same calls, but not the same number of steps."""
+        return rate.calls if self.has_joins else rate.step
 
 
 def check_rates(
@@ -66,10 +71,10 @@ def check_rates(
 def _first_differences(ours: Rates, theirs: Rates) -> Iterator[tuple[RatedGroup, Rate, Rate]]:
     numbers = {group.weights: number for number, group in enumerate(theirs.groups)}
     partners = {n: numbers.get(group.weights) for n, group in enumerate(ours.groups)}
-    others = {(each.step, each.group): each for each in reversed(theirs.used)}
+    others = {(ours.moment(each), each.group): each for each in reversed(theirs.used)}
     for own in ours.used:
         partner = partners[own.group]
-        other = None if partner is None else others.pop((own.step, partner), None)
+        other = None if partner is None else others.pop((ours.moment(own), partner), None)
         if other is None or own.value is None or other.value is None:
             continue
         if not math.isclose(own.value, other.value, rel_tol=_TOLERANCE):

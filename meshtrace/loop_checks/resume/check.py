@@ -41,6 +41,7 @@ class Comparison:
         saved_at = None if tag is None else resolver.saved[tag][1].source
         self.checkpoint = Checkpoint(step, saved_at, self._lines.get(tag))  # type: ignore[arg-type]
         self._in_files = self._tags_by_label()
+        self._copies = {pair for own in first.values() for pair in own.copies.get(step, ())}
         self._found: dict[Hashable, WrongResume] = {}
         self._pair = cache(lambda a, b: LineagePair(first[a].nodes, b, first[b].nodes, a))
 
@@ -59,18 +60,23 @@ class Comparison:
             for label in labels:
                 if fault := self._fault_of(rank, label):
                     self._note(rank, fault, label)
+            for label in _replaced(counterpart or next(iter(self._first.values())), own):
+                self._note(rank, ("replaced",), label)
             if counterpart is not None or not self._is_same_world:
                 self._compare_steps(rank, own, counterpart)
         return list(self._found.values())
 
     def _note(self, rank: int, fault: _Fault, label: Label | None = None) -> None:
         checkpoint, tags = self.checkpoint, self._in_files.get(label, ()) if label else ()
-        if tags:
-            saved_at = self._resolver.saved[tags[0]][1].source
-            loaded_at = self._lines.get(tags[0]) or checkpoint.loaded_at
+        if tags and fault[0] != "other state":
+            tag = next((each for each in tags if each in self._lines), tags[0])
+            saved_at = self._resolver.saved[tag][1].source
+            loaded_at = self._lines.get(tag) or checkpoint.loaded_at
             checkpoint = Checkpoint(checkpoint.step, saved_at, loaded_at)
         was_skipped = self._lines.keys().isdisjoint(tags)
-        new = WrongResume(fault[0], checkpoint, fault[1:], was_skipped=was_skipped)
+        new = WrongResume(
+            fault[0], checkpoint, fault[1:], len(self._restart), was_skipped=was_skipped
+        )
         problem = self._found.setdefault((fault[0], label and bool(label.key)), new)
         problem.ranks.add(rank)
         problem.labels.update({label: None} if label else {})
@@ -85,7 +91,11 @@ class Comparison:
             return None
         if origins is None or not origins.states:
             return self._why_not_loaded(label)
-        fitting = [each for each in origins.states if _may_fill(each.label, label)]
+        fitting = [
+            each
+            for each in origins.states
+            if _may_fill(each.label, label) or (label, each.label) in self._copies
+        ]
         if not fitting:
             return "other state", min(origins.states).label
         if (step := max(each.step for each in fitting)) < self.checkpoint.step:
@@ -192,6 +202,14 @@ def _may_fill(saved: Label, label: Label) -> bool:
     """A weight and the optimizer's own copy of it stand for each other."""
     is_a_copy = "master" in (saved.kind, label.kind) and saved.kind != label.kind
     return saved == label or (is_a_copy and saved.key == label.key and label.kind != "buffer")
+
+
+def _replaced(first: ResumeFacts, restart: ResumeFacts) -> list[Label]:
+    """Return the weights in whose place the restart's optimizer holds tensors of no module."""
+    if not any(each.kind == "master" for each in restart.optimized - first.optimized):
+        return []
+    lost = first.optimized - restart.optimized
+    return [each for each in restart.at_start if each in lost and each.kind == "weight"]
 
 
 def _other_values(

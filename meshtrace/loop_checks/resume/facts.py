@@ -95,3 +95,5 @@ class ResumeFacts:
     sent: Mapping[int, Stems]
     #: The weights that an optimizer holds.
     optimized: frozenset[Label]
+    #: After a step with a save: each state that the script has made a copy of another, with that.
+    copies: Mapping[int, frozenset[tuple[Label, Label]]]

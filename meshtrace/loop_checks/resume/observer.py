@@ -80,7 +80,8 @@ class Checkpoints(RankObserver):
         self._generators: dict[str, int] = {}
         self._lines: list[str | None] = [None, None]
         self._save_steps: set[int] = set()
-        self._is_due = self._was_held = self._has_drawn = False
+        self._copies: dict[int, frozenset[tuple[Label, Label]]] = {}
+        self._is_due = self._was_held = self._has_drawn = self._has_drawn_ahead = False
 
     def installed(self) -> AbstractContextManager[object]:
         return register_optimizer_step_post_hook(
@@ -89,9 +90,12 @@ class Checkpoints(RankObserver):
 
     def _see_op(self, event: events.OpRan) -> None:
         if is_random(event.op) and not (
-            self.rank.steps.is_training or event.kwargs.get("generator")
+            event.kwargs.get("generator") or starts.is_seeding_workers()
         ):
-            self._has_drawn |= not starts.is_seeding_workers()
+            self._has_drawn |= not self.rank.steps.is_training
+            self._has_drawn_ahead |= self.rank.steps.is_training and starts.may_choose_data(
+                event.result
+            )
         if self._is_restart and not (self._steps or event.op.is_view or fake_mode_is_on()):
             for tensor in operands(event.args, event.kwargs):
                 self._look_for_a_tag(tensor)
@@ -122,6 +126,7 @@ class Checkpoints(RankObserver):
     def on_training(self, event: events.TrainingStarted) -> None:
         if not self._steps:
             self._see_start()
+        self._note_copies()
         states = starts.generators()
         batch = [local_part(each) for each in event.batch if not each.requires_grad]
         true = [each for each in batch if has_data(each) and not self.stream.is_made_up(each)]
@@ -140,6 +145,18 @@ class Checkpoints(RankObserver):
         if self._is_due and not self._was_held and self.rank.last_step is not None:
             self._was_held = True
             self.rank.hold()
+
+    def _note_copies(self) -> None:
+        """An average's buffers or a target network may be overwritten with the model's."""
+        if (step := self.rank.steps.done) in self._save_steps - self._copies.keys():
+            held = {
+                label: {each for each, _ in self._stamps.of(value).states}
+                for label, value in self._labelled(dict(self._states.slots())).items()
+                if isinstance(value, torch.Tensor) and label in self._stamps.newest
+            }
+            self._copies[step] = frozenset(
+                (label, other) for label, own in held.items() if label not in own for other in own
+            )
 
     def _is_compared(self) -> bool:
         """Return whether the step that starts is the third after a save, or after the restart."""
@@ -199,7 +216,8 @@ class Checkpoints(RankObserver):
         self._states.name(optimizer)
         rates = (group.get("lr") for group in (optimizer.param_groups if optimizer else ()))
         self._steps[step].rates += (_number(each) for each in rates if each is not None)
-        self._generators, self._has_drawn = host_generators(), False
+        self._generators = host_generators()
+        self._has_drawn, self._has_drawn_ahead = self._has_drawn_ahead, False
         blank = {}
         for label, value in self._labelled(dict(self._states.slots())).items():
             own = local_part(value) if isinstance(value, torch.Tensor) else None
@@ -218,6 +236,7 @@ class Checkpoints(RankObserver):
             self._early = (needed_for(newest.values(), self._flows.contents.nodes), newest)
 
     def report(self) -> ResumeFacts:
+        self._note_copies()
         if 1 in self._steps:
             self._steps[1].values = self._labelled(self._first_values)
         return ResumeFacts(
@@ -236,6 +255,7 @@ class Checkpoints(RankObserver):
             broadcast=self._states.broadcast_buffers(),
             at_start=self._labelled(self._at_start),
             sent=self._sent,
+            copies=self._copies,
             optimized=frozenset(self._states.optimized),
         )
 

@@ -17,6 +17,7 @@ Fault = Literal[
     "one rank",
     "other state",
     "stale",
+    "replaced",
     "value",
     "rate",
     "scheduler",
@@ -31,6 +32,7 @@ _HEADLINES: dict[Fault, str] = {
     "one rank": "{what} is saved from rank {0} alone, although ranks differ in it",
     "other state": "{what} is loaded from the saved {0}",
     "stale": "{what} is saved as it was after step {0:,}",
+    "replaced": "{what} is no longer updated after the restart",
     "value": "{what} has another value after the restart{0}",
     "rate": "the learning rate of step {0:,} is {1:g} after the restart, and {2:g} without one",
     "scheduler": "{0} has made {1:,} steps after the restart, and {2:,} without one, so later "
@@ -49,13 +51,16 @@ _REMEDIES: dict[Fault, str] = {
     "one rank": "Gather it before the save, or let each rank save and load its own.",
     "other state": "Check the keys, and the order of the optimizer's parameters.",
     "stale": "The checkpoint holds a copy from an earlier step. Take the state_dict at the save.",
+    "replaced": "The load puts a new tensor in its place, and the optimizer keeps the old one. "
+    "Load without assign=True, or before the optimizer and DDP are made.",
     "value": "Save it with the rest, and load it again.",
     "rate": _SCHEDULER,
-    "scheduler": _SCHEDULER,
+    "scheduler": f"This is only a warning. {_SCHEDULER}",
     "batch": _POSITION,
     "starts over": _POSITION,
     "counter": "Save it, and start the loop at the step after it.",
-    "generator": "The job goes on with other random numbers. To repeat them, save that state too.",
+    "generator": "This is only a warning: the job goes on with other random numbers. To repeat "
+    "them, save that state too.",
 }
 _FRESH_OPTIMIZER = (
     "The load does not read it. dcp.load fills only the entries that it is given, and a new "
@@ -68,7 +73,9 @@ class WrongResume(Problem):
     fault: Fault
     checkpoint: Checkpoint
     #: The figures and names that its headline takes.
-    details: Sequence[object] = ()
+    details: Sequence[object]
+    #: How many ranks of the restart were traced.
+    traced: int
     labels: dict[Label, None] = field(default_factory=dict)
     ranks: set[int] = field(default_factory=set)
     #: Whether the load has not even read it.
@@ -79,6 +86,8 @@ class WrongResume(Problem):
     def finding(self) -> Finding:
         checkpoint, first = self.checkpoint, next(iter(self.labels), None)
         headline = _HEADLINES[self.fault].format(*self.details, what=first)
+        if self.fault == "not loaded" and len(self.ranks) < self.traced:
+            headline += f" on rank {min(self.ranks)}"
         if len(self.labels) > 1:
             headline += f" (and {len(self.labels) - 1:,} more)"
         is_fresh = self.fault == "not loaded" and self.was_skipped and first and first.key

@@ -33,6 +33,12 @@ def is_seeding_workers() -> bool:
     return any(map(frames.LOADER.runs, itertools.islice(callers, 1)))
 
 
+def may_choose_data(drawn: object) -> bool:
+    """Return whether a draw in the middle of a step looks like the indices of the next batch."""
+    is_index = isinstance(drawn, torch.Tensor) and drawn.is_cpu and drawn.dtype is torch.int64
+    return is_index and not frames.module_calls()
+
+
 def rows_of(tensor: torch.Tensor) -> frozenset[int]:
     with hidden_from_modes():
         rows = tensor[:_MAX_ROWS].unbind() if tensor.dim() else ()

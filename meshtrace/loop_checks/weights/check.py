@@ -15,16 +15,19 @@ from meshtrace.ir.words import plural
 from meshtrace.loop_checks.replicas.problems import and_more_weights
 from meshtrace.tracing.results import Run
 
-Why = Literal["no gradient", "no optimizer", "a copy", "no step"]
+Why = Literal["no gradient", "no optimizer", "a copy", "no step", "not listed"]
 _EXPLANATIONS: Mapping[Why, str] = {
-    "no gradient": "The optimizer holds it, but it gets no gradient. Either the loss does not use "
-    "it, or a detach() or a no_grad lies between. If that is meant, freeze it.",
+    "no gradient": "The optimizer holds it, but it gets no gradient. The loss may not use it, a "
+    "detach() or a no_grad may lie between, or zero_grad() may come before step(). If that is "
+    "meant, freeze it.",
     "no optimizer": "It gets a gradient, but no optimizer holds it. Give it to the optimizer, or "
     "freeze it with requires_grad_(False).",
     "a copy": "It gets a gradient, but the optimizer holds another tensor in its place. Make the "
     "optimizer after the model is moved and sharded. If FSDP has run a forward by then, call "
     "model.reshard() first.",
     "no step": "It gets a gradient, but the step() of its optimizer is never called.",
+    "not listed": "It is no parameter of its module, since moving an nn.Parameter gives a plain "
+    "tensor. Move the tensor first, and then make the nn.Parameter.",
 }
 
 
@@ -43,6 +46,8 @@ class Unstepped:
     steps: int
     #: The line of the optimizer's step.
     source: str | None
+    #: Whether it has made so many backward calls, and no update, that none by hand was missed.
+    never_updates: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +74,7 @@ def check_untrained(run: Run) -> Iterator[Untrained]:
     found: dict[Why, dict[str, str]] = defaultdict(dict)
     for name, (why, module) in (each for own in reports.values() for each in own.suspects.items()):
         holders = {rank: own for rank, own in reports.items() if name in own.names}
-        if all(
-            name in own.suspects and not _is_written(name, lineages.get(rank))
-            for rank, own in holders.items()
-        ):
+        if all(_is_unchanged(name, own, lineages.get(rank)) for rank, own in holders.items()):
             found[why][name] = module
     for why, modules in found.items():
         first = next(iter(reports.values()))
@@ -80,9 +82,11 @@ def check_untrained(run: Run) -> Iterator[Untrained]:
         yield Untrained(list(modules), why, module, first.steps, first.source or run.trace.source)
 
 
-def _is_written(name: str, lineage: Lineage | None) -> bool:
-    """Return whether anything else changes a weight, as ZeRO's gather or an update by hand does."""
+def _is_unchanged(name: str, own: Unstepped, lineage: Lineage | None) -> bool:
+    """Something other than an optimizer may change a weight, as ZeRO's gather does."""
+    if name not in own.suspects:
+        return False
     if lineage is None or name not in lineage.weights:
-        return True
+        return own.never_updates or own.suspects[name].why == "not listed"
     history = lineage.weights[name].history
-    return len({node for moment, node in history.items() if moment > (1, 0)}) > 1
+    return len({node for moment, node in history.items() if moment > (1, 0)}) <= 1

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import torch
+from torch import nn
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -14,7 +15,7 @@ from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import UpdatedByHand, UpdateIsDue
-from meshtrace.capture.hand_updates import living
+from meshtrace.capture.hand_updates import PATIENCE, living
 from meshtrace.loop_checks.weights.check import Suspect, Unstepped, Why
 from meshtrace.tracing.rank import Rank, RankObserver
 
@@ -34,6 +35,7 @@ class WeightUpdates(RankObserver):
         #: The modules' weights that have not been updated so far, each with its module's name.
         self._waiting: dict[str, tuple[str, torch.Tensor]] = {}
         self._names: set[str] = set()
+        self._unlisted: set[str] = set()
         self._modules = 0
         self._source: str | None = None
 
@@ -62,9 +64,12 @@ class WeightUpdates(RankObserver):
 
     def on_hand_update(self, event: UpdatedByHand) -> None:
         """A weight may be updated by putting a new one in its place."""
+        self._look()
+        self._with_gradient.update(map(id, event.weights))
         modules = {path: module for module, path in self.stream.sites.names.items()}
         for name, (path, weight) in list(self._waiting.items()):
-            if getattr(modules.get(path), name.rpartition(".")[2], weight) is not weight:
+            held = getattr(modules.get(path), name.rpartition(".")[2], weight)
+            if held is not weight and name not in self._unlisted:
                 del self._waiting[name]
 
     def on_update_due(self, event: UpdateIsDue) -> None:
@@ -74,7 +79,9 @@ class WeightUpdates(RankObserver):
         if len(modules := self.stream.sites.names) != self._modules:
             self._modules = len(modules)
             for module, path in list(modules.items()):
-                for name, weight in module.named_parameters(path, recurse=False):
+                copied = dict(_behind_copies(module, path))
+                self._unlisted.update(copied)
+                for name, weight in (*module.named_parameters(path, False), *copied.items()):
                     if name not in self._names:
                         self._names.add(name)
                         self._waiting[name] = (path, weight)
@@ -92,7 +99,8 @@ class WeightUpdates(RankObserver):
             self._look()
         suspects = dict(self._suspects()) if self._waiting else {}
         count = self.rank.steps_followed or steps.backwards
-        return Unstepped(suspects, frozenset(self._names), count, self._source)
+        never = not steps.done and steps.backwards > PATIENCE
+        return Unstepped(suspects, frozenset(self._names), count, self._source, never)
 
     def _suspects(self) -> Iterator[tuple[str, Suspect]]:
         asking = {name: each for name, each in self._waiting.items() if each[1].requires_grad}
@@ -111,9 +119,23 @@ class WeightUpdates(RankObserver):
                 why = "no step" if is_overdue else None
             elif id(weight) in self._with_gradient and (steps.done or optimizers):
                 why = "a copy" if weight.shape in strays else "no optimizer"
+            if name in self._unlisted:
+                why = "not listed" if why in ("a copy", "no optimizer") else None
             if why:
                 yield name, Suspect(why, module)
 
 
 def _weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (each for group in getattr(optimizer, "param_groups", ()) for each in group["params"])
+
+
+def _behind_copies(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the weights of which a module holds only a copy, as ``Parameter(...).cuda()`` gives."""
+    for name, value in vars(module).items():
+        node = value.grad_fn if type(value) is torch.Tensor else None
+        if node is not None and node.name() == "ToCopyBackward0":
+            weight = getattr(node.next_functions[0][0], "variable", None)
+            if isinstance(weight, nn.Parameter) and all(
+                weight is not e for e in module.parameters()
+            ):
+                yield f"{path}.{name}".lstrip("."), weight

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from meshtrace._torch import frames
-from meshtrace.tracing.later.loops import bytecode_of
+from meshtrace.tracing.later.loops import Bytecode, Loop, bytecode_of
 
 #: In CPython's ``PyFrameObject`` and ``_PyInterpreterFrame``: where the one points to the other,
 #: and where the variables start that the stack follows. 3.14 also puts flags into these pointers.
@@ -53,34 +53,32 @@ class Leaving:
     def __init__(self) -> None:
         #: Whether a loop has been cut short.
         self.has_left = False
-        #: How many more rounds the loops had, if all of them told.
-        self.rounds_left: int | None = None
+        #: About how many steps the job would have had, if its outermost loop tells.
+        self.planned: int | None = None
+        #: An early step, and how many more rounds that loop then had.
+        self._early: tuple[int, int | None] = (0, None)
 
-    def leave(self, start: Places, end: Places) -> None:
+    def measure(self, step: int, start: Places, end: Places) -> None:
+        self._early = (step, _rounds_left(start, end))
+
+    def leave(self, step: int, start: Places, end: Places) -> None:
         """End each loop that holds both the start and the end of the step, when it comes round."""
-        is_inside, counts = False, list[int | None]()
-        for frame in (each for each in end if each in start and _IS_KNOWN_LAYOUT):
-            code = bytecode_of(frame.f_code)
-            for loop in code.loops_around(start[frame], end[frame]):
-                if (iteration := code.iteration_of(loop)) is None:
-                    is_inside |= self._answer_tests(frame, code.way_out(loop))
-                    counts.append(None)
-                # A generator whose own loop ends is left to end by itself.
-                elif not is_inside or code.instruction_around(end[frame]) != iteration:
-                    counts.append(self._end_iterator(_slot(frame, code.depths[iteration])))
-                    is_inside = True
-        known = [each for each in counts if each != 0]
-        if not self.has_left and len(known) == 1:
-            self.rounds_left = known[0]
-        self.has_left |= is_inside and bool(known)
-
-    def _end_iterator(self, slot: "ctypes.py_object[Any]") -> int | None:
-        """Return how many items the iterator had left, if it tells."""
-        rest = slot.value
-        if not isinstance(rest, _Ending):
-            _put(slot, _Ending(rest))
-        is_sized = type(rest) in (_OVER_A_RANGE, *_OVER_A_LIST)
-        return operator.length_hint(rest) if is_sized else None
+        if not self.has_left:
+            (first, before), rounds = self._early, _rounds_left(start, end)
+            is_known = before is not None and rounds is not None and before > rounds
+            self.planned = step + rounds * (step - first) // (before - rounds) if is_known else None  # type: ignore[operator]
+        is_inside = has_more = False
+        for frame, code, loop in _loops_around(start, end):
+            if (iteration := code.iteration_of(loop)) is None:
+                is_inside |= self._answer_tests(frame, code.way_out(loop))
+                has_more = True
+            # A generator whose own loop ends is left to end by itself.
+            elif not is_inside or code.instruction_around(end[frame]) != iteration:
+                slot = _slot(frame, code.depths[iteration])
+                is_inside, has_more = True, has_more or _items_left(slot.value) != 0
+                if not isinstance(slot.value, _Ending):
+                    _put(slot, _Ending(slot.value))
+        self.has_left |= is_inside and has_more
 
     def _answer_tests(self, frame: FrameType, answers: Mapping[int, object]) -> bool:
         if answers:
@@ -88,6 +86,26 @@ class Leaving:
             frame.f_trace, frame.f_trace_opcodes = _Answering({**known, **answers}), True
             sys.settrace(into_no_call)
         return bool(answers)
+
+
+def _loops_around(start: Places, end: Places) -> Iterator[tuple[FrameType, Bytecode, Loop]]:
+    for frame in (each for each in end if each in start and _IS_KNOWN_LAYOUT):
+        code = bytecode_of(frame.f_code)
+        yield from ((frame, code, each) for each in code.loops_around(start[frame], end[frame]))
+
+
+def _items_left(rest: object) -> int | None:
+    return operator.length_hint(rest) if type(rest) in (_OVER_A_RANGE, *_OVER_A_LIST) else None
+
+
+def _rounds_left(start: Places, end: Places) -> int | None:
+    """Return how many more rounds the outermost loop has that has any, if it tells."""
+    for frame, code, loop in reversed(list(_loops_around(start, end))):
+        iteration = code.iteration_of(loop)
+        rest = None if iteration is None else _slot(frame, code.depths[iteration]).value
+        if (rounds := _items_left(rest)) != 0:
+            return rounds
+    return 0
 
 
 class _Answering:

@@ -63,6 +63,7 @@ class LaterSteps(Observer):
         self._hooks, self._output = ExitStack(), list[HeldOutput]()
         self._evaluation = ExitStack()
         self._start: Places = {}
+        self._first_start: Places = {}
         self._leaving = Leaving()
         self.left_after: int | None = None
         self._saves: dict[int, None] = {}
@@ -133,12 +134,17 @@ class LaterSteps(Observer):
             if self._steps.current > last + _MAX_STEPS_TO_LEAVE:
                 self.give_up("meshtrace found no way out of the training loop")
             self._start = places_here()
+        elif self._steps.current == 1:
+            self._first_start = places_here()
 
     def on_update(self, event: events.Updated) -> None:
         if self._steps.is_at_limit and self._will_go_on and not self.is_on:
             self._prepare_replays()
+        if self._first_start:
+            self._leaving.measure(event.step, self._first_start, places_here())
+            self._first_start = {}
         if self._start:
-            self._leaving.leave(self._start, places_here())
+            self._leaving.leave(event.step, self._start, places_here())
             if self._leaving.has_left:
                 self.left_after = self.left_after or event.step
             self._start = {}
@@ -182,7 +188,7 @@ class LaterSteps(Observer):
         steps, groups = self._steps, self.stream.groups
         mesh, order = groups.mesh()
         kinds, numbers = steps.by_kind()
-        left_after, rounds = self.left_after, self._leaving.rounds_left
+        left_after = self.left_after
         saves = [step for step in self._saves if step]
         met = (
             Milestone(what, None if left_after and step > left_after else step)  # type: ignore[arg-type]
@@ -198,7 +204,7 @@ class LaterSteps(Observer):
             replayed=self._replayed,
             has_ended=has_ended and not self._obstacle,
             left_after=left_after,
-            planned=None if left_after is None or rounds is None else left_after + rounds,
+            planned=None if left_after is None else self._leaving.planned,
             met=list(met),
             obstacle=self._obstacle,
             needs_no_replays=self._needs_no_replays,
