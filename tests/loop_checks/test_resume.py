@@ -160,7 +160,7 @@ for epoch in range(first, 4):
     for step in range(5):
         model(torch.full((2, 4), 1.0 + rank + epoch * step, device="cuda")).sum().backward()
         optimizer.step()
-    scheduler.step()
+    scheduler.step(*[1.0] * hasattr(scheduler, 'best'))
     if rank == 0:
         states = (each.state_dict() for each in (model, optimizer, scheduler))
         torch.save((*states, epoch + 1), "last.pt")
@@ -173,13 +173,15 @@ for epoch in range(first, 4):
         ("StepLR(optimizer, 3)", "pass", True),
         ("StepLR(optimizer, 3)", "scheduler.load_state_dict(schedule)", False),
         ("ExponentialLR(optimizer, 0.5)", "pass", False),
+        ("ReduceLROnPlateau(optimizer)", "pass", True),
+        ("ReduceLROnPlateau(optimizer)", "scheduler.load_state_dict(schedule)", False),
     ],
 )
 def test_a_scheduler_that_steps_once_an_epoch(script, tmp_path, scheduler, load, is_wrong):
     script(BY_EPOCH.format(scheduler=scheduler, load=load))
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
     found = [each.message.partition(" after")[0] for each in trace.findings]
-    assert found == (["StepLR has made 0 steps"] if is_wrong else [])
+    assert found == [f"{scheduler.partition('(')[0]} has made 0 steps"] * is_wrong
 
 
 def test_a_batch_that_is_drawn_during_the_step_before_is_random_state(script, tmp_path):
@@ -200,3 +202,52 @@ def test_a_batch_that_is_drawn_during_the_step_before_is_random_state(script, tm
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
     (finding,) = trace.findings
     assert finding.severity == "warning" and "generator for the CPU" in finding.message
+
+
+SHADOWED = """
+model = DDP(nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8)).cuda())
+optimizer, first = torch.optim.SGD(model.parameters()), 0
+class Kept: ...
+kept = Kept()
+kept.all = {{name: each.detach(){copy} for name, each in model.named_parameters()}}
+if os.path.exists("last.pt"):
+    first, weights, saved = torch.load("last.pt", map_location={{"cuda:0": f"cuda:{{rank}}"}})
+    model.load_state_dict(weights)
+    {load}
+for step in range(first, 9):
+    model(torch.full((2, 8), 1.0 + rank + step).cuda()).sum().backward()
+    optimizer.step()
+    for name, weight in model.state_dict().items():
+        {update}
+    if step == {step} and rank == 0:
+        torch.save((step + 1, model.state_dict(), {saved}), "last.pt")
+"""
+AVERAGE = {
+    "copy": ".clone()",
+    "update": "kept.all[name].lerp_(weight, 0.1)",
+    "saved": "kept.all",
+    "load": "kept.all = saved",
+    "step": 4,
+}
+ON_THE_HOST = {"copy": ".cpu()", "update": "kept.all[name] = kept.all[name] / 2 + weight.cpu() / 2"}
+LOST = {"saved": "None", "load": "pass"}
+SHADOWS = {
+    "an average": ({}, None),
+    "not saved": (LOST, "kept.all['module.0.weight'] is not saved (and 3 more)"),
+    "not loaded": ({"load": "pass"}, "is saved, but not loaded"),
+    "saved after one step": ({"step": 0}, None),
+    "loaded in place": ({"load": "[kept.all[n].copy_(saved[n]) for n in saved]"}, None),
+    "on the host": (ON_THE_HOST, None),
+    "on the host, not saved": (ON_THE_HOST | LOST, "is not saved"),
+    "views of the weights": (LOST | {"copy": "", "update": "pass"}, None),
+    "the first weights": (LOST | {"update": "pass"}, None),
+    "a staging copy": (LOST | {"update": "kept.all[name].copy_(weight)"}, None),
+}
+
+
+@pytest.mark.parametrize("name", SHADOWS)
+def test_an_average_in_a_dict(script, tmp_path, name):
+    changes, error = SHADOWS[name]
+    script(SHADOWED.format(**AVERAGE | changes))
+    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
+    assert_errors(trace, [error] if error else [])

@@ -10,8 +10,8 @@ from meshtrace.ir.lineage import Nodes
 class Label(NamedTuple):
     """One piece of a job's state."""
 
-    #: A ``master`` is a weight that only an optimizer holds.
-    kind: Literal["weight", "master", "buffer"]
+    #: A ``master`` is a weight that only an optimizer holds. A ``shadow`` is in a list or a dict.
+    kind: Literal["weight", "master", "buffer", "shadow"]
     name: str
     #: For the optimizer's state of that weight: its key.
     key: str = ""

@@ -245,11 +245,7 @@ class Checkpoints(RankObserver):
             loaded=self._loaded,
             model_line=self._lines[0],
             update_line=self._lines[1],
-            changing={
-                label: self._shards[label]
-                for label in self._stamps.newest
-                if label in self._stamps.written
-            },
+            changing={label: self._shards[label] for label in self._stamps.changing},
             nodes=self._early[0],
             early=self._early[1],
             broadcast=self._states.broadcast_buffers(),

@@ -106,5 +106,7 @@ class WrongResume(Problem):
         return msgspec.structs.replace(
             finding,
             severity="warning" if self.fault in ("generator", "scheduler") else "error",
-            module=first.name.rpartition(".")[0] if first and first.kind != "master" else None,
+            module=first.name.rpartition(".")[0]
+            if first and first.kind in ("weight", "buffer")
+            else None,
         )

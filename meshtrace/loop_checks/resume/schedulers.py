@@ -6,7 +6,7 @@ import warnings
 from contextlib import suppress
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from meshtrace._torch.dispatch import hidden_from_modes
 from meshtrace.loop_checks.resume.facts import Forecast
@@ -22,13 +22,16 @@ class Schedulers:
         """Return None unless the job has one scheduler: chained ones cannot be stepped apart."""
         if self._found is None:
             self._found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
-        is_known = len(self._found) == 1 and _is_torchs(type(self._found[0]))
-        return _forecast(self._found[0]) if is_known else None
+        if len(self._found) != 1:
+            return None
+        if isinstance(only := self._found[0], ReduceLROnPlateau):  # Its rates follow from these.
+            return Forecast(type(only).__name__, only.last_epoch, (only.best, only.num_bad_epochs))
+        return _forecast(only) if _is_torchs(type(only)) else None
 
 
 def _is_torchs(kind: type) -> bool:
     """A class of the user's, or a function that one calls, could do more than compute a rate."""
-    is_plain = kind.__name__ not in ("LambdaLR", "MultiplicativeLR", "ReduceLROnPlateau")
+    is_plain = kind.__name__ not in ("LambdaLR", "MultiplicativeLR")
     return kind.__module__ == LRScheduler.__module__ and is_plain
 
 

@@ -21,21 +21,34 @@ class Stamps:
         self._tags: dict[int, int] = {}
         #: Each state's newest stamp, and the states that something has written since one.
         self.newest: dict[Label, int] = {}
-        self.written: set[Label] = set()
+        self._written: set[Label] = set()
+        self._copies: set[Label] = set()
         #: What was computed before this node belongs to a step, and is no copy of any state.
         self._since = 0
 
     def stamp(self, states: dict[Label, torch.Tensor], step: int) -> None:
         """Give each state a node of its own, so that a copy tells which it is of, and when."""
         contents, place = self._contents, Place()
+        self._copies.update(each for each in states if self._is_a_copy(each, states[each]))
+        states = {label: each for label, each in states.items() if label not in self._copies}
         self._since = len(contents.nodes)
         for label, tensor in states.items():
             old = contents.value(tensor)
             if label.key or (label in self.newest and self._is_written(label, old)):
-                self.written.add(label)
+                self._written.add(label)
             node = self.newest[label] = contents.add(Form.MAPPED, operands=(old,), place=place)
             self._stamps[node] = (label, step)
             contents.write(tensor, Pieces((1,), (node,)), fills_gaps=True)
+
+    def _is_a_copy(self, label: Label, tensor: torch.Tensor) -> bool:
+        """A shadow whose new value does not come from its old one is no state, but scratch."""
+        if label.kind != "shadow" or label not in self.newest or label in self._copies:
+            return False
+        return all(each != label for each, _ in self.of(tensor).states)
+
+    @property
+    def changing(self) -> list[Label]:
+        return [each for each in self.newest if each in self._written and each not in self._copies]
 
     def _is_written(self, label: Label, number: int) -> bool:
         """DDP's broadcast of a buffer changes it only if the root has written it."""

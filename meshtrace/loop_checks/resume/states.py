@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from meshtrace.capture.hand_updates import living
 from meshtrace.capture.sites import Sites, clean_name
 from meshtrace.loop_checks.resume.facts import Label
+from meshtrace.loop_checks.resume.shadows import Shadows
 
-#: The id of a weight and a key of its optimizer's state, or the id of a module and a buffer's name.
+#: The id of a weight and a key of its optimizer's state, or that of a holder and a name in it.
 Slot = tuple[int, str]
 
 
@@ -28,6 +29,7 @@ class States:
         self._of_weights: dict[int, Label] = {}
         self._of_buffers: dict[Slot, Label] = {}
         self.optimized: set[Label] = set()
+        self._shadows = Shadows((), ())
 
     def find(self) -> None:
         self._modules = [each for each in living(nn.Module) if "_parameters" in vars(each)]
@@ -37,6 +39,10 @@ class States:
             self._weights.update((id(each), each) for each in module.parameters(recurse=False))
         for optimizer in self._optimizers.values():
             self._weights.update((id(each), each) for each in _weights_of(optimizer))
+        held = [w for each in self._optimizers.values() for w in _weights_of(each)]
+        trained = {id(w): w for w in held or self._weights.values() if w.requires_grad}.values()
+        others = [each for _, each in self.slots() if isinstance(each, torch.Tensor)]
+        self._shadows = Shadows([w for w in trained if not nn.parameter.is_lazy(w)], others)
 
     def name(self, optimizer: Optimizer | None) -> None:
         """Name what is new, after an update by this optimizer."""
@@ -73,7 +79,7 @@ class States:
 
     def label_of(self, slot: Slot) -> Label | None:
         if (weight := self._of_weights.get(slot[0])) is None:
-            return self._of_buffers.get(slot)
+            return self._of_buffers.get(slot) or self._shadows.labels.get(slot)
         return weight._replace(key=slot[1]) if slot[1] else weight
 
     def slots(self) -> Iterator[tuple[Slot, object]]:
@@ -83,6 +89,7 @@ class States:
         for module in self._modules:
             for name, buffer in module.named_buffers(recurse=False):
                 yield (id(module), name), buffer
+        yield from self._shadows.slots()
         for optimizer in self._optimizers.values():
             for weight, state in optimizer.state.items():
                 for key, value in state.items() if isinstance(state, dict) else ():
