@@ -294,7 +294,7 @@ class Rank:
 
     @property
     def _is_later(self) -> bool:
-        return self._later is not None and self._later.is_on
+        return self._later is not None and self.stream.is_later
 
     def _stop_after_steps(self) -> None:
         """End the traced steps.

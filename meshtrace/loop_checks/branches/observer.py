@@ -6,9 +6,7 @@ snapshot of itself. Once the rank has ended, ``trials`` resumes the snapshots wi
 
 import gc
 import os
-import re
-import traceback
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import FrameType
@@ -22,15 +20,13 @@ from meshtrace.capture.custom_ops import ReadsValues
 from meshtrace.capture.provenance.contents import Place
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.errors import SimulationFailed
-from meshtrace.ir.layout import Layout
 from meshtrace.ir.lineage import DATA, Form
-from meshtrace.loop_checks.branches import later
 from meshtrace.loop_checks.branches.chance import hearing_chance
-from meshtrace.loop_checks.branches.drift import Drift, ending
+from meshtrace.loop_checks.branches.conclusion import Conclusion
+from meshtrace.loop_checks.branches.drift import ending
 from meshtrace.loop_checks.branches.errors import is_cut_off, is_raised_on_purpose
 from meshtrace.loop_checks.branches.other_values import TensorValue, Value
 from meshtrace.loop_checks.branches.outcomes import (
-    MAX_VISITS,
     LaterReads,
     Trend,
     TriedReads,
@@ -45,19 +41,16 @@ from meshtrace.loop_checks.branches.readers import (
     reading_frame,
 )
 from meshtrace.loop_checks.branches.reads import Read
-from meshtrace.loop_checks.branches.replays import Replay, TrialOrder
+from meshtrace.loop_checks.branches.replays import Replay
 from meshtrace.loop_checks.branches.snapshots import Resumed
 from meshtrace.loop_checks.branches.trends import (
     Trending,
     TrendOrder,
     TrendTrial,
     may_move,
-    trend_to_go_on,
 )
-from meshtrace.loop_checks.branches.trials import Trials
 from meshtrace.loop_checks.replicas.rate_observer import LearningRates
 from meshtrace.machine.files.views import ChangeFeed
-from meshtrace.machine.network.mailbox import Mail
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.failures.failure import Raised
@@ -66,7 +59,6 @@ from meshtrace.tracing.rank import Rank, RankObserver
 
 #: A test of a tensor may take a few more ops before it raises.
 _MAX_OPS_TO_FAILURE = 4
-_TYPOS = (NameError, AttributeError, ImportError, TypeError)
 
 
 class Branches(RankObserver):
@@ -220,41 +212,11 @@ class Branches(RankObserver):
             or self.rank.process.pid != os.getpid()
         ):
             return None
-        source, self._is_tried = Raised.of(error).source, False
-        is_a_check = is_raised_on_purpose(error) or isinstance(error, AssertionError | SystemExit)
-        if (isinstance(error, _TYPOS) or _is_behind_a_test(error)) and not is_a_check:
-            return None
-        return read if self._trials([read]).gets_past(read, source, is_a_check=is_a_check) else None
+        self._is_tried = False
+        return read if self._conclusion().is_due_to(error, read) else None
 
-    def _mail(self) -> Mail:
-        return Mail(self._mailbox.history, self._mailbox.sent, {})
-
-    def _trials(self, reads: Sequence[Read], *, to_the_end: Collection[Read] = ()) -> Trials:
-        rank, steps = self.rank, self._steps
-        order = TrialOrder(
-            other=None,
-            reads=(),
-            calls=self.stream.notes.journal.collectives[: steps.end],
-            visits={},
-            starts=steps.starts,
-            trainings=steps.trainings,
-            updates=steps.updates,
-            mail=self._mail(),
-            was_stopped=rank.was_stopped,
-            fetching={read.place for read in reads if read.only_fetches},
-            by_helpers=rank.helpers.calls,
-            metrics=self._rates.metrics,
-        )
-
-        def order_for(read: Read) -> TrialOrder:
-            if not self.stream.is_later:
-                return order
-            return later.order_for(read, order, rank.last_step, is_whole=read in to_the_end)
-
-        peers = rank.spec.contributors
-        drift = self._rates if self.stream.is_later else Drift(self._provenance, peers)
-        nodes = self._provenance.contents.nodes
-        return Trials(order_for, drift, nodes, rank.process.say, rank.spec.cores)
+    def _conclusion(self) -> Conclusion:
+        return Conclusion(self.rank, self._reads, self._mailbox, self._rates)
 
     def report(self) -> TriedReads | LaterReads | None:
         """Run the trials. In a trial, this replies to the rank instead."""
@@ -268,59 +230,6 @@ class Branches(RankObserver):
         if not (self._is_on and rank.finished):
             return None
         self._is_tried = False
-        reads = self._reads.worth_trying(self._provenance.contents.nodes, self._mailbox)
         if self.stream.is_later:
-            return self._later_report(reads)
-        if self._only_choices:
-            reads = [read for read in reads if read.origin and read.origin.kind == "choice"]
-        guesses, balanced, branches = self._trials(reads).run(reads)
-        values = dict(self._reads.values)
-        self._provenance.also_needed += (node for nodes in values.values() for node in nodes)
-        layout = Layout(*self.stream.groups.mesh())
-        rank.hints.groups_to_compare += (
-            layout.members(call, rank.number)
-            for branch in branches
-            for call in (branch.expected, branch.actual)
-            if call and set(call.axes) <= layout.mesh.keys()
-        )
-        return TriedReads(
-            values=values,
-            branches=branches,
-            guesses=guesses,
-            balanced=balanced,
-            first_left_out=self._reads.first_left_out,
-        )
-
-    def _later_report(self, reads: Sequence[Read]) -> LaterReads:
-        rank, provenance, updates = self.rank, self._provenance, self._steps.done
-        trend, deciding = None, list[Read]()
-        if not self._trend and (rank.last_step is None or updates < rank.last_step):
-            trend, deciding = trend_to_go_on(reads, updates, self._mail(), rank.process.say)
-        tried, nodes = self._reads.tried_before, provenance.contents.nodes
-        due = [
-            read
-            for read in reads
-            if (read in deciding or later.is_worth_a_trial(read, tried))
-            and later.may_differ(read.node, nodes, rank.spec.contributors)
-        ]
-        _, _, branches = self._trials(due, to_the_end=deciding).run(due)
-        # A peer must be able to tell a value that was not tried from one that is never read.
-        unknown = provenance.contents.unknown()
-        values = {place: [unknown] for place in (*tried, *self._reads.values)}
-        values |= {read.place: self._reads.values[read.place][:MAX_VISITS] for read in due}
-        provenance.also_needed += (node for own in values.values() for node in own)
-        found = [each for each in branches if not each.is_unfinished]
-        return LaterReads(
-            reads=TriedReads(
-                values=values, branches=found, first_left_out=self._reads.first_left_out
-            ),
-            lineage=provenance.lineage(),
-            trend=trend,
-            stops_at=next((read.source for read in deciding), None),
-        )
-
-
-def _is_behind_a_test(error: BaseException) -> bool:
-    """Return whether an error comes from the body of an ``if`` that is written on one line."""
-    own = [f for f in traceback.extract_tb(error.__traceback__) if frames.is_user_file(f.filename)]
-    return any(re.match(r"(el)?if .*: \S", frame.line or "") for frame in own[-1:])
+            return self._conclusion().of_later_steps(has_trend=self._trend is not None)
+        return self._conclusion().of_traced_steps(only_choices=self._only_choices)

@@ -59,7 +59,7 @@ class LaterSteps(Observer):
         self._steps, self._peers, self._replays, self._stop = steps, peers, replays, stop
         self._recorder = Recorder(capture, steps, peers.exchange)
         self._updates = Updates(self._recorder, steps)
-        self._will_go_on, self.is_on = will_go_on, False
+        self._will_go_on = will_go_on
         self._hooks, self._output = ExitStack(), list[HeldOutput]()
         self._evaluation = ExitStack()
         self._start: Places = {}
@@ -79,7 +79,7 @@ class LaterSteps(Observer):
 
     def go_on(self, seconds: float) -> None:
         """Begin to follow. The rank is stopped wherever it is after so many seconds."""
-        self.is_on, values = True, self._peers.values
+        values = self._peers.values
         values.reader = partial(self._read, values.reader)
         self._output.append(HeldOutput())
         gc.set_threshold(*PYTHONS_THRESHOLDS[:2], 1_000)
@@ -121,7 +121,7 @@ class LaterSteps(Observer):
     def on_evaluation(self, event: events.EvaluationRepeats) -> None:
         """In the traced steps, replay the rest of an evaluation."""
         is_compiled = self._is_compiled_outside or frames.is_in_compiled_function()
-        if self._replays and not (self.is_on or self._steps.is_at_limit or is_compiled):
+        if self._replays and not (self.stream.is_later or self._steps.is_at_limit or is_compiled):
             models = _outermost(list(self.stream.sites.names))
             passes = Passes(self._recorder, self._steps, self._cannot_replay)
             self._evaluation.enter_context(passes.replaying(models, trains=False))
@@ -130,7 +130,7 @@ class LaterSteps(Observer):
         self._evaluation.close()
         self._is_compiled_outside |= event.is_in_compiled_code
         last = self._peers.mailbox.last_step
-        if self.is_on and last is not None and self._steps.current >= last:
+        if self.stream.is_later and last is not None and self._steps.current >= last:
             if self._steps.current > last + _MAX_STEPS_TO_LEAVE:
                 self.give_up("meshtrace found no way out of the training loop")
             self._start = places_here()
@@ -138,7 +138,7 @@ class LaterSteps(Observer):
             self._first_start = places_here()
 
     def on_update(self, event: events.Updated) -> None:
-        if self._steps.is_at_limit and self._will_go_on and not self.is_on:
+        if self._steps.is_at_limit and self._will_go_on and not self.stream.is_later:
             self._prepare_replays()
         if self._first_start:
             self._leaving.measure(event.step, self._first_start, places_here())
