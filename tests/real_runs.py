@@ -1,6 +1,7 @@
 """Holding the traces of scripts against their runs on gloo."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,13 @@ def job_of(ranks, script, *arguments, **options):
     return meshtrace.job(
         ["torchrun", f"--nproc-per-node={ranks}", SCRIPTS / script, *arguments], **options
     )
+
+
+def for_the_cpu(path):
+    """Rewrite what the `script` fixture has written, so that it runs on gloo."""
+    text = path.read_text().replace('"nccl"', '"gloo"').replace("torch.cuda.set_device", "")
+    path.write_text(re.sub(r"\.cuda\(\)|, device=.cuda.", "", text))
+    return path
 
 
 def on_gloo(jobs):

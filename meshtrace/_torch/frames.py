@@ -15,6 +15,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
@@ -144,6 +145,8 @@ RUN_NODE = (
 )
 #: FSDPParam and FSDPParamGroup.
 FSDP = Part("torch.distributed.fsdp")
+#: FSDP1 turns gradients on in here, in an evaluation too.
+FLAT_PARAMETER = Part("torch.distributed.fsdp._flat_param")
 FSDP_PARAMETERS = Part(
     "torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam", is_prefix=True
 )
@@ -323,6 +326,12 @@ def is_called_by_importlib() -> bool:
 def user_line() -> str | None:
     """Return the innermost line of the user's that is running."""
     frame = next((each for each in outwards() if is_user_file(file_of(each))), None)
+    return frame and source_name(file_of(frame), frame.f_lineno)
+
+
+def own_line_of_main_thread() -> str | None:
+    stack = outwards(sys._current_frames()[threading.main_thread().ident or 0])
+    frame = next((each for each in stack if is_own_file(file_of(each))), None)
     return frame and source_name(file_of(frame), frame.f_lineno)
 
 

@@ -29,6 +29,7 @@ TRACING = (
     lazy("loop_checks.weights.observer:WeightUpdates"),
     lazy("loop_checks.memory.observer:LiveTensors"),
     _REPLICAS,
+    lazy("loop_checks.replicas.later_observer:LaterLineage"),
     _TIES,
     _NEW_GROUPS,
     _GPUS,

@@ -33,6 +33,7 @@ from meshtrace.loop_checks.data.check import check_data
 from meshtrace.loop_checks.memory.check import Piles, check_growth
 from meshtrace.loop_checks.replicas.check import check_replicas
 from meshtrace.loop_checks.replicas.inputs import Claims, check_inputs
+from meshtrace.loop_checks.replicas.later import LaterReplicas, LaterWeights
 from meshtrace.loop_checks.replicas.pairs import pairs_in
 from meshtrace.loop_checks.replicas.rates import Rates, check_rates
 from meshtrace.loop_checks.weights.check import check_untrained
@@ -70,15 +71,20 @@ def review(run: Run, policies: Policies) -> Trace:
         lineages = {} if codes() & _SPOIL_VALUES else run.reports(Lineage)
         pairs, may_differ = pairs_in(trace, lineages), policies.allows_replicas_to_differ
         diverged: Sequence[Problem] = list(check_inputs(pairs, run.reports(Claims), may_differ))
-        diverged = diverged or check_replicas(pairs, may_differ)
+        afterwards = LaterReplicas(run.reports(LaterWeights))
+        diverged = diverged or [
+            each for each in check_replicas(pairs, may_differ) if not afterwards.agree_again(each)
+        ]
         if lineages:
             later += check_data(trace, pairs, run.reports(Batches))
             later += (*check_untrained(run), *check_growth(run.reports(Piles)))
         # Once weights differ, so does all that is computed from them.
         problems[:0] = (*diverged, *check_branches(trace, reads, {} if diverged else lineages))
         if codes() | {each.code for each in later} <= set(WARNING_CODES):
-            later += check_rates(pairs, run.reports(Rates), may_differ) or check_later_branches(
-                trace, run.reports(LaterReads), lineages, may_differ
+            later += (
+                check_rates(pairs, run.reports(Rates), may_differ)
+                or afterwards.problems(pairs, may_differ)
+                or check_later_branches(trace, run.reports(LaterReads), lineages, may_differ)
             )
         if codes() <= set(WARNING_CODES):
             trace = with_first_steps(trace, run.steps)

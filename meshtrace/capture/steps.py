@@ -316,7 +316,9 @@ class Steps(Observer):
 
     def _begin_in(self, frame: FrameType) -> None:
         assert self._forward is not None
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or any(
+            map(frames.FLAT_PARAMETER.runs, frames.torchs_callers())
+        ):
             self._begin(self._forward.start, is_training=False)
             return
         variables = frames.variables_of(frame)

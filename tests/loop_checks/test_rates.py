@@ -1,12 +1,11 @@
 """Replicas that later steps update at different rates, held against real ranks."""
 
-import re
 import textwrap
 
 import pytest
 import torch
 
-from tests.real_runs import on_gloo
+from tests.real_runs import for_the_cpu, on_gloo
 
 LOOP = """
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -109,14 +108,12 @@ def test_a_policy_can_allow_it(traced):
 
 
 @pytest.mark.extra
-def test_real_ranks_part_only_with_the_fault(script, tmp_path):
+def test_real_ranks_part_only_with_the_fault(script):
     jobs = {}
     for number, body in enumerate(body for pair in PAIRS.values() for body in pair):
         ending = "torch.save(model.module[0].weight, f'{__file__}{rank}')"
         path = script(loop(body) + ending, f"train{number}.py")
-        text = path.read_text().replace('"nccl"', '"gloo"').replace("torch.cuda.set_device", "")
-        path.write_text(re.sub(r"\.cuda\(\)|, device=.cuda.", "", text))
-        jobs[str(path)] = (2, path)
+        jobs[str(path)] = (2, for_the_cpu(path))
     on_gloo(jobs)
     weights = ([torch.load(f"{path}{n}", weights_only=True) for n in (0, 1)] for path in jobs)
     are_equal = [torch.allclose(*both, rtol=0, atol=1e-7) for both in weights]

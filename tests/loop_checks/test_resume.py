@@ -11,7 +11,7 @@ VERDICTS = {
     ("ddp", "unused_optimizer"): ["is saved, but not loaded", "learning rate of step 5"],
     ("ddp", "no_scheduler"): ["learning rate of step 6 is 0.025 after the restart, and 0.00833"],
     ("ddp", "no_step"): ["step count is not restored: step is 1 after the restart, and 5"],
-    ("ddp", "no_average"): ["<Sequential 1>.0.weight is not saved"],
+    ("ddp", "no_average"): ["average.0.weight is not saved"],
     ("ddp", "data"): ["the data starts over: step 5"],
     ("ddp", "reset"): ["2.weight is saved, but not loaded (and 1 more)"],
     ("ddp", "swapped"): ["0.weight is loaded from the saved 2.weight"],
@@ -251,3 +251,85 @@ def test_an_average_in_a_dict(script, tmp_path, name):
     script(SHADOWED.format(**AVERAGE | changes))
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
     assert_errors(trace, [error] if error else [])
+
+
+STAGES = """
+from torch.distributed.fsdp import FullyShardedDataParallel as Flat
+net = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8)).cuda()
+first, weights, state = torch.load("last.pt", "cpu") if os.path.exists("last.pt") else (0, 0, 0)
+first and net.load_state_dict(weights)
+model = {wrapper}
+optimizer, is_flat = torch.optim.Adam(model.parameters()), isinstance(model, Flat)
+if first and {loads}:
+    optimizer.load_state_dict(Flat.optim_state_dict_to_load(model, optimizer, state) if is_flat else state)
+for step in range(first, 9):
+    {before}
+    model(torch.full((2, 8), 1.0 + rank + step).cuda()).sum().backward()
+    {between}
+    optimizer.step()
+    optimizer.zero_grad()
+    if step == 4:
+        with torch.no_grad():
+            model(torch.ones(3, 8).cuda())
+        state = Flat.optim_state_dict(model, optimizer) if is_flat else optimizer.state_dict()
+        state = (5, (model if is_flat else net).state_dict(), state)
+        rank or torch.save(state, "last.pt")
+"""
+FLAT, NEW = (
+    "Flat(net, use_orig_params=True)",
+    "optimizer = torch.optim.SGD(net.parameters(), 1, 0.9)",
+)
+LATE_STATES = {
+    "flat": ({"wrapper": FLAT}, False),
+    "flat, not loaded": ({"wrapper": FLAT, "loads": False}, True),
+    "first updated after the save": ({"between": "step < 5 and net[1].zero_grad()"}, False),
+    "a new optimizer after the save": ({"before": f"if step == 5: {NEW}", "loads": False}, False),
+    "a new optimizer a step later": ({"before": f"if step == 6: {NEW}", "loads": False}, True),
+}
+
+
+@pytest.mark.parametrize("name", LATE_STATES)
+def test_only_state_that_the_job_goes_on_with_must_be_loaded(script, tmp_path, name):
+    changes, is_wrong = LATE_STATES[name]
+    usual = {"wrapper": "DDP(net)", "loads": True, "before": "", "between": ""}
+    script(STAGES.format(**usual | changes))
+    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
+    assert {each.code for each in trace.findings} == ({"wrong-resume"} if is_wrong else set())
+
+
+def test_attention_in_an_evaluation_does_not_excuse_another_batch(script, tmp_path):
+    script("""
+        model, first = DDP(nn.TransformerEncoderLayer(16, 2, dropout=0).cuda()), 0
+        optimizer = torch.optim.SGD(model.parameters())
+        if os.path.exists("last.pt"):
+            first, weights = torch.load("last.pt", "cpu")
+            model.load_state_dict(weights)
+        for step, x in zip(range(first, 9), torch.arange(9 * 32.0).view(9, 2, 1, 16).cuda() + rank):
+            model(x).sum().backward()
+            optimizer.step()
+            if step == 4:
+                torch.no_grad()(model)(x)
+                rank or torch.save((5, model.state_dict()), "last.pt")
+        """)
+    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
+    assert_errors(trace, ["the data starts over"])
+
+
+@pytest.mark.parametrize(("seed", "severities"), [("rank", ["warning"]), ("epoch", [])])
+def test_an_order_that_the_default_generator_chose(script, tmp_path, seed, severities):
+    script(f"""
+        model, done = DDP(nn.Linear(4, 4).cuda()), 0
+        optimizer, rows = torch.optim.SGD(model.parameters()), torch.randn(16, 4) + rank
+        if os.path.exists("last.pt"):
+            done, weights = torch.load("last.pt", "cpu")
+            model.load_state_dict(weights)
+        for epoch in range(done // 8, 3):
+            {seed == "epoch"} and torch.manual_seed(epoch)
+            for step, x in enumerate(torch.utils.data.DataLoader(rows, 2, True), 8 * epoch + 1):
+                if step > done:
+                    model(x.cuda()).sum().backward()
+                    optimizer.step()
+                    rank or step != 11 or torch.save((step, model.state_dict()), "last.pt")
+        """)
+    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
+    assert [each.severity for each in trace.findings] == severities

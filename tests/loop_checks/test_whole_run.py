@@ -132,6 +132,12 @@ SAME_DATA = {
         {"SAMPLER": "RandomSampler(data)", "EPOCH": "torch.manual_seed(rank)"},
         "same seed each time",
     ),
+    "a new model for each fold": (
+        {
+            "EPOCH": "model = DDP(nn.Linear(4, 4).cuda()); optimizer = type(optimizer)(model.parameters())"
+        },
+        None,
+    ),
     "only the evaluation's": (
         {"EPOCH": f"{SET}; held_out = {SHARED}\n    {VALIDATE}"},
         None,

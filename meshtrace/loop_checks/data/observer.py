@@ -7,7 +7,7 @@ import torch
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import default_generator, fake_mode_is_on, local_part
-from meshtrace.capture.events import OpRan, TrainingStarted
+from meshtrace.capture.events import OpRan, TrainingStarted, Updated
 from meshtrace.capture.provenance.contents import digest_of_values
 from meshtrace.capture.provenance.draws import fingerprint
 from meshtrace.capture.provenance.observer import Provenance
@@ -54,6 +54,8 @@ class BatchWatcher(RankObserver):
         self._last: dict[Hashable, tuple[int, int]] = {}
         self._usual_forwards = sys.maxsize
         self._repeated: Shuffle | None = None
+        self._suspected: Shuffle | None = None
+        self._modules = 0
         self._by_loaders: set[Hashable] = set()
         self._epoch: _Epoch | None = None
 
@@ -80,6 +82,13 @@ class BatchWatcher(RankObserver):
             self._provenance.also_needed += (part.node for part in parts)
             self._steps.append(parts)
 
+    def on_update(self, event: Updated) -> None:
+        """A new model may start on the same order, as in cross-validation."""
+        before, self._modules = self._modules, len(self.stream.sites.names)
+        if before == self._modules:
+            self._repeated = self._repeated or self._suspected
+        self._suspected = None
+
     def _look_for_a_cycle(self, epoch: _Epoch, batch: torch.Tensor) -> None:
         if epoch.is_repeated_by(None if self.stream.is_made_up(batch) else digest_of_values(batch)):
             again = self.rank.steps.current - _BATCHES_TO_A_CYCLE + 1
@@ -99,7 +108,7 @@ class BatchWatcher(RankObserver):
                 continue
             last_state, first = self._last.get(key, (None, 0))
             if state == last_state and not self._repeated:
-                self._repeated = shuffle._replace(first=first, again=steps.current)
+                self._suspected = shuffle._replace(first=first, again=steps.current)
             self._last[key] = (state, steps.current)
             if key in self._by_loaders:
                 self._epoch = _Epoch(shuffle._replace(first=steps.current))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from meshtrace._torch.dispatch import is_plain, local_part, storage_number
-from meshtrace.capture.containers import containers
+from meshtrace.capture.variables import variables
 
 
 class Holder(NamedTuple):
@@ -19,7 +19,7 @@ class Holder(NamedTuple):
 
 def holders() -> Iterator[tuple[int, Holder]]:
     """Yield each holder with the storage of a tensor in its newest item."""
-    for name, items in containers():
+    for name, items in variables():
         if type(items) in (list, deque) and len(items) > 1:
             limit = getattr(items, "maxlen", None)
             holder = Holder(name, limit and limit - len(items), len(items))

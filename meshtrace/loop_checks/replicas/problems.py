@@ -48,6 +48,8 @@ class Diverged(Problem):
     after: int | None
     #: None if only their bytes tell, on real ranks.
     difference: Divergence | None
+    #: Whether they were equal all through the traced steps.
+    is_late: bool = False
 
     code = "replicas-diverge"
 
@@ -73,8 +75,17 @@ class Diverged(Problem):
                 lines.append(f"  That difference reaches the model at {callers}.")
         if self.after == 0:
             lines.append("  Make the weights with one seed on all ranks, or broadcast them.")
+        elif self.is_late and difference and not difference.meeting:
+            lines.append("  Write the same values on all ranks, or broadcast them.")
         else:
             lines.append(f"  No collective over {axes} makes the ranks agree before the update.")
+        if self.is_late and difference and difference.meeting:
+            lines.append(
+                "  DDP reduces only the weights that asked for a gradient when it was made, and "
+                "only in calls of the wrapper."
+            )
+        elif self.reason == START_EQUAL:
+            lines.append("  If each rank is meant to have its own, --allow this finding for it.")
         source = self.difference.root.source if self.difference else None
         finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=source)
         return msgspec.structs.replace(finding, module=self.module)

@@ -42,6 +42,8 @@ class Comparison:
         self.checkpoint = Checkpoint(step, saved_at, self._lines.get(tag))  # type: ignore[arg-type]
         self._in_files = self._tags_by_label()
         self._copies = {pair for own in first.values() for pair in own.copies.get(step, ())}
+        self._dropped = {each for own in first.values() for each in own.dropped.get(step, ())}
+        self._flat = {each for own in first.values() for each in own.flat}
         self._found: dict[Hashable, WrongResume] = {}
         self._pair = cache(lambda a, b: LineagePair(first[a].nodes, b, first[b].nodes, a))
 
@@ -56,11 +58,12 @@ class Comparison:
     def problems(self) -> list[WrongResume]:
         for rank, own in self._restart.items():
             counterpart = self._first.get(rank) if self._is_same_world else None
-            labels = (counterpart or next(iter(self._first.values()))).changing
-            for label in labels:
-                if fault := self._fault_of(rank, label):
+            first = counterpart or next(iter(self._first.values()))
+            for label in first.changing:
+                is_due = first.since[label] <= self.checkpoint.step and label not in self._dropped
+                if is_due and (fault := self._fault_of(rank, label)):
                     self._note(rank, fault, label)
-            for label in _replaced(counterpart or next(iter(self._first.values())), own):
+            for label in _replaced(first, own):
                 self._note(rank, ("replaced",), label)
             if counterpart is not None or not self._is_same_world:
                 self._compare_steps(rank, own, counterpart)
@@ -97,7 +100,10 @@ class Comparison:
             if _may_fill(each.label, label) or (label, each.label) in self._copies
         ]
         if not fitting:
-            return "other state", min(origins.states).label
+            # A gathered flat buffer is known by the saving rank's share, with other weights in it.
+            is_blurred = origins.gathered and label._replace(key="") in self._flat
+            other = str(min(origins.states).label).removeprefix("the ")
+            return None if is_blurred else ("other state", other)
         if (step := max(each.step for each in fitting)) < self.checkpoint.step:
             return "stale", step
         return self._from_one_rank(rank, label, origins)
@@ -169,13 +175,16 @@ class Comparison:
         self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts
     ) -> _Fault | None:
         """A batch that a default generator has helped to choose is a matter of random state."""
+        has_drawn = False
         for number, (old, new) in enumerate(pairs, self.checkpoint.step + 1):
-            if old.has_drawn:
-                return None
+            has_drawn |= old.has_drawn
             if any(
                 None not in (a, b) and a != b for a, b in zip(old.batch, new.batch, strict=False)
             ):
-                return "starts over" if new.batch == first.steps[1].batch else "batch", number
+                starts_over = new.batch == first.steps[1].batch
+                if has_drawn or (first.loader_draws and not starts_over):
+                    return None if _other_generator(*pairs[0], first) else ("drawn batch", number)
+                return "starts over" if starts_over else "batch", number
         return None
 
     def _other_rows(self) -> _Fault | None:
@@ -248,7 +257,9 @@ def _other_forecast(old: StepFacts, new: StepFacts) -> _Fault | None:
     wanted, got = old.forecast, new.forecast
     if not (wanted and got) or wanted.position == got.position:
         return None
-    pairs = zip(wanted.rates, got.rates, strict=True)
-    if all(math.isclose(*each, rel_tol=1e-6) for each in pairs):
-        return None
-    return "scheduler", got.name, got.position, wanted.position
+    if wanted.rates is None or got.rates is None:
+        is_harmless = got.position > wanted.position
+    else:
+        pairs = zip(wanted.rates, got.rates, strict=True)
+        is_harmless = all(math.isclose(*each, rel_tol=1e-6) for each in pairs)
+    return None if is_harmless else ("scheduler", got.name, got.position, wanted.position)

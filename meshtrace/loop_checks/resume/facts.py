@@ -50,7 +50,8 @@ class Forecast:
 
     name: str
     position: int
-    rates: tuple[float, ...]
+    #: None for a ``ReduceLROnPlateau``, whose position is that at the save.
+    rates: tuple[float, ...] | None
 
 
 @dataclass
@@ -97,3 +98,11 @@ class ResumeFacts:
     optimized: frozenset[Label]
     #: After a step with a save: each state that the script has made a copy of another, with that.
     copies: Mapping[int, frozenset[tuple[Label, Label]]]
+    #: After such a step: the state that the script has thrown away, as with a new optimizer.
+    dropped: Mapping[int, frozenset[Label]]
+    #: The step whose update first made each state.
+    since: Mapping[Label, int]
+    #: The weights that are parts of a flat buffer, as under FSDP1 with ``use_orig_params``.
+    flat: frozenset[Label]
+    #: Whether a DataLoader has used torch's default generator, as for an epoch's order.
+    loader_draws: bool

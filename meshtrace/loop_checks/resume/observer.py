@@ -69,7 +69,7 @@ class Checkpoints(RankObserver):
         self._flows.before_op = self._see_op
         self._states, self._stamps = States(self.stream.sites), Stamps(self._flows)
         self._steps: dict[int, StepFacts] = {}
-        self._schedulers = Schedulers()
+        self._schedulers = Schedulers(is_restart=is_restart)
         self._saved: dict[int, Saved] = {}
         self._loaded: dict[int, str | None] = {}
         self._at_start: dict[Slot, Stems] = {}
@@ -81,6 +81,10 @@ class Checkpoints(RankObserver):
         self._lines: list[str | None] = [None, None]
         self._save_steps: set[int] = set()
         self._copies: dict[int, frozenset[tuple[Label, Label]]] = {}
+        self._dropped: dict[int, frozenset[Label]] = {}
+        self._since: dict[Label, int] = {}
+        self._flat: set[Label] = set()
+        self._loader_draws = False
         self._is_due = self._was_held = self._has_drawn = self._has_drawn_ahead = False
 
     def installed(self) -> AbstractContextManager[object]:
@@ -89,13 +93,13 @@ class Checkpoints(RankObserver):
         )
 
     def _see_op(self, event: events.OpRan) -> None:
-        if is_random(event.op) and not (
-            event.kwargs.get("generator") or starts.is_seeding_workers()
-        ):
-            self._has_drawn |= not self.rank.steps.is_training
-            self._has_drawn_ahead |= self.rank.steps.is_training and starts.may_choose_data(
-                event.result
-            )
+        steps = self.rank.steps
+        if is_random(event.op) and not (event.kwargs.get("generator") or steps.is_evaluating):
+            if steps.is_training:
+                self._has_drawn_ahead |= starts.may_choose_data(event.result)
+            elif not starts.is_seeding_workers():
+                self._has_drawn = True
+                self._loader_draws |= any(map(frames.LOADER.runs, frames.outwards()))
         if self._is_restart and not (self._steps or event.op.is_view or fake_mode_is_on()):
             for tensor in operands(event.args, event.kwargs):
                 self._look_for_a_tag(tensor)
@@ -113,10 +117,12 @@ class Checkpoints(RankObserver):
         event.tag = process << _COUNT_BITS | len(self._saved) % (1 << _COUNT_BITS)
         stems, step = self._stamps.of(event.tensor), self.rank.steps.done
         is_tiny = event.tensor.nbytes < TAG_SIZE
-        self._saved[event.tag] = Saved(stems, frames.own_line(), step, event.is_for_a_file, is_tiny)
+        line = frames.own_line() or frames.own_line_of_main_thread()
+        self._saved[event.tag] = Saved(stems, line, step, event.is_for_a_file, is_tiny)
         if event.is_for_a_file and step:
             # Weights alone may be only an export, so the next save is waited for.
             self._save_steps.add(step)
+            self._schedulers.see_save()
             self._is_due |= (
                 len(self._save_steps) > 1
                 or any(label.key for label, _ in stems.states)
@@ -126,7 +132,7 @@ class Checkpoints(RankObserver):
     def on_training(self, event: events.TrainingStarted) -> None:
         if not self._steps:
             self._see_start()
-        self._note_copies()
+        self._see_what_goes_on(has_ended=False)
         states = starts.generators()
         batch = [local_part(each) for each in event.batch if not each.requires_grad]
         true = [each for each in batch if has_data(each) and not self.stream.is_made_up(each)]
@@ -146,14 +152,16 @@ class Checkpoints(RankObserver):
             self._was_held = True
             self.rank.hold()
 
-    def _note_copies(self) -> None:
-        """An average's buffers or a target network may be overwritten with the model's."""
+    def _see_what_goes_on(self, *, has_ended: bool) -> None:
+        """After a save, note which state was dropped, or overwritten as a target network is."""
         if (step := self.rank.steps.done) in self._save_steps - self._copies.keys():
             held = {
                 label: {each for each, _ in self._stamps.of(value).states}
                 for label, value in self._labelled(dict(self._states.slots())).items()
                 if isinstance(value, torch.Tensor) and label in self._stamps.newest
             }
+            gone = (label for label in self._stamps.newest if not held.get(label))
+            self._dropped[step] = frozenset(() if has_ended else gone)
             self._copies[step] = frozenset(
                 (label, other) for label, own in held.items() if label not in own for other in own
             )
@@ -229,6 +237,9 @@ class Checkpoints(RankObserver):
             ):
                 blank[label] = own
                 if label not in self._shards:
+                    self._since[label] = step
+                    if own.nbytes < own.untyped_storage().nbytes() and own is value:
+                        self._flat.add(label)
                     self._shards[label] = shard_of(value)[0]  # type: ignore[arg-type]
         self._stamps.stamp(blank, step)
         if step <= _EARLY and not self._is_restart:
@@ -236,7 +247,7 @@ class Checkpoints(RankObserver):
             self._early = (needed_for(newest.values(), self._flows.contents.nodes), newest)
 
     def report(self) -> ResumeFacts:
-        self._note_copies()
+        self._see_what_goes_on(has_ended=True)
         if 1 in self._steps:
             self._steps[1].values = self._labelled(self._first_values)
         return ResumeFacts(
@@ -252,6 +263,10 @@ class Checkpoints(RankObserver):
             at_start=self._labelled(self._at_start),
             sent=self._sent,
             copies=self._copies,
+            dropped=self._dropped,
+            since=self._since,
+            flat=frozenset(self._flat),
+            loader_draws=self._loader_draws,
             optimized=frozenset(self._states.optimized),
         )
 

@@ -22,6 +22,7 @@ Fault = Literal[
     "rate",
     "scheduler",
     "batch",
+    "drawn batch",
     "starts over",
     "counter",
     "generator",
@@ -38,11 +39,13 @@ _HEADLINES: dict[Fault, str] = {
     "scheduler": "{0} has made {1:,} steps after the restart, and {2:,} without one, so later "
     "learning rates will differ",
     "batch": "step {0:,} gets another batch after the restart",
+    "drawn batch": "step {0:,} gets another batch after the restart",
     "starts over": "the data starts over: step {0:,} gets the batch of step 1 after the restart",
     "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
     "without one",
     "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",
 }
+_WARNINGS = ("generator", "scheduler", "drawn batch")
 _POSITION = "Save the epoch and the loader's position, and go on from there after the load."
 _SCHEDULER = "Save and load the scheduler's state_dict, and make the scheduler before the load."
 _REMEDIES: dict[Fault, str] = {
@@ -56,7 +59,9 @@ _REMEDIES: dict[Fault, str] = {
     "value": "Save it with the rest, and load it again.",
     "rate": _SCHEDULER,
     "scheduler": f"This is only a warning. {_SCHEDULER}",
-    "batch": _POSITION,
+    "batch": f"{_POSITION} A shuffle's seed must follow from the epoch.",
+    "drawn batch": "This is only a warning, since a default generator may have chosen it. Give the "
+    "sampler a generator of its own, whose seed follows from the epoch.",
     "starts over": _POSITION,
     "counter": "Save it, and start the loop at the step after it.",
     "generator": "This is only a warning: the job goes on with other random numbers. To repeat "
@@ -105,7 +110,7 @@ class WrongResume(Problem):
         )
         return msgspec.structs.replace(
             finding,
-            severity="warning" if self.fault in ("generator", "scheduler") else "error",
+            severity="warning" if self.fault in _WARNINGS else "error",
             module=first.name.rpartition(".")[0]
             if first and first.kind in ("weight", "buffer")
             else None,

@@ -1,32 +1,41 @@
 """The learning rates that a job's schedulers will give, long after the steps that are compared."""
 
 import copy
-import gc
 import warnings
 from contextlib import suppress
+from functools import cached_property
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from meshtrace._torch.dispatch import hidden_from_modes
+from meshtrace.capture.hand_updates import living
 from meshtrace.loop_checks.resume.facts import Forecast
 
 _HORIZON = 200
 
 
 class Schedulers:
-    def __init__(self) -> None:
-        self._found: list[LRScheduler] | None = None
+    def __init__(self, *, is_restart: bool) -> None:
+        self._is_restart = is_restart
+        #: A plateau's place at the last save. Lightning saves before that scheduler has stepped.
+        self._saved: Forecast | None = None
+
+    @cached_property
+    def _only(self) -> LRScheduler | None:
+        """Chained schedulers cannot be stepped apart."""
+        found = living(LRScheduler)
+        return found[0] if len(found) == 1 else None
+
+    def see_save(self) -> None:
+        if isinstance(self._only, ReduceLROnPlateau):
+            self._saved = Forecast(type(self._only).__name__, self._only.last_epoch, None)
 
     def forecast(self) -> Forecast | None:
-        """Return None unless the job has one scheduler: chained ones cannot be stepped apart."""
-        if self._found is None:
-            self._found = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
-        if len(self._found) != 1:
-            return None
-        if isinstance(only := self._found[0], ReduceLROnPlateau):  # Its rates follow from these.
-            return Forecast(type(only).__name__, only.last_epoch, (only.best, only.num_bad_epochs))
-        return _forecast(only) if _is_torchs(type(only)) else None
+        if isinstance(only := self._only, ReduceLROnPlateau):
+            now = Forecast(type(only).__name__, only.last_epoch, None)
+            return now if self._is_restart else self._saved
+        return _forecast(only) if only and _is_torchs(type(only)) else None
 
 
 def _is_torchs(kind: type) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from meshtrace._torch.dispatch import local_part, storage_of
-from meshtrace.capture.containers import containers
+from meshtrace.capture.variables import variables
 from meshtrace.loop_checks.resume.facts import Label
 
 _MAX_ITEMS = 10_000
@@ -21,7 +21,7 @@ class Shadows:
         self._containers: list[Any] = []
         #: By the id of a container, and a key in it.
         self.labels: dict[tuple[int, str], Label] = {}
-        for name, items in containers() if len(weights) > 1 else ():
+        for name, items in variables() if len(weights) > 1 else ():
             held = {
                 key: tensor
                 for key, tensor in _tensors_in(items)
@@ -44,7 +44,8 @@ def _storage(tensor: torch.Tensor) -> object:
 
 
 def _tensors_in(items: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    pairs = dict.items(items) if issubclass(type(items), dict) else enumerate(items)
+    listed = enumerate(items if type(items) is list else ())
+    pairs = dict.items(items) if issubclass(type(items), dict) else listed
     for key, each in itertools.islice(pairs, _MAX_ITEMS):
         if type(each) in (torch.Tensor, DTensor) and type(key) in (str, int) and not each.is_nested:
             yield repr(key), each

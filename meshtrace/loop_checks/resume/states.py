@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from meshtrace.capture.hand_updates import living
 from meshtrace.capture.sites import Sites, clean_name
+from meshtrace.capture.variables import variables
 from meshtrace.loop_checks.resume.facts import Label
 from meshtrace.loop_checks.resume.shadows import Shadows
 
@@ -23,7 +25,9 @@ class States:
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
         self._modules: list[nn.Module] = []
-        self._optimizers: dict[int, Optimizer] = {}
+        self._optimizers = WeakValueDictionary[int, Optimizer]()
+        #: What the script calls each module, by its id.
+        self._variables: dict[int, str] = {}
         #: By their ids. FSDP swaps a module's weights, so those that were once found are kept.
         self._weights: dict[int, torch.Tensor] = {}
         self._of_weights: dict[int, Label] = {}
@@ -34,7 +38,8 @@ class States:
     def find(self) -> None:
         self._modules = [each for each in living(nn.Module) if "_parameters" in vars(each)]
         optimizers = (each for each in living(Optimizer) if "state" in vars(each))
-        self._optimizers = {id(each): each for each in optimizers}
+        self._optimizers.update((id(each), each) for each in optimizers)
+        self._variables = {id(v): name for name, v in variables() if issubclass(type(v), nn.Module)}
         for module in self._modules:
             self._weights.update((id(each), each) for each in module.parameters(recurse=False))
         for optimizer in self._optimizers.values():
@@ -63,7 +68,7 @@ class States:
         for root in (each for each in self._modules if id(each) not in inner):
             if not any(each in paths for each in root.modules()):  # Such as an average of weights.
                 counts[kind := type(root).__name__] += 1
-                prefix = f"<{kind} {counts[kind]}>"
+                prefix = self._variables.get(id(root), f"<{kind} {counts[kind]}>")
                 paths.update((m, clean_name(path)) for path, m in root.named_modules(prefix=prefix))
             else:
                 prefix = f"<{type(root).__name__}>"

@@ -25,6 +25,7 @@ class HeldOutput:
         number = self._file.fileno()
         start = max(os.fstat(number).st_size - _LAST_BYTES, 0)
         lines = os.pread(number, _LAST_BYTES, start).splitlines(keepends=True)
+        self._file.close()
         is_cut = start or len(lines) > _LAST_LINES
         os.write(2, b"".join([b"...\n" if is_cut else b"", *deque(lines, _LAST_LINES)]))
 

@@ -85,16 +85,14 @@ class LaterSteps(Observer):
         gc.set_threshold(*PYTHONS_THRESHOLDS[:2], 1_000)
         never_compile_at_all(into_no_call.__code__)
         modes.RESTING_HOOKS.append(into_no_call)
-        _thread.start_new_thread(self._stop_after, (seconds, _thread.get_ident()))
+        _thread.start_new_thread(self._stop_after, (seconds,))
 
-    def _stop_after(self, seconds: float, main: int) -> None:
+    def _stop_after(self, seconds: float) -> None:
         (never := _thread.allocate_lock()).acquire()
         never.acquire(timeout=seconds)
         if not self.stream.in_step:
             return  # The script is over, and other values are being tried.
-        stack = frames.outwards(sys._current_frames()[main])
-        own = next((each for each in stack if frames.is_own_file(frames.file_of(each))), None)
-        where = f" at {frames.source_name(frames.file_of(own), own.f_lineno)}" if own else ""
+        where = f" at {line}" if (line := frames.own_line_of_main_thread()) else ""
         self.give_up(f"the script was still running{where} after {seconds:g} s")
 
     def give_up(self, obstacle: str) -> NoReturn:

@@ -1,7 +1,6 @@
-"""Finds the lists, deques and dicts that the running script holds, by the names that it uses."""
+"""Finds the objects that the running script holds, by the names that it uses."""
 
 import sys
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,19 +11,18 @@ from meshtrace._torch import frames
 _DEPTH, _MEMBERS = 3, 256
 
 
-def containers() -> Iterator[tuple[str, Any]]:
+def variables() -> Iterator[tuple[str, Any]]:
     """Yield each once, under its shortest name, such as ``self.ema.shadow``."""
     own = [each for each in frames.outwards() if frames.is_own_file(frames.file_of(each))]
-    variables = (each for frame in own for each in (frames.variables_of(frame), frame.f_globals))
-    found = [item for each in variables for item in each.items() if not item[0].startswith("__")]
+    scopes = (each for frame in own for each in (frames.variables_of(frame), frame.f_globals))
+    found = [item for each in scopes for item in each.items() if not item[0].startswith("__")]
     seen = set[int]()
     for _ in range(_DEPTH):
         level, found = found, []
         for name, value in (each for each in level if id(each[1]) not in seen):
             seen.add(id(value))
             is_dict = issubclass(type(value), dict)
-            if is_dict or type(value) in (list, deque):
-                yield name, value
+            yield name, value
             members = value if is_dict else _attributes(value)
             if dict.__len__(members) <= _MEMBERS:
                 found += (

@@ -1,0 +1,72 @@
+"""Weights that part, or come together again, only after the traced steps."""
+
+import pytest
+import torch
+
+from tests.real_runs import for_the_cpu, on_gloo
+
+LOOP = """
+net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
+{set_up}
+optimizer, rows = torch.optim.SGD(net.parameters(), 0.01), torch.randn(24, world, 2, 4)
+def average():
+    for each in net.parameters():
+        dist.all_reduce(each.data)
+        each.data /= world
+for step in range(24):
+    {before}
+    model(rows[step, rank].cuda()).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    {after}
+"""
+FROZEN = {"set_up": "net[0].requires_grad_(False); model = DDP(net)"}
+UNFREEZE = "if step == 12: net.requires_grad_(True)"
+RESET = "if step == 12: torch.manual_seed({}); net[1].reset_parameters()"
+#: Each fault, its twin, and the first line of the finding.
+CASES = {
+    "unfrozen": (
+        FROZEN | {"before": UNFREEZE},
+        FROZEN | {"before": f"{UNFREEZE}; model = DDP(net)"},
+        "0.weight differs along world after step 13 (and 1 more weight)",
+    ),
+    "reset": (
+        {"before": RESET.format("rank")},
+        {"before": RESET.format(1)},
+        "1.weight differs along world after step 12 (and 1 more weight)",
+    ),
+    "reset, and then sent out": (
+        {"before": RESET.format("rank")},
+        {"before": RESET.format("rank"), "after": "step == 14 and average()"},
+        "1.weight differs along world after step 12 (and 1 more weight)",
+    ),
+    "local SGD": (
+        {"set_up": "model = net"},
+        {"set_up": "model = net", "after": "step % 8 == 7 and average()"},
+        "0.weight differs along world after step 1 (and 3 more weights)",
+    ),
+}
+
+
+def loop(parts):
+    return LOOP.format(**{"set_up": "model = DDP(net)", "before": "", "after": ""} | parts)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_weights_in_later_steps(traced, name):
+    fault, twin, said = CASES[name]
+    (finding,) = traced(loop(fault)).findings
+    assert finding.code == "replicas-diverge" and finding.message.startswith(said)
+    assert not traced(loop(twin)).findings
+
+
+@pytest.mark.extra
+def test_real_ranks_part_only_with_the_fault(script):
+    jobs = {}
+    for number, parts in enumerate(each for case in CASES.values() for each in case[:2]):
+        ending = "torch.save(nn.utils.parameters_to_vector(net.parameters()), f'{__file__}{rank}')"
+        path = script(loop(parts) + ending, f"train{number}.py")
+        jobs[str(path)] = (2, for_the_cpu(path))
+    on_gloo(jobs)
+    weights = ([torch.load(f"{path}{n}", weights_only=True) for n in (0, 1)] for path in jobs)
+    assert [torch.equal(*both) for both in weights] == [False, True] * len(CASES)
