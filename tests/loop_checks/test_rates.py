@@ -90,6 +90,11 @@ def test_a_patience_that_outlasts_the_run(traced, steps):
     assert not traced(twin, until=300).findings
 
 
+def test_without_its_patch_a_long_patience_hides_the_fault(traced, monkeypatch):
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "scheduler-steps")
+    assert not traced(loop(PAIRS["a plateau"][0], patience=50)).findings
+
+
 @pytest.mark.parametrize("value", ["loss", "reduced(loss.detach())"])
 def test_an_update_that_a_late_spike_skips(traced, value):
     trace = traced(loop("pass", skips=f"epoch == 3 and {value}.item() > 10"))

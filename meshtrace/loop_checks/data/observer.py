@@ -12,33 +12,10 @@ from meshtrace.capture.provenance.contents import digest_of_values
 from meshtrace.capture.provenance.draws import fingerprint
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.loop_checks.data.batches import Batches, Part, Shuffle
+from meshtrace.loop_checks.data.cycles import BATCHES_TO_A_CYCLE, Epoch
 from meshtrace.tracing.rank import Rank, RankObserver
 
 _SHUFFLE = torch.ops.aten.randperm
-#: An epoch has come again once so many of its first batches have, in order.
-_BATCHES_TO_A_CYCLE = 4
-
-
-class _Epoch:
-    """The batches since a loader has shuffled."""
-
-    def __init__(self, shuffle: Shuffle) -> None:
-        self.shuffle = shuffle
-        self._places: dict[int, int] = {}
-        self._again = 0
-        #: Once a batch has come twice and out of order, nothing can be told.
-        self.is_in_doubt = False
-
-    def is_repeated_by(self, batch: int | None) -> bool:
-        if batch is not None and batch not in self._places and not self._again:
-            self._places[batch] = len(self._places)
-        elif len(self._places) > 1 and self._places.get(batch or 0) == self._again % len(
-            self._places
-        ):
-            self._again += 1
-        else:
-            self.is_in_doubt = True
-        return self._again == _BATCHES_TO_A_CYCLE
 
 
 class BatchWatcher(RankObserver):
@@ -57,7 +34,7 @@ class BatchWatcher(RankObserver):
         self._suspected: Shuffle | None = None
         self._modules = 0
         self._by_loaders: set[Hashable] = set()
-        self._epoch: _Epoch | None = None
+        self._epoch: Epoch | None = None
 
     def on_op(self, event: OpRan) -> None:
         steps = self.rank.steps
@@ -89,9 +66,9 @@ class BatchWatcher(RankObserver):
             self._repeated = self._repeated or self._suspected
         self._suspected = None
 
-    def _look_for_a_cycle(self, epoch: _Epoch, batch: torch.Tensor) -> None:
+    def _look_for_a_cycle(self, epoch: Epoch, batch: torch.Tensor) -> None:
         if epoch.is_repeated_by(None if self.stream.is_made_up(batch) else digest_of_values(batch)):
-            again = self.rank.steps.current - _BATCHES_TO_A_CYCLE + 1
+            again = self.rank.steps.current - BATCHES_TO_A_CYCLE + 1
             self._repeated = epoch.shuffle._replace(again=again, is_cached=True)
 
     def _part(self, tensor: torch.Tensor) -> Part:
@@ -111,7 +88,7 @@ class BatchWatcher(RankObserver):
                 self._suspected = shuffle._replace(first=first, again=steps.current)
             self._last[key] = (state, steps.current)
             if key in self._by_loaders:
-                self._epoch = _Epoch(shuffle._replace(first=steps.current))
+                self._epoch = Epoch(shuffle._replace(first=steps.current))
         self._fresh.clear()
 
     def report(self) -> Batches:

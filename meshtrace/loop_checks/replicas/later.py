@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from meshtrace.ir.lineage import DATA, LEARNT, Form, Moment, Nodes, Weight
+from meshtrace.ir.lineage import DATA, LEARNT, Form, Moment, Node, Nodes, Weight
 from meshtrace.loop_checks.replicas.check import IsAllowed
 from meshtrace.loop_checks.replicas.fingerprints import Divergence, LineagePair
 from meshtrace.loop_checks.replicas.pairs import Pair
@@ -54,18 +54,12 @@ class LaterReplicas:
         return []
 
     def _parting(self, ranks: tuple[int, int], name: str) -> tuple[int, Divergence] | None:
-        """Other ops are no sign of it, since one rank may replay what the other runs."""
         parted = None
         for moment, *nodes in self._changes(ranks, name):
             difference = self._values(*ranks).difference(*nodes)
             if parted and not difference:
                 return None
-            root = difference and difference.root
-            if (
-                difference
-                and root
-                and (root.form is Form.DRAWN or root.traits & (DATA | LEARNT) == DATA)
-            ):
+            if difference and _is_own_data(difference.root):
                 parted = parted or (moment.step - 1, difference)
         return parted
 
@@ -75,3 +69,8 @@ class LaterReplicas:
         if len(histories) == len(ranks):
             ours, theirs = histories
             yield from ((at, ours[at], theirs[at]) for at in sorted(ours.keys() & theirs.keys()))
+
+
+def _is_own_data(root: Node) -> bool:
+    """Other ops prove nothing, since one rank may replay what the other runs."""
+    return root.form is Form.DRAWN or root.traits & (DATA | LEARNT) == DATA

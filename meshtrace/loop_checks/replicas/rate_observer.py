@@ -21,6 +21,7 @@ class LearningRates(RankObserver):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
+        self._weights = rank.capture.observer(Provenance).weights
         self.groups: list[RatedGroup] = []
         self.used: list[Rate] = []
         #: It hears of each value that such a scheduler is about to judge.
@@ -53,7 +54,7 @@ class LearningRates(RankObserver):
 
     @disable_dynamo
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
-        if not self.stream.in_step:
+        if not (self.stream.in_step and self.rank.plan.steps):
             return
         if not self.stream.is_later:
             self._name_groups(optimizer)
@@ -66,7 +67,7 @@ class LearningRates(RankObserver):
                 self.used.append(Rate(step, calls, number, value, set_at))
 
     def _name_groups(self, optimizer: Optimizer) -> None:
-        weights = self.rank.capture.observer(Provenance).weights
+        weights = self._weights
         if not (weights.known and self.rank.steps.backwards):
             return
         numbers = self._numbers.setdefault(optimizer, [])

@@ -12,20 +12,19 @@ from meshtrace._torch.dispatch import (
     disable_dynamo,
     fake_mode_is_on,
     hidden_from_modes,
-    is_random,
     local_part,
 )
 from meshtrace._torch.modes import operands
 from meshtrace._torch.storages import TAG_SIZE, has_data
 from meshtrace.capture import events
 from meshtrace.capture.provenance.contents import digest_of_values
-from meshtrace.capture.provenance.draws import host_generators
 from meshtrace.capture.provenance.observer import Flows
 from meshtrace.capture.provenance.weights import shard_of
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.lineage import LEARNT, UNCERTAIN, Form, Nodes, needed_for
 from meshtrace.loop_checks.replicas.fingerprints import fingerprints
 from meshtrace.loop_checks.resume import starts
+from meshtrace.loop_checks.resume.draws import Draws
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems, StepFacts
 from meshtrace.loop_checks.resume.schedulers import Schedulers
 from meshtrace.loop_checks.resume.stamps import Stamps
@@ -77,15 +76,14 @@ class Checkpoints(RankObserver):
         self._sent: dict[int, Stems] = {}
         self._shards: dict[Label, tuple[int, ...]] = {}
         self._early: tuple[Nodes, dict[Label, int]] = ({}, {})
-        self._generators: dict[str, int] = {}
+        self._draws = Draws(rank.steps)
         self._lines: list[str | None] = [None, None]
         self._save_steps: set[int] = set()
         self._copies: dict[int, frozenset[tuple[Label, Label]]] = {}
         self._dropped: dict[int, frozenset[Label]] = {}
         self._since: dict[Label, int] = {}
         self._flat: set[Label] = set()
-        self._loader_draws = False
-        self._is_due = self._was_held = self._has_drawn = self._has_drawn_ahead = False
+        self._is_due = self._was_held = False
 
     def installed(self) -> AbstractContextManager[object]:
         return register_optimizer_step_post_hook(
@@ -93,13 +91,7 @@ class Checkpoints(RankObserver):
         )
 
     def _see_op(self, event: events.OpRan) -> None:
-        steps = self.rank.steps
-        if is_random(event.op) and not (event.kwargs.get("generator") or steps.is_evaluating):
-            if steps.is_training:
-                self._has_drawn_ahead |= starts.may_choose_data(event.result)
-            elif not starts.is_seeding_workers():
-                self._has_drawn = True
-                self._loader_draws |= any(map(frames.LOADER.runs, frames.outwards()))
+        self._draws.see_op(event)
         if self._is_restart and not (self._steps or event.op.is_view or fake_mode_is_on()):
             for tensor in operands(event.args, event.kwargs):
                 self._look_for_a_tag(tensor)
@@ -139,10 +131,7 @@ class Checkpoints(RankObserver):
         self._steps[self.rank.steps.current] = StepFacts(
             batch=list(map(self._digest, batch)),
             rows=starts.rows_of(true[0]) if true else frozenset(),
-            has_drawn=self._has_drawn
-            or any(
-                states[name] != old for name, old in self._generators.items() if "torch" not in name
-            ),
+            has_drawn=self._draws.has_drawn(states),
             generators=states,
             counters=starts.counters(),
             values=self._labelled(self._values()),
@@ -224,8 +213,7 @@ class Checkpoints(RankObserver):
         self._states.name(optimizer)
         rates = (group.get("lr") for group in (optimizer.param_groups if optimizer else ()))
         self._steps[step].rates += (_number(each) for each in rates if each is not None)
-        self._generators = host_generators()
-        self._has_drawn, self._has_drawn_ahead = self._has_drawn_ahead, False
+        self._draws.see_update()
         blank = {}
         for label, value in self._labelled(dict(self._states.slots())).items():
             own = local_part(value) if isinstance(value, torch.Tensor) else None
@@ -266,7 +254,7 @@ class Checkpoints(RankObserver):
             dropped=self._dropped,
             since=self._since,
             flat=frozenset(self._flat),
-            loader_draws=self._loader_draws,
+            loader_draws=self._draws.by_a_loader,
             optimized=frozenset(self._states.optimized),
         )
 

@@ -1,6 +1,5 @@
 """Reads what a step starts with: its batch, its random state, and the script's counters."""
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping
 
@@ -21,22 +20,6 @@ def generators() -> dict[str, int]:
         own = torch.cuda.default_generators[torch.cuda.current_device()]
         states["torch's generator for the GPU"] = fingerprint(own)
     return states
-
-
-def is_seeding_workers() -> bool:
-    """Return whether a draw is the one that any DataLoader makes for each epoch."""
-    callers = (
-        f
-        for f in frames.outwards()
-        if frames.DATA.runs(f) or frames.is_user_file(frames.file_of(f))
-    )
-    return any(map(frames.LOADER.runs, itertools.islice(callers, 1)))
-
-
-def may_choose_data(drawn: object) -> bool:
-    """Return whether a draw in the middle of a step looks like the indices of the next batch."""
-    is_index = isinstance(drawn, torch.Tensor) and drawn.is_cpu and drawn.dtype is torch.int64
-    return is_index and not frames.module_calls()
 
 
 def rows_of(tensor: torch.Tensor) -> frozenset[int]:

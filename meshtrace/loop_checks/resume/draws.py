@@ -1,0 +1,56 @@
+"""Whether a default generator may have chosen a step's batch."""
+
+import itertools
+from collections.abc import Mapping
+
+import torch
+
+from meshtrace._torch import frames
+from meshtrace._torch.dispatch import is_random
+from meshtrace.capture.events import OpRan
+from meshtrace.capture.provenance.draws import host_generators
+from meshtrace.capture.steps import Steps
+
+
+class Draws:
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        #: The states of the host's generators at the last update.
+        self._states: dict[str, int] = {}
+        self._for_this_step = self._for_the_next = False
+        #: Whether a DataLoader has ever drawn, as for an epoch's order.
+        self.by_a_loader = False
+
+    def see_op(self, event: OpRan) -> None:
+        if not is_random(event.op) or event.kwargs.get("generator") or self._steps.is_evaluating:
+            return
+        if self._steps.is_training:
+            self._for_the_next |= _may_choose_data(event.result)
+        elif not _is_seeding_workers():
+            self._for_this_step = True
+            self.by_a_loader |= any(map(frames.LOADER.runs, frames.outwards()))
+
+    def see_update(self) -> None:
+        self._states = host_generators()
+        self._for_this_step, self._for_the_next = self._for_the_next, False
+
+    def has_drawn(self, states: Mapping[str, int]) -> bool:
+        """Python's and NumPy's draws are no ops, so only their generators' ``states`` tell."""
+        others = ((name, old) for name, old in self._states.items() if "torch" not in name)
+        return self._for_this_step or any(states[name] != old for name, old in others)
+
+
+def _is_seeding_workers() -> bool:
+    """Return whether a draw is the one that any DataLoader makes for each epoch."""
+    callers = (
+        f
+        for f in frames.outwards()
+        if frames.DATA.runs(f) or frames.is_user_file(frames.file_of(f))
+    )
+    return any(map(frames.LOADER.runs, itertools.islice(callers, 1)))
+
+
+def _may_choose_data(drawn: object) -> bool:
+    """Return whether a draw in the middle of a step looks like the indices of the next batch."""
+    is_index = isinstance(drawn, torch.Tensor) and drawn.is_cpu and drawn.dtype is torch.int64
+    return is_index and not frames.module_calls()
