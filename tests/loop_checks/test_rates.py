@@ -83,7 +83,7 @@ def test_the_finding_names_the_step_the_rates_and_the_schedulers_line(traced, tm
     assert "0.0005 on rank 0, and 0.001 on rank 1" in finding.message
 
 
-@pytest.mark.parametrize("steps", [5, 400])
+@pytest.mark.parametrize("steps", [5, pytest.param(400, marks=pytest.mark.extra)])
 def test_a_patience_that_outlasts_the_run(traced, steps):
     fault, twin = (loop(body, patience=50, steps=steps) for body in PAIRS["a plateau"])
     assert codes(traced(fault, until=300)) == ["replicas-diverge"]
@@ -107,6 +107,7 @@ def test_weights_that_their_owner_sends_out_stay_equal(traced):
     assert not traced(loop(PAIRS["a plateau"][0], optimizer=zero)).findings
 
 
+@pytest.mark.extra
 def test_a_policy_can_allow_it(traced):
     for name in ("a plateau", "a scheduler on one rank"):
         assert not traced(loop(PAIRS[name][0]), allow=["replicas-diverge"]).findings

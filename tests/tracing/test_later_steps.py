@@ -277,7 +277,7 @@ def test_a_rank_that_has_joined_is_followed(traced):
     assert not trace.findings and trace.reached == Reached(40, True)
 
 
-@pytest.mark.parametrize("epochs", [12, 300])
+@pytest.mark.parametrize("epochs", [12, pytest.param(300, marks=pytest.mark.extra)])
 def test_ranks_that_join_in_each_epoch_take_different_steps(traced, epochs):
     trace = traced(f"""
         model = DDP(nn.Linear(4, 4).cuda())
