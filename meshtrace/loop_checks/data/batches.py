@@ -15,11 +15,10 @@ class Part(NamedTuple):
 
 
 class Shuffle(NamedTuple):
-    """An order of the data that has come twice in a row, and the first step of each time."""
+    """An order of the data that has come twice in a row, and the step at which it first came."""
 
     source: str | None
     first: int
-    again: int
     is_a_samplers: bool
     #: Whether its batches were kept and given again, with no second shuffle.
     is_cached: bool = False

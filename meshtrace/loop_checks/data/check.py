@@ -41,7 +41,7 @@ class SameOrder(Problem):
     code = "same-data"
 
     def finding(self) -> Finding:
-        source, first, _, is_a_samplers, is_cached = self.shuffle
+        source, first, is_a_samplers, is_cached = self.shuffle
         remedy = "Its generator has the same seed each time. Add the epoch to that seed."
         if is_cached:
             remedy = (

@@ -3,7 +3,7 @@
 from meshtrace.loop_checks.data.batches import Shuffle
 
 #: An epoch has come again once so many of its first batches have, in order.
-BATCHES_TO_A_CYCLE = 4
+_BATCHES_TO_A_CYCLE = 4
 
 
 class Epoch:
@@ -25,4 +25,4 @@ class Epoch:
             self._again += 1
         else:
             self.is_in_doubt = True
-        return self._again == BATCHES_TO_A_CYCLE
+        return self._again == _BATCHES_TO_A_CYCLE

@@ -12,7 +12,7 @@ from meshtrace.capture.provenance.contents import digest_of_values
 from meshtrace.capture.provenance.draws import fingerprint
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.loop_checks.data.batches import Batches, Part, Shuffle
-from meshtrace.loop_checks.data.cycles import BATCHES_TO_A_CYCLE, Epoch
+from meshtrace.loop_checks.data.cycles import Epoch
 from meshtrace.tracing.rank import Rank, RankObserver
 
 _SHUFFLE = torch.ops.aten.randperm
@@ -43,7 +43,7 @@ class BatchWatcher(RankObserver):
         assert isinstance(event.result, torch.Tensor)
         generator = event.kwargs.get("generator") or default_generator(event.result.device)
         is_a_samplers = any(map(frames.DISTRIBUTED_SAMPLER.runs, frames.outwards()))
-        shuffle = Shuffle(frames.own_line(), 0, 0, is_a_samplers)
+        shuffle = Shuffle(frames.own_line(), 0, is_a_samplers)
         key = (shuffle.source, event.args[0])
         self._fresh[key] = (fingerprint(generator), steps.forwards, shuffle)
         if any(map(frames.LOADER.runs, frames.outwards())):
@@ -68,8 +68,7 @@ class BatchWatcher(RankObserver):
 
     def _look_for_a_cycle(self, epoch: Epoch, batch: torch.Tensor) -> None:
         if epoch.is_repeated_by(None if self.stream.is_made_up(batch) else digest_of_values(batch)):
-            again = self.rank.steps.current - BATCHES_TO_A_CYCLE + 1
-            self._repeated = epoch.shuffle._replace(again=again, is_cached=True)
+            self._repeated = epoch.shuffle._replace(is_cached=True)
 
     def _part(self, tensor: torch.Tensor) -> Part:
         is_made_up = self.stream.is_made_up(tensor)
@@ -85,7 +84,7 @@ class BatchWatcher(RankObserver):
                 continue
             last_state, first = self._last.get(key, (None, 0))
             if state == last_state and not self._repeated:
-                self._suspected = shuffle._replace(first=first, again=steps.current)
+                self._suspected = shuffle._replace(first=first)
             self._last[key] = (state, steps.current)
             if key in self._by_loaders:
                 self._epoch = Epoch(shuffle._replace(first=steps.current))

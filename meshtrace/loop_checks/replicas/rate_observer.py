@@ -24,7 +24,7 @@ class LearningRates(RankObserver):
         self._weights = rank.capture.observer(Provenance).weights
         self.groups: list[RatedGroup] = []
         self.used: list[Rate] = []
-        #: It hears of each value that such a scheduler is about to judge.
+        #: Called with each metric that a ``ReduceLROnPlateau`` is about to be given.
         self.before_plateau: Callable[[Optimizer, float], None] = lambda *_: None
         self._numbers = WeakKeyDictionary[Optimizer, list[int]]()
         self._set_at = WeakKeyDictionary[Optimizer, str | None]()
@@ -67,13 +67,13 @@ class LearningRates(RankObserver):
                 self.used.append(Rate(step, calls, number, value, set_at))
 
     def _name_groups(self, optimizer: Optimizer) -> None:
-        weights = self._weights
-        if not (weights.known and self.rank.steps.backwards):
+        if not (self._weights.known and self.rank.steps.backwards):
             return
         numbers = self._numbers.setdefault(optimizer, [])
         for group in optimizer.param_groups[len(numbers) :]:
             numbers.append(len(self.groups))
-            self.groups.append(RatedGroup(weights.names_of(group["params"]), frames.own_line()))
+            names = self._weights.names_of(group["params"])
+            self.groups.append(RatedGroup(names, frames.own_line()))
 
     def report(self) -> Rates | None:
         return Rates(self.groups, self.used, self._has_joins) if self.stream.is_later else None

@@ -48,7 +48,7 @@ class Rates:
 def check_rates(
     pairs: Iterable[Pair], rates: Mapping[int, Rates], is_allowed: IsAllowed
 ) -> list[RatesDiffer]:
-    """Return the first such update of the nearest pair of ranks that has one."""
+    """Return the first update whose rate differs, on the nearest pair of ranks that has one."""
     for pair in (pair for pair in pairs if rates.keys() >= set(pair.ranks)):
         replicas, (ours, theirs) = Replicas(pair), (rates[rank] for rank in pair.ranks)
         for group, own, other in _first_differences(ours, theirs):

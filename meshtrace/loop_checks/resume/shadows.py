@@ -8,20 +8,24 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from meshtrace._torch.dispatch import local_part, storage_of
-from meshtrace.capture.variables import variables
 from meshtrace.loop_checks.resume.facts import Label
 
 _MAX_ITEMS = 10_000
 
 
 class Shadows:
-    def __init__(self, weights: Collection[torch.Tensor], others: Collection[torch.Tensor]) -> None:
-        """Look in the running script. A view of one of the ``others`` is no state of its own."""
+    def __init__(
+        self,
+        weights: Collection[torch.Tensor],
+        others: Collection[torch.Tensor],
+        variables: Collection[tuple[str, Any]],
+    ) -> None:
+        """Search the script's ``variables``. A view of one of the ``others`` does not count."""
         shapes, taken = {each.shape for each in weights}, set(map(_storage, others))
         self._containers: list[Any] = []
         #: By the id of a container, and a key in it.
         self.labels: dict[tuple[int, str], Label] = {}
-        for name, items in variables() if len(weights) > 1 else ():
+        for name, items in variables if len(weights) > 1 else ():
             held = {
                 key: tensor
                 for key, tensor in _tensors_in(items)

@@ -33,13 +33,14 @@ class States:
         self._of_weights: dict[int, Label] = {}
         self._of_buffers: dict[Slot, Label] = {}
         self.optimized: set[Label] = set()
-        self._shadows = Shadows((), ())
+        self._shadows = Shadows((), (), ())
 
     def find(self) -> None:
         self._modules = [each for each in living(nn.Module) if "_parameters" in vars(each)]
         optimizers = (each for each in living(Optimizer) if "state" in vars(each))
         self._optimizers.update((id(each), each) for each in optimizers)
-        self._variables = {id(v): name for name, v in variables() if issubclass(type(v), nn.Module)}
+        named = list(variables())
+        self._variables = {id(v): name for name, v in named if issubclass(type(v), nn.Module)}
         for module in self._modules:
             self._weights.update((id(each), each) for each in module.parameters(recurse=False))
         for optimizer in self._optimizers.values():
@@ -47,7 +48,7 @@ class States:
         held = [w for each in self._optimizers.values() for w in _weights_of(each)]
         trained = {id(w): w for w in held or self._weights.values() if w.requires_grad}.values()
         others = [each for _, each in self.slots() if isinstance(each, torch.Tensor)]
-        self._shadows = Shadows([w for w in trained if not nn.parameter.is_lazy(w)], others)
+        self._shadows = Shadows([w for w in trained if not nn.parameter.is_lazy(w)], others, named)
 
     def name(self, optimizer: Optimizer | None) -> None:
         """Name what is new, after an update by this optimizer."""

@@ -46,7 +46,7 @@ class Unstepped:
     steps: int
     #: The line of the optimizer's step.
     source: str | None
-    #: Whether it has made so many backward calls, and no update, that none by hand was missed.
+    #: Whether it made no update, in enough backward calls for one by hand to have been noticed.
     never_updates: bool
 
 

@@ -64,9 +64,7 @@ class Leaving:
     def leave(self, step: int, start: Places, end: Places) -> None:
         """End each loop that holds both the start and the end of the step, when it comes round."""
         if not self.has_left:
-            (first, before), rounds = self._early, _rounds_left(start, end)
-            is_known = before is not None and rounds is not None and before > rounds
-            self.planned = step + rounds * (step - first) // (before - rounds) if is_known else None  # type: ignore[operator]
+            self.planned = self._last_step(step, _rounds_left(start, end))
         is_inside = has_more = False
         for frame, code, loop in _loops_around(start, end):
             if (iteration := code.iteration_of(loop)) is None:
@@ -79,6 +77,13 @@ class Leaving:
                 if not isinstance(slot.value, _Ending):
                     _put(slot, _Ending(slot.value))
         self.has_left |= is_inside and has_more
+
+    def _last_step(self, step: int, rounds: int | None) -> int | None:
+        """The rounds that are left are taken to have as many steps each as those so far."""
+        first, before = self._early
+        if before is None or rounds is None or before <= rounds:
+            return None
+        return step + rounds * (step - first) // (before - rounds)
 
     def _answer_tests(self, frame: FrameType, answers: Mapping[int, object]) -> bool:
         if answers:
@@ -99,7 +104,7 @@ def _items_left(rest: object) -> int | None:
 
 
 def _rounds_left(start: Places, end: Places) -> int | None:
-    """Return how many more rounds the outermost loop has that has any, if it tells."""
+    """Return the rounds left in the outermost loop that is not in its last, if they are known."""
     for frame, code, loop in reversed(list(_loops_around(start, end))):
         iteration = code.iteration_of(loop)
         rest = None if iteration is None else _slot(frame, code.depths[iteration]).value
