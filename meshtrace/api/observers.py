@@ -30,6 +30,7 @@ TRACING = (
     lazy("loop_checks.memory.observer:LiveTensors"),
     _REPLICAS,
     lazy("loop_checks.replicas.later_observer:LaterLineage"),
+    lazy("loop_checks.replicas.overwrite_observer:WeightOverwrites"),
     _TIES,
     _NEW_GROUPS,
     _GPUS,

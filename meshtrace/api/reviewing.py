@@ -34,6 +34,7 @@ from meshtrace.loop_checks.memory.check import Piles, check_growth
 from meshtrace.loop_checks.replicas.check import check_replicas
 from meshtrace.loop_checks.replicas.inputs import Claims, check_inputs
 from meshtrace.loop_checks.replicas.later import LaterReplicas, LaterWeights
+from meshtrace.loop_checks.replicas.overwrites import Overwrites
 from meshtrace.loop_checks.replicas.pairs import pairs_in
 from meshtrace.loop_checks.replicas.rates import Rates, check_rates
 from meshtrace.loop_checks.weights.check import check_untrained
@@ -71,7 +72,7 @@ def review(run: Run, policies: Policies) -> Trace:
         lineages = {} if codes() & _SPOIL_VALUES else run.reports(Lineage)
         pairs, may_differ = pairs_in(trace, lineages), policies.allows_replicas_to_differ
         diverged: Sequence[Problem] = list(check_inputs(pairs, run.reports(Claims), may_differ))
-        afterwards = LaterReplicas(run.reports(LaterWeights))
+        afterwards = LaterReplicas(run.reports(LaterWeights), run.reports(Overwrites))
         diverged = diverged or [
             each for each in check_replicas(pairs, may_differ) if not afterwards.agree_again(each)
         ]

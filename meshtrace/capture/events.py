@@ -214,10 +214,23 @@ class EvaluationRepeats(Event):
 
 
 @dataclass(slots=True)
-class GradientsLent(Event):
-    """A backward was not run again, and these weights got gradients that are kept for the next."""
+class BackwardRecorded(Event):
+    """A backward has written the gradients of these weights, and may be replayed from now on."""
 
+    backward: object
+    step: int
     weights: Sequence[torch.Tensor]
+    #: The gradients that its replays will lend.
+    to_lend: Sequence[torch.Tensor]
+
+
+@dataclass(slots=True)
+class BackwardReplayed(Event):
+    """A backward was not run again."""
+
+    backward: object
+    #: The weights that had no gradient, and have been lent one that is kept for the next replay.
+    lent: Sequence[torch.Tensor]
 
 
 @dataclass(slots=True)

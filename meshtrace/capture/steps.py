@@ -161,6 +161,12 @@ class Steps(Observer):
         return len(self._steps)
 
     @property
+    def training_so_far(self) -> tuple[int, int]:
+        """How many backwards and calls the latest step has had since its first forward to train."""
+        step = self._steps[-1]
+        return step.backwards, len(self._calls) - (step.training or step.start)
+
+    @property
     def starts(self) -> list[int]:
         return [step.start for step in self._steps]
 

@@ -287,6 +287,11 @@ class Rank:
         return (self._later and self._later.left_after) or self.steps.done
 
     @property
+    def is_leaving(self) -> bool:
+        """Whether its loop has been cut short."""
+        return bool(self._later and self._later.left_after)
+
+    @property
     def last_step(self) -> int | None:
         """The step after which it is to leave its loop, once it is past the traced ones."""
         peers = self.stand_ins

@@ -12,6 +12,7 @@ from torch.optim.optimizer import (
 )
 
 from meshtrace._torch.dispatch import disable_current_modes, disable_dynamo
+from meshtrace._torch.optimizers import weights_of
 from meshtrace.verifying.parts import is_freed
 
 #: A weight of an optimizer, and a copy of the gradient that it was updated with.
@@ -26,7 +27,7 @@ def gradients_at_optimizers(note: Callable[[list[Taken]], None]) -> Iterator[Non
 
     @disable_dynamo
     def before(optimizer: Optimizer, *_: object) -> None:
-        weights = (each for group in optimizer.param_groups for each in group["params"])
+        weights = weights_of(optimizer)
         under_way.append(
             [(w, None if (g := _gradient_of(w)) is None else _copy(g)) for w in weights]
         )

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from meshtrace._torch.dispatch import disable_dynamo
+from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
 from meshtrace.capture.declared_step import Step, named_leaves, output_leaves, seed_everything
 from meshtrace.capture.events import StepDeclared, StepReturned
@@ -54,7 +55,7 @@ class MarkedStep:
         names, starts = self._names(), self._record.starts
         weights = (each for root in self._step.modules().values() for each in root.parameters())
         in_modules = {names.get(id(each)) for each in weights}
-        for tensor in (each for group in optimizer.param_groups for each in group["params"]):
+        for tensor in weights_of(optimizer):
             name = names.get(id(tensor), f"parameter {len(self._masters)} (an optimizer's own)")
             if name not in in_modules and name not in self._masters:
                 self._masters[name] = tensor

@@ -16,6 +16,7 @@ def average():
 for step in range(24):
     {before}
     model(rows[step, rank].cuda()).square().sum().backward()
+    {between}
     optimizer.step()
     optimizer.zero_grad()
     {after}
@@ -23,6 +24,33 @@ for step in range(24):
 FROZEN = {"set_up": "net[0].requires_grad_(False); model = DDP(net)"}
 UNFREEZE = "if step == 12: net.requires_grad_(True)"
 RESET = "if step == 12: torch.manual_seed({}); net[1].reset_parameters()"
+BY_HAND = {"set_up": "model = net"}
+REDUCE = "[dist.all_reduce(each.grad) for each in net.parameters()]"
+AGAIN = "step % 16 == 15 and model(rows[step, rank].cuda()).sum().backward()"
+#: Three batches to an update, and one in step 13.
+TAIL = (
+    "for _ in range(2 * (step != 12)):\n        with model.no_sync(): "
+    "model(rows[step, rank].cuda()).square().sum().backward()\n    "
+    "model.require_backward_grad_sync = step != 12 or {}"
+)
+SAVE = "step in (6, 12) and rank == 0 and torch.save(net.state_dict(), f'{__file__}.{step}')"
+LOAD = "net.load_state_dict(torch.load(f'{__file__}.{STEP}'))"
+KEEP = "if step == 6: best = {k: v.clone() for k, v in net.state_dict().items()}"
+SEND = "[dist.broadcast(each.data, 0) for each in net.parameters()]"
+
+
+def loading(who, step, then="pass"):
+    load = LOAD.replace("STEP", str(step))
+    return {"after": f"{SAVE}; dist.barrier()\n    if step == 12: {who} and {load}; {then}"}
+
+
+def restoring(*states):
+    loads = "; ".join(f"net.load_state_dict({each})" for each in states)
+    now = "now = __import__('copy').deepcopy(net.state_dict())"
+    return {"after": f"{KEEP}\n    if step == 12 and rank == 0: {now}; {loads}"}
+
+
+AFTER_13 = "0.weight differs along world after step 13 (and 3 more weights)"
 #: Each fault, its twin, and the first line of the finding.
 CASES = {
     "unfrozen": (
@@ -40,6 +68,20 @@ CASES = {
         {"before": RESET.format("rank"), "after": "step == 14 and average()"},
         "1.weight differs along world after step 12 (and 1 more weight)",
     ),
+    "a second backward": (
+        BY_HAND | {"between": f"{REDUCE}; {AGAIN}"},
+        BY_HAND | {"between": f"{AGAIN}; {REDUCE}"},
+        "0.weight differs along world after step 16 (and 3 more weights)",
+    ),
+    "an update under no_sync": (
+        {"before": "model.require_backward_grad_sync = True\n    " + TAIL.format(False)},
+        {"before": "model.require_backward_grad_sync = True\n    " + TAIL.format(True)},
+        AFTER_13,
+    ),
+    "loaded alone": (loading("rank == 0", 6), loading(True, 6), AFTER_13),
+    "loaded, and sent out": (loading("rank == 1", 6), loading("rank == 0", 6, SEND), AFTER_13),
+    "two checkpoints": (loading(True, "6 + 6 * rank"), loading("rank == 1", 12), AFTER_13),
+    "not put back": (restoring("now", "best"), restoring("best", "now"), AFTER_13),
     "local SGD": (
         {"set_up": "model = net"},
         {"set_up": "model = net", "after": "step % 8 == 7 and average()"},
@@ -49,7 +91,8 @@ CASES = {
 
 
 def loop(parts):
-    return LOOP.format(**{"set_up": "model = DDP(net)", "before": "", "after": ""} | parts)
+    plain = {"set_up": "model = DDP(net)", "before": "", "between": "", "after": ""}
+    return LOOP.format(**plain | parts)
 
 
 @pytest.mark.parametrize("name", CASES)

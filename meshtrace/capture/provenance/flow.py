@@ -215,10 +215,15 @@ _BY_NAME: dict[str, _Rule] = {
 def _rule_for(op: OpOverload) -> _Rule | None:
     if op.namespace in ("aten", "fsdp") and op._opname in _BY_NAME:
         return _BY_NAME[op._opname]
-    is_idle = op.is_view or torch.Tag.inplace_view in op.tags or op._opname in _IDLE
-    if is_idle or comm_ops.role_of(op) == "wait" or op._opname == "_wrap_tensor_autograd":
+    if changes_no_value(op):
         return None
     return Flow._for_each if works_on_lists(op) else Flow._computed
+
+
+@cache
+def changes_no_value(op: OpOverload) -> bool:
+    is_idle = op.is_view or torch.Tag.inplace_view in op.tags or op._opname in _IDLE
+    return is_idle or comm_ops.role_of(op) == "wait" or op._opname == "_wrap_tensor_autograd"
 
 
 @cache

@@ -1,7 +1,9 @@
 """Where the rank's weights come from, so that they can be held against those of its replicas."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
+import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from meshtrace._torch import comm_ops
@@ -12,6 +14,7 @@ from meshtrace._torch.dispatch import (
     local_part,
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode
+from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
 from meshtrace.capture import events
 from meshtrace.capture.provenance.contents import Contents
@@ -68,13 +71,17 @@ class Provenance(Flows):
         self.also_needed = []
 
     def on_recording(self, event: events.ForwardRecorded) -> None:
-        """A replay's result differs between ranks if the recorded one does. It is in doubt against
-        that of a rank which has run the forward, or has recorded it in another step.
+        self._recorded[event.forward] = self.for_replays(event.tensors, event.step)
+
+    def for_replays(self, recorded: Iterable[torch.Tensor], step: int) -> list[int]:
+        """Return the nodes that replays give in the place of these results.
+
+        Such a node differs between ranks if the recorded one does. It is in doubt against that of
+        a rank which has run the pass, or has recorded it in another step.
         """
-        contents, op = self.contents, hash(("replayed", event.step))
-        values = (contents.value(local_part(each)) for each in event.tensors)
-        nodes = [contents.add(Form.COMPUTED, op, [each], traits=UNCERTAIN) for each in values]
-        self._recorded[event.forward] = nodes
+        contents, op = self.contents, hash(("replayed", step))
+        values = (contents.value(local_part(each)) for each in recorded)
+        return [contents.add(Form.COMPUTED, op, [each], traits=UNCERTAIN) for each in values]
 
     def on_replay(self, event: events.Replayed) -> None:
         for tensor, node in zip(event.tensors, self._recorded[event.forward], strict=True):
@@ -92,7 +99,7 @@ class Provenance(Flows):
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         if self.stream.is_later or not (self.is_listening and self.stream.in_step):
             return
-        own = [each for group in optimizer.param_groups for each in group["params"]]
+        own = list(weights_of(optimizer))
         if any(each.grad is not None for each in own):
             self._updated = self._step
             self.weights.find(own)

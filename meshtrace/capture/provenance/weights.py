@@ -40,6 +40,10 @@ def shard_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[Ranks, ...], 
     )
 
 
+def may_have_replicas(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, DTensor) or any(e.is_replicate() for e in tensor.placements)
+
+
 class Weights:
     def __init__(self, contents: Contents, sites: Sites, *, are_real: bool) -> None:
         self._contents, self._are_real = contents, are_real

@@ -28,6 +28,7 @@ from meshtrace._torch.dispatch import (
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
+from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture import events
 from meshtrace.capture.sites import Site, is_recomputing
 from meshtrace.estimating.taping import host_costs, op_work
@@ -323,7 +324,7 @@ class Taping(RankObserver):
         if not self._traced:
             # An optimizer whose tensors are tiny leaves no other mark.
             self._writer.write(Kernel(self._streams.current(), Work(0), self._place()))
-            self._labels.label_weights(w for each in optimizer.param_groups for w in each["params"])
+            self._labels.label_weights(weights_of(optimizer))
             self._labels.label_modules(self.stream.sites.names)
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
@@ -358,8 +359,8 @@ class Taping(RankObserver):
     def on_training(self, event: events.TrainingStarted) -> None:
         self._batch = (_size_of(event.batch), self.rank.steps.backwards)
 
-    def on_lent(self, event: events.GradientsLent) -> None:
-        self._lent.lend(event.weights)
+    def on_lent(self, event: events.BackwardReplayed) -> None:
+        self._lent.lend(event.lent)
 
     def on_save(self, event: events.TensorSaved) -> None:
         if event.is_for_a_file:

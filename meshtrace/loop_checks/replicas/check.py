@@ -10,6 +10,8 @@ from meshtrace.loop_checks.replicas.problems import SHARE_A_GRADIENT, START_EQUA
 
 #: Whether the policies let a weight of this module differ, by a value from this line.
 IsAllowed = Callable[[str, str | None], bool]
+#: Whether two replicas differ at a moment, and why, if that is known.
+Look = tuple[Moment, bool, Divergence | None]
 
 
 def check_replicas(pairs: Sequence[Pair], is_allowed: IsAllowed) -> list[Diverged]:
@@ -22,13 +24,25 @@ def check_replicas(pairs: Sequence[Pair], is_allowed: IsAllowed) -> list[Diverge
         replicas = Replicas(pair)
         for name in (name for name in pair.ours.weights if name not in told):
             for each in replicas.problems(name):
-                source = each.difference and each.difference.root.source
                 told.add(name)
-                if not is_allowed(each.module, source):
-                    found.setdefault((each.axes, each.after, source), each).names.append(name)
+                if not is_allowed(each.module, each.source):
+                    found.setdefault((each.axes, each.after, each.source), each).names.append(name)
     # What parts later has mostly only followed.
     first = min((each.after or 0 for each in found.values()), default=0)
     return [each for each in found.values() if (each.after or 0) == first]
+
+
+def lasting_parting(looks: Iterable[Look]) -> tuple[Moment, Divergence | None] | None:
+    """Return when and why two replicas first differ, if they stay apart.
+
+    Weights that come together again do so by design, as in local SGD or a late gather.
+    """
+    parted = None
+    for moment, differ, difference in looks:
+        if parted and not differ:
+            return None
+        parted = parted or ((moment, difference) if differ else None)
+    return parted
 
 
 class Replicas:
@@ -67,18 +81,31 @@ class Replicas:
         self, names: Iterable[str], is_allowed: IsAllowed, source: str | None
     ) -> tuple[str, ...]:
         """Return the replicas among these that no collective evens out after an update."""
-        nodes = self._pair.ours.nodes
 
         def is_one(name: str) -> bool:
             weight = self._pair.ours.weights.get(name)
             if weight is None or not self.reason(name) or is_allowed(weight.module, source):
                 return False
-            node = nodes[weight.history[max(weight.history)]]
-            while not node.delivery and (len(node.operands) == 1 or node.form is Form.JOINED):
-                node = nodes[node.operands[0]]
-            return not (node.delivery and self._peer in node.delivery.members)
+            return not self._ends_in_a_call(weight)
 
         return tuple(filter(is_one, names))
+
+    def is_sent_after_updates(self, name: str) -> bool:
+        """Return whether a call hands out the weight once it is updated, as in ZeRO."""
+        weight = self._pair.ours.weights[name]
+        return weight.gradient is not None and self._ends_in_a_call(weight)
+
+    def _ends_in_a_call(self, weight: Weight) -> bool:
+        nodes = self._pair.ours.nodes
+        node = nodes[weight.history[max(weight.history)]]
+        while not node.delivery and (len(node.operands) == 1 or node.form is Form.JOINED):
+            node = nodes[node.operands[0]]
+        return bool(node.delivery and self._peer in node.delivery.members)
+
+    def stays_equal(self, name: str) -> bool:
+        """Return whether nothing shows that the ranks differ in it, even for a while."""
+        both = self._alike(name)
+        return both is not None and not any(each[1] for each in self._looks(*both, by_design=False))
 
     def problems(self, name: str) -> Iterator[Diverged]:
         if (both := self._alike(name)) is None:
@@ -87,7 +114,9 @@ class Replicas:
         diverged = partial(
             Diverged, module=ours.module, ranks=self._pair.ranks, axes=self._pair.axes
         )
-        if (reason := self.reason(name)) and (parted := self._parting(ours, theirs, reason)):
+        reason = self.reason(name)
+        looks = self._looks(ours, theirs, by_design=reason == START_EQUAL)
+        if reason and (parted := lasting_parting(looks)):
             moment, difference = parted
             after = moment.step - (moment.stage < 2)
             yield diverged(reason=reason, after=after, difference=difference)
@@ -120,23 +149,11 @@ class Replicas:
                 names += [name] * self._differ(ours, theirs, start, by_design=False)[0]
         return names
 
-    def _parting(
-        self, ours: Weight, theirs: Weight, reason: str
-    ) -> tuple[Moment, Divergence | None] | None:
-        """Return when and why two replicas first differ, if they stay apart.
-
-        Weights that come together again do so by design, as in local SGD or a late gather.
-        """
+    def _looks(self, ours: Weight, theirs: Weight, *, by_design: bool) -> Iterator[Look]:
         moments = sorted(ours.history.keys() & theirs.history.keys())
         if moments[0].stage == 0 and len(moments) > 1 and moments[1].stage == 1:
             del moments[0]  # The first forward may still broadcast them.
-        parted = None
-        for moment in moments:
-            differ, difference = self._differ(ours, theirs, moment, by_design=reason == START_EQUAL)
-            if parted and not differ:
-                return None
-            parted = parted or ((moment, difference) if differ else None)
-        return parted
+        return ((at, *self._differ(ours, theirs, at, by_design=by_design)) for at in moments)
 
     def _differ(
         self, ours: Weight, theirs: Weight, moment: Moment, *, by_design: bool

@@ -10,6 +10,7 @@ from meshtrace.ir.finding import Problem
 from meshtrace.ir.lineage import DATA, PART, Form
 from meshtrace.ir.words import format_group_of, plural
 from meshtrace.loop_checks.replicas.fingerprints import Divergence
+from meshtrace.loop_checks.replicas.overwrites import LoneWrite
 
 #: Why weights are taken for replicas where nothing declares them to be.
 START_EQUAL, SHARE_A_GRADIENT = "they start equal", "they share their gradient"
@@ -30,6 +31,11 @@ def where_it_comes_in(difference: Divergence) -> str:
     if root.delivery is not None:
         what = f"each gets its own part of the {root.delivery.kind}"
     return f"  The ranks first differ at {root.source}, where {what}."
+
+
+def _should_be_equal(ranks: tuple[int, int], reason: str) -> str:
+    why = f"since {reason}" if reason in (START_EQUAL, SHARE_A_GRADIENT) else f"as {reason} says"
+    return f"  It should be equal on ranks {ranks[0]} and {ranks[1]}, {why}."
 
 
 def and_more_weights(names: Sequence[str]) -> str:
@@ -53,6 +59,10 @@ class Diverged(Problem):
 
     code = "replicas-diverge"
 
+    @property
+    def source(self) -> str | None:
+        return self.difference.root.source if self.difference else None
+
     def finding(self) -> Finding:
         axes, name = format_group_of(self.axes, None), self.names[0]
         if self.after is None:
@@ -60,12 +70,7 @@ class Diverged(Problem):
         else:
             when = f"after step {self.after}" if self.after else "before step 1"
             what = f"{name} differs along {axes} {when}"
-        is_implied = self.reason in (START_EQUAL, SHARE_A_GRADIENT)
-        why = f"since {self.reason}" if is_implied else f"as {self.reason} says"
-        lines = [
-            what + and_more_weights(self.names),
-            "  It should be equal on ranks {} and {}, {}.".format(*self.ranks, why),
-        ]
+        lines = [what + and_more_weights(self.names), _should_be_equal(self.ranks, self.reason)]
         if difference := self.difference:
             lines.append(where_it_comes_in(difference))
             if (meeting := difference.meeting) and self.after != 0:
@@ -79,15 +84,49 @@ class Diverged(Problem):
             lines.append("  Write the same values on all ranks, or broadcast them.")
         else:
             lines.append(f"  No collective over {axes} makes the ranks agree before the update.")
-        if self.is_late and difference and difference.meeting:
+        if self.is_late and self.reason == "DDP" and difference and difference.meeting:
             lines.append(
                 "  DDP reduces only the weights that asked for a gradient when it was made, and "
-                "only in calls of the wrapper."
+                "only in calls of the wrapper outside no_sync."
             )
         elif self.reason == START_EQUAL:
             lines.append("  If each rank is meant to have its own, --allow this finding for it.")
-        source = self.difference.root.source if self.difference else None
-        finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=source)
+        finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=self.source)
+        return msgspec.structs.replace(finding, module=self.module)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WrittenAlone(Problem):
+    names: list[str] = field(default_factory=list)
+    module: str
+    ranks: tuple[int, int]
+    axes: tuple[str, ...]
+    reason: str
+    lone: LoneWrite
+
+    code = "replicas-diverge"
+
+    @property
+    def source(self) -> str | None:
+        return self.lone.write.source
+
+    @property
+    def after(self) -> int:
+        return self.lone.after
+
+    def finding(self) -> Finding:
+        _, rank, _, write, other = self.lone
+        (peer,) = set(self.ranks) - {rank}
+        does = f"sets it back to step {write.step}" if write.step else "overwrites it"
+        theirs = f"sets it to step {other.step}" if other else "does not"
+        lines = [
+            f"{self.names[0]} differs along {format_group_of(self.axes, None)} after step "
+            f"{self.after}{and_more_weights(self.names)}",
+            _should_be_equal(self.ranks, self.reason),
+            f"  Rank {rank} {does} at {self.source}, and rank {peer} {theirs}. Both then train on.",
+            "  Write the same values on all ranks, or broadcast them.",
+        ]
+        finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=self.source)
         return msgspec.structs.replace(finding, module=self.module)
 
 

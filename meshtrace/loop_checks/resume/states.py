@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture.hand_updates import living
 from meshtrace.capture.sites import Sites, clean_name
 from meshtrace.capture.variables import variables
@@ -44,8 +45,8 @@ class States:
         for module in self._modules:
             self._weights.update((id(each), each) for each in module.parameters(recurse=False))
         for optimizer in self._optimizers.values():
-            self._weights.update((id(each), each) for each in _weights_of(optimizer))
-        held = [w for each in self._optimizers.values() for w in _weights_of(each)]
+            self._weights.update((id(each), each) for each in _tensors_of(optimizer))
+        held = [w for each in self._optimizers.values() for w in _tensors_of(each)]
         trained = {id(w): w for w in held or self._weights.values() if w.requires_grad}.values()
         others = [each for _, each in self.slots() if isinstance(each, torch.Tensor)]
         self._shadows = Shadows([w for w in trained if not nn.parameter.is_lazy(w)], others, named)
@@ -54,7 +55,7 @@ class States:
         """Name what is new, after an update by this optimizer."""
         if not (self._of_weights or self._of_buffers):
             self._name_modules()
-        for weight in _weights_of(optimizer) if optimizer else ():
+        for weight in _tensors_of(optimizer) if optimizer else ():
             if id(weight) not in self._of_weights:
                 count = sum(each.kind == "master" for each in self._of_weights.values())
                 self._of_weights[id(weight)] = Label("master", f"its own weight {count + 1}")
@@ -107,6 +108,6 @@ class States:
         return frozenset(label for slot, label in self._of_buffers.items() if slot[0] in modules)
 
 
-def _weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    yield from (each for group in optimizer.param_groups for each in group["params"])
+def _tensors_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    yield from weights_of(optimizer)
     yield from (each for each in optimizer.state if isinstance(each, torch.Tensor))

@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_dynamo
+from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import UpdatedByHand, UpdateIsDue
 from meshtrace.capture.hand_updates import PATIENCE, living
@@ -56,7 +57,7 @@ class WeightUpdates(RankObserver):
         ):
             return
         self._source = self._source or frames.own_line()
-        for weight in (each for each in _weights_of(optimizer) if id(each) not in self._updated):
+        for weight in (each for each in weights_of(optimizer) if id(each) not in self._updated):
             self._held[id(weight)] = weight
             if weight.is_leaf and weight.grad is not None:
                 self._updated.add(id(weight))
@@ -106,7 +107,7 @@ class WeightUpdates(RankObserver):
         asking = {name: each for name, each in self._waiting.items() if each[1].requires_grad}
         has_gradients = any(id(weight) in self._with_gradient for _, weight in asking.values())
         optimizers = living(Optimizer) if has_gradients else []
-        resting = {id(weight) for each in optimizers for weight in _weights_of(each)}
+        resting = {id(weight) for each in optimizers for weight in weights_of(each)}
         own = {id(weight) for _, weight in self._waiting.values()}
         strays = {t.shape for n, t in self._held.items() if n not in self._updated and n not in own}
         steps = self.rank.steps
@@ -123,10 +124,6 @@ class WeightUpdates(RankObserver):
                 why = "not listed" if why in ("a copy", "no optimizer") else None
             if why:
                 yield name, Suspect(why, module)
-
-
-def _weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    return (each for group in getattr(optimizer, "param_groups", ()) for each in group["params"])
 
 
 def _behind_copies(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from meshtrace._torch import patches, wrappers
 from meshtrace._torch.dispatch import fake_mode_is_on, in_backward
 from meshtrace._torch.modes import operands
-from meshtrace.capture.events import ForwardRecorded, GradientsLent, Replayed
+from meshtrace.capture.events import BackwardRecorded, BackwardReplayed, ForwardRecorded, Replayed
 from meshtrace.capture.steps import Steps
 from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.models import Flips, Forward, Gathered, Model, State
@@ -227,6 +227,7 @@ class Passes:
     ) -> None:
         states = [model.state_after(call.forward for call in reach.calls) for model in models]
         before = {model: model.switches() for model in models}
+        versions = {id(each): _gradient_version(each) for model in models for each in model.weights}
         with self._recorder.recording() as effects, self._names.learning():
             run()
         if len(self._names.codes) != states[0].guards.known:
@@ -242,6 +243,9 @@ class Passes:
         flips = [model.flipped_since(before[model]) for model in models]
         recorded = _Backward(states, effects, [m.gathered() for m in models], flips, gradients)
         self._backwards.setdefault(key, []).append(recorded)
+        written = [each for each in weights if _gradient_version(each) != versions.get(id(each))]
+        to_lend = [gradient for _, gradient in gradients]
+        self._steps.stream.emit(BackwardRecorded(recorded, self._steps.current, written, to_lend))
         for forward in dict.fromkeys(call.forward for call in reach.calls):
             if forward.backwards is not None:
                 forward.backwards.append(states)
@@ -258,9 +262,13 @@ class Passes:
         lent = [each for each in backward.gradients if each[0].grad is None]
         for weight, gradient in lent:
             weight.grad = gradient
-        self._steps.stream.emit(GradientsLent([weight for weight, _ in lent]))
+        self._steps.stream.emit(BackwardReplayed(backward, [weight for weight, _ in lent]))
         for leaf in (each for each in leaves if each.grad is None):
             leaf.grad = torch.empty_like(leaf)
+
+
+def _gradient_version(weight: torch.Tensor) -> tuple[int, int] | None:
+    return None if weight.grad is None else (id(weight.grad), weight.grad._version)
 
 
 def _spoil(calls: Iterable[_Call]) -> None:
