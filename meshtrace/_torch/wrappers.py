@@ -28,6 +28,20 @@ def named_members(module: nn.Module) -> dict[str, Any]:
     return {} if isinstance(module, nn.modules.batchnorm._NormBase) else module._buffers
 
 
+def all_members(module: nn.Module) -> dict[str, Any]:
+    """Return a module's own parameters, buffers and children."""
+    tables = (vars(module).get(each, {}) for each in ("_parameters", "_buffers", "_modules"))
+    return {name: each for table in tables for name, each in table.items()}
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module that DDP, the first FSDP or ``torch.compile`` has wrapped, or else this."""
+    members = all_members(module)
+    inner = members.get("_orig_mod", members.get("_fsdp_wrapped_module"))
+    inner = module.module if isinstance(module, DistributedDataParallel) else inner
+    return module if inner is None else unwrapped(inner)
+
+
 def is_joined(wrapper: DistributedDataParallel) -> bool:
     """Whether a ``Join`` has it, under which ranks take different numbers of steps."""
     return hasattr(wrapper, "_join_config") and wrapper._join_config.enable

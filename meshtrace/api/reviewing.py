@@ -30,7 +30,7 @@ from meshtrace.loop_checks.branches.check import check_branches, check_later_bra
 from meshtrace.loop_checks.branches.outcomes import LaterReads, TriedReads
 from meshtrace.loop_checks.data.batches import Batches
 from meshtrace.loop_checks.data.check import check_data
-from meshtrace.loop_checks.memory.check import Piles, check_growth
+from meshtrace.loop_checks.memory.check import check_growth
 from meshtrace.loop_checks.replicas.check import check_replicas
 from meshtrace.loop_checks.replicas.inputs import Claims, check_inputs
 from meshtrace.loop_checks.replicas.later import LaterReplicas, LaterWeights
@@ -78,7 +78,7 @@ def review(run: Run, policies: Policies) -> Trace:
         ]
         if lineages:
             later += check_data(trace, pairs, run.reports(Batches))
-            later += (*check_untrained(run), *check_growth(run.reports(Piles)))
+            later += (*check_untrained(run), *check_growth(run))
         # Once weights differ, so does all that is computed from them.
         problems[:0] = (*diverged, *check_branches(trace, reads, {} if diverged else lineages))
         if codes() | {each.code for each in later} <= set(WARNING_CODES):

@@ -1,38 +1,76 @@
 """Finds the objects that the running script holds, by the names that it uses."""
 
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from meshtrace._torch import frames
+from meshtrace.capture.sites import clean_name
 
+#: What the name of a variable that counts steps or epochs holds.
+COUNTER = re.compile(r"(?i)step|iter|epoch|update|^it$")
 #: How deep it looks into objects, and how many members one may have.
 _DEPTH, _MEMBERS = 3, 256
 
 
-def variables() -> Iterator[tuple[str, Any]]:
+class Variable(NamedTuple):
+    name: str
+    value: Any
+    #: The objects that the name leads through.
+    owners: tuple[Any, ...] = ()
+
+
+def variables(more: Iterable[Variable] = ()) -> Iterator[Variable]:
     """Yield each once, under its shortest name, such as ``self.ema.shadow``."""
     own = [each for each in frames.outwards() if frames.is_own_file(frames.file_of(each))]
     scopes = (each for frame in own for each in (frames.variables_of(frame), frame.f_globals))
-    found = [item for each in scopes for item in each.items() if not item[0].startswith("__")]
-    seen = set[int]()
+    named = (Variable(*item) for each in scopes for item in each.items())
+    found, seen = [*(each for each in named if not each.name.startswith("__")), *more], set[int]()
     for _ in range(_DEPTH):
         level, found = found, []
-        for name, value in (each for each in level if id(each[1]) not in seen):
+        for variable in (each for each in level if id(each.value) not in seen):
+            name, value, owners = variable
             seen.add(id(value))
             is_dict = issubclass(type(value), dict)
-            yield name, value
-            members = value if is_dict else _attributes(value)
+            yield variable
+            members = value if is_dict else attributes(value)
             if dict.__len__(members) <= _MEMBERS:
                 found += (
-                    (f"{name}[{key!r}]" if is_dict else f"{name}.{key}", each)
+                    Variable(
+                        f"{name}[{key!r}]" if is_dict else f"{name}.{key}", each, (*owners, value)
+                    )
                     for key, each in list(dict.items(members))
                     if type(key) is str
                 )
 
 
-def _attributes(value: object) -> dict[str, object]:
+def names_of(tensors: Iterable[object]) -> dict[int, str]:
+    """Return by their ids what the script calls these tensors, as far as it has names for them.
+
+    A module or a list comes before a plain variable, which may be only a loop's.
+    """
+    found, wanted = list(variables()), set(map(id, tensors))
+    in_modules = (
+        (clean_name(path), each)
+        for name, value, _ in found
+        if issubclass(type(value), nn.Module) and "_parameters" in vars(value)
+        for path, each in value.named_parameters(name)
+    )
+    in_lists = (
+        (f"{name}[{place}]", each)
+        for name, value, _ in found
+        if type(value) in (list, tuple) and value and id(value[0]) in wanted
+        for place, each in enumerate(value)
+    )
+    named = [*in_modules, *in_lists, *(each[:2] for each in found)]
+    return {id(each): name for name, each in reversed(named) if id(each) in wanted}
+
+
+def attributes(value: object) -> dict[str, object]:
     """Return those of an object of the user's or of a package, without running any of its code."""
     module = sys.modules.get(type(value).__module__)
     with suppress(AttributeError, KeyError):

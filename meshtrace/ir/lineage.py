@@ -111,6 +111,8 @@ class Lineage:
     transfers: int
     #: Whether an optimizer took a step.
     has_update: bool
+    #: The number of the first node that a backward has made.
+    first_backward: int
     #: The nodes that went into a call, or came out of one.
     exchanged: frozenset[int]
     #: Those that it has sent as a root, each with the ranks that got it.

@@ -78,7 +78,8 @@ def test_replicas_are_said_to_agree_exactly_if_they_do_on_gloo(tmp_path):
     jobs = {seed: (4, "random_loop.py", str(seed), str(tmp_path)) for seed in range(LOOPS)}
     assert all(on_gloo(jobs).values())
     agree = {n: len({p.read_bytes() for p in tmp_path.glob(f"{n}.*")}) == 1 for n in jobs}
-    found = {seed: codes(meshtrace.trace(job_of(*job))) for seed, job in jobs.items()}
+    found = {seed: meshtrace.trace(job_of(*job)).errors for seed, job in jobs.items()}
+    found = {seed: [each.code for each in errors] for seed, errors in found.items()}
     assert found == {seed: [] if agree[seed] else ["replicas-diverge"] for seed in jobs}
     assert LOOPS / 4 <= sum(agree.values()) <= LOOPS * 3 / 4
 

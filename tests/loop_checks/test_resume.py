@@ -16,7 +16,7 @@ VERDICTS = {
     ("ddp", "reset"): ["2.weight is saved, but not loaded (and 1 more)"],
     ("ddp", "swapped"): ["0.weight is loaded from the saved 2.weight"],
     ("ddp", "stale"): ["0.weight is saved as it was after step 2"],
-    ("own", "rank_0"): ["is saved from rank 0 alone", "exp_avg of its own weight 1 is saved from"],
+    ("own", "rank_0"): ["is saved from rank 0 alone", "exp_avg of own is saved from"],
     ("root", "late"): ["0.weight is saved, but not loaded on rank 1"],
     ("ddp", "assign"): ["0.weight is no longer updated after the restart"],
     ("ddp", "copy"): [],

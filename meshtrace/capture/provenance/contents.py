@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from meshtrace._torch import frames
-from meshtrace._torch.dispatch import dense_part, hidden_from_modes, sparse_parts
+from meshtrace._torch.dispatch import dense_part, hidden_from_modes, in_backward, sparse_parts
 from meshtrace._torch.storages import has_data, holds_bytes
 from meshtrace.ir.lineage import DATA, LEARNT, PART, UNCERTAIN, Delivery, Form, Node
 
@@ -66,6 +66,7 @@ class Contents:
     def __init__(self) -> None:
         self.nodes: dict[int, Node] = {}
         self._numbers = itertools.count()
+        self.first_backward = sys.maxsize
 
     def add(
         self,
@@ -88,6 +89,8 @@ class Contents:
         place = place or Place()
         callers = place.callers if traits & LEARNT and not of_all else ()
         number = next(self._numbers)
+        if number < self.first_backward and in_backward():
+            self.first_backward = number
         nodes[number] = Node(
             form, op, numbers, indices, tuple(operands), traits, place.source, delivery, callers
         )

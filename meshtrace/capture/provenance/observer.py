@@ -145,6 +145,7 @@ class Provenance(Flows):
             transfers=hash(tuple(self.deliveries.transfers)),
             exchanged=frozenset(self.deliveries.exchanged),
             broadcast=self.deliveries.broadcast,
+            first_backward=self.contents.first_backward,
             has_update=bool(self._updated),
         )
 

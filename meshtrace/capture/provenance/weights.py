@@ -15,6 +15,7 @@ from meshtrace._torch.c10d import members_of
 from meshtrace._torch.dispatch import disable_current_modes, disable_dynamo, local_part
 from meshtrace.capture.provenance.contents import Contents, digest
 from meshtrace.capture.sites import Sites
+from meshtrace.capture.variables import names_of
 from meshtrace.ir.lineage import Moment, Ranks, Weight
 
 _Replicas = tuple[tuple[Ranks, str], ...]
@@ -74,12 +75,20 @@ class Weights:
             if tensor is not None
         ]
         found += ((name, "", tensor) for name, tensor in self._loose.items())
-        found += (("", "", tensor) for tensor in others)
+        self._add(found, is_named=True)
+        if rest := [each for each in others if id(each) not in self._names]:
+            names = {n: name for n, name in names_of(rest).items() if name not in self.known}
+            numbered = (
+                (names.get(id(each), f"parameter {number} (an optimizer's own)"), "", each)
+                for number, each in enumerate(rest, len(self.known))
+            )
+            self._add(numbered, is_named=False)
+
+    def _add(self, found: Iterable[tuple[str, str, torch.Tensor]], *, is_named: bool) -> None:
         wrapped = None
         for name, module, tensor in found:
             if id(tensor) in self._names or name in self.known or nn.parameter.is_lazy(tensor):
                 continue
-            is_named, name = bool(name), name or f"parameter {len(self.known)} (an optimizer's own)"
             wrapped = dict(self._wrapped()) if wrapped is None else wrapped
             shard, cut_over, replicas = shard_of(tensor)
             if wrapper := wrapped.get(id(tensor)):

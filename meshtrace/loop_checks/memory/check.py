@@ -1,7 +1,8 @@
 """The words for memory that grows, and the step at which it runs out."""
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,19 +12,25 @@ from meshtrace.ir.finding import Problem
 from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.results import Run
 
+#: A pile that the script will stop is reported only if it may take this share of the GPU first.
+_TOO_LARGE = 0.25
+
 
 class Pile(NamedTuple):
     #: The line that makes the tensors.
     source: str | None
     bytes_a_step: int
-    #: The variable that holds them, and the bytes at which it drops old ones, as a deque may.
+    #: The variable that holds them, and the bytes at which it stops growing, if that is known.
     holder: str | None = None
     limit: int | None = None
+    #: A line that drops them, and that the followed steps have not reached.
+    dropped_at: str | None = None
 
 
 @dataclass(frozen=True)
 class Piles:
     piles: Sequence[Pile]
+    gpu_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +41,17 @@ class MemoryGrows(Problem):
     code = "memory-grows"
 
     def finding(self) -> Finding:
-        source, size, holder, _ = self.pile
+        source, size, holder, limit, dropped_at = self.pile
         where = f" in {holder}" if holder else ""
         message = (
             f"{format_bytes(size)} more stays on the GPU with each step\n"
             f"  The tensors that {source} makes pile up{where}. Keep numbers in their place, "
             "with item(), or move them to the host."
         )
+        if limit:
+            message += f"\n  They stop growing only at about {format_bytes(limit)}."
+        elif dropped_at:
+            message += f"\n  {dropped_at} drops them, but not in the steps that were followed."
         return Finding.of(self.code, message, ranks=self.ranks, source=source)
 
 
@@ -62,29 +73,43 @@ class RunsOut(Problem):
         return Finding.of(self.code, message, ranks=[self.rank], source=source)
 
 
-def check_growth(piles: Mapping[int, Piles]) -> Iterator[MemoryGrows]:
+def check_growth(run: Run) -> Iterator[MemoryGrows]:
     by_line: dict[str | None, dict[int, Pile]] = {}
-    for rank, own in piles.items():
-        for pile in (each for each in own.piles if each.limit is None):
-            by_line.setdefault(pile.source, {})[rank] = pile
+    for rank, own in run.reports(Piles).items():
+        for pile in own.piles:
+            by_the_end = pile.bytes_a_step * (_last_step(run, rank) or math.inf)
+            is_large = min(pile.limit or math.inf, by_the_end) > _TOO_LARGE * own.gpu_bytes
+            if is_large or not (pile.limit or (pile.dropped_at and _goes_on(run, rank))):
+                by_line.setdefault(pile.source, {})[rank] = pile
     for ranks in by_line.values():
         yield MemoryGrows(max(ranks.values(), key=lambda each: each.bytes_a_step), tuple(ranks))
+
+
+def _last_step(run: Run, rank: int) -> int | None:
+    followed = run.reports(Followed).get(rank)
+    return followed.last_step if followed else None
+
+
+def _goes_on(run: Run, rank: int) -> bool:
+    """Return whether the real job has more steps than were followed."""
+    followed = run.reports(Followed).get(rank)
+    return not (followed and followed.has_ended and followed.left_after is None)
 
 
 def check_running_out(trace: Trace, run: Run) -> Iterator[RunsOut]:
     """Yield the first rank that runs out, unless the job is known to end before that."""
     if (estimate := trace.estimate) is None:
         return
-    found, followed = [], run.reports(Followed)
+    found = []
     reserved = {rank: kind.needed_bytes for kind in estimate.ranks for rank in kind.ranks}
     for rank, own in run.reports(Piles).items():
         room = estimate.capacity_bytes - reserved.get(rank, estimate.reserved_bytes)
-        if room < 0 or (steps := _steps_to_fill(room, own.piles)) is None:
+        piles = [each for each in own.piles if each.limit or not each.dropped_at]
+        if room < 0 or (steps := _steps_to_fill(room, piles)) is None:
             continue
         step = run.results[rank].steps + steps
-        last = followed[rank].last_step if rank in followed else None
-        if last is None or step <= last:
-            found.append(RunsOut(step, own.piles, rank, estimate.hardware))
+        if (last := _last_step(run, rank)) is None or step <= last:
+            found.append(RunsOut(step, piles, rank, estimate.hardware))
     yield from sorted(found, key=lambda each: each.step)[:1]
 
 

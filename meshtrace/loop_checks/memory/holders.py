@@ -1,35 +1,52 @@
-"""Finds the script's lists and the like that hold a tensor, to say where a pile is kept."""
+"""Finds the script's variables that hold a pile of tensors, such as a list."""
 
-from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from meshtrace._torch.dispatch import is_plain, local_part, storage_number
-from meshtrace.capture.variables import variables
+from meshtrace.capture.variables import Variable, attributes, variables
+
+_LISTS, _DICTS = (list, deque), (dict, OrderedDict, defaultdict)
+#: How many items at each end of a list are looked into, and how many parts of each.
+_ENDS, _MAX_PARTS = 3, 64
 
 
 class Holder(NamedTuple):
-    name: str
-    #: How many more items it takes before it drops old ones, and how many it has.
-    room: int | None
-    items: int
+    variable: Variable
+    #: Those of the tensors in some of its items.
+    storages: Collection[int]
+    #: How many such items it has, and how many places for them.
+    size: int
+    places: int
 
 
-def holders() -> Iterator[tuple[int, Holder]]:
-    """Yield each holder with the storage of a tensor in its newest item."""
-    for name, items in variables():
-        if type(items) in (list, deque) and len(items) > 1:
-            limit = getattr(items, "maxlen", None)
-            holder = Holder(name, limit and limit - len(items), len(items))
-            yield from ((each, holder) for each in _storages_in(items[-1]))
+def holders(modules: Mapping[nn.Module, str]) -> Iterator[Holder]:
+    for variable in variables(Variable(path or "model", each) for each, path in modules.items()):
+        value = variable.value
+        if issubclass(type(value), torch.Tensor):
+            if storages := set(_storages_in(value)):
+                yield Holder(variable, storages, value.numel(), value.numel())
+        elif type(value) in (*_LISTS, *_DICTS):
+            items = value.values() if type(value) in _DICTS else value
+            ends = [*itertools.islice(items, _ENDS), *itertools.islice(reversed(items), _ENDS)]
+            if storages := {each for item in ends for each in _storages_in(item)}:
+                kinds = {type(item) for item in ends if any(_storages_in(item))}
+                yield Holder(variable, storages, sum(type(e) in kinds for e in items), len(items))
 
 
-def _storages_in(item: object) -> Iterator[int]:
-    parts = item.values() if type(item) is dict else item if type(item) in (tuple, list) else [item]
-    for each in parts:  # type: ignore[attr-defined]
-        if issubclass(type(each), torch.Tensor):
-            local = local_part(each)
-            if is_plain(local) and local.layout is torch.strided:
-                yield storage_number(local.untyped_storage())
+def _storages_in(item: Any, depth: int = 2) -> Iterator[int]:
+    kind = type(item)
+    if issubclass(kind, torch.Tensor):
+        local = local_part(item)
+        if is_plain(local) and local.layout is torch.strided and not local.is_nested:
+            yield storage_number(local.untyped_storage())
+    elif depth:
+        members = item if issubclass(kind, dict) else attributes(item)
+        parts = item if kind is list or issubclass(kind, tuple) else dict.values(members)
+        for part in itertools.islice(parts, _MAX_PARTS):
+            yield from _storages_in(part, depth - 1)

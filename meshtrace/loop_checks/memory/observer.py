@@ -1,9 +1,10 @@
 """Counts, at each update, the live tensors that each line has made."""
 
 import gc
+import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +13,7 @@ from meshtrace._torch import frames
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
 from meshtrace.capture import events
+from meshtrace.loop_checks.memory.caps import Look
 from meshtrace.loop_checks.memory.check import Pile, Piles
 from meshtrace.loop_checks.memory.holders import holders
 from meshtrace.tracing.rank import Rank, RankObserver
@@ -20,8 +22,9 @@ from meshtrace.tracing.rank import Rank, RankObserver
 _LEAST_BYTES, _LEAST_GROWTH = 1 << 10, 1 << 16
 #: One tensor that gets larger is taken for a larger batch, until it has done so this often.
 _RISES_OF_ONE = 8
-#: After so many rises the garbage is collected, in case that is all that piles up.
-_DOUBTED_AT = (2, 8, 64, 512)
+#: After so many rises the garbage is collected, in case that is all that piles up, and the
+#: variables that hold the tensors are sought.
+_DOUBTED_AT = (2, 3, 8, 64, 512)
 
 
 @dataclass(slots=True)
@@ -31,9 +34,9 @@ class _Line:
     #: The step, the bytes and the count at each update that found more than the one before.
     rises: list[tuple[int, int, int]] = field(default_factory=list)
     has_fallen: bool = False
-    #: The variable that holds its tensors, and how many bytes they take when that is full.
-    holder: str | None = None
-    limit: int | None = None
+    #: By their names, the variables that hold its tensors: at the last look, and at the one before.
+    looks: dict[str, Look] = field(default_factory=dict)
+    earlier: dict[str, Look] | None = None
 
     @property
     def gain(self) -> int:
@@ -55,6 +58,20 @@ class _Line:
         is_recent = step - rises[-1][0] < 2 * steps / (len(rises) - 1 - since) - 1
         is_sure = count > 0 or len(rises) > _RISES_OF_ONE
         return size // steps if is_recent and is_sure and size // steps >= _LEAST_GROWTH else 0
+
+    def pile(self, source: str | None, step: int) -> Pile:
+        """Return it as the variable that lets it grow furthest holds it."""
+        piles = [Pile(source, self.growth(step))]
+        for name, look in self.looks.items():
+            before = look.at_first() if self.earlier is None else self.earlier.get(name)
+            if before and before.size < look.size:
+                limit = look.limit(before)
+                # A limit that the pile has left far behind was none.
+                limit = limit if limit and self.bytes <= 2 * limit else None
+                piles.append(Pile(source, piles[0].bytes_a_step, name, limit, look.dropped_at))
+        return max(
+            piles[1:] or piles, key=lambda each: (each.limit or math.inf, not each.dropped_at)
+        )
 
 
 class LiveTensors(RankObserver):
@@ -107,24 +124,29 @@ class LiveTensors(RankObserver):
         if self.rank.steps_followed < event.step:
             return
         self._step, lines = event.step, list(self._lines.values())
-        if any(
-            not e.has_fallen and len(e.rises) in _DOUBTED_AT and e.gain >= _LEAST_GROWTH
-            for e in lines
-        ):
+        doubted = [e for e in lines if not e.has_fallen and len(e.rises) in _DOUBTED_AT]
+        if any(each.gain >= _LEAST_GROWTH for each in doubted):
             gc.collect()
-            self._find_holders()
+            self._look_at([each for each in doubted if each.gain >= _LEAST_GROWTH])
         for line in lines:
             line.sample(event.step)
 
-    def _find_holders(self) -> None:
-        for number, (name, room, items) in holders():
-            if line := self._live.get(number, (None, None))[1]:
-                line.holder = name
-                line.limit = None if room is None else line.bytes * (items + room) // items
+    def _look_at(self, lines: Sequence[_Line]) -> None:
+        found = list(holders(self.stream.sites.names)) if lines else []
+        for line in lines:
+            storages = {number for number, (_, each) in list(self._live.items()) if each is line}
+            # A tensor holds a pile only if that is one tensor which gets larger.
+            is_one = line.count <= line.rises[-1][2]
+            own = (
+                each
+                for each in found
+                if not storages.isdisjoint(each.storages)
+                and (is_one or not isinstance(each.variable.value, torch.Tensor))
+            )
+            line.earlier = line.looks or None
+            line.looks = {each.variable.name: Look.at(each, line.bytes) for each in own}
 
     def report(self) -> Piles:
-        piles = (
-            Pile(source, line.growth(self._step), line.holder, line.limit)
-            for source, line in self._lines.items()
-        )
-        return Piles(sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step))
+        piles = (line.pile(source, self._step) for source, line in self._lines.items())
+        growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
+        return Piles(growing, self.rank.plan.machine.gpu.memory)

@@ -7,6 +7,7 @@ from meshtrace.ir.lineage import DATA, Form, Moment, Ranks, Weight
 from meshtrace.loop_checks.replicas.fingerprints import Divergence
 from meshtrace.loop_checks.replicas.pairs import Pair
 from meshtrace.loop_checks.replicas.problems import SHARE_A_GRADIENT, START_EQUAL, Diverged
+from meshtrace.loop_checks.replicas.shards import combined_shards
 
 #: Whether the policies let a weight of this module differ, by a value from this line.
 IsAllowed = Callable[[str, str | None], bool]
@@ -75,7 +76,8 @@ class Replicas:
         start = self._pair.ours.nodes[ours.history[min(ours.history)]]
         is_blank = len(ours.shape) > 1 and not start.traits & DATA
         inside = f"{ours.module}." * bool(ours.module and not is_blank)
-        return None if any(each.startswith(inside) for each in self._split) else START_EQUAL
+        is_shard = any(each.startswith(inside) for each in self._split) or name in self._combined
+        return None if is_shard else START_EQUAL
 
     def updated_apart(
         self, names: Iterable[str], is_allowed: IsAllowed, source: str | None
@@ -135,6 +137,10 @@ class Replicas:
 
     def _declared(self, replicas: Sequence[tuple[Ranks, str]]) -> str | None:
         return next((who for members, who in replicas if self._peer in members), None)
+
+    @cached_property
+    def _combined(self) -> set[str]:
+        return combined_shards(self._pair)
 
     @cached_property
     def _split(self) -> list[str]:

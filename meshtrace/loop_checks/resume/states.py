@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture.hand_updates import living
 from meshtrace.capture.sites import Sites, clean_name
-from meshtrace.capture.variables import variables
+from meshtrace.capture.variables import names_of, variables
 from meshtrace.loop_checks.resume.facts import Label
 from meshtrace.loop_checks.resume.shadows import Shadows
 
@@ -40,7 +40,7 @@ class States:
         self._modules = [each for each in living(nn.Module) if "_parameters" in vars(each)]
         optimizers = (each for each in living(Optimizer) if "state" in vars(each))
         self._optimizers.update((id(each), each) for each in optimizers)
-        named = list(variables())
+        named = [each[:2] for each in variables()]
         self._variables = {id(v): name for name, v in named if issubclass(type(v), nn.Module)}
         for module in self._modules:
             self._weights.update((id(each), each) for each in module.parameters(recurse=False))
@@ -55,10 +55,15 @@ class States:
         """Name what is new, after an update by this optimizer."""
         if not (self._of_weights or self._of_buffers):
             self._name_modules()
-        for weight in _tensors_of(optimizer) if optimizer else ():
+        held = list(_tensors_of(optimizer)) if optimizer else []
+        new = [each for each in held if id(each) not in self._of_weights]
+        names = names_of(new) if new else {}
+        for weight in held:
             if id(weight) not in self._of_weights:
-                count = sum(each.kind == "master" for each in self._of_weights.values())
-                self._of_weights[id(weight)] = Label("master", f"its own weight {count + 1}")
+                taken = {each.name for each in self._of_weights.values() if each.kind == "master"}
+                name = names.get(id(weight))
+                name = name if name and name not in taken else f"its own weight {len(taken) + 1}"
+                self._of_weights[id(weight)] = Label("master", name)
                 self._weights[id(weight)] = weight
             self.optimized.add(self._of_weights[id(weight)])
         if optimizer:

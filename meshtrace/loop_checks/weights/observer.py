@@ -15,9 +15,10 @@ from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
-from meshtrace.capture.events import UpdatedByHand, UpdateIsDue
+from meshtrace.capture.events import Updated, UpdatedByHand, UpdateIsDue
 from meshtrace.capture.hand_updates import PATIENCE, living
 from meshtrace.loop_checks.weights.check import Suspect, Unstepped, Why
+from meshtrace.loop_checks.weights.late_starts import starting_later
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: An optimizer may take its turn only now and then, as a GAN's do, but not as seldom as this.
@@ -39,6 +40,8 @@ class WeightUpdates(RankObserver):
         self._unlisted: set[str] = set()
         self._modules = 0
         self._source: str | None = None
+        #: Those whose training lay ahead at the last step that was followed.
+        self._starting_later: set[str] = set()
 
     def installed(self) -> AbstractContextManager[object]:
         look = disable_dynamo(lambda optimizer, *_: self._see_step(optimizer))
@@ -76,6 +79,20 @@ class WeightUpdates(RankObserver):
     def on_update_due(self, event: UpdateIsDue) -> None:
         self._look()
 
+    def on_update(self, event: Updated) -> None:
+        rank, plan = self.rank, self.rank.plan
+        if self.stream.is_later:
+            is_last = event.step == rank.steps_followed >= (rank.last_step or plan.until)
+        else:
+            is_last = rank.steps.is_at_limit and plan.until <= (plan.steps or 0)
+        if is_last and (suspects := dict(self._suspects())):
+            self._starting_later = starting_later(
+                {name: self._waiting[name][1] for name in suspects},
+                unheld=[name for name, each in suspects.items() if each.why == "no optimizer"],
+                modules=list(self.stream.sites.names),
+                step=event.step,
+            )
+
     def _look(self) -> None:
         if len(modules := self.stream.sites.names) != self._modules:
             self._modules = len(modules)
@@ -99,6 +116,8 @@ class WeightUpdates(RankObserver):
         if not steps.done:
             self._look()
         suspects = dict(self._suspects()) if self._waiting else {}
+        if self.rank.is_leaving or self.rank.was_stopped:
+            suspects = {n: each for n, each in suspects.items() if n not in self._starting_later}
         count = self.rank.steps_followed or steps.backwards
         never = not steps.done and steps.backwards > PATIENCE
         return Unstepped(suspects, frozenset(self._names), count, self._source, never)

@@ -95,8 +95,9 @@ def _bodies(file: str, *, of_lambdas: bool) -> dict[tuple[int, str], list[Sequen
     return bodies
 
 
-def statements_of(code: CodeType) -> dict[int, Statement] | None:
-    """Return the statement on each line of a function, or None if its source is not there."""
+@cache
+def body_of(code: CodeType) -> Sequence[ast.stmt] | None:
+    """Return a function's statements, or None if its source is not there."""
     try:
         bodies = _bodies(code.co_filename, of_lambdas="<lambda>" in code.co_name)
     except (SyntaxError, ValueError):
@@ -108,10 +109,15 @@ def statements_of(code: CodeType) -> dict[int, Statement] | None:
     if not found and "resume_in" in code.co_name:  # Dynamo goes on there after a graph break.
         inside = [(first, name) for first, name in bodies if f"_{name}_at_" in code.co_name]
         found = bodies[max(each for each in inside if each[0] <= code.co_firstlineno)]
-    if not found:
+    return found[0] if found else None
+
+
+def statements_of(code: CodeType) -> dict[int, Statement] | None:
+    """Return the statement on each line of a function, or None if its source is not there."""
+    if (body := body_of(code)) is None:
         return None
     by_line: dict[int, Statement] = {}
-    for node in _statements(found[0]):
+    for node in _statements(body):
         statement = by_line.get(node.lineno) or Statement(node)
         if statement.node is not node:
             statement.rest.append(node)

@@ -8,19 +8,18 @@ ends it. Both are written into the frame's stack of values, for which Python has
 import ctypes
 import operator
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 from meshtrace._torch import frames
+from meshtrace.tracing.later.iterators import OVER_A_RANGE, items_left
 from meshtrace.tracing.later.loops import Bytecode, Loop, bytecode_of
 
 #: In CPython's ``PyFrameObject`` and ``_PyInterpreterFrame``: where the one points to the other,
 #: and where the variables start that the stack follows. 3.14 also puts flags into these pointers.
 _FRAME_DATA, _VARIABLES, _WORD = 24, 72, 8
 _IS_KNOWN_LAYOUT = sys.version_info < (3, 14) and ctypes.sizeof(ctypes.c_void_p) == _WORD
-_OVER_A_RANGE = type(iter(range(0)))
-_OVER_A_LIST: tuple[type, ...] = (type(iter([])), type(iter(())))
 
 #: Frames of the user's, the innermost first, each with the instruction that it is at.
 Places = Mapping[FrameType, int]
@@ -37,7 +36,7 @@ class _Ending:
 
     def __init__(self, rest: Iterator[Any]) -> None:
         self._last = list[Any]()
-        if type(rest) is _OVER_A_RANGE and operator.length_hint(rest):
+        if type(rest) is OVER_A_RANGE and operator.length_hint(rest):
             self._last.append(rest.__reduce__()[1][0][-1])
 
     def __iter__(self) -> "_Ending":
@@ -55,8 +54,8 @@ class Leaving:
         self.has_left = False
         #: About how many steps the job would have had, if its outermost loop tells.
         self.planned: int | None = None
-        #: An early step, and how many more rounds that loop then had.
-        self._early: tuple[int, int | None] = (0, None)
+        #: An early step, and how many more rounds each loop then had.
+        self._early: tuple[int, Sequence[int | None]] = (0, ())
 
     def measure(self, step: int, start: Places, end: Places) -> None:
         self._early = (step, _rounds_left(start, end))
@@ -73,17 +72,21 @@ class Leaving:
             # A generator whose own loop ends is left to end by itself.
             elif not is_inside or code.instruction_around(end[frame]) != iteration:
                 slot = _slot(frame, code.depths[iteration])
-                is_inside, has_more = True, has_more or _items_left(slot.value) != 0
+                is_inside, has_more = True, has_more or items_left(slot.value) != 0
                 if not isinstance(slot.value, _Ending):
                     _put(slot, _Ending(slot.value))
         self.has_left |= is_inside and has_more
 
-    def _last_step(self, step: int, rounds: int | None) -> int | None:
+    def _last_step(self, step: int, rounds: Sequence[int | None]) -> int | None:
         """The rounds that are left are taken to have as many steps each as those so far."""
-        first, before = self._early
-        if before is None or rounds is None or before <= rounds:
-            return None
-        return step + rounds * (step - first) // (before - rounds)
+        first, early = self._early
+        # Both are counted in rounds of the innermost loop whose length is known.
+        before = left = 0
+        for then, now in zip(early, rounds, strict=False):
+            if then is None or now is None:
+                break
+            before, left = before * (then + 1) + then, left * (then + 1) + now
+        return step + left * (step - first) // (before - left) if before > left else None
 
     def _answer_tests(self, frame: FrameType, answers: Mapping[int, object]) -> bool:
         if answers:
@@ -99,18 +102,20 @@ def _loops_around(start: Places, end: Places) -> Iterator[tuple[FrameType, Bytec
         yield from ((frame, code, each) for each in code.loops_around(start[frame], end[frame]))
 
 
-def _items_left(rest: object) -> int | None:
-    return operator.length_hint(rest) if type(rest) in (_OVER_A_RANGE, *_OVER_A_LIST) else None
+def _rounds_left(start: Places, end: Places) -> list[int | None]:
+    """Return how many more rounds each loop has, where that is known, the outermost first."""
+    loops = [
+        (frame, code, code.iteration_of(loop)) for frame, code, loop in _loops_around(start, end)
+    ]
+    return [
+        None if iteration is None else items_left(_slot(frame, code.depths[iteration]).value)
+        for frame, code, iteration in reversed(loops)
+    ]
 
 
-def _rounds_left(start: Places, end: Places) -> int | None:
-    """Return the rounds left in the outermost loop that is not in its last, if they are known."""
-    for frame, code, loop in reversed(list(_loops_around(start, end))):
-        iteration = code.iteration_of(loop)
-        rest = None if iteration is None else _slot(frame, code.depths[iteration]).value
-        if (rounds := _items_left(rest)) != 0:
-            return rounds
-    return 0
+def rounds_left_in(frame: FrameType) -> list[int | None]:
+    """Return that for the loops that a frame is in now."""
+    return _rounds_left(here := {frame: frame.f_lasti}, here)
 
 
 class _Answering:

@@ -1,0 +1,184 @@
+"""Piles that the script stops, and training that it starts, only after the followed steps."""
+
+import re
+
+import pytest
+
+import meshtrace
+from meshtrace.ir.cost import format_bytes
+
+#: Each way to keep 1 MiB a step: its set-up, and its line in the loop.
+CAPPED = {
+    "popped": ("[]", "@.append(NEW); len(@) > CAP and @.pop(0)"),
+    "until_full": ("[]", "if len(@) < CAP: @.append(NEW)"),
+    "sliced": ("[]", "@ = (@ + [NEW])[-CAP:]"),
+    "deleted": ("[]", "@.append(NEW); del @[:-CAP]"),
+    "ring": ("[None] * CAP", "@[step % CAP] = NEW"),
+    "keyed": ("{}", "@[step % CAP] = NEW"),
+    "flushed": ("[]", "@.append(NEW); (step + 1) % CAP or @.clear()"),
+    "helped": ("[]", "push(@, NEW, limit=CAP)"),
+    "queue": ("torch.ones(0, 4, 2**16).cuda()", "@ = torch.cat([@, NEW[None]])[-CAP:]"),
+    "buffer": ("Buffer(CAP)", "@.add(NEW)"),
+    "window": ("collections.deque(maxlen=CAP)", "@.append((NEW, 1))"),
+}
+#: These only look as if they were.
+LEAKING = {
+    "logged": ("[]", "@.append(NEW); len(@) > CAP and print(len(@))"),
+    "read": ("[]", "@.append(NEW); last = @[-CAP:]"),
+    "by_step": ("{}", "@[step] = NEW"),
+    "never_reset": ("Meter()", "@.add(NEW)"),
+    "warmed_up": ("[]", "if step >= 1: @.append(NEW)"),
+}
+JOB = """
+import collections
+CAP = {cap}
+def push(items, item, limit):
+    items.append(item)
+    while len(items) > limit:
+        items.pop(0)
+class Buffer:
+    def __init__(self, capacity):
+        self.capacity, self.items, self.at = capacity, [], 0
+    def __len__(self):
+        return len(self.items)
+    @property
+    def is_full(self):
+        return len(self) == self.capacity
+    def add(self, item):
+        if self.is_full:
+            self.items[self.at], self.at = item, (self.at + 1) % self.capacity
+            return
+        self.items.append(item)
+class Meter:
+    def __init__(self):
+        self.reset()
+    def reset(self):
+        self.items = []
+    def add(self, item):
+        self.items.append(item)
+def main():
+    model = nn.Linear(4, 2**16).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    {set_up}
+    for step in range(10**6):
+        out = model(torch.randn(4, 4).cuda())
+        out.sum().backward()
+        optimizer.step()
+        {lines}
+        if step >= 10**6: break
+main()
+"""
+
+
+def keeping(ways, cap):
+    lines = (line.replace("@", name) for name, (_, line) in ways.items())
+    set_up = "; ".join(f"{name} = {start}" for name, (start, _) in ways.items())
+    lines = "\n        ".join(lines).replace("NEW", "(out.detach() * 2)")
+    return JOB.format(cap=cap, set_up=set_up, lines=lines)
+
+
+def limits_in(trace):
+    assert {each.code for each in trace.findings} <= {"memory-grows"}
+    pattern = r"(?s).*pile up in (\w+).*?(?:about (.*)\.)?$"
+    return dict(re.match(pattern, each.message).groups() for each in trace.findings)
+
+
+def test_a_pile_with_a_cap_is_quiet_and_its_twins_are_not(traced):
+    trace = traced(keeping(CAPPED | LEAKING, 2000), "--nproc-per-node 1", until=30)
+    assert limits_in(trace) == dict.fromkeys(LEAKING)
+
+
+@pytest.mark.parametrize("until", [4, 30])
+def test_a_cap_that_takes_much_of_the_gpu_is_named(traced, until):
+    trace = traced(keeping(CAPPED, 40_000), "--nproc-per-node 1", until=until)
+    # Four steps are too few to doubt one tensor, or to see how a counter is offset.
+    ways = CAPPED.keys() - ({"queue", "flushed"} if until == 4 else set())
+    found = limits_in(trace)
+    assert {name: found[name] for name in ways} == dict.fromkeys(ways, format_bytes(40_000 << 20))
+
+
+@pytest.mark.parametrize(("cap", "fails"), [(70_000, False), (90_000, True)])
+def test_an_estimate_runs_out_only_before_the_cap(script, tmp_path, cap, fails):
+    script(keeping({"popped": CAPPED["popped"]}, cap))
+    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=20)
+    assert [e.code for e in meshtrace.estimate(job, "h100-sxm").errors] == ["out-of-memory"] * fails
+
+
+EPOCHS = """
+from torch.utils.data import DataLoader
+model, kept = nn.Linear(4, 2**16).cuda(), []
+optimizer = torch.optim.SGD(model.parameters())
+def train_one_epoch(loader):
+    {inside}
+    for number, x in enumerate(loader):
+        (out := model(x.cuda())).sum().backward()
+        optimizer.step()
+        kept.append(out.detach())
+for epoch in range({epochs}):
+    train_one_epoch(DataLoader(torch.randn(4 * {batches}, 4), 4))
+    {after}
+"""
+
+
+@pytest.mark.parametrize(
+    ("parts", "said"),
+    [
+        ({"inside": "kept = []"}, []),
+        ({"after": "kept.clear()", "batches": 90_000}, ["memory-grows", "out-of-memory"]),
+        ({"after": "kept.clear()"}, []),
+        ({}, ["memory-grows", "out-of-memory"]),
+        ({"epochs": 10}, ["memory-grows"]),
+    ],
+)
+def test_a_pile_in_epochs_that_are_longer_than_the_followed_steps(script, tmp_path, parts, said):
+    script(EPOCHS.format(**{"inside": "", "after": "", "epochs": 20, "batches": 5000} | parts))
+    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=20)
+    assert sorted(each.code for each in meshtrace.estimate(job, "h100-sxm").findings) == said
+
+
+def test_a_drop_at_an_unknown_time_is_no_error(script, tmp_path):
+    script(keeping({"kept": ("[]", "@.append(NEW); os.path.exists('flush') and @.clear()")}, 0))
+    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=20)
+    (finding,) = meshtrace.estimate(job, "h100-sxm").findings
+    assert finding.code == "memory-grows"
+    assert f"{finding.source} drops them, but not in the steps" in finding.message
+
+
+LATE = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 4), nn.Linear(4, 4)
+    def forward(self, x, is_late):
+        return self.head(self.body(x) if {uses_body} else x)
+net, step = Net().cuda(), 0
+optimizer = torch.optim.SGD({held}.parameters())
+other = {other}
+for epoch in range(100):
+    {before}
+    for _ in range(8):
+        net(torch.randn(2, 4).cuda(), {is_late}).sum().backward()
+        optimizer.step()
+        {after}
+        step += 1
+"""
+PLAIN = {"uses_body": "True", "held": "net.head", "other": None, "is_late": False}
+ADD = "optimizer.add_param_group(dict(params=net.body.parameters()))"
+RESTING = {"other": "torch.optim.SGD(net.body.parameters())"}
+SWITCHED = {"uses_body": "is_late", "held": "net"}
+#: Each late start, and a twin whose weight never trains.
+STARTS = {
+    "a new group": ({"before": f"if epoch == 50: {ADD}"}, {"before": "if epoch == 50: print(net)"}),
+    "a second optimizer": (
+        RESTING | {"after": "if 400 < step < 500: other.step()"},
+        RESTING | {"after": "if step > 400: net.zero_grad()"},
+    ),
+    "a switch": (SWITCHED | {"is_late": "epoch == 50"}, SWITCHED | {"is_late": "epoch < 0"}),
+}
+
+
+@pytest.mark.parametrize("name", STARTS)
+def test_a_weight_whose_training_starts_later(traced, name):
+    for parts, codes in zip(STARTS[name], ([], ["untrained"]), strict=True):
+        text = LATE.format(**PLAIN | {"before": "", "after": ""} | parts)
+        assert [e.code for e in traced(text, "--nproc-per-node 1", until=120).findings] == codes
