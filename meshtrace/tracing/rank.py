@@ -44,6 +44,7 @@ from meshtrace.machine.network.payloads import Absence, Payload
 from meshtrace.machine.stand_ins import AmongGlooPeers, AmongSimulatedPeers, StandIns
 from meshtrace.machine.tensors import marks
 from meshtrace.machine.threads import HelperThreads
+from meshtrace.tracing.later.leaving import Exit
 from meshtrace.tracing.later.steps import LaterSteps
 from meshtrace.tracing.plans import RankSpec
 from meshtrace.tracing.processes.process import Process
@@ -284,12 +285,12 @@ class Rank:
     @property
     def steps_followed(self) -> int:
         """How many updates it has made, without those that only leaving the loop has taken."""
-        return (self._later and self._later.left_after) or self.steps.done
+        return self.exit.step if self.exit else self.steps.done
 
     @property
-    def is_leaving(self) -> bool:
-        """Whether its loop has been cut short."""
-        return bool(self._later and self._later.left_after)
+    def exit(self) -> Exit | None:
+        """How its loop has been cut short, if it has."""
+        return self._later.exit if self._later else None
 
     @property
     def last_step(self) -> int | None:

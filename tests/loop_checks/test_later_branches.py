@@ -138,6 +138,40 @@ def test_a_test_that_waits_for_a_warm_up(traced, is_reduced):
     assert codes(trace) == ([] if is_reduced else ["divergent-branch"])
 
 
+MEANS = {
+    "of a long epoch": """
+        model, best = DDP(nn.Linear(4, 4).cuda()), float("inf")
+        for epoch in range(5):
+            total = 0
+            for loss in losses(model, steps=5000):
+                now = loss.item()
+                total += now
+            if (mean := shared(total) / 5000) < best:
+                best = mean
+                dist.barrier()
+        """,
+    "of many steps": """
+        steps, seen = losses(steps=10**6), []
+        for step in range(1, 10**5 + 1):
+            seen.append(next(steps).item())
+            if step % 5000 == 0 and shared(sum(seen[-5000:])) > 10**4:
+                dist.barrier()
+        """,
+}
+SHARED = """
+        def shared(number):
+            dist.all_reduce(both := torch.tensor(number).cuda())
+            return {}
+"""
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_a_mean_that_decides_long_after_its_first_read(traced, name):
+    fault, twin = (SHARED.format(each) + MEANS[name] for each in ("number", "both.item()"))
+    assert codes(traced(fault, until=40)) == ["divergent-branch"]
+    assert not traced(twin, until=40).findings
+
+
 @pytest.mark.parametrize("then", ["print(step)", "break"])
 def test_a_clock_that_every_step_reads_and_only_some_test(traced, then):
     trace = traced(f"""

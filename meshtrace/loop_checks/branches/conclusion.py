@@ -113,7 +113,7 @@ class Conclusion:
         def order_for(read: Read) -> TrialOrder:
             if not rank.stream.is_later:
                 return order
-            return later.order_for(read, order, rank.last_step, is_whole=read in to_the_end)
+            return later.order_for(read, order, rank, is_whole=read in to_the_end)
 
         peers = rank.spec.contributors
         drift = self._rates if rank.stream.is_later else Drift(self._provenance, peers)

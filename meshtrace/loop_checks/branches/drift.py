@@ -33,6 +33,8 @@ def ending(provenance: Provenance, first: int, step: int | None) -> Ending:
 class Drift:
     """For the rank itself, once it has ended."""
 
+    needs_a_control = False
+
     def __init__(self, provenance: Provenance, peers: Iterable[int]) -> None:
         self._weights, self._nodes = provenance.weights.known, dict(provenance.contents.nodes)
         lasts = (members[-1] for members in provenance.deliveries.groups)
@@ -55,6 +57,9 @@ class Drift:
             both = LineagePair(theirs, peer, self._nodes, peer)
             drifts[peer] = [name for name, pair in pairs.items() if both.difference(*pair)]
         return {peer: names for peer, names in drifts.items() if names}
+
+    def is_of_a_rate(self, end: Ending) -> bool:
+        return False
 
     def _pairs(self, end: Ending) -> Iterable[tuple[str, tuple[int, int]]]:
         for name, (cut_over, node) in end.weights.items():

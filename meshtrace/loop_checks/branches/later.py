@@ -6,6 +6,7 @@ from meshtrace.capture.steps import Steps
 from meshtrace.ir.lineage import DATA, LEARNT, Form, Nodes
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import MAX_OPS, TrialOrder
+from meshtrace.tracing.rank import Rank
 
 #: A trial goes on for at most so many steps, and a snapshot is no further behind.
 _MAX_STEPS = 100
@@ -45,13 +46,15 @@ def may_differ(value: int, nodes: Nodes, ranks: Collection[int]) -> bool:
     return False
 
 
-def order_for(
-    read: Read, order: TrialOrder, leaves_at: int | None, *, is_whole: bool
-) -> TrialOrder:
+def order_for(read: Read, order: TrialOrder, rank: Rank, *, is_whole: bool) -> TrialOrder:
     """``is_whole`` follows the trial until the script ends."""
+    exit, leaves_at = rank.exit, rank.exit.step if rank.exit else rank.last_step
     order = order._replace(is_later=True)
     if is_whole or leaves_at is None:
         return order
-    if read.step + 2 < leaves_at:
-        return order._replace(last_step=min(read.step + _MAX_STEPS, leaves_at - 2))
-    return order._replace(last_step=read.step + 2, may_trace=False)
+    if read.step + 2 >= leaves_at:
+        return order._replace(last_step=read.step + 2, may_trace=False)
+    if exit and (exit.has_epochs or read.is_summed) and leaves_at <= read.step + _MAX_STEPS:
+        # Leaving ends an epoch, however long, and runs a last step. A mean may decide things there.
+        return order._replace(last_step=leaves_at + 1, may_trace=not exit.is_traced)
+    return order._replace(last_step=min(read.step + _MAX_STEPS, leaves_at - 2))

@@ -27,6 +27,8 @@ class RateEnding(NamedTuple):
 
 
 class RateDrift:
+    needs_a_control = True
+
     def __init__(self, rates: LearningRates, peers: Iterable[int]) -> None:
         self._rates, self._peers = rates, set(peers) - {rates.rank.number}
         #: What each ``ReduceLROnPlateau`` was given, in order.

@@ -10,7 +10,7 @@ from meshtrace.ir.lineage import Nodes
 from meshtrace.loop_checks.branches.later import is_due_again, reaches
 from meshtrace.loop_checks.branches.other_values import DrawnValue, TensorValue, Value
 from meshtrace.loop_checks.branches.outcomes import MAX_READS
-from meshtrace.loop_checks.branches.readers import place_of_read
+from meshtrace.loop_checks.branches.readers import place_of_read, sums_up
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import MAX_OPS
 from meshtrace.loop_checks.branches.snapshots import Snapshot
@@ -57,6 +57,7 @@ class ReadLog:
             assert rank.process.fence is not None
             self.changes_at_snapshot = rank.process.fence.view.changes().size()
             new = Read(place, source, origin, value.kept(), node, Snapshot(), *facts)
+            new.is_summed = rank.stream.is_later and sums_up(reader)
             new.latest = read.latest if read else new.latest
             new.visit(path, calls, reader, steps, value)
             new.only_fetches |= read is not None and read.only_fetches
@@ -73,7 +74,7 @@ class ReadLog:
     def _is_far_behind(self, read: Read) -> bool:
         steps, ops = self._rank.steps.current - read.step, self._rank.steps.ops - read.ops
         is_due = self._rank.stream.is_later and is_due_again(read, steps)
-        return steps > 0 and (ops > MAX_OPS or is_due)
+        return steps > 0 and not self._rank.exit and (ops > MAX_OPS or is_due)
 
     def worth_trying(self, nodes: Nodes, mailbox: Mailbox) -> list[Read]:
         """Return the reads in order, but for random numbers that all ranks draw alike."""

@@ -1,5 +1,6 @@
 """Which line of the user's gets a value that Python reads."""
 
+import ast
 import bisect
 import dis
 import threading
@@ -8,6 +9,7 @@ from functools import cache
 from types import CodeType, FrameType
 
 from meshtrace._torch import frames
+from meshtrace.tracing.following.syntax import statements_of
 
 
 def place_of_read(reader: FrameType) -> Hashable:
@@ -70,3 +72,18 @@ def _only_formats(frame: FrameType) -> bool:
     first, *rest = _instructions(frame.f_code)[1][_instruction(frame) :][:4]
     after = (name for name in rest if name not in ("LOAD_CONST", "CONVERT_VALUE"))
     return (next(after, "") if first.startswith("CALL") else first).startswith("FORMAT_")
+
+
+def sums_up(reader: FrameType) -> bool:
+    """Return whether a line keeps what it reads with earlier values, as ``total += ...`` does."""
+    return _sums_up(reader.f_code, reader.f_lineno)
+
+
+@cache
+def _sums_up(code: CodeType, line: int) -> bool:
+    match (statement := (statements_of(code) or {}).get(line)) and statement.node:
+        case ast.AugAssign() | ast.Expr(ast.Call(ast.Attribute(_, "append" | "update"))):
+            return True
+        case ast.Assign([target], value):
+            return ast.unparse(target) in map(ast.unparse, ast.walk(value))
+    return False

@@ -45,6 +45,8 @@ class Read:
     latest: Visit = _NEVER
     #: Whether the line is in a function that gives each step its batch, and not in the loop.
     only_fetches: bool = False
+    #: Whether the line adds the value to those before it.
+    is_summed: bool = False
 
     def trial(self, order: object, ended: float) -> Trial:
         """Return a trial that gets several times as long as the rank took until it ended."""

@@ -4,13 +4,12 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Protocol, get_args
 
 from meshtrace._torch import frames
 from meshtrace.ir.lineage import Nodes, Ranks
 from meshtrace.ir.traces import BalancedSize
 from meshtrace.loop_checks.branches.decided import Tried, decided_before
-from meshtrace.loop_checks.branches.drift import Drift
 from meshtrace.loop_checks.branches.other_values import (
     CANDIDATES,
     NOT_FINITE,
@@ -19,7 +18,6 @@ from meshtrace.loop_checks.branches.other_values import (
     Other,
 )
 from meshtrace.loop_checks.branches.outcomes import Branch, Guess
-from meshtrace.loop_checks.branches.rate_drift import RateDrift, RateEnding
 from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import TrialOrder, TrialResult
 from meshtrace.loop_checks.branches.snapshots import Trial, run_trials
@@ -36,11 +34,22 @@ _ROUNDS = ([each for each in _NAMED if each not in _SERIES], _SERIES)
 _Attempt = tuple[Other, Sequence[Read]]
 
 
+class Drifts(Protocol):
+    """Tells from the end of a trial which weights would come out otherwise."""
+
+    #: Whether a trial with the rank's own values may show a drift too, so that one must be run.
+    needs_a_control: bool
+
+    def of(self, end: Any) -> dict[int, list[str]]: ...
+
+    def is_of_a_rate(self, end: Any) -> bool: ...
+
+
 class Trials:
     def __init__(
         self,
         order: Callable[[Read], TrialOrder],
-        drift: Drift | RateDrift,
+        drift: Drifts,
         nodes: Nodes,
         say: Callable[[str], None],
         at_once: int,
@@ -48,8 +57,7 @@ class Trials:
         """``order`` gives what all trials from one read's snapshot have in common."""
         self._at_once = at_once
         self._order, self._nodes, self._say = order, nodes, say
-        self._rates = drift if isinstance(drift, RateDrift) else None
-        self._drifts: Callable[[Any], dict[int, list[str]]] = drift.of
+        self._drift, self._drifts = drift, drift.of
         self._ended = time.monotonic()
         self._verdicts: dict[Read, dict[Other, TrialResult]] = defaultdict(dict)
         #: For a read: the further places at which its trial needed the opposite too.
@@ -199,7 +207,8 @@ class Trials:
         if found is not None:
             other, verdict, drifts = found
             plain = self._run(None, [read])
-            if plain.kind == "calls" or (self._rates and drifts and self._drifts(plain.ending)):
+            is_in_doubt = self._drift.needs_a_control and drifts
+            if plain.kind == "calls" or (is_in_doubt and self._drifts(plain.ending)):
                 return  # A fork goes another way even with the rank's own values.
             yield Branch(
                 place=read.place,
@@ -210,7 +219,7 @@ class Trials:
                 expected=None if drifts else verdict.expected,
                 actual=None if drifts else verdict.actual,
                 drifts=drifts,
-                is_of_a_rate=self._is_of_a_rate(verdict),
+                is_of_a_rate=bool(drifts) and self._drift.is_of_a_rate(verdict.ending),
                 followers=(*self._followers(read, verdict), *self._forewarned(read, other)),
             )
         elif unknown := [other for other, each in verdicts if each.kind == "unknown"]:
@@ -218,10 +227,6 @@ class Trials:
             yield Branch(
                 place=read.place, source=read.source, supposing=supposing, is_unfinished=True
             )
-
-    def _is_of_a_rate(self, verdict: TrialResult) -> bool:
-        rates, end = self._rates, verdict.ending
-        return rates is not None and isinstance(end, RateEnding) and rates.is_of_a_rate(end)
 
     def _turn(self, read: Read, other: Other) -> str | None:
         if not self._order(read).may_trace:

@@ -95,7 +95,7 @@ class LaterLineage(RankObserver):
         if (kind := (id(optimizer), *steps.training_so_far)) in self._updates:
             return
         # Leaving the loop jumps to its last step, and skips whatever would even a difference out.
-        if not self.rank.is_leaving and self._may_look(len(self._updates) - self._traced_updates):
+        if not self.rank.exit and self._may_look(len(self._updates) - self._traced_updates):
             self._note_gradients(optimizer)
         self._updates.add(kind)
 

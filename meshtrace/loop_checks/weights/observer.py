@@ -116,7 +116,7 @@ class WeightUpdates(RankObserver):
         if not steps.done:
             self._look()
         suspects = dict(self._suspects()) if self._waiting else {}
-        if self.rank.is_leaving or self.rank.was_stopped:
+        if self.rank.exit or self.rank.was_stopped:
             suspects = {n: each for n, each in suspects.items() if n not in self._starting_later}
         count = self.rank.steps_followed or steps.backwards
         never = not steps.done and steps.backwards > PATIENCE

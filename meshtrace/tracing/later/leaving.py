@@ -10,7 +10,7 @@ import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshtrace._torch import frames
 from meshtrace.tracing.later.iterators import OVER_A_RANGE, items_left
@@ -48,10 +48,21 @@ class _Ending:
         raise StopIteration
 
 
+class Exit(NamedTuple):
+    """How a script was taken out of its loops."""
+
+    #: After which step.
+    step: int
+    #: Whether a loop of the script's own lay around another, as one over epochs does.
+    has_epochs: bool
+    #: Whether it took a trace function, as a ``while`` loop does.
+    is_traced: bool
+
+
 class Leaving:
     def __init__(self) -> None:
-        #: Whether a loop has been cut short.
-        self.has_left = False
+        #: None until a loop has been cut short.
+        self.exit: Exit | None = None
         #: About how many steps the job would have had, if its outermost loop tells.
         self.planned: int | None = None
         #: An early step, and how many more rounds each loop then had.
@@ -62,10 +73,10 @@ class Leaving:
 
     def leave(self, step: int, start: Places, end: Places) -> None:
         """End each loop that holds both the start and the end of the step, when it comes round."""
-        if not self.has_left:
+        if self.exit is None:
             self.planned = self._last_step(step, _rounds_left(start, end))
         is_inside = has_more = False
-        for frame, code, loop in _loops_around(start, end):
+        for frame, code, loop in (loops := list(_loops_around(start, end))):
             if (iteration := code.iteration_of(loop)) is None:
                 is_inside |= self._answer_tests(frame, code.way_out(loop))
                 has_more = True
@@ -75,7 +86,10 @@ class Leaving:
                 is_inside, has_more = True, has_more or items_left(slot.value) != 0
                 if not isinstance(slot.value, _Ending):
                     _put(slot, _Ending(slot.value))
-        self.has_left |= is_inside and has_more
+        if self.exit is None and is_inside and has_more:
+            has_epochs = any(frames.is_own_file(frames.file_of(each[0])) for each in loops[1:])
+            is_traced = any(code.iteration_of(loop) is None for _, code, loop in loops)
+            self.exit = Exit(step, has_epochs, is_traced)
 
     def _last_step(self, step: int, rounds: Sequence[int | None]) -> int | None:
         """The rounds that are left are taken to have as many steps each as those so far."""

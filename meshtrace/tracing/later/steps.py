@@ -23,7 +23,7 @@ from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.mode import Reader
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.later.followed import Followed
-from meshtrace.tracing.later.leaving import Leaving, Places, into_no_call, places_here
+from meshtrace.tracing.later.leaving import Exit, Leaving, Places, into_no_call, places_here
 from meshtrace.tracing.later.output import HeldOutput
 from meshtrace.tracing.later.passes import Passes
 from meshtrace.tracing.later.recordings import Recorder
@@ -65,7 +65,6 @@ class LaterSteps(Observer):
         self._start: Places = {}
         self._first_start: Places = {}
         self._leaving = Leaving()
-        self.left_after: int | None = None
         self._saves: dict[int, None] = {}
         self._replayed = 0
         #: Whether stand-ins improve. An exception that is due to one may then come much later.
@@ -73,6 +72,10 @@ class LaterSteps(Observer):
         self._obstacle: str | None = None
         self._needs_no_replays = self._is_compiled_outside = False
         self._stand_in: tuple[int, str | None] = (-sys.maxsize, None)
+
+    @property
+    def exit(self) -> Exit | None:
+        return self._leaving.exit
 
     def installed(self) -> AbstractContextManager[object]:
         return self._updates.watching()
@@ -143,8 +146,6 @@ class LaterSteps(Observer):
             self._first_start = {}
         if self._start:
             self._leaving.leave(event.step, self._start, places_here())
-            if self._leaving.has_left:
-                self.left_after = self.left_after or event.step
             self._start = {}
 
     def _prepare_replays(self) -> None:
@@ -171,9 +172,7 @@ class LaterSteps(Observer):
             error = error.__context__
         if isinstance(error, ConnectionError):
             self._obstacle = f"the script needs a server, and raised {what}"
-        elif self._leaving.has_left and (
-            isinstance(error, _ABOUT_MISSING_STEPS) or "NoneType" in str(error)
-        ):
+        elif self.exit and (isinstance(error, _ABOUT_MISSING_STEPS) or "NoneType" in str(error)):
             self._obstacle = f"without the steps that were left out, the script raised {what}"
         elif is_after_a_read and isinstance(error, _ABOUT_VALUES):
             is_torchs = frames.is_raised_by_torch(error)
@@ -186,7 +185,7 @@ class LaterSteps(Observer):
         steps, groups = self._steps, self.stream.groups
         mesh, order = groups.mesh()
         kinds, numbers = steps.by_kind()
-        left_after = self.left_after
+        left_after = self.exit and self.exit.step
         saves = [step for step in self._saves if step]
         met = (
             Milestone(what, None if left_after and step > left_after else step)  # type: ignore[arg-type]
