@@ -180,6 +180,8 @@ DDP_HOOKS = Part("torch.distributed.algorithms.ddp_comm_hooks")
 SHARDED_OPTIMIZERS = Part("torch.distributed.optim")
 DISTRIBUTED_SAMPLER = Part("torch.utils.data.distributed")
 DATA = Part("torch.utils.data")
+#: The wrapper that ``@torch.no_grad()`` and its like put around a function.
+GRADIENT_MODES = Part("torch.utils._contextlib")
 FUTURES = Part("torch.futures")
 CLIPPING = Part("torch.nn.utils.clip_grad")
 REDISTRIBUTE_SHARD = Part(f"{_TENSOR}._redistribute", "redistribute_local_tensor")

@@ -3,12 +3,10 @@
 from torch.utils.data import BatchSampler, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-
-def is_over_a_loader(iterator: object) -> bool:
-    return issubclass(type(iterator), _BaseDataLoaderIter)
+LoaderIterator = _BaseDataLoaderIter
 
 
-def batches_left(iterator: _BaseDataLoaderIter) -> int | None:
+def batches_left(iterator: LoaderIterator) -> int | None:
     """Return None for a sampler of the user's, whose length may be slow to find, or wrong."""
     sampler = iterator._index_sampler
     sampler = sampler.sampler if type(sampler) is BatchSampler else sampler

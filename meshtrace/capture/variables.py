@@ -1,6 +1,5 @@
 """Finds the objects that the running script holds, by the names that it uses."""
 
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,8 +10,6 @@ from torch import nn
 from meshtrace._torch import frames
 from meshtrace.capture.sites import clean_name
 
-#: What the name of a variable that counts steps or epochs holds.
-COUNTER = re.compile(r"(?i)step|iter|epoch|update|^it$")
 #: How deep it looks into objects, and how many members one may have.
 _DEPTH, _MEMBERS = 3, 256
 
@@ -25,18 +22,30 @@ class Variable(NamedTuple):
 
 
 def variables(more: Iterable[Variable] = ()) -> Iterator[Variable]:
-    """Yield each once, under its shortest name, such as ``self.ema.shadow``."""
+    """Yield each once, under its shortest name, such as ``self.ema.shadow``.
+
+    What only ``more`` leads to comes last.
+    """
     own = [each for each in frames.outwards() if frames.is_own_file(frames.file_of(each))]
     scopes = (each for frame in own for each in (frames.variables_of(frame), frame.f_globals))
-    named = (Variable(*item) for each in scopes for item in each.items())
-    found, seen = [*(each for each in named if not each.name.startswith("__")), *more], set[int]()
+    named, seen = (
+        (Variable(*item) for each in scopes for item in each.items()),
+        dict[int, Variable](),
+    )
+    yield from _inside([each for each in named if not each.name.startswith("__")], seen)
+    yield from _inside([seen.get(id(each.value), each) for each in more], seen)
+
+
+def _inside(found: list[Variable], seen: dict[int, Variable]) -> Iterator[Variable]:
+    entered = set[int]()
     for _ in range(_DEPTH):
         level, found = found, []
-        for variable in (each for each in level if id(each.value) not in seen):
+        for variable in (each for each in level if id(each.value) not in entered):
             name, value, owners = variable
-            seen.add(id(value))
+            entered.add(id(value))
             is_dict = issubclass(type(value), dict)
-            yield variable
+            if id(value) not in seen:
+                yield seen.setdefault(id(value), variable)
             members = value if is_dict else attributes(value)
             if dict.__len__(members) <= _MEMBERS:
                 found += (

@@ -86,6 +86,7 @@ class Rank:
         self.hints = Hints()
         #: How the script has ended. ``RankResult`` explains the first two.
         self.finished, self.was_stopped, self.lacked_a_peer = True, False, False
+        self.has_raised = False
         self._result: RankResult | None = None
         self._later: LaterSteps | None = None
         self._ending = threading.Lock()
@@ -106,7 +107,7 @@ class Rank:
                 self.process.send(self.hints)
                 if self._is_later and self._later:
                     self._later.see_failure(error)
-                    self.finished = False
+                    self.finished, self.has_raised = False, True
                     self._on_another_thread(self._collect)
                     self.process.send(self._result)
                 raise

@@ -27,8 +27,8 @@ def with_reach(trace: Trace, run: Run) -> Trace:
     obstacles += (_obstacle(each) for each in run.later_failures.values())
     if run.ran_out_of_time and any(each.left_after for each in followed.values()):
         obstacles.append("the time for following it was up")
-    if len({each.left_after for each in followed.values()}) > 1 and not has_ended:
-        obstacles.append("its ranks were at different steps, and could not leave the loop together")
+    if not has_ended and any(each.has_joins and each.left_after for each in followed.values()):
+        obstacles.append("under join(), its ranks could not leave the loop together")
     met = {each for own in followed.values() for each in own.met}
     failed = [followed[rank] for rank in run.later_failures if rank in followed]
     last = min((each.left_after or each.updates for each in failed), default=max(steps))

@@ -19,6 +19,11 @@ CAPPED = {
     "helped": ("[]", "push(@, NEW, limit=CAP)"),
     "queue": ("torch.ones(0, 4, 2**16).cuda()", "@ = torch.cat([@, NEW[None]])[-CAP:]"),
     "buffer": ("Buffer(CAP)", "@.add(NEW)"),
+    "heap": ("[]", "heapq.heappush(@, (step, NEW)); len(@) > CAP and heapq.heappop(@)"),
+    "meters": (
+        "{'a': Meter()}",
+        "@['a'].add(NEW); (step + 1) % CAP or [m.reset() for m in @.values()]",
+    ),
     "window": ("collections.deque(maxlen=CAP)", "@.append((NEW, 1))"),
 }
 #: These only look as if they were.
@@ -27,11 +32,23 @@ LEAKING = {
     "read": ("[]", "@.append(NEW); last = @[-CAP:]"),
     "by_step": ("{}", "@[step] = NEW"),
     "never_reset": ("Meter()", "@.add(NEW)"),
+    "both_ways": ("[]", "@.append(NEW) if step < CAP else @.append(NEW)"),
+    "flag_off": ("[]", "@.append(NEW); FLUSHES and step % CAP == 9 and @.clear()"),
+    "no_cap": ("[]", "@.append(NEW); FLUSHES is not None and len(@) > CAP and @.pop(0)"),
+    "lazy": ("None", "if @ is None: @ = []\n        @.append(NEW)"),
+    "other_key": (
+        "{'a': [], 'b': []}",
+        "@['a'].append(NEW); step % CAP or [@[k].clear() for k in ['b']]",
+    ),
+    "archived": (
+        "[]; ARCHIVE = []",
+        "@.append(NEW); (step + 1) % CAP or (ARCHIVE.extend(@), @.clear())",
+    ),
     "warmed_up": ("[]", "if step >= 1: @.append(NEW)"),
 }
 JOB = """
-import collections
-CAP = {cap}
+import collections, heapq
+CAP, FLUSHES = {cap}, None
 def push(items, item, limit):
     items.append(item)
     while len(items) > limit:
@@ -92,7 +109,7 @@ def test_a_pile_with_a_cap_is_quiet_and_its_twins_are_not(traced):
 def test_a_cap_that_takes_much_of_the_gpu_is_named(traced, until):
     trace = traced(keeping(CAPPED, 40_000), "--nproc-per-node 1", until=until)
     # Four steps are too few to doubt one tensor, or to see how a counter is offset.
-    ways = CAPPED.keys() - ({"queue", "flushed"} if until == 4 else set())
+    ways = CAPPED.keys() - ({"queue", "flushed", "meters"} if until == 4 else set())
     found = limits_in(trace)
     assert {name: found[name] for name in ways} == dict.fromkeys(ways, format_bytes(40_000 << 20))
 
@@ -137,11 +154,41 @@ def test_a_pile_in_epochs_that_are_longer_than_the_followed_steps(script, tmp_pa
 
 
 def test_a_drop_at_an_unknown_time_is_no_error(script, tmp_path):
-    script(keeping({"kept": ("[]", "@.append(NEW); os.path.exists('flush') and @.clear()")}, 0))
+    script(
+        keeping(
+            {"kept": ("[]", "@.append(NEW.repeat(4, 1)); os.path.exists('flush') and @.clear()")}, 0
+        )
+    )
     job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=20)
     (finding,) = meshtrace.estimate(job, "h100-sxm").findings
     assert finding.code == "memory-grows"
-    assert f"{finding.source} drops them, but not in the steps" in finding.message
+    assert f"{finding.source} may stop that, but not in the steps" in finding.message
+
+
+LIGHTNING = """
+import lightning as L
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.outputs = nn.Linear(4, 2**18), []
+    def training_step(self, batch):
+        self.outputs.append((out := self.net(batch)).detach())
+        return out.sum()
+    def {hook}(self):
+        self.outputs.clear()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+trainer = L.Trainer(max_epochs=99, devices=1, logger=False, enable_checkpointing=False)
+trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(4 * 3000, 4), 4))
+"""
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize(("hook", "leaks"), [("on_train_epoch_end", False), ("on_train_end", True)])
+def test_a_list_that_lightnings_hook_clears(script, tmp_path, hook, leaks):
+    script(LIGHTNING.format(hook=hook), header="import torch\nfrom torch import nn\n")
+    trace = meshtrace.estimate(meshtrace.job("python train.py", cwd=tmp_path, until=20), "h100-sxm")
+    assert sorted(e.code for e in trace.findings) == ["memory-grows", "out-of-memory"] * leaks
 
 
 LATE = """
@@ -158,6 +205,7 @@ for epoch in range(100):
     {before}
     for _ in range(8):
         net(torch.randn(2, 4).cuda(), {is_late}).sum().backward()
+        {between}
         optimizer.step()
         {after}
         step += 1
@@ -173,6 +221,25 @@ STARTS = {
         RESTING | {"after": "if 400 < step < 500: other.step()"},
         RESTING | {"after": "if step > 400: net.zero_grad()"},
     ),
+    "at a milestone": (
+        {"before": "if epoch in (50, 70): optimizer = torch.optim.SGD(net.parameters())"},
+        {"before": "if epoch % 50 == 49: torch.save(net.body.state_dict(), 'body.pt')"},
+    ),
+    "held back": (
+        {"held": "net", "uses_body": "True", "between": "if epoch < 90: net.body.zero_grad()"},
+        {"held": "net", "uses_body": "True", "between": "if epoch >= 0: net.body.zero_grad()"},
+    ),
+    "only evaluated": (
+        SWITCHED | {"after": "if step == 500: net(torch.ones(4).cuda(), True).sum().backward()"},
+        SWITCHED
+        | {
+            "after": "if step == 500:\n            with torch.no_grad(): net(torch.ones(4).cuda(), True)"
+        },
+    ),
+    "behind a flag": (
+        SWITCHED | {"is_late": "world > 0 and epoch == 50"},
+        SWITCHED | {"is_late": "world < 0 and epoch == 50"},
+    ),
     "a switch": (SWITCHED | {"is_late": "epoch == 50"}, SWITCHED | {"is_late": "epoch < 0"}),
 }
 
@@ -180,5 +247,5 @@ STARTS = {
 @pytest.mark.parametrize("name", STARTS)
 def test_a_weight_whose_training_starts_later(traced, name):
     for parts, codes in zip(STARTS[name], ([], ["untrained"]), strict=True):
-        text = LATE.format(**PLAIN | {"before": "", "after": ""} | parts)
+        text = LATE.format(**PLAIN | {"before": "", "between": "", "after": ""} | parts)
         assert [e.code for e in traced(text, "--nproc-per-node 1", until=120).findings] == codes

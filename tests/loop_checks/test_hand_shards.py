@@ -56,3 +56,18 @@ def test_an_embedding_is_a_shard_only_if_the_ranks_share_their_tokens(traced):
     for fault in (forward.format("rank"), gathered):
         (finding,) = traced(BY_TOKEN.format(forward=fault)).errors
         assert "weight differs along world" in finding.message
+
+
+def test_a_norm_before_sharded_layers_is_a_replica_though_no_model_holds_them(traced):
+    text = """
+        torch.manual_seed(rank)
+        norm, up = nn.LayerNorm(4).cuda(), nn.Linear(4, 2).cuda()
+        optimizer = torch.optim.SGD([*norm.parameters(), *up.parameters()])
+        torch.manual_seed(0)
+        for x in torch.randn(4, 2, 4).cuda():
+            (x := norm(x)).register_hook(lambda gradient: {})
+            up(x).square().sum().backward()
+            optimizer.step()
+    """
+    assert [each.code for each in traced(text.format(None)).errors] == ["replicas-diverge"]
+    assert not traced(text.format("dist.all_reduce(gradient)")).errors

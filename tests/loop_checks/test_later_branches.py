@@ -172,6 +172,26 @@ def test_a_mean_that_decides_long_after_its_first_read(traced, name):
     assert not traced(twin, until=40).findings
 
 
+def test_values_are_tried_though_the_scripts_ending_fails(traced):
+    ending = "rank or torch.load('step_9999.pt')\n        dist.barrier()"
+    trace = traced(SHARED.format("number") + MEANS["of a long epoch"] + ending, until=40)
+    assert codes(trace) == ["divergent-branch"] and "FileNotFoundError" in trace.stopped_by
+
+
+def test_ranks_at_different_steps_say_why_they_do_not_end(traced):
+    text = """
+        model = DDP(nn.Linear(4, 4).cuda())
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(99):
+            with model.join():
+                for _ in range(4 + 2 * rank):
+                    model(torch.randn(2, 4).cuda() + rank).sum().backward()
+                    optimizer.step()
+        """
+    trace = traced(text, until=24)
+    assert not trace.findings and "could not leave the loop together" in trace.stopped_by
+
+
 @pytest.mark.parametrize("then", ["print(step)", "break"])
 def test_a_clock_that_every_step_reads_and_only_some_test(traced, then):
     trace = traced(f"""

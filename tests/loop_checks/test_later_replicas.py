@@ -50,6 +50,20 @@ def restoring(*states):
     return {"after": f"{KEEP}\n    if step == 12 and rank == 0: {now}; {loads}"}
 
 
+def pointing(*states):
+    moves = (
+        f"[setattr(p, 'data', {each}[k]) for k, p in net.named_parameters()]" for each in states
+    )
+    now = "now = {k: p.data for k, p in net.named_parameters()}"
+    return {"after": f"{KEEP}\n    if step == 12 and rank == 0: {now}; {'; '.join(moves)}"}
+
+
+def momentum(who):
+    keep = "if step == 6: old = __import__('copy').deepcopy(optimizer.state_dict())"
+    after = f"{keep}\n    if step == 12 and {who}: optimizer.load_state_dict(old)"
+    return {"before": "optimizer.param_groups[0]['momentum'] = 0.9", "after": after}
+
+
 AFTER_13 = "0.weight differs along world after step 13 (and 3 more weights)"
 #: Each fault, its twin, and the first line of the finding.
 CASES = {
@@ -82,6 +96,8 @@ CASES = {
     "loaded, and sent out": (loading("rank == 1", 6), loading("rank == 0", 6, SEND), AFTER_13),
     "two checkpoints": (loading(True, "6 + 6 * rank"), loading("rank == 1", 12), AFTER_13),
     "not put back": (restoring("now", "best"), restoring("best", "now"), AFTER_13),
+    "not pointed back": (pointing("best"), pointing("best", "now"), AFTER_13),
+    "the optimizer's state": (momentum("rank == 0"), momentum(True), AFTER_13.replace("13", "14")),
     "local SGD": (
         {"set_up": "model = net"},
         {"set_up": "model = net", "after": "step % 8 == 7 and average()"},

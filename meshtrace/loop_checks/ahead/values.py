@@ -1,190 +1,172 @@
 """What an expression of the script's stands for now, as far as looking things up can tell."""
 
 import ast
-import inspect
+import functools
 import operator
-from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
+from typing import Any
 
-import torch
 from torch import nn
 
-from meshtrace._torch import frames, wrappers
-from meshtrace.capture.variables import COUNTER
-from meshtrace.tracing.following.syntax import body_of, position_of
+from meshtrace._torch import wrappers
+from meshtrace.loop_checks.ahead import members
+from meshtrace.loop_checks.ahead.conditions import (
+    ALWAYS,
+    SCALARS,
+    UNSURE,
+    Condition,
+    Count,
+    Gauge,
+    Rising,
+    compared,
+    is_number,
+    truth_of,
+)
+from meshtrace.loop_checks.ahead.members import UNKNOWN, Call, Property, Scope
+from meshtrace.tracing.following.syntax import position_of
 
-UNKNOWN = object()
-Scope = MutableMapping[str, Any]
-#: How many calls deep an expression is followed.
-_MAX_DEPTH = 3
+#: How many calls deep an expression is followed, and how many entries of a dict.
+_MAX_DEPTH, MAX_ENTRIES = 3, 32
+#: The counts that a library may keep.
+_STEP, _EPOCH = re.compile(r"(global_|current_)?step"), re.compile(r"(current_)?epoch")
 _ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
     ast.Pow: lambda base, power: base**power if 0 <= power <= 64 else UNKNOWN,
 }
 
 
-class Gauge(NamedTuple):
-    """A number that a test holds against another, as in ``len(bank) > 4096`` or ``step % 500``."""
+@dataclass
+class Values:
+    #: How many steps are done.
+    step: int
+    #: The variables and attributes that the loop assigns, each with the kind of count it would be.
+    changing: dict[str, type[Count]] = field(default_factory=dict)
+    _depth: int = 0
 
-    place: Hashable
-    #: The source of the first number.
-    name: str
-    now: float | None
-    goal: float | None
-
-
-class Test(tuple[Gauge, ...]):
-    """The value of a condition: the numbers that decide it."""
-
-
-class Call(NamedTuple):
-    code: CodeType
-    body: Sequence[ast.stmt]
-    scope: Scope
-
-
-def gauges_in(value: object) -> Sequence[Gauge]:
-    return value if type(value) is Test else ()
-
-
-def number(value: Any) -> float | None:
-    return value if type(value) in (int, float) else None
-
-
-def value_of(node: ast.AST | None, scope: Scope, depth: int = 0) -> Any:
-    def inner(each: ast.AST | None) -> Any:
-        return value_of(each, scope, depth)
-
-    match node:
-        case ast.Constant(value):
-            return value
-        case ast.Name(name):
-            return scope.get(name, UNKNOWN)
-        case ast.Attribute(owner, name):
-            return _attribute(inner(owner), name, depth)
-        case ast.Subscript(owner, key):
-            return _item(inner(owner), inner(key))
-        case ast.UnaryOp(ast.USub(), operand):
-            return _arithmetic(operator.sub, 0, inner(operand))
-        case ast.UnaryOp(ast.Not(), operand):
-            return Test(gauges_in(inner(operand)))
-        case ast.BoolOp(_, parts):
-            return Test(gauge for part in parts for gauge in gauges_in(inner(part)))
-        case ast.BinOp(left, ast.Mod(), right) | ast.Compare(left, _, [right, *_]):
-            return _test(node, (left, inner(left)), (right, inner(right)))
-        case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-            return _arithmetic(_ARITHMETIC[type(op)], inner(left), inner(right))
-        case ast.Call(ast.Name("len"), [items]):
-            return _length(inner(items), depth)
-        case ast.Call(ast.Name("int"), [given]):
-            return inner(given)
-        case ast.Call(ast.Attribute(owner, "size"), [dim]):
-            return _item(_attribute(inner(owner), "shape", depth), inner(dim))
-        case ast.Call():
-            return _result(call_of(node, scope, depth), depth)
-    return UNKNOWN
-
-
-def _test(node: ast.expr, left: tuple[ast.expr, Any], right: tuple[ast.expr, Any]) -> Test:
-    if inner := (*gauges_in(left[1]), *gauges_in(right[1])):
-        return Test(inner)
-    if isinstance(left[0], ast.Constant) or (_rises(right[0]) and not _rises(left[0])):
-        left, right = right, left
-    return Test([Gauge(position_of(node), ast.unparse(left[0]), number(left[1]), number(right[1]))])
-
-
-def _rises(node: ast.expr) -> bool:
-    """Return whether it looks like the side of a comparison that counts."""
-    text = ast.unparse(node)
-    return text.startswith("len(") or bool(COUNTER.fullmatch(text))
-
-
-def _arithmetic(op: Callable[[Any, Any], Any], left: object, right: object) -> Any:
-    try:
-        return UNKNOWN if None in (number(left), number(right)) else op(left, right)
-    except ArithmeticError:
+    def of(self, node: ast.AST | None, scope: Scope) -> Any:
+        of = functools.partial(self.of, scope=scope)
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return self._as_it_changes(name, scope.get(name, UNKNOWN))
+            case ast.Attribute(owner, name):
+                return self._as_it_changes(name, self._attribute(of(owner), name))
+            case ast.Subscript(owner, key):
+                return members.item(of(owner), of(key))
+            case ast.Tuple(parts) | ast.List(parts) | ast.Set(parts):
+                return tuple(map(of, parts))
+            case ast.UnaryOp(ast.USub(), operand):
+                return _calculated(operator.sub, 0, of(operand))
+            case ast.UnaryOp(ast.Not(), operand):
+                return ~truth_of(of(operand))
+            case ast.BoolOp(op, parts):
+                combine = operator.and_ if isinstance(op, ast.And) else operator.or_
+                return functools.reduce(combine, map(truth_of, map(of, parts)))
+            case ast.Compare():
+                return self._compared(node, scope)
+            case ast.BinOp(left, ast.Mod(), right) if issubclass(type(count := of(left)), Count):
+                period = number if is_number(number := of(right)) else None
+                return Condition(None, (Gauge(position_of(node), count, period, is_periodic=True),))
+            case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+                return _calculated(_ARITHMETIC[type(op)], of(left), of(right))
+            case ast.Call():
+                return self._called(node, scope)
         return UNKNOWN
 
+    def _as_it_changes(self, name: str, value: Any) -> Any:
+        """What a changing flag is now says nothing of later steps."""
+        if _STEP.fullmatch(name) or _EPOCH.fullmatch(name):
+            guess = self.step if _STEP.fullmatch(name) else 0
+            value = guess if value is UNKNOWN else int(value) if type(value) is float else value
+            return self.changing.get(name, Rising)(value) if type(value) is int else value
+        if name not in self.changing or type(value) not in SCALARS:
+            return value
+        return self.changing[name](value) if type(value) is int else UNKNOWN
 
-def _attribute(owner: Any, name: str, depth: int) -> Any:
-    if name == "shape" and issubclass(type(owner), torch.Tensor):
-        return UNKNOWN if nn.parameter.is_lazy(owner) or owner.is_nested else tuple(owner.shape)
-    found: Any = inspect.getattr_static(owner, name, UNKNOWN)
-    if found is UNKNOWN:
-        is_a_module = issubclass(type(owner), nn.Module)
-        return wrappers.all_members(owner).get(name, UNKNOWN) if is_a_module else _item(owner, name)
-    if found is not inspect.getattr_static(type(owner), name, None):
-        return found
-    if type(found) is property and found.fget:
-        return _result(bound(MethodType(found.fget, owner)), depth)
-    if type(found) is MemberDescriptorType:
-        return getattr(owner, name, UNKNOWN)
-    return MethodType(found, owner) if type(found) is FunctionType else found
+    def _attribute(self, owner: Any, name: str) -> Any:
+        found = members.attribute(owner, name)
+        return self._result(members.bound(found.getter)) if type(found) is Property else found
+
+    def _compared(self, node: ast.Compare, scope: Scope) -> Condition:
+        """What is there is taken to stay, since a line that removes it is a find of its own."""
+        values, whole = [self.of(each, scope) for each in (node.left, *node.comparators)], ALWAYS
+        for number, (left, op, right) in enumerate(zip(values, node.ops, values[1:], strict=False)):
+            if isinstance(op, ast.Is | ast.IsNot) and right is None and left is not UNKNOWN:
+                part = truth_of((left is None) == isinstance(op, ast.Is))
+            elif isinstance(op, ast.In | ast.NotIn):
+                part = _is_among(left, right, position_of(node))
+                part = part if isinstance(op, ast.In) else ~part
+            else:
+                part = compared(left, op, right, (position_of(node), number))
+            whole &= part
+        return whole
+
+    def _called(self, node: ast.Call, scope: Scope) -> Any:
+        match node.func, node.args:
+            case ast.Name("len"), [given]:
+                items = self.of(given, scope)
+                own = members.bound(members.attribute(items, "__len__"))
+                return self._result(own) if own else members.length(items)
+            case ast.Name("int" | "list" | "tuple" | "sorted"), [given]:
+                return self.of(given, scope)
+            case ast.Name("hasattr"), [owner, ast.Constant(str(name))]:
+                return members.attribute(self.of(owner, scope), name) is not UNKNOWN or UNKNOWN
+            case ast.Attribute(owner, "size"), [dim]:
+                shape = members.attribute(self.of(owner, scope), "shape")
+                return members.item(shape, self.of(dim, scope))
+            case ast.Attribute(owner, "keys" | "values" | "items" as view), []:
+                return members.entries(self.of(owner, scope), view, MAX_ENTRIES) or UNKNOWN
+            case ast.Attribute(owner, "setdefault"), [key, _]:
+                return members.item(self.of(owner, scope), self.of(key, scope))
+        return self._result(self.call_of(node, scope))
+
+    def _result(self, call: Call | None) -> Any:
+        """Return the value of a function that does nothing but return one."""
+        match call and call.body:
+            case [ast.Return(value)] | [ast.Expr(ast.Constant()), ast.Return(value)]:
+                if call and self._depth < _MAX_DEPTH:
+                    return Values(self.step, self.changing, self._depth + 1).of(value, call.scope)
+        return UNKNOWN
+
+    def call_of(self, node: ast.Call, scope: Scope) -> Call | None:
+        """Return the function of the user's that a call would run, with its arguments."""
+        function = self.of(node.func, scope)
+        if issubclass(type(function), nn.Module):
+            function = members.attribute(wrappers.unwrapped(function), "forward")
+        elif type(function) not in (FunctionType, MethodType, type):
+            function = members.attribute(function, "__call__")
+        if members.bound(function) is None:
+            return None
+        keywords = {each.arg: self.of(each.value, scope) for each in node.keywords if each.arg}
+        return members.bound(function, [self.of(each, scope) for each in node.args], keywords)
 
 
-def _item(owner: Any, key: Any) -> Any:
-    if issubclass(type(owner), nn.Module) and type(key) in (int, str):
-        return wrappers.all_members(owner).get(str(key), UNKNOWN)
-    if issubclass(type(owner), dict) and type(key) in (int, str):
-        return dict.get(owner, key, UNKNOWN)
-    is_in_range = (
-        type(owner) in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner)
-    )
-    return owner[key] if is_in_range else UNKNOWN
+def _is_among(value: Any, items: Any, place: Hashable) -> Condition:
+    if issubclass(type(items), dict):
+        if members.item(items, value) is not UNKNOWN:
+            return ALWAYS
+        items = issubclass(type(value), Count) and members.entries(items, "keys", MAX_ENTRIES)
+    if type(items) not in (list, tuple, set) or not 0 < len(items) <= MAX_ENTRIES:
+        return UNSURE
+    tests = (compared(value, ast.Eq(), each, (place, number)) for number, each in enumerate(items))
+    return functools.reduce(operator.or_, tests)
 
 
-def _length(items: Any, depth: int) -> Any:
-    if issubclass(type(items), torch.Tensor):
-        return _item(_attribute(items, "shape", depth), 0)
-    if type(items).__module__ in ("builtins", "collections") and hasattr(items, "__len__"):
-        return len(items)
-    return _result(bound(_attribute(items, "__len__", depth)), depth)
-
-
-def _result(call: Call | None, depth: int) -> Any:
-    """Return the value of a function that does nothing but return one."""
-    code = [each for each in call.body if not _is_a_docstring(each)] if call else []
-    if call and depth < _MAX_DEPTH and len(code) == 1 and isinstance(code[0], ast.Return):
-        return value_of(code[0].value, call.scope, depth + 1)
-    return UNKNOWN
-
-
-def _is_a_docstring(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-def call_of(node: ast.Call, scope: Scope, depth: int = 0) -> Call | None:
-    """Return the function of the user's that a call would run, with its arguments."""
-    function = value_of(node.func, scope, depth)
-    if issubclass(type(function), nn.Module):
-        function = _attribute(wrappers.unwrapped(function), "forward", depth)
-    elif type(function) not in (FunctionType, MethodType):
-        function = _attribute(function, "__call__", depth)
-    if bound(function) is None:
-        return None
-    keywords = {each.arg: value_of(each.value, scope, depth) for each in node.keywords if each.arg}
-    return bound(function, [value_of(each, scope, depth) for each in node.args], keywords)
-
-
-def bound(
-    function: Any, args: Sequence[object] = (), keywords: Mapping[str, object] | None = None
-) -> Call | None:
-    """Return a function of the user's with these arguments. Its other variables are unknown."""
-    if type(function) is MethodType:
-        function, args = function.__func__, (function.__self__, *args)
-    function = inspect.unwrap(function) if type(function) is FunctionType else None
-    if type(function) is not FunctionType or not frames.is_own_file(function.__code__.co_filename):
-        return None
-    code = function.__code__
-    names = code.co_varnames[: code.co_argcount]
-    own = dict.fromkeys((*code.co_varnames, *code.co_cellvars), UNKNOWN)
-    own.update(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False))
-    own |= {**frames.closure_of(function), **(function.__kwdefaults__ or {}), **(keywords or {})}
-    own.update(zip(names, args, strict=False))
-    return Call(code, body_of(code) or (), ChainMap(own, function.__globals__))
+def _calculated(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    try:
+        result = op(left, right) if is_number(left) and is_number(right) else UNKNOWN
+    except ArithmeticError:
+        return UNKNOWN
+    kinds = [type(each) for each in (left, right) if issubclass(type(each), Count)]
+    if not kinds:
+        return result
+    return (kinds[0] if len(kinds) == 1 else Count)(result) if type(result) is int else UNKNOWN

@@ -227,7 +227,9 @@ class Branches(RankObserver):
             if rank.lacked_a_peer or not rank.finished:
                 self._replay.abandon()
             self._replay.end(len(self.stream.notes.journal.collectives[: steps.end]))
-        if not (self._is_on and rank.finished):
+        # What goes wrong in the script's ending says nothing of the steps before it.
+        has_left = rank.exit and (rank.has_raised or rank.lacked_a_peer)
+        if not (self._is_on and (rank.finished or has_left)):
             return None
         self._is_tried = False
         if self.stream.is_later:

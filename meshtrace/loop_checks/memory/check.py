@@ -14,6 +14,8 @@ from meshtrace.tracing.results import Run
 
 #: A pile that the script will stop is reported only if it may take this share of the GPU first.
 _TOO_LARGE = 0.25
+#: If the time of that is not known, it is taken to come after so many steps.
+_STOPPED_AFTER = 10_000
 
 
 class Pile(NamedTuple):
@@ -23,8 +25,8 @@ class Pile(NamedTuple):
     #: The variable that holds them, and the bytes at which it stops growing, if that is known.
     holder: str | None = None
     limit: int | None = None
-    #: A line that drops them, and that the followed steps have not reached.
-    dropped_at: str | None = None
+    #: A line that will stop the growth at some time.
+    stopped_at: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class MemoryGrows(Problem):
     code = "memory-grows"
 
     def finding(self) -> Finding:
-        source, size, holder, limit, dropped_at = self.pile
+        source, size, holder, limit, stopped_at = self.pile
         where = f" in {holder}" if holder else ""
         message = (
             f"{format_bytes(size)} more stays on the GPU with each step\n"
@@ -50,8 +52,8 @@ class MemoryGrows(Problem):
         )
         if limit:
             message += f"\n  They stop growing only at about {format_bytes(limit)}."
-        elif dropped_at:
-            message += f"\n  {dropped_at} drops them, but not in the steps that were followed."
+        elif stopped_at:
+            message += f"\n  {stopped_at} may stop that, but not in the steps that were followed."
         return Finding.of(self.code, message, ranks=self.ranks, source=source)
 
 
@@ -77,9 +79,11 @@ def check_growth(run: Run) -> Iterator[MemoryGrows]:
     by_line: dict[str | None, dict[int, Pile]] = {}
     for rank, own in run.reports(Piles).items():
         for pile in own.piles:
+            limit = pile.limit
+            if not limit and pile.stopped_at and _goes_on(run, rank):
+                limit = pile.bytes_a_step * _STOPPED_AFTER
             by_the_end = pile.bytes_a_step * (_last_step(run, rank) or math.inf)
-            is_large = min(pile.limit or math.inf, by_the_end) > _TOO_LARGE * own.gpu_bytes
-            if is_large or not (pile.limit or (pile.dropped_at and _goes_on(run, rank))):
+            if not limit or min(limit, by_the_end) > _TOO_LARGE * own.gpu_bytes:
                 by_line.setdefault(pile.source, {})[rank] = pile
     for ranks in by_line.values():
         yield MemoryGrows(max(ranks.values(), key=lambda each: each.bytes_a_step), tuple(ranks))
@@ -104,7 +108,7 @@ def check_running_out(trace: Trace, run: Run) -> Iterator[RunsOut]:
     reserved = {rank: kind.needed_bytes for kind in estimate.ranks for rank in kind.ranks}
     for rank, own in run.reports(Piles).items():
         room = estimate.capacity_bytes - reserved.get(rank, estimate.reserved_bytes)
-        piles = [each for each in own.piles if each.limit or not each.dropped_at]
+        piles = [each for each in own.piles if each.limit or not each.stopped_at]
         if room < 0 or (steps := _steps_to_fill(room, piles)) is None:
             continue
         step = run.results[rank].steps + steps

@@ -2,11 +2,10 @@
 
 import itertools
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from meshtrace._torch.dispatch import is_plain, local_part, storage_number
 from meshtrace.capture.variables import Variable, attributes, variables
@@ -18,25 +17,29 @@ _ENDS, _MAX_PARTS = 3, 64
 
 class Holder(NamedTuple):
     variable: Variable
-    #: Those of the tensors in some of its items.
+    #: The storages of the tensors in its first and its last items.
     storages: Collection[int]
-    #: How many such items it has, and how many places for them.
+    #: How many items with tensors it has, and how many it has room for, if that is fixed.
     size: int
-    places: int
+    room: int | None = None
 
 
-def holders(modules: Mapping[nn.Module, str]) -> Iterator[Holder]:
-    for variable in variables(Variable(path or "model", each) for each, path in modules.items()):
+def holders(objects: Iterable[object]) -> Iterator[Holder]:
+    """Yield those that a variable leads to, or one of ``objects``."""
+    for variable in variables(Variable(type(each).__name__, each) for each in objects):
         value = variable.value
         if issubclass(type(value), torch.Tensor):
             if storages := set(_storages_in(value)):
-                yield Holder(variable, storages, value.numel(), value.numel())
+                yield Holder(variable, storages, value.numel())
         elif type(value) in (*_LISTS, *_DICTS):
             items = value.values() if type(value) in _DICTS else value
             ends = [*itertools.islice(items, _ENDS), *itertools.islice(reversed(items), _ENDS)]
             if storages := {each for item in ends for each in _storages_in(item)}:
                 kinds = {type(item) for item in ends if any(_storages_in(item))}
-                yield Holder(variable, storages, sum(type(e) in kinds for e in items), len(items))
+                size = sum(type(each) in kinds for each in items)
+                is_ready_made = type(value) is list and not any(_storages_in(value[-1]))
+                room = len(value) if is_ready_made else getattr(value, "maxlen", None)
+                yield Holder(variable, storages, size, room)
 
 
 def _storages_in(item: Any, depth: int = 2) -> Iterator[int]:

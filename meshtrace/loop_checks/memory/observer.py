@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 
@@ -13,7 +14,10 @@ from meshtrace._torch import frames
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
 from meshtrace.capture import events
+from meshtrace.loop_checks.ahead.hooks import own_objects
+from meshtrace.loop_checks.ahead.walk import spots_ahead
 from meshtrace.loop_checks.memory.caps import Look
+from meshtrace.loop_checks.memory.changes import changes_to
 from meshtrace.loop_checks.memory.check import Pile, Piles
 from meshtrace.loop_checks.memory.holders import holders
 from meshtrace.tracing.rank import Rank, RankObserver
@@ -60,7 +64,7 @@ class _Line:
         return size // steps if is_recent and is_sure and size // steps >= _LEAST_GROWTH else 0
 
     def pile(self, source: str | None, step: int) -> Pile:
-        """Return it as the variable that lets it grow furthest holds it."""
+        """If several variables hold the tensors, the one that keeps most of them counts."""
         piles = [Pile(source, self.growth(step))]
         for name, look in self.looks.items():
             before = look.at_first() if self.earlier is None else self.earlier.get(name)
@@ -68,9 +72,9 @@ class _Line:
                 limit = look.limit(before)
                 # A limit that the pile has left far behind was none.
                 limit = limit if limit and self.bytes <= 2 * limit else None
-                piles.append(Pile(source, piles[0].bytes_a_step, name, limit, look.dropped_at))
+                piles.append(Pile(source, piles[0].bytes_a_step, name, limit, look.stopped_at))
         return max(
-            piles[1:] or piles, key=lambda each: (each.limit or math.inf, not each.dropped_at)
+            piles[1:] or piles, key=lambda each: (each.limit or math.inf, not each.stopped_at)
         )
 
 
@@ -132,7 +136,10 @@ class LiveTensors(RankObserver):
             line.sample(event.step)
 
     def _look_at(self, lines: Sequence[_Line]) -> None:
-        found = list(holders(self.stream.sites.names)) if lines else []
+        if not lines:
+            return
+        objects = own_objects()
+        found, spots = list(holders(objects)), cache(lambda: spots_ahead(objects, self._step))
         for line in lines:
             storages = {number for number, (_, each) in list(self._live.items()) if each is line}
             # A tensor holds a pile only if that is one tensor which gets larger.
@@ -144,7 +151,12 @@ class LiveTensors(RankObserver):
                 and (is_one or not isinstance(each.variable.value, torch.Tensor))
             )
             line.earlier = line.looks or None
-            line.looks = {each.variable.name: Look.at(each, line.bytes) for each in own}
+            line.looks = {
+                each.variable.name: Look(
+                    each.size, each.room, changes_to(each.variable, spots()), line.bytes
+                )
+                for each in own
+            }
 
     def report(self) -> Piles:
         piles = (line.pile(source, self._step) for source, line in self._lines.items())

@@ -75,9 +75,18 @@ class Replicas:
         # A matrix of them, unlike a norm, is a shard anywhere in a model that is cut up.
         start = self._pair.ours.nodes[ours.history[min(ours.history)]]
         is_blank = len(ours.shape) > 1 and not start.traits & DATA
-        inside = f"{ours.module}." * bool(ours.module and not is_blank)
-        is_shard = any(each.startswith(inside) for each in self._split) or name in self._combined
-        return None if is_shard else START_EQUAL
+        is_shard = (
+            bool(self._split) if is_blank else any(self._is_beside(e, name) for e in self._split)
+        )
+        return None if is_shard or name in self._combined else START_EQUAL
+
+    def _is_beside(self, other: str, name: str) -> bool:
+        """Return whether a weight lies in the module of another, or further in."""
+        weight, module = self._pair.ours.weights[name], name.rpartition(".")[0]
+        if module:
+            return other.startswith(f"{module}.")
+        # The first module that a script calls has no name, also if it is only a norm.
+        return len(weight.shape) > 1 or not weight.is_named or "." not in other
 
     def updated_apart(
         self, names: Iterable[str], is_allowed: IsAllowed, source: str | None

@@ -47,7 +47,8 @@ class LaterReplicas:
             for name, each in named:
                 if not is_allowed(each.module, each.source):
                     names = found.setdefault((each.after, each.source), each).names
-                    names += [name] * (name not in names)
+                    if name not in names:
+                        names.append(name)
             if found:
                 return [min(found.values(), key=lambda each: each.after or 0)]
         return []
@@ -65,13 +66,13 @@ class LaterReplicas:
     def _written(self, pair: Pair, replicas: Replicas) -> Iterator[tuple[str, WrittenAlone]]:
         is_known = self._overwrites.keys() >= set(pair.ranks)
         for each in lone_writes(self._overwrites, pair.ranks) if is_known else ():
-            reason = self._reason(pair, replicas, each.name)
-            if reason and not self._agree_after(each.after + 1, pair.ranks, each.name):
-                module = self._reports[pair.ranks[0]].weights[each.name].module
+            reason = self._reason(pair, replicas, name := each.target[0])
+            if reason and not self._agree_after(each.after + 1, pair.ranks, name):
+                module = self._reports[pair.ranks[0]].weights[name].module
                 problem = WrittenAlone(
                     module=module, ranks=pair.ranks, axes=pair.axes, reason=reason, lone=each
                 )
-                yield each.name, problem
+                yield name, problem
 
     def _parted(self, pair: Pair, replicas: Replicas) -> Iterator[tuple[str, Diverged]]:
         for name, weight in self._reports[pair.ranks[0]].weights.items():

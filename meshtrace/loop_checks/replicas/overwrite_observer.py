@@ -5,7 +5,9 @@ no trace in it. So each copy of a weight, in memory or in a file, is marked with
 """
 
 import itertools
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -34,7 +36,7 @@ from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.provenance.weights import may_have_replicas
 from meshtrace.ir.lineage import Form
 from meshtrace.loop_checks.replicas.later_observer import LaterLineage
-from meshtrace.loop_checks.replicas.overwrites import Overwrite, Overwrites, Overwritten
+from meshtrace.loop_checks.replicas.overwrites import Overwrite, Overwrites, Overwritten, Target
 from meshtrace.tracing.rank import Rank, RankObserver
 
 _MARK = "_meshtrace_copy_of_step"
@@ -44,6 +46,16 @@ _COPYING = ("clone", "_to_copy", "_pin_memory", "cat", "stack")
 _Address = tuple[int, int]
 
 
+class _Held(NamedTuple):
+    """An optimizer at its last update."""
+
+    #: The sizes of its groups, and the names of its weights.
+    sizes: list[int]
+    names: tuple[str, ...]
+    #: The id of its state. ``load_state_dict`` makes a new dict while the old one lives.
+    state: int
+
+
 class WeightOverwrites(RankObserver):
     goes_on = True
 
@@ -51,14 +63,14 @@ class WeightOverwrites(RankObserver):
         super().__init__(rank)
         self._provenance = rank.capture.observer(Provenance)
         self._weights = rank.capture.observer(LaterLineage).weights
-        #: For each optimizer: the sizes of its groups, and the names of its weights.
-        self._held = WeakKeyDictionary[Optimizer, tuple[list[int], tuple[str, ...]]]()
+        self._held = WeakKeyDictionary[Optimizer, _Held]()
         self._names: dict[_Address | None, str] = {}
         #: Each weight's address and step at its last update, and the last write since then.
         self._updated: dict[str, tuple[_Address | None, int]] = {}
         self._pending: dict[str, Overwrite] = {}
         #: How many optimizers are stepping, as one may step another.
         self._stepping = 0
+        self._has_saved = False
         self._found: list[Overwritten] = []
 
     def installed(self) -> AbstractContextManager[object]:
@@ -70,23 +82,33 @@ class WeightOverwrites(RankObserver):
     @disable_dynamo
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping += 1
-        writes = {}
-        for name in self._held[optimizer][1] if optimizer in self._held else ():
-            weight, write = self._weights.tensors[name], self._pending.pop(name, None)
-            if _address(weight) != self._updated[name][0]:
-                writes[name] = Overwrite(None, None, is_lasting=False)
-            elif write:
-                is_lasting = write.is_lasting and weight.requires_grad
-                writes[name] = write._replace(is_lasting=is_lasting and not self._is_sent(weight))
-        if writes:
-            step, calls = (
-                self._updated[next(iter(writes))][1],
-                self.stream.notes.journal.collectives,
-            )
+        if (held := self._held.get(optimizer)) and (writes := dict(self._writes(optimizer, held))):
+            step, calls = self._updated[held.names[0]][1], self.stream.notes.journal.collectives
             before = self._found[-1].writes if self._found else {}
             self._found.append(
                 Overwritten(step, len(calls), before if before == writes else writes)
             )
+
+    def _writes(self, optimizer: Optimizer, held: _Held) -> Iterator[tuple[Target, Overwrite]]:
+        for name in held.names:
+            weight, write = self._weights.tensors[name], self._pending.pop(name, None)
+            address, last = self._updated[name]
+            if _address(weight) != address:
+                step = self._step_of(weight)
+                write = Overwrite(self._source_of(weight), step, step != last, is_pointed=True)
+            if write:
+                is_lasting = write.is_lasting and weight.requires_grad and not self._is_sent(weight)
+                yield (name, "weight"), write._replace(is_lasting=is_lasting)
+            if id(optimizer.state) != held.state:
+                yield (name, "state"), self._new_state(optimizer.state.get(weight, {}), weight)
+
+    def _new_state(self, state: dict[str, object], weight: torch.Tensor) -> Overwrite:
+        """What the rank has saved since the update may be what it has loaded."""
+        tensors = [each for each in tensors_in(list(state.values())) if each.shape == weight.shape]
+        if not tensors:
+            return Overwrite(None, None, is_lasting=False)
+        is_in_doubt = self._has_saved or self._is_sent(tensors[0])
+        return Overwrite(self._source_of(tensors[0]), None, is_lasting=not is_in_doubt)
 
     @disable_dynamo
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
@@ -95,13 +117,19 @@ class WeightOverwrites(RankObserver):
         if not (is_on and (step := self.rank.steps.current)) or self.stream.has_weights:
             return
         sizes = [len(group["params"]) for group in optimizer.param_groups]
-        if optimizer not in self._held or self._held[optimizer][0] != sizes:
+        if (held := self._held.get(optimizer)) and held.sizes == sizes:
+            names = held.names
+        else:
             self._weights.find()
-            weights = filter(may_have_replicas, weights_of(optimizer))
-            self._held[optimizer] = (sizes, self._weights.names_of(weights))
-        for name in self._held[optimizer][1]:
+            names = self._weights.names_of(filter(may_have_replicas, weights_of(optimizer)))
+        self._held[optimizer], self._has_saved = _Held(sizes, names, id(optimizer.state)), False
+        for name in names:
             address = _address(self._weights.tensors[name])
             self._names[address], self._updated[name] = name, (address, step)
+
+    def _source_of(self, tensor: torch.Tensor) -> str | None:
+        contents = self._provenance.contents
+        return contents.nodes[contents.value(local_part(tensor))].source
 
     def _is_sent(self, weight: torch.Tensor) -> bool:
         """Return whether its value has gone into a call, or has come out of one."""
@@ -130,8 +158,10 @@ class WeightOverwrites(RankObserver):
     def _see_write(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
         step = None if source is None else self._step_of(source)
         if (name := self._name_of(target)) is None:
-            if source is not None and _address(target):
-                setattr(target.untyped_storage(), _MARK, step)
+            if _address(target):
+                setattr(local_part(target).untyped_storage(), _MARK, step)
+            return
+        if source is not None and _address(source) == _address(target):
             return
         # A second write of unknown values may undo the first, as after an evaluation.
         is_lasting = name not in self._pending if step is None else step != self._updated[name][1]
@@ -150,11 +180,12 @@ class WeightOverwrites(RankObserver):
             return self._pending[name].step if name in self._pending else self._updated[name][1]
         if not _address(tensor):
             return None
-        storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
+        local = local_part(tensor)
+        storage, start = local.untyped_storage(), int(local.storage_offset()) * local.itemsize
         return getattr(storage, _MARK, None) or tag_at(storage, start)
 
     def on_save(self, event: TensorSaved) -> None:
-        event.tag = self._step_of(event.tensor)
+        event.tag, self._has_saved = self._step_of(event.tensor), True
 
     def on_load(self, event: TensorLoaded) -> None:
         setattr(event.tensor.untyped_storage(), _MARK, event.tag)

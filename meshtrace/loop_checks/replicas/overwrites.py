@@ -3,24 +3,30 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Overwrite(NamedTuple):
-    """The script's last write to a weight before an update."""
+    """The script's last write to a weight, or to its optimizer's state, before an update."""
 
     source: str | None
     #: If it has put in a copy of a weight: the step whose update made that.
     step: int | None
     #: Whether the weight surely has a new value, which no call has handed on.
     is_lasting: bool
+    #: Whether its ``data`` was pointed at other values. ``source`` is then where those were made.
+    is_pointed: bool = False
+
+
+#: A weight's name, and which of the two was written.
+Target = tuple[str, Literal["weight", "state"]]
 
 
 class Overwritten(NamedTuple):
     #: The step that the writes came after, and how many calls had started by the next update.
     after: int
     calls: int
-    writes: Mapping[str, Overwrite]
+    writes: Mapping[Target, Overwrite]
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Overwrites:
 
 
 class LoneWrite(NamedTuple):
-    name: str
+    target: Target
     rank: int
     after: int
     write: Overwrite
@@ -40,21 +46,21 @@ class LoneWrite(NamedTuple):
 
 
 def lone_writes(reports: Mapping[int, Overwrites], ranks: tuple[int, int]) -> Iterator[LoneWrite]:
-    """Yield the first write to each weight that the other rank has nothing like, for each rank."""
+    """Yield each target's first write that only one of two ranks makes."""
     for rank, peer in (ranks, ranks[::-1]):
-        theirs, told = defaultdict[object, list[Overwritten]](list), set[str]()
+        theirs, told = defaultdict[object, list[Overwritten]](list), set[Target]()
         # Under ``Join``, ranks make the same calls, but not the same number of steps.
         for each in reports[peer].found:
             theirs["step", each.after].append(each)
             theirs["calls", each.calls].append(each)
         for after, calls, writes in reports[rank].found:
             near = (*theirs["step", after], *theirs["calls", calls])
-            for name, write in writes.items() if after < reports[peer].last_step else ():
-                if write.is_lasting and name not in told:
-                    others = [each.writes[name] for each in near if name in each.writes]
+            for target, write in writes.items() if after < reports[peer].last_step else ():
+                if write.is_lasting and target not in told:
+                    others = [each.writes[target] for each in near if target in each.writes]
                     if all(_is_of_another_step(write, each) for each in others):
-                        told.add(name)
-                        yield LoneWrite(name, rank, after, write, next(iter(others), None))
+                        told.add(target)
+                        yield LoneWrite(target, rank, after, write, next(iter(others), None))
 
 
 def _is_of_another_step(ours: Overwrite, theirs: Overwrite) -> bool:

@@ -112,18 +112,23 @@ class WrittenAlone(Problem):
 
     @property
     def after(self) -> int:
-        return self.lone.after
+        """Another state shows in the weights only after the next update."""
+        return self.lone.after + (self.lone.target[1] == "state")
 
     def finding(self) -> Finding:
-        _, rank, _, write, other = self.lone
+        (_, part), rank, _, write, other = self.lone
         (peer,) = set(self.ranks) - {rank}
-        does = f"sets it back to step {write.step}" if write.step else "overwrites it"
+        does = f"sets it back to step {write.step} at" if write.step else "overwrites it at"
+        if part == "state":
+            does = "gives the optimizer another state, from"
+        elif write.is_pointed:
+            does = "points its data at values from"
         theirs = f"sets it to step {other.step}" if other else "does not"
         lines = [
             f"{self.names[0]} differs along {format_group_of(self.axes, None)} after step "
             f"{self.after}{and_more_weights(self.names)}",
             _should_be_equal(self.ranks, self.reason),
-            f"  Rank {rank} {does} at {self.source}, and rank {peer} {theirs}. Both then train on.",
+            f"  Rank {rank} {does} {self.source}, and rank {peer} {theirs}. Both then train on.",
             "  Write the same values on all ranks, or broadcast them.",
         ]
         finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=self.source)

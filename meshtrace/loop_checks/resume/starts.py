@@ -1,5 +1,6 @@
 """Reads what a step starts with: its batch, its random state, and the script's counters."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -8,8 +9,8 @@ from meshtrace._torch import frames
 from meshtrace._torch.dispatch import hidden_from_modes
 from meshtrace.capture.provenance.contents import digest_of_values
 from meshtrace.capture.provenance.draws import fingerprint, host_generators
-from meshtrace.capture.variables import COUNTER
 
+_COUNTER = re.compile(r"(?i)step|iter|epoch|update|^it$")
 _MAX_ROWS, _MAX_MEMBERS = 256, 64
 
 
@@ -35,10 +36,10 @@ def counters() -> dict[str, int]:
 
 def _counters_in(variables: Mapping[str, object]) -> Iterator[tuple[str, int]]:
     for name, value in variables.items():
-        if type(value) is int and COUNTER.search(name):
+        if type(value) is int and _COUNTER.search(name):
             yield name, value
         elif name == "self" or "state" in name:
             members = value if type(value) is dict else getattr(value, "__dict__", {})
             for key, member in members.items() if len(members) <= _MAX_MEMBERS else ():
-                if type(member) is int and COUNTER.search(str(key)):
+                if type(member) is int and _COUNTER.search(str(key)):
                     yield f"{name}.{key}", member

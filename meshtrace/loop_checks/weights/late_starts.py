@@ -1,62 +1,64 @@
 """Finds the weights whose training the script starts only after the followed steps."""
 
 import ast
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from meshtrace._torch.optimizers import weights_of
-from meshtrace.capture.variables import COUNTER
-from meshtrace.loop_checks.ahead.values import Gauge, value_of
+from meshtrace.loop_checks.ahead.hooks import own_objects
 from meshtrace.loop_checks.ahead.walk import Spot, spots_ahead
+from meshtrace.loop_checks.weights.check import Why
 
 
-def starting_later(
-    idle: Mapping[str, torch.Tensor],
-    *,
-    unheld: Collection[str],
-    modules: Iterable[nn.Module],
-    step: int,
-) -> set[str]:
-    """Return the idle weights that are used behind a test which waits for a later step.
-
-    Those that are ``unheld`` by any optimizer also count if one is made or extended there.
-    """
-    ids, found = {id(each): name for name, each in idle.items()}, set[str]()
-    around = [each for each in modules if not ids.keys().isdisjoint(map(id, each.parameters()))]
-    for spot in spots_ahead(around):
-        if isinstance(spot.node, ast.expr) and any(_waits(each, step) for each in spot.gauges):
-            found.update(unheld if _adds_an_optimizer(spot) else ())
-            used = [
-                each for each in _weights_in(value_of(spot.node, spot.scope)) if each.requires_grad
-            ]
-            if all(id(each) in ids for each in used):
-                found.update(ids[id(each)] for each in used)
-    return found
+def starting_later(idle: Mapping[str, tuple[torch.Tensor, Why]], step: int) -> set[str]:
+    """Return the idle weights that will get what they lack at a later step or epoch."""
+    mended = set[tuple[Why, int | None]]()
+    for spot in spots_ahead(own_objects(), step):
+        when = spot.place.when
+        if gauges := [each for each in when.gauges if each.goal is None or each.now <= each.goal]:
+            mended.update(() if when.holds else _started_by(spot))
+            is_for_now = when.holds is not False and not all(each.is_periodic for each in gauges)
+            if is_for_now and _holds_gradients_back(spot.node):
+                mended.add(("no gradient", None))
+    return {name for name, (w, why) in idle.items() if mended & {(why, None), (why, id(w))}}
 
 
-def _waits(gauge: Gauge, step: int) -> bool:
-    """Return whether a test holds a count of steps or epochs against a number still to come."""
-    if not (COUNTER.search(gauge.name) or (gauge.name and gauge.now in (step - 1, step))):
-        return False
-    now = gauge.now if gauge.now is not None else 0 if "epoch" in gauge.name.lower() else step
-    return gauge.goal is None or now <= gauge.goal
+def _started_by(spot: Spot) -> Iterator[tuple[Why, int | None]]:
+    """Yield each lack that a spot ends, with the weight's id, or with None for all weights."""
+    node, value_of = spot.node, spot.place.value_of
+    if not isinstance(node, ast.Call | ast.BinOp):
+        return
+    parts = [value_of(each) for each in ast.iter_child_nodes(node)]
+    if spot.place.has_gradients:
+        yield from (("no gradient", id(each)) for each in _of_kind(parts, nn.Parameter))
+        # A module of the user's own is judged by what its forward does.
+        if isinstance(node, ast.Call) and not spot.place.values.call_of(node, spot.place.scope):
+            called = _of_kind(parts[:1], nn.Module)
+            yield from (("no gradient", id(w)) for each in called for w in each.parameters())
+    match node:
+        case ast.Call(ast.Attribute(owner, "step")):
+            stepped = _of_kind([value_of(owner), *parts], Optimizer)
+            yield from (("no step", id(w)) for each in stepped for w in weights_of(each))
+        case ast.Call(ast.Attribute(_, "add_param_group")):
+            yield "no optimizer", None
+        case ast.Call() if any(issubclass(each, Optimizer) for each in _of_kind(parts[:1], type)):
+            yield "no optimizer", None
 
 
-def _adds_an_optimizer(spot: Spot) -> bool:
-    if not isinstance(spot.node, ast.Call):
-        return False
-    function = value_of(spot.node.func, spot.scope)
-    is_a_class = issubclass(type(function), type) and issubclass(function, Optimizer)
-    return is_a_class or getattr(spot.node.func, "attr", None) == "add_param_group"
+def _holds_gradients_back(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(_, "detach" | "zero_grad")) | ast.Assign(
+            [ast.Attribute(_, "grad")]
+        ):
+            return True
+        case ast.With([ast.withitem(ast.Call(ast.Attribute(_, "no_grad"))), *_]):
+            return True
+    return False
 
 
-def _weights_in(value: object) -> Iterator[torch.Tensor]:
-    if issubclass(type(value), nn.Module):
-        yield from value.parameters()  # type: ignore[attr-defined]
-    elif issubclass(type(value), Optimizer):
-        yield from weights_of(value)  # type: ignore[arg-type]
-    elif issubclass(type(value), nn.Parameter):
-        yield value  # type: ignore[misc]
+def _of_kind(values: list[Any], kind: type) -> list[Any]:
+    return [each for each in values if issubclass(type(each), kind)]

@@ -86,12 +86,8 @@ class WeightUpdates(RankObserver):
         else:
             is_last = rank.steps.is_at_limit and plan.until <= (plan.steps or 0)
         if is_last and (suspects := dict(self._suspects())):
-            self._starting_later = starting_later(
-                {name: self._waiting[name][1] for name in suspects},
-                unheld=[name for name, each in suspects.items() if each.why == "no optimizer"],
-                modules=list(self.stream.sites.names),
-                step=event.step,
-            )
+            idle = {name: (self._waiting[name][1], each.why) for name, each in suspects.items()}
+            self._starting_later = starting_later(idle, event.step)
 
     def _look(self) -> None:
         if len(modules := self.stream.sites.names) != self._modules:

@@ -28,6 +28,8 @@ class Followed:
     met: Sequence[Milestone] = ()
     #: Why it went no further, if that is no fault of the job's.
     obstacle: str | None = None
+    #: Whether DDP's ``join()`` lets its ranks take different numbers of steps.
+    has_joins: bool = False
     #: Whether something had to run in full that needed what a replay had left out.
     needs_no_replays: bool = False
 

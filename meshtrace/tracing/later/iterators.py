@@ -5,7 +5,7 @@ import operator
 from types import GeneratorType
 
 from meshtrace._torch import frames
-from meshtrace._torch.loaders import batches_left, is_over_a_loader
+from meshtrace._torch.loaders import LoaderIterator, batches_left
 
 OVER_A_RANGE = type(iter(range(0)))
 _WITH_A_LENGTH: tuple[type, ...] = (OVER_A_RANGE, type(iter([])), type(iter(())))
@@ -16,7 +16,7 @@ _PASSING_ON = ("tqdm", "accelerate")
 def items_left(rest: object) -> int | None:
     if type(rest) in _WITH_A_LENGTH:
         return operator.length_hint(rest)
-    if is_over_a_loader(rest):
+    if issubclass(type(rest), LoaderIterator):
         return batches_left(rest)  # type: ignore[arg-type]
     package = type(rest) is GeneratorType and frames.package_of(rest.gi_code.co_filename)
     if type(rest) is enumerate or package in _PASSING_ON:
