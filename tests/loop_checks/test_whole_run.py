@@ -1,5 +1,7 @@
 """`untrained`, `same-data` and `memory-grows`, each beside a twin that must stay quiet."""
 
+import re
+
 import pytest
 
 import meshtrace
@@ -297,3 +299,10 @@ def test_a_pile_is_named_by_what_holds_it(traced):
         keeping("outputs").replace("[]", holder).replace("kept.append", "kept.seen['out'].append")
     )
     assert "pile up in kept.seen['out']." in only(traced(text)).message
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("outputs", "fits at first"), ("cleared", "fits")])
+def test_a_job_that_leaks_fits_only_at_first(script, cli, name, verdict):
+    script(keeping(name))
+    out = cli("estimate", "--hardware=h100-sxm", "--", "torchrun", "train.py").out
+    assert re.findall(r"fits(?: at first)?", out)[0] == verdict

@@ -365,3 +365,13 @@ def test_what_is_known_is_told_while_ranks_go_on(traced, monkeypatch, capfd):
         f"has 2 collectives a step, and no error so far. Now {doing}."
         for doing in ("trying other values", "following its loop")
     ]
+
+
+def test_the_step_that_is_reached_is_that_of_the_rank_that_fails(traced):
+    trace = traced("""
+        for step, _ in enumerate(losses(steps=50), 1):
+            if step == 20 and rank == 1:
+                raise KeyError("late")
+        """)
+    assert [each.code for each in trace.errors] == ["rank-failed"]
+    assert trace.reached == Reached(20, False)
