@@ -24,6 +24,7 @@ CAPPED = {
         "{'a': Meter()}",
         "@['a'].add(NEW); (step + 1) % CAP or [m.reset() for m in @.values()]",
     ),
+    "returned": ("[]", "@ = Tools.newest(@, NEW)"),
     "window": ("collections.deque(maxlen=CAP)", "@.append((NEW, 1))"),
 }
 #: These only look as if they were.
@@ -66,6 +67,10 @@ class Buffer:
             self.items[self.at], self.at = item, (self.at + 1) % self.capacity
             return
         self.items.append(item)
+class Tools:
+    @staticmethod
+    def newest(items, item):
+        return (items + [item])[-CAP:]
 class Meter:
     def __init__(self):
         self.reset()
@@ -165,6 +170,63 @@ def test_a_drop_at_an_unknown_time_is_no_error(script, tmp_path):
     assert f"{finding.source} may stop that, but not in the steps" in finding.message
 
 
+ODD = """
+import argparse
+class Unhashable(type):
+    def __eq__(self, other):
+        return self is other
+class Base(metaclass=Unhashable):
+    def end_epoch(self):
+        self.kept.clear()
+class Child(Base):
+    def end_epoch(self):
+        super().end_epoch()
+    def on_epoch_end(self):
+        self.fired = []
+child, stop, args = Child(), argparse.Namespace(step=float("inf")), argparse.Namespace()
+child.kept, child.fired, until_the_end, store, leak = [], [], [], {"out": []}, []
+model, batches = nn.Linear(4, 2**16).cuda(), iter(range(3000))
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(10**6):
+    (out := model(torch.randn(4, 4).cuda())).sum().backward()
+    optimizer.step()
+    child.kept.append(out.detach() * 2)
+    child.fired.append(out.detach() * 2)
+    until_the_end.append(out.detach() * 2)
+    store["out"].append(out.detach() * 2)
+    leak.append(out.detach() * 2)
+    if getattr(args, "most", None) and len(leak) > args.most:
+        leak.pop()
+    if step >= stop.step:
+        break
+    try:
+        next(batches)
+    except StopIteration:
+        until_the_end = []
+        child.end_epoch()
+        getattr(child, "on_" + "epoch_end")()
+        store.update(out=[])
+    except MemoryError:
+        leak.clear()
+"""
+
+
+def test_caps_that_are_reached_in_roundabout_ways(traced):
+    assert limits_in(traced(ODD, "--nproc-per-node 1", until=12)) == {"leak": None}
+
+
+def test_a_leak_on_the_line_that_makes_the_gradients(traced):
+    text = """
+        model, kept = nn.Linear(256, 256).cuda(), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(40):
+            model.zero_grad(); (out := model(torch.randn(128, 256).cuda())).sum().backward()
+            optimizer.step()
+            kept.append(out.detach())
+        """
+    assert limits_in(traced(text, "--nproc-per-node 1")) == {"kept": None}
+
+
 LIGHTNING = """
 import lightning as L
 class Module(L.LightningModule):
@@ -239,6 +301,15 @@ STARTS = {
     "behind a flag": (
         SWITCHED | {"is_late": "world > 0 and epoch == 50"},
         SWITCHED | {"is_late": "world < 0 and epoch == 50"},
+    ),
+    "a flag that is set": (
+        SWITCHED
+        | {
+            "is_late": "net.is_late",
+            "other": "net.is_late = False",
+            "before": "if epoch == 50: net.is_late = True",
+        },
+        SWITCHED | {"is_late": "net.is_late", "other": "net.is_late = False"},
     ),
     "a switch": (SWITCHED | {"is_late": "epoch == 50"}, SWITCHED | {"is_late": "epoch < 0"}),
 }

@@ -64,6 +64,7 @@ def momentum(who):
     return {"before": "optimizer.param_groups[0]['momentum'] = 0.9", "after": after}
 
 
+PUT_BACK = "optimizer.load_state_dict(__import__('copy').deepcopy(optimizer.state_dict()))"
 AFTER_13 = "0.weight differs along world after step 13 (and 3 more weights)"
 #: Each fault, its twin, and the first line of the finding.
 CASES = {
@@ -98,6 +99,11 @@ CASES = {
     "not put back": (restoring("now", "best"), restoring("best", "now"), AFTER_13),
     "not pointed back": (pointing("best"), pointing("best", "now"), AFTER_13),
     "the optimizer's state": (momentum("rank == 0"), momentum(True), AFTER_13.replace("13", "14")),
+    "an emptied optimizer": (
+        momentum("rank == 0") | {"after": "step == 12 and rank == 0 and optimizer.state.clear()"},
+        momentum("rank == 0") | {"after": f"if step == 12 and rank == 0: {PUT_BACK}"},
+        AFTER_13.replace("13", "14"),
+    ),
     "local SGD": (
         {"set_up": "model = net"},
         {"set_up": "model = net", "after": "step % 8 == 7 and average()"},
@@ -119,13 +125,22 @@ def test_weights_in_later_steps(traced, name):
     assert not traced(loop(twin)).findings
 
 
+@pytest.mark.parametrize(("cast", "codes"), [("half", ["replicas-diverge"]), ("float", [])])
+def test_a_cast_and_back_takes_ddps_hooks_off_the_weights(traced, cast, codes):
+    trace = traced(loop({"after": f"step == 12 and net.{cast}().float()"}))
+    assert [each.code for each in trace.findings] == codes
+
+
 @pytest.mark.extra
 def test_real_ranks_part_only_with_the_fault(script):
     jobs = {}
-    for number, parts in enumerate(each for case in CASES.values() for each in case[:2]):
+    casts = [{"after": f"step == 12 and net.{each}().float()"} for each in ("half", "float")]
+    for number, parts in enumerate(
+        [*(each for case in CASES.values() for each in case[:2]), *casts]
+    ):
         ending = "torch.save(nn.utils.parameters_to_vector(net.parameters()), f'{__file__}{rank}')"
         path = script(loop(parts) + ending, f"train{number}.py")
         jobs[str(path)] = (2, for_the_cpu(path))
     on_gloo(jobs)
     weights = ([torch.load(f"{path}{n}", weights_only=True) for n in (0, 1)] for path in jobs)
-    assert [torch.equal(*both) for both in weights] == [False, True] * len(CASES)
+    assert [torch.equal(*both) for both in weights] == [False, True] * (len(CASES) + 1)

@@ -45,12 +45,18 @@ class _Stored(NamedTuple):
 _line = cache(frames.source_name)
 
 
+@cache
+def _tells_a_place(file: str) -> bool:
+    """A progress bar only passes a loader's batches on."""
+    return frames.is_user_file(file) and frames.package_of(file) != "tqdm"
+
+
 class Place:
     """Where the user's code is. An op's nodes share one, since it takes a walk of the stack."""
 
     def __init__(self, frame: FrameType | None = None) -> None:
         frame = frame or sys._getframe(1)
-        while frame.f_back and not frames.is_user_file(frame.f_code.co_filename):
+        while frame.f_back and not _tells_a_place(frame.f_code.co_filename):
             frame = frame.f_back
         self._frame, file = frame, frame.f_code.co_filename
         self.source = _line(file, frame.f_lineno) if frames.is_user_file(file) else None

@@ -70,6 +70,12 @@ class Condition(NamedTuple):
         return ~(~self & ~other)
 
 
+class Remainder(NamedTuple):
+    """The value of ``count % period``."""
+
+    gauge: Gauge
+
+
 ALWAYS, UNSURE = Condition(True, is_fixed=True), Condition(None)
 
 
@@ -80,13 +86,15 @@ def is_number(value: object) -> bool:
 def truth_of(value: Any) -> Condition:
     if type(value) is Condition:
         return value
+    if type(value) is Remainder:
+        return Condition(None, (value.gauge,))
     return Condition(bool(value), is_fixed=True) if type(value) in SCALARS else UNSURE
 
 
 def compared(left: Any, op: ast.cmpop, right: Any, place: Hashable) -> Condition:
     """``place`` names the gauge, if one of the two is a count."""
-    if type(left) is Condition:  # It is a remainder.
-        return left if left.holds is None else UNSURE
+    if type(left) is Remainder:
+        return truth_of(left)
     if (test := _COMPARISONS.get(type(op))) is None:
         return UNSURE
     if issubclass(type(left), Count):

@@ -1,9 +1,9 @@
-"""The user's methods that a library's loop calls, such as ``on_train_epoch_end``."""
+"""The user's methods that are called from code which cannot be read, such as a library's loop."""
 
 import gc
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import FunctionType, MethodType
 
 from meshtrace._torch import frames
@@ -16,8 +16,9 @@ _AFTER_THE_LOOP = re.compile(r"test|predict")
 def own_objects() -> list[object]:
     """Return all objects of the user's own classes. It takes a tenth of a second."""
     living = gc.get_objects()
-    own = set(filter(_is_own_class, set(map(type, living))))
-    return [each for each in living if type(each) in own]
+    kinds = {id(kind): kind for kind in map(type, living)}  # A class need not be hashable.
+    own = {number for number, kind in kinds.items() if _is_own_class(kind)}
+    return [each for each in living if id(type(each)) in own]
 
 
 def _is_own_class(kind: type) -> bool:
@@ -25,15 +26,17 @@ def _is_own_class(kind: type) -> bool:
     return home is not None and frames.is_own_file(vars(home).get("__file__") or "<built in>")
 
 
-def hooks_of(objects: Iterable[object]) -> Iterator[Call]:
-    """Yield the methods that override a library's, and whose names say that they repeat."""
+def hooks_of(objects: Iterable[object], names: Collection[str]) -> Iterator[Call]:
+    """Yield the methods that have one of these names, and those that look like hooks of a loop.
+
+    A hook overrides a library's method, or its name starts with ``on_``.
+    """
     for value in objects:
-        kinds = type(value).__mro__
+        own = list(filter(_is_own_class, kinds := type(value).__mro__))
         inherited = {name for kind in kinds if not _is_own_class(kind) for name in vars(kind)}
-        for name, method in (
-            each for kind in filter(_is_own_class, kinds) for each in vars(kind).items()
-        ):
+        for name, method in (each for kind in own for each in vars(kind).items()):
             repeats = _IN_THE_LOOP.search(name) and not _AFTER_THE_LOOP.search(name)
-            is_a_hook = repeats and name in inherited and type(method) is FunctionType
-            if is_a_hook and (call := bound(MethodType(method, value))):
+            is_a_hook = repeats and (name in inherited or name.startswith("on_"))
+            is_due = (is_a_hook or name in names) and type(method) is FunctionType
+            if is_due and (call := bound(MethodType(method, value))):
                 yield call

@@ -37,6 +37,8 @@ def attribute(owner: Any, name: str) -> Any:
     found: Any = inspect.getattr_static(owner, name, UNKNOWN)
     if found is UNKNOWN:
         return item(owner, name)
+    if type(found) is staticmethod:
+        return found.__func__
     if found is not inspect.getattr_static(type(owner), name, None):
         return found
     if type(found) is property and found.fget:

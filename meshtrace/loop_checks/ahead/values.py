@@ -4,9 +4,10 @@ import ast
 import functools
 import operator
 import re
+from argparse import Namespace
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
-from types import FunctionType, MethodType
+from dataclasses import dataclass, field, replace
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -20,6 +21,7 @@ from meshtrace.loop_checks.ahead.conditions import (
     Condition,
     Count,
     Gauge,
+    Remainder,
     Rising,
     compared,
     is_number,
@@ -49,9 +51,17 @@ class Values:
     step: int
     #: The variables and attributes that the loop assigns, each with the kind of count it would be.
     changing: dict[str, type[Count]] = field(default_factory=dict)
+    #: For each running function: the arguments that its caller's code gives it.
+    arguments: dict[CodeType, Scope] = field(default_factory=dict)
     _depth: int = 0
 
     def of(self, node: ast.AST | None, scope: Scope) -> Any:
+        try:
+            return self._of(node, scope)
+        except Exception:  # The objects are the user's, and any of them may refuse a look.
+            return UNKNOWN
+
+    def _of(self, node: ast.AST | None, scope: Scope) -> Any:
         of = functools.partial(self.of, scope=scope)
         match node:
             case ast.Constant(value):
@@ -73,11 +83,12 @@ class Values:
                 return functools.reduce(combine, map(truth_of, map(of, parts)))
             case ast.Compare():
                 return self._compared(node, scope)
-            case ast.BinOp(left, ast.Mod(), right) if issubclass(type(count := of(left)), Count):
-                period = number if is_number(number := of(right)) else None
-                return Condition(None, (Gauge(position_of(node), count, period, is_periodic=True),))
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-                return _calculated(_ARITHMETIC[type(op)], of(left), of(right))
+                first, second = of(left), of(right)
+                if isinstance(op, ast.Mod) and issubclass(type(first), Count):
+                    period = second if is_number(second) else None
+                    return Remainder(Gauge(position_of(node), first, period, is_periodic=True))
+                return _calculated(_ARITHMETIC[type(op)], first, second)
             case ast.Call():
                 return self._called(node, scope)
         return UNKNOWN
@@ -86,7 +97,7 @@ class Values:
         """What a changing flag is now says nothing of later steps."""
         if _STEP.fullmatch(name) or _EPOCH.fullmatch(name):
             guess = self.step if _STEP.fullmatch(name) else 0
-            value = guess if value is UNKNOWN else int(value) if type(value) is float else value
+            value = guess if value is UNKNOWN else value
             return self.changing.get(name, Rising)(value) if type(value) is int else value
         if name not in self.changing or type(value) not in SCALARS:
             return value
@@ -97,7 +108,10 @@ class Values:
         return self._result(members.bound(found.getter)) if type(found) is Property else found
 
     def _compared(self, node: ast.Compare, scope: Scope) -> Condition:
-        """What is there is taken to stay, since a line that removes it is a find of its own."""
+        """An object that is not None, or a key that is in its dict, is taken to stay so.
+
+        That makes the body of ``if cache is None: cache = []`` dead.
+        """
         values, whole = [self.of(each, scope) for each in (node.left, *node.comparators)], ALWAYS
         for number, (left, op, right) in enumerate(zip(values, node.ops, values[1:], strict=False)):
             if isinstance(op, ast.Is | ast.IsNot) and right is None and left is not UNKNOWN:
@@ -118,6 +132,12 @@ class Values:
                 return self._result(own) if own else members.length(items)
             case ast.Name("int" | "list" | "tuple" | "sorted"), [given]:
                 return self.of(given, scope)
+            case ast.Name("getattr"), [owner, key, *default] if (
+                type(name := self.of(key, scope)) is str
+            ):
+                found = self.of(ast.Attribute(owner, name), scope)
+                is_missing = type(value := self.of(owner, scope)) is Namespace and name not in value
+                return self.of(default[0], scope) if is_missing and default else found
             case ast.Name("hasattr"), [owner, ast.Constant(str(name))]:
                 return members.attribute(self.of(owner, scope), name) is not UNKNOWN or UNKNOWN
             case ast.Attribute(owner, "size"), [dim]:
@@ -134,7 +154,7 @@ class Values:
         match call and call.body:
             case [ast.Return(value)] | [ast.Expr(ast.Constant()), ast.Return(value)]:
                 if call and self._depth < _MAX_DEPTH:
-                    return Values(self.step, self.changing, self._depth + 1).of(value, call.scope)
+                    return replace(self, _depth=self._depth + 1).of(value, call.scope)
         return UNKNOWN
 
     def call_of(self, node: ast.Call, scope: Scope) -> Call | None:
@@ -162,10 +182,7 @@ def _is_among(value: Any, items: Any, place: Hashable) -> Condition:
 
 
 def _calculated(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    try:
-        result = op(left, right) if is_number(left) and is_number(right) else UNKNOWN
-    except ArithmeticError:
-        return UNKNOWN
+    result = op(left, right) if is_number(left) and is_number(right) else UNKNOWN
     kinds = [type(each) for each in (left, right) if issubclass(type(each), Count)]
     if not kinds:
         return result

@@ -1,9 +1,12 @@
 """Goes through the code that the running loops repeat, and through the functions that it calls."""
 
 import ast
+import dataclasses
 import itertools
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -17,19 +20,20 @@ from meshtrace.loop_checks.ahead.conditions import (
     Condition,
     Count,
     Gauge,
+    Remainder,
     Restarting,
     Rising,
     truth_of,
 )
 from meshtrace.loop_checks.ahead.hooks import hooks_of
-from meshtrace.loop_checks.ahead.members import UNKNOWN, Scope
+from meshtrace.loop_checks.ahead.members import UNKNOWN, Call, Scope
 from meshtrace.loop_checks.ahead.values import MAX_ENTRIES, Values
 from meshtrace.tracing.following.syntax import body_of
 from meshtrace.tracing.later.leaving import rounds_left_in
 
 #: How many calls deep the code is read, and how many of its nodes in all.
 _MAX_DEPTH, _MAX_NODES = 6, 50_000
-_LEFT_OUT = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.ExceptHandler)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
 
 class Place(NamedTuple):
@@ -47,6 +51,8 @@ class Place(NamedTuple):
     #: The line that its function is at, if that is running.
     line: int | None = None
     depth: int = 0
+    #: How many times it is read, once for each round of the short loops around it.
+    copies: int = 1
 
     def value_of(self, node: ast.AST | None) -> Any:
         return self.values.of(node, self.scope)
@@ -101,21 +107,28 @@ def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
             yield part.id if isinstance(part, ast.Name) else part.attr, kind
 
 
-def _spots(objects: Iterable[object], values: Values) -> Iterator[Spot]:
-    return itertools.islice(itertools.chain(_running(values), _hooked(objects, values)), _MAX_NODES)
+def _spots(objects: Iterable[object], values: Values) -> list[Spot]:
+    spots = list(itertools.islice(_running(values), _MAX_NODES))
+    spots += _hooked(hooks_of(objects, ()), spots, values)
+    # A method that is called on an unknown object, such as ``super()``, is sought by its name.
+    calls = ((each.node.func, each.place) for each in spots if isinstance(each.node, ast.Call))
+    names = {
+        f.attr for f, at in calls if isinstance(f, ast.Attribute) and at.value_of(f) is UNKNOWN
+    }
+    return spots + _hooked(hooks_of(objects, names), spots, values)
 
 
-def _hooked(objects: Iterable[object], values: Values) -> Iterator[Spot]:
-    for call in hooks_of(objects):
-        is_of_an_epoch = "epoch" in call.code.co_name
-        ends = (
-            [_end_of(id(e), batches_left(e)) for e in living(LoaderIterator)]
-            if is_of_an_epoch
-            else []
+def _hooked(calls: Iterable[Call], before: Sequence[Spot], values: Values) -> list[Spot]:
+    """Return the spots of the methods that have not been read yet."""
+    read, spots = {each.place.codes[0] for each in before}, list[Spot]()
+    loaders = cache(lambda: [_end_of(id(e), batches_left(e)) for e in living(LoaderIterator)])
+    for call in (each for each in calls if each.code not in read):
+        when = Condition(
+            None, tuple(filter(None, loaders() if "epoch" in call.code.co_name else ()))
         )
-        when = Condition(None, tuple(filter(None, ends)))
         place = Place(values, call.scope, (call.code,), when, (), call.has_gradients, depth=1)
-        yield from _block(call.body, place)
+        spots += itertools.islice(_block(call.body, place), _MAX_NODES - len(spots))
+    return spots
 
 
 def _end_of(loop: object, rounds_left: int | None) -> Gauge | None:
@@ -130,7 +143,13 @@ def _running(values: Values) -> Iterator[Spot]:
     ]
     codes = tuple(each.f_code for each in own)
     for number, frame in enumerate(own):
-        scope = ChainMap({}, dict(frames.variables_of(frame)), frame.f_globals)
+        variables, given = dict(frames.variables_of(frame)), values.arguments.get(frame.f_code, {})
+        flags = [
+            n
+            for n in frame.f_code.co_varnames[: frame.f_code.co_argcount]
+            if type(variables.get(n)) is bool
+        ]
+        scope = ChainMap({n: given[n] for n in flags if n in given}, variables, frame.f_globals)
         loops, is_in_a_loop = tuple(itertools.chain(*ends[number:])), any(ends[:number])
         place = Place(values, scope, (frame.f_code, *codes), loops=loops, line=frame.f_lineno)
         body = body_of(frame.f_code) or ()
@@ -157,7 +176,7 @@ def _block(block: Sequence[ast.stmt], place: Place) -> Iterator[Spot]:
 
 
 def _visit(node: ast.AST, place: Place) -> Iterator[Spot]:
-    if isinstance(node, _LEFT_OUT):
+    if isinstance(node, _DEFINITIONS):
         return
     if isinstance(node, ast.stmt | ast.expr):
         yield Spot(node, place)
@@ -185,11 +204,22 @@ def _visit(node: ast.AST, place: Place) -> Iterator[Spot]:
             for part in parts:
                 yield from _visit(part, place)
                 place = place.where(part, isinstance(op, ast.And))
-        case ast.With([ast.withitem(ast.Call(ast.Attribute(_, "no_grad" | "inference_mode"))), *_]):
-            yield from _block(node.body, place._replace(has_gradients=False))
+        case ast.With() if turns_gradients_off(node):
+            yield from _parts(node, place._replace(has_gradients=False))
+        case ast.match_case(_, guard, body):
+            place = place.where(guard, True) if guard else place
+            yield from _block(body, place._replace(when=place.when & UNSURE))
+        case ast.ExceptHandler(kind, _, body):
+            # Of all exceptions, only the end of the data is sure to come.
+            is_due = getattr(kind, "id", None) == "StopIteration"
+            yield from _block(body if is_due else (), place._replace(when=place.when & UNSURE))
         case _:
             yield from _parts(node, place)
             yield from _effects(node, place)
+
+
+def turns_gradients_off(node: ast.With) -> bool:
+    return any(re.search("no_grad|inference_mode", ast.unparse(each)) for each in node.items)
 
 
 def _parts(node: ast.AST, place: Place) -> Iterator[Spot]:
@@ -202,12 +232,15 @@ def _parts(node: ast.AST, place: Place) -> Iterator[Spot]:
 
 
 def _effects(node: ast.AST, place: Place) -> Iterator[Spot]:
-    """Follow a call, and note an assignment. A running function's values are known, but not why."""
+    """Follow a call, and note an assignment.
+
+    A running function keeps its true values, except that a flag is replaced by its condition.
+    """
     match node:
         case ast.Assign([ast.Name(name)], source):
             value = place.value_of(source)
             is_unset = place.line is None and place.scope.get(name) is UNKNOWN
-            if is_unset or type(value) is Condition:
+            if is_unset or type(value) in (Condition, Remainder):
                 place.scope[name] = value
         case ast.Call() if place.depth < _MAX_DEPTH and (
             call := place.values.call_of(node, place.scope)
@@ -219,20 +252,24 @@ def _effects(node: ast.AST, place: Place) -> Iterator[Spot]:
                 line=None,
                 depth=place.depth + 1,
             )
-            yield from _block(() if call.code in place.codes else call.body, inside)
+            if call.code in place.codes:
+                place.values.arguments[call.code] = call.scope
+            else:
+                yield from _block(call.body, inside)
 
 
 def _rounds(target: ast.expr, items: ast.expr, place: Place) -> Iterator[Place]:
     """Yield the place of each round of a loop over a few known items, or else one for all."""
     known = place.value_of(items)
     known = members.entries(known, "keys", MAX_ENTRIES) or known
-    is_known = type(known) in (list, tuple) and 0 < len(known) <= MAX_ENTRIES
+    is_known = type(known) in (list, tuple) and 0 < len(known) * place.copies <= MAX_ENTRIES
     for value in known if is_known else [UNKNOWN]:
         names = dict(_unpacked(target, value))
         changing = {k: kind for k, kind in place.values.changing.items() if k not in names}
         yield place._replace(
-            values=Values(place.values.step, changing),
+            values=dataclasses.replace(place.values, changing=changing),
             scope=ChainMap(names, place.scope),
+            copies=place.copies * (len(known) if is_known else 1),
             when=place.when if is_known else place.when & UNSURE,
         )
 

@@ -1,13 +1,14 @@
 """The lines of the loop that add to a holder of tensors, or drop from it."""
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from meshtrace.capture.variables import Variable
 from meshtrace.loop_checks.ahead import members
-from meshtrace.loop_checks.ahead.conditions import Condition, Gauge, Restarting, is_number
+from meshtrace.loop_checks.ahead.conditions import Gauge, Remainder, Restarting, is_number
 from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.walk import Spot
 from meshtrace.tracing.following.syntax import position_of
@@ -63,9 +64,14 @@ class _Reading:
             case ast.Call(ast.Attribute(owner, method)) if method in _EMPTYING:
                 is_read = self._place.values.call_of(node, self._place.scope)
                 yield from self._drops() if self._is_owner(owner) and not is_read else ()
-            case ast.Call(function, [given, *_]) if "heap" in _name_of(function):
-                if self._is_holder(given) and _name_of(function) in ("heappop", "heappush"):
-                    yield from self._drops() if _name_of(function) == "heappop" else self._adds()
+            case ast.Call(ast.Attribute(owner, "update"), [], keywords) if self._is_owner(owner):
+                values = self._place.value_of(owner)
+                for keyword in keywords:
+                    if members.item(values, keyword.arg) is self._holder.value:
+                        yield from self._replaced(keyword.value)
+            case ast.Call(function, [given, *_]) if self._is_holder(given):
+                yield from self._drops() if _name_of(function) == "heappop" else ()
+                yield from self._adds() if _name_of(function) == "heappush" else ()
             case ast.AugAssign(target) if self._is_holder(target):
                 yield from self._adds()
             case ast.Delete(targets):
@@ -83,7 +89,7 @@ class _Reading:
         yield Change("adds", self._spot.source, (*stops, *more))
 
     def _drops(self, slices: Sequence[Gauge] = ()) -> Iterator[Change]:
-        """A line that runs in each step as it is has shown that it drops nothing."""
+        """A line that already runs in each step does not count, since the pile has still grown."""
         when, loops = self._place.when, self._place.loops
         if slices or loops or not when.holds:
             waits = () if when.holds else when.gauges
@@ -96,6 +102,8 @@ class _Reading:
                 values = value.elts if isinstance(value, ast.Tuple) else [value] * len(parts)
                 for pair in zip(parts, values, strict=False):
                     yield from self._assigned(*pair)
+            case ast.Starred(rest) if self._is_holder(rest):
+                yield from self._drops()
             case ast.Subscript(owner, ast.Slice()) if self._is_holder(owner):
                 yield from self._replaced(value)
             case ast.Subscript(owner, key) if self._is_holder(owner):
@@ -107,14 +115,25 @@ class _Reading:
 
     def _stored(self, key: ast.expr) -> Iterator[Change]:
         value = self._place.value_of(key)
-        if type(value) is Condition:  # It is a remainder.
-            yield from self._adds(*value.gauges)
+        if type(value) is Remainder:
+            yield from self._adds(value.gauge)
         elif type(value) is Restarting or (value is UNKNOWN and not isinstance(key, ast.JoinedStr)):
             yield Change("fills", self._spot.source)
         else:
             yield from self._adds()
 
     def _replaced(self, value: ast.expr) -> Iterator[Change]:
+        place = self._place
+        if isinstance(value, ast.Call) and (call := place.values.call_of(value, place.scope)):
+            is_new = call.code not in place.codes
+            inside = place._replace(scope=call.scope, codes=(call.code, *place.codes))
+            ends = (each for line in call.body for each in ast.walk(line) if is_new)
+            readings = (
+                _Reading(self._holder, Spot(each, inside))._replaced(each.value)
+                for each in ends
+                if isinstance(each, ast.Return) and each.value
+            )
+            return itertools.chain.from_iterable(readings)
         parts = list(ast.walk(value))
         is_kept = any(self._is_holder(each) or self._is_owner(each) for each in parts)
         slices = [gauge for each in parts for gauge in self._slices(each)] if is_kept else []

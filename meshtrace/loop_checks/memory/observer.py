@@ -46,7 +46,9 @@ class _Line:
     def gain(self) -> int:
         return self.bytes - (self.rises[-1][1] if self.rises else 0)
 
-    def sample(self, step: int) -> None:
+    def sample(self, step: int, *, may_dip: bool) -> None:
+        if self.gain < 0 and may_dip:
+            self.rises.clear()
         self.has_fallen |= self.gain < 0
         if self.gain and not self.has_fallen:
             self.rises.append((step, self.bytes, self.count))
@@ -70,7 +72,7 @@ class _Line:
             before = look.at_first() if self.earlier is None else self.earlier.get(name)
             if before and before.size < look.size:
                 limit = look.limit(before)
-                # A limit that the pile has left far behind was none.
+                # If the pile has since grown far past its limit, that was misread.
                 limit = limit if limit and self.bytes <= 2 * limit else None
                 piles.append(Pile(source, piles[0].bytes_a_step, name, limit, look.stopped_at))
         return max(
@@ -87,6 +89,8 @@ class LiveTensors(RankObserver):
         self._lines: dict[str | None, _Line] = defaultdict(_Line)
         self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], _Line]] = {}
         self._step = 0
+        #: The first step with a replayed backward. From then on, gradients are not counted.
+        self._first_replay: int | None = None
 
     def on_op(self, event: events.OpRan) -> None:
         if not (event.op.is_view or event.op._schema.is_mutable):
@@ -102,6 +106,9 @@ class LiveTensors(RankObserver):
 
     def on_replay(self, event: events.Replayed) -> None:
         self._see(map(local_part, event.tensors))
+
+    def on_backward(self, event: events.BackwardReplayed) -> None:
+        self._first_replay = self._first_replay or self.rank.steps.current
 
     def _see(self, tensors: Iterable[torch.Tensor]) -> None:
         if not (self.rank.plan.steps and self.rank.steps.current) or fake_mode_is_on():
@@ -133,7 +140,7 @@ class LiveTensors(RankObserver):
             gc.collect()
             self._look_at([each for each in doubted if each.gain >= _LEAST_GROWTH])
         for line in lines:
-            line.sample(event.step)
+            line.sample(event.step, may_dip=event.step == self._first_replay)
 
     def _look_at(self, lines: Sequence[_Line]) -> None:
         if not lines:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.optim.optimizer import (
@@ -54,6 +54,7 @@ class _Held(NamedTuple):
     names: tuple[str, ...]
     #: The id of its state. ``load_state_dict`` makes a new dict while the old one lives.
     state: int
+    has_state: bool
 
 
 class WeightOverwrites(RankObserver):
@@ -70,7 +71,8 @@ class WeightOverwrites(RankObserver):
         self._pending: dict[str, Overwrite] = {}
         #: How many optimizers are stepping, as one may step another.
         self._stepping = 0
-        self._has_saved = False
+        #: The optimizers whose state the script has asked for since their last update.
+        self._asked = WeakSet[Optimizer]()
         self._found: list[Overwritten] = []
 
     def installed(self) -> AbstractContextManager[object]:
@@ -99,15 +101,17 @@ class WeightOverwrites(RankObserver):
             if write:
                 is_lasting = write.is_lasting and weight.requires_grad and not self._is_sent(weight)
                 yield (name, "weight"), write._replace(is_lasting=is_lasting)
-            if id(optimizer.state) != held.state:
-                yield (name, "state"), self._new_state(optimizer.state.get(weight, {}), weight)
+            if held.has_state and not optimizer.state:
+                yield (name, "state"), Overwrite(frames.own_line(), None, is_lasting=True)
+            elif id(optimizer.state) != held.state:
+                yield (name, "state"), self._new_state(optimizer, weight)
 
-    def _new_state(self, state: dict[str, object], weight: torch.Tensor) -> Overwrite:
-        """What the rank has saved since the update may be what it has loaded."""
-        tensors = [each for each in tensors_in(list(state.values())) if each.shape == weight.shape]
-        if not tensors:
+    def _new_state(self, optimizer: Optimizer, weight: torch.Tensor) -> Overwrite:
+        """If the script has just asked for the state, it may only have put that back."""
+        state = tensors_in(list(optimizer.state.get(weight, {}).values()))
+        if not (tensors := [each for each in state if each.shape == weight.shape]):
             return Overwrite(None, None, is_lasting=False)
-        is_in_doubt = self._has_saved or self._is_sent(tensors[0])
+        is_in_doubt = optimizer in self._asked or self._is_sent(tensors[0])
         return Overwrite(self._source_of(tensors[0]), None, is_lasting=not is_in_doubt)
 
     @disable_dynamo
@@ -122,7 +126,10 @@ class WeightOverwrites(RankObserver):
         else:
             self._weights.find()
             names = self._weights.names_of(filter(may_have_replicas, weights_of(optimizer)))
-        self._held[optimizer], self._has_saved = _Held(sizes, names, id(optimizer.state)), False
+        if held is None and names:
+            optimizer.register_state_dict_pre_hook(self._asked.add)
+        self._asked.discard(optimizer)
+        self._held[optimizer] = _Held(sizes, names, id(optimizer.state), bool(optimizer.state))
         for name in names:
             address = _address(self._weights.tensors[name])
             self._names[address], self._updated[name] = name, (address, step)
@@ -185,7 +192,7 @@ class WeightOverwrites(RankObserver):
         return getattr(storage, _MARK, None) or tag_at(storage, start)
 
     def on_save(self, event: TensorSaved) -> None:
-        event.tag, self._has_saved = self._step_of(event.tensor), True
+        event.tag = self._step_of(event.tensor)
 
     def on_load(self, event: TensorLoaded) -> None:
         setattr(event.tensor.untyped_storage(), _MARK, event.tag)

@@ -87,7 +87,8 @@ class Diverged(Problem):
         if self.is_late and self.reason == "DDP" and difference and difference.meeting:
             lines.append(
                 "  DDP reduces only the weights that asked for a gradient when it was made, and "
-                "only in calls of the wrapper outside no_sync."
+                "only in calls of the wrapper outside no_sync. It stops once a weight is cast or "
+                "moved."
             )
         elif self.reason == START_EQUAL:
             lines.append("  If each rank is meant to have its own, --allow this finding for it.")
@@ -120,9 +121,9 @@ class WrittenAlone(Problem):
         (peer,) = set(self.ranks) - {rank}
         does = f"sets it back to step {write.step} at" if write.step else "overwrites it at"
         if part == "state":
-            does = "gives the optimizer another state, from"
+            does = "changes its optimizer's state, seen at"
         elif write.is_pointed:
-            does = "points its data at values from"
+            does = "sets its .data to the values from"
         theirs = f"sets it to step {other.step}" if other else "does not"
         lines = [
             f"{self.names[0]} differs along {format_group_of(self.axes, None)} after step "

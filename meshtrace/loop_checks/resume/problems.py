@@ -50,7 +50,7 @@ _POSITION = "Save the epoch and the loader's position, and go on from there afte
 _SCHEDULER = "Save and load the scheduler's state_dict, and make the scheduler before the load."
 _REMEDIES: dict[Fault, str] = {
     "not saved": "Add its state_dict to the checkpoint, and load it again.",
-    "not loaded": "Give what was read to load_state_dict, after anything else that sets it.",
+    "not loaded": "Load it with load_state_dict or copy_, after anything else that sets it.",
     "one rank": "Gather it before the save, or let each rank save and load its own.",
     "other state": "Check the keys, and the order of the optimizer's parameters.",
     "stale": "The checkpoint holds a copy from an earlier step. Take the state_dict at the save.",

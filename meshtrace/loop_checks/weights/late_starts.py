@@ -10,21 +10,37 @@ from torch.optim import Optimizer
 
 from meshtrace._torch.optimizers import weights_of
 from meshtrace.loop_checks.ahead.hooks import own_objects
-from meshtrace.loop_checks.ahead.walk import Spot, spots_ahead
+from meshtrace.loop_checks.ahead.walk import Spot, spots_ahead, turns_gradients_off
 from meshtrace.loop_checks.weights.check import Why
 
 
 def starting_later(idle: Mapping[str, tuple[torch.Tensor, Why]], step: int) -> set[str]:
     """Return the idle weights that will get what they lack at a later step or epoch."""
     mended = set[tuple[Why, int | None]]()
-    for spot in spots_ahead(own_objects(), step):
+    spots = spots_ahead(own_objects(), step)
+    # A flag that is set at a later step may open any test whose outcome is not known.
+    sets_a_flag = any(_waits(each) and _sets_a_flag(each.node) for each in spots)
+    for spot in spots:
         when = spot.place.when
-        if gauges := [each for each in when.gauges if each.goal is None or each.now <= each.goal]:
-            mended.update(() if when.holds else _started_by(spot))
-            is_for_now = when.holds is not False and not all(each.is_periodic for each in gauges)
-            if is_for_now and _holds_gradients_back(spot.node):
-                mended.add(("no gradient", None))
+        if _waits(spot) or (sets_a_flag and when.holds is None and not when.gauges):
+            mended.update(_started_by(spot))
+        is_for_now = when.holds is not False and not all(each.is_periodic for each in when.gauges)
+        if is_for_now and _holds_gradients_back(spot.node):
+            mended.add(("no gradient", None))
     return {name for name, (w, why) in idle.items() if mended & {(why, None), (why, id(w))}}
+
+
+def _waits(spot: Spot) -> bool:
+    """Return whether a spot does not run yet, and will once a count has risen."""
+    when = spot.place.when
+    return not when.holds and any(
+        each.goal is None or each.now <= each.goal for each in when.gauges
+    )
+
+
+def _sets_a_flag(node: ast.AST) -> bool:
+    value = node.value if isinstance(node, ast.Assign) else None
+    return isinstance(value, ast.Constant) and bool(value.value)
 
 
 def _started_by(spot: Spot) -> Iterator[tuple[Why, int | None]]:
@@ -55,8 +71,8 @@ def _holds_gradients_back(node: ast.AST) -> bool:
             [ast.Attribute(_, "grad")]
         ):
             return True
-        case ast.With([ast.withitem(ast.Call(ast.Attribute(_, "no_grad"))), *_]):
-            return True
+        case ast.With():
+            return turns_gradients_off(node)
     return False
 
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch import wrappers
+from meshtrace._torch.dispatch import disable_current_modes
 from meshtrace.tracing.later.guards import Guards, Names
 from meshtrace.tracing.later.outlines import Outline, Pattern
 from meshtrace.tracing.later.recordings import Effects
@@ -66,6 +69,9 @@ class Model:
         self._numbers, self._next_number = WeakIdKeyDictionary(), itertools.count()
         self._held: list[torch.Tensor] = []
         self._held_key: tuple[int, ...] = ()
+        ddp = (each for each in self.modules if isinstance(each, DistributedDataParallel))
+        trained = (filter(operator.attrgetter("requires_grad"), each.parameters()) for each in ddp)
+        self._of_ddp = [weight for each in trained for weight in itertools.islice(each, 1)]
         self.names = names
         self._tables, self._keys = zip(*wrappers.switches_of(self.modules), strict=True)
         self._really_gathered = wrappers.gathering_of(self.modules)
@@ -89,6 +95,18 @@ class Model:
             self._held, self._held_key = list(held), tuple(numbers)
         return self._held_key
 
+    def _accumulators(self) -> tuple[object, ...]:
+        """Return the node that gathers the gradient of one weight of each DDP.
+
+        A cast or a move gives a weight a new one, without DDP's hook.
+        """
+        if not torch.is_grad_enabled():
+            return ()
+        with disable_current_modes():
+            return tuple(
+                get_gradient_edge(each).node for each in self._of_ddp if each.requires_grad
+            )
+
     def gathered(self) -> Gathered:
         return self._really_gathered() if self.pretended is None else self.pretended
 
@@ -110,7 +128,11 @@ class Model:
         """Return what must be equal for two calls to do the same, besides their ``State``."""
         modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
         casts = (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"))
-        trained = (self._weights_key(), *[each.requires_grad for each in self._held])
+        trained = (
+            self._weights_key(),
+            self._accumulators(),
+            *[each.requires_grad for each in self._held],
+        )
         return arguments.key(), modes, casts, trained, self.switches(), self.gathered()
 
     def state(self) -> State:
