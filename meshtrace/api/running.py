@@ -258,4 +258,6 @@ class Runner:
             return trace
         hardware, profile = self.settings.hardware, self.settings.profile
         trace = with_memory_checked(trace, policies, run.reports(Tape), hardware, profile)
-        return trace.with_findings(findings_of(check_running_out(trace, run)))
+        return trace.with_findings(
+            findings_of(check_running_out(trace, run, policies.allows_growth))
+        )

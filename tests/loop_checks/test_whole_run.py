@@ -293,6 +293,12 @@ def test_whether_the_job_or_the_growth_ends_first(script, tmp_path, name, loop, 
     assert [each.code for each in errors] == ["out-of-memory"] * fails
 
 
+def test_growth_that_is_allowed_does_not_run_out(script, tmp_path):
+    script(keeping("outputs", 10**6))
+    job = meshtrace.job("torchrun train.py", cwd=tmp_path, until=20, allow=["memory-grows"])
+    assert not meshtrace.estimate(job, "h100-sxm").findings
+
+
 def test_a_pile_is_named_by_what_holds_it(traced):
     holder = "type('Meter', (), {})(); kept.seen = {'out': []}"
     text = (

@@ -47,6 +47,9 @@ class Policies:
     def allows_replicas_to_differ(self, module: str, source: str | None) -> bool:
         return self.verdict("replicas-diverge", module, source) == "allow"
 
+    def allows_growth(self, source: str | None) -> bool:
+        return self.verdict("memory-grows", None, source) == "allow"
+
     def applied_to(self, findings: Iterable[Finding]) -> Iterator[Finding]:
         for each in findings:
             yield from judged(each, self.verdict(each.code, each.module, each.source))

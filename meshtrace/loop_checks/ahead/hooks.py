@@ -22,7 +22,7 @@ def own_objects() -> list[object]:
 
 
 def _is_own_class(kind: type) -> bool:
-    home = sys.modules.get(str(kind.__module__))
+    home = sys.modules.get(str(getattr(kind, "__module__", None)))
     return home is not None and frames.is_own_file(vars(home).get("__file__") or "<built in>")
 
 

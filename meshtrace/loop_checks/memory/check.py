@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -100,8 +100,13 @@ def _goes_on(run: Run, rank: int) -> bool:
     return not (followed and followed.has_ended and followed.left_after is None)
 
 
-def check_running_out(trace: Trace, run: Run) -> Iterator[RunsOut]:
-    """Yield the first rank that runs out, unless the job is known to end before that."""
+def check_running_out(
+    trace: Trace, run: Run, may_grow: Callable[[str | None], bool]
+) -> Iterator[RunsOut]:
+    """Yield the first rank that runs out, unless the job is known to end before that.
+
+    ``may_grow`` tells whether the policies allow the pile of a line.
+    """
     if (estimate := trace.estimate) is None:
         return
     found = []
@@ -109,6 +114,7 @@ def check_running_out(trace: Trace, run: Run) -> Iterator[RunsOut]:
     for rank, own in run.reports(Piles).items():
         room = estimate.capacity_bytes - reserved.get(rank, estimate.reserved_bytes)
         piles = [each for each in own.piles if each.limit or not each.stopped_at]
+        piles = [each for each in piles if not may_grow(each.source)]
         if room < 0 or (steps := _steps_to_fill(room, piles)) is None:
             continue
         step = run.results[rank].steps + steps

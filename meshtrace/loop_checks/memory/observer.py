@@ -15,7 +15,7 @@ from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
 from meshtrace.capture import events
 from meshtrace.loop_checks.ahead.hooks import own_objects
-from meshtrace.loop_checks.ahead.walk import spots_ahead
+from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.memory.caps import Look
 from meshtrace.loop_checks.memory.changes import changes_to
 from meshtrace.loop_checks.memory.check import Pile, Piles

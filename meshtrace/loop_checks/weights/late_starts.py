@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from meshtrace._torch.optimizers import weights_of
 from meshtrace.loop_checks.ahead.hooks import own_objects
-from meshtrace.loop_checks.ahead.walk import Spot, spots_ahead, turns_gradients_off
+from meshtrace.loop_checks.ahead.spots import spots_ahead
+from meshtrace.loop_checks.ahead.walk import Spot, turns_gradients_off
 from meshtrace.loop_checks.weights.check import Why
 
 

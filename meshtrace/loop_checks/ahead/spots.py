@@ -1,0 +1,111 @@
+"""Finds the code that later steps may run: that of the running loops, and of hooks."""
+
+import ast
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+
+from meshtrace._torch import frames
+from meshtrace._torch.loaders import LoaderIterator, batches_left
+from meshtrace.capture.hand_updates import living
+from meshtrace.loop_checks.ahead.conditions import (
+    Condition,
+    Count,
+    Gauge,
+    Restarting,
+    Rising,
+)
+from meshtrace.loop_checks.ahead.hooks import hooks_of
+from meshtrace.loop_checks.ahead.members import UNKNOWN, Call
+from meshtrace.loop_checks.ahead.values import Values
+from meshtrace.loop_checks.ahead.walk import Place, Spot, spots_in
+from meshtrace.tracing.following.syntax import body_of
+from meshtrace.tracing.later.leaving import rounds_left_in
+
+_MAX_SPOTS = 50_000
+
+
+def spots_ahead(objects: Sequence[object], step: int) -> list[Spot]:
+    """Return what the loop may still run, also in the hooks of ``objects``.
+
+    A first reading only finds the names that it assigns. A test of any other name is settled.
+    """
+    changing: dict[str, type[Count]] = {}
+    for spot in _spots(objects, Values(step)):
+        for name, kind in _assigned(spot):
+            changing[name] = kind if changing.get(name, kind) is kind else Count
+    return [each for each in _spots(objects, Values(step, changing)) if not each.place.when.is_dead]
+
+
+def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
+    kind: type[Count]
+    match node := spot.node:
+        case ast.For(target):
+            is_outermost = spot.place.holds_the_line(node) and not spot.place.depth
+            targets, kind = [target], Rising if is_outermost else Restarting
+        case ast.AugAssign(target, op):
+            targets, kind = [target], Rising if isinstance(op, ast.Add) else Count
+        case ast.AnnAssign(target) | ast.NamedExpr(target):
+            targets, kind = [target], Count
+        case ast.Assign(targets):
+            kind = Count
+        case _:
+            return
+    for part in (each for target in targets for each in ast.walk(target)):
+        if isinstance(part, ast.Name | ast.Attribute) and isinstance(part.ctx, ast.Store):
+            yield part.id if isinstance(part, ast.Name) else part.attr, kind
+
+
+def _spots(objects: Iterable[object], values: Values) -> list[Spot]:
+    spots = list(itertools.islice(_running(values), _MAX_SPOTS))
+    spots += _hooked(hooks_of(objects, ()), spots, values)
+    # A method that is called on an unknown object, such as ``super()``, is sought by its name.
+    calls = ((each.node.func, each.place) for each in spots if isinstance(each.node, ast.Call))
+    names = {
+        f.attr for f, at in calls if isinstance(f, ast.Attribute) and at.value_of(f) is UNKNOWN
+    }
+    return spots + _hooked(hooks_of(objects, names), spots, values)
+
+
+def _hooked(calls: Iterable[Call], before: Sequence[Spot], values: Values) -> list[Spot]:
+    """Return the spots of the methods that have not been read yet."""
+    read, spots = {each.place.codes[0] for each in before}, list[Spot]()
+    loaders = cache(lambda: [_end_of(id(e), batches_left(e)) for e in living(LoaderIterator)])
+    for call in (each for each in calls if each.code not in read):
+        ends = loaders() if "epoch" in call.code.co_name else ()
+        when = Condition(None, tuple(filter(None, ends)))
+        place = Place(values, call.scope, (call.code,), when, (), call.has_gradients, depth=1)
+        spots += itertools.islice(spots_in(call.body, place), _MAX_SPOTS - len(spots))
+    return spots
+
+
+def _end_of(loop: object, rounds_left: int | None) -> Gauge | None:
+    return None if rounds_left is None else Gauge(loop, -rounds_left, 0, is_periodic=True)
+
+
+def _running(values: Values) -> Iterator[Spot]:
+    own = [each for each in frames.outwards() if frames.is_own_file(frames.file_of(each))][::-1]
+    ends = [
+        [_end_of((frame.f_code, number), left) for number, left in enumerate(rounds_left_in(frame))]
+        for frame in own
+    ]
+    codes = tuple(each.f_code for each in own)
+    for number, frame in enumerate(own):
+        variables, given = dict(frames.variables_of(frame)), values.arguments.get(frame.f_code, {})
+        parameters = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+        flags = [name for name in parameters if type(variables.get(name)) is bool]
+        scope = ChainMap({n: given[n] for n in flags if n in given}, variables, frame.f_globals)
+        loops, is_in_a_loop = tuple(itertools.chain(*ends[number:])), any(ends[:number])
+        place = Place(values, scope, (frame.f_code, *codes), loops=loops, line=frame.f_lineno)
+        body = body_of(frame.f_code) or ()
+        if is_in_a_loop:
+            yield from spots_in(body, place._replace(depth=1))
+        else:
+            yield from spots_in(_outermost_loop(body, place), place)
+
+
+def _outermost_loop(body: Sequence[ast.stmt], place: Place) -> list[ast.stmt]:
+    around = (each for node in body if place.holds_the_line(node) for each in ast.walk(node))
+    loops = (each for each in around if isinstance(each, ast.For | ast.While))
+    return list(itertools.islice(filter(place.holds_the_line, loops), 1))
