@@ -57,7 +57,7 @@ class Trials:
         """``order`` gives what all trials from one read's snapshot have in common."""
         self._at_once = at_once
         self._order, self._nodes, self._say = order, nodes, say
-        self._drift, self._drifts = drift, drift.of
+        self._drift = drift
         self._ended = time.monotonic()
         self._verdicts: dict[Read, dict[Other, TrialResult]] = defaultdict(dict)
         #: For a read: the further places at which its trial needed the opposite too.
@@ -123,7 +123,7 @@ class Trials:
             if other != "the opposite" and len(numbers) > 1:
                 joint.append((other, numbers))
         for (other, reads), verdict in zip(joint, self._run_all(joint), strict=True):
-            if verdict.kind == "same" and not self._drifts(verdict.ending):
+            if verdict.kind == "same" and not self._drift.of(verdict.ending):
                 for read in (read for read in reads if read.place in verdict.tried):
                     self._verdicts[read][other] = TrialResult("same", decisions=verdict.decisions)
         singles = [(other, read) for other, read in singles if other not in self._verdicts[read]]
@@ -202,13 +202,13 @@ class Trials:
             for other, each in verdicts
             if each.kind == "calls"
         )
-        drifting = ((other, each, self._drifts(each.ending)) for other, each in verdicts)
+        drifting = ((other, each, self._drift.of(each.ending)) for other, each in verdicts)
         found = next(itertools.chain(parting, (each for each in drifting if each[2])), None)
         if found is not None:
             other, verdict, drifts = found
             plain = self._run(None, [read])
             is_in_doubt = self._drift.needs_a_control and drifts
-            if plain.kind == "calls" or (is_in_doubt and self._drifts(plain.ending)):
+            if plain.kind == "calls" or (is_in_doubt and self._drift.of(plain.ending)):
                 return  # A fork goes another way even with the rank's own values.
             yield Branch(
                 place=read.place,
@@ -243,7 +243,9 @@ class Trials:
         if not any(each.payload.kind in ("broadcast", "send") for each in verdict.told.values()):
             mail = self._order(read).mail._replace(instead=verdict.told)
             peer = self._run(None, [read], mail=mail)
-            if not (peer.kind == "calls" if verdict.kind == "calls" else self._drifts(peer.ending)):
+            if not (
+                peer.kind == "calls" if verdict.kind == "calls" else self._drift.of(peer.ending)
+            ):
                 return ()
         return tuple({rank for each in verdict.told.values() for rank in each.members})
 

@@ -77,27 +77,19 @@ class RunsOut(Problem):
 
 def check_growth(run: Run) -> Iterator[MemoryGrows]:
     by_line: dict[str | None, dict[int, Pile]] = {}
+    followed = run.reports(Followed)
     for rank, own in run.reports(Piles).items():
+        last = followed[rank].last_step if rank in followed else None
+        is_whole = rank in followed and followed[rank].is_whole
         for pile in own.piles:
             limit = pile.limit
-            if not limit and pile.stopped_at and _goes_on(run, rank):
+            if not limit and pile.stopped_at and not is_whole:
                 limit = pile.bytes_a_step * _STOPPED_AFTER
-            by_the_end = pile.bytes_a_step * (_last_step(run, rank) or math.inf)
+            by_the_end = pile.bytes_a_step * (last or math.inf)
             if not limit or min(limit, by_the_end) > _TOO_LARGE * own.gpu_bytes:
                 by_line.setdefault(pile.source, {})[rank] = pile
     for ranks in by_line.values():
         yield MemoryGrows(max(ranks.values(), key=lambda each: each.bytes_a_step), tuple(ranks))
-
-
-def _last_step(run: Run, rank: int) -> int | None:
-    followed = run.reports(Followed).get(rank)
-    return followed.last_step if followed else None
-
-
-def _goes_on(run: Run, rank: int) -> bool:
-    """Return whether the real job has more steps than were followed."""
-    followed = run.reports(Followed).get(rank)
-    return not (followed and followed.has_ended and followed.left_after is None)
 
 
 def check_running_out(
@@ -109,7 +101,7 @@ def check_running_out(
     """
     if (estimate := trace.estimate) is None:
         return
-    found = []
+    found, followed = [], run.reports(Followed)
     reserved = {rank: kind.needed_bytes for kind in estimate.ranks for rank in kind.ranks}
     for rank, own in run.reports(Piles).items():
         room = estimate.capacity_bytes - reserved.get(rank, estimate.reserved_bytes)
@@ -118,7 +110,8 @@ def check_running_out(
         if room < 0 or (steps := _steps_to_fill(room, piles)) is None:
             continue
         step = run.results[rank].steps + steps
-        if (last := _last_step(run, rank)) is None or step <= last:
+        last = followed[rank].last_step if rank in followed else None
+        if last is None or step <= last:
             found.append(RunsOut(step, piles, rank, estimate.hardware))
     yield from sorted(found, key=lambda each: each.step)[:1]
 

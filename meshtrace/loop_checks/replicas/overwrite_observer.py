@@ -164,29 +164,29 @@ class WeightOverwrites(RankObserver):
 
     def _see_write(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
         step = None if source is None else self._step_of(source)
-        if (name := self._name_of(target)) is None:
-            if _address(target):
-                setattr(local_part(target).untyped_storage(), _MARK, step)
+        if (address := _address(target)) is None:
             return
-        if source is not None and _address(source) == _address(target):
+        if (name := self._name_at(address)) is None:
+            setattr(local_part(target).untyped_storage(), _MARK, step)
+            return
+        if source is not None and _address(source) == address:
             return
         # A second write of unknown values may undo the first, as after an evaluation.
         is_lasting = name not in self._pending if step is None else step != self._updated[name][1]
         is_lasting &= target.nbytes >= TAG_SIZE
         self._pending[name] = Overwrite(frames.own_line(), step, is_lasting)
 
-    def _name_of(self, tensor: torch.Tensor) -> str | None:
-        name = self._names.get(address := _address(tensor))
-        return (
-            name if address and name and _address(self._weights.tensors[name]) == address else None
-        )
+    def _name_at(self, address: _Address) -> str | None:
+        """Return the weight that lies there, unless it has moved since its update."""
+        name = self._names.get(address)
+        return name if name and _address(self._weights.tensors[name]) == address else None
 
     def _step_of(self, tensor: torch.Tensor) -> int | None:
         """Return the step whose update made these values, if they are a weight's."""
-        if name := self._name_of(tensor):
-            return self._pending[name].step if name in self._pending else self._updated[name][1]
-        if not _address(tensor):
+        if (address := _address(tensor)) is None:
             return None
+        if name := self._name_at(address):
+            return self._pending[name].step if name in self._pending else self._updated[name][1]
         local = local_part(tensor)
         storage, start = local.untyped_storage(), int(local.storage_offset()) * local.itemsize
         return getattr(storage, _MARK, None) or tag_at(storage, start)

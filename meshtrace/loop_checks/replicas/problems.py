@@ -33,31 +33,41 @@ def where_it_comes_in(difference: Divergence) -> str:
     return f"  The ranks first differ at {root.source}, where {what}."
 
 
-def _should_be_equal(ranks: tuple[int, int], reason: str) -> str:
-    why = f"since {reason}" if reason in (START_EQUAL, SHARE_A_GRADIENT) else f"as {reason} says"
-    return f"  It should be equal on ranks {ranks[0]} and {ranks[1]}, {why}."
-
-
 def and_more_weights(names: Sequence[str]) -> str:
     return f" (and {plural(len(names) - 1, 'more weight')})" if len(names) > 1 else ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Diverged(Problem):
+class _WeightsDiffer(Problem):
     names: list[str] = field(default_factory=list)
     module: str
     ranks: tuple[int, int]
     axes: tuple[str, ...]
     #: Who says that they are replicas.
     reason: str
+
+    code = "replicas-diverge"
+
+    def _finding(self, what: str, details: Sequence[str], source: str | None) -> Finding:
+        is_implied = self.reason in (START_EQUAL, SHARE_A_GRADIENT)
+        why = f"since {self.reason}" if is_implied else f"as {self.reason} says"
+        lines = [
+            what + and_more_weights(self.names),
+            "  It should be equal on ranks {} and {}, {}.".format(*self.ranks, why),
+            *details,
+        ]
+        finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=source)
+        return msgspec.structs.replace(finding, module=self.module)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Diverged(_WeightsDiffer):
     #: How many steps were done when they first differ. None if it is their gradients that do.
     after: int | None
     #: None if only their bytes tell, on real ranks.
     difference: Divergence | None
     #: Whether they were equal all through the traced steps.
     is_late: bool = False
-
-    code = "replicas-diverge"
 
     @property
     def source(self) -> str | None:
@@ -70,7 +80,7 @@ class Diverged(Problem):
         else:
             when = f"after step {self.after}" if self.after else "before step 1"
             what = f"{name} differs along {axes} {when}"
-        lines = [what + and_more_weights(self.names), _should_be_equal(self.ranks, self.reason)]
+        lines = []
         if difference := self.difference:
             lines.append(where_it_comes_in(difference))
             if (meeting := difference.meeting) and self.after != 0:
@@ -92,20 +102,12 @@ class Diverged(Problem):
             )
         elif self.reason == START_EQUAL:
             lines.append("  If each rank is meant to have its own, --allow this finding for it.")
-        finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=self.source)
-        return msgspec.structs.replace(finding, module=self.module)
+        return self._finding(what, lines, self.source)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class WrittenAlone(Problem):
-    names: list[str] = field(default_factory=list)
-    module: str
-    ranks: tuple[int, int]
-    axes: tuple[str, ...]
-    reason: str
+class WrittenAlone(_WeightsDiffer):
     lone: LoneWrite
-
-    code = "replicas-diverge"
 
     @property
     def source(self) -> str | None:
@@ -125,15 +127,13 @@ class WrittenAlone(Problem):
         elif write.is_pointed:
             does = "sets its .data to the values from"
         theirs = f"sets it to step {other.step}" if other else "does not"
+        axes = format_group_of(self.axes, None)
+        what = f"{self.names[0]} differs along {axes} after step {self.after}"
         lines = [
-            f"{self.names[0]} differs along {format_group_of(self.axes, None)} after step "
-            f"{self.after}{and_more_weights(self.names)}",
-            _should_be_equal(self.ranks, self.reason),
             f"  Rank {rank} {does} {self.source}, and rank {peer} {theirs}. Both then train on.",
             "  Write the same values on all ranks, or broadcast them.",
         ]
-        finding = Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=self.source)
-        return msgspec.structs.replace(finding, module=self.module)
+        return self._finding(what, lines, self.source)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

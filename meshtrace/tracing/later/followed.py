@@ -34,6 +34,11 @@ class Followed:
     needs_no_replays: bool = False
 
     @property
+    def is_whole(self) -> bool:
+        """Whether every step of the real job was followed."""
+        return self.has_ended and self.left_after is None
+
+    @property
     def last_step(self) -> int | None:
         """The last step of the real job, if that is known."""
-        return self.updates if self.has_ended and self.left_after is None else self.planned
+        return self.updates if self.is_whole else self.planned

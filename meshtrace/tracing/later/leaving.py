@@ -63,7 +63,7 @@ class Leaving:
     def __init__(self) -> None:
         #: None until a loop has been cut short.
         self.exit: Exit | None = None
-        #: About how many steps the job would have had, if its outermost loop tells.
+        #: About how many steps the job would have had, if its loops tell.
         self.planned: int | None = None
         #: An early step, and how many more rounds each loop then had.
         self._early: tuple[int, Sequence[int | None]] = (0, ())
@@ -128,7 +128,7 @@ def _rounds_left(start: Places, end: Places) -> list[int | None]:
 
 
 def rounds_left_in(frame: FrameType) -> list[int | None]:
-    """Return that for the loops that a frame is in now."""
+    """Return how many more rounds each of a frame's running loops has, the outermost first."""
     return _rounds_left(here := {frame: frame.f_lasti}, here)
 
 
