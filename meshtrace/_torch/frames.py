@@ -96,6 +96,19 @@ def is_own_file(file: str) -> bool:
     return is_user_file(file) and not package_of(file)
 
 
+def file_of_class(kind: type) -> str | None:
+    home = sys.modules.get(str(getattr(kind, "__module__", None)))
+    return vars(home).get("__file__") if home else None
+
+
+def is_own_class(kind: type) -> bool:
+    return is_own_file(file) if (file := file_of_class(kind)) else False
+
+
+def is_user_class(kind: type) -> bool:
+    return is_user_file(file) if (file := file_of_class(kind)) else False
+
+
 def file_of(frame: FrameType) -> str:
     return frame.f_code.co_filename
 

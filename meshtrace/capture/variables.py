@@ -1,6 +1,5 @@
 """Finds the objects that the running script holds, by the names that it uses."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -81,9 +80,8 @@ def names_of(tensors: Iterable[object]) -> dict[int, str]:
 
 def attributes(value: object) -> dict[str, object]:
     """Return those of an object of the user's or of a package, without running any of its code."""
-    module = sys.modules.get(type(value).__module__)
-    with suppress(AttributeError, KeyError):
-        if module and (file := vars(module)["__file__"]) and frames.is_user_file(file):
+    with suppress(AttributeError):
+        if frames.is_user_class(type(value)):
             found = object.__getattribute__(value, "__dict__")
             return found if type(found) is dict else {}
     return {}

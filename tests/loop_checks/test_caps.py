@@ -26,6 +26,11 @@ CAPPED = {
     ),
     "returned": ("[]", "@ = Tools.newest(@, NEW)"),
     "window": ("collections.deque(maxlen=CAP)", "@.append((NEW, 1))"),
+    "bounded_queue": ("Queue(CAP)", "@.full() and @.get(); @.put(NEW)"),
+    "drained_queue": ("LifoQueue()", "@.put(NEW); @.qsize() > CAP and @.get_nowait()"),
+    "cached": ("functools.lru_cache(CAP)(lambda n: NEW)", "@(step)"),
+    "cached_ring": ("functools.cache(lambda n, on: NEW)", "@(step % CAP, on=out.device)"),
+    "subclass": ("Recent()", "@[step] = NEW"),
 }
 #: These only look as if they were.
 LEAKING = {
@@ -46,9 +51,13 @@ LEAKING = {
         "@.append(NEW); (step + 1) % CAP or (ARCHIVE.extend(@), @.clear())",
     ),
     "warmed_up": ("[]", "if step >= 1: @.append(NEW)"),
+    "endless_queue": ("Queue()", "@.put(NEW)"),
+    "cached_by_step": ("functools.cache(lambda n: NEW)", "@(step)"),
+    "cached_by_tensor": ("functools.cache(lambda x: NEW)", "key = torch.ones(1); @(key)"),
 }
 JOB = """
-import collections, heapq
+import collections, functools, heapq
+from queue import LifoQueue, Queue
 CAP, FLUSHES = {cap}, None
 def push(items, item, limit):
     items.append(item)
@@ -67,6 +76,11 @@ class Buffer:
             self.items[self.at], self.at = item, (self.at + 1) % self.capacity
             return
         self.items.append(item)
+class Recent(collections.OrderedDict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        if len(self) > CAP:
+            self.popitem(last=False)
 class Tools:
     @staticmethod
     def newest(items, item):
@@ -94,9 +108,9 @@ main()
 
 def keeping(ways, cap):
     lines = (line.replace("@", name) for name, (_, line) in ways.items())
-    set_up = "; ".join(f"{name} = {start}" for name, (start, _) in ways.items())
-    lines = "\n        ".join(lines).replace("NEW", "(out.detach() * 2)")
-    return JOB.format(cap=cap, set_up=set_up, lines=lines)
+    set_up = "\n    ".join(f"{name} = {start}" for name, (start, _) in ways.items())
+    text = JOB.format(cap=cap, set_up=set_up, lines="\n        ".join(lines))
+    return text.replace("NEW", "(out.detach() * 2)")
 
 
 def limits_in(trace):
@@ -155,6 +169,51 @@ for epoch in range({epochs}):
 def test_a_pile_in_epochs_that_are_longer_than_the_followed_steps(script, tmp_path, parts, said):
     script(EPOCHS.format(**{"inside": "", "after": "", "epochs": 20, "batches": 5000} | parts))
     job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=20)
+    assert sorted(each.code for each in meshtrace.estimate(job, "h100-sxm").findings) == said
+
+
+UNNAMED = """
+model, archive = nn.Linear(4, 2**16).cuda(), []
+optimizer = torch.optim.SGD(model.parameters())
+def train(_=None):
+    (out := model(torch.randn(4, 4).cuda())).sum().backward()
+    optimizer.step()
+    return out.detach()
+def one_epoch():
+    for _ in range({batches}):
+        yield train()
+def keeper(most):
+    items = []
+    def keep(item):
+        items.append(item)
+        if most and len(items) > most:
+            items.pop(0)
+    return keep
+capped, endless, unread = keeper({batches}), keeper(None), [].append
+for epoch in range(10**6):
+    {line}
+"""
+RUNS_OUT = ["memory-grows", "out-of-memory"]
+
+
+@pytest.mark.parametrize(
+    ("line", "batches", "said"),
+    [
+        ("outs = [train() for _ in range(3000)]", 0, []),
+        ("outs = [train() for _ in range(90_000)]", 0, RUNS_OUT),
+        ("print(torch.cat(list(one_epoch())).mean())", 3000, []),
+        ("outs = tuple((each, 1) for each in one_epoch())", 3000, []),
+        ("outs = dict(enumerate(one_epoch()))", 3000, []),
+        ("archive.append(list(one_epoch()))", 3000, RUNS_OUT),
+        ("archive.append(torch.cat(list(one_epoch())).mean().item())", 3000, []),
+        ("capped(train())", 3000, []),
+        ("endless(train())", 3000, RUNS_OUT),
+        ("unread(train())", 3000, ["memory-grows"]),
+    ],
+)
+def test_a_pile_that_no_variable_holds(script, tmp_path, line, batches, said):
+    script(UNNAMED.format(line=line, batches=batches))
+    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=12)
     assert sorted(each.code for each in meshtrace.estimate(job, "h100-sxm").findings) == said
 
 
@@ -311,6 +370,15 @@ STARTS = {
         },
         SWITCHED | {"is_late": "net.is_late", "other": "net.is_late = False"},
     ),
+    "a key that is set": (
+        SWITCHED
+        | {
+            "is_late": "other['late']",
+            "other": "{'late': False}",
+            "before": "if epoch == 50: other['late'] = True",
+        },
+        SWITCHED | {"is_late": "other.get('late')", "other": "{}"},
+    ),
     "a switch": (SWITCHED | {"is_late": "epoch == 50"}, SWITCHED | {"is_late": "epoch < 0"}),
 }
 
@@ -320,3 +388,46 @@ def test_a_weight_whose_training_starts_later(traced, name):
     for parts, codes in zip(STARTS[name], ([], ["untrained"]), strict=True):
         text = LATE.format(**PLAIN | {"before": "", "between": "", "after": ""} | parts)
         assert [e.code for e in traced(text, "--nproc-per-node 1", until=120).findings] == codes
+
+
+STAGED = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.is_late = nn.Linear(4, 4), False
+        self.heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+    def forward(self, x, is_late=False, head=0, frozen=False):
+        x = self.body(x).detach() if frozen else self.body(x)
+        return self.heads[head](x) + (self.heads[1](x) if is_late or self.is_late else 0)
+def by_the_global(x):
+    return net(x, stage["late"])
+net = Net().cuda()
+optimizer = torch.optim.SGD(net.parameters())
+STAGES = [dict(late=False, head=0), dict(late=False, head=0), dict(late={is_late}, head={is_late:d})]
+for {loop}:
+    {before}
+    for _ in range(5000):
+        {forward}.sum().backward()
+        optimizer.step()
+"""
+X = "torch.randn(2, 4).cuda()"
+IN_STAGES = {
+    "settings": ("stage in STAGES", "", f"net({X}, stage['late'])"),
+    "a global": ("n, stage in enumerate(STAGES)", "", f"by_the_global({X})"),
+    "by number": ("n in range(3)", "late = STAGES[n].get('late')", f"net({X}, late)"),
+    "a head": ("_, stage in dict(enumerate(STAGES)).items()", "", f"net({X}, head=stage['head'])"),
+    "an attribute": (
+        "n, stage in zip([1, 2, 3], STAGES)",
+        "net.is_late = stage['late']",
+        f"net({X})",
+    ),
+    "frozen at first": ("stage in STAGES", "", f"net({X}, True, frozen=not stage['late'])"),
+}
+
+
+@pytest.mark.parametrize("name", IN_STAGES)
+def test_a_weight_whose_training_starts_in_a_later_stage(traced, name):
+    parts = dict(zip(("loop", "before", "forward"), IN_STAGES[name], strict=True))
+    for is_late, codes in ((True, []), (False, ["untrained"])):
+        trace = traced(STAGED.format(is_late=is_late, **parts), "--nproc-per-node 1", until=12)
+        assert [each.code for each in trace.findings] == codes

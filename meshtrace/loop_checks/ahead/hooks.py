@@ -2,7 +2,6 @@
 
 import gc
 import re
-import sys
 from collections.abc import Collection, Iterable, Iterator
 from types import FunctionType, MethodType
 
@@ -17,13 +16,8 @@ def own_objects() -> list[object]:
     """Return all objects of the user's own classes. It takes a tenth of a second."""
     living = gc.get_objects()
     kinds = {id(kind): kind for kind in map(type, living)}  # A class need not be hashable.
-    own = {number for number, kind in kinds.items() if _is_own_class(kind)}
+    own = {number for number, kind in kinds.items() if frames.is_own_class(kind)}
     return [each for each in living if id(type(each)) in own]
-
-
-def _is_own_class(kind: type) -> bool:
-    home = sys.modules.get(str(getattr(kind, "__module__", None)))
-    return home is not None and frames.is_own_file(vars(home).get("__file__") or "<built in>")
 
 
 def hooks_of(objects: Iterable[object], names: Collection[str]) -> Iterator[Call]:
@@ -32,8 +26,8 @@ def hooks_of(objects: Iterable[object], names: Collection[str]) -> Iterator[Call
     A hook overrides a library's method, or its name starts with ``on_``.
     """
     for value in objects:
-        own = list(filter(_is_own_class, kinds := type(value).__mro__))
-        inherited = {name for kind in kinds if not _is_own_class(kind) for name in vars(kind)}
+        own = list(filter(frames.is_own_class, kinds := type(value).__mro__))
+        inherited = {name for kind in kinds if not frames.is_own_class(kind) for name in vars(kind)}
         for name, method in (each for kind in own for each in vars(kind).items()):
             repeats = _IN_THE_LOOP.search(name) and not _AFTER_THE_LOOP.search(name)
             is_a_hook = repeats and (name in inherited or name.startswith("on_"))

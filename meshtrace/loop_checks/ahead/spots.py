@@ -21,9 +21,10 @@ from meshtrace.loop_checks.ahead.members import UNKNOWN, Call
 from meshtrace.loop_checks.ahead.values import Values
 from meshtrace.loop_checks.ahead.walk import Place, Spot, spots_in
 from meshtrace.tracing.following.syntax import body_of
-from meshtrace.tracing.later.leaving import rounds_left_in
+from meshtrace.tracing.later.iterators import items_left
+from meshtrace.tracing.later.leaving import iterators_in
 
-_MAX_SPOTS = 50_000
+MAX_SPOTS = 50_000
 
 
 def spots_ahead(objects: Sequence[object], step: int) -> list[Spot]:
@@ -53,12 +54,17 @@ def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
         case _:
             return
     for part in (each for target in targets for each in ast.walk(target)):
-        if isinstance(part, ast.Name | ast.Attribute) and isinstance(part.ctx, ast.Store):
-            yield part.id if isinstance(part, ast.Name) else part.attr, kind
+        match part:
+            case (
+                ast.Name(name, ast.Store())
+                | ast.Attribute(_, name, ast.Store())
+                | ast.Subscript(_, ast.Constant(str(name)), ast.Store())
+            ):
+                yield name, kind
 
 
 def _spots(objects: Iterable[object], values: Values) -> list[Spot]:
-    spots = list(itertools.islice(_running(values), _MAX_SPOTS))
+    spots = list(itertools.islice(_running(values), MAX_SPOTS))
     spots += _hooked(hooks_of(objects, ()), spots, values)
     # A method that is called on an unknown object, such as ``super()``, is sought by its name.
     calls = ((each.node.func, each.place) for each in spots if isinstance(each.node, ast.Call))
@@ -76,7 +82,7 @@ def _hooked(calls: Iterable[Call], before: Sequence[Spot], values: Values) -> li
         ends = loaders() if "epoch" in call.code.co_name else ()
         when = Condition(None, tuple(filter(None, ends)))
         place = Place(values, call.scope, (call.code,), when, (), call.has_gradients, depth=1)
-        spots += itertools.islice(spots_in(call.body, place), _MAX_SPOTS - len(spots))
+        spots += itertools.islice(spots_in(call.body, place), MAX_SPOTS - len(spots))
     return spots
 
 
@@ -87,7 +93,7 @@ def _end_of(loop: object, rounds_left: int | None) -> Gauge | None:
 def _running(values: Values) -> Iterator[Spot]:
     own = [each for each in frames.outwards() if frames.is_own_file(frames.file_of(each))][::-1]
     ends = [
-        [_end_of((frame.f_code, number), left) for number, left in enumerate(rounds_left_in(frame))]
+        [_end_of((frame.f_code, n), items_left(e)) for n, e in enumerate(iterators_in(frame))]
         for frame in own
     ]
     codes = tuple(each.f_code for each in own)
@@ -102,10 +108,11 @@ def _running(values: Values) -> Iterator[Spot]:
         if is_in_a_loop:
             yield from spots_in(body, place._replace(depth=1))
         else:
-            yield from spots_in(_outermost_loop(body, place), place)
+            yield from spots_in(running_loops(body, place)[:1], place)
 
 
-def _outermost_loop(body: Sequence[ast.stmt], place: Place) -> list[ast.stmt]:
+def running_loops(body: Sequence[ast.stmt], place: Place) -> list[ast.For | ast.While]:
+    """Return those of one function, the outermost first."""
     around = (each for node in body if place.holds_the_line(node) for each in ast.walk(node))
     loops = (each for each in around if isinstance(each, ast.For | ast.While))
-    return list(itertools.islice(filter(place.holds_the_line, loops), 1))
+    return list(filter(place.holds_the_line, loops))

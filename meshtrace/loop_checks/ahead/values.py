@@ -49,10 +49,12 @@ _ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
 class Values:
     #: How many steps are done.
     step: int
-    #: The variables and attributes that the loop assigns, each with the kind of count it would be.
+    #: The names and keys that the loop assigns, each with the kind of count that it would be.
     changing: dict[str, type[Count]] = field(default_factory=dict)
     #: For each running function: the arguments that its caller's code gives it.
     arguments: dict[CodeType, Scope] = field(default_factory=dict)
+    #: For a variable of the module's: its value now, and the one to take in its place.
+    replaced: Mapping[str, tuple[object, object]] = field(default_factory=dict)
     _depth: int = 0
 
     def of(self, node: ast.AST | None, scope: Scope) -> Any:
@@ -67,11 +69,13 @@ class Values:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
-                return self._as_it_changes(name, scope.get(name, UNKNOWN))
+                value = scope.get(name, UNKNOWN)
+                now, later = self.replaced.get(name, (value, value))
+                return self._as_it_changes(name, later if value is now else value)
             case ast.Attribute(owner, name):
                 return self._as_it_changes(name, self._attribute(of(owner), name))
             case ast.Subscript(owner, key):
-                return members.item(of(owner), of(key))
+                return self._entry(members.item(of(owner), of(key)), of(key))
             case ast.Tuple(parts) | ast.List(parts) | ast.Set(parts):
                 return tuple(map(of, parts))
             case ast.UnaryOp(ast.USub(), operand):
@@ -102,6 +106,10 @@ class Values:
         if name not in self.changing or type(value) not in SCALARS:
             return value
         return self.changing[name](value) if type(value) is int else UNKNOWN
+
+    def _entry(self, value: Any, key: object) -> Any:
+        is_changed = type(key) is str and key in self.changing
+        return self._as_it_changes(str(key), value) if is_changed else value
 
     def _attribute(self, owner: Any, name: str) -> Any:
         found = members.attribute(owner, name)
@@ -147,6 +155,13 @@ class Values:
                 return members.entries(self.of(owner, scope), view, MAX_ENTRIES) or UNKNOWN
             case ast.Attribute(owner, "setdefault"), [key, _]:
                 return members.item(self.of(owner, scope), self.of(key, scope))
+            case ast.Attribute(owner, "get"), [key, *default]:
+                items, name = self.of(owner, scope), self.of(key, scope)
+                if type(items) is dict and type(name) is str:
+                    missing = self.of(default[0], scope) if default else None
+                    return self._entry(items.get(name, missing), name)
+            case ast.Attribute(owner, "qsize"), []:
+                return members.length(members.attribute(self.of(owner, scope), "queue"))
         return self._result(self.call_of(node, scope))
 
     def _result(self, call: Call | None) -> Any:

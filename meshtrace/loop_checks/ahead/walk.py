@@ -144,6 +144,9 @@ def _effects(node: ast.AST, place: Place) -> Iterator[Spot]:
             is_unset = place.line is None and place.scope.get(name) is UNKNOWN
             if is_unset or type(value) in (Condition, Remainder):
                 place.scope[name] = value
+        case ast.Assign([ast.Subscript(owner, key)], value):
+            method = ast.Attribute(owner, "__setitem__")
+            yield from _effects(ast.Call(method, [key, value], []), place)
         case ast.Call() if place.depth < _MAX_DEPTH and (
             call := place.values.call_of(node, place.scope)
         ):
@@ -166,7 +169,7 @@ def _rounds(target: ast.expr, items: ast.expr, place: Place) -> Iterator[Place]:
     known = members.entries(known, "keys", MAX_ENTRIES) or known
     is_known = type(known) in (list, tuple) and 0 < len(known) * place.copies <= MAX_ENTRIES
     for value in known if is_known else [UNKNOWN]:
-        names = dict(_unpacked(target, value))
+        names = dict(unpacked(target, value))
         changing = {k: kind for k, kind in place.values.changing.items() if k not in names}
         yield place._replace(
             values=dataclasses.replace(place.values, changing=changing),
@@ -176,8 +179,8 @@ def _rounds(target: ast.expr, items: ast.expr, place: Place) -> Iterator[Place]:
         )
 
 
-def _unpacked(target: ast.expr, value: object) -> Iterator[tuple[str, object]]:
+def unpacked(target: ast.expr, value: object) -> Iterator[tuple[str, object]]:
     if isinstance(target, ast.Name):
         yield target.id, value
     for number, part in enumerate(target.elts) if isinstance(target, ast.Tuple) else ():
-        yield from _unpacked(part, members.item(value, number))
+        yield from unpacked(part, members.item(value, number))

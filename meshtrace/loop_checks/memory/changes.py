@@ -4,17 +4,22 @@ import ast
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from queue import Queue
 from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
 
 from meshtrace.capture.variables import Variable
 from meshtrace.loop_checks.ahead import members
-from meshtrace.loop_checks.ahead.conditions import Gauge, Remainder, Restarting, is_number
+from meshtrace.loop_checks.ahead.conditions import Gauge, Remainder, Restarting, Rising, is_number
 from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.walk import Spot
+from meshtrace.loop_checks.memory.holders import CachedFunction
 from meshtrace.tracing.following.syntax import position_of
 
-_DROPPING = ("pop", "popleft", "popitem", "clear", "remove")
-_ADDING = ("append", "appendleft", "extend", "insert", "update")
+_DROPPING = ("pop", "popleft", "popitem", "clear", "remove", "cache_clear")
+_ADDING = ("append", "appendleft", "extend", "insert", "update", "put", "put_nowait")
+_COLLECTING = ("list", "tuple", "sorted", "dict", "deque")
 #: What a package's object does to all that it holds, as a metric does.
 _EMPTYING = ("clear", "reset", "flush")
 _JOINING = ("cat", "stack", "list", "tuple")
@@ -37,7 +42,38 @@ def changes_to(holder: Variable, spots: Sequence[Spot]) -> list[Change]:
         own = (each for spot in spots for each in _Reading(archive, spot).changes())
         if not any(each.kind == "drops" or each.gauges for each in own):
             return []
-    return [change for each in readings for change in each.changes()]
+    changes = [change for each in readings for change in each.changes()]
+    return changes if changes or holder.name else _while_it_is_built(spots)
+
+
+def _while_it_is_built(spots: Sequence[Spot]) -> list[Change]:
+    """A list that a running statement is still building ends with the loops inside that statement.
+
+    If the statement then adds it to another list, that is what counts.
+    """
+    building = [
+        each
+        for each in spots
+        if isinstance(each.node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return)
+        and each.place.holds_the_line(each.node)
+        and each.place.loops
+        and any(map(_collects, ast.walk(each.node)))
+    ]
+    if not building:
+        return []
+    node, place = spot = building[-1]
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(owner, "append" | "extend"), [given])) | ast.AugAssign(
+            owner, ast.Add(), given
+        ) if _collects(given) and type(archive := place.value_of(owner)) is list:
+            return changes_to(Variable(ast.unparse(owner), archive), spots)
+    return [Change("drops", spot.source, list(filter(None, place.loops[:1])))]
+
+
+def _collects(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return _name_of(node.func) in _COLLECTING
+    return isinstance(node, ast.ListComp | ast.DictComp | ast.Starred)
 
 
 class _Reading:
@@ -59,8 +95,11 @@ class _Reading:
     def changes(self) -> Iterator[Change]:
         match node := self._spot.node:
             case ast.Call(ast.Attribute(owner, method)) if self._is_holder(owner):
-                yield from self._drops() if method in _DROPPING else ()
+                takes = issubclass(type(self._holder.value), Queue) and method.startswith("get")
+                yield from self._drops() if takes or method in _DROPPING else ()
                 yield from self._adds() if method in _ADDING else ()
+            case ast.Call(function, given, keywords) if self._is_cached(function):
+                yield from self._cached([*given, *(each.value for each in keywords)])
             case ast.Call(ast.Attribute(owner, method)) if method in _EMPTYING:
                 is_read = self._place.values.call_of(node, self._place.scope)
                 yield from self._drops() if self._is_owner(owner) and not is_read else ()
@@ -122,6 +161,13 @@ class _Reading:
         else:
             yield from self._adds()
 
+    def _cached(self, arguments: Sequence[ast.expr]) -> Iterator[Change]:
+        """A cache takes each tensor for a new key, whatever its values."""
+        kinds = {each: type(self._place.value_of(each)) for each in arguments}
+        new = [e for e, k in kinds.items() if k in (Rising, Remainder) or issubclass(k, Tensor)]
+        yield from (change for each in new for change in self._stored(each))
+        yield from () if new else [Change("fills", self._spot.source)]
+
     def _replaced(self, value: ast.expr) -> Iterator[Change]:
         place = self._place
         if isinstance(value, ast.Call) and (call := place.values.call_of(value, place.scope)):
@@ -147,6 +193,9 @@ class _Reading:
             name = _LAST_NAME.fullmatch(self._holder.name)
             return name is not None and name[1] == node.attr
         return self._place.value_of(node) is self._holder.value
+
+    def _is_cached(self, function: ast.expr) -> bool:
+        return type(self._holder.value) is CachedFunction and self._is_holder(function)
 
     def _is_owner(self, node: ast.AST) -> bool:
         value = self._place.value_of(node)

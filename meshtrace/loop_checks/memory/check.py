@@ -27,6 +27,8 @@ class Pile(NamedTuple):
     limit: int | None = None
     #: A line that will stop the growth at some time.
     stopped_at: str | None = None
+    #: Whether only code that was not read knows of the holder, and so might cap it.
+    is_hidden: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class MemoryGrows(Problem):
     code = "memory-grows"
 
     def finding(self) -> Finding:
-        source, size, holder, limit, stopped_at = self.pile
+        source, size, holder, limit, stopped_at, _ = self.pile
         where = f" in {holder}" if holder else ""
         message = (
             f"{format_bytes(size)} more stays on the GPU with each step\n"
@@ -105,7 +107,9 @@ def check_running_out(
     reserved = {rank: kind.needed_bytes for kind in estimate.ranks for rank in kind.ranks}
     for rank, own in run.reports(Piles).items():
         room = estimate.capacity_bytes - reserved.get(rank, estimate.reserved_bytes)
-        piles = [each for each in own.piles if each.limit or not each.stopped_at]
+        piles = [
+            each for each in own.piles if each.limit or not (each.stopped_at or each.is_hidden)
+        ]
         piles = [each for each in piles if not may_grow(each.source)]
         if room < 0 or (steps := _steps_to_fill(room, piles)) is None:
             continue

@@ -19,7 +19,7 @@ from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.memory.caps import Look
 from meshtrace.loop_checks.memory.changes import changes_to
 from meshtrace.loop_checks.memory.check import Pile, Piles
-from meshtrace.loop_checks.memory.holders import holders
+from meshtrace.loop_checks.memory.holders import named_holders, unnamed_holder
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: Smaller tensors are not counted, and slower growth is not reported: 6 GiB in 100,000 steps.
@@ -74,7 +74,8 @@ class _Line:
                 limit = look.limit(before)
                 # If the pile has since grown far past its limit, that was misread.
                 limit = limit if limit and self.bytes <= 2 * limit else None
-                piles.append(Pile(source, piles[0].bytes_a_step, name, limit, look.stopped_at))
+                found = (name, limit, look.stopped_at, not (name or look.changes))
+                piles.append(Pile(source, piles[0].bytes_a_step, *found))
         return max(
             piles[1:] or piles, key=lambda each: (each.limit or math.inf, not each.stopped_at)
         )
@@ -146,17 +147,19 @@ class LiveTensors(RankObserver):
         if not lines:
             return
         objects = own_objects()
-        found, spots = list(holders(objects)), cache(lambda: spots_ahead(objects, self._step))
+        found, spots = list(named_holders(objects)), cache(lambda: spots_ahead(objects, self._step))
         for line in lines:
             storages = {number for number, (_, each) in list(self._live.items()) if each is line}
             # A tensor holds a pile only if that is one tensor which gets larger.
             is_one = line.count <= line.rises[-1][2]
-            own = (
+            own = [
                 each
                 for each in found
                 if not storages.isdisjoint(each.storages)
                 and (is_one or not isinstance(each.variable.value, torch.Tensor))
-            )
+            ]
+            if not own and not is_one and (unnamed := unnamed_holder(storages)):
+                own = [unnamed]
             line.earlier = line.looks or None
             line.looks = {
                 each.variable.name: Look(

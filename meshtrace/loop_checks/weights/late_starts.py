@@ -1,7 +1,7 @@
 """Finds the weights whose training the script starts only after the followed steps."""
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,18 +9,31 @@ from torch import nn
 from torch.optim import Optimizer
 
 from meshtrace._torch.optimizers import weights_of
+from meshtrace.loop_checks.ahead.conditions import SCALARS, Condition
 from meshtrace.loop_checks.ahead.hooks import own_objects
 from meshtrace.loop_checks.ahead.spots import spots_ahead
+from meshtrace.loop_checks.ahead.stages import stages_ahead
 from meshtrace.loop_checks.ahead.walk import Spot, turns_gradients_off
 from meshtrace.loop_checks.weights.check import Why
+
+#: What a weight lacks, and its id, or None for all weights.
+_Lack = tuple[Why, int | None]
 
 
 def starting_later(idle: Mapping[str, tuple[torch.Tensor, Why]], step: int) -> set[str]:
     """Return the idle weights that will get what they lack at a later step or epoch."""
-    mended = set[tuple[Why, int | None]]()
-    spots = spots_ahead(own_objects(), step)
+    mended, spots = set[_Lack](), spots_ahead(own_objects(), step)
     # A flag that is set at a later step may open any test whose outcome is not known.
     sets_a_flag = any(_waits(each) and _sets_a_flag(each.node) for each in spots)
+    for now, later in stages_ahead(spots[0].place.values) if spots else ():
+        started, flags = set(_starts_in(now)), set(_flags_in(now))
+        holding_back = {each.node for each in now if _holds_gradients_back(each.node)}
+        for stage in later:
+            # What this stage runs too has not helped, but an optimizer may be given other weights.
+            mended.update(e[1] for e in _starts_in(stage) if e not in started or e[1][1] is None)
+            sets_a_flag |= not flags.issuperset(_flags_in(stage))
+            if not holding_back <= {each.node for each in stage}:
+                mended.add(("no gradient", None))
     for spot in spots:
         when = spot.place.when
         if _waits(spot) or (sets_a_flag and when.holds is None and not when.gauges):
@@ -44,8 +57,24 @@ def _sets_a_flag(node: ast.AST) -> bool:
     return isinstance(value, ast.Constant) and bool(value.value)
 
 
-def _started_by(spot: Spot) -> Iterator[tuple[Why, int | None]]:
-    """Yield each lack that a spot ends, with the weight's id, or with None for all weights."""
+def _flags_in(spots: Sequence[Spot]) -> Iterator[tuple[ast.AST, object]]:
+    """Yield each assignment of a known number, text or truth value, with that value."""
+    for node, place in spots:
+        match node:
+            case ast.Assign([ast.Name(name)]) if name not in place.values.changing:
+                continue  # The tests of it are read with its value.
+            case ast.Assign(_, source) if type(value := place.value_of(source)) in SCALARS:
+                yield node, value
+            case ast.Assign() if type(value) is Condition:
+                yield node, value.holds
+
+
+def _starts_in(spots: Sequence[Spot]) -> Iterator[tuple[ast.AST, _Lack]]:
+    return ((each.node, lack) for each in spots for lack in _started_by(each))
+
+
+def _started_by(spot: Spot) -> Iterator[_Lack]:
+    """Yield each lack that a spot ends."""
     node, value_of = spot.node, spot.place.value_of
     if not isinstance(node, ast.Call | ast.BinOp):
         return

@@ -203,7 +203,6 @@ def _is_the_users(value: object) -> bool:
     """Return whether an object may hold a job's state. Of modules, only the user's own do."""
     if isinstance(value, ModuleType):
         return frames.is_own_file(vars(value).get("__file__") or "<built in>")
-    home = (value if isinstance(value, type) else type(value)).__module__
-    return home in ("argparse", "types", "__main__") or _is_watched(
-        getattr(sys.modules.get(home), "__file__", None) or "<built in>"
-    )
+    kind = value if isinstance(value, type) else type(value)
+    is_plain = kind.__module__ in ("argparse", "types", "__main__")
+    return is_plain or _is_watched(frames.file_of_class(kind) or "<built in>")

@@ -1,14 +1,19 @@
-"""How many items a loop's iterator has left."""
+"""What a loop's iterator has left, without taking anything from it."""
 
+import copy
 import gc
 import operator
+from collections import OrderedDict
+from collections.abc import Iterator
 from types import GeneratorType
+from typing import Any
 
 from meshtrace._torch import frames
 from meshtrace._torch.loaders import LoaderIterator, batches_left
 
 OVER_A_RANGE = type(iter(range(0)))
 _WITH_A_LENGTH: tuple[type, ...] = (OVER_A_RANGE, type(iter([])), type(iter(())))
+_OVER_A_DICT = tuple(map(type, map(iter, ({}, {}.values(), {}.items(), OrderedDict()))))
 #: These packages' generators pass on the items of one other iterator.
 _PASSING_ON = ("tqdm", "accelerate")
 
@@ -18,7 +23,22 @@ def items_left(rest: object) -> int | None:
         return operator.length_hint(rest)
     if issubclass(type(rest), LoaderIterator):
         return batches_left(rest)  # type: ignore[arg-type]
-    package = type(rest) is GeneratorType and frames.package_of(rest.gi_code.co_filename)
-    if type(rest) is enumerate or package in _PASSING_ON:
+    if type(rest) is enumerate or _passes_on(rest):
         return next((n for n in map(items_left, gc.get_referents(rest)) if n is not None), None)
     return None
+
+
+def copy_of(rest: Any) -> Iterator[Any] | None:
+    """Return an iterator with the same items to come, if these exist already."""
+    if type(rest) in (*_WITH_A_LENGTH, *_OVER_A_DICT):
+        return copy.copy(rest)
+    if type(rest) in (enumerate, zip):
+        parts = [each if type(each) is int else copy_of(each) for each in rest.__reduce__()[1]]
+        return None if None in parts else type(rest)(*parts)
+    inner = gc.get_referents(rest) if _passes_on(rest) else ()
+    return next(filter(None, map(copy_of, inner)), None)
+
+
+def _passes_on(rest: object) -> bool:
+    package = frames.package_of(rest.gi_code.co_filename) if type(rest) is GeneratorType else None
+    return package is not None and package in _PASSING_ON

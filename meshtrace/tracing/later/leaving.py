@@ -35,7 +35,7 @@ class _Ending:
     """
 
     def __init__(self, rest: Iterator[Any]) -> None:
-        self._last = list[Any]()
+        self.rest, self._last = rest, list[Any]()
         if type(rest) is OVER_A_RANGE and operator.length_hint(rest):
             self._last.append(rest.__reduce__()[1][0][-1])
 
@@ -116,20 +116,25 @@ def _loops_around(start: Places, end: Places) -> Iterator[tuple[FrameType, Bytec
         yield from ((frame, code, each) for each in code.loops_around(start[frame], end[frame]))
 
 
-def _rounds_left(start: Places, end: Places) -> list[int | None]:
-    """Return how many more rounds each loop has, where that is known, the outermost first."""
+def _iterators(start: Places, end: Places) -> list[object]:
+    """Return that of each loop, the outermost first. A ``while`` loop has None."""
     loops = [
         (frame, code, code.iteration_of(loop)) for frame, code, loop in _loops_around(start, end)
     ]
     return [
-        None if iteration is None else items_left(_slot(frame, code.depths[iteration]).value)
+        None if iteration is None else _slot(frame, code.depths[iteration]).value
         for frame, code, iteration in reversed(loops)
     ]
 
 
-def rounds_left_in(frame: FrameType) -> list[int | None]:
-    """Return how many more rounds each of a frame's running loops has, the outermost first."""
-    return _rounds_left(here := {frame: frame.f_lasti}, here)
+def _rounds_left(start: Places, end: Places) -> list[int | None]:
+    return list(map(items_left, _iterators(start, end)))
+
+
+def iterators_in(frame: FrameType) -> list[object]:
+    """Return the script's own iterators of a frame's running loops, the outermost first."""
+    found = _iterators(here := {frame: frame.f_lasti}, here)
+    return [each.rest if type(each) is _Ending else each for each in found]
 
 
 class _Answering:
