@@ -277,11 +277,12 @@ class Rank:
         if not self._is_later:  # There, steps are too many and too quick.
             self.process.say(f"in step {step}")
         if isinstance(self.stand_ins, AmongSimulatedPeers):
-            mailbox = self.stand_ins.mailbox
-            mailbox.post(("step", step), Payload("step"))
+            mailbox, own = self.stand_ins.mailbox, (("step", step), Payload("step"))
             if 1 < step <= (self.plan.steps or 0) or self._is_later:
                 others = tuple(rank for rank in self._alongside if rank != self.number)
-                mailbox.collect(("step", step - 1), others, needs_payloads=False)
+                mailbox.collect(("step", step - 1), others, needs_payloads=False, posting=own)
+            else:
+                mailbox.post(*own)
 
     @property
     def steps_followed(self) -> int:

@@ -30,6 +30,8 @@ class Broker:
     def take(self, rank: int, message: Post | Ask) -> None:
         if isinstance(message, Ask):
             self._asks.append((rank, message))
+            if message.post:
+                self.take(rank, message.post)
             return
         if message.payload.kind == "step":
             self.step = max(self.step, cast(tuple[str, int], message.key)[1])

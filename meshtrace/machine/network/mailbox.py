@@ -76,6 +76,7 @@ class Mailbox:
         *,
         needs_payloads: bool = True,
         is_pickled: bool = False,
+        posting: tuple[Hashable, Payload] | None = None,
     ) -> Answer:
         """Wait for the payloads of these ranks. One that is not running yet is started."""
         if self._is_echoed and key in self.changed:
@@ -86,10 +87,9 @@ class Mailbox:
             alike = dict.fromkeys(senders or (), self.sent[key]) if key in self.sent else {}
             answer = self.history.get(key, Answer(0, alike, absence="untraced"))
         else:
-            number = next(self._numbers)
-            self._send(
-                Ask(number, key, senders, self.holds_up_the_rank(), needs_payloads, is_pickled)
-            )
+            number, blocks = next(self._numbers), self.holds_up_the_rank()
+            post = posting and Post(*posting, self._files.take_changes())
+            self._send(Ask(number, key, senders, blocks, needs_payloads, is_pickled, post))
             answer = self.history[key] = self._answer_to(number)
         self._files.apply(answer.changes)
         self.last_step = answer.last_step

@@ -33,8 +33,7 @@ LAST_PAYLOAD = "last payload"
 GO_ON = -1
 
 
-@dataclass(frozen=True, slots=True)
-class Post:
+class Post(NamedTuple):
     #: Equal on all ranks for calls that meet.
     key: Hashable
     payload: Payload
@@ -42,8 +41,7 @@ class Post:
     changes: Sequence[FileChange]
 
 
-@dataclass(frozen=True, slots=True)
-class Ask:
+class Ask(NamedTuple):
     number: int
     key: Hashable
     #: None takes the payload of whichever rank has sent one.
@@ -54,6 +52,8 @@ class Ask:
     needs_payloads: bool
     #: Whether they are objects, for which nothing can be made up.
     is_pickled: bool = False
+    #: What the rank posts first. One message costs less than two.
+    post: Post | None = None
 
 
 #: Why a sender has no payload: it was stopped after its last step, it has ended otherwise, all
@@ -61,8 +61,7 @@ class Ask:
 Absence = Literal["stopped", "ended", "stuck", "untraced"]
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(NamedTuple):
     number: int
     payloads: Mapping[int, Payload]
     changes: Sequence[FileChange] = ()

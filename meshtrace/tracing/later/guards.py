@@ -89,6 +89,9 @@ class Guards:
     def __init__(self, names: Names, modules: Sequence[nn.Module]) -> None:
         self._names, self._seen = names, set(map(id, modules))
         self._reads: list[_Read] = []
+        #: Most reads are look-ups in plain dicts, which are made without a call each.
+        self._tables: list[dict[Any, object]] = []
+        self._keys: list[object] = []
         for module in modules:  # Compiled code is not seen to run.
             self._follow(getattr(module.forward, "__func__", module.forward), 0)
         tables = [vars(module)[name] for module in modules for name in HOOK_TABLES]
@@ -99,12 +102,12 @@ class Guards:
             self._enter(named_members(module), 0)
             self._follow(type(module), 0)
         for (_, name), variables in list(names.globals.items()):
-            self._add(partial(variables.get, name), 0)
+            self._look_up(variables, name, 0)
         #: How much of the code was known. With more, these guards are out of date.
         self.known = len(names.codes)
 
     def values(self) -> list[object]:
-        return list(map(operator.call, self._reads))
+        return [*map(dict.get, self._tables, self._keys), *map(operator.call, self._reads)]
 
     def hold(self, before: Sequence[object]) -> bool:
         now = self.values()
@@ -115,10 +118,17 @@ class Guards:
         self._reads.append(read)
         self._follow(read(), depth + 1)
 
+    def _look_up(self, variables: Any, key: object, depth: int) -> None:
+        if type(variables) is not dict:
+            return self._add(partial(variables.get, key), depth)
+        self._tables.append(variables)
+        self._keys.append(key)
+        return self._follow(variables.get(key), depth + 1)
+
     def _enter(self, variables: Any, depth: int, keys: Iterable[object] | None = None) -> None:
         for key in variables.keys() & self._names.attributes if keys is None else keys:
             if not (_is_a_weight(variables[key]) or _is_torchs_own(variables, key)):
-                self._add(partial(variables.get, key), depth)
+                self._look_up(variables, key, depth)
 
     def _follow_all(self, values: Iterable[object], depth: int) -> None:
         for each in values:

@@ -4,6 +4,7 @@ import ctypes
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import repeat
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +23,6 @@ from meshtrace.tracing.later.outlines import Layout, NoOutline, Outline, Pattern
 from meshtrace.tracing.later.recordings import Effects, Recorder
 
 Function = Callable[..., Any]
-_step_of = operator.methodcaller("get", "step")
 _COUNTERS = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
 
@@ -32,7 +32,7 @@ class _Emptied:
     def __init__(self, optimizer: Optimizer, weights: Sequence[Any], result: object) -> None:
         self.result, self._states = result, list(optimizer.state.values())
         self._own = [optimizer.state.get(each, {}) for each in weights]
-        self._steps = list(map(_step_of, self._own))
+        self._steps = [each.get("step") for each in self._own]
         # A simulated GPU's memory is the host's, so a count can be raised with no op.
         self._counters = [
             _COUNTERS[local.dtype].from_address(local.data_ptr())
@@ -44,7 +44,7 @@ class _Emptied:
 
     def is_current(self, optimizer: Optimizer) -> bool:
         """Return whether the script has left the state alone, and has not loaded or reset it."""
-        states, steps = optimizer.state.values(), map(_step_of, self._own)
+        states, steps = optimizer.state.values(), map(dict.get, self._own, repeat("step"))
         return (
             len(states) == len(self._states)
             and all(map(operator.is_, states, self._states))
