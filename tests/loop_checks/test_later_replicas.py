@@ -65,6 +65,7 @@ def momentum(who):
 
 
 PUT_BACK = "optimizer.load_state_dict(__import__('copy').deepcopy(optimizer.state_dict()))"
+ZERO = "[each['momentum_buffer'].zero_() for each in optimizer.state.values()]"
 AFTER_13 = "0.weight differs along world after step 13 (and 3 more weights)"
 #: Each fault, its twin, and the first line of the finding.
 CASES = {
@@ -102,6 +103,11 @@ CASES = {
     "an emptied optimizer": (
         momentum("rank == 0") | {"after": "step == 12 and rank == 0 and optimizer.state.clear()"},
         momentum("rank == 0") | {"after": f"if step == 12 and rank == 0: {PUT_BACK}"},
+        AFTER_13.replace("13", "14"),
+    ),
+    "a zeroed moment": (
+        momentum(True) | {"after": f"if step == 12 and rank == 0: {ZERO}"},
+        momentum(True) | {"after": f"if step == 12: {ZERO}"},
         AFTER_13.replace("13", "14"),
     ),
     "local SGD": (

@@ -333,3 +333,38 @@ def test_an_order_that_the_default_generator_chose(script, tmp_path, seed, sever
         """)
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
     assert [each.severity for each in trace.findings] == severities
+
+
+TEMPERATURE = """
+net, heat, first = nn.Linear(8, 8).cuda(), {heat}, 0
+optimizer = torch.optim.SGD([*net.parameters(), heat])
+if os.path.exists("last.pt"):
+    first, weights, saved = torch.load("last.pt")
+    net.load_state_dict(weights)
+    {load}
+for step in range(first, 9):
+    (net(torch.full((2, 8), 1.0 + step).cuda()) * heat.exp()).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    step == 4 and torch.save((5, net.state_dict(), heat), "last.pt")
+"""
+
+
+PARAMETER, PLAIN = "nn.Parameter(torch.zeros(1).cuda())", "torch.zeros(1).cuda().requires_grad_()"
+
+
+@pytest.mark.parametrize(
+    ("heat", "load", "errors"),
+    [
+        (PLAIN, "heat = saved", ["heat is no longer updated after the restart"]),
+        (PLAIN, "heat.data.copy_(saved)", []),
+        (PARAMETER, "heat.data.fill_(saved.tolist()[0])", []),
+        (PARAMETER, "pass", ["heat is saved, but not loaded"]),
+        (PARAMETER, "heat = saved", ["heat is no longer updated after the restart"]),
+        (PARAMETER, "heat.data = saved.data", []),
+    ],
+)
+def test_a_weight_of_one_element(script, tmp_path, heat, load, errors):
+    script(TEMPERATURE.format(heat=heat, load=load))
+    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path))
+    assert_errors(trace, errors)

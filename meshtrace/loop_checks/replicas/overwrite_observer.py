@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch.optim.optimizer import (
@@ -69,6 +69,9 @@ class WeightOverwrites(RankObserver):
         #: Each weight's address and step at its last update, and the last write since then.
         self._updated: dict[str, tuple[_Address | None, int]] = {}
         self._pending: dict[str, Overwrite] = {}
+        #: By their addresses: the optimizers' moments, each with its weight's name.
+        self._moments: dict[_Address | None, tuple[str, ref[torch.Tensor]]] = {}
+        self._to_moments: dict[str, Overwrite] = {}
         #: How many optimizers are stepping, as one may step another.
         self._stepping = 0
         #: The optimizers whose state the script has asked for since their last update.
@@ -101,15 +104,18 @@ class WeightOverwrites(RankObserver):
             if write:
                 is_lasting = write.is_lasting and weight.requires_grad and not self._is_sent(weight)
                 yield (name, "weight"), write._replace(is_lasting=is_lasting)
+            write = self._to_moments.pop(name, None)
             if held.has_state and not optimizer.state:
                 yield (name, "state"), Overwrite(frames.own_line(), None, is_lasting=True)
             elif id(optimizer.state) != held.state:
                 yield (name, "state"), self._new_state(optimizer, weight)
+            elif write:
+                is_sent = any(map(self._is_sent, _moments_of(optimizer, weight)))
+                yield (name, "state"), write._replace(is_lasting=write.is_lasting and not is_sent)
 
     def _new_state(self, optimizer: Optimizer, weight: torch.Tensor) -> Overwrite:
         """If the script has just asked for the state, it may only have put that back."""
-        state = tensors_in(list(optimizer.state.get(weight, {}).values()))
-        if not (tensors := [each for each in state if each.shape == weight.shape]):
+        if not (tensors := _moments_of(optimizer, weight)):
             return Overwrite(None, None, is_lasting=False)
         is_in_doubt = optimizer in self._asked or self._is_sent(tensors[0])
         return Overwrite(self._source_of(tensors[0]), None, is_lasting=not is_in_doubt)
@@ -131,8 +137,10 @@ class WeightOverwrites(RankObserver):
         self._asked.discard(optimizer)
         self._held[optimizer] = _Held(sizes, names, id(optimizer.state), bool(optimizer.state))
         for name in names:
-            address = _address(self._weights.tensors[name])
+            address = _address(weight := self._weights.tensors[name])
             self._names[address], self._updated[name] = name, (address, step)
+            for each in _moments_of(optimizer, weight) if held != self._held[optimizer] else ():
+                self._moments[_address(each)] = (name, ref(each))
 
     def _source_of(self, tensor: torch.Tensor) -> str | None:
         contents = self._provenance.contents
@@ -168,6 +176,10 @@ class WeightOverwrites(RankObserver):
             return
         if (name := self._name_at(address)) is None:
             setattr(local_part(target).untyped_storage(), _MARK, step)
+            name, held = self._moments.get(address, ("", lambda: None))
+            if (moment := held()) is not None and _address(moment) == address:
+                # A copy may only bring it back from the host.
+                self._to_moments[name] = Overwrite(frames.own_line(), None, source is None)
             return
         if source is not None and _address(source) == address:
             return
@@ -199,6 +211,11 @@ class WeightOverwrites(RankObserver):
 
     def report(self) -> Overwrites:
         return Overwrites(self._found, max((step for _, step in self._updated.values()), default=0))
+
+
+def _moments_of(optimizer: Optimizer, weight: torch.Tensor) -> list[torch.Tensor]:
+    state = tensors_in(list(optimizer.state.get(weight, {}).values()))
+    return [each for each in state if each.shape == weight.shape]
 
 
 def _address(tensor: torch.Tensor) -> _Address | None:

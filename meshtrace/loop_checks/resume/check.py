@@ -6,7 +6,7 @@ from functools import cache
 
 from meshtrace.ir.traces import Checkpoint
 from meshtrace.loop_checks.replicas.fingerprints import LineagePair
-from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, StepFacts
+from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Stems, StepFacts
 from meshtrace.loop_checks.resume.origins import Facts, Origins, Resolver
 from meshtrace.loop_checks.resume.problems import Fault, WrongResume
 
@@ -33,6 +33,7 @@ class Comparison:
             for rank, own in restart.items()
         }
         self._lines = {tag: line for own in restart.values() for tag, line in own.loaded.items()}
+        self._followed = self._lines.keys() - {e for own in restart.values() for e in own.read}
         read = [tag for tag in self._lines if tag in resolver.saved]
         used = [each for own in self._origins.values() for each in own.values()]
         steps = [state.step for origins in used for state in origins.states]
@@ -110,7 +111,7 @@ class Comparison:
 
     def _why_not_loaded(self, label: Label) -> _Fault | None:
         tags = self._in_files.get(label, ())
-        if any(self._resolver.saved[tag][1].is_tiny for tag in tags):
+        if any(self._resolver.saved[tag][1].is_tiny for tag in set(tags) - self._followed):
             return None
         elsewhere = (own[label].states for own in self._origins.values() if label in own)
         if not (self._is_whole or self._is_same_world) and any(elsewhere):
@@ -214,11 +215,17 @@ def _may_fill(saved: Label, label: Label) -> bool:
 
 
 def _replaced(first: ResumeFacts, restart: ResumeFacts) -> list[Label]:
-    """Return the weights in whose place the restart's optimizer holds tensors of no module."""
-    if not any(each.kind == "master" for each in restart.optimized - first.optimized):
-        return []
+    """Return the weights in whose place the restart's optimizer holds tensors of no module.
+
+    If a variable was given the loaded tensor, its old one has no name and no loaded values.
+    """
+    strays = [each for each in restart.optimized - first.optimized if each.kind == "master"]
     lost = first.optimized - restart.optimized
-    return [each for each in restart.at_start if each in lost and each.kind == "weight"]
+    in_modules = [each for each in restart.at_start if each in lost and each.kind == "weight"]
+    loose = sorted(each for each in lost if each.kind == "master" and each.has_a_name)
+    unloaded = (e for e in strays if not restart.at_start.get(e, Stems()).tags)
+    is_rebound = len(loose) == sum(not each.has_a_name for each in unloaded)
+    return [*in_modules, *(loose if is_rebound else ())] if strays else []
 
 
 def _other_values(

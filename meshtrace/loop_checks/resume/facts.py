@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 
 from meshtrace.ir.lineage import Nodes
 
+#: A weight that no variable leads to is called this, with a number.
+UNNAMED = "its own weight"
+
 
 class Label(NamedTuple):
     """One piece of a job's state."""
@@ -15,6 +18,10 @@ class Label(NamedTuple):
     name: str
     #: For the optimizer's state of that weight: its key.
     key: str = ""
+
+    @property
+    def has_a_name(self) -> bool:
+        return not self.name.startswith(UNNAMED)
 
     def __str__(self) -> str:
         return f"the optimizer's {self.key} of {self.name}" if self.key else self.name
@@ -81,6 +88,8 @@ class ResumeFacts:
     saved: Mapping[int, Saved]
     #: The lines that have loaded each tag.
     loaded: Mapping[int, str | None]
+    #: The tags whose values Python has read before the first step, and may have put anywhere.
+    read: frozenset[int]
     #: The line that calls the model, and that of the optimizer's step.
     model_line: str | None
     update_line: str | None

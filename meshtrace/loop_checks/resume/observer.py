@@ -1,7 +1,8 @@
 """Watches either run of a resume: the one that saves, and the one that is started on its files."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -29,7 +30,10 @@ from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems,
 from meshtrace.loop_checks.resume.schedulers import Schedulers
 from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.loop_checks.resume.states import Slot, States
+from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.marks import stands_for_weights
+from meshtrace.machine.tensors.mode import Reader
+from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: A tag holds the run, the rank and a count.
@@ -71,6 +75,7 @@ class Checkpoints(RankObserver):
         self._schedulers = Schedulers(is_restart=is_restart)
         self._saved: dict[int, Saved] = {}
         self._loaded: dict[int, str | None] = {}
+        self._read: set[int] = set()
         self._at_start: dict[Slot, Stems] = {}
         self._first_values: dict[Slot, float] = {}
         self._sent: dict[int, Stems] = {}
@@ -89,6 +94,23 @@ class Checkpoints(RankObserver):
         return register_optimizer_step_post_hook(
             disable_dynamo(lambda optimizer, *_: self._after_update(optimizer))
         )
+
+    @contextmanager
+    def around_steps(self) -> Iterator[None]:
+        if self._is_restart and isinstance(peers := self.rank.stand_ins, AmongSimulatedPeers):
+            peers.values.reader = partial(self._see_read, peers.values.reader)
+        yield
+
+    def _see_read(
+        self,
+        reader: Reader,
+        values: torch.Tensor,
+        tensors: Sequence[torch.Tensor],
+        origin: Origin | None,
+    ) -> torch.Tensor:
+        for each in () if self._steps else tensors:
+            self._read |= self._stamps.of(each).tags
+        return reader(values, tensors, origin)
 
     def _see_op(self, event: events.OpRan) -> None:
         self._draws.see_op(event)
@@ -242,6 +264,7 @@ class Checkpoints(RankObserver):
             steps=self._steps,
             saved=self._saved,
             loaded=self._loaded,
+            read=frozenset(self._read),
             model_line=self._lines[0],
             update_line=self._lines[1],
             changing={label: self._shards[label] for label in self._stamps.changing},

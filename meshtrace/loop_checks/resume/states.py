@@ -13,7 +13,7 @@ from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture.hand_updates import living
 from meshtrace.capture.sites import Sites, clean_name
 from meshtrace.capture.variables import names_of, variables
-from meshtrace.loop_checks.resume.facts import Label
+from meshtrace.loop_checks.resume.facts import UNNAMED, Label
 from meshtrace.loop_checks.resume.shadows import Shadows
 
 #: The id of a weight and a key of its optimizer's state, or that of a holder and a name in it.
@@ -62,7 +62,7 @@ class States:
             if id(weight) not in self._of_weights:
                 taken = {each.name for each in self._of_weights.values() if each.kind == "master"}
                 name = names.get(id(weight))
-                name = name if name and name not in taken else f"its own weight {len(taken) + 1}"
+                name = name if name and name not in taken else f"{UNNAMED} {len(taken) + 1}"
                 self._of_weights[id(weight)] = Label("master", name)
                 self._weights[id(weight)] = weight
             self.optimized.add(self._of_weights[id(weight)])
