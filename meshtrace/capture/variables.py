@@ -46,6 +46,8 @@ def _inside(found: list[Variable], seen: dict[int, Variable]) -> Iterator[Variab
             if id(value) not in seen:
                 yield seen.setdefault(id(value), variable)
             members = value if is_dict else attributes(value)
+            if issubclass(type(value), nn.Module) and "_buffers" in members:
+                members = {**members["_buffers"], **members}  # type: ignore[dict-item]
             if dict.__len__(members) <= _MEMBERS:
                 found += (
                     Variable(

@@ -32,6 +32,18 @@ CAPPED = {
     "cached_ring": ("functools.cache(lambda n, on: NEW)", "@(step % CAP, on=out.device)"),
     "subclass": ("Recent()", "@[step] = NEW"),
 }
+#: It cannot be read when these stop.
+CAPPED_SOMETIME = {
+    "in_two_lines": ("torch.ones(0, 2**16).cuda()", "both = torch.cat([@, NEW]); @ = both[-9999:]"),
+    "narrowed": (
+        "torch.ones(0, 2**16).cuda()",
+        "@ = torch.cat([@, NEW]); @ = @.narrow(0, 0, min(len(@), 9999))",
+    ),
+    "wrapping": ("[]; at = 0", "at >= len(@) and @.append(NEW); at = (at + 1) % CAP"),
+    "by_a_flag": ("[]; is_on = True", "is_on and @.append(NEW); is_on = bool(min(CAP - step, 1))"),
+    "taken": ("{'a': []}", "@.setdefault('a', []).append(NEW); (step + 1) % CAP or @.pop('a')"),
+    "by_length": ("{}", "n = min(step, CAP)\n        if n not in @: @[n] = NEW"),
+}
 #: These only look as if they were.
 LEAKING = {
     "logged": ("[]", "@.append(NEW); len(@) > CAP and print(len(@))"),
@@ -51,6 +63,11 @@ LEAKING = {
         "@.append(NEW); (step + 1) % CAP or (ARCHIVE.extend(@), @.clear())",
     ),
     "warmed_up": ("[]", "if step >= 1: @.append(NEW)"),
+    "by_name": ("{}", "name = f'step {step}'\n        if name not in @: @[name] = NEW"),
+    "set_off": (
+        "[]; SETTINGS = {'keep': 0}",
+        "@.append(NEW); keep = SETTINGS['keep']; SETTINGS['keep'] and @.clear()",
+    ),
     "endless_queue": ("Queue()", "@.put(NEW)"),
     "cached_by_step": ("functools.cache(lambda n: NEW)", "@(step)"),
     "cached_by_tensor": ("functools.cache(lambda x: NEW)", "key = torch.ones(1); @(key)"),
@@ -120,7 +137,9 @@ def limits_in(trace):
 
 
 def test_a_pile_with_a_cap_is_quiet_and_its_twins_are_not(traced):
-    trace = traced(keeping(CAPPED | LEAKING, 2000), "--nproc-per-node 1", until=30)
+    trace = traced(
+        keeping(CAPPED | CAPPED_SOMETIME | LEAKING, 2000), "--nproc-per-node 1", until=30
+    )
     assert limits_in(trace) == dict.fromkeys(LEAKING)
 
 
@@ -142,7 +161,7 @@ def test_an_estimate_runs_out_only_before_the_cap(script, tmp_path, cap, fails):
 
 EPOCHS = """
 from torch.utils.data import DataLoader
-model, kept = nn.Linear(4, 2**16).cuda(), []
+model, kept, archive = nn.Linear(4, 2**16).cuda(), [], []
 optimizer = torch.optim.SGD(model.parameters())
 def train_one_epoch(loader):
     {inside}
@@ -150,8 +169,9 @@ def train_one_epoch(loader):
         (out := model(x.cuda())).sum().backward()
         optimizer.step()
         kept.append(out.detach())
+    return kept
 for epoch in range({epochs}):
-    train_one_epoch(DataLoader(torch.randn(4 * {batches}, 4), 4))
+    {result}(train_one_epoch(DataLoader(torch.randn(4 * {batches}, 4), 4)))
     {after}
 """
 
@@ -163,11 +183,13 @@ for epoch in range({epochs}):
         ({"after": "kept.clear()", "batches": 90_000}, ["memory-grows", "out-of-memory"]),
         ({"after": "kept.clear()"}, []),
         ({}, ["memory-grows", "out-of-memory"]),
+        ({"inside": "kept = []", "result": "archive.append"}, ["memory-grows", "out-of-memory"]),
         ({"epochs": 10}, ["memory-grows"]),
     ],
 )
 def test_a_pile_in_epochs_that_are_longer_than_the_followed_steps(script, tmp_path, parts, said):
-    script(EPOCHS.format(**{"inside": "", "after": "", "epochs": 20, "batches": 5000} | parts))
+    usual = {"inside": "", "result": "len", "after": "", "epochs": 20, "batches": 5000}
+    script(EPOCHS.format(**usual | parts))
     job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=20)
     assert sorted(each.code for each in meshtrace.estimate(job, "h100-sxm").findings) == said
 
@@ -226,7 +248,7 @@ def test_a_drop_at_an_unknown_time_is_no_error(script, tmp_path):
     job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=20)
     (finding,) = meshtrace.estimate(job, "h100-sxm").findings
     assert finding.code == "memory-grows"
-    assert f"{finding.source} may stop that, but not in the steps" in finding.message
+    assert f"at {finding.source} may limit that" in finding.message
 
 
 ODD = """
@@ -379,6 +401,10 @@ STARTS = {
         },
         SWITCHED | {"is_late": "other.get('late')", "other": "{}"},
     ),
+    "detached at first": (
+        {"held": "net", "uses_body": "True", "between": "if step < 500: net.body.zero_grad()"},
+        SWITCHED | {"between": "if step < 500: print(net.head.bias.detach())"},
+    ),
     "a switch": (SWITCHED | {"is_late": "epoch == 50"}, SWITCHED | {"is_late": "epoch < 0"}),
 }
 
@@ -431,3 +457,45 @@ def test_a_weight_whose_training_starts_in_a_later_stage(traced, name):
     for is_late, codes in ((True, []), (False, ["untrained"])):
         trace = traced(STAGED.format(is_late=is_late, **parts), "--nproc-per-node 1", until=12)
         assert [each.code for each in trace.findings] == codes
+
+
+GROWING = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.depth = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), 1
+    def forward(self, x):
+        for block in self.blocks[: self.depth]:
+            x = block(x)
+        return x
+net, heads = Net().cuda(), [nn.Linear(4, 4).cuda(), nn.Linear(4, 4).cuda()]
+first, second = heads
+for seed, share in enumerate([first, {later}]):
+    optimizer = torch.optim.SGD([*net.parameters(), *{held}])
+    for step in range(1, 5000):
+        if step % 2000 == 0: {change}
+        first({second}(net(torch.randn(2, 4).cuda()))).sum().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("parts", "idle"),
+    [
+        ({}, None),
+        ({"change": "print(net.depth)"}, "blocks.1.weight"),
+        ({"held": "nn.ModuleList(heads).parameters()"}, "second.weight"),
+        ({"second": "second", "held": "share.parameters()", "later": "second"}, None),
+        ({"second": "second", "held": "share.parameters()"}, "weight"),
+    ],
+)
+def test_a_network_that_grows_and_an_optimizer_for_each_stage(traced, parts, idle):
+    usual = {
+        "later": "first",
+        "held": "first.parameters()",
+        "change": "net.depth += 1",
+        "second": "",
+    }
+    findings = traced(GROWING.format(**usual | parts), "--nproc-per-node 1", until=12).findings
+    assert [each.code for each in findings] == ["untrained"] * bool(idle)
+    assert all(each.message.split()[0].endswith(idle) for each in findings)

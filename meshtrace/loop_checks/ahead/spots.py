@@ -55,12 +55,10 @@ def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
             return
     for part in (each for target in targets for each in ast.walk(target)):
         match part:
-            case (
-                ast.Name(name, ast.Store())
-                | ast.Attribute(_, name, ast.Store())
-                | ast.Subscript(_, ast.Constant(str(name)), ast.Store())
-            ):
+            case ast.Name(name, ast.Store()) | ast.Attribute(_, name, ast.Store()):
                 yield name, kind
+            case ast.Subscript(_, ast.Constant(str(key)), ast.Store()):
+                yield repr(key), kind
 
 
 def _spots(objects: Iterable[object], values: Values) -> list[Spot]:
@@ -81,7 +79,8 @@ def _hooked(calls: Iterable[Call], before: Sequence[Spot], values: Values) -> li
     for call in (each for each in calls if each.code not in read):
         ends = loaders() if "epoch" in call.code.co_name else ()
         when = Condition(None, tuple(filter(None, ends)))
-        place = Place(values, call.scope, (call.code,), when, (), call.has_gradients, depth=1)
+        place = Place(values, call.scope, (call.code,), when, depth=1)
+        place = place._replace(has_gradients=call.has_gradients)
         spots += itertools.islice(spots_in(call.body, place), MAX_SPOTS - len(spots))
     return spots
 

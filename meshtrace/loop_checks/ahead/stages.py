@@ -2,12 +2,15 @@
 
 import ast
 import itertools
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import NamedTuple
 
+from torch import nn
+
 from meshtrace._torch import frames
+from meshtrace.loop_checks.ahead.aliases import assignments_in
 from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.spots import MAX_SPOTS, running_loops
 from meshtrace.loop_checks.ahead.values import MAX_ENTRIES, Values
@@ -39,15 +42,17 @@ def stages_ahead(values: Values) -> Iterator[Stages]:
 def _round(
     frame: FrameType, loop: ast.For, values: Values, given: Mapping[str, object]
 ) -> list[Spot]:
-    """A variable that the body assigns in one place is worked out anew."""
-    parts = [each for line in loop.body for each in ast.walk(line)]
-    names = (each for each in parts if isinstance(each, ast.Name))
-    stores = Counter(each.id for each in names if isinstance(each.ctx, ast.Store))
-    targets = (target for each in parts if isinstance(each, ast.Assign) for target in each.targets)
-    anew = {each.id: UNKNOWN for each in targets if isinstance(each, ast.Name)}
-    anew = {name: value for name, value in anew.items() if stores[name] == 1}
+    """A variable that the body assigns in one place is worked out anew, unless it is a model."""
+    variables = dict(frames.variables_of(frame))
+    anew = {
+        name: UNKNOWN
+        for name, (source, *others) in assignments_in(loop.body).items()
+        if source
+        and not others
+        and not (isinstance(source, ast.Call) and issubclass(type(variables.get(name)), nn.Module))
+    }
     settled = {*anew, *dict(unpacked(loop.target, UNKNOWN))}
-    scope = ChainMap({**anew, **given}, dict(frames.variables_of(frame)), frame.f_globals)
+    scope = ChainMap({**anew, **given}, variables, frame.f_globals)
     replaced = {n: (frame.f_globals[n], each) for n, each in given.items() if n in frame.f_globals}
     changing = {name: kind for name, kind in values.changing.items() if name not in settled}
     place = Place(Values(values.step, changing, {}, replaced), scope, (frame.f_code,), depth=1)

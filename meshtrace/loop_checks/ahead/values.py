@@ -49,7 +49,7 @@ _ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
 class Values:
     #: How many steps are done.
     step: int
-    #: The names and keys that the loop assigns, each with the kind of count that it would be.
+    #: The names and quoted keys that the loop assigns, each with the kind of count it would be.
     changing: dict[str, type[Count]] = field(default_factory=dict)
     #: For each running function: the arguments that its caller's code gives it.
     arguments: dict[CodeType, Scope] = field(default_factory=dict)
@@ -62,6 +62,10 @@ class Values:
             return self._of(node, scope)
         except Exception:  # The objects are the user's, and any of them may refuse a look.
             return UNKNOWN
+
+    def present(self, node: ast.AST, scope: Scope) -> Any:
+        """Return an expression's value in this step, even if the loop changes it."""
+        return replace(self, changing={}).of(node, scope)
 
     def _of(self, node: ast.AST | None, scope: Scope) -> Any:
         of = functools.partial(self.of, scope=scope)
@@ -108,8 +112,7 @@ class Values:
         return self.changing[name](value) if type(value) is int else UNKNOWN
 
     def _entry(self, value: Any, key: object) -> Any:
-        is_changed = type(key) is str and key in self.changing
-        return self._as_it_changes(str(key), value) if is_changed else value
+        return self._as_it_changes(repr(key), value) if type(key) is str else value
 
     def _attribute(self, owner: Any, name: str) -> Any:
         found = members.attribute(owner, name)
@@ -188,7 +191,7 @@ class Values:
 def _is_among(value: Any, items: Any, place: Hashable) -> Condition:
     if issubclass(type(items), dict):
         if members.item(items, value) is not UNKNOWN:
-            return ALWAYS
+            return UNSURE if issubclass(type(value), Count) else ALWAYS
         items = issubclass(type(value), Count) and members.entries(items, "keys", MAX_ENTRIES)
     if type(items) not in (list, tuple, set) or not 0 < len(items) <= MAX_ENTRIES:
         return UNSURE

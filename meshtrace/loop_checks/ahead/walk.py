@@ -33,8 +33,9 @@ class Place(NamedTuple):
     scope: Scope
     #: Its function, and then those that have called it or are running.
     codes: tuple[CodeType, ...]
-    #: All the tests around it.
+    #: All the tests around it, together and each by itself.
     when: Condition = ALWAYS
+    tests: tuple["Spot", ...] = ()
     #: The running loops that must end first, the outermost first. None for one of unknown length.
     loops: tuple[Gauge | None, ...] = ()
     has_gradients: bool = True
@@ -53,7 +54,8 @@ class Place(NamedTuple):
 
     def where(self, test: ast.expr, holds: bool) -> "Place":
         condition = truth_of(self.value_of(test))
-        return self._replace(when=self.when & (condition if holds else ~condition))
+        when = self.when & (condition if holds else ~condition)
+        return self._replace(when=when, tests=(*self.tests, Spot(test, self)))
 
 
 class Spot(NamedTuple):

@@ -3,15 +3,17 @@
 import ast
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from queue import Queue
+from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from meshtrace.capture.variables import Variable
 from meshtrace.loop_checks.ahead import members
-from meshtrace.loop_checks.ahead.conditions import Gauge, Remainder, Restarting, Rising, is_number
+from meshtrace.loop_checks.ahead.aliases import parts_of
+from meshtrace.loop_checks.ahead.conditions import SCALARS, Gauge, Remainder, Rising, is_number
 from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.walk import Spot
 from meshtrace.loop_checks.memory.holders import CachedFunction
@@ -22,13 +24,13 @@ _ADDING = ("append", "appendleft", "extend", "insert", "update", "put", "put_now
 _COLLECTING = ("list", "tuple", "sorted", "dict", "deque")
 #: What a package's object does to all that it holds, as a metric does.
 _EMPTYING = ("clear", "reset", "flush")
-_JOINING = ("cat", "stack", "list", "tuple")
+_JOINING = ("cat", "concat", "stack", "vstack", "hstack", "list", "tuple")
 #: The last attribute in a variable's name.
 _LAST_NAME = re.compile(r".*\.(\w+)")
 
 
 class Change(NamedTuple):
-    #: A line that "fills" adds under keys that will come again, as a cache does.
+    #: A line that "fills" may stop adding, as when a cache has met all its keys.
     kind: Literal["adds", "fills", "drops"]
     source: str
     #: Those after which it starts to drop, or stops adding.
@@ -38,9 +40,10 @@ class Change(NamedTuple):
 def changes_to(holder: Variable, spots: Sequence[Spot]) -> list[Change]:
     """Nothing counts as dropped if it is first handed to a list that keeps it for good."""
     readings = [_Reading(holder, spot) for spot in spots]
-    for archive in (each for reading in readings for each in reading.archives()):
+    givers = {each.giver for each in readings} - {None}
+    for archive in (each for reading in readings for each in reading.archives(givers)):
         own = (each for spot in spots for each in _Reading(archive, spot).changes())
-        if not any(each.kind == "drops" or each.gauges for each in own):
+        if not any(each.kind != "adds" or each.gauges for each in own):
             return []
     changes = [change for each in readings for change in each.changes()]
     return changes if changes or holder.name else _while_it_is_built(spots)
@@ -82,14 +85,26 @@ class _Reading:
     def __init__(self, holder: Variable, spot: Spot) -> None:
         self._holder, self._spot, self._place = holder, spot, spot.place
 
-    def archives(self) -> Iterator[Variable]:
+    @property
+    def giver(self) -> CodeType | None:
+        """The spot's function, if it returns the holder here."""
+        node = self._spot.node
+        is_given = isinstance(node, ast.Return) and node.value and self._is_holder(node.value)
+        return self._place.codes[0] if is_given else None
+
+    def archives(self, givers: Collection[CodeType | None]) -> Iterator[Variable]:
+        place = self._place
         match self._spot.node:
-            case ast.Call(ast.Attribute(owner, "append" | "extend"), [given]) | ast.AugAssign(
-                owner, ast.Add(), given
+            case (
+                ast.Call(ast.Attribute(owner, "append" | "extend"), [given])
+                | ast.AugAssign(owner, ast.Add(), given)
+                | ast.Assign([ast.Subscript(owner, ast.Name() | ast.JoinedStr())], given)
             ):
                 is_joined = isinstance(given, ast.Call) and _name_of(given.func) in _JOINING
                 whole = given.args[0] if is_joined and given.args else given  # type: ignore[attr-defined]
-                if self._is_holder(whole) and type(archive := self._place.value_of(owner)) is list:
+                call = isinstance(whole, ast.Call) and place.values.call_of(whole, place.scope)
+                is_whole = self._is_holder(whole) or (call and call.code in givers)
+                if is_whole and type(archive := place.value_of(owner)) in (list, dict):
                     yield Variable(ast.unparse(owner), archive)
 
     def changes(self) -> Iterator[Change]:
@@ -103,6 +118,10 @@ class _Reading:
             case ast.Call(ast.Attribute(owner, method)) if method in _EMPTYING:
                 is_read = self._place.values.call_of(node, self._place.scope)
                 yield from self._drops() if self._is_owner(owner) and not is_read else ()
+            case ast.Call(ast.Attribute(owner, "pop"), [key, *_]) if self._is_owner(owner):
+                taken = members.item(self._place.value_of(owner), self._place.value_of(key))
+                is_own = taken is UNKNOWN or taken is self._holder.value
+                yield from self._drops() if is_own else ()
             case ast.Call(ast.Attribute(owner, "update"), [], keywords) if self._is_owner(owner):
                 values = self._place.value_of(owner)
                 for keyword in keywords:
@@ -115,17 +134,34 @@ class _Reading:
                 yield from self._adds()
             case ast.Delete(targets):
                 for each in targets:
-                    if self._is_holder(each.value if isinstance(each, ast.Subscript) else each):
+                    if self._is_holder(each) or (
+                        isinstance(each, ast.Subscript) and self._is_holder(each.value)
+                    ):
                         yield from self._drops(list(self._slices(each)))
             case ast.Assign(targets, value):
                 yield from (change for each in targets for change in self._assigned(each, value))
             case ast.AnnAssign(target, _, ast.expr() as value):
                 yield from self._assigned(target, value)
 
-    def _adds(self, *more: Gauge) -> Iterator[Change]:
+    def _adds(self, *more: Gauge, is_sure: bool = False) -> Iterator[Change]:
         when = self._place.when
         stops = [each for each in when.gauges if when.holds is not False and not each.is_periodic]
-        yield Change("adds", self._spot.source, (*stops, *more))
+        may_stop = not is_sure and any(
+            _Reading(self._holder, each)._may_turn() for each in self._place.tests
+        )
+        yield Change("fills" if may_stop else "adds", self._spot.source, (*stops, *more))
+
+    def _may_turn(self) -> bool:
+        """Return whether a test asks about the holder, or about a flag that the loop changes."""
+        place = self._place
+        return any(
+            self._is_holder(each)
+            or (
+                place.value_of(each) is UNKNOWN
+                and type(place.values.present(each, place.scope)) is bool
+            )
+            for each in ast.walk(self._spot.node)
+        )
 
     def _drops(self, slices: Sequence[Gauge] = ()) -> Iterator[Change]:
         """A line that already runs in each step does not count, since the pile has still grown."""
@@ -156,15 +192,24 @@ class _Reading:
         value = self._place.value_of(key)
         if type(value) is Remainder:
             yield from self._adds(value.gauge)
-        elif type(value) is Restarting or (value is UNKNOWN and not isinstance(key, ast.JoinedStr)):
+        elif self._is_new(key):
+            yield from self._adds(is_sure=True)
+        elif type(value) not in SCALARS:
             yield Change("fills", self._spot.source)
-        else:
-            yield from self._adds()
+
+    def _is_new(self, key: ast.expr) -> bool:
+        """Return whether a key never comes again. A tensor is a new key, whatever its values."""
+        if issubclass(type(self._place.value_of(key)), Tensor):
+            return True
+        parts = self._parts(key)
+        calls = (_name_of(each.func) for each in parts if isinstance(each, ast.Call))
+        if set(calls) - {"len", "str"} or any(isinstance(each, ast.Mod) for each in parts):
+            return False
+        return any(type(self._place.value_of(e)) is Rising or self._is_holder(e) for e in parts)
 
     def _cached(self, arguments: Sequence[ast.expr]) -> Iterator[Change]:
-        """A cache takes each tensor for a new key, whatever its values."""
         kinds = {each: type(self._place.value_of(each)) for each in arguments}
-        new = [e for e, k in kinds.items() if k in (Rising, Remainder) or issubclass(k, Tensor)]
+        new = [each for each in arguments if kinds[each] is Remainder or self._is_new(each)]
         yield from (change for each in new for change in self._stored(each))
         yield from () if new else [Change("fills", self._spot.source)]
 
@@ -180,10 +225,11 @@ class _Reading:
                 if isinstance(each, ast.Return) and each.value
             )
             return itertools.chain.from_iterable(readings)
-        parts = list(ast.walk(value))
+        parts = self._parts(value)
         is_kept = any(self._is_holder(each) or self._is_owner(each) for each in parts)
         slices = [gauge for each in parts for gauge in self._slices(each)] if is_kept else []
-        if slices or not is_kept or any(isinstance(each, ast.comprehension) for each in parts):
+        is_filtered = any(isinstance(each, ast.comprehension) for each in ast.walk(value))
+        if slices or is_filtered or not (is_kept and any(map(_joins, parts))):
             return self._drops(slices)
         return self._adds()
 
@@ -194,6 +240,12 @@ class _Reading:
             return name is not None and name[1] == node.attr
         return self._place.value_of(node) is self._holder.value
 
+    def _is_within(self, node: ast.AST) -> bool:
+        return any(map(self._is_holder, self._parts(node)))
+
+    def _parts(self, node: ast.AST) -> list[ast.AST]:
+        return list(parts_of(node, self._place.codes[0], self._is_holder))
+
     def _is_cached(self, function: ast.expr) -> bool:
         return type(self._holder.value) is CachedFunction and self._is_holder(function)
 
@@ -203,9 +255,10 @@ class _Reading:
 
     def _slices(self, node: ast.AST) -> Iterator[Gauge]:
         """Yield the holder's size against the bound of a slice, as in ``bank[-4096:]``."""
-        if not (
-            isinstance(node, ast.Subscript) and any(map(self._is_holder, ast.walk(node.value)))
-        ):
+        match node:
+            case ast.Call(ast.Attribute(whole, "narrow")) if self._is_within(whole):
+                yield Gauge(position_of(node), 0, None)
+        if not (isinstance(node, ast.Subscript) and self._is_within(node.value)):
             return
         sizes: Any = members.attribute(self._holder.value, "shape")
         sizes = (members.length(self._holder.value),) if sizes is UNKNOWN else sizes
@@ -214,6 +267,11 @@ class _Reading:
             if isinstance(key, ast.Slice) and (end := key.lower or key.upper):
                 bound = self._place.value_of(end)
                 yield Gauge(position_of(node), size, abs(bound) if is_number(bound) else None)
+
+
+def _joins(node: ast.AST) -> bool:
+    is_a_call = isinstance(node, ast.Call) and _name_of(node.func) in _JOINING
+    return is_a_call or isinstance(node, ast.Add | ast.Starred)
 
 
 def _name_of(function: ast.expr) -> str:

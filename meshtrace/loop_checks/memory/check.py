@@ -55,7 +55,7 @@ class MemoryGrows(Problem):
         if limit:
             message += f"\n  They stop growing only at about {format_bytes(limit)}."
         elif stopped_at:
-            message += f"\n  {stopped_at} may stop that, but not in the steps that were followed."
+            message += f"\n  The code at {stopped_at} may limit that, but has not done so yet."
         return Finding.of(self.code, message, ranks=self.ranks, source=source)
 
 

@@ -47,7 +47,10 @@ _HEADLINES: dict[Fault, str] = {
 }
 _WARNINGS = ("generator", "scheduler", "drawn batch")
 _POSITION = "Save the epoch and the loader's position, and go on from there after the load."
-_SCHEDULER = "Save and load the scheduler's state_dict, and make the scheduler before the load."
+_SCHEDULER = (
+    "Save the scheduler's state_dict after its step(), and load it again. Make the scheduler "
+    "before the load."
+)
 _REMEDIES: dict[Fault, str] = {
     "not saved": "Add its state_dict to the checkpoint, and load it again.",
     "not loaded": "Load it with load_state_dict or copy_, after anything else that sets it.",

@@ -1,7 +1,9 @@
 """Finds the weights whose training the script starts only after the followed steps."""
 
 import ast
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from types import UnionType
 from typing import Any
 
 import torch
@@ -9,8 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from meshtrace._torch.optimizers import weights_of
-from meshtrace.loop_checks.ahead.conditions import SCALARS, Condition
+from meshtrace.loop_checks.ahead.conditions import SCALARS, Condition, Count
 from meshtrace.loop_checks.ahead.hooks import own_objects
+from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.ahead.stages import stages_ahead
 from meshtrace.loop_checks.ahead.walk import Spot, turns_gradients_off
@@ -18,6 +21,7 @@ from meshtrace.loop_checks.weights.check import Why
 
 #: What a weight lacks, and its id, or None for all weights.
 _Lack = tuple[Why, int | None]
+_REPORTING = re.compile(r"print|info|log_?dict|add_scalars?|item|tolist|numpy|cpu")
 
 
 def starting_later(idle: Mapping[str, tuple[torch.Tensor, Why]], step: int) -> set[str]:
@@ -26,22 +30,41 @@ def starting_later(idle: Mapping[str, tuple[torch.Tensor, Why]], step: int) -> s
     # A flag that is set at a later step may open any test whose outcome is not known.
     sets_a_flag = any(_waits(each) and _sets_a_flag(each.node) for each in spots)
     for now, later in stages_ahead(spots[0].place.values) if spots else ():
-        started, flags = set(_starts_in(now)), set(_flags_in(now))
-        holding_back = {each.node for each in now if _holds_gradients_back(each.node)}
+        started, flags, holding_back = set(_starts_in(now)), set(_flags_in(now)), _brakes_in(now)
         for stage in later:
-            # What this stage runs too has not helped, but an optimizer may be given other weights.
-            mended.update(e[1] for e in _starts_in(stage) if e not in started or e[1][1] is None)
+            # What this stage runs too has not helped.
+            mended.update(each[0] for each in _starts_in(stage) if each not in started)
             sets_a_flag |= not flags.issuperset(_flags_in(stage))
-            if not holding_back <= {each.node for each in stage}:
+            if not holding_back.keys() <= _brakes_in(stage).keys():
                 mended.add(("no gradient", None))
     for spot in spots:
         when = spot.place.when
         if _waits(spot) or (sets_a_flag and when.holds is None and not when.gauges):
             mended.update(_started_by(spot))
-        is_for_now = when.holds is not False and not all(each.is_periodic for each in when.gauges)
-        if is_for_now and _holds_gradients_back(spot.node):
+    for when in _brakes_in(spots).values():
+        if when.holds is not False and not all(each.is_periodic for each in when.gauges):
             mended.add(("no gradient", None))
+    mended.update(("no gradient", id(each)) for each in _reached_by_a_count(spots))
     return {name for name, (w, why) in idle.items() if mended & {(why, None), (why, id(w))}}
+
+
+def _reached_by_a_count(spots: Sequence[Spot]) -> Iterator[torch.Tensor]:
+    """Yield the weights in a list of layers, if its function reads a count that a later step sets.
+
+    That is how a network grows, with ``self.blocks[:self.depth]``.
+    """
+    attributes = [(e.node, e) for e in spots if isinstance(e.node, ast.Attribute)]
+    counts = {
+        node.attr
+        for node, spot in attributes
+        if isinstance(node.ctx, ast.Store)
+        and _waits(spot)
+        and issubclass(type(spot.place.value_of(node)), Count)
+    }
+    readers = {spot.place.codes[0] for node, spot in attributes if node.attr in counts}
+    named = [e.place.value_of(node) for node, e in attributes if e.place.codes[0] in readers]
+    for layers in _of_kind(named, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+        yield from layers.parameters()
 
 
 def _waits(spot: Spot) -> bool:
@@ -69,8 +92,14 @@ def _flags_in(spots: Sequence[Spot]) -> Iterator[tuple[ast.AST, object]]:
                 yield node, value.holds
 
 
-def _starts_in(spots: Sequence[Spot]) -> Iterator[tuple[ast.AST, _Lack]]:
-    return ((each.node, lack) for each in spots for lack in _started_by(each))
+def _starts_in(spots: Sequence[Spot]) -> Iterator[tuple[_Lack, ast.AST, tuple[object, ...]]]:
+    """Yield each lack that a spot ends. A new optimizer comes with the source of its weights."""
+    for node, place in spots:
+        for lack in _started_by(Spot(node, place)):
+            given = node.args[:1] if lack[1] is None and isinstance(node, ast.Call) else ()
+            names = (e for each in given for e in ast.walk(each) if isinstance(e, ast.Name))
+            values = (place.value_of(each) for each in names if each.id in place.scope)
+            yield lack, node, tuple(object() if each is UNKNOWN else id(each) for each in values)
 
 
 def _started_by(spot: Spot) -> Iterator[_Lack]:
@@ -95,6 +124,20 @@ def _started_by(spot: Spot) -> Iterator[_Lack]:
             yield "no optimizer", None
 
 
+def _brakes_in(spots: Sequence[Spot]) -> dict[ast.AST, Condition]:
+    """Return the code that holds gradients back, and when it runs. A log does not count."""
+    logged = {part for each in spots if _only_reports(each.node) for part in ast.walk(each.node)}
+    own = (each for each in spots if _holds_gradients_back(each.node) and each.node not in logged)
+    return {each.node: each.place.when for each in own}
+
+
+def _only_reports(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name)):
+            return bool(_REPORTING.fullmatch(name))
+    return isinstance(node, ast.JoinedStr)
+
+
 def _holds_gradients_back(node: ast.AST) -> bool:
     match node:
         case ast.Call(ast.Attribute(_, "detach" | "zero_grad")) | ast.Assign(
@@ -106,5 +149,5 @@ def _holds_gradients_back(node: ast.AST) -> bool:
     return False
 
 
-def _of_kind(values: list[Any], kind: type) -> list[Any]:
+def _of_kind(values: list[Any], kind: type | UnionType) -> list[Any]:
     return [each for each in values if issubclass(type(each), kind)]

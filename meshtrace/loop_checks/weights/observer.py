@@ -1,6 +1,6 @@
 """Notes which weights get gradients, and which an optimizer updates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -17,6 +17,7 @@ from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import Updated, UpdatedByHand, UpdateIsDue
 from meshtrace.capture.hand_updates import PATIENCE, living
+from meshtrace.capture.variables import names_of
 from meshtrace.loop_checks.weights.check import Suspect, Unstepped, Why
 from meshtrace.loop_checks.weights.late_starts import starting_later
 from meshtrace.tracing.rank import Rank, RankObserver
@@ -60,11 +61,23 @@ class WeightUpdates(RankObserver):
         ):
             return
         self._source = self._source or frames.own_line()
+        new = [each for each in weights_of(optimizer) if id(each) not in self._held]
         for weight in (each for each in weights_of(optimizer) if id(each) not in self._updated):
             self._held[id(weight)] = weight
             if weight.is_leaf and weight.grad is not None:
                 self._updated.add(id(weight))
         self._look()
+        self._wait_for_loose(new)
+
+    def _wait_for_loose(self, held: Sequence[torch.Tensor]) -> None:
+        """Note an optimizer's idle weights that belong to no module which has been called."""
+        known = {*self._updated, *(id(weight) for _, weight in self._waiting.values())}
+        loose = {id(each): each for each in held if each.requires_grad and id(each) not in known}
+        names = names_of(loose.values()) if loose else {}
+        for number, weight in loose.items():
+            if (name := names.get(number)) and name not in self._names:
+                self._names.add(name)
+                self._waiting[name] = ("", weight)
 
     def on_hand_update(self, event: UpdatedByHand) -> None:
         """A weight may be updated by putting a new one in its place."""
