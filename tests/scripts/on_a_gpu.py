@@ -206,6 +206,8 @@ def allowed_mixtures():
         assert {each.device for each in results} == {own}
         assert [each.is_cuda for each in torch._foreach_norm([x.cpu(), x])] == [False, True]
         assert x.cpu().numpy().shape == x.numpy(force=True).shape == (4,)
+    matrix = nn.Linear(4, 4).cuda().weight.detach()
+    assert torch.linalg.lstsq(matrix, matrix).solution.device == own
     rows = torch.ones(3, 2, 4, device="cuda")
     packed = nn.utils.rnn.pack_padded_sequence(rows, torch.tensor([3, 1]))
     assert nn.utils.rnn.pad_packed_sequence(nn.GRU(4, 4).cuda()(packed)[0])[0].device == own
@@ -384,6 +386,12 @@ def values():
     out = attend(*[key.float().cuda()] * 2, value, dropout_p=0.5)
     (gradient,) = torch.autograd.grad(out.sum(), value)
     torch.testing.assert_close((gradient * value).sum(), out.sum(), atol=1e-3, rtol=1e-3)
+    for function in (
+        lambda x: F.avg_pool3d(x, 2),
+        lambda x: F.interpolate(x, (3, 3), mode="bicubic", antialias=True),
+        lambda x: torch.fft.irfft(torch.fft.rfft(x)),
+    ):
+        matches_the_cpu(function, torch.randn(1, 2, 4, 4).half(), tolerance=5e-3)
     assert torch.histc(torch.tensor([0, 1, 1]).cuda(), 2, 0, 1).tolist() == [1, 2]
 
 

@@ -6,9 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshtrace._torch.dispatch import tree_map_only
 from meshtrace.machine.gpu import attention_kernels, batch_norm
 
 aten = torch.ops.aten
+_NARROW = (torch.float16, torch.bfloat16, torch.complex32)
+_WITHOUT_HALVES = """
+    avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward
+    _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward multi_margin_loss
+    multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward
+    _fft_r2c _fft_c2c _fft_c2r
+"""
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -66,6 +74,24 @@ def _with_out_dtype(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return kernel
 
 
+def _in_floats(op: Callable[..., Any]) -> Callable[..., Any]:
+    """The CPU's kernel takes no halves."""
+
+    def kernel(*args: Any) -> Any:
+        narrow = next((e.dtype for e in args if isinstance(e, Tensor) and e.dtype in _NARROW), None)
+        if narrow is None:
+            return op(*args)
+        result = op(
+            *(_wide(e) if isinstance(e, Tensor) and e.dtype in _NARROW else e for e in args)
+        )
+        real = narrow.to_real()
+        return tree_map_only(
+            Tensor, lambda e: e.to(torch.chalf if e.is_complex() else real), result
+        )
+
+    return kernel
+
+
 def _histogram(x: Tensor, *args: object) -> Tensor:
     """A GPU counts integers too, as routers of experts do."""
     return aten.histc(x if x.is_floating_point() else x.double(), *args).to(x.dtype)
@@ -119,6 +145,7 @@ _KERNELS: dict[str, Callable[..., object]] = {
     "_log_softmax_backward_data": _narrowing(aten._log_softmax_backward_data),
     "histc": _histogram,
     **{f"{n}.dtype": _with_out_dtype(getattr(aten, n)) for n in ("mm", "bmm", "addmm", "baddbmm")},
+    **{name: _in_floats(getattr(aten, name).default) for name in _WITHOUT_HALVES.split()},
     **attention_kernels.KERNELS,
     **batch_norm.KERNELS,
 }

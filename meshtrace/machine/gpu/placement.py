@@ -13,12 +13,9 @@ from meshtrace._torch.dispatch import (
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
+from meshtrace.machine.gpu import dtypes
 
 _CPU = torch.device("cpu")
-_PRODUCTS = {
-    getattr(torch.ops.aten, name).default
-    for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution")
-}
 #: These take tensors from any devices, and work on that of the first.
 _COPYING = ("copy_", "copy", "_to_copy", "_foreach_copy_", "_foreach_copy", "resize_as_")
 #: The arguments that may be on the CPU, by the start of their op's name.
@@ -48,7 +45,9 @@ def device_of(
     else:
         device = devices.pop() if devices else _CPU
     if device.type == "cuda":
-        _check_for_a_gpu(op, kwargs, tensors)
+        if kwargs.get("pin_memory"):
+            raise RuntimeError("Only dense CPU tensors can be pinned")
+        dtypes.check(op, tensors)
     if (generator := generator_of(op, args, kwargs, device)) and (
         generator.device.type != device.type
     ):
@@ -65,20 +64,6 @@ def spans_devices(op: OpOverload, args: Args) -> bool:
         return False
     first = next(arg for arg in args if isinstance(arg, list | tuple))
     return len({each.device for each in first}) > 1
-
-
-def _check_for_a_gpu(op: OpOverload, kwargs: Kwargs, tensors: Sequence[torch.Tensor]) -> None:
-    """Check what the meta kernels let pass, or the CPU's."""
-    if kwargs.get("pin_memory"):
-        raise RuntimeError("Only dense CPU tensors can be pinned")
-    if op in _PRODUCTS:
-        if len(dtypes := dict.fromkeys(each.dtype for each in tensors)) > 1:
-            found = " and ".join(map(str, dtypes))
-            raise RuntimeError(
-                f"the operands of {op._opname} must have the same dtype, but got {found}"
-            )
-        if not (tensors[0].is_floating_point() or tensors[0].is_complex()):
-            raise RuntimeError(f'"{op._opname}_cuda" not implemented for {tensors[0].dtype}')
 
 
 def _among_several(

@@ -363,7 +363,7 @@ def _advance_generator(op: OpOverload, args: Args, kwargs: Kwargs, device: torch
 
 def _on_stand_ins(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     def with_values(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if has_data(tensor) else stand_ins.stand_in(tensor)
+        return tensor if has_data(tensor) else stand_ins.operand_of(op, tensor)
 
     args, kwargs = tree_map_only(torch.Tensor, with_values, (args, kwargs))
     return op(*args, **kwargs)

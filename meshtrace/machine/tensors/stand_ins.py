@@ -34,6 +34,13 @@ def stand_in(like: torch.Tensor) -> torch.Tensor:
     return value.expand(like.shape)
 
 
+def operand_of(op: OpOverload, like: torch.Tensor) -> torch.Tensor:
+    """Return the stand-in for an op to run on. A solver would refuse a matrix of ones."""
+    if not (op._opname.startswith("linalg_") and like.dim() > 1):
+        return stand_in(like)
+    return torch.eye(*like.shape[-2:], dtype=like.dtype, device=like.device).expand(like.shape)
+
+
 def note_truth(mask: torch.Tensor, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     """Let a large mask stand for what its op makes of the stand-ins, as a small one does."""
 

@@ -1,0 +1,30 @@
+"""The dtypes that a GPU takes. The reference is the list that torch tests on real ones."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.real_runs import SCRIPTS
+
+
+def test_each_refusal_is_one_that_torch_declares():
+    out = subprocess.check_output([sys.executable, SCRIPTS / "declared_dtypes.py"])
+    assert json.loads(out) == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("call", "bad", "good", "said"),
+    [
+        ("interpolate(x, scale_factor=2)", "long", "byte", "upsample_nearest2d_cuda.*'Long'"),
+        ("normalize(torch.cdist(x, x, 1))", "bfloat16", "float", "_cdist_forward_cuda.*'BFloat16'"),
+    ],
+)
+def test_a_dtype_that_a_gpu_lacks_fails_at_the_users_line(traced, call, bad, good, said):
+    text = "for loss in losses():\n    x = loss.detach().expand(1, 2, 4, 4).{}(); nn.functional.{}"
+    (error,) = traced(text.format(bad, call)).errors
+    assert (error.code, error.source) == ("rank-failed", "train.py:22")
+    assert re.search(said, error.message)
+    assert not traced(text.format(good, call)).findings
