@@ -6,7 +6,6 @@ import select
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from multiprocessing.connection import wait
 from traceback import FrameSummary, StackSummary
 from typing import Literal
 
@@ -149,15 +148,17 @@ def _waits_for_a_peer(stack: Sequence[FrameSummary]) -> bool:
 
 def poll(ranks: Iterable[RankProcess], timeout: float = TICK) -> None:
     """Wait a moment for news from the ranks that are not done."""
-    running = {rank.child.channel: rank for rank in ranks if not rank.done}
-    ready = wait(list(running), timeout) if running else []
-    for channel, rank in running.items():
-        if not ready:
-            rank.child.drain()
-        if channel not in ready:
-            continue
-        (more := select.poll()).register(channel, select.POLLIN)  # Connection.poll is far slower.
-        for _ in range(_MESSAGES_A_TURN):
-            if rank.done or not more.poll(0):
-                break
-            rank.read()
+    running = {rank.child.channel.fileno(): rank for rank in ranks if not rank.done}
+    channels = select.poll()  # Those of multiprocessing are far slower.
+    for each in running:
+        channels.register(each, select.POLLIN)
+    ready = channels.poll(timeout * 1000) if running else []
+    for rank in () if ready else running.values():
+        rank.child.drain()
+    for _ in range(_MESSAGES_A_TURN):
+        for channel, _ in ready:
+            running[channel].read()
+            if running[channel].done:
+                channels.unregister(channel)
+        if not (ready := channels.poll(0)):
+            break
