@@ -194,6 +194,30 @@ def test_a_pile_in_epochs_that_are_longer_than_the_followed_steps(script, tmp_pa
     assert sorted(each.code for each in meshtrace.estimate(job, "h100-sxm").findings) == said
 
 
+COUNTED = """
+model, kept, step = nn.Linear(4, 2**16).cuda(), [], 0
+optimizer = torch.optim.SGD(model.parameters())
+{loop}:
+    (out := model(torch.randn(4, 4).cuda())).sum().backward()
+    optimizer.step()
+    kept.append(out.detach())
+    step += 1
+    {last}
+"""
+
+
+@pytest.mark.parametrize(
+    ("loop", "last"),
+    [("while step < N", ""), ("for _ in range(10**9)", "if step * 4 >= N * 4: break")],
+)
+def test_a_job_that_a_count_ends_before_the_gpu_is_full(script, tmp_path, loop, last):
+    for steps, codes in ((70_000, []), (90_000, ["out-of-memory"])):
+        script(f"N = {steps}" + COUNTED.format(loop=loop, last=last))
+        job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=12)
+        found = meshtrace.estimate(job, "h100-sxm").findings
+        assert sorted(each.code for each in found) == ["memory-grows", *codes]
+
+
 UNNAMED = """
 model, archive = nn.Linear(4, 2**16).cuda(), []
 optimizer = torch.optim.SGD(model.parameters())

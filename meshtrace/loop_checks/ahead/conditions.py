@@ -40,6 +40,15 @@ class Gauge(NamedTuple):
     is_periodic: bool = False
 
 
+def times_to_go(before: Gauge | None, gauge: Gauge) -> float | None:
+    """Return how often a gauge must rise as it has since ``before``, to reach its goal."""
+    if before is None or gauge.goal is None or before.goal != gauge.goal:
+        return None
+    if not before.now < gauge.now <= gauge.goal < float("inf"):
+        return None
+    return (gauge.goal - gauge.now) / (gauge.now - before.now)
+
+
 class Condition(NamedTuple):
     #: None if that is not known.
     holds: bool | None

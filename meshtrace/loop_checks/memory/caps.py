@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshtrace.loop_checks.ahead.conditions import Gauge
+from meshtrace.loop_checks.ahead.conditions import times_to_go
 from meshtrace.loop_checks.memory.changes import Change
 
 
@@ -28,7 +28,7 @@ class Look(NamedTuple):
         earlier = {each.place: each for change in before.changes for each in change.gauges}
 
         def times(change: Change) -> list[float]:
-            each = (_times_to_go(earlier.get(gauge.place), gauge) for gauge in change.gauges)
+            each = (times_to_go(earlier.get(gauge.place), gauge) for gauge in change.gauges)
             return [time for time in each if time is not None]
 
         # One line that drops is enough, once all its tests pass. But all lines that add must stop.
@@ -47,12 +47,3 @@ class Look(NamedTuple):
             for each in self.changes
         ]
         return Look(0, self.room, changes, 0)
-
-
-def _times_to_go(before: Gauge | None, gauge: Gauge) -> float | None:
-    """Return how often a gauge must rise as it has since ``before``, to reach its goal."""
-    if before is None or gauge.goal is None or before.goal != gauge.goal:
-        return None
-    if not before.now < gauge.now <= gauge.goal < float("inf"):
-        return None
-    return (gauge.goal - gauge.now) / (gauge.now - before.now)

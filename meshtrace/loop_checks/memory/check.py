@@ -35,6 +35,11 @@ class Pile(NamedTuple):
 class Piles:
     piles: Sequence[Pile]
     gpu_bytes: int
+    #: The step at which a test in the loop's source ends the job, if that was read.
+    ends_at: int | None
+
+    def last_step(self, followed: Followed | None) -> float:
+        return min(self.ends_at or math.inf, (followed and followed.last_step) or math.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,13 +86,12 @@ def check_growth(run: Run) -> Iterator[MemoryGrows]:
     by_line: dict[str | None, dict[int, Pile]] = {}
     followed = run.reports(Followed)
     for rank, own in run.reports(Piles).items():
-        last = followed[rank].last_step if rank in followed else None
         is_whole = rank in followed and followed[rank].is_whole
         for pile in own.piles:
             limit = pile.limit
             if not limit and pile.stopped_at and not is_whole:
                 limit = pile.bytes_a_step * _STOPPED_AFTER
-            by_the_end = pile.bytes_a_step * (last or math.inf)
+            by_the_end = pile.bytes_a_step * own.last_step(followed.get(rank))
             if not limit or min(limit, by_the_end) > _TOO_LARGE * own.gpu_bytes:
                 by_line.setdefault(pile.source, {})[rank] = pile
     for ranks in by_line.values():
@@ -114,8 +118,7 @@ def check_running_out(
         if room < 0 or (steps := _steps_to_fill(room, piles)) is None:
             continue
         step = run.results[rank].steps + steps
-        last = followed[rank].last_step if rank in followed else None
-        if last is None or step <= last:
+        if step <= own.last_step(followed.get(rank)):
             found.append(RunsOut(step, piles, rank, estimate.hardware))
     yield from sorted(found, key=lambda each: each.step)[:1]
 

@@ -6,7 +6,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 import torch
 
@@ -14,6 +13,7 @@ from meshtrace._torch import frames
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
 from meshtrace.capture import events
+from meshtrace.loop_checks.ahead.ends import Ends
 from meshtrace.loop_checks.ahead.hooks import own_objects
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.memory.caps import Look
@@ -89,7 +89,7 @@ class LiveTensors(RankObserver):
         self._device = "cuda" if rank.plan.machine.has_gpus else "cpu"
         self._lines: dict[str | None, _Line] = defaultdict(_Line)
         self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], _Line]] = {}
-        self._step = 0
+        self._step, self._ends = 0, Ends()
         #: The first step with a replayed backward. From then on, gradients are not counted.
         self._first_replay: int | None = None
 
@@ -147,7 +147,8 @@ class LiveTensors(RankObserver):
         if not lines:
             return
         objects = own_objects()
-        found, spots = list(named_holders(objects)), cache(lambda: spots_ahead(objects, self._step))
+        found, spots = list(named_holders(objects)), spots_ahead(objects, self._step)
+        self._ends.look(spots, self._step)
         for line in lines:
             storages = {number for number, (_, each) in list(self._live.items()) if each is line}
             # A tensor holds a pile only if that is one tensor which gets larger.
@@ -163,7 +164,7 @@ class LiveTensors(RankObserver):
             line.earlier = line.looks or None
             line.looks = {
                 each.variable.name: Look(
-                    each.size, each.room, changes_to(each.variable, spots()), line.bytes
+                    each.size, each.room, changes_to(each.variable, spots), line.bytes
                 )
                 for each in own
             }
@@ -171,4 +172,4 @@ class LiveTensors(RankObserver):
     def report(self) -> Piles:
         piles = (line.pile(source, self._step) for source, line in self._lines.items())
         growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
-        return Piles(growing, self.rank.plan.machine.gpu.memory)
+        return Piles(growing, self.rank.plan.machine.gpu.memory, self._ends.last_step)

@@ -1,0 +1,40 @@
+"""The step at which a test of a count ends the loop, as in ``if step >= max_steps: break``."""
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from meshtrace.loop_checks.ahead.conditions import Gauge, times_to_go, truth_of
+from meshtrace.loop_checks.ahead.walk import Spot
+
+
+class Ends:
+    def __init__(self) -> None:
+        #: None unless two looks have shown a count on its way to such a test.
+        self.last_step: int | None = None
+        self._step, self._earlier = 0, dict[object, Gauge]()
+
+    def look(self, spots: Sequence[Spot], step: int) -> None:
+        """Each count is taken to go on rising as it has since the look before."""
+        ways_out = list(_ways_out(spots))
+        times = ([times_to_go(self._earlier.get(e.place), e) for e in way] for way in ways_out)
+        if known := [max(filter(None, each), default=0) for each in times if None not in each]:
+            self.last_step = step + int(min(known) * (step - self._step))
+        self._step, self._earlier = step, {each.place: each for way in ways_out for each in way}
+
+
+def _ways_out(spots: Sequence[Spot]) -> Iterator[Sequence[Gauge]]:
+    for node, place in spots:
+        gauges: Sequence[Gauge] = ()
+        if isinstance(node, ast.While) and place.holds_the_line(node) and not place.depth:
+            gauges = [e for e in truth_of(place.value_of(node.test)).gauges if e.goal][:1]
+        elif place.line is not None and place.when.holds is False and _leaves(node):
+            gauges = place.when.gauges
+        if gauges and not any(each.is_periodic for each in gauges):
+            yield gauges
+
+
+def _leaves(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name("exit") | ast.Attribute(_, "exit")):
+            return True
+    return isinstance(node, ast.Break | ast.Return)
