@@ -42,6 +42,8 @@ CAPPED_SOMETIME = {
     "wrapping": ("[]; at = 0", "at >= len(@) and @.append(NEW); at = (at + 1) % CAP"),
     "by_a_flag": ("[]; is_on = True", "is_on and @.append(NEW); is_on = bool(min(CAP - step, 1))"),
     "taken": ("{'a': []}", "@.setdefault('a', []).append(NEW); (step + 1) % CAP or @.pop('a')"),
+    "aged_out": ("{}", "@[step] = NEW; @.pop(step - CAP, None)"),
+    "filtered": ("[]", "@.append((step, NEW)); @ = [e for e in @ if step - e[0] < CAP]"),
     "by_length": ("{}", "n = min(step, CAP)\n        if n not in @: @[n] = NEW"),
 }
 #: These only look as if they were.
@@ -64,6 +66,7 @@ LEAKING = {
     ),
     "warmed_up": ("[]", "if step >= 1: @.append(NEW)"),
     "by_name": ("{}", "name = f'step {step}'\n        if name not in @: @[name] = NEW"),
+    "by_format": ("{}", "@['%d' % step + '{}'.format(step)] = NEW"),
     "set_off": (
         "[]; SETTINGS = {'keep': 0}",
         "@.append(NEW); keep = SETTINGS['keep']; SETTINGS['keep'] and @.clear()",
@@ -208,11 +211,16 @@ optimizer = torch.optim.SGD(model.parameters())
 
 @pytest.mark.parametrize(
     ("loop", "last"),
-    [("while step < N", ""), ("for _ in range(10**9)", "if step * 4 >= N * 4: break")],
+    [
+        ("while step < N", ""),
+        ("for _ in zip(range(N), itertools.count())", ""),
+        ("for _ in itertools.islice(itertools.count(), N)", ""),
+        ("for _ in range(10**9)", "if step % 500 == 0 and step * 4 >= N * 4: break"),
+    ],
 )
 def test_a_job_that_a_count_ends_before_the_gpu_is_full(script, tmp_path, loop, last):
     for steps, codes in ((70_000, []), (90_000, ["out-of-memory"])):
-        script(f"N = {steps}" + COUNTED.format(loop=loop, last=last))
+        script(f"import itertools; N = {steps}" + COUNTED.format(loop=loop, last=last))
         job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=12)
         found = meshtrace.estimate(job, "h100-sxm").findings
         assert sorted(each.code for each in found) == ["memory-grows", *codes]
@@ -523,3 +531,29 @@ def test_a_network_that_grows_and_an_optimizer_for_each_stage(traced, parts, idl
     findings = traced(GROWING.format(**usual | parts), "--nproc-per-node 1", until=12).findings
     assert [each.code for each in findings] == ["untrained"] * bool(idle)
     assert all(each.message.split()[0].endswith(idle) for each in findings)
+
+
+LOOSE = """
+net, scale = nn.Linear(4, 4).cuda(), torch.zeros(4).cuda().requires_grad_()
+heads = {{name: nn.Linear(4, 4).cuda() for name in "ab"}}
+heads["a"].requires_grad_(False)
+optimizer = torch.optim.SGD([*net.parameters(), *{held}])
+for step in range(10**4):
+    name, y = "b" if step == 5000 else "a", net(torch.randn(2, 4).cuda())
+    {line}
+    y.sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("held", "line", "twin"),
+    [
+        ("[scale]", "if step == 5000: y = y * scale.exp()", "if step == 5000: print(scale)"),
+        ("heads['b'].parameters()", "y = heads[name](y)", "y = heads['a'](y)"),
+    ],
+)
+def test_a_weight_outside_the_model_that_is_used_later(traced, held, line, twin):
+    for each, codes in ((line, []), (twin, ["untrained"])):
+        text = LOOSE.format(held=held, line=each)
+        assert [e.code for e in traced(text, "--nproc-per-node 1", until=12).findings] == codes

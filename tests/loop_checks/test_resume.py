@@ -346,7 +346,7 @@ for step in range(first, 9):
     (net(torch.full((2, 8), 1.0 + step).cuda()) * heat.exp()).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
-    step == 4 and torch.save((5, net.state_dict(), heat), "last.pt")
+    step == 4 and torch.save((5, net.state_dict(), {saved}), "last.pt")
 """
 
 
@@ -361,10 +361,12 @@ PARAMETER, PLAIN = "nn.Parameter(torch.zeros(1).cuda())", "torch.zeros(1).cuda()
         (PARAMETER, "heat.data.fill_(saved.tolist()[0])", []),
         (PARAMETER, "pass", ["heat is saved, but not loaded"]),
         (PARAMETER, "heat = saved", ["heat is no longer updated after the restart"]),
+        (PARAMETER, "heat.data.fill_(saved)", []),
         (PARAMETER, "heat.data = saved.data", []),
     ],
 )
 def test_a_weight_of_one_element(script, tmp_path, heat, load, errors):
-    script(TEMPERATURE.format(heat=heat, load=load))
+    saved = "heat.item()" if load.endswith("fill_(saved)") else "heat"
+    script(TEMPERATURE.format(heat=heat, load=load, saved=saved))
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path))
     assert_errors(trace, errors)

@@ -20,6 +20,7 @@ def test_each_refusal_is_one_that_torch_declares():
     [
         ("interpolate(x, scale_factor=2)", "long", "byte", "upsample_nearest2d_cuda.*'Long'"),
         ("normalize(torch.cdist(x, x, 1))", "bfloat16", "float", "_cdist_forward_cuda.*'BFloat16'"),
+        ("normalize(torch.fft.rfft(x, 6).real)", "half", "float", r"powers of two, not \[6\]"),
     ],
 )
 def test_a_dtype_that_a_gpu_lacks_fails_at_the_users_line(traced, call, bad, good, said):

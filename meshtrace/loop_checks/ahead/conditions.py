@@ -28,6 +28,10 @@ class Restarting(Count):
     """A count that starts again in each round of an outer loop."""
 
 
+class Varying(str):
+    """A text that the loop changes, such as the name of a task."""
+
+
 class Gauge(NamedTuple):
     """A count on its way to a number, as in ``len(bank) > 4096`` or ``step % 500 == 0``."""
 

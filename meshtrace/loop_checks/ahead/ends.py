@@ -29,8 +29,8 @@ def _ways_out(spots: Sequence[Spot]) -> Iterator[Sequence[Gauge]]:
             gauges = [e for e in truth_of(place.value_of(node.test)).gauges if e.goal][:1]
         elif place.line is not None and place.when.holds is False and _leaves(node):
             gauges = place.when.gauges
-        if gauges and not any(each.is_periodic for each in gauges):
-            yield gauges
+        if lasting := [each for each in gauges if not each.is_periodic]:
+            yield lasting
 
 
 def _leaves(node: ast.AST) -> bool:

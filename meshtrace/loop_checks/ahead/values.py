@@ -23,6 +23,7 @@ from meshtrace.loop_checks.ahead.conditions import (
     Gauge,
     Remainder,
     Rising,
+    Varying,
     compared,
     is_number,
     truth_of,
@@ -109,6 +110,8 @@ class Values:
             return self.changing.get(name, Rising)(value) if type(value) is int else value
         if name not in self.changing or type(value) not in SCALARS:
             return value
+        if type(value) is str:
+            return Varying(value)
         return self.changing[name](value) if type(value) is int else UNKNOWN
 
     def _entry(self, value: Any, key: object) -> Any:

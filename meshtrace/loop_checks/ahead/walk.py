@@ -68,6 +68,12 @@ class Spot(NamedTuple):
     def source(self) -> str:
         return frames.source_name(self.place.codes[0].co_filename, self.node.lineno)
 
+    @property
+    def waits(self) -> bool:
+        """Whether it does not run yet, and will once a count has risen."""
+        when = self.place.when
+        return not when.holds and any(e.goal is None or e.now <= e.goal for e in when.gauges)
+
 
 def spots_in(block: Sequence[ast.stmt], place: Place) -> Iterator[Spot]:
     for node in block:

@@ -111,7 +111,9 @@ class _Reading:
         match node := self._spot.node:
             case ast.Call(ast.Attribute(owner, method)) if self._is_holder(owner):
                 takes = issubclass(type(self._holder.value), Queue) and method.startswith("get")
-                yield from self._drops() if takes or method in _DROPPING else ()
+                # With a default, it may not have found its key so far.
+                may_start = method == "pop" and len(node.args) > 1
+                yield from self._drops(may_start=may_start) if takes or method in _DROPPING else ()
                 yield from self._adds() if method in _ADDING else ()
             case ast.Call(function, given, keywords) if self._is_cached(function):
                 yield from self._cached([*given, *(each.value for each in keywords)])
@@ -163,10 +165,10 @@ class _Reading:
             for each in ast.walk(self._spot.node)
         )
 
-    def _drops(self, slices: Sequence[Gauge] = ()) -> Iterator[Change]:
+    def _drops(self, slices: Sequence[Gauge] = (), *, may_start: bool = False) -> Iterator[Change]:
         """A line that already runs in each step does not count, since the pile has still grown."""
         when, loops = self._place.when, self._place.loops
-        if slices or loops or not when.holds:
+        if slices or loops or may_start or not when.holds:
             waits = () if when.holds else when.gauges
             yield Change("drops", self._spot.source, (*slices, *waits, *filter(None, loops[:1])))
 
@@ -203,7 +205,9 @@ class _Reading:
             return True
         parts = self._parts(key)
         calls = (_name_of(each.func) for each in parts if isinstance(each, ast.Call))
-        if set(calls) - {"len", "str"} or any(isinstance(each, ast.Mod) for each in parts):
+        left = (e.left for e in parts if isinstance(e, ast.BinOp) and isinstance(e.op, ast.Mod))
+        has_a_remainder = any(type(self._place.value_of(each)) is not str for each in left)
+        if has_a_remainder or set(calls) - {"len", "str", "format"}:
             return False
         return any(type(self._place.value_of(e)) is Rising or self._is_holder(e) for e in parts)
 
@@ -228,9 +232,9 @@ class _Reading:
         parts = self._parts(value)
         is_kept = any(self._is_holder(each) or self._is_owner(each) for each in parts)
         slices = [gauge for each in parts for gauge in self._slices(each)] if is_kept else []
-        is_filtered = any(isinstance(each, ast.comprehension) for each in ast.walk(value))
-        if slices or is_filtered or not (is_kept and any(map(_joins, parts))):
-            return self._drops(slices)
+        rounds = [each for each in ast.walk(value) if isinstance(each, ast.comprehension)]
+        if slices or rounds or not (is_kept and any(map(_joins, parts))):
+            return self._drops(slices, may_start=any(each.ifs for each in rounds))
         return self._adds()
 
     def _is_holder(self, node: ast.AST) -> bool:

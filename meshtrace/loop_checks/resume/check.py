@@ -113,6 +113,9 @@ class Comparison:
         tags = self._in_files.get(label, ())
         if any(self._resolver.saved[tag][1].is_tiny for tag in set(tags) - self._followed):
             return None
+        is_a_number = any(label in own.numbers for own in self._first.values())
+        if is_a_number and all(len(self._resolver.of_saved(tag).states) > 1 for tag in tags):
+            return None
         elsewhere = (own[label].states for own in self._origins.values() if label in own)
         if not (self._is_whole or self._is_same_world) and any(elsewhere):
             return None

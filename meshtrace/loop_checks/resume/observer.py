@@ -76,6 +76,7 @@ class Checkpoints(RankObserver):
         self._saved: dict[int, Saved] = {}
         self._loaded: dict[int, str | None] = {}
         self._read: set[int] = set()
+        self._numbers: set[Label] = set()
         self._at_start: dict[Slot, Stems] = {}
         self._first_values: dict[Slot, float] = {}
         self._sent: dict[int, Stems] = {}
@@ -97,7 +98,7 @@ class Checkpoints(RankObserver):
 
     @contextmanager
     def around_steps(self) -> Iterator[None]:
-        if self._is_restart and isinstance(peers := self.rank.stand_ins, AmongSimulatedPeers):
+        if isinstance(peers := self.rank.stand_ins, AmongSimulatedPeers):
             peers.values.reader = partial(self._see_read, peers.values.reader)
         yield
 
@@ -108,8 +109,9 @@ class Checkpoints(RankObserver):
         tensors: Sequence[torch.Tensor],
         origin: Origin | None,
     ) -> torch.Tensor:
-        for each in () if self._steps else tensors:
-            self._read |= self._stamps.of(each).tags
+        for stems in (self._stamps.of(each) for each in tensors if each.numel() == 1):
+            self._read |= set() if self._steps else stems.tags
+            self._numbers.update(label for label, _ in stems.states if len(stems.states) == 1)
         return reader(values, tensors, origin)
 
     def _see_op(self, event: events.OpRan) -> None:
@@ -265,6 +267,7 @@ class Checkpoints(RankObserver):
             saved=self._saved,
             loaded=self._loaded,
             read=frozenset(self._read),
+            numbers=frozenset(self._numbers),
             model_line=self._lines[0],
             update_line=self._lines[1],
             changing={label: self._shards[label] for label in self._stamps.changing},

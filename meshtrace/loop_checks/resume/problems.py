@@ -58,7 +58,8 @@ _REMEDIES: dict[Fault, str] = {
     "other state": "Check the keys, and the order of the optimizer's parameters.",
     "stale": "The checkpoint holds a copy from an earlier step. Take the state_dict at the save.",
     "replaced": "The load puts a new tensor in its place, and the optimizer keeps the old one. "
-    "Load with copy_ or without assign=True, or before the optimizer and DDP are made.",
+    "Load into the old tensor: use copy_, and no assign=True. Or load before the optimizer "
+    "and DDP are made.",
     "value": "Save it with the rest, and load it again.",
     "rate": _SCHEDULER,
     "scheduler": f"This is only a warning. {_SCHEDULER}",

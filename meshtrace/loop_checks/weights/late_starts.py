@@ -3,7 +3,6 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from types import UnionType
 from typing import Any
 
 import torch
@@ -11,16 +10,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from meshtrace._torch.optimizers import weights_of
-from meshtrace.loop_checks.ahead.conditions import SCALARS, Condition, Count
+from meshtrace.loop_checks.ahead.conditions import SCALARS, Condition
 from meshtrace.loop_checks.ahead.hooks import own_objects
 from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.ahead.stages import stages_ahead
 from meshtrace.loop_checks.ahead.walk import Spot, turns_gradients_off
 from meshtrace.loop_checks.weights.check import Why
+from meshtrace.loop_checks.weights.selections import selected_later
 
-#: What a weight lacks, and its id, or None for all weights.
-_Lack = tuple[Why, int | None]
+#: What a weight lacks, and its id, or a part of its name, or None for all weights.
+_Lack = tuple[Why, int | str | None]
 _REPORTING = re.compile(r"print|info|log_?dict|add_scalars?|item|tolist|numpy|cpu")
 
 
@@ -28,7 +28,7 @@ def starting_later(idle: Mapping[str, tuple[torch.Tensor, Why]], step: int) -> s
     """Return the idle weights that will get what they lack at a later step or epoch."""
     mended, spots = set[_Lack](), spots_ahead(own_objects(), step)
     # A flag that is set at a later step may open any test whose outcome is not known.
-    sets_a_flag = any(_waits(each) and _sets_a_flag(each.node) for each in spots)
+    sets_a_flag = any(each.waits and _sets_a_flag(each.node) for each in spots)
     for now, later in stages_ahead(spots[0].place.values) if spots else ():
         started, flags, holding_back = set(_starts_in(now)), set(_flags_in(now)), _brakes_in(now)
         for stage in later:
@@ -39,40 +39,17 @@ def starting_later(idle: Mapping[str, tuple[torch.Tensor, Why]], step: int) -> s
                 mended.add(("no gradient", None))
     for spot in spots:
         when = spot.place.when
-        if _waits(spot) or (sets_a_flag and when.holds is None and not when.gauges):
+        if spot.waits or (sets_a_flag and when.holds is None and not when.gauges):
             mended.update(_started_by(spot))
     for when in _brakes_in(spots).values():
         if when.holds is not False and not all(each.is_periodic for each in when.gauges):
             mended.add(("no gradient", None))
-    mended.update(("no gradient", id(each)) for each in _reached_by_a_count(spots))
-    return {name for name, (w, why) in idle.items() if mended & {(why, None), (why, id(w))}}
-
-
-def _reached_by_a_count(spots: Sequence[Spot]) -> Iterator[torch.Tensor]:
-    """Yield the weights in a list of layers, if its function reads a count that a later step sets.
-
-    That is how a network grows, with ``self.blocks[:self.depth]``.
-    """
-    attributes = [(e.node, e) for e in spots if isinstance(e.node, ast.Attribute)]
-    counts = {
-        node.attr
-        for node, spot in attributes
-        if isinstance(node.ctx, ast.Store)
-        and _waits(spot)
-        and issubclass(type(spot.place.value_of(node)), Count)
+    mended.update(("no gradient", id(each)) for each in selected_later(spots))
+    return {
+        name
+        for name, (weight, why) in idle.items()
+        if any((why, each) in mended for each in (None, id(weight), *name.split(".")))
     }
-    readers = {spot.place.codes[0] for node, spot in attributes if node.attr in counts}
-    named = [e.place.value_of(node) for node, e in attributes if e.place.codes[0] in readers]
-    for layers in _of_kind(named, nn.ModuleList | nn.ModuleDict | nn.Sequential):
-        yield from layers.parameters()
-
-
-def _waits(spot: Spot) -> bool:
-    """Return whether a spot does not run yet, and will once a count has risen."""
-    when = spot.place.when
-    return not when.holds and any(
-        each.goal is None or each.now <= each.goal for each in when.gauges
-    )
 
 
 def _sets_a_flag(node: ast.AST) -> bool:
@@ -108,15 +85,20 @@ def _started_by(spot: Spot) -> Iterator[_Lack]:
     if not isinstance(node, ast.Call | ast.BinOp):
         return
     parts = [value_of(each) for each in ast.iter_child_nodes(node)]
+    method = node.func if isinstance(node, ast.Call) else None
+    receiver = value_of(method.value) if isinstance(method, ast.Attribute) else None
     if spot.place.has_gradients:
-        yield from (("no gradient", id(each)) for each in _of_kind(parts, nn.Parameter))
+        used = () if _only_reports(node) else _of_kind([*parts, receiver], torch.Tensor)
+        yield from (("no gradient", id(each)) for each in used)
+        if receiver is UNKNOWN and isinstance(method, ast.Attribute):
+            yield "no gradient", method.attr  # A hook is given a model that is not known.
         # A module of the user's own is judged by what its forward does.
         if isinstance(node, ast.Call) and not spot.place.values.call_of(node, spot.place.scope):
             called = _of_kind(parts[:1], nn.Module)
             yield from (("no gradient", id(w)) for each in called for w in each.parameters())
     match node:
-        case ast.Call(ast.Attribute(owner, "step")):
-            stepped = _of_kind([value_of(owner), *parts], Optimizer)
+        case ast.Call(ast.Attribute(_, "step")):
+            stepped = _of_kind([receiver, *parts], Optimizer)
             yield from (("no step", id(w)) for each in stepped for w in weights_of(each))
         case ast.Call(ast.Attribute(_, "add_param_group")):
             yield "no optimizer", None
@@ -149,5 +131,5 @@ def _holds_gradients_back(node: ast.AST) -> bool:
     return False
 
 
-def _of_kind(values: list[Any], kind: type | UnionType) -> list[Any]:
+def _of_kind(values: list[Any], kind: type) -> list[Any]:
     return [each for each in values if issubclass(type(each), kind)]

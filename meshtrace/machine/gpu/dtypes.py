@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from meshtrace._torch.dispatch import OpOverload
+from meshtrace._torch.modes import Args
 
 _NAMES = {
     torch.bool: "Bool",
@@ -42,7 +43,8 @@ _LACKING = {
     _WHOLE | _HALVES: """
         _cdist_forward _pdist_forward _ctc_loss igamma igammac linalg_cholesky_ex
         _linalg_det _linalg_solve_ex _linalg_svd linalg_householder_product linalg_lu
-        linalg_lu_factor_ex linalg_solve_triangular
+        linalg_lu_factor_ex linalg_solve_triangular linalg_qr _linalg_eigh linalg_eig
+        linalg_inv_ex
     """,
     _HALVES: "histc",
     frozenset([torch.bool]): """
@@ -51,6 +53,7 @@ _LACKING = {
         replication_pad1d replication_pad2d replication_pad3d
     """,
 }
+_TRANSFORMS = ("_fft_r2c", "_fft_c2c", "_fft_c2r")
 #: All operands of these must have one dtype.
 _UNMIXED = {getattr(torch.ops.aten, name).default for name in _PRODUCTS.split()}
 
@@ -61,13 +64,18 @@ def _lacked_by(op: OpOverload) -> frozenset[torch.dtype]:
     return next((own for own, names in _LACKING.items() if name in names.split()), frozenset())
 
 
-def check(op: OpOverload, tensors: Sequence[torch.Tensor]) -> None:
+def check(op: OpOverload, args: Args, tensors: Sequence[torch.Tensor]) -> None:
     """Raise as a GPU does, if it cannot run an op on these."""
     if op in _UNMIXED and len(dtypes := dict.fromkeys(each.dtype for each in tensors)) > 1:
         found = " and ".join(map(str, dtypes))
         raise RuntimeError(
             f"the operands of {op._opname} must have the same dtype, but got {found}"
         )
+    if op._opname in _TRANSFORMS and tensors[0].dtype in (torch.float16, torch.complex32):
+        sizes = [tensors[0].size(dim) for dim in args[1]]
+        sizes[-1] = args[3] if op._opname == "_fft_c2r" else sizes[-1]
+        if any(size & (size - 1) for size in sizes):
+            raise RuntimeError(f"in half precision, cuFFT takes only powers of two, not {sizes}")
     if lacked := _lacked_by(op):
         # A pointwise op works in the widest dtype of its operands.
         deciding = tensors if torch.Tag.pointwise in op.tags else tensors[:1]

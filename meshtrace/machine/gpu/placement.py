@@ -47,7 +47,7 @@ def device_of(
     if device.type == "cuda":
         if kwargs.get("pin_memory"):
             raise RuntimeError("Only dense CPU tensors can be pinned")
-        dtypes.check(op, tensors)
+        dtypes.check(op, args, tensors)
     if (generator := generator_of(op, args, kwargs, device)) and (
         generator.device.type != device.type
     ):

@@ -3,8 +3,10 @@
 import copy
 import gc
 import operator
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import islice
 from types import GeneratorType
 from typing import Any
 
@@ -18,11 +20,19 @@ _OVER_A_DICT = tuple(map(type, map(iter, ({}, {}.values(), {}.items(), OrderedDi
 _PASSING_ON = ("tqdm", "accelerate")
 
 
-def items_left(rest: object) -> int | None:
+def items_left(rest: Any) -> int | None:
     if type(rest) in _WITH_A_LENGTH:
         return operator.length_hint(rest)
     if issubclass(type(rest), LoaderIterator):
-        return batches_left(rest)  # type: ignore[arg-type]
+        return batches_left(rest)
+    if type(rest) is zip:
+        each_left = (n for n in map(items_left, rest.__reduce__()[1]) if n is not None)
+        return min(each_left, default=None)
+    if type(rest) is islice:
+        with warnings.catch_warnings(action="ignore"):  # Only Python 3.14 drops this method.
+            state: Any = rest.__reduce__()
+        _, (_, *bounds), *taken = state
+        return bounds[1] - taken[0] if bounds[1:] and bounds[1] and bounds[2] == 1 else None
     if type(rest) is enumerate or _passes_on(rest):
         return next((n for n in map(items_left, gc.get_referents(rest)) if n is not None), None)
     return None
