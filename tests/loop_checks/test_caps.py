@@ -44,6 +44,10 @@ CAPPED_SOMETIME = {
     "taken": ("{'a': []}", "@.setdefault('a', []).append(NEW); (step + 1) % CAP or @.pop('a')"),
     "aged_out": ("{}", "@[step] = NEW; @.pop(step - CAP, None)"),
     "filtered": ("[]", "@.append((step, NEW)); @ = [e for e in @ if step - e[0] < CAP]"),
+    "shelved": (
+        "[]; SHELF = {}",
+        "@.append(NEW)\n        if (step + 1) % CAP == 0: SHELF[__name__] = @; @ = []",
+    ),
     "by_length": ("{}", "n = min(step, CAP)\n        if n not in @: @[n] = NEW"),
 }
 #: These only look as if they were.
@@ -66,6 +70,10 @@ LEAKING = {
     ),
     "warmed_up": ("[]", "if step >= 1: @.append(NEW)"),
     "by_name": ("{}", "name = f'step {step}'\n        if name not in @: @[name] = NEW"),
+    "all_shelved": (
+        "[]; SHELVES = {}",
+        "@.append(NEW)\n        if (step + 1) % CAP == 0: SHELVES[step] = @; @ = []",
+    ),
     "by_format": ("{}", "@['%d' % step + '{}'.format(step)] = NEW"),
     "set_off": (
         "[]; SETTINGS = {'keep': 0}",

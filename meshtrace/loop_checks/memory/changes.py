@@ -93,19 +93,22 @@ class _Reading:
         return self._place.codes[0] if is_given else None
 
     def archives(self, givers: Collection[CodeType | None]) -> Iterator[Variable]:
-        place = self._place
         match self._spot.node:
-            case (
-                ast.Call(ast.Attribute(owner, "append" | "extend"), [given])
-                | ast.AugAssign(owner, ast.Add(), given)
-                | ast.Assign([ast.Subscript(owner, ast.Name() | ast.JoinedStr())], given)
+            case ast.Call(ast.Attribute(owner, "append" | "extend"), [given]) | ast.AugAssign(
+                owner, ast.Add(), given
             ):
-                is_joined = isinstance(given, ast.Call) and _name_of(given.func) in _JOINING
-                whole = given.args[0] if is_joined and given.args else given  # type: ignore[attr-defined]
-                call = isinstance(whole, ast.Call) and place.values.call_of(whole, place.scope)
-                is_whole = self._is_holder(whole) or (call and call.code in givers)
-                if is_whole and type(archive := place.value_of(owner)) in (list, dict):
-                    yield Variable(ast.unparse(owner), archive)
+                pass
+            case ast.Assign([ast.Subscript(owner, key)], given) if self._is_new(key):
+                pass
+            case _:
+                return
+        if isinstance(given, ast.Call) and _name_of(given.func) in _JOINING and given.args:
+            given = given.args[0]
+        place = self._place
+        call = isinstance(given, ast.Call) and place.values.call_of(given, place.scope)
+        is_whole = self._is_holder(given) or (call and call.code in givers)
+        if is_whole and type(archive := place.value_of(owner)) in (list, dict):
+            yield Variable(ast.unparse(owner), archive)
 
     def changes(self) -> Iterator[Change]:
         match node := self._spot.node:
