@@ -10,6 +10,7 @@ import pytest
 from tests.real_runs import SCRIPTS
 
 
+@pytest.mark.long
 def test_each_refusal_is_one_that_torch_declares():
     out = subprocess.check_output([sys.executable, SCRIPTS / "declared_dtypes.py"])
     assert json.loads(out) == [[], []]
