@@ -565,3 +565,27 @@ def test_a_weight_outside_the_model_that_is_used_later(traced, held, line, twin)
     for each, codes in ((line, []), (twin, ["untrained"])):
         text = LOOSE.format(held=held, line=each)
         assert [e.code for e in traced(text, "--nproc-per-node 1", until=12).findings] == codes
+
+
+STRAY = """
+net, heat = nn.Linear(4, 4).cuda(), nn.Parameter(torch.ones([]).cuda())
+optimizer, other = torch.optim.SGD(net.parameters()), {other}
+for step in range(40):
+    {before}
+    (net(torch.randn(2, 4).cuda()) * heat).sum().backward()
+    optimizer.step()
+    {after}
+"""
+STRAYS = {
+    "forgotten": {},
+    "with its own optimizer": {"other": "torch.optim.SGD([heat])", "after": "other.step()"},
+    "updated by hand": {"after": "step % 20 == 19 and heat.data.sub_(heat.grad)"},
+    "new in each step": {"before": "heat = nn.Parameter(torch.ones([]).cuda())"},
+}
+
+
+@pytest.mark.parametrize("name", STRAYS)
+def test_a_parameter_in_no_module(traced, name):
+    text = STRAY.format(**{"other": None, "before": "", "after": ""} | STRAYS[name])
+    said = [each.message.split("\n")[0] for each in traced(text, "--nproc-per-node 1").findings]
+    assert said == ["heat does not change in 40 steps"] * (name == "forgotten")

@@ -34,6 +34,8 @@ _EXPLANATIONS: Mapping[Why, str] = {
 class Suspect(NamedTuple):
     why: Why
     module: str
+    #: Whether the rank has seen for itself that nothing writes it.
+    is_unchanged: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ class Untrained(Problem):
 def check_untrained(run: Run) -> Iterator[Untrained]:
     reports, lineages = run.reports(Unstepped), run.reports(Lineage)
     found: dict[Why, dict[str, str]] = defaultdict(dict)
-    for name, (why, module) in (each for own in reports.values() for each in own.suspects.items()):
+    for name, (why, module, _) in (
+        each for own in reports.values() for each in own.suspects.items()
+    ):
         holders = {rank: own for rank, own in reports.items() if name in own.names}
         if all(_is_unchanged(name, own, lineages.get(rank)) for rank, own in holders.items()):
             found[why][name] = module
@@ -87,6 +91,7 @@ def _is_unchanged(name: str, own: Unstepped, lineage: Lineage | None) -> bool:
     if name not in own.suspects:
         return False
     if lineage is None or name not in lineage.weights:
-        return own.never_updates or own.suspects[name].why == "not listed"
+        suspect = own.suspects[name]
+        return own.never_updates or suspect.is_unchanged or suspect.why == "not listed"
     history = lineage.weights[name].history
     return len({node for moment, node in history.items() if moment > (1, 0)}) <= 1

@@ -10,6 +10,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_dynamo
@@ -17,7 +18,8 @@ from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import Updated, UpdatedByHand, UpdateIsDue
 from meshtrace.capture.hand_updates import PATIENCE, living
-from meshtrace.capture.variables import names_of
+from meshtrace.capture.provenance.observer import Provenance
+from meshtrace.capture.variables import names_of, variables
 from meshtrace.loop_checks.weights.check import Suspect, Unstepped, Why
 from meshtrace.loop_checks.weights.late_starts import starting_later
 from meshtrace.tracing.rank import Rank, RankObserver
@@ -39,6 +41,10 @@ class WeightUpdates(RankObserver):
         self._waiting: dict[str, tuple[str, torch.Tensor]] = {}
         self._names: set[str] = set()
         self._unlisted: set[str] = set()
+        #: The parameters that only a variable holds, each with the node of its first value.
+        self._strays: dict[str, int] = {}
+        self._met = WeakIdKeyDictionary()
+        self._provenance = rank.capture.observer(Provenance)
         self._modules = 0
         self._source: str | None = None
         #: Those whose training lay ahead at the last step that was followed.
@@ -79,6 +85,24 @@ class WeightUpdates(RankObserver):
                 self._names.add(name)
                 self._waiting[name] = ("", weight)
 
+    def _wait_for_strays(self) -> None:
+        """Note the parameters with a gradient that are in no module and in no optimizer so far.
+
+        One counts only if it is met at two updates, since a script may make one for each batch.
+        """
+        known = {*self._held, *(id(weight) for _, weight in self._waiting.values())}
+        for name, value, owners in variables():
+            is_loose = not any(issubclass(type(each), nn.Module) for each in owners)
+            is_new = is_loose and id(value) not in known and name not in self._names
+            if is_new and type(value) is nn.Parameter and value.grad is not None:
+                if value in self._met:
+                    self._names.add(name)
+                    self._waiting[name], self._strays[name] = ("", value), self._met[value]
+                self._met[value] = self._node_of(value)
+
+    def _node_of(self, weight: torch.Tensor) -> int:
+        return self._provenance.contents.value(weight)
+
     def on_hand_update(self, event: UpdatedByHand) -> None:
         """A weight may be updated by putting a new one in its place."""
         self._look()
@@ -94,6 +118,8 @@ class WeightUpdates(RankObserver):
 
     def on_update(self, event: Updated) -> None:
         rank, plan = self.rank, self.rank.plan
+        if plan.steps and (event.step == 1 or (event.step == 2 and self._met)):
+            self._wait_for_strays()
         if self.stream.is_later:
             is_last = event.step == rank.steps_followed >= (rank.last_step or plan.until)
         else:
@@ -150,8 +176,13 @@ class WeightUpdates(RankObserver):
                 why = "a copy" if weight.shape in strays else "no optimizer"
             if name in self._unlisted:
                 why = "not listed" if why in ("a copy", "no optimizer") else None
+            if name in self._strays:
+                is_idle = (
+                    self._provenance.is_listening and self._node_of(weight) == self._strays[name]
+                )
+                why = "no optimizer" if is_idle and why in ("a copy", "no optimizer") else None
             if why:
-                yield name, Suspect(why, module)
+                yield name, Suspect(why, module, is_unchanged=name in self._strays)
 
 
 def _behind_copies(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
