@@ -80,7 +80,8 @@ class Values:
             case ast.Attribute(owner, name):
                 return self._as_it_changes(name, self._attribute(of(owner), name))
             case ast.Subscript(owner, key):
-                return self._entry(members.item(of(owner), of(key)), of(key))
+                index = of(key)
+                return self._entry(members.item(of(owner), index), index)
             case ast.Tuple(parts) | ast.List(parts) | ast.Set(parts):
                 return tuple(map(of, parts))
             case ast.UnaryOp(ast.USub(), operand):

@@ -135,11 +135,14 @@ class WeightOverwrites(RankObserver):
         if held is None and names:
             optimizer.register_state_dict_pre_hook(self._asked.add)
         self._asked.discard(optimizer)
-        self._held[optimizer] = _Held(sizes, names, id(optimizer.state), bool(optimizer.state))
+        self._held[optimizer] = now = _Held(
+            sizes, names, id(optimizer.state), bool(optimizer.state)
+        )
+        has_new_moments = now != held
         for name in names:
             address = _address(weight := self._weights.tensors[name])
             self._names[address], self._updated[name] = name, (address, step)
-            for each in _moments_of(optimizer, weight) if held != self._held[optimizer] else ():
+            for each in _moments_of(optimizer, weight) if has_new_moments else ():
                 self._moments[_address(each)] = (name, ref(each))
 
     def _source_of(self, tensor: torch.Tensor) -> str | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -32,7 +31,6 @@ from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.loop_checks.resume.states import Slot, States
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.marks import stands_for_weights
-from meshtrace.machine.tensors.mode import Reader
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.rank import Rank, RankObserver
 
@@ -99,20 +97,13 @@ class Checkpoints(RankObserver):
     @contextmanager
     def around_steps(self) -> Iterator[None]:
         if isinstance(peers := self.rank.stand_ins, AmongSimulatedPeers):
-            peers.values.reader = partial(self._see_read, peers.values.reader)
+            peers.values.read_hooks.append(self._see_read)
         yield
 
-    def _see_read(
-        self,
-        reader: Reader,
-        values: torch.Tensor,
-        tensors: Sequence[torch.Tensor],
-        origin: Origin | None,
-    ) -> torch.Tensor:
+    def _see_read(self, tensors: Sequence[torch.Tensor], origin: Origin | None) -> None:
         for stems in (self._stamps.of(each) for each in tensors if each.numel() == 1):
             self._read |= set() if self._steps else stems.tags
             self._numbers.update(label for label, _ in stems.states if len(stems.states) == 1)
-        return reader(values, tensors, origin)
 
     def _see_op(self, event: events.OpRan) -> None:
         self._draws.see_op(event)

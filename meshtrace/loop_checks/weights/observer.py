@@ -73,7 +73,8 @@ class WeightUpdates(RankObserver):
             if weight.is_leaf and weight.grad is not None:
                 self._updated.add(id(weight))
         self._look()
-        self._wait_for_loose(new)
+        if new:
+            self._wait_for_loose(new)
 
     def _wait_for_loose(self, held: Sequence[torch.Tensor]) -> None:
         """Note an optimizer's idle weights that belong to no module which has been called."""

@@ -1,6 +1,6 @@
 """The dtypes for which a GPU has no kernel. A meta kernel lets them pass, and often the CPU's too.
 
-The table agrees with the dtypes that torch declares for its own tests on GPUs, in each version.
+The table agrees with the dtypes that torch 2.13 and 2.16 declare for their own tests on GPUs.
 """
 
 from collections.abc import Sequence

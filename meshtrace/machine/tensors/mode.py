@@ -86,6 +86,8 @@ class ValuesMode(LocalMode):
         self._off_meta = WeakIdKeyDictionary()
         self.peers: Peers | None = None
         self.reader: Reader = lambda values, tensors, origin: values
+        #: These are told of each read before the reader is, and cannot change its values.
+        self.read_hooks: list[Callable[[Sequence[torch.Tensor], Origin | None], None]] = []
         self.files = Listener()
         self._shapes = Shapes()
 
@@ -173,10 +175,19 @@ class ValuesMode(LocalMode):
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the values of a tensor, for Python to look at."""
         if is_blank(tensor):
-            return self.reader(stand_ins.stand_in(tensor), [tensor], marks.origin_here("value"))
+            return self._for_python(
+                stand_ins.stand_in(tensor), [tensor], marks.origin_here("value")
+            )
         if self.peers is not None:
             self.peers.settle([tensor])
-        return self.reader(tensor, [tensor], marks.origin_of([tensor]))
+        return self._for_python(tensor, [tensor], marks.origin_of([tensor]))
+
+    def _for_python(
+        self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
+    ) -> torch.Tensor:
+        for hook in self.read_hooks:
+            hook(tensors, origin)
+        return self.reader(values, tensors, origin)
 
     def blank_results(
         self,
@@ -318,7 +329,7 @@ class ValuesMode(LocalMode):
         """
         if type(value) is not bool:
             return value
-        return self.reader(torch.tensor(value, device=_CPU), tensors, origin).item()
+        return self._for_python(torch.tensor(value, device=_CPU), tensors, origin).item()
 
     def _with_blanks(
         self, op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]

@@ -5,7 +5,6 @@ import gc
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
 from typing import NoReturn
 
 import torch
@@ -20,7 +19,6 @@ from meshtrace.capture.stream import Observer
 from meshtrace.ir.traces import Milestone
 from meshtrace.machine.specs import PYTHONS_THRESHOLDS
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
-from meshtrace.machine.tensors.mode import Reader
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.later.leaving import Exit, Leaving, Places, into_no_call, places_here
@@ -82,8 +80,7 @@ class LaterSteps(Observer):
 
     def go_on(self, seconds: float) -> None:
         """Begin to follow. The rank is stopped wherever it is after so many seconds."""
-        values = self._peers.values
-        values.reader = partial(self._read, values.reader)
+        self._peers.values.read_hooks.append(self._see_read)
         self._output.append(HeldOutput())
         gc.set_threshold(*PYTHONS_THRESHOLDS[:2], 1_000)
         never_compile_at_all(into_no_call.__code__)
@@ -106,18 +103,11 @@ class LaterSteps(Observer):
         self._needs_no_replays = True
         self._stop()
 
-    def _read(
-        self,
-        reader: Reader,
-        values: torch.Tensor,
-        tensors: Sequence[torch.Tensor],
-        origin: Origin | None,
-    ) -> torch.Tensor:
+    def _see_read(self, tensors: Sequence[torch.Tensor], origin: Origin | None) -> None:
         if origin:
             self._stand_in = (self._steps.ops, frames.user_line())
         else:
             self._recorder.see_true_read()
-        return reader(values, tensors, origin)
 
     def on_evaluation(self, event: events.EvaluationRepeats) -> None:
         """In the traced steps, replay the rest of an evaluation."""
