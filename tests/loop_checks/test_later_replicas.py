@@ -64,8 +64,17 @@ def momentum(who):
     return {"before": "optimizer.param_groups[0]['momentum'] = 0.9", "after": after}
 
 
+def moments(who, *lines):
+    keep = "if step == 6: old = {p: s[M].clone() for p, s in optimizer.state.items()}"
+    each = f"for p, s in optimizer.state.items() if step == 12 and {who} else (): "
+    return momentum(True) | {
+        "after": f"M = 'momentum_buffer'\n    {keep}\n    {each}{'; '.join(lines)}"
+    }
+
+
 PUT_BACK = "optimizer.load_state_dict(__import__('copy').deepcopy(optimizer.state_dict()))"
 ZERO = "[each['momentum_buffer'].zero_() for each in optimizer.state.values()]"
+AFTER_14 = "0.weight differs along world after step 14 (and 3 more weights)"
 AFTER_13 = "0.weight differs along world after step 13 (and 3 more weights)"
 #: Each fault, its twin, and the first line of the finding.
 CASES = {
@@ -99,16 +108,36 @@ CASES = {
     "two checkpoints": (loading(True, "6 + 6 * rank"), loading("rank == 1", 12), AFTER_13),
     "not put back": (restoring("now", "best"), restoring("best", "now"), AFTER_13),
     "not pointed back": (pointing("best"), pointing("best", "now"), AFTER_13),
-    "the optimizer's state": (momentum("rank == 0"), momentum(True), AFTER_13.replace("13", "14")),
+    "the optimizer's state": (momentum("rank == 0"), momentum(True), AFTER_14),
     "an emptied optimizer": (
         momentum("rank == 0") | {"after": "step == 12 and rank == 0 and optimizer.state.clear()"},
         momentum("rank == 0") | {"after": f"if step == 12 and rank == 0: {PUT_BACK}"},
-        AFTER_13.replace("13", "14"),
+        AFTER_14,
     ),
     "a zeroed moment": (
         momentum(True) | {"after": f"if step == 12 and rank == 0: {ZERO}"},
         momentum(True) | {"after": f"if step == 12: {ZERO}"},
-        AFTER_13.replace("13", "14"),
+        AFTER_14,
+    ),
+    "a replaced moment": (
+        moments("rank == 0", "s[M] = torch.zeros_like(p)"),
+        moments("rank == 0", "s[M] = s[M].cpu().clone()", "s[M] = s[M].cuda()"),
+        AFTER_14,
+    ),
+    "a moment that points elsewhere": (
+        moments("rank == 1", "s[M].data = s[M] / 2"),
+        moments(True, "s[M].data = s[M] / 2"),
+        AFTER_14,
+    ),
+    "an old moment": (
+        moments("rank == 0", "s[M].copy_(old[p])"),
+        moments("rank == 0", "now = s[M].clone()", "s[M].copy_(old[p])", "s[M].copy_(now)"),
+        AFTER_14,
+    ),
+    "a dropped moment": (
+        moments("rank == 0", "del s[M]"),
+        moments("rank == 0", "s[M] = s.pop(M)"),
+        AFTER_14,
     ),
     "local SGD": (
         {"set_up": "model = net"},

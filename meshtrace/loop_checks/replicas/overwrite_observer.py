@@ -5,10 +5,11 @@ no trace in it. So each copy of a weight, in memory or in a file, is marked with
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.optim.optimizer import (
@@ -22,9 +23,7 @@ from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import (
     disable_dynamo,
     fake_mode_is_on,
-    is_plain,
     local_part,
-    storage_number,
     written_tensors,
 )
 from meshtrace._torch.optimizers import weights_of
@@ -36,14 +35,13 @@ from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.provenance.weights import may_have_replicas
 from meshtrace.ir.lineage import Form
 from meshtrace.loop_checks.replicas.later_observer import LaterLineage
+from meshtrace.loop_checks.replicas.moments import Address, Moments, address_of, moments_of
 from meshtrace.loop_checks.replicas.overwrites import Overwrite, Overwrites, Overwritten, Target
 from meshtrace.tracing.rank import Rank, RankObserver
 
 _MARK = "_meshtrace_copy_of_step"
 _COPYING_INTO = ("copy_", "_foreach_copy_")
 _COPYING = ("clone", "_to_copy", "_pin_memory", "cat", "stack")
-#: A storage, and an offset into it.
-_Address = tuple[int, int]
 
 
 class _Held(NamedTuple):
@@ -54,7 +52,7 @@ class _Held(NamedTuple):
     names: tuple[str, ...]
     #: The id of its state. ``load_state_dict`` makes a new dict while the old one lives.
     state: int
-    has_state: bool
+    moments: Moments
 
 
 class WeightOverwrites(RankObserver):
@@ -65,13 +63,12 @@ class WeightOverwrites(RankObserver):
         self._provenance = rank.capture.observer(Provenance)
         self._weights = rank.capture.observer(LaterLineage).weights
         self._held = WeakKeyDictionary[Optimizer, _Held]()
-        self._names: dict[_Address | None, str] = {}
+        self._names: dict[Address | None, str] = {}
         #: Each weight's address and step at its last update, and the last write since then.
-        self._updated: dict[str, tuple[_Address | None, int]] = {}
+        self._updated: dict[str, tuple[Address | None, int]] = {}
         self._pending: dict[str, Overwrite] = {}
-        #: By their addresses: the optimizers' moments, each with its weight's name.
-        self._moments: dict[_Address | None, tuple[str, ref[torch.Tensor]]] = {}
-        self._to_moments: dict[str, Overwrite] = {}
+        #: By a weight's name: the last write to each of its moments since its update.
+        self._to_moments = defaultdict[str, dict[Address, Overwrite]](dict)
         #: How many optimizers are stepping, as one may step another.
         self._stepping = 0
         #: The optimizers whose state the script has asked for since their last update.
@@ -95,28 +92,39 @@ class WeightOverwrites(RankObserver):
             )
 
     def _writes(self, optimizer: Optimizer, held: _Held) -> Iterator[tuple[Target, Overwrite]]:
+        replaced = defaultdict(list)
+        for name, moment in held.moments.replaced(optimizer, self._weights.tensors):
+            replaced[name].append(self._new_moment(name, moment))
         for name in held.names:
             weight, write = self._weights.tensors[name], self._pending.pop(name, None)
             address, last = self._updated[name]
-            if _address(weight) != address:
+            if address_of(weight) != address:
                 step = self._step_of(weight)
                 write = Overwrite(self._source_of(weight), step, step != last, is_pointed=True)
             if write:
                 is_lasting = write.is_lasting and weight.requires_grad and not self._is_sent(weight)
                 yield (name, "weight"), write._replace(is_lasting=is_lasting)
-            write = self._to_moments.pop(name, None)
-            if held.has_state and not optimizer.state:
-                yield (name, "state"), Overwrite(frames.own_line(), None, is_lasting=True)
-            elif id(optimizer.state) != held.state:
-                yield (name, "state"), self._new_state(optimizer, weight)
-            elif write:
-                is_sent = any(map(self._is_sent, _moments_of(optimizer, weight)))
+            to_moments = self._to_moments.pop(name, {}).values()
+            if id(optimizer.state) != held.state:
+                yield (name, "state"), self._new_state(optimizer, weight, name in replaced)
+            elif writes := [*to_moments, *replaced.get(name, ())]:
+                write = max(writes, key=lambda each: each.is_lasting)
+                is_sent = any(map(self._is_sent, moments_of(optimizer, weight).values()))
                 yield (name, "state"), write._replace(is_lasting=write.is_lasting and not is_sent)
 
-    def _new_state(self, optimizer: Optimizer, weight: torch.Tensor) -> Overwrite:
+    def _new_moment(self, name: str, moment: torch.Tensor | None) -> Overwrite:
+        """A copy of the last update's moment only brings that back, as from the host."""
+        if moment is None:
+            return Overwrite(frames.own_line(), None, is_lasting=True)
+        step = self._step_of(moment)
+        return Overwrite(self._source_of(moment), step, step != self._updated[name][1])
+
+    def _new_state(
+        self, optimizer: Optimizer, weight: torch.Tensor, had_moments: bool
+    ) -> Overwrite:
         """If the script has just asked for the state, it may only have put that back."""
-        if not (tensors := _moments_of(optimizer, weight)):
-            return Overwrite(None, None, is_lasting=False)
+        if not (tensors := list(moments_of(optimizer, weight).values())):
+            return Overwrite(frames.own_line(), None, is_lasting=had_moments)
         is_in_doubt = optimizer in self._asked or self._is_sent(tensors[0])
         return Overwrite(self._source_of(tensors[0]), None, is_lasting=not is_in_doubt)
 
@@ -135,15 +143,14 @@ class WeightOverwrites(RankObserver):
         if held is None and names:
             optimizer.register_state_dict_pre_hook(self._asked.add)
         self._asked.discard(optimizer)
-        self._held[optimizer] = now = _Held(
-            sizes, names, id(optimizer.state), bool(optimizer.state)
-        )
-        has_new_moments = now != held
+        if held and held.names == names and held.moments.are_in_place(optimizer):
+            moments = held.moments
+        else:
+            moments = Moments(optimizer, {name: self._weights.tensors[name] for name in names})
+        self._held[optimizer] = _Held(sizes, names, id(optimizer.state), moments)
         for name in names:
-            address = _address(weight := self._weights.tensors[name])
+            address = address_of(self._weights.tensors[name])
             self._names[address], self._updated[name] = name, (address, step)
-            for each in _moments_of(optimizer, weight) if has_new_moments else ():
-                self._moments[_address(each)] = (name, ref(each))
 
     def _source_of(self, tensor: torch.Tensor) -> str | None:
         contents = self._provenance.contents
@@ -175,33 +182,43 @@ class WeightOverwrites(RankObserver):
 
     def _see_write(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
         step = None if source is None else self._step_of(source)
-        if (address := _address(target)) is None:
+        if (address := address_of(target)) is None:
             return
-        if (name := self._name_at(address)) is None:
+        if source is not None and address_of(source) == address:
+            return
+        if name := self._name_at(address):
+            self._pending[name] = self._write(name, target, step, name in self._pending)
+        elif name := self._owner_of_moment(address):
+            earlier = self._to_moments[name]
+            earlier[address] = self._write(name, target, step, address in earlier)
+        else:
             setattr(local_part(target).untyped_storage(), _MARK, step)
-            name, held = self._moments.get(address, ("", lambda: None))
-            if (moment := held()) is not None and _address(moment) == address:
-                # A copy may only bring it back from the host.
-                self._to_moments[name] = Overwrite(frames.own_line(), None, source is None)
-            return
-        if source is not None and _address(source) == address:
-            return
-        # A second write of unknown values may undo the first, as after an evaluation.
-        is_lasting = name not in self._pending if step is None else step != self._updated[name][1]
-        is_lasting &= target.nbytes >= TAG_SIZE
-        self._pending[name] = Overwrite(frames.own_line(), step, is_lasting)
 
-    def _name_at(self, address: _Address) -> str | None:
+    def _write(
+        self, name: str, target: torch.Tensor, step: int | None, is_second: bool
+    ) -> Overwrite:
+        # A second write of unknown values may undo the first, as after an evaluation.
+        is_lasting = not is_second if step is None else step != self._updated[name][1]
+        return Overwrite(frames.own_line(), step, is_lasting and target.nbytes >= TAG_SIZE)
+
+    def _owner_of_moment(self, address: Address) -> str | None:
+        owners = (each.moments.weight_at(address) for each in self._held.values())
+        return next(filter(None, owners), None)
+
+    def _name_at(self, address: Address) -> str | None:
         """Return the weight that lies there, unless it has moved since its update."""
         name = self._names.get(address)
-        return name if name and _address(self._weights.tensors[name]) == address else None
+        return name if name and address_of(self._weights.tensors[name]) == address else None
 
     def _step_of(self, tensor: torch.Tensor) -> int | None:
-        """Return the step whose update made these values, if they are a weight's."""
-        if (address := _address(tensor)) is None:
+        """Return the step whose update made these values, if they are a weight's or a moment's."""
+        if (address := address_of(tensor)) is None:
             return None
         if name := self._name_at(address):
             return self._pending[name].step if name in self._pending else self._updated[name][1]
+        if name := self._owner_of_moment(address):
+            write = self._to_moments[name].get(address)
+            return write.step if write else self._updated[name][1]
         local = local_part(tensor)
         storage, start = local.untyped_storage(), int(local.storage_offset()) * local.itemsize
         return getattr(storage, _MARK, None) or tag_at(storage, start)
@@ -214,15 +231,3 @@ class WeightOverwrites(RankObserver):
 
     def report(self) -> Overwrites:
         return Overwrites(self._found, max((step for _, step in self._updated.values()), default=0))
-
-
-def _moments_of(optimizer: Optimizer, weight: torch.Tensor) -> list[torch.Tensor]:
-    state = tensors_in(list(optimizer.state.get(weight, {}).values()))
-    return [each for each in state if each.shape == weight.shape]
-
-
-def _address(tensor: torch.Tensor) -> _Address | None:
-    local = local_part(tensor)
-    if not is_plain(local) or local.layout is not torch.strided or local.is_nested:
-        return None
-    return storage_number(local.untyped_storage()), int(local.storage_offset())
