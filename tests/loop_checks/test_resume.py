@@ -335,38 +335,73 @@ def test_an_order_that_the_default_generator_chose(script, tmp_path, seed, sever
     assert [each.severity for each in trace.findings] == severities
 
 
-TEMPERATURE = """
-net, heat, first = nn.Linear(8, 8).cuda(), {heat}, 0
-optimizer = torch.optim.SGD([*net.parameters(), heat])
-if os.path.exists("last.pt"):
-    first, weights, saved = torch.load("last.pt")
+PARAMETER, PLAIN = "nn.Parameter(torch.ones(1).cuda())", "torch.zeros(1).cuda().requires_grad_()"
+MADE_OF = "nn.Parameter(torch.tensor({}).cuda())"
+NUMBER, ARRAY, FILE = "@.item()", "@.detach().cpu().numpy().tolist()", "save({'it': @.data})"
+#: For each weight: how it is made, saved and loaded. ``$`` is what was saved.
+RESTORED = {
+    "plain": (PLAIN, "@", "@.data.copy_($)"),
+    "plain_number": (PLAIN, NUMBER, "@.data.fill_($)"),
+    "listed": (PARAMETER, "@", "@.data.fill_($.tolist()[0])"),
+    "filled": (PARAMETER, NUMBER, "@.data.fill_($)"),
+    "pointed": (PARAMETER, "@", "@.data = $.data"),
+    "made_of_it": (MADE_OF.format("$ if first else 1.0"), NUMBER, "pass"),
+    "logarithm": (MADE_OF.format("math.log($) if first else 0.0"), "@.exp().item()", "pass"),
+    "array": ("nn.Parameter(torch.ones(8).cuda())", ARRAY, "@.data.copy_(torch.tensor($))"),
+    "untagged": (
+        "nn.Parameter((load($)['it'] if first else torch.tensor([0.0])).cuda())",
+        FILE,
+        "",
+    ),
+}
+NOT_LOADED = {
+    "plain": (PLAIN, "@", "pass"),
+    "parameter": (PARAMETER, "@", "pass"),
+    "printed": (PARAMETER, "@", "print($.item())"),
+    "drawn": ("nn.Parameter(torch.randn(1).cuda())", "@", "print($.item())"),
+    "untagged": (PARAMETER, FILE, "load($)"),
+}
+AS_NEW = {
+    "number": (PARAMETER, NUMBER, "print($)"),
+    "array": ("nn.Parameter(torch.ones(8).cuda())", ARRAY, "pass"),
+}
+REBOUND = {"plain": (PLAIN, "@", "@ = $"), "parameter": (PARAMETER, "@", "@ = $")}
+SMALL_WEIGHTS = """
+import math
+from safetensors.torch import load, save
+torch.seed()
+first, weights, saved = torch.load("last.pt") if os.path.exists("last.pt") else (0, {{}}, {{}})
+net = nn.Linear(8, 8).cuda()
+{made}
+optimizer = torch.optim.SGD([*net.parameters(), {names}])
+if first:
     net.load_state_dict(weights)
-    {load}
+    {loads}
 for step in range(first, 9):
-    (net(torch.full((2, 8), 1.0 + step).cuda()) * heat.exp()).sum().backward()
+    (net(torch.full((2, 8), 1.0 + step).cuda()) * sum([{names}]).exp()).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
-    step == 4 and torch.save((5, net.state_dict(), {saved}), "last.pt")
+    step == 4 and torch.save((5, net.state_dict(), dict({saves})), "last.pt")
 """
 
 
-PARAMETER, PLAIN = "nn.Parameter(torch.zeros(1).cuda())", "torch.zeros(1).cuda().requires_grad_()"
-
-
 @pytest.mark.parametrize(
-    ("heat", "load", "errors"),
+    ("ways", "errors"),
     [
-        (PLAIN, "heat = saved", ["heat is no longer updated after the restart"]),
-        (PLAIN, "heat.data.copy_(saved)", []),
-        (PARAMETER, "heat.data.fill_(saved.tolist()[0])", []),
-        (PARAMETER, "pass", ["heat is saved, but not loaded"]),
-        (PARAMETER, "heat = saved", ["heat is no longer updated after the restart"]),
-        (PARAMETER, "heat.data.fill_(saved)", []),
-        (PARAMETER, "heat.data = saved.data", []),
+        (RESTORED, []),
+        (NOT_LOADED, ["plain is saved, but not loaded (and 4 more)"]),
+        (AS_NEW, ["number starts from its first value again after the restart (and 1 more)"]),
+        (REBOUND, ["parameter is no longer updated after the restart (and 1 more)"]),
     ],
 )
-def test_a_weight_of_one_element(script, tmp_path, heat, load, errors):
-    saved = "heat.item()" if load.endswith("fill_(saved)") else "heat"
-    script(TEMPERATURE.format(heat=heat, load=load, saved=saved))
+def test_weights_of_one_element_and_weights_saved_as_numbers(script, tmp_path, ways, errors):
+    def lines(text, between):
+        own = (
+            text.format(*way).replace("$", "saved['@']").replace("@", n) for n, way in ways.items()
+        )
+        return between.join(own)
+
+    parts = {"made": lines("@ = {0}", "\n"), "names": lines("@", ", ")}
+    script(SMALL_WEIGHTS.format(**parts, saves=lines("@={1}", ", "), loads=lines("{2}", "\n    ")))
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path))
     assert_errors(trace, errors)

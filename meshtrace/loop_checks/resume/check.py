@@ -33,7 +33,7 @@ class Comparison:
             for rank, own in restart.items()
         }
         self._lines = {tag: line for own in restart.values() for tag, line in own.loaded.items()}
-        self._followed = self._lines.keys() - {e for own in restart.values() for e in own.read}
+        self._read = {tag for own in restart.values() for tag in own.read}
         read = [tag for tag in self._lines if tag in resolver.saved]
         used = [each for own in self._origins.values() for each in own.values()]
         steps = [state.step for origins in used for state in origins.states]
@@ -94,7 +94,7 @@ class Comparison:
         if origins is not None and origins.is_unknown:
             return None
         if origins is None or not origins.states:
-            return self._why_not_loaded(label)
+            return self._why_not_loaded(rank, label)
         fitting = [
             each
             for each in origins.states
@@ -109,18 +109,29 @@ class Comparison:
             return "stale", step
         return self._from_one_rank(rank, label, origins)
 
-    def _why_not_loaded(self, label: Label) -> _Fault | None:
+    def _why_not_loaded(self, rank: int, label: Label) -> _Fault | None:
         tags = self._in_files.get(label, ())
-        if any(self._resolver.saved[tag][1].is_tiny for tag in set(tags) - self._followed):
+        is_untagged = any(self._resolver.saved[e][1].is_tiny for e in tags - self._lines.keys())
+        is_a_number = any(label in own.numbers for own in self._first.values()) and all(
+            len(self._resolver.of_saved(tag).states) > 1 for tag in tags
+        )
+        may_be_loaded = is_untagged or is_a_number or not self._read.isdisjoint(tags)
+        if may_be_loaded and not self._is_as_new(rank, label):
             return None
-        is_a_number = any(label in own.numbers for own in self._first.values())
-        if is_a_number and all(len(self._resolver.of_saved(tag).states) > 1 for tag in tags):
-            return None
+        if is_a_number:
+            return ("as new",)
         elsewhere = (own[label].states for own in self._origins.values() if label in own)
         if not (self._is_whole or self._is_same_world) and any(elsewhere):
             return None
         is_saved = tags or (not label.key and any(_may_fill(e, label) for e in self._in_files))
         return ("not loaded",) if is_saved else ("not saved",)
+
+    def _is_as_new(self, rank: int, label: Label) -> bool:
+        """Return whether a restart has made a state just as the first run did, or lacks it."""
+        new = {None, *(own.recipes.get(label) for own in self._first.values())}
+        is_received = self._restart[rank].at_start.get(label, Stems()).calls
+        makers = self._restart.values() if is_received else [self._restart[rank]]
+        return all(own.recipes.get(label) in new for own in makers)
 
     def _from_one_rank(self, rank: int, label: Label, origins: Origins) -> _Fault | None:
         savers = {each.rank for each in origins.states if each.label == label}

@@ -90,8 +90,10 @@ class ResumeFacts:
     loaded: Mapping[int, str | None]
     #: The tags whose values Python has read before the first step, and may have put anywhere.
     read: frozenset[int]
-    #: The states from which Python has read a number, which it may have saved.
+    #: The states from which Python has read numbers, which it may have saved.
     numbers: frozenset[Label]
+    #: A hash of how each state was made before the first step.
+    recipes: Mapping[Label, int]
     #: The line that calls the model, and that of the optimizer's step.
     model_line: str | None
     update_line: str | None

@@ -1,6 +1,6 @@
 """Watches either run of a resume: the one that saves, and the one that is started on its files."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
@@ -26,12 +26,12 @@ from meshtrace.loop_checks.replicas.fingerprints import fingerprints
 from meshtrace.loop_checks.resume import starts
 from meshtrace.loop_checks.resume.draws import Draws
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems, StepFacts
+from meshtrace.loop_checks.resume.numbers import Reads, recipes
 from meshtrace.loop_checks.resume.schedulers import Schedulers
 from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.loop_checks.resume.states import Slot, States
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.marks import stands_for_weights
-from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: A tag holds the run, the rank and a count.
@@ -73,8 +73,8 @@ class Checkpoints(RankObserver):
         self._schedulers = Schedulers(is_restart=is_restart)
         self._saved: dict[int, Saved] = {}
         self._loaded: dict[int, str | None] = {}
-        self._read: set[int] = set()
-        self._numbers: set[Label] = set()
+        self._reads = Reads(self._stamps)
+        self._recipes: dict[Slot, int] = {}
         self._at_start: dict[Slot, Stems] = {}
         self._first_values: dict[Slot, float] = {}
         self._sent: dict[int, Stems] = {}
@@ -97,13 +97,8 @@ class Checkpoints(RankObserver):
     @contextmanager
     def around_steps(self) -> Iterator[None]:
         if isinstance(peers := self.rank.stand_ins, AmongSimulatedPeers):
-            peers.values.read_hooks.append(self._see_read)
+            peers.values.reader = self._reads
         yield
-
-    def _see_read(self, tensors: Sequence[torch.Tensor], origin: Origin | None) -> None:
-        for stems in (self._stamps.of(each) for each in tensors if each.numel() == 1):
-            self._read |= set() if self._steps else stems.tags
-            self._numbers.update(label for label, _ in stems.states if len(stems.states) == 1)
 
     def _see_op(self, event: events.OpRan) -> None:
         self._draws.see_op(event)
@@ -178,10 +173,11 @@ class Checkpoints(RankObserver):
         self._lines[0] = frames.own_line()
         self._states.find()
         self._first_values = self._values()
-        for slot, value in self._states.slots() if self._is_restart else ():
-            if isinstance(value, torch.Tensor):
-                self._look_for_a_tag(local_part(value))
-                self._at_start[slot] = self._stamps.of(value)
+        tensors = {slot: e for slot, e in self._states.slots() if isinstance(e, torch.Tensor)}
+        self._recipes, self._reads.has_started = recipes(tensors, self._flows.contents), True
+        for slot, tensor in tensors.items() if self._is_restart else ():
+            self._look_for_a_tag(local_part(tensor))
+            self._at_start[slot] = self._stamps.of(tensor)
         self._sent = self._stamps.sent() if self._is_restart else {}
 
     def _digest(self, tensor: torch.Tensor) -> int | None:
@@ -257,8 +253,9 @@ class Checkpoints(RankObserver):
             steps=self._steps,
             saved=self._saved,
             loaded=self._loaded,
-            read=frozenset(self._read),
-            numbers=frozenset(self._numbers),
+            read=frozenset(self._reads.tags),
+            numbers=frozenset(self._reads.states),
+            recipes=self._labelled(self._recipes),
             model_line=self._lines[0],
             update_line=self._lines[1],
             changing={label: self._shards[label] for label in self._stamps.changing},

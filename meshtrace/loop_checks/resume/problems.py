@@ -14,6 +14,7 @@ from meshtrace.loop_checks.resume.facts import Label
 Fault = Literal[
     "not saved",
     "not loaded",
+    "as new",
     "one rank",
     "other state",
     "stale",
@@ -30,6 +31,7 @@ Fault = Literal[
 _HEADLINES: dict[Fault, str] = {
     "not saved": "{what} is not saved",
     "not loaded": "{what} is saved, but not loaded",
+    "as new": "{what} starts from its first value again after the restart",
     "one rank": "{what} is saved from rank {0} alone, although ranks differ in it",
     "other state": "{what} is loaded from the saved {0}",
     "stale": "{what} is saved as it was after step {0:,}",
@@ -54,6 +56,7 @@ _SCHEDULER = (
 _REMEDIES: dict[Fault, str] = {
     "not saved": "Add its state_dict to the checkpoint, and load it again.",
     "not loaded": "Load it with load_state_dict or copy_, after anything else that sets it.",
+    "as new": "Save it with the rest, and load it with copy_ or fill_.",
     "one rank": "Gather it before the save, or let each rank save and load its own.",
     "other state": "Check the keys, and the order of the optimizer's parameters.",
     "stale": "The checkpoint holds a copy from an earlier step. Take the state_dict at the save.",

@@ -52,6 +52,4 @@ def mark_overwritten(tensor: torch.Tensor, origin: Origin | None) -> None:
 
 def stands_for_weights(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is blank, or is a small one of floats whose values are made up."""
-    return is_blank(tensor) or (
-        is_float(tensor) and tensor.numel() > 1 and bool(origin_of([tensor]))
-    )
+    return is_blank(tensor) or (is_float(tensor) and bool(origin_of([tensor])))

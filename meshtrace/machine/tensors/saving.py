@@ -29,6 +29,8 @@ from meshtrace.machine.tensors import blanks, marks, stand_ins
 from meshtrace.machine.tensors.listener import Listener
 
 Function = Callable[..., Any]
+#: It fills a blank that has no room for its tag, so that a load of it differs from a new weight.
+_NO_ROUND_NUMBER = b"\x3d"
 
 
 def _pickled_small(listener: Callable[[], Listener], original: Function) -> Function:
@@ -137,6 +139,8 @@ def write_safetensors(
         elif has_data(tensor):
             with disable_current_modes():
                 file.write(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+        elif tag is not None:
+            file.write(_NO_ROUND_NUMBER * tensor.nbytes)
 
 
 def _safetensors_with_holes(
