@@ -31,6 +31,10 @@ CAPPED = {
     "cached": ("functools.lru_cache(CAP)(lambda n: NEW)", "@(step)"),
     "cached_ring": ("functools.cache(lambda n, on: NEW)", "@(step % CAP, on=out.device)"),
     "subclass": ("Recent()", "@[step] = NEW"),
+    "switched_off": (
+        "[]; fills = True",
+        "fills and @.append(NEW)\n        if len(@) >= CAP: fills = False",
+    ),
 }
 #: It cannot be read when these stop.
 CAPPED_SOMETIME = {
@@ -78,6 +82,11 @@ LEAKING = {
     "set_off": (
         "[]; SETTINGS = {'keep': 0}",
         "@.append(NEW); keep = SETTINGS['keep']; SETTINGS['keep'] and @.clear()",
+    ),
+    "if_finite": ("[]", "is_fine = bool(out.isfinite().all()); is_fine and @.append(NEW)"),
+    "unless_skipped": (
+        "[]",
+        "skips = False\n        if out.isnan().any(): skips = True\n        skips or @.append(NEW)",
     ),
     "endless_queue": ("Queue()", "@.put(NEW)"),
     "cached_by_step": ("functools.cache(lambda n: NEW)", "@(step)"),
@@ -168,6 +177,43 @@ def test_an_estimate_runs_out_only_before_the_cap(script, tmp_path, cap, fails):
     script(keeping({"popped": CAPPED["popped"]}, cap))
     job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path, until=20)
     assert [e.code for e in meshtrace.estimate(job, "h100-sxm").errors] == ["out-of-memory"] * fails
+
+
+CACHES = """
+import random, time, uuid
+from torch.utils.data import DataLoader
+model, numbers = nn.Linear(4, 4).cuda(), random.Random(0)
+optimizer = torch.optim.SGD(model.parameters())
+by_length, by_sample, by_time, by_name = {{}}, {{}}, {{}}, {{}}
+def train(sample):
+    model(torch.ones(4, 4).cuda()).sum().backward()
+    optimizer.step()
+    if (length := numbers.randrange(2000)) not in by_length:
+        by_length[length] = torch.empty(2**21, device="cuda")
+    {lines}
+{loop}
+"""
+BY_NAME = "by_name[uuid.uuid4().hex] = torch.empty(2**15, device='cuda')"
+BY_TIME = "by_time[time.time_ns()] = torch.empty(2**15, device='cuda')"
+BY_SAMPLE = "by_sample[int(sample)] = torch.empty(2**21, device='cuda').half()"
+IN_EPOCHS = "for epoch in range(99):\n    for each in DataLoader(range({})): train(each)"
+CYCLING = "def cycle(items):\n    while True: yield from items\n"
+CYCLING += "batches = cycle(DataLoader(range({})))\nwhile True: train(next(batches))"
+
+
+@pytest.mark.parametrize(
+    ("loop", "lines", "growing"),
+    [
+        ("for step in range(10**6): train(0)", [BY_NAME, BY_TIME], {"by_name", "by_time"}),
+        (IN_EPOCHS.format(300), [BY_NAME, BY_SAMPLE], {"by_name"}),
+        (IN_EPOCHS.format(3000), [BY_SAMPLE], set()),
+        (CYCLING.format(3000), [BY_SAMPLE], set()),
+        (IN_EPOCHS.format(9000), [BY_SAMPLE], {"by_sample"}),
+    ],
+)
+def test_a_cache_is_judged_by_whether_its_keys_come_again(traced, loop, lines, growing):
+    text = CACHES.format(loop=loop, lines="\n    ".join(lines))
+    assert limits_in(traced(text, "--nproc-per-node 1", until=520)).keys() == growing
 
 
 EPOCHS = """

@@ -35,3 +35,8 @@ def parts_of(
             yield part
             if isinstance(part, ast.Name) and not is_final(part):
                 waiting += filter(None, given.pop(part.id, ()))
+
+
+def name_of(function: ast.expr) -> str:
+    """Return the last part of the name by which a function is called."""
+    return function.id if isinstance(function, ast.Name) else getattr(function, "attr", "")

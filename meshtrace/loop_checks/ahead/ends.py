@@ -1,9 +1,11 @@
-"""The step at which a test of a count ends the loop, as in ``if step >= max_steps: break``."""
+"""The steps at which the first epoch ends, and the job, as by ``if step >= max_steps: break``."""
 
 import ast
+import math
 from collections.abc import Iterator, Sequence
 
 from meshtrace.loop_checks.ahead.conditions import Gauge, times_to_go, truth_of
+from meshtrace.loop_checks.ahead.spots import loaders_ends
 from meshtrace.loop_checks.ahead.walk import Spot
 
 
@@ -11,6 +13,9 @@ class Ends:
     def __init__(self) -> None:
         #: None unless two looks have shown a count on its way to such a test.
         self.last_step: int | None = None
+        #: The last step of the epoch of the first looks. It is infinite if the job has epochs and
+        #: does not tell their length, and None if it has none.
+        self.epoch: float | None = None
         self._step, self._earlier = 0, dict[object, Gauge]()
 
     def look(self, spots: Sequence[Spot], step: int) -> None:
@@ -19,7 +24,18 @@ class Ends:
         times = ([times_to_go(self._earlier.get(e.place), e) for e in way] for way in ways_out)
         if known := [max(filter(None, each), default=0) for each in times if None not in each]:
             self.last_step = step + int(min(known) * (step - self._step))
-        self._step, self._earlier = step, {each.place: each for way in ways_out for each in way}
+        batches = [] if self.epoch not in (None, math.inf) else _batches(spots)
+        rounds = [times_to_go(self._earlier.get(e.place), e) if e else None for e in batches]
+        if batches:
+            self.epoch = step + max(filter(None, rounds), default=math.inf) * (step - self._step)
+        gauges = (*(each for way in ways_out for each in way), *filter(None, batches))
+        self._step, self._earlier = step, {each.place: each for each in gauges}
+
+
+def _batches(spots: Sequence[Spot]) -> list[Gauge | None]:
+    """Return what counts an epoch's batches: the inner one of two loops, or else the loaders."""
+    loops = max((each.place.loops for each in spots), key=len, default=())
+    return [loops[-1]] if len(loops) > 1 else loaders_ends()
 
 
 def _ways_out(spots: Sequence[Spot]) -> Iterator[Sequence[Gauge]]:

@@ -75,7 +75,7 @@ def _spots(objects: Iterable[object], values: Values) -> list[Spot]:
 def _hooked(calls: Iterable[Call], before: Sequence[Spot], values: Values) -> list[Spot]:
     """Return the spots of the methods that have not been read yet."""
     read, spots = {each.place.codes[0] for each in before}, list[Spot]()
-    loaders = cache(lambda: [_end_of(id(e), batches_left(e)) for e in living(LoaderIterator)])
+    loaders = cache(loaders_ends)
     for call in (each for each in calls if each.code not in read):
         ends = loaders() if "epoch" in call.code.co_name else ()
         when = Condition(None, tuple(filter(None, ends)))
@@ -83,6 +83,10 @@ def _hooked(calls: Iterable[Call], before: Sequence[Spot], values: Values) -> li
         place = place._replace(has_gradients=call.has_gradients)
         spots += itertools.islice(spots_in(call.body, place), MAX_SPOTS - len(spots))
     return spots
+
+
+def loaders_ends() -> list[Gauge | None]:
+    return [_end_of(id(each), batches_left(each)) for each in living(LoaderIterator)]
 
 
 def _end_of(loop: object, rounds_left: int | None) -> Gauge | None:

@@ -145,7 +145,9 @@ class Values:
                 items = self.of(given, scope)
                 own = members.bound(members.attribute(items, "__len__"))
                 return self._result(own) if own else members.length(items)
-            case ast.Name("int" | "list" | "tuple" | "sorted"), [given]:
+            case ast.Name("int"), [given]:
+                return number if is_number(number := self.of(given, scope)) else UNKNOWN
+            case ast.Name("list" | "tuple" | "sorted"), [given]:
                 return self.of(given, scope)
             case ast.Name("getattr"), [owner, key, *default] if (
                 type(name := self.of(key, scope)) is str

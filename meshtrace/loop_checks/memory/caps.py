@@ -21,7 +21,13 @@ class Look(NamedTuple):
     def stopped_at(self) -> str | None:
         """A line that will stop the pile at some time."""
         kinds = {each.kind: each.source for each in reversed(self.changes)}
-        return kinds.get("drops") or (None if "adds" in kinds else kinds.get("fills"))
+        may_stop = None if "adds" in kinds else kinds.get("stops") or kinds.get("fills")
+        return kinds.get("drops") or may_stop
+
+    @property
+    def is_a_cache(self) -> bool:
+        """Whether it stops only if its keys come again."""
+        return {each.kind for each in self.changes} == {"fills"}
 
     def limit(self, before: "Look") -> int | None:
         """Return the bytes at which the pile stops, if all counts go on as since ``before``."""

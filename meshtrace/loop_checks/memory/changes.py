@@ -8,15 +8,15 @@ from queue import Queue
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-from torch import Tensor
-
 from meshtrace.capture.variables import Variable
 from meshtrace.loop_checks.ahead import members
-from meshtrace.loop_checks.ahead.aliases import parts_of
-from meshtrace.loop_checks.ahead.conditions import SCALARS, Gauge, Remainder, Rising, is_number
+from meshtrace.loop_checks.ahead.aliases import name_of, parts_of
+from meshtrace.loop_checks.ahead.conditions import SCALARS, Gauge, Remainder, is_number
 from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.walk import Spot
+from meshtrace.loop_checks.memory.flags import stops_by_flags
 from meshtrace.loop_checks.memory.holders import CachedFunction
+from meshtrace.loop_checks.memory.keys import KeyKind, kind_of_key
 from meshtrace.tracing.following.syntax import position_of
 
 _DROPPING = ("pop", "popleft", "popitem", "clear", "remove", "cache_clear")
@@ -30,8 +30,9 @@ _LAST_NAME = re.compile(r".*\.(\w+)")
 
 
 class Change(NamedTuple):
-    #: A line that "fills" may stop adding, as when a cache has met all its keys.
-    kind: Literal["adds", "fills", "drops"]
+    #: A line that "stops" lies behind a test that may turn. One that "fills" adds to a cache,
+    #: which may at some time have met all its keys.
+    kind: Literal["adds", "stops", "fills", "drops"]
     source: str
     #: Those after which it starts to drop, or stops adding.
     gauges: Sequence[Gauge] = ()
@@ -39,10 +40,10 @@ class Change(NamedTuple):
 
 def changes_to(holder: Variable, spots: Sequence[Spot]) -> list[Change]:
     """Nothing counts as dropped if it is first handed to a list that keeps it for good."""
-    readings = [_Reading(holder, spot) for spot in spots]
+    readings = [_Reading(holder, spot, spots) for spot in spots]
     givers = {each.giver for each in readings} - {None}
     for archive in (each for reading in readings for each in reading.archives(givers)):
-        own = (each for spot in spots for each in _Reading(archive, spot).changes())
+        own = (each for spot in spots for each in _Reading(archive, spot, spots).changes())
         if not any(each.kind != "adds" or each.gauges for each in own):
             return []
     changes = [change for each in readings for change in each.changes()]
@@ -75,15 +76,15 @@ def _while_it_is_built(spots: Sequence[Spot]) -> list[Change]:
 
 def _collects(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return _name_of(node.func) in _COLLECTING
+        return name_of(node.func) in _COLLECTING
     return isinstance(node, ast.ListComp | ast.DictComp | ast.Starred)
 
 
 class _Reading:
     """What one spot does to a holder."""
 
-    def __init__(self, holder: Variable, spot: Spot) -> None:
-        self._holder, self._spot, self._place = holder, spot, spot.place
+    def __init__(self, holder: Variable, spot: Spot, spots: Sequence[Spot]) -> None:
+        self._holder, self._spot, self._place, self._spots = holder, spot, spot.place, spots
 
     @property
     def giver(self) -> CodeType | None:
@@ -98,11 +99,11 @@ class _Reading:
                 owner, ast.Add(), given
             ):
                 pass
-            case ast.Assign([ast.Subscript(owner, key)], given) if self._is_new(key):
+            case ast.Assign([ast.Subscript(owner, key)], given) if self._kind_of(key) == "new":
                 pass
             case _:
                 return
-        if isinstance(given, ast.Call) and _name_of(given.func) in _JOINING and given.args:
+        if isinstance(given, ast.Call) and name_of(given.func) in _JOINING and given.args:
             given = given.args[0]
         place = self._place
         call = isinstance(given, ast.Call) and place.values.call_of(given, place.scope)
@@ -133,8 +134,8 @@ class _Reading:
                     if members.item(values, keyword.arg) is self._holder.value:
                         yield from self._replaced(keyword.value)
             case ast.Call(function, [given, *_]) if self._is_holder(given):
-                yield from self._drops() if _name_of(function) == "heappop" else ()
-                yield from self._adds() if _name_of(function) == "heappush" else ()
+                yield from self._drops() if name_of(function) == "heappop" else ()
+                yield from self._adds() if name_of(function) == "heappush" else ()
             case ast.AugAssign(target) if self._is_holder(target):
                 yield from self._adds()
             case ast.Delete(targets):
@@ -151,22 +152,13 @@ class _Reading:
     def _adds(self, *more: Gauge, is_sure: bool = False) -> Iterator[Change]:
         when = self._place.when
         stops = [each for each in when.gauges if when.holds is not False and not each.is_periodic]
-        may_stop = not is_sure and any(
-            _Reading(self._holder, each)._may_turn() for each in self._place.tests
-        )
-        yield Change("fills" if may_stop else "adds", self._spot.source, (*stops, *more))
-
-    def _may_turn(self) -> bool:
-        """Return whether a test asks about the holder, or about a flag that the loop changes."""
-        place = self._place
-        return any(
-            self._is_holder(each)
-            or (
-                place.value_of(each) is UNKNOWN
-                and type(place.values.present(each, place.scope)) is bool
-            )
-            for each in ast.walk(self._spot.node)
-        )
+        may_stop = False
+        for test in () if is_sure else self._place.tests:
+            is_holder = _Reading(self._holder, test, self._spots)._is_holder
+            by_flags = stops_by_flags(test, self._spots, is_holder)
+            may_stop |= by_flags is not None or any(map(is_holder, ast.walk(test.node)))
+            stops += by_flags or ()
+        yield Change("stops" if may_stop else "adds", self._spot.source, (*stops, *more))
 
     def _drops(self, slices: Sequence[Gauge] = (), *, may_start: bool = False) -> Iterator[Change]:
         """A line that already runs in each step does not count, since the pile has still grown."""
@@ -197,28 +189,26 @@ class _Reading:
         value = self._place.value_of(key)
         if type(value) is Remainder:
             yield from self._adds(value.gauge)
-        elif self._is_new(key):
+        elif (kind := self._kind_of(key)) == "new":
             yield from self._adds(is_sure=True)
         elif type(value) not in SCALARS:
-            yield Change("fills", self._spot.source)
+            yield self._fills(kind == "counted")
 
-    def _is_new(self, key: ast.expr) -> bool:
-        """Return whether a key never comes again. A tensor is a new key, whatever its values."""
-        if issubclass(type(self._place.value_of(key)), Tensor):
-            return True
-        parts = self._parts(key)
-        calls = (_name_of(each.func) for each in parts if isinstance(each, ast.Call))
-        left = (e.left for e in parts if isinstance(e, ast.BinOp) and isinstance(e.op, ast.Mod))
-        has_a_remainder = any(type(self._place.value_of(each)) is not str for each in left)
-        if has_a_remainder or set(calls) - {"len", "str", "format"}:
-            return False
-        return any(type(self._place.value_of(e)) is Rising or self._is_holder(e) for e in parts)
+    def _fills(self, has_a_counted_key: bool) -> Change:
+        """A bound on a count, or on the size, can be told from the source and not from the keys."""
+        when = self._place.when
+        stops = [each for each in when.gauges if when.holds is not False and not each.is_periodic]
+        return Change("stops" if has_a_counted_key or stops else "fills", self._spot.source, stops)
+
+    def _kind_of(self, key: ast.expr) -> KeyKind:
+        return kind_of_key(key, self._place, self._is_holder)
 
     def _cached(self, arguments: Sequence[ast.expr]) -> Iterator[Change]:
-        kinds = {each: type(self._place.value_of(each)) for each in arguments}
-        new = [each for each in arguments if kinds[each] is Remainder or self._is_new(each)]
+        kinds = {each: self._kind_of(each) for each in arguments}
+        rings = [each for each in arguments if type(self._place.value_of(each)) is Remainder]
+        new = [each for each in arguments if each in rings or kinds[each] == "new"]
         yield from (change for each in new for change in self._stored(each))
-        yield from () if new else [Change("fills", self._spot.source)]
+        yield from () if new else [self._fills("counted" in kinds.values())]
 
     def _replaced(self, value: ast.expr) -> Iterator[Change]:
         place = self._place
@@ -227,7 +217,7 @@ class _Reading:
             inside = place._replace(scope=call.scope, codes=(call.code, *place.codes))
             ends = (each for line in call.body for each in ast.walk(line) if is_new)
             readings = (
-                _Reading(self._holder, Spot(each, inside))._replaced(each.value)
+                _Reading(self._holder, Spot(each, inside), self._spots)._replaced(each.value)
                 for each in ends
                 if isinstance(each, ast.Return) and each.value
             )
@@ -277,9 +267,5 @@ class _Reading:
 
 
 def _joins(node: ast.AST) -> bool:
-    is_a_call = isinstance(node, ast.Call) and _name_of(node.func) in _JOINING
+    is_a_call = isinstance(node, ast.Call) and name_of(node.func) in _JOINING
     return is_a_call or isinstance(node, ast.Add | ast.Starred)
-
-
-def _name_of(function: ast.expr) -> str:
-    return function.id if isinstance(function, ast.Name) else getattr(function, "attr", "")

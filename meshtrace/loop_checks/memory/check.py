@@ -29,6 +29,8 @@ class Pile(NamedTuple):
     stopped_at: str | None = None
     #: Whether only code that was not read knows of the holder, and so might cap it.
     is_hidden: bool = False
+    #: For a cache: the bytes at which it is likely to be full, which may be infinite.
+    likely: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class MemoryGrows(Problem):
     code = "memory-grows"
 
     def finding(self) -> Finding:
-        source, size, holder, limit, stopped_at, _ = self.pile
+        source, size, holder, limit, stopped_at, *_ = self.pile
         where = f" in {holder}" if holder else ""
         message = (
             f"{format_bytes(size)} more stays on the GPU with each step\n"
@@ -88,9 +90,9 @@ def check_growth(run: Run) -> Iterator[MemoryGrows]:
     for rank, own in run.reports(Piles).items():
         is_whole = rank in followed and followed[rank].is_whole
         for pile in own.piles:
-            limit = pile.limit
-            if not limit and pile.stopped_at and not is_whole:
-                limit = pile.bytes_a_step * _STOPPED_AFTER
+            limit: float | None = pile.limit
+            if not limit and pile.stopped_at and not is_whole and pile.likely != math.inf:
+                limit = pile.likely or pile.bytes_a_step * _STOPPED_AFTER
             by_the_end = pile.bytes_a_step * own.last_step(followed.get(rank))
             if not limit or min(limit, by_the_end) > _TOO_LARGE * own.gpu_bytes:
                 by_line.setdefault(pile.source, {})[rank] = pile

@@ -20,12 +20,11 @@ from meshtrace.loop_checks.memory.caps import Look
 from meshtrace.loop_checks.memory.changes import changes_to
 from meshtrace.loop_checks.memory.check import Pile, Piles
 from meshtrace.loop_checks.memory.holders import named_holders, unnamed_holder
+from meshtrace.loop_checks.memory.rises import LEAST_GROWTH, Rise, full_size, growth
 from meshtrace.tracing.rank import Rank, RankObserver
 
-#: Smaller tensors are not counted, and slower growth is not reported: 6 GiB in 100,000 steps.
-_LEAST_BYTES, _LEAST_GROWTH = 1 << 10, 1 << 16
-#: One tensor that gets larger is taken for a larger batch, until it has done so this often.
-_RISES_OF_ONE = 8
+#: Smaller tensors are not counted.
+_LEAST_BYTES = 1 << 10
 #: After so many rises the garbage is collected, in case that is all that piles up, and the
 #: variables that hold the tensors are sought.
 _DOUBTED_AT = (2, 3, 8, 64, 512)
@@ -35,8 +34,7 @@ _DOUBTED_AT = (2, 3, 8, 64, 512)
 class _Line:
     bytes: int = 0
     count: int = 0
-    #: The step, the bytes and the count at each update that found more than the one before.
-    rises: list[tuple[int, int, int]] = field(default_factory=list)
+    rises: list[Rise] = field(default_factory=list)
     has_fallen: bool = False
     #: By their names, the variables that hold its tensors: at the last look, and at the one before.
     looks: dict[str, Look] = field(default_factory=dict)
@@ -44,41 +42,38 @@ class _Line:
 
     @property
     def gain(self) -> int:
-        return self.bytes - (self.rises[-1][1] if self.rises else 0)
+        return self.bytes - (self.rises[-1].bytes if self.rises else 0)
 
     def sample(self, step: int, *, may_dip: bool) -> None:
         if self.gain < 0 and may_dip:
             self.rises.clear()
         self.has_fallen |= self.gain < 0
         if self.gain and not self.has_fallen:
-            self.rises.append((step, self.bytes, self.count))
+            self.rises.append(Rise(step, self.bytes, self.count))
 
-    def growth(self, step: int) -> int:
-        """Return the bytes by which it grows in a step, if it has never stopped or fallen."""
-        rises = self.rises
-        if self.has_fallen or len(rises) < 3:
-            return 0
-        # The first steps also make what is made only once, such as DDP's buckets.
-        since = len(rises) // 2
-        steps, size, count = (a - b for a, b in zip(rises[-1], rises[since], strict=True))
-        is_recent = step - rises[-1][0] < 2 * steps / (len(rises) - 1 - since) - 1
-        is_sure = count > 0 or len(rises) > _RISES_OF_ONE
-        return size // steps if is_recent and is_sure and size // steps >= _LEAST_GROWTH else 0
-
-    def pile(self, source: str | None, step: int) -> Pile:
+    def pile(self, source: str | None, step: int, epoch: float | None) -> Pile:
         """If several variables hold the tensors, the one that keeps most of them counts."""
-        piles = [Pile(source, self.growth(step))]
+        piles = [Pile(source, 0 if self.has_fallen else growth(self.rises, step))]
         for name, look in self.looks.items():
             before = look.at_first() if self.earlier is None else self.earlier.get(name)
             if before and before.size < look.size:
                 limit = look.limit(before)
                 # If the pile has since grown far past its limit, that was misread.
                 limit = limit if limit and self.bytes <= 2 * limit else None
-                found = (name, limit, look.stopped_at, not (name or look.changes))
-                piles.append(Pile(source, piles[0].bytes_a_step, *found))
+                size, is_hidden = piles[0].bytes_a_step, not (name or look.changes)
+                likely = self._as_a_cache(size, epoch) if size and look.is_a_cache else None
+                piles.append(Pile(source, size, name, limit, look.stopped_at, is_hidden, likely))
         return max(
             piles[1:] or piles, key=lambda each: (each.limit or math.inf, not each.stopped_at)
         )
+
+    def _as_a_cache(self, bytes_a_step: int, epoch: float | None) -> float | None:
+        """Keys that have not come again so far may still do so in the second epoch."""
+        full = full_size(self.rises)
+        if epoch is None:
+            return full
+        by_then = bytes_a_step * epoch
+        return min((each for each in (full, by_then) if each and each < math.inf), default=None)
 
 
 class LiveTensors(RankObserver):
@@ -137,9 +132,9 @@ class LiveTensors(RankObserver):
             return
         self._step, lines = event.step, list(self._lines.values())
         doubted = [e for e in lines if not e.has_fallen and len(e.rises) in _DOUBTED_AT]
-        if any(each.gain >= _LEAST_GROWTH for each in doubted):
+        if any(each.gain >= LEAST_GROWTH for each in doubted):
             gc.collect()
-            self._look_at([each for each in doubted if each.gain >= _LEAST_GROWTH])
+            self._look_at([each for each in doubted if each.gain >= LEAST_GROWTH])
         for line in lines:
             line.sample(event.step, may_dip=event.step == self._first_replay)
 
@@ -152,7 +147,7 @@ class LiveTensors(RankObserver):
         for line in lines:
             storages = {number for number, (_, each) in list(self._live.items()) if each is line}
             # A tensor holds a pile only if that is one tensor which gets larger.
-            is_one = line.count <= line.rises[-1][2]
+            is_one = line.count <= line.rises[-1].count
             own = [
                 each
                 for each in found
@@ -170,6 +165,7 @@ class LiveTensors(RankObserver):
             }
 
     def report(self) -> Piles:
-        piles = (line.pile(source, self._step) for source, line in self._lines.items())
+        epoch = self._ends.epoch if (self._ends.epoch or 0) >= self._step else None
+        piles = (line.pile(source, self._step, epoch) for source, line in self._lines.items())
         growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
         return Piles(growing, self.rank.plan.machine.gpu.memory, self._ends.last_step)
