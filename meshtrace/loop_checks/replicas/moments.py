@@ -15,8 +15,7 @@ Address = tuple[int, int]
 
 class Moments:
     def __init__(self, optimizer: Optimizer, weights: Mapping[str, torch.Tensor]) -> None:
-        tensors = _tensors_in(optimizer)
-        self._tensors = list(map(ref, tensors))
+        self._tensors = list(map(ref, _tensors_in(optimizer))) if weights else None
         #: By their addresses: each moment's weight and key, and its storage.
         self._places: dict[Address, tuple[str, str]] = {}
         self._storages: dict[Address, ref[torch.UntypedStorage]] = {}
@@ -28,6 +27,8 @@ class Moments:
 
     def are_in_place(self, optimizer: Optimizer) -> bool:
         """A moment whose ``data`` is pointed elsewhere shows by the end of its old storage."""
+        if self._tensors is None:
+            return True
         now = _tensors_in(optimizer)
         return (
             len(now) == len(self._tensors)
