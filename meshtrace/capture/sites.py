@@ -19,7 +19,7 @@ import torch.fx.traceback as fx_traceback
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from meshtrace._torch import frames, patches
+from meshtrace._torch import frames, patches, wrappers
 from meshtrace._torch.compiler import is_compiling
 from meshtrace._torch.dispatch import current_autograd_node, disable_dynamo, in_backward
 from meshtrace._torch.frames import CodeOwner, file_of, is_user_file, owner_of, source_name
@@ -95,6 +95,11 @@ class Sites:
         for prefix, root in roots.items():
             for name, module in root.named_modules(prefix=prefix):
                 self._names.setdefault(module, clean_name(name))
+
+    @property
+    def has_joins(self) -> bool:
+        """Whether DDP's ``join()`` lets the ranks take different numbers of steps."""
+        return any(map(wrappers.is_joined, self.wrappers))
 
     @property
     def names(self) -> Mapping[nn.Module, str]:

@@ -405,3 +405,22 @@ def test_weights_of_one_element_and_weights_saved_as_numbers(script, tmp_path, w
     script(SMALL_WEIGHTS.format(**parts, saves=lines("@={1}", ", "), loads=lines("{2}", "\n    ")))
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path))
     assert_errors(trace, errors)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_the_moments_of_a_weight_of_one_element(script, tmp_path, is_loaded):
+    script(f"""
+        net, heat, first = nn.Linear(8, 8).cuda(), torch.zeros(1).cuda().requires_grad_(), 0
+        optimizer, tuner = torch.optim.SGD(net.parameters()), torch.optim.Adam([heat])
+        if os.path.exists("last.pt"):
+            first, weights, heat.data, moments = torch.load("last.pt")
+            net.load_state_dict(weights)
+            {is_loaded} and tuner.load_state_dict(moments)
+        for step in range(first, 9):
+            (net(torch.ones(2, 8).cuda()) * heat.exp()).sum().backward()
+            optimizer.step(), tuner.step()
+            state = (5, net.state_dict(), heat.data, tuner.state_dict())
+            step == 4 and torch.save(state, "last.pt")
+        """)
+    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path))
+    assert_errors(trace, [] if is_loaded else ["exp_avg of heat is saved, but not loaded"])

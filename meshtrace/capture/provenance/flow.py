@@ -22,7 +22,7 @@ from meshtrace.ir.lineage import DATA, LEARNT, Form
 
 #: These change no value, or only say where one is kept.
 _IDLE = ("set_", "resize_", "_unsafe_view", "record_stream", "record_grad_output_stream")
-_COPYING = ("clone", "_to_copy", "_pin_memory", "lift_fresh_copy", "alias_copy", "detach_copy")
+COPYING = ("clone", "_to_copy", "_pin_memory", "lift_fresh_copy", "alias_copy", "detach_copy")
 _OVERWRITING = ("fill_", "zero_", "_foreach_zero_")
 #: An op is given these to say where its result goes, and not what it is.
 _PLACES = ("out", "device", "pin_memory", "non_blocking", "generator")
@@ -203,7 +203,7 @@ class Flow:
 
 
 _BY_NAME: dict[str, _Rule] = {
-    **dict.fromkeys((*_COPYING, "copy_", "lift_fresh"), Flow._copied),
+    **dict.fromkeys((*COPYING, "copy_", "lift_fresh"), Flow._copied),
     **dict.fromkeys(("chunk_cat", "_chunk_cat", "chunk_cat_mixed_dtype"), Flow._packed_in_rows),
     "cat": Flow._concatenated,
     "all_gather_copy_in": Flow._packed,
@@ -239,7 +239,7 @@ def name_hash(name: str) -> int:
 @cache
 def _is_elementwise(op: OpOverload) -> bool:
     is_listwise = works_on_lists(op) and not any(word in op._opname for word in ("norm", "max"))
-    return torch.Tag.pointwise in op.tags or op._opname in (*_COPYING, "copy_") or is_listwise
+    return torch.Tag.pointwise in op.tags or op._opname in (*COPYING, "copy_") or is_listwise
 
 
 def _is_mask(op: OpOverload) -> bool:

@@ -30,7 +30,7 @@ from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
 from meshtrace._torch.storages import TAG_SIZE, tag_at
 from meshtrace.capture.events import OpRan, TensorLoaded, TensorSaved
-from meshtrace.capture.provenance.flow import changes_no_value
+from meshtrace.capture.provenance.flow import COPYING, changes_no_value
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.provenance.weights import may_have_replicas
 from meshtrace.ir.lineage import Form
@@ -41,7 +41,7 @@ from meshtrace.tracing.rank import Rank, RankObserver
 
 _MARK = "_meshtrace_copy_of_step"
 _COPYING_INTO = ("copy_", "_foreach_copy_")
-_COPYING = ("clone", "_to_copy", "_pin_memory", "cat", "stack")
+_COPYING = (*COPYING, "cat", "stack")
 
 
 class _Held(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from meshtrace._torch import frames, patches, wrappers
+from meshtrace._torch import frames, patches
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.loop_checks.replicas.rates import Rate, RatedGroup, Rates
@@ -28,7 +28,7 @@ class LearningRates(RankObserver):
         self.before_plateau: Callable[[Optimizer, float], None] = lambda *_: None
         self._numbers = WeakKeyDictionary[Optimizer, list[int]]()
         self._set_at = WeakKeyDictionary[Optimizer, str | None]()
-        self._hooks, self._has_joins = ExitStack(), False
+        self._hooks = ExitStack()
 
     def installed(self) -> AbstractContextManager[object]:
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_update))
@@ -60,7 +60,6 @@ class LearningRates(RankObserver):
             self._name_groups(optimizer)
         elif numbers := self._numbers.get(optimizer):
             step, calls = self.rank.steps.current, len(self.stream.notes.journal.collectives)
-            self._has_joins |= any(map(wrappers.is_joined, self.stream.sites.wrappers))
             set_at = self._set_at.pop(optimizer, None)
             for number, group in zip(numbers, optimizer.param_groups, strict=False):
                 value = rate if isinstance(rate := group.get("lr"), float | int) else None
@@ -76,4 +75,5 @@ class LearningRates(RankObserver):
             self.groups.append(RatedGroup(names, frames.own_line()))
 
     def report(self) -> Rates | None:
-        return Rates(self.groups, self.used, self._has_joins) if self.stream.is_later else None
+        has_joins = self.stream.sites.has_joins
+        return Rates(self.groups, self.used, has_joins) if self.stream.is_later else None

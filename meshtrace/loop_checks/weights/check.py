@@ -91,7 +91,6 @@ def _is_unchanged(name: str, own: Unstepped, lineage: Lineage | None) -> bool:
     if name not in own.suspects:
         return False
     if lineage is None or name not in lineage.weights:
-        suspect = own.suspects[name]
-        return own.never_updates or suspect.is_unchanged or suspect.why == "not listed"
+        return own.never_updates or own.suspects[name].is_unchanged
     history = lineage.weights[name].history
     return len({node for moment, node in history.items() if moment > (1, 0)}) <= 1

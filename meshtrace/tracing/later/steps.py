@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from meshtrace._torch import frames, modes, wrappers
+from meshtrace._torch import frames, modes
 from meshtrace._torch.compiler import never_compile_at_all
 from meshtrace.capture import events
 from meshtrace.capture.capturing import Capture
@@ -194,7 +194,7 @@ class LaterSteps(Observer):
             planned=None if left_after is None else self._leaving.planned,
             met=list(met),
             obstacle=self._obstacle,
-            has_joins=any(map(wrappers.is_joined, self.stream.sites.wrappers)),
+            has_joins=self.stream.sites.has_joins,
             needs_no_replays=self._needs_no_replays,
         )
 

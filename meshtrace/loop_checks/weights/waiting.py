@@ -1,0 +1,91 @@
+"""Finds a job's weights, wherever it keeps them, and lists those that await their first update."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from meshtrace.capture.provenance.contents import Contents
+from meshtrace.capture.variables import names_of, variables
+
+
+class Waiter(NamedTuple):
+    weight: torch.Tensor
+    module: str = ""
+    #: Whether its module holds only a copy of it, as ``Parameter(...).cuda()`` gives.
+    is_unlisted: bool = False
+    #: For a stray, which only a variable holds: the node of its value after the first update.
+    first_value: int | None = None
+
+
+class Waiting:
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self.by_name: dict[str, Waiter] = {}
+        #: The names of all weights so far, and the number of modules in which they were sought.
+        self.names: set[str] = set()
+        self.modules = 0
+        self._met = WeakIdKeyDictionary()
+
+    @property
+    def ids(self) -> set[int]:
+        return {id(each.weight) for each in self.by_name.values()}
+
+    @property
+    def may_have_strays(self) -> bool:
+        return bool(self._met)
+
+    def _add(self, name: str, waiter: Waiter) -> None:
+        if name not in self.names:
+            self.names.add(name)
+            self.by_name[name] = waiter
+
+    def add_modules(self, paths: Mapping[nn.Module, str]) -> None:
+        """Add the weights of the modules that have been called."""
+        for module, path in list(paths.items()) if len(paths) != self.modules else ():
+            for name, weight in module.named_parameters(path, recurse=False):
+                self._add(name, Waiter(weight, path))
+            for name, original in _behind_copies(module, path):
+                self._add(name, Waiter(original, path, is_unlisted=True))
+        self.modules = len(paths)
+
+    def add_held(self, idle: Sequence[torch.Tensor]) -> None:
+        """Add those of an optimizer's weights that belong to no such module."""
+        known = self.ids
+        loose = {id(each): each for each in idle if each.requires_grad and id(each) not in known}
+        for number, name in names_of(loose.values()).items() if loose else ():
+            self._add(name, Waiter(loose[number]))
+
+    def add_strays(self, held: Collection[int]) -> None:
+        """Add the parameters with a gradient that are in no module and in no optimizer so far.
+
+        One counts only if it is met at two updates, since a script may make one for each batch.
+        """
+        known = {*held, *self.ids}
+        for name, value, owners in variables():
+            is_loose = not any(issubclass(type(each), nn.Module) for each in owners)
+            is_new = is_loose and id(value) not in known and name not in self.names
+            if is_new and type(value) is nn.Parameter and value.grad is not None:
+                if value in self._met:
+                    self._add(name, Waiter(value, first_value=self._met[value]))
+                self._met[value] = self._contents.value(value)
+
+    def drop_replaced(self, paths: Mapping[nn.Module, str]) -> None:
+        """A weight may be updated by putting a new one in its place."""
+        modules = {path: module for module, path in paths.items()}
+        for name, (weight, path, is_unlisted, _) in list(self.by_name.items()):
+            held = getattr(modules.get(path), name.rpartition(".")[2], weight)
+            if held is not weight and not is_unlisted:
+                del self.by_name[name]
+
+
+def _behind_copies(module: nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, value in vars(module).items():
+        node = value.grad_fn if type(value) is torch.Tensor else None
+        if node is not None and node.name() == "ToCopyBackward0":
+            weight = getattr(node.next_functions[0][0], "variable", None)
+            is_listed = any(weight is each for each in module.parameters())
+            if isinstance(weight, nn.Parameter) and not is_listed:
+                yield f"{path}.{name}".lstrip("."), weight
