@@ -79,3 +79,42 @@ def gathering_of(modules: list[nn.Module]) -> Callable[[], tuple[bool, ...]]:
 
 def parameter_tables(modules: list[nn.Module]) -> list[dict[str, nn.Parameter | None]]:
     return [each._parameters for each in modules if each._parameters]
+
+
+def shells_of(module: nn.Module) -> list[nn.Module]:
+    """Return a module, and the one that it wraps if it is a DDP."""
+    return [module, module.module] if isinstance(module, DistributedDataParallel) else [module]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in all_members(module) or vars(module).get(CALL_IN_PLACE) is not None
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Return whether either FSDP has hooks on this very module."""
+    return bool(_fsdp_states([module])) or "_sync_gradients" in vars(module)
+
+
+class DeferringReducer:
+    """Stands in for DDP's reducer, and tells it of a backward only once that is about to run.
+
+    A reducer that has been told expects gradients until they come, even under ``no_sync``.
+    """
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self._variables, self._reducer = vars(wrapper), wrapper.reducer
+        self._outputs: list[Any] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+    def stand_in(self, *, is_on: bool) -> None:
+        self._variables["reducer"] = self if is_on else self._reducer
+
+    def prepare_for_backward(self, outputs: list[Any]) -> None:
+        self._outputs = outputs
+
+    def see_backward(self, *, runs: bool) -> None:
+        outputs, self._outputs = self._outputs, None
+        if runs and outputs is not None:
+            self._reducer.prepare_for_backward(outputs)

@@ -45,6 +45,7 @@ if step % 7 == 0:
 FSDP1 = "dist.fsdp.FullyShardedDataParallel(Net().cuda(), use_orig_params=True)"
 LOOPS = {
     "ddp": ("DDP(Net().cuda())", EVALUATING),
+    "ddp seeks unused weights": ("DDP(Net().cuda(), find_unused_parameters=True)", EVALUATING),
     "fsdp": ("sharded()", EVALUATING),
     "first fsdp": (FSDP1, EVALUATING),
     "compiled": ("torch.compile(DDP(Net().cuda()), backend='aot_eager')", PLAIN),

@@ -53,6 +53,8 @@ class _Call:
     sender: int | None = None
     own: Payload | None = None
     is_done: bool = False
+    #: That of the recording in which it has started.
+    traffic: "Traffic | None" = None
 
 
 @dataclass
@@ -63,6 +65,7 @@ class Traffic:
     counts: Counter[Hashable] = field(default_factory=Counter)
     #: The payloads that a peer may wait for, each with its lane and its number on that lane.
     payloads: list[tuple[Any, int, Payload]] = field(default_factory=list)
+    #: Whether it has waited for one of its own calls.
     has_waited: bool = False
 
 
@@ -174,6 +177,7 @@ class Exchange:
         members, kind = members_of(group), message.kind
         position, other = members.index(self._rank), message.peer or message.root or 0
         call = _Call(message, members, position, None, inputs, targets, frames.sends_objects())
+        call.traffic = self._traffic
         if not 0 <= other < len(members):
             call.is_done = True  # It is an invalid-call.
             return call
@@ -237,8 +241,8 @@ class Exchange:
     def _finish(self, calls: Sequence[_Call]) -> None:
         for call in (call for call in calls if not call.is_done):
             call.is_done = True
-            if self._traffic is not None:
-                self._traffic.has_waited = True
+            if call.traffic is not None:
+                call.traffic.has_waited = True
             payloads = self._payloads_for(call)
             if call.is_pickled and "gather" in call.message.kind:
                 self.heard = payloads.keys()

@@ -86,13 +86,15 @@ class _HookCount:
 
 
 class Guards:
-    def __init__(self, names: Names, modules: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, names: Names, modules: Sequence[nn.Module], *, replays_forwards: bool = True
+    ) -> None:
         self._names, self._seen = names, set(map(id, modules))
         self._reads: list[_Read] = []
         #: Most reads are look-ups in plain dicts, which are made without a call each.
         self._tables: list[dict[Any, object]] = []
         self._keys: list[object] = []
-        for module in modules:  # Compiled code is not seen to run.
+        for module in modules if replays_forwards else ():  # Compiled code is not seen to run.
             self._follow(getattr(module.forward, "__func__", module.forward), 0)
         tables = [vars(module)[name] for module in modules for name in HOOK_TABLES]
         self._reads.append(_HookCount(tables))
@@ -182,7 +184,7 @@ def _is_same(a: Any, b: Any) -> bool:
             zip(a.items(), b.items(), strict=True) if type(a) is dict else zip(a, b, strict=True)
         )
         return all(_is_same(*each) for each in parts)
-    return type(a) in (*_NUMBERS, torch.Size, torch.device) and bool(a == b)
+    return type(a) in (*_NUMBERS, torch.Size, torch.device, MethodType) and bool(a == b)
 
 
 def _content(cell: Any) -> object:

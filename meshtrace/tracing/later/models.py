@@ -55,7 +55,7 @@ class Forward:
     #: Whether the result asks for a gradient.
     trains: bool
     #: The states in which a backward through it has been recorded. None once one could not be.
-    backwards: list[Sequence[State]] | None = field(default_factory=list)
+    backwards: list[list[State]] | None = field(default_factory=list)
     #: What FSDP has gathered when such a backward is over.
     at_rest: Gathered | None = None
 
@@ -124,7 +124,7 @@ class Model:
         for place, value in flips:
             self._tables[place][self._keys[place]] = value
 
-    def key_for(self, arguments: Outline) -> Hashable:
+    def key_for(self, arguments: Hashable) -> tuple[Hashable, ...]:
         """Return what must be equal for two calls to do the same, besides their ``State``."""
         modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
         casts = (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"))
@@ -133,7 +133,7 @@ class Model:
             self._accumulators(),
             *[each.requires_grad for each in self._held],
         )
-        return arguments.key(), modes, casts, trained, self.switches(), self.gathered()
+        return arguments, modes, casts, trained, self.switches(), self.gathered()
 
     def state(self) -> State:
         guards = Guards(self.names, self.modules)
@@ -162,11 +162,11 @@ class Model:
         return (
             forward.step < step
             and (forward.before == forward.at_rest or self.pretended is not None)
-            and any(
-                all(each is forward.state or each.holds() for each in states)
-                for states in forward.backwards or ()
-            )
+            and any(self._all_hold(states, forward.state) for states in forward.backwards or ())
         )
+
+    def _all_hold(self, states: list[State], but: State) -> bool:
+        return all(each is but or each.holds() for each in states)
 
     def recorded(self, key: Hashable) -> Forward | None:
         return next((each for each in self._forwards.get(key, ()) if each.state.holds()), None)

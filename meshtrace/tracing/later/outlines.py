@@ -105,3 +105,11 @@ class _Pickler(pickle.Pickler):
 
 class _Unpickler(pickle.Unpickler):
     pass
+
+
+def layouts_in(value: object) -> Hashable:
+    """Return those of a value's tensors, or else something that is equal to nothing."""
+    try:
+        return tuple(map(Layout.of, Outline(value).tensors))
+    except NoOutline:
+        return object()

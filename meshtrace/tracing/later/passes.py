@@ -4,7 +4,8 @@ A replayed forward returns blanks from one autograd node. The script computes it
 as usual, and a backward that reaches only such nodes is replayed whole.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -21,10 +22,13 @@ from meshtrace.capture.events import BackwardRecorded, BackwardReplayed, Forward
 from meshtrace.capture.steps import Steps
 from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.models import Flips, Forward, Gathered, Model, State
-from meshtrace.tracing.later.outlines import NoOutline, Outline, Pattern
+from meshtrace.tracing.later.outlines import NoOutline, Outline, Pattern, layouts_in
+from meshtrace.tracing.later.parts import Opened, Part
 from meshtrace.tracing.later.recordings import Effects, Recorder
 
 _MARK = "meshtrace_forward"
+#: A model that has run in full in so many steps, on batches of one shape, will never be replayed.
+_STEPS_TO_GIVE_UP = 6
 Function = Callable[..., Any]
 
 
@@ -69,6 +73,17 @@ class _InPlaceOf:
         return type(None), ()
 
 
+@contextmanager
+def _calling_in_place_of(model: Model, forward: Function) -> Iterator[None]:
+    variables, run = vars(model.module), wrappers.plain_call(model.module)
+    before = variables.get(wrappers.CALL_IN_PLACE)
+    variables[wrappers.CALL_IN_PLACE] = _InPlaceOf(lambda *a: forward(model, run, *a))
+    try:
+        yield
+    finally:
+        variables[wrappers.CALL_IN_PLACE] = before
+
+
 class _Results(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, patterns: Sequence[Pattern], cannot: Function, *_: object) -> Any:
@@ -85,7 +100,10 @@ class Passes:
         """``cannot`` is called where code has to run that needs what a replay has left out."""
         self._recorder, self._steps, self._cannot = recorder, steps, cannot
         self._backwards: dict[Hashable, list[_Backward]] = {}
-        self._weights: set[int] = set()
+        #: By their ids: the replayed models' weights, and those that opened ones have besides.
+        self._weights, self._of_opened = set[int](), set[int]()
+        #: Until a forward that trains is replayed: the steps in which each kind of call has run.
+        self._in_full: dict[tuple[nn.Module, Hashable], set[int]] | None = defaultdict(set)
         #: Whether a forward or a backward is running. Calls inside it are a part of it.
         self._is_busy = False
         #: Whether any node has been marked.
@@ -93,28 +111,40 @@ class Passes:
         self._names, self._has_seen_a_backward = Names(), False
         self._anchor = torch.empty(0, requires_grad=True)
 
+    @property
+    def never_replayed(self) -> set[nn.Module]:
+        calls = (self._in_full or {}).items()
+        return {module for (module, _), steps in calls if len(steps) >= _STEPS_TO_GIVE_UP}
+
     @contextmanager
-    def replaying(self, modules: Iterable[nn.Module], *, trains: bool = True) -> Iterator[None]:
-        """Without ``trains``, only forwards that record no gradients are replayed."""
-        self._trains = trains
+    def replaying(
+        self,
+        modules: Iterable[nn.Module],
+        *,
+        trains: bool = True,
+        opened: Collection[nn.Module] = (),
+    ) -> Iterator[None]:
+        """Without ``trains``, only forwards that record no gradients are replayed.
+
+        Of the modules that are ``opened``, the parts are.
+        """
+        self._trains, models = trains, list[Model]()
         with ExitStack() as stack:
             for module in modules:
-                stack.enter_context(self._calling_in_place_of(Model(module, self._names)))
+                if module not in opened:
+                    models.append(Model(module, self._names))
+                    continue
+                outer = Opened(module, self._names)
+                stack.enter_context(_calling_in_place_of(outer, self._opened_forward))
+                self._of_opened.update(map(id, outer.own_weights))
+                models += outer.parts
+            for model in models:
+                stack.enter_context(_calling_in_place_of(model, self._forward))
+                self._weights.update(map(id, model.weights))
             wrap = lambda original: lambda *a, **k: self._backward(original, a, k)  # noqa: E731
             if trains:
                 stack.enter_context(patches.REPLAYS.applied_at("autograd.backward", wrap))
             yield
-
-    @contextmanager
-    def _calling_in_place_of(self, model: Model) -> Iterator[None]:
-        variables, run = vars(model.module), wrappers.plain_call(model.module)
-        before = variables.get(wrappers.CALL_IN_PLACE)
-        self._weights.update(map(id, model.weights))
-        variables[wrappers.CALL_IN_PLACE] = _InPlaceOf(lambda *a: self._forward(model, run, *a))
-        try:
-            yield
-        finally:
-            variables[wrappers.CALL_IN_PLACE] = before
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
@@ -124,20 +154,30 @@ class Passes:
         finally:
             self._is_busy = False
 
-    def _forward(self, model: Model, run: Function, args: Any, kwargs: Any) -> object:
-        if self._is_busy or not self._steps.is_on_main_thread() or _is_traced() or in_backward():
+    def _must_run(self) -> bool:
+        return self._is_busy or not self._steps.is_on_main_thread() or _is_traced() or in_backward()
+
+    def _opened_forward(self, model: Opened, run: Function, args: Any, kwargs: Any) -> object:
+        if self._must_run():
             return run(*args, **kwargs)
-        if torch.is_grad_enabled() and not self._trains:
+        self._steps.announce_forward(model.module, (args, kwargs))
+        with model.called_with((args, kwargs)):
+            return run(*args, **kwargs)
+
+    def _forward(self, model: Model, run: Function, args: Any, kwargs: Any) -> object:
+        if self._must_run() or (torch.is_grad_enabled() and not self._trains):
             return run(*args, **kwargs)
         self._steps.announce_forward(model.module, (args, kwargs))
         try:
-            key = model.key_for(arguments := Outline((args, kwargs)))
+            key = model.key_for((arguments := Outline((args, kwargs))).key())
         except NoOutline:
             key = None
         if key and (forward := model.replayable(key, self._steps.current)):
             return self._replay_forward(forward, arguments.tensors)
         if model.pretended is not None:
             self._cannot()
+        if self._in_full is not None and torch.is_grad_enabled():
+            self._in_full[model.module, layouts_in((args, kwargs))].add(self._steps.current)
         with self._busy():
             known = model.recorded(key)
             if not (known or (key and model.is_worth_recording(key))):
@@ -173,6 +213,9 @@ class Passes:
     def _replay_forward(self, forward: Forward, given: Sequence[torch.Tensor]) -> object:
         model = forward.model
         self._steps.see_replayed_forward(model.module, is_training=forward.trains)
+        self._in_full = None if forward.trains else self._in_full
+        if isinstance(model, Part) and forward.trains:
+            model.outer.see_replayed_part()
         self._recorder.repeat(forward.effects)
         model.pretend(forward.after)
         model.flip(forward.flips)
@@ -204,13 +247,19 @@ class Passes:
                 run(*args, **kwargs)
             return
         reach = _reach(operands(args[:1] or [kwargs.get("tensors")], {}))
-        models = list(dict.fromkeys(call.forward.model for call in reach.calls))
+        called = [call.forward.model for call in reach.calls]
+        opened = {each.outer: None for each in called if isinstance(each, Part)}
+        models = [*dict.fromkeys(called), *opened]
+        is_replayed = any(call.is_replayed for call in reach.calls)
+        for each in opened:
+            each.see_backward(runs=not is_replayed)
         is_plain = not (kwargs.get("inputs") or kwargs.get("create_graph") or any(args[3:]))
         is_plain &= self._weights.isdisjoint(map(id, reach.leaves))
-        key = (*reach.key, *((model.switches(), model.gathered()) for model in models))
+        used = frozenset(self._of_opened.intersection(map(id, reach.leaves)))
+        key = (*reach.key, used, *((model.switches(), model.gathered()) for model in models))
         fitting = (b for b in self._backwards.get(key, ()) if all(s.holds() for s in b.states))
         known = next(fitting, None)
-        if any(call.is_replayed for call in reach.calls):
+        if is_replayed:
             if not (known and is_plain and all(call.is_replayed for call in reach.calls)):
                 self._cannot()
             self._replay_backward(known, models, reach.leaves)
@@ -233,7 +282,8 @@ class Passes:
         if len(self._names.codes) != states[0].guards.known:
             return  # It has run new code, so the next one is recorded.
         try:
-            weights = [each for model in models for each in model.weights if each.grad is not None]
+            by_id = {id(each): each for model in models for each in model.weights}
+            weights = [each for each in by_id.values() if each.grad is not None]
             gradients = [(each, Pattern(each.grad).make()) for each in weights]  # type: ignore[arg-type]
         except NoOutline:
             effects.may_be_repeated = False

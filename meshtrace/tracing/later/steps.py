@@ -3,7 +3,7 @@
 import _thread
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import NoReturn
 
@@ -23,6 +23,7 @@ from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.later.leaving import Exit, Leaving, Places, into_no_call, places_here
 from meshtrace.tracing.later.output import HeldOutput
+from meshtrace.tracing.later.parts import can_be_opened
 from meshtrace.tracing.later.passes import Passes
 from meshtrace.tracing.later.recordings import Recorder
 from meshtrace.tracing.later.updates import Updates
@@ -59,7 +60,10 @@ class LaterSteps(Observer):
         self._updates = Updates(self._recorder, steps)
         self._will_go_on = will_go_on
         self._hooks, self._output = ExitStack(), list[HeldOutput]()
-        self._evaluation = ExitStack()
+        self._evaluation, self._replaying = ExitStack(), ExitStack()
+        self._passes: Passes | None = None
+        #: The models whose parts could be replayed, should they themselves never be.
+        self._closed: set[nn.Module] = set()
         self._start: Places = {}
         self._first_start: Places = {}
         self._leaving = Leaving()
@@ -68,7 +72,7 @@ class LaterSteps(Observer):
         #: Whether stand-ins improve. An exception that is due to one may then come much later.
         self.has_trend = False
         self._obstacle: str | None = None
-        self._needs_no_replays = self._is_compiled_outside = False
+        self._needs_no_replays = self._is_compiled_outside = self._compiles = False
         self._stand_in: tuple[int, str | None] = (-sys.maxsize, None)
 
     @property
@@ -131,6 +135,9 @@ class LaterSteps(Observer):
     def on_update(self, event: events.Updated) -> None:
         if self._steps.is_at_limit and self._will_go_on and not self.stream.is_later:
             self._prepare_replays()
+        elif self._passes and (opened := self._closed & self._passes.never_replayed):
+            self._closed = set()
+            self._replay_passes(opened)
         if self._first_start:
             self._leaving.measure(event.step, self._first_start, places_here())
             self._first_start = {}
@@ -143,8 +150,18 @@ class LaterSteps(Observer):
         self._hooks.close()
         self._hooks.enter_context(self._updates.replaying())
         if self._replays and not self._is_compiled_outside:
-            passes = Passes(self._recorder, self._steps, self._cannot_replay)
-            self._hooks.enter_context(passes.replaying(_outermost(list(self.stream.sites.names))))
+            models = _outermost(list(self.stream.sites.names))
+            self._closed = {e for e in models if can_be_opened(e, job_compiles=self._compiles)}
+            self._replay_passes()
+
+    def _replay_passes(self, opened: Collection[nn.Module] = ()) -> None:
+        self._replaying.close()
+        self._passes = Passes(self._recorder, self._steps, self._cannot_replay)
+        models = _outermost(list(self.stream.sites.names))
+        self._replaying.enter_context(self._passes.replaying(models, opened=opened))
+
+    def on_region(self, event: events.RegionEntered) -> None:
+        self._compiles = True
 
     def on_replay(self, event: events.Replayed) -> None:
         self._replayed += 1
@@ -180,7 +197,7 @@ class LaterSteps(Observer):
         met = (
             Milestone(what, None if left_after and step > left_after else step)  # type: ignore[arg-type]
             for what, own in (("evaluation", steps.evaluations()), ("save", saves))
-            for step in (*own[:1], *own[-1:])
+            for step in (*own[: 1 + (0 in own)], *own[-1:])
         )
         return Followed(
             kinds=[tuple(map(groups.renamed, calls)) for calls in kinds],
