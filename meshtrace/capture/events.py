@@ -209,6 +209,10 @@ class Replayed(Event):
     sources: Callable[[], Sequence[torch.Tensor]]
 
 
+class MomentsChanged(Event):
+    """The script has given new values to the moments of the optimizer that is about to step."""
+
+
 class EvaluationRepeats(Event):
     """So many forwards without gradients have run in a row that more need not run in full."""
 

@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 )
 
 from meshtrace._torch import comm_ops, frames
-from meshtrace._torch.dispatch import backward_number, disable_dynamo, written_tensors
+from meshtrace._torch.dispatch import CAST, backward_number, disable_dynamo, written_tensors
 from meshtrace._torch.modes import operands
 from meshtrace.capture import step_marks
 from meshtrace.capture.events import (
@@ -234,7 +234,7 @@ class Steps(Observer):
 
     def on_op(self, event: OpRan) -> None:
         self.ops += 1
-        if not self._see() and self._by_hand:
+        if not self._see(is_a_cast=event.op is CAST) and self._by_hand:
             written = written_tensors(event.op, event.args, event.kwargs)
             self._see_by_hand(operands(event.args, event.kwargs), written)
         if self._bare_start is None and not self._is_training:
@@ -243,7 +243,7 @@ class Steps(Observer):
             self._received.see_op(event)
 
     def on_subclass_op(self, event: SubclassOp) -> None:
-        if not self._see() and self._by_hand:
+        if not self._see(is_a_cast=event.op is CAST) and self._by_hand:
             self._see_by_hand(event.tensors, ())
         self._see_bare(event.tensors)
 
@@ -298,8 +298,12 @@ class Steps(Observer):
             batch = [each for each in event.inputs if not isinstance(each, nn.Parameter)]
             self._begin(len(self._calls), is_training=True, given=batch, is_compiled=True)
 
-    def _see(self) -> bool:
-        """Whether this is part of the open step's backward."""
+    def _see(self, *, is_a_cast: bool = False) -> bool:
+        """Return whether this is part of the open step's backward.
+
+        A cast does not show whether a forward trains: autocast records that of a weight even under
+        ``no_grad``.
+        """
         if not self.is_on_main_thread():
             return False
         if (backward := backward_number()) != -1:
@@ -317,7 +321,8 @@ class Steps(Observer):
             if not self._is_training:
                 if self._forward is None or self._forward.frame is not frame:
                     self._see_forward(frame)
-                self._begin_in(frame)
+                if not is_a_cast:
+                    self._begin_in(frame)
         return False
 
     def _begin_in(self, frame: FrameType) -> None:

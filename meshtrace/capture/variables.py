@@ -1,5 +1,6 @@
 """Finds the objects that the running script holds, by the names that it uses."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -56,6 +57,14 @@ def _inside(found: list[Variable], seen: dict[int, Variable]) -> Iterator[Variab
                     for key, each in list(dict.items(members))
                     if type(key) is str
                 )
+
+
+def own_objects() -> list[object]:
+    """Return all objects of the user's own classes. It takes a tenth of a second."""
+    living = gc.get_objects()
+    kinds = {id(kind): kind for kind in map(type, living)}  # A class need not be hashable.
+    own = {number for number, kind in kinds.items() if frames.is_own_class(kind)}
+    return [each for each in living if id(type(each)) in own]
 
 
 def names_of(tensors: Iterable[object]) -> dict[int, str]:

@@ -180,9 +180,9 @@ def test_an_estimate_runs_out_only_before_the_cap(script, tmp_path, cap, fails):
 
 
 CACHES = """
-import random, time, uuid
+import random, time
 from torch.utils.data import DataLoader
-model, numbers = nn.Linear(4, 4).cuda(), random.Random(0)
+model, numbers, run = nn.Linear(4, 4).cuda(), random.Random(0), random.Random()
 optimizer = torch.optim.SGD(model.parameters())
 by_length, by_sample, by_time, by_name = {{}}, {{}}, {{}}, {{}}
 def train(sample):
@@ -193,10 +193,14 @@ def train(sample):
     {lines}
 {loop}
 """
-BY_NAME = "by_name[uuid.uuid4().hex] = torch.empty(2**15, device='cuda')"
+BY_NAME = "by_name[os.urandom(8).hex()] = torch.empty(2**15, device='cuda')"
 BY_TIME = "by_time[time.time_ns()] = torch.empty(2**15, device='cuda')"
 BY_SAMPLE = "by_sample[int(sample)] = torch.empty(2**21, device='cuda').half()"
-IN_EPOCHS = "for epoch in range(99):\n    for each in DataLoader(range({})): train(each)"
+BY_EPOCH = "by_sample[run.epoch, int(sample)] = torch.empty(2**15, device='cuda')"
+BY_TENSOR = "for each in sample: by_name[each] = torch.empty(2**15, device='cuda')"
+BY_HAND = "order = torch.randperm(3000)\nfor step in range(10**6): train(order[step % len(order)])"
+IN_EPOCHS = "for epoch in range(999):\n    run.epoch = epoch\n"
+IN_EPOCHS += "    for each in DataLoader(range({})): train(each)"
 CYCLING = "def cycle(items):\n    while True: yield from items\n"
 CYCLING += "batches = cycle(DataLoader(range({})))\nwhile True: train(next(batches))"
 
@@ -207,6 +211,8 @@ CYCLING += "batches = cycle(DataLoader(range({})))\nwhile True: train(next(batch
         ("for step in range(10**6): train(0)", [BY_NAME, BY_TIME], {"by_name", "by_time"}),
         (IN_EPOCHS.format(300), [BY_NAME, BY_SAMPLE], {"by_name"}),
         (IN_EPOCHS.format(3000), [BY_SAMPLE], set()),
+        (IN_EPOCHS.format(3000), [BY_EPOCH, BY_TENSOR], {"by_sample", "by_name"}),
+        (BY_HAND, [BY_SAMPLE], set()),
         (CYCLING.format(3000), [BY_SAMPLE], set()),
         (IN_EPOCHS.format(9000), [BY_SAMPLE], {"by_sample"}),
     ],

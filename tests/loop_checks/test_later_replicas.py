@@ -134,6 +134,16 @@ CASES = {
         moments("rank == 0", "now = s[M].clone()", "s[M].copy_(old[p])", "s[M].copy_(now)"),
         AFTER_14,
     ),
+    "a rounded moment": (
+        moments("rank == 0", "s[M] = s[M].bfloat16()", "s[M] = s[M].float()"),
+        moments("rank == 0", "s[M] = torch.from_numpy(s[M].cpu().numpy()).cuda()"),
+        AFTER_14,
+    ),
+    "moments that are pruned at random": (
+        moments(True, "torch.manual_seed(rank)", "s[M] = s[M] * (torch.rand_like(p) > 0.5)"),
+        moments(True, "torch.manual_seed(1)", "s[M] = s[M] * (torch.rand_like(p) > 0.5)"),
+        AFTER_14,
+    ),
     "a dropped moment": (
         moments("rank == 0", "del s[M]"),
         moments("rank == 0", "s[M] = s.pop(M)"),
@@ -164,6 +174,11 @@ def test_weights_in_later_steps(traced, name):
 def test_a_cast_and_back_takes_ddps_hooks_off_the_weights(traced, cast, codes):
     trace = traced(loop({"after": f"step == 12 and net.{cast}().float()"}))
     assert [each.code for each in trace.findings] == codes
+
+
+def test_a_moment_that_is_left_on_the_host_fails_the_next_update(traced):
+    (finding,) = traced(loop(moments(True, "s[M] = s[M].cpu()"))).findings
+    assert finding.code == "rank-failed" and "after step 13" in finding.message
 
 
 @pytest.mark.extra

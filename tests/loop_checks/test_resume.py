@@ -214,6 +214,7 @@ if os.path.exists("last.pt"):
     first, weights, saved = torch.load("last.pt", map_location={{"cuda:0": f"cuda:{{rank}}"}})
     model.load_state_dict(weights)
     {load}
+{hide}
 for step in range(first, 9):
     model(torch.full((2, 8), 1.0 + rank + step).cuda()).sum().backward()
     optimizer.step()
@@ -228,7 +229,9 @@ AVERAGE = {
     "saved": "kept.all",
     "load": "kept.all = saved",
     "step": 4,
+    "hide": "",
 }
+IN_A_HOOK = {"hide": "hooks = [kept]; del kept", "update": "hooks[0].all[name].lerp_(weight, 0.1)"}
 ON_THE_HOST = {"copy": ".cpu()", "update": "kept.all[name] = kept.all[name] / 2 + weight.cpu() / 2"}
 LOST = {"saved": "None", "load": "pass"}
 SHADOWS = {
@@ -236,6 +239,7 @@ SHADOWS = {
     "not saved": (LOST, "kept.all['module.0.weight'] is not saved (and 3 more)"),
     "not loaded": ({"load": "pass"}, "is saved, but not loaded"),
     "saved after one step": ({"step": 0}, None),
+    "in a list of hooks": (LOST | IN_A_HOOK, "Kept.all['module.0.weight'] is not saved"),
     "loaded in place": ({"load": "[kept.all[n].copy_(saved[n]) for n in saved]"}, None),
     "on the host": (ON_THE_HOST, None),
     "on the host, not saved": (ON_THE_HOST | LOST, "is not saved"),
@@ -360,6 +364,11 @@ NOT_LOADED = {
     "printed": (PARAMETER, "@", "print($.item())"),
     "drawn": ("nn.Parameter(torch.randn(1).cuda())", "@", "print($.item())"),
     "untagged": (PARAMETER, FILE, "load($)"),
+    "checked": (
+        "nn.Parameter(torch.full((8,), 2.0 * first).cuda())",
+        "@",
+        "print($.norm().item())",
+    ),
 }
 AS_NEW = {
     "number": (PARAMETER, NUMBER, "print($)"),
@@ -389,7 +398,7 @@ for step in range(first, 9):
     ("ways", "errors"),
     [
         (RESTORED, []),
-        (NOT_LOADED, ["plain is saved, but not loaded (and 4 more)"]),
+        (NOT_LOADED, ["plain is saved, but not loaded (and 5 more)"]),
         (AS_NEW, ["number starts from its first value again after the restart (and 1 more)"]),
         (REBOUND, ["parameter is no longer updated after the restart (and 1 more)"]),
     ],
@@ -424,3 +433,43 @@ def test_the_moments_of_a_weight_of_one_element(script, tmp_path, is_loaded):
         """)
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path))
     assert_errors(trace, [] if is_loaded else ["exp_avg of heat is saved, but not loaded"])
+
+
+BEFORE_DDP = """
+from safetensors.torch import load_file, save_file
+net, first = nn.Linear(8, 8).cuda(), 5 * os.path.exists("last")
+net.heat = nn.Parameter(torch.ones(()).cuda())
+first and net.load_state_dict({{k: v for k, v in load_file("last").items() if k != "{lost}"}}, False)
+model, optimizer = DDP(net), torch.optim.SGD(net.parameters())
+for step in range(first, 9):
+    (model(torch.ones(2, 8).cuda()) * net.heat).sum().backward()
+    optimizer.step()
+    step == 4 and not rank and save_file(net.state_dict(), "last")
+"""
+
+
+@pytest.mark.parametrize("lost", ["", "bias", "heat"])
+def test_weights_that_are_loaded_before_ddp_sends_them_out(script, tmp_path, lost):
+    script(BEFORE_DDP.format(lost=lost))
+    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
+    assert_errors(trace, [f"{lost} is saved, but not loaded"] if lost else [])
+
+
+def test_a_shard_that_is_empty_on_more_ranks(script, tmp_path):
+    script("""
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+        model, first = fully_shard(nn.Linear(8, 1).cuda()), 5 * os.path.exists("last")
+        optimizer = torch.optim.Adam(model.parameters())
+        state = lambda: dict(zip(KEYS, get_state_dict(model, optimizer)))
+        KEYS = ("model_state_dict", "optim_state_dict")
+        if first:
+            dcp.load(saved := state(), checkpoint_id="last")
+            set_state_dict(model, optimizer, **saved)
+        for step in range(first, 9):
+            model(torch.ones(2, 8).cuda()).sum().backward()
+            optimizer.step()
+            step == 4 and dcp.save(state(), checkpoint_id="last")
+        """)
+    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path)
+    assert_errors(meshtrace.resume(job, "torchrun --nproc-per-node 2 train.py"), [])

@@ -181,6 +181,16 @@ def test_an_epoch_that_is_kept_and_given_again(traced, shuffle, batches, is_wron
     assert ["itertools.cycle" in each.message for each in trace.findings] == [True] * is_wrong
 
 
+@pytest.mark.parametrize("own", [False, True])
+def test_the_order_of_millions_of_samples(traced, own):
+    trace = traced(f"""
+        order = torch.randperm(5_000_000)[rank * {own} :: 2][:18].split(2)
+        rows = (torch.tensor(each.tolist()).float().repeat(4, 1).T.cuda() for each in order)
+        for _ in losses(batch=rows.__next__): pass
+        """)
+    assert [each.code for each in trace.findings] == ([] if own else ["same-data"])
+
+
 def test_large_batches_are_known_by_how_they_are_made(traced):
     loop = "for _ in losses(batch=lambda: torch.randn(2**19, 4, device='cuda')): pass"
     assert only(traced(loop)).code == "same-data"

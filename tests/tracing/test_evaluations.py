@@ -66,3 +66,10 @@ def test_a_trial_ends_with_its_long_evaluation(traced, then):
         list(losses(nn.Sequential(compiled), 4))
         """)
     assert [each.code for each in trace.errors] == ["divergent-branch"] * ("barrier" in then)
+
+
+@pytest.mark.parametrize("when", [1, 9])
+def test_an_evaluation_under_autocast_is_no_training(traced, when):
+    text = loop("ddp", when).replace("losses(model, 4)", "losses(model, 12)")
+    trace = traced(text.replace("no_grad()", "no_grad(), torch.autocast('cuda')"))
+    assert [(each.what, each.step) for each in trace.met] == [("evaluation", when + 1)]

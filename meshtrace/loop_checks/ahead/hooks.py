@@ -1,6 +1,5 @@
 """The user's methods that are called from code which cannot be read, such as a library's loop."""
 
-import gc
 import re
 from collections.abc import Collection, Iterable, Iterator
 from types import FunctionType, MethodType
@@ -10,14 +9,6 @@ from meshtrace.loop_checks.ahead.members import Call, bound
 
 _IN_THE_LOOP = re.compile(r"epoch|batch|step|forward|loss|log|eval|valid|save")
 _AFTER_THE_LOOP = re.compile(r"test|predict")
-
-
-def own_objects() -> list[object]:
-    """Return all objects of the user's own classes. It takes a tenth of a second."""
-    living = gc.get_objects()
-    kinds = {id(kind): kind for kind in map(type, living)}  # A class need not be hashable.
-    own = {number for number, kind in kinds.items() if frames.is_own_class(kind)}
-    return [each for each in living if id(type(each)) in own]
 
 
 def hooks_of(objects: Iterable[object], names: Collection[str]) -> Iterator[Call]:

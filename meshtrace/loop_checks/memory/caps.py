@@ -16,6 +16,8 @@ class Look(NamedTuple):
     changes: Sequence[Change]
     #: The bytes of the pile.
     bytes: int
+    #: For a dict whose keys are indices: one more than the largest.
+    indices: int | None = None
 
     @property
     def stopped_at(self) -> str | None:

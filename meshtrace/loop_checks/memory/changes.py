@@ -99,7 +99,7 @@ class _Reading:
                 owner, ast.Add(), given
             ):
                 pass
-            case ast.Assign([ast.Subscript(owner, key)], given) if self._kind_of(key) == "new":
+            case ast.Assign([ast.Subscript(owner, key)], given) if self._is_new_in(owner, key):
                 pass
             case _:
                 return
@@ -200,8 +200,13 @@ class _Reading:
         stops = [each for each in when.gauges if when.holds is not False and not each.is_periodic]
         return Change("stops" if has_a_counted_key or stops else "fills", self._spot.source, stops)
 
+    def _is_new_in(self, archive: ast.expr, key: ast.expr) -> bool:
+        return (
+            kind_of_key(key, self._place, self._place.value_of(archive), self._is_holder) == "new"
+        )
+
     def _kind_of(self, key: ast.expr) -> KeyKind:
-        return kind_of_key(key, self._place, self._is_holder)
+        return kind_of_key(key, self._place, self._holder.value, self._is_holder)
 
     def _cached(self, arguments: Sequence[ast.expr]) -> Iterator[Change]:
         kinds = {each: self._kind_of(each) for each in arguments}

@@ -91,7 +91,7 @@ def check_growth(run: Run) -> Iterator[MemoryGrows]:
         is_whole = rank in followed and followed[rank].is_whole
         for pile in own.piles:
             limit: float | None = pile.limit
-            if not limit and pile.stopped_at and not is_whole and pile.likely != math.inf:
+            if not limit and pile.stopped_at and not is_whole:
                 limit = pile.likely or pile.bytes_a_step * _STOPPED_AFTER
             by_the_end = pile.bytes_a_step * own.last_step(followed.get(rank))
             if not limit or min(limit, by_the_end) > _TOO_LARGE * own.gpu_bytes:

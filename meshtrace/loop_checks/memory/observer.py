@@ -13,18 +13,21 @@ from meshtrace._torch import frames
 from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
 from meshtrace.capture import events
+from meshtrace.capture.variables import own_objects
 from meshtrace.loop_checks.ahead.ends import Ends
-from meshtrace.loop_checks.ahead.hooks import own_objects
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.memory.caps import Look
 from meshtrace.loop_checks.memory.changes import changes_to
 from meshtrace.loop_checks.memory.check import Pile, Piles
 from meshtrace.loop_checks.memory.holders import named_holders, unnamed_holder
+from meshtrace.loop_checks.memory.keys import possible_keys
 from meshtrace.loop_checks.memory.rises import LEAST_GROWTH, Rise, full_size, growth
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: Smaller tensors are not counted.
 _LEAST_BYTES = 1 << 10
+#: Indices that are spread so thinly come in no order, and the largest is near the last of all.
+_SPARSE = 2
 #: After so many rises the garbage is collected, in case that is all that piles up, and the
 #: variables that hold the tensors are sought.
 _DOUBTED_AT = (2, 3, 8, 64, 512)
@@ -61,19 +64,22 @@ class _Line:
                 # If the pile has since grown far past its limit, that was misread.
                 limit = limit if limit and self.bytes <= 2 * limit else None
                 size, is_hidden = piles[0].bytes_a_step, not (name or look.changes)
-                likely = self._as_a_cache(size, epoch) if size and look.is_a_cache else None
+                likely = self._as_a_cache(look, size, epoch) if size and look.is_a_cache else None
                 piles.append(Pile(source, size, name, limit, look.stopped_at, is_hidden, likely))
         return max(
             piles[1:] or piles, key=lambda each: (each.limit or math.inf, not each.stopped_at)
         )
 
-    def _as_a_cache(self, bytes_a_step: int, epoch: float | None) -> float | None:
-        """Keys that have not come again so far may still do so in the second epoch."""
+    def _as_a_cache(self, look: Look, bytes_a_step: int, epoch: float | None) -> float | None:
+        """Return the bytes at which a cache is likely to be full, if there is any sign of that."""
         full = full_size(self.rises)
-        if epoch is None:
-            return full
-        by_then = bytes_a_step * epoch
-        return min((each for each in (full, by_then) if each and each < math.inf), default=None)
+        signs = [full] if full and full < math.inf else []
+        if epoch and epoch < math.inf:
+            signs.append(bytes_a_step * epoch)
+        if look.indices and look.indices > _SPARSE * look.size:
+            signs.append(look.bytes * look.indices / look.size)
+        # Keys that have not come again may still do so in an epoch whose length is not known.
+        return min(signs, default=None if epoch or look.indices else full)
 
 
 class LiveTensors(RankObserver):
@@ -159,7 +165,11 @@ class LiveTensors(RankObserver):
             line.earlier = line.looks or None
             line.looks = {
                 each.variable.name: Look(
-                    each.size, each.room, changes_to(each.variable, spots), line.bytes
+                    each.size,
+                    each.room,
+                    changes_to(each.variable, spots),
+                    line.bytes,
+                    possible_keys(each.variable.value),
                 )
                 for each in own
             }

@@ -52,7 +52,7 @@ class Moments:
 
 
 def moments_of(optimizer: Optimizer, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    state = optimizer.state.get(weight, {}).items()
+    state = own.items() if isinstance(own := optimizer.state.get(weight), dict) else ()
     return {k: v for k, v in state if isinstance(v, torch.Tensor) and v.shape == weight.shape}
 
 

@@ -29,11 +29,11 @@ from meshtrace._torch.dispatch import (
 from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
 from meshtrace._torch.storages import TAG_SIZE, tag_at
-from meshtrace.capture.events import OpRan, TensorLoaded, TensorSaved
+from meshtrace.capture.events import MomentsChanged, OpRan, TensorLoaded, TensorSaved
 from meshtrace.capture.provenance.flow import COPYING, changes_no_value
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.capture.provenance.weights import may_have_replicas
-from meshtrace.ir.lineage import Form
+from meshtrace.ir.lineage import Form, Node
 from meshtrace.loop_checks.replicas.later_observer import LaterLineage
 from meshtrace.loop_checks.replicas.moments import Address, Moments, address_of, moments_of
 from meshtrace.loop_checks.replicas.overwrites import Overwrite, Overwrites, Overwritten, Target
@@ -71,6 +71,7 @@ class WeightOverwrites(RankObserver):
         self._to_moments = defaultdict[str, dict[Address, Overwrite]](dict)
         #: How many optimizers are stepping, as one may step another.
         self._stepping = 0
+        self._has_new_moments = False
         #: The optimizers whose state the script has asked for since their last update.
         self._asked = WeakSet[Optimizer]()
         self._found: list[Overwritten] = []
@@ -90,6 +91,9 @@ class WeightOverwrites(RankObserver):
             self._found.append(
                 Overwritten(step, len(calls), before if before == writes else writes)
             )
+        if self._has_new_moments:
+            self._has_new_moments = False
+            self.stream.emit(MomentsChanged())
 
     def _writes(self, optimizer: Optimizer, held: _Held) -> Iterator[tuple[Target, Overwrite]]:
         replaced = defaultdict(list)
@@ -100,7 +104,7 @@ class WeightOverwrites(RankObserver):
             address, last = self._updated[name]
             if address_of(weight) != address:
                 step = self._step_of(weight)
-                write = Overwrite(self._source_of(weight), step, step != last, is_pointed=True)
+                write = Overwrite(self._node_of(weight).source, step, step != last, is_pointed=True)
             if write:
                 is_lasting = write.is_lasting and weight.requires_grad and not self._is_sent(weight)
                 yield (name, "weight"), write._replace(is_lasting=is_lasting)
@@ -110,14 +114,16 @@ class WeightOverwrites(RankObserver):
             elif writes := [*to_moments, *replaced.get(name, ())]:
                 write = max(writes, key=lambda each: each.is_lasting)
                 is_sent = any(map(self._is_sent, moments_of(optimizer, weight).values()))
+                self._has_new_moments |= write.is_lasting and not is_sent
                 yield (name, "state"), write._replace(is_lasting=write.is_lasting and not is_sent)
 
     def _new_moment(self, name: str, moment: torch.Tensor | None) -> Overwrite:
         """A copy of the last update's moment only brings that back, as from the host."""
         if moment is None:
             return Overwrite(frames.own_line(), None, is_lasting=True)
-        step = self._step_of(moment)
-        return Overwrite(self._source_of(moment), step, step != self._updated[name][1])
+        step, node = self._step_of(moment), self._node_of(moment)
+        is_unknown = step is None and node.form in (Form.LOADED, Form.UNKNOWN)  # As from NumPy.
+        return Overwrite(node.source, step, step != self._updated[name][1] and not is_unknown)
 
     def _new_state(
         self, optimizer: Optimizer, weight: torch.Tensor, had_moments: bool
@@ -126,7 +132,7 @@ class WeightOverwrites(RankObserver):
         if not (tensors := list(moments_of(optimizer, weight).values())):
             return Overwrite(frames.own_line(), None, is_lasting=had_moments)
         is_in_doubt = optimizer in self._asked or self._is_sent(tensors[0])
-        return Overwrite(self._source_of(tensors[0]), None, is_lasting=not is_in_doubt)
+        return Overwrite(self._node_of(tensors[0]).source, None, is_lasting=not is_in_doubt)
 
     @disable_dynamo
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
@@ -152,9 +158,9 @@ class WeightOverwrites(RankObserver):
             address = address_of(self._weights.tensors[name])
             self._names[address], self._updated[name] = name, (address, step)
 
-    def _source_of(self, tensor: torch.Tensor) -> str | None:
+    def _node_of(self, tensor: torch.Tensor) -> Node:
         contents = self._provenance.contents
-        return contents.nodes[contents.value(local_part(tensor))].source
+        return contents.nodes[contents.value(local_part(tensor))]
 
     def _is_sent(self, weight: torch.Tensor) -> bool:
         """Return whether its value has gone into a call, or has come out of one."""
@@ -182,6 +188,8 @@ class WeightOverwrites(RankObserver):
 
     def _see_write(self, target: torch.Tensor, source: torch.Tensor | None) -> None:
         step = None if source is None else self._step_of(source)
+        if source is not None and target.itemsize < source.itemsize:
+            step = None if self._owner_of_moment(address_of(source)) else step  # It is rounded.
         if (address := address_of(target)) is None:
             return
         if source is not None and address_of(source) == address:
@@ -201,7 +209,7 @@ class WeightOverwrites(RankObserver):
         is_lasting = not is_second if step is None else step != self._updated[name][1]
         return Overwrite(frames.own_line(), step, is_lasting and target.nbytes >= TAG_SIZE)
 
-    def _owner_of_moment(self, address: Address) -> str | None:
+    def _owner_of_moment(self, address: Address | None) -> str | None:
         owners = (each.moments.weight_at(address) for each in self._held.values())
         return next(filter(None, owners), None)
 

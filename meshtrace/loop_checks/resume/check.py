@@ -73,7 +73,10 @@ class Comparison:
     def _note(self, rank: int, fault: _Fault, label: Label | None = None) -> None:
         checkpoint, tags = self.checkpoint, self._in_files.get(label, ()) if label else ()
         if tags and fault[0] != "other state":
-            tag = next((each for each in tags if each in self._lines), tags[0])
+            # An average stems from its weight too, but is not where that was saved.
+            tag = min(
+                tags, key=lambda e: (len(self._resolver.of_saved(e).states), e not in self._lines)
+            )
             saved_at = self._resolver.saved[tag][1].source
             loaded_at = self._lines.get(tag) or checkpoint.loaded_at
             checkpoint = Checkpoint(checkpoint.step, saved_at, loaded_at)
@@ -100,6 +103,9 @@ class Comparison:
             for each in origins.states
             if _may_fill(each.label, label) or (label, each.label) in self._copies
         ]
+        if not fitting and own.at_start[label].calls:
+            # A rank that only receives cannot tell the parts of a flat buffer apart.
+            return self._why_not_loaded(rank, label)
         if not fitting:
             # A gathered flat buffer is known by the saving rank's share, with other weights in it.
             is_blurred = origins.gathered and label._replace(key="") in self._flat

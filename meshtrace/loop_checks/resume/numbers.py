@@ -16,15 +16,15 @@ from meshtrace.loop_checks.resume.facts import Label
 from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.machine.tensors.origins import Origin
 
-#: The stand-in for a float. It is exact in bfloat16, and unlike 1 it is no weight's first value.
-_NO_ROUND_NUMBER = 1 - 2**-7
+#: It is exact in bfloat16, and unlike the usual stand-in it is no weight's first value.
+_ODD_STAND_IN = 1 + 2**-7
 K = TypeVar("K")
 
 
 class Reads:
     def __init__(self, stamps: Stamps) -> None:
         self._stamps = stamps
-        #: The loaded tensors that Python has read, and the states that it has read one by one.
+        #: The loaded tensors and the states that Python has read whole, and not only a norm of.
         self.tags: set[int] = set()
         self.states: set[Label] = set()
         self.has_started = False
@@ -32,13 +32,20 @@ class Reads:
     def __call__(
         self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
     ) -> torch.Tensor:
-        for stems in map(self._stamps.of, tensors if origin else ()):
-            self.tags |= set() if self.has_started else stems.tags
-            self.states.update(label for label, _ in stems.states if len(stems.states) == 1)
-        if not (values.is_floating_point() and values.numel() == 1 and is_blank(tensors[0])):
+        if origin is None or len(tensors) != 1:
+            return values
+        stems, sizes, count = self._stamps.of(tensors[0]), self._stamps.sizes, values.numel()
+        tags = [each for each in stems.tags if sizes[each] <= count and not self.has_started]
+        states = [each for each, _ in stems.states if sizes[each] <= count]
+        states = states if len(stems.states) == 1 else []
+        self.tags.update(tags)
+        self.states.update(states)
+        # In the set-up, a script may compare a loaded weight with the number that it has saved.
+        is_state = states or not self.has_started
+        if not (is_state and count == 1 and values.is_floating_point() and is_blank(tensors[0])):
             return values
         with hidden_from_modes():
-            return torch.full_like(values, _NO_ROUND_NUMBER)
+            return torch.full_like(values, _ODD_STAND_IN)
 
 
 def recipes(tensors: Mapping[K, torch.Tensor], contents: Contents) -> dict[K, int]:

@@ -177,7 +177,8 @@ class Checkpoints(RankObserver):
         self._recipes, self._reads.has_started = recipes(tensors, self._flows.contents), True
         for slot, tensor in tensors.items() if self._is_restart else ():
             self._look_for_a_tag(local_part(tensor))
-            self._at_start[slot] = self._stamps.of(tensor)
+            is_empty = not local_part(tensor).numel()  # As some shards of a small weight are.
+            self._at_start[slot] = Stems(is_unknown=True) if is_empty else self._stamps.of(tensor)
         self._sent = self._stamps.sent() if self._is_restart else {}
 
     def _digest(self, tensor: torch.Tensor) -> int | None:

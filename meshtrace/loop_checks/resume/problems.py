@@ -56,7 +56,7 @@ _SCHEDULER = (
 _REMEDIES: dict[Fault, str] = {
     "not saved": "Add its state_dict to the checkpoint, and load it again.",
     "not loaded": "Load it with load_state_dict or copy_, after anything else that sets it.",
-    "as new": "Save it with the rest, and load it with copy_ or fill_.",
+    "as new": "If it is saved as numbers, load those into it with copy_. Otherwise save it too.",
     "one rank": "Gather it before the save, or let each rank save and load its own.",
     "other state": "Check the keys, and the order of the optimizer's parameters.",
     "stale": "The checkpoint holds a copy from an earlier step. Take the state_dict at the save.",

@@ -22,6 +22,8 @@ class Stamps:
         #: Each state's newest stamp, and the states that something has written since one.
         self.newest: dict[Label, int] = {}
         self._written: set[Label] = set()
+        #: How many elements each state has, and each loaded tensor, by its tag.
+        self.sizes: dict[Label | int, int] = {}
         self._copies: set[Label] = set()
         #: What was computed before this node belongs to a step, and is no copy of any state.
         self._since = 0
@@ -37,7 +39,7 @@ class Stamps:
             if label.key or (label in self.newest and self._is_written(label, old)):
                 self._written.add(label)
             node = self.newest[label] = contents.add(Form.MAPPED, operands=(old,), place=place)
-            self._stamps[node] = (label, step)
+            self._stamps[node], self.sizes[label] = (label, step), tensor.numel()
             contents.write(tensor, Pieces((1,), (node,)), fills_gaps=True)
 
     def _is_a_copy(self, label: Label, tensor: torch.Tensor) -> bool:
@@ -65,6 +67,7 @@ class Stamps:
 
     def put_tag(self, tensor: torch.Tensor, tag: int) -> None:
         self._tags[node := self._contents.add(Form.LOADED, numbers=tag)] = tag
+        self.sizes[tag] = tensor.numel()
         self._contents.write(tensor, Pieces((1,), (node,)), fills_gaps=True)
 
     def find_tag(self, tensor: torch.Tensor) -> int | None:

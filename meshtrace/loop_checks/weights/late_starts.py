@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from meshtrace._torch.optimizers import weights_of
+from meshtrace.capture.variables import own_objects
 from meshtrace.loop_checks.ahead.conditions import SCALARS, Condition
-from meshtrace.loop_checks.ahead.hooks import own_objects
 from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.ahead.stages import stages_ahead

@@ -51,6 +51,8 @@ _CPU = torch.device("cpu")
 #: A product of placeholders with more elements than this is not worth computing.
 _MAX_FACTOR = 1 << 14
 _MAX_LOADED = 1 << 30
+#: A sampler's order is computed for data sets of up to this size.
+_MAX_SHUFFLED = 1 << 24
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_}
 _SIZED_BY_A_MASK = {aten.nonzero, aten.masked_select, aten.index}
 #: The size of their result tells Python about their operand's values.
@@ -244,6 +246,8 @@ class ValuesMode(LocalMode):
         )
         if may_be_blank and op is aten.empty.memory_format and _is_for_loading(made):
             return blanks.zeros_on_demand(made)
+        if op.overloadpacket is aten.randperm and made.numel() <= _MAX_SHUFFLED:
+            may_be_blank = False
         if may_be_blank and (not is_small(made) or (is_float(made) and not _user_is_calling())):
             _advance_generator(op, args, kwargs, made.device)
             return made

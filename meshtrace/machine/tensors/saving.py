@@ -30,7 +30,7 @@ from meshtrace.machine.tensors.listener import Listener
 
 Function = Callable[..., Any]
 #: It fills a blank that has no room for its tag, so that a load of it differs from a new weight.
-_NO_ROUND_NUMBER = b"\x3d"
+_ODD_BYTE = b"\x3d"
 
 
 def _pickled_small(listener: Callable[[], Listener], original: Function) -> Function:
@@ -140,7 +140,7 @@ def write_safetensors(
             with disable_current_modes():
                 file.write(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
         elif tag is not None:
-            file.write(_NO_ROUND_NUMBER * tensor.nbytes)
+            file.write(_ODD_BYTE * tensor.nbytes)
 
 
 def _safetensors_with_holes(

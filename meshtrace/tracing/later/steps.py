@@ -160,6 +160,9 @@ class LaterSteps(Observer):
         models = _outermost(list(self.stream.sites.names))
         self._replaying.enter_context(self._passes.replaying(models, opened=opened))
 
+    def on_moments(self, event: events.MomentsChanged) -> None:
+        self._updates.run_again()
+
     def on_region(self, event: events.RegionEntered) -> None:
         self._compiles = True
 

@@ -23,6 +23,8 @@ from meshtrace.tracing.later.outlines import Layout, NoOutline, Outline, Pattern
 from meshtrace.tracing.later.recordings import Effects, Recorder
 
 Function = Callable[..., Any]
+#: A script that changes its moments more often than this does so in the same way each time.
+_MAX_RUNS_AGAIN = 4
 _COUNTERS = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
 
@@ -33,6 +35,7 @@ class _Emptied:
         self.result, self._states = result, list(optimizer.state.values())
         self._own = [optimizer.state.get(each, {}) for each in weights]
         self._steps = [each.get("step") for each in self._own]
+        self._devices = _devices_in(self._own[0])
         # A simulated GPU's memory is the host's, so a count can be raised with no op.
         self._counters = [
             _COUNTERS[local.dtype].from_address(local.data_ptr())
@@ -51,9 +54,17 @@ class _Emptied:
             and all(map(operator.is_, steps, self._steps))
         )
 
+    def has_moved(self) -> bool:
+        """Return whether its first weight's state is on other devices, so that an update raises."""
+        return not _devices_in(self._own[0]) <= self._devices
+
     def count_a_step(self) -> None:
         for each in self._counters:
             each.value += 1
+
+
+def _devices_in(state: dict[str, object]) -> set[torch.device]:
+    return {e.device for key, e in state.items() if isinstance(e, torch.Tensor) and key != "step"}
 
 
 class Updates:
@@ -67,6 +78,7 @@ class Updates:
         #: Those that the running optimizer has begun, and the number of calls before the first.
         self._begun: list[tuple[int, ...]] = []
         self._first = 0
+        self._credit = _MAX_RUNS_AGAIN
 
     def watching(self) -> AbstractContextManager[object]:
         """A hook cannot be added later, since torch is then going through its hooks."""
@@ -78,6 +90,13 @@ class Updates:
             *(patch.applied_at(name, self._clipping) for name in CLIPPING_FUNCTIONS),
             patch.applied_at("_init_group", self._emptying),
         )
+
+    def run_again(self) -> None:
+        """Let the next update run in full, so that the weights show what has gone into it."""
+        if self._credit:
+            self._credit -= 1
+            self._quiet.clear()
+            self._emptied.clear()
 
     def _clipping(self, original: Function) -> Function:
         # A replayed backward gives the same gradients each time, so their ids stand for them.
@@ -115,7 +134,10 @@ class Updates:
             key = tuple([id(each) for each in group["params"] if each.grad is not None])
             groups = self._emptied.setdefault(optimizer, {})
             known = groups.get(key) or next(iter(groups.values()), None)
-            if known and not known.is_current(optimizer):
+            if known and known.has_moved():
+                self._quiet.clear()
+                groups.clear()
+            elif known and not known.is_current(optimizer):
                 groups.clear()  # Or they would keep the old state alive.
             if (known := groups.get(key)) is None:
                 result = original(optimizer, group, *lists)
