@@ -7,47 +7,27 @@ as usual, and a backward that reaches only such nodes is replayed whole.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from meshtrace._torch import patches, wrappers
 from meshtrace._torch.dispatch import fake_mode_is_on, in_backward
 from meshtrace._torch.modes import operands
 from meshtrace.capture.events import BackwardRecorded, BackwardReplayed, ForwardRecorded, Replayed
 from meshtrace.capture.steps import Steps
+from meshtrace.tracing.later.graph_marks import Call, Reach, edges_to, mark, reach_of
 from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.models import Flips, Forward, Gathered, Model, State
 from meshtrace.tracing.later.outlines import NoOutline, Outline, Pattern, layouts_in
 from meshtrace.tracing.later.parts import Opened, Part
 from meshtrace.tracing.later.recordings import Effects, Recorder
 
-_MARK = "meshtrace_forward"
 #: A model that has run in full in so many steps, on batches of one shape, will never be replayed.
 _STEPS_TO_GIVE_UP = 6
 Function = Callable[..., Any]
-
-
-class _Call(NamedTuple):
-    """One call of a model, as the autograd nodes of its results remember it."""
-
-    forward: Forward
-    is_replayed: bool
-    #: Where the gradients of its arguments go.
-    upstream: Sequence[GradientEdge]
-
-
-@dataclass
-class _Reach:
-    """What a backward would run through."""
-
-    calls: list[_Call] = field(default_factory=list)
-    leaves: list[torch.Tensor] = field(default_factory=list)
-    key: list[object] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -207,7 +187,7 @@ class Passes:
         if not known:
             model.keep(key, forward)
             self._steps.stream.emit(ForwardRecorded(forward, forward.step, returned))
-        self._mark(made, _Call(forward, False, _edges(arguments.tensors)))
+        self._mark(made, Call(forward, False, edges_to(arguments.tensors)))
         return result
 
     def _replay_forward(self, forward: Forward, given: Sequence[torch.Tensor]) -> object:
@@ -226,7 +206,7 @@ class Passes:
         }
         results = _Results.apply(list(patterns.values()), self._cannot, self._anchor)
         made = dict(zip(patterns, results, strict=True))
-        self._mark(made, _Call(forward, True, _edges(given)))
+        self._mark(made, Call(forward, True, edges_to(given)))
         tensors = [
             given[each] if isinstance(each, int) else made[place] if place in made else each.make()
             for place, each in enumerate(forward.tensors)
@@ -234,11 +214,10 @@ class Passes:
         self._steps.stream.emit(Replayed(forward, tensors, lambda: [*given, *model.weights]))
         return forward.result.filled(tensors)
 
-    def _mark(self, results: dict[int, torch.Tensor], call: _Call) -> None:
+    def _mark(self, results: dict[int, torch.Tensor], call: Call) -> None:
         for place, tensor in results.items():
             self._has_marks = True
-            marks = tensor.grad_fn.metadata.setdefault(_MARK, {})  # type: ignore[union-attr]
-            marks.setdefault(tensor.output_nr, (call, place))
+            mark(tensor, call, place)
 
     def _backward(self, run: Function, args: Any, kwargs: Any) -> None:
         if self._is_busy or not self._has_marks or in_backward():
@@ -246,7 +225,7 @@ class Passes:
             with self._names.learning() if is_first else nullcontext():
                 run(*args, **kwargs)
             return
-        reach = _reach(operands(args[:1] or [kwargs.get("tensors")], {}))
+        reach = reach_of(operands(args[:1] or [kwargs.get("tensors")], {}))
         called = [call.forward.model for call in reach.calls]
         opened = {each.outer: None for each in called if isinstance(each, Part)}
         models = [*dict.fromkeys(called), *opened]
@@ -272,7 +251,7 @@ class Passes:
                 self._record_backward(key, reach, models, lambda: run(*args, **kwargs))
 
     def _record_backward(
-        self, key: Hashable, reach: _Reach, models: Sequence[Model], run: Function
+        self, key: Hashable, reach: Reach, models: Sequence[Model], run: Function
     ) -> None:
         states = [model.state_after(call.forward for call in reach.calls) for model in models]
         before = {model: model.switches() for model in models}
@@ -321,40 +300,10 @@ def _gradient_version(weight: torch.Tensor) -> tuple[int, int] | None:
     return None if weight.grad is None else (id(weight.grad), weight.grad._version)
 
 
-def _spoil(calls: Iterable[_Call]) -> None:
+def _spoil(calls: Iterable[Call]) -> None:
     for call in calls:
         call.forward.backwards = None
 
 
 def _is_traced() -> bool:
     return torch.jit.is_tracing() or torch.compiler.is_compiling() or fake_mode_is_on()
-
-
-def _edges(tensors: Iterable[torch.Tensor]) -> list[GradientEdge]:
-    needed = (each for each in tensors if each.requires_grad and torch.is_grad_enabled())
-    return list(map(get_gradient_edge, needed))
-
-
-def _reach(losses: Sequence[torch.Tensor]) -> _Reach:
-    """Walk a backward's graph, and step over each call of a model that is marked in it."""
-    reach, seen = _Reach(), set[object]()
-    edges: list[tuple[Any, int]] = [(each.grad_fn, each.output_nr) for each in losses]
-    while edges:
-        node, number = edge = edges.pop()
-        if node is None or edge in seen:
-            continue
-        seen.add(edge)
-        if marked := node.metadata.get(_MARK, {}).get(number):
-            call, place = marked
-            reach.key.append((call.forward, place))
-            if id(call) not in seen:
-                seen.add(id(call))
-                reach.calls.append(call)
-                edges += (each[:2] for each in call.upstream)
-        elif hasattr(node, "variable"):
-            reach.leaves.append(node.variable)
-        else:
-            if isinstance(node, BackwardCFunction):
-                reach.key.append(type(node))
-            edges += node.next_functions
-    return reach
