@@ -118,3 +118,8 @@ class DeferringReducer:
         outputs, self._outputs = self._outputs, None
         if runs and outputs is not None:
             self._reducer.prepare_for_backward(outputs)
+
+
+def is_flattened(weight: object) -> bool:
+    """Return whether the first FSDP has made a weight a part of a flat one."""
+    return getattr(weight, "_fsdp_flattened", False)

@@ -277,6 +277,7 @@ class Rank:
         if not self._is_later:  # There, steps are too many and too quick.
             self.process.say(f"in step {step}")
         if isinstance(self.stand_ins, AmongSimulatedPeers):
+            self.stand_ins.values.has_trained = step > 1
             mailbox, own = self.stand_ins.mailbox, (("step", step), Payload("step"))
             if 1 < step <= (self.plan.steps or 0) or self._is_later:
                 others = tuple(rank for rank in self._alongside if rank != self.number)

@@ -259,7 +259,7 @@ def test_an_average_in_a_dict(script, tmp_path, name):
 
 STAGES = """
 from torch.distributed.fsdp import FullyShardedDataParallel as Flat
-net = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8)).cuda()
+net = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8), nn.LayerNorm(8)).cuda()
 first, weights, state = torch.load("last.pt", "cpu") if os.path.exists("last.pt") else (0, 0, 0)
 first and net.load_state_dict(weights)
 model = {wrapper}
@@ -283,8 +283,10 @@ FLAT, NEW = (
     "Flat(net, use_orig_params=True)",
     "optimizer = torch.optim.SGD(net.parameters(), 1, 0.9)",
 )
+ONE_EACH = "Flat(net, use_orig_params=True, auto_wrap_policy=lambda **_: True)"
 LATE_STATES = {
     "flat": ({"wrapper": FLAT}, False),
+    "flat, a weight on each rank": ({"wrapper": ONE_EACH}, False),
     "flat, not loaded": ({"wrapper": FLAT, "loads": False}, True),
     "first updated after the save": ({"between": "step < 5 and net[1].zero_grad()"}, False),
     "a new optimizer after the save": ({"before": f"if step == 5: {NEW}", "loads": False}, False),
@@ -473,3 +475,23 @@ def test_a_shard_that_is_empty_on_more_ranks(script, tmp_path):
         """)
     job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path)
     assert_errors(meshtrace.resume(job, "torchrun --nproc-per-node 2 train.py"), [])
+
+
+@pytest.mark.parametrize("data", ["step", "step - first"])
+def test_a_forward_that_makes_the_updates_itself(script, tmp_path, data):
+    script(f"""
+        class Both(nn.Sequential):
+            def forward(self, x):
+                for net, optimizer in zip(self, optimizers):
+                    (loss := net(x).sum()).backward()
+                    optimizer.step()
+                return loss.clone()
+        model, first = Both(nn.Linear(8, 8), nn.Linear(8, 8)).cuda(), 4 * os.path.exists("last")
+        optimizers = [torch.optim.SGD(each.parameters()) for each in model]
+        first and model.load_state_dict(torch.load("last"))
+        for step in range(first, 9):
+            model(torch.full((2, 8), 1.0 + {data}).cuda())
+            step == 3 and torch.save(model.state_dict(), "last")
+        """)
+    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=tmp_path))
+    assert_errors(trace, [] if data == "step" else ["the data starts over"])

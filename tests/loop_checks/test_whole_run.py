@@ -322,3 +322,45 @@ def test_a_job_that_leaks_fits_only_at_first(script, cli, name, verdict):
     script(keeping(name))
     out = cli("estimate", "--hardware=h100-sxm", "--", "torchrun", "train.py").out
     assert re.findall(r"fits(?: at first)?", out)[0] == verdict
+
+
+def test_weights_that_are_told_apart_by_their_values(traced):
+    """Lightning's fine-tuning adds a weight to the optimizer only if none there is equal to it."""
+    trace = traced(
+        """
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
+        optimizer = torch.optim.SGD(held := list(model[1].parameters()))
+        for step in range(9):
+            model(torch.randn(2, 4).cuda()).sum().backward()
+            optimizer.step()
+            if step == 5:
+                assert torch.equal(held[0], held[0])
+                new = [p for p in model.parameters() if not any(p.equal(e) for e in held)]
+                optimizer.add_param_group({"params": new})
+        """,
+        "--nproc-per-node 1",
+    )
+    assert not trace.findings
+
+
+@pytest.mark.parametrize(
+    ("skipping", "codes"), [("False", []), ("random.random() < 0.01", ["replicas-diverge"])]
+)
+def test_layers_that_each_rank_drops_by_chance(traced, skipping, codes):
+    trace = traced(f"""
+        import random
+        class Net(nn.Sequential):
+            def forward(self, x):
+                for block in self[1:]:
+                    x = x if random.random() < 0.15 else x + block(x)
+                return self[0](x)
+        model = DDP(Net(*(nn.Linear(4, 4) for _ in range(4))).cuda(), find_unused_parameters=True)
+        optimizer = torch.optim.SGD(model.parameters())
+        random.seed(rank)
+        for step in range(3):
+            model(torch.randn(2, 4).cuda() + rank).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            {skipping} or optimizer.step()
+            optimizer.zero_grad()
+        """)
+    assert [each.code for each in trace.errors] == codes

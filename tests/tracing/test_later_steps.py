@@ -60,6 +60,11 @@ LOOPS = {
         "    with nullcontext() if last else model.no_sync():\n"
         "        model(x())['out'].sum().backward()\nupdate()",
     ),
+    "first fsdp accumulates": (
+        FSDP1,
+        "with model.no_sync(): model(x())['out'].sum().backward()\n"
+        "model(x())['out'].sum().backward(); optimizer.step(); optimizer.zero_grad()",
+    ),
     "fsdp accumulates": (
         "sharded()",
         "for last in (False, True):\n    out = model(x())['out']\n"
@@ -99,6 +104,17 @@ def run_of(tmp_path, **options):
     return Runner(resolve(Given()), lambda _: None).run_of(job)
 
 
+def replays_of_equal_runs(tmp_path):
+    """Return each rank's report, once its calls are found to be those of a run with no replay."""
+    full, followed = run_of(tmp_path, steps=40), run_of(tmp_path)
+    assert not (full.problems or followed.problems or followed.later_failures)
+    for rank, own in followed.reports(Followed).items():
+        calls = [plain(call) for kind in own.steps for call in own.kinds[kind]]
+        assert calls == list(map(plain, full.results[rank].collectives)) and own.has_ended
+    assert len(followed.reports(Followed)) == 2
+    return followed.reports(Followed).values()
+
+
 def plain(call):
     """A backward's line is that of the forward which made its node, and that may be an old one."""
     source = None if call.phase == "backward" else call.source
@@ -110,12 +126,8 @@ def plain(call):
 @pytest.mark.parametrize("name", LOOPS)
 def test_replayed_steps_make_the_calls_that_full_ones_do(script, tmp_path, name):
     script(text_of(*LOOPS[name]))
-    full, followed = run_of(tmp_path, steps=30), run_of(tmp_path)
-    assert not (full.problems or followed.problems or followed.later_failures)
-    for rank, own in followed.reports(Followed).items():
-        calls = [plain(call) for kind in own.steps for call in own.kinds[kind]]
-        assert calls == list(map(plain, full.results[rank].collectives))
-        assert own.has_ended and own.updates == 24
+    for own in replays_of_equal_runs(tmp_path):
+        assert own.updates == 24
         assert (own.replayed > 0) == (name != "a backward that was never seen")
 
 

@@ -5,8 +5,7 @@ import textwrap
 import pytest
 
 import meshtrace
-from meshtrace.tracing.later.followed import Followed
-from tests.tracing.test_later_steps import plain, run_of
+from tests.tracing.test_later_steps import replays_of_equal_runs
 
 JOB = """
 from contextlib import nullcontext
@@ -87,12 +86,8 @@ def test_replayed_parts_make_the_calls_that_full_ones_do(script, tmp_path, name)
     parts, is_replayed = USUAL | {"loop": "train()"} | JOBS[name][0], JOBS[name][1]
     text = JOB.format(**parts | {"loop": textwrap.indent(parts["loop"], "    ")})
     script(text)
-    full, followed = run_of(tmp_path, steps=30), run_of(tmp_path)
-    assert not (full.problems or followed.problems or followed.later_failures)
-    for rank, own in followed.reports(Followed).items():
-        calls = [plain(call) for kind in own.steps for call in own.kinds[kind]]
-        assert calls == list(map(plain, full.results[rank].collectives))
-        assert own.has_ended and own.updates == 24
+    for own in replays_of_equal_runs(tmp_path):
+        assert own.updates == 24
         assert (own.replayed > 0) == is_replayed
 
 
@@ -118,10 +113,7 @@ L.Trainer(max_steps=35, devices=2, logger=False, **options).fit(Module(), *loade
 @pytest.mark.stacks
 def test_lightning_is_replayed(script, tmp_path):
     script(LIGHTNING, header="")
-    full, followed = run_of(tmp_path, steps=40), run_of(tmp_path)
-    for rank, own in followed.reports(Followed).items():
-        calls = [plain(call) for kind in own.steps for call in own.kinds[kind]]
-        assert calls == list(map(plain, full.results[rank].collectives))
+    for own in replays_of_equal_runs(tmp_path):
         assert own.replayed > 30
     trace = meshtrace.trace(meshtrace.job("python train.py", cwd=tmp_path))
     assert [each.step for each in trace.met if each.what == "evaluation"] == [0, 15, 30]

@@ -103,14 +103,14 @@ class Comparison:
             for each in origins.states
             if _may_fill(each.label, label) or (label, each.label) in self._copies
         ]
-        if not fitting and own.at_start[label].calls:
-            # A rank that only receives cannot tell the parts of a flat buffer apart.
-            return self._why_not_loaded(rank, label)
         if not fitting:
             # A gathered flat buffer is known by the saving rank's share, with other weights in it.
-            is_blurred = origins.gathered and label._replace(key="") in self._flat
-            other = str(min(origins.states).label).removeprefix("the ")
-            return None if is_blurred else ("other state", other)
+            if origins.gathered and label._replace(key="") in self._flat:
+                return None
+            # A rank that only receives a flat buffer cannot tell its parts apart. The sender can.
+            if own.at_start[label].calls:
+                return self._why_not_loaded(rank, label)
+            return "other state", str(min(origins.states).label).removeprefix("the ")
         if (step := max(each.step for each in fitting)) < self.checkpoint.step:
             return "stale", step
         return self._from_one_rank(rank, label, origins)
@@ -170,11 +170,18 @@ class Comparison:
             if not (label.key and self._found.keys() & {("not saved", True), ("not loaded", True)}):
                 self._note(rank, fault, label)
         rate = self._other_rate(pairs)
+        # A forward that makes the updates itself begins the next step early, on its own batch.
+        at_the_save, next_batch = first.steps.get(saved), pairs[0][0].batch
+        is_early = at_the_save and at_the_save.batch == next_batch != pairs[-1][0].batch
+        pairs = pairs[1:] if is_early else pairs
         faults = [_other_counter(*pairs[0], first.steps[1]), rate]
         if counterpart is None:
             faults.append(self._other_rows())
         else:
-            faults += (self._other_batch(pairs, first), _other_generator(*pairs[0], first))
+            faults += (
+                self._other_batch(pairs, first, saved + 1 + bool(is_early)),
+                _other_generator(*pairs[0], first),
+            )
             faults += () if rate else (_other_forecast(*each) for each in pairs)
         for each in filter(None, faults):
             self._note(rank, each)
@@ -193,11 +200,11 @@ class Comparison:
         return next((("rate", *each) for each in wrong), None)
 
     def _other_batch(
-        self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts
+        self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts, start: int
     ) -> _Fault | None:
         """A batch that a default generator has helped to choose is a matter of random state."""
         has_drawn = False
-        for number, (old, new) in enumerate(pairs, self.checkpoint.step + 1):
+        for number, (old, new) in enumerate(pairs, start):
             has_drawn |= old.has_drawn
             if any(
                 None not in (a, b) and a != b for a, b in zip(old.batch, new.batch, strict=False)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import torch
+from torch.nn import Parameter
 
 from meshtrace._torch.dispatch import hidden_from_modes, local_part
 from meshtrace._torch.storages import is_blank
@@ -41,7 +42,7 @@ class Reads:
         self.tags.update(tags)
         self.states.update(states)
         # In the set-up, a script may compare a loaded weight with the number that it has saved.
-        is_state = states or not self.has_started
+        is_state = states or tags or (isinstance(tensors[0], Parameter) and not self.has_started)
         if not (is_state and count == 1 and values.is_floating_point() and is_blank(tensors[0])):
             return values
         with hidden_from_modes():

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from meshtrace._torch import frames
+from meshtrace._torch import frames, wrappers
 from meshtrace._torch.dispatch import (
     disable_dynamo,
     fake_mode_is_on,
@@ -238,7 +238,8 @@ class Checkpoints(RankObserver):
                 blank[label] = own
                 if label not in self._shards:
                     self._since[label] = step
-                    if own.nbytes < own.untyped_storage().nbytes() and own is value:
+                    is_a_part = own.nbytes < own.untyped_storage().nbytes() and own is value
+                    if is_a_part or wrappers.is_flattened(value):
                         self._flat.add(label)
                     self._shards[label] = shard_of(value)[0]  # type: ignore[arg-type]
         self._stamps.stamp(blank, step)

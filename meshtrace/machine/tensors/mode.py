@@ -33,6 +33,7 @@ from meshtrace._torch.dispatch import (
     generator_of,
     hidden_from_modes,
     local_part,
+    storage_of,
     tree_map_only,
     written_tensors,
 )
@@ -91,6 +92,8 @@ class ValuesMode(LocalMode):
         #: These are told of each read before the reader is, and cannot change its values.
         self.read_hooks: list[Callable[[Sequence[torch.Tensor], Origin | None], None]] = []
         self.files = Listener()
+        #: Set after the first update, from when on no two weights are equal.
+        self.has_trained = False
         self._shapes = Shapes()
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
@@ -343,6 +346,8 @@ class ValuesMode(LocalMode):
         except NEEDS_VALUES:
             origin = marks.origin_here("value")
             result = _on_stand_ins(op, args, kwargs)
+        if op is aten.equal.default and self.has_trained and _are_two_weights(*tensors):
+            result = False
         if not tensors_in(result):
             return self._scalar(result, tensors, origin)
 
@@ -436,6 +441,11 @@ def _make_up_writes(
         elif not is_done:
             tensor.fill_(is_float(tensor))
         marks.mark(tensor, origin)
+
+
+def _are_two_weights(a: torch.Tensor, b: torch.Tensor) -> bool:
+    are_weights = all(isinstance(each, nn.Parameter) and each.requires_grad for each in (a, b))
+    return are_weights and storage_of(a) != storage_of(b)
 
 
 def _is_for_loading(empty: torch.Tensor) -> bool:

@@ -288,12 +288,24 @@ class Passes:
         for model, gathered, flips in zip(models, backward.gathered, backward.flips, strict=True):
             model.pretend(gathered)
             model.flip(flips)
-        lent = [each for each in backward.gradients if each[0].grad is None]
-        for weight, gradient in lent:
-            weight.grad = gradient
-        self._steps.stream.emit(BackwardReplayed(backward, [weight for weight, _ in lent]))
+        lent = [weight for weight, gradient in backward.gradients if _lend(weight, gradient)]
+        self._steps.stream.emit(BackwardReplayed(backward, lent))
         for leaf in (each for each in leaves if each.grad is None):
             leaf.grad = torch.empty_like(leaf)
+
+
+def _lend(weight: torch.Tensor, gradient: torch.Tensor) -> bool:
+    """Give a weight a gradient if it has none that fits, and return whether that was done.
+
+    Under ``no_sync`` the first FSDP leaves whole gradients on shards, which torch lets no one else.
+    """
+    if weight.grad is not None and weight.grad.shape == gradient.shape:
+        return False
+    try:
+        weight.grad = gradient
+    except RuntimeError:
+        return False
+    return True
 
 
 def _gradient_version(weight: torch.Tensor) -> tuple[int, int] | None:

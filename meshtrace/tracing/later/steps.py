@@ -3,7 +3,7 @@
 import _thread
 import gc
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import NoReturn
 
@@ -62,8 +62,8 @@ class LaterSteps(Observer):
         self._hooks, self._output = ExitStack(), list[HeldOutput]()
         self._evaluation, self._replaying = ExitStack(), ExitStack()
         self._passes: Passes | None = None
-        #: The models whose parts could be replayed, should they themselves never be.
-        self._closed: set[nn.Module] = set()
+        #: The models whose parts could be replayed, should they never be, and whose parts are.
+        self._closed, self._opened = set[nn.Module](), set[nn.Module]()
         self._start: Places = {}
         self._first_start: Places = {}
         self._leaving = Leaving()
@@ -136,8 +136,8 @@ class LaterSteps(Observer):
         if self._steps.is_at_limit and self._will_go_on and not self.stream.is_later:
             self._prepare_replays()
         elif self._passes and (opened := self._closed & self._passes.never_replayed):
-            self._closed = set()
-            self._replay_passes(opened)
+            self._closed, self._opened = self._closed - opened, self._opened | opened
+            self._replay_passes()
         if self._first_start:
             self._leaving.measure(event.step, self._first_start, places_here())
             self._first_start = {}
@@ -154,11 +154,11 @@ class LaterSteps(Observer):
             self._closed = {e for e in models if can_be_opened(e, job_compiles=self._compiles)}
             self._replay_passes()
 
-    def _replay_passes(self, opened: Collection[nn.Module] = ()) -> None:
+    def _replay_passes(self) -> None:
         self._replaying.close()
         self._passes = Passes(self._recorder, self._steps, self._cannot_replay)
         models = _outermost(list(self.stream.sites.names))
-        self._replaying.enter_context(self._passes.replaying(models, opened=opened))
+        self._replaying.enter_context(self._passes.replaying(models, opened=self._opened))
 
     def on_moments(self, event: events.MomentsChanged) -> None:
         self._updates.run_again()
