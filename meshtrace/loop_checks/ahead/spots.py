@@ -49,8 +49,8 @@ def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
             targets, kind = [target], Rising if isinstance(op, ast.Add) else Count
         case ast.AnnAssign(target) | ast.NamedExpr(target):
             targets, kind = [target], Count
-        case ast.Assign([ast.Attribute(_, copy)], ast.Name(original)) if copy == original:
-            return  # As in ``trainer.epoch = epoch``, which makes no other kind of count.
+        case ast.Assign([ast.Attribute(_, "epoch")], ast.Name("epoch")):
+            return  # This copy is the same kind of count.
         case ast.Assign(targets):
             kind = Count
         case _:
