@@ -374,6 +374,7 @@ NOT_LOADED = {
 }
 AS_NEW = {
     "number": (PARAMETER, NUMBER, "print($)"),
+    "set_only_when_new": (f"{PARAMETER}; first or @.data.fill_(3.0)", NUMBER, "pass"),
     "array": ("nn.Parameter(torch.ones(8).cuda())", ARRAY, "pass"),
 }
 REBOUND = {"plain": (PLAIN, "@", "@ = $"), "parameter": (PARAMETER, "@", "@ = $")}
@@ -401,7 +402,7 @@ for step in range(first, 9):
     [
         (RESTORED, []),
         (NOT_LOADED, ["plain is saved, but not loaded (and 5 more)"]),
-        (AS_NEW, ["number starts from its first value again after the restart (and 1 more)"]),
+        (AS_NEW, ["number starts from its first value again after the restart (and 2 more)"]),
         (REBOUND, ["parameter is no longer updated after the restart (and 1 more)"]),
     ],
 )

@@ -133,11 +133,17 @@ class Comparison:
         return ("not loaded",) if is_saved else ("not saved",)
 
     def _is_as_new(self, rank: int, label: Label) -> bool:
-        """Return whether a restart has made a state just as the first run did, or lacks it."""
-        new = {None, *(own.recipes.get(label) for own in self._first.values())}
+        """Return whether a restart lacks a state, or has made it as the first run made a value."""
+
+        def is_known(recipe: int | None) -> bool:
+            first = self._first.values()
+            return recipe is None or any(
+                recipe in e.set_up or recipe == e.recipes.get(label) for e in first
+            )
+
         is_received = self._restart[rank].at_start.get(label, Stems()).calls
         makers = self._restart.values() if is_received else [self._restart[rank]]
-        return all(own.recipes.get(label) in new for own in makers)
+        return all(is_known(own.recipes.get(label)) for own in makers)
 
     def _from_one_rank(self, rank: int, label: Label, origins: Origins) -> _Fault | None:
         savers = {each.rank for each in origins.states if each.label == label}

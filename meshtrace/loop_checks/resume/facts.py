@@ -92,8 +92,9 @@ class ResumeFacts:
     read: frozenset[int]
     #: The states from which Python has read numbers, which it may have saved.
     numbers: frozenset[Label]
-    #: A hash of how each state was made before the first step.
+    #: A hash of how each state was made before the first step, and how any value was.
     recipes: Mapping[Label, int]
+    set_up: frozenset[int]
     #: The line that calls the model, and that of the optimizer's step.
     model_line: str | None
     update_line: str | None

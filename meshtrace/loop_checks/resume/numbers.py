@@ -1,6 +1,6 @@
 """State that may pass through Python's numbers, as with ``item()`` and ``fill_``, and lose its tag.
 
-Whether such state was loaded shows only in how it was made: as in a new job, or in another way.
+Whether such state was loaded shows only in how it was made: as a new job makes some value, or not.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from meshtrace._torch.dispatch import hidden_from_modes, local_part
 from meshtrace._torch.storages import is_blank
 from meshtrace.capture.provenance.contents import Contents
-from meshtrace.ir.lineage import Form, needed_for
+from meshtrace.ir.lineage import UNCERTAIN, Form
 from meshtrace.loop_checks.resume.facts import Label
 from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.machine.tensors.origins import Origin
@@ -49,13 +49,18 @@ class Reads:
             return torch.full_like(values, _ODD_STAND_IN)
 
 
-def recipes(tensors: Mapping[K, torch.Tensor], contents: Contents) -> dict[K, int]:
-    """Return for each tensor a hash of the ops and numbers that made it, whatever the seeds."""
+def recipes(
+    tensors: Mapping[K, torch.Tensor], contents: Contents
+) -> tuple[dict[K, int], frozenset[int]]:
+    """Return for each tensor a hash of the ops and numbers that made it, whatever the seeds.
+
+    Also return those of all known values so far, such as a weight's before it was set anew.
+    """
     roots = {key: contents.value(local_part(tensor)) for key, tensor in tensors.items()}
-    made: dict[int, int] = {}
-    for number, node in needed_for(roots.values(), contents.nodes).items():
+    made, nodes = dict[int, int](), dict(contents.nodes)
+    for number, node in nodes.items():
         numbers = 0 if node.form is Form.DRAWN else node.numbers
-        made[number] = hash(
-            (node.form, node.op, numbers, node.indices, *map(made.get, node.operands))
-        )
-    return {key: made[number] for key, number in roots.items()}
+        operands = map(made.get, node.operands)
+        made[number] = hash((node.form, node.op, numbers, node.indices, *operands))
+    known = frozenset(made[number] for number, node in nodes.items() if not node.traits & UNCERTAIN)
+    return {key: made[number] for key, number in roots.items()}, known

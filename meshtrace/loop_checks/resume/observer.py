@@ -74,7 +74,7 @@ class Checkpoints(RankObserver):
         self._saved: dict[int, Saved] = {}
         self._loaded: dict[int, str | None] = {}
         self._reads = Reads(self._stamps)
-        self._recipes: dict[Slot, int] = {}
+        self._recipes, self._set_up = dict[Slot, int](), frozenset[int]()
         self._at_start: dict[Slot, Stems] = {}
         self._first_values: dict[Slot, float] = {}
         self._sent: dict[int, Stems] = {}
@@ -174,7 +174,8 @@ class Checkpoints(RankObserver):
         self._states.find()
         self._first_values = self._values()
         tensors = {slot: e for slot, e in self._states.slots() if isinstance(e, torch.Tensor)}
-        self._recipes, self._reads.has_started = recipes(tensors, self._flows.contents), True
+        self._recipes, self._set_up = recipes(tensors, self._flows.contents)
+        self._reads.has_started = True
         for slot, tensor in tensors.items() if self._is_restart else ():
             self._look_for_a_tag(local_part(tensor))
             is_empty = not local_part(tensor).numel()  # As some shards of a small weight are.
@@ -258,6 +259,7 @@ class Checkpoints(RankObserver):
             read=frozenset(self._reads.tags),
             numbers=frozenset(self._reads.states),
             recipes=self._labelled(self._recipes),
+            set_up=self._set_up,
             model_line=self._lines[0],
             update_line=self._lines[1],
             changing={label: self._shards[label] for label in self._stamps.changing},
