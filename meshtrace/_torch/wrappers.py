@@ -59,7 +59,7 @@ def switches_of(modules: list[nn.Module]) -> list[Switch]:
         (vars(each), "training") for each in modules if "training" in vars(each)
     ]
     for each in modules:
-        if isinstance(each, DistributedDataParallel) or "_sync_gradients" in vars(each):
+        if isinstance(each, DistributedDataParallel) or _is_fsdp1(each):
             switches += ((vars(each), name) for name, on in vars(each).items() if type(on) is bool)
     for state in _fsdp_states(modules):
         switches.append((vars(state._state_ctx), "is_last_backward"))
@@ -70,7 +70,7 @@ def switches_of(modules: list[nn.Module]) -> list[Switch]:
 def gathering_of(modules: list[nn.Module]) -> Callable[[], tuple[bool, ...]]:
     """Return a function that says which of FSDP's groups hold their whole weights now."""
     groups = [group for state in _fsdp_states(modules) for group in state._fsdp_param_groups]
-    handles = [vars(each)["_handle"] for each in modules if "_sync_gradients" in vars(each)]
+    handles = [vars(each)["_handle"] for each in modules if _is_fsdp1(each)]
     return lambda: (
         *(group.is_unsharded for group in groups),
         *(not handle.needs_unshard() for handle in handles if handle),
@@ -92,7 +92,11 @@ def is_compiled(module: nn.Module) -> bool:
 
 def is_sharded(module: nn.Module) -> bool:
     """Return whether either FSDP has hooks on this very module."""
-    return bool(_fsdp_states([module])) or "_sync_gradients" in vars(module)
+    return bool(_fsdp_states([module])) or _is_fsdp1(module)
+
+
+def _is_fsdp1(module: nn.Module) -> bool:
+    return "_sync_gradients" in vars(module)
 
 
 class DeferringReducer:

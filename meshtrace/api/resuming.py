@@ -118,6 +118,11 @@ def _compared(saving: Run, restart: Run, *, has_own_command: bool) -> Run:
     )
     if all(comparison.checkpoint.step + 1 not in own.steps for own in first.values()):
         print_note(f"{name} takes no step after its save, so only its state is compared")
+    elif not any(own.has_other_batches for own in first.values()):
+        print_note(
+            f"the batches of {name} are all alike, or are made of stand-ins, so its place in the "
+            "data is not compared"
+        )
     trace = msgspec.structs.replace(restart.trace, resumed=comparison.checkpoint)
     return dataclasses.replace(restart, trace=trace).with_problems(*comparison.problems())
 

@@ -67,6 +67,11 @@ def own_objects() -> list[object]:
     return [each for each in living if id(type(each)) in own]
 
 
+def under_their_classes(objects: Iterable[object]) -> list[Variable]:
+    """Name objects that no variable need lead to, such as callbacks."""
+    return [Variable(type(each).__name__, each) for each in objects]
+
+
 def names_of(tensors: Iterable[object]) -> dict[int, str]:
     """Return by their ids what the script calls these tensors, as far as it has names for them.
 

@@ -176,8 +176,11 @@ def test_a_cast_and_back_takes_ddps_hooks_off_the_weights(traced, cast, codes):
     assert [each.code for each in trace.findings] == codes
 
 
-def test_a_moment_that_is_left_on_the_host_fails_the_next_update(traced):
-    (finding,) = traced(loop(moments(True, "s[M] = s[M].cpu()"))).findings
+@pytest.mark.parametrize(
+    "move", ["s[M] = s[M].cpu()", "s[M].data = s[M].data.to('cpu' if p is net[1].bias else 'cuda')"]
+)
+def test_a_moment_that_is_left_on_the_host_fails_the_next_update(traced, move):
+    (finding,) = traced(loop(moments(True, move))).findings
     assert finding.code == "rank-failed" and "after step 13" in finding.message
 
 

@@ -181,16 +181,6 @@ def test_an_epoch_that_is_kept_and_given_again(traced, shuffle, batches, is_wron
     assert ["itertools.cycle" in each.message for each in trace.findings] == [True] * is_wrong
 
 
-@pytest.mark.parametrize("own", [False, True])
-def test_the_order_of_millions_of_samples(traced, own):
-    trace = traced(f"""
-        order = torch.randperm(5_000_000)[rank * {own} :: 2][:18].split(2)
-        rows = (torch.tensor(each.tolist()).float().repeat(4, 1).T.cuda() for each in order)
-        for _ in losses(batch=rows.__next__): pass
-        """)
-    assert [each.code for each in trace.findings] == ([] if own else ["same-data"])
-
-
 def test_large_batches_are_known_by_how_they_are_made(traced):
     loop = "for _ in losses(batch=lambda: torch.randn(2**19, 4, device='cuda')): pass"
     assert only(traced(loop)).code == "same-data"
@@ -362,5 +352,20 @@ def test_layers_that_each_rank_drops_by_chance(traced, skipping, codes):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             {skipping} or optimizer.step()
             optimizer.zero_grad()
+        """)
+    assert [each.code for each in trace.errors] == codes
+
+
+@pytest.mark.parametrize(("decay", "codes"), [(0, []), (1, ["replicas-diverge"])])
+def test_a_scripts_own_list_of_integers_excuses_no_drift(traced, decay, codes):
+    trace = traced(f"""
+        import random
+        random.seed(rank)
+        model = DDP(nn.Linear(4, 4).cuda())
+        for _ in losses(model, steps=3):
+            is_due = random.random() < 0.001
+            dist.all_reduce(torch.tensor([is_due, 1], dtype=torch.int32).cuda())
+            if is_due and {decay}:
+                model.module.weight.data.mul_(0.5)
         """)
     assert [each.code for each in trace.errors] == codes

@@ -22,7 +22,6 @@ from meshtrace.loop_checks.branches.reads import Read
 from meshtrace.loop_checks.branches.replays import TrialOrder, TrialResult
 from meshtrace.loop_checks.branches.snapshots import Trial, run_trials
 from meshtrace.loop_checks.branches.turns import MAX_JUMPS, turn
-from meshtrace.machine.network.payloads import Payload
 from meshtrace.tracing.following.decisions import Decision
 
 #: The plain run is logged for so many more jumps, to see whether the two meet again.
@@ -242,7 +241,8 @@ class Trials:
         if not verdict.told:
             return ()
         payloads = [each.payload for each in verdict.told.values()]
-        is_agreed = verdict.kind != "calls" and any(map(_lists_used_weights, payloads))
+        # Only a rank that has not used a weight reads DDP's list, so no trial stands for its peers.
+        is_agreed = verdict.kind != "calls" and any(each.lists_used_weights for each in payloads)
         if not (is_agreed or any(each.kind in ("broadcast", "send") for each in payloads)):
             mail = self._order(read).mail._replace(instead=verdict.told)
             peer = self._run(None, [read], mail=mail)
@@ -265,17 +265,6 @@ class Trials:
             for theirs, result in alike:
                 first = Tried(earlier, theirs, result, [each for each, _ in alike])
                 yield from decided_before(first, Tried(read, other, verdict, [other]), self._nodes)
-
-
-def _lists_used_weights(payload: Payload) -> bool:
-    """Return whether it is like DDP's list of used weights, by which ranks agree on gradients.
-
-    Only a rank that has not used a weight reads the result, so no trial can stand for the peers.
-    """
-    lists = (
-        each for each in payload.values or () if each.dtype == "int32" and len(each.shape) == 1
-    )
-    return payload.kind == "all_reduce" and any(each.shape[0] > 1 for each in lists)
 
 
 def _share_a_trial(ours: Mapping[Other, TrialResult], theirs: Mapping[Other, TrialResult]) -> bool:

@@ -120,3 +120,8 @@ class ResumeFacts:
     flat: frozenset[Label]
     #: Whether a DataLoader has used torch's default generator, as for an epoch's order.
     loader_draws: bool
+
+    @property
+    def has_other_batches(self) -> bool:
+        """Whether any two steps' batches are known to differ."""
+        return len({tuple(each.batch) for each in self.steps.values()}) > 1

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture.hand_updates import living
 from meshtrace.capture.sites import Sites, clean_name
-from meshtrace.capture.variables import Variable, names_of, own_objects, variables
+from meshtrace.capture.variables import names_of, own_objects, under_their_classes, variables
 from meshtrace.loop_checks.resume.facts import UNNAMED, Label
 from meshtrace.loop_checks.resume.shadows import Shadows
 
@@ -40,9 +40,8 @@ class States:
         self._modules = [each for each in living(nn.Module) if "_parameters" in vars(each)]
         optimizers = (each for each in living(Optimizer) if "state" in vars(each))
         self._optimizers.update((id(each), each) for each in optimizers)
-        own = (Variable(type(each).__name__, each) for each in own_objects())  # Such as callbacks.
-        named = [each[:2] for each in variables(own)]
-        self._variables = {id(v): n for n, v, _ in variables() if issubclass(type(v), nn.Module)}
+        named = [each[:2] for each in variables(under_their_classes(own_objects()))]
+        self._variables = {id(v): name for name, v in named if issubclass(type(v), nn.Module)}
         for module in self._modules:
             self._weights.update((id(each), each) for each in module.parameters(recurse=False))
         for optimizer in self._optimizers.values():

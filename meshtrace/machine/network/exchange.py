@@ -30,7 +30,7 @@ from meshtrace.machine.gpu import native
 from meshtrace.machine.network import combining
 from meshtrace.machine.network.mailbox import Mailbox
 from meshtrace.machine.network.payloads import Absence, Payload, Values
-from meshtrace.machine.tensors import marks
+from meshtrace.machine.tensors import marks, orders
 from meshtrace.machine.tensors.mode import ValuesMode
 from meshtrace.machine.tensors.origins import Origin
 
@@ -44,17 +44,17 @@ class _Call:
     message: comm_ops.Message
     members: tuple[int, ...]
     position: int
-    key: Hashable
     inputs: list[torch.Tensor]
     #: The tensors that get the result.
     targets: list[torch.Tensor]
     is_pickled: bool
+    #: That of the recording in which it has started.
+    traffic: "Traffic | None"
+    key: Hashable = None
     #: For a call with one sender: the rank whose payload it takes, or None for any.
     sender: int | None = None
     own: Payload | None = None
     is_done: bool = False
-    #: That of the recording in which it has started.
-    traffic: "Traffic | None" = None
 
 
 @dataclass
@@ -176,8 +176,9 @@ class Exchange:
     ) -> _Call:
         members, kind = members_of(group), message.kind
         position, other = members.index(self._rank), message.peer or message.root or 0
-        call = _Call(message, members, position, None, inputs, targets, frames.sends_objects())
-        call.traffic = self._traffic
+        is_pickled = frames.sends_objects()
+        call = _Call(message, members, position, inputs, targets, is_pickled, self._traffic)
+        orders.forget(targets)
         if not 0 <= other < len(members):
             call.is_done = True  # It is an invalid-call.
             return call
@@ -236,7 +237,10 @@ class Exchange:
             return Payload(call.message.kind)
         splits = tuple(map(int, call.message.splits[0])) if call.message.splits else ()
         values = [_packed(tensor) for tensor in call.inputs]
-        return Payload(call.message.kind, values, marks.origin_of(call.inputs), splits)
+        origin = marks.origin_of(call.inputs)
+        # Of the two things that DDP's reducer sends, gradients are floats.
+        lists_used = frames.is_called_by_autograd() and not any(map(marks.is_float, call.inputs))
+        return Payload(call.message.kind, values, origin, splits, lists_used_weights=lists_used)
 
     def _finish(self, calls: Sequence[_Call]) -> None:
         for call in (call for call in calls if not call.is_done):

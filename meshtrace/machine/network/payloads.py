@@ -25,6 +25,8 @@ class Payload:
     splits: Sequence[int] = ()
     #: In a rank's last payload: a hash of each place and state in which it drew random numbers.
     draws: frozenset[int] = frozenset()
+    #: Whether it is DDP's list of the weights that the rank has used.
+    lists_used_weights: bool = False
 
 
 #: The key of the payload that a rank may post once its script is over. Its kind is an ``Absence``.

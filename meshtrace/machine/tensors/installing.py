@@ -21,7 +21,7 @@ from meshtrace._torch.modes import in_new_threads
 from meshtrace._torch.patch_stack import wrapped_attribute
 from meshtrace._torch.storages import is_blank
 from meshtrace.machine.gpu import kernels, native
-from meshtrace.machine.tensors import stand_ins
+from meshtrace.machine.tensors import orders, stand_ins
 from meshtrace.machine.tensors.blanks import resizing_blanks
 from meshtrace.machine.tensors.mode import ValuesMode
 from meshtrace.machine.tensors.saving import saving_blanks
@@ -44,6 +44,8 @@ def _reading(mode: ValuesMode, original: Method) -> Method:
             native.send(native.Signal.HOST_AWAITS_ALL)
         with disable_current_modes(), without_torch_functions():
             values = mode.read(tensor)
+            if base.__name__ == "tolist" and orders.is_too_long_to_list(tensor):
+                return orders.as_list(values)
             if is_blank(tensor):
                 values = values.contiguous().requires_grad_(tensor.requires_grad)
             return base(values, *args, **kwargs)

@@ -41,7 +41,7 @@ from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
 from meshtrace._torch.registration import has_cpu_kernel, is_composite
 from meshtrace._torch.storages import has_data, is_blank, is_blank_storage, mark_blank
 from meshtrace.machine.gpu import draws, kernels, placement
-from meshtrace.machine.tensors import blanks, marks, stand_ins
+from meshtrace.machine.tensors import blanks, marks, orders, stand_ins
 from meshtrace.machine.tensors.listener import Listener
 from meshtrace.machine.tensors.marks import is_float, is_small
 from meshtrace.machine.tensors.origins import Origin
@@ -52,8 +52,6 @@ _CPU = torch.device("cpu")
 #: A product of placeholders with more elements than this is not worth computing.
 _MAX_FACTOR = 1 << 14
 _MAX_LOADED = 1 << 30
-#: A sampler's order is computed for data sets of up to this size.
-_MAX_SHUFFLED = 1 << 24
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_}
 _SIZED_BY_A_MASK = {aten.nonzero, aten.masked_select, aten.index}
 #: The size of their result tells Python about their operand's values.
@@ -89,8 +87,8 @@ class ValuesMode(LocalMode):
         self._off_meta = WeakIdKeyDictionary()
         self.peers: Peers | None = None
         self.reader: Reader = lambda values, tensors, origin: values
-        #: These are told of each read before the reader is, and cannot change its values.
-        self.read_hooks: list[Callable[[Sequence[torch.Tensor], Origin | None], None]] = []
+        #: It is told of each read, and of its origin, before the reader is.
+        self.on_read: Callable[[Origin | None], None] = lambda origin: None
         self.files = Listener()
         #: Set after the first update, from when on no two weights are equal.
         self.has_trained = False
@@ -190,8 +188,7 @@ class ValuesMode(LocalMode):
     def _for_python(
         self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
     ) -> torch.Tensor:
-        for hook in self.read_hooks:
-            hook(tensors, origin)
+        self.on_read(origin)
         return self.reader(values, tensors, origin)
 
     def blank_results(
@@ -249,10 +246,11 @@ class ValuesMode(LocalMode):
         )
         if may_be_blank and op is aten.empty.memory_format and _is_for_loading(made):
             return blanks.zeros_on_demand(made)
-        if op.overloadpacket is aten.randperm and made.numel() <= _MAX_SHUFFLED:
+        if op.overloadpacket is aten.randperm and made.numel() <= orders.MAX_SHUFFLED:
             may_be_blank = False
         if may_be_blank and (not is_small(made) or (is_float(made) and not _user_is_calling())):
             _advance_generator(op, args, kwargs, made.device)
+            orders.note(op, args, kwargs, made)
             return made
         if "empty" in op._opname and made.layout is torch.strided:
             options = {"dtype": made.dtype, "pin_memory": bool(kwargs.get("pin_memory"))}
@@ -296,6 +294,7 @@ class ValuesMode(LocalMode):
                     is_small(each) or (not is_float(each) and each.numel() <= largest)
                     for each in tensors_in(made)
                 ):
+                    orders.note(op, args, kwargs, made)
                     return made
         origin = marks.origin_of(tensors)
         try:
@@ -367,6 +366,7 @@ class ValuesMode(LocalMode):
         if op._schema.is_mutable:
             _make_up_writes(op, args, kwargs, tensors)
             return result
+        orders.note(op, args, kwargs, result)
         is_a_mask = isinstance(result, torch.Tensor) and result.dtype is torch.bool
         if is_a_mask and torch.Tag.pointwise in op.tags and not is_small(result):
             stand_ins.note_truth(result, op, args, kwargs)
@@ -392,8 +392,9 @@ def _on_stand_ins(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def _with_integers_made_up(op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> object:
     kind = "choice" if stand_ins.is_choice(op) else stand_ins.kind_of_test(op, args) or "value"
     origin, values = marks.origin_here(kind), None
-    if torch.Tag.pointwise in op.tags or op is CAST:
-        with contextlib.suppress(RuntimeError):
+    is_picked = orders.picks_from_one(op, list(filter(is_blank, operands(args, kwargs))))
+    if torch.Tag.pointwise in op.tags or op is CAST or is_picked:
+        with contextlib.suppress(RuntimeError, IndexError):
             values = _on_stand_ins(op, args, kwargs)
 
     def with_values(blank: torch.Tensor) -> torch.Tensor:
@@ -401,10 +402,12 @@ def _with_integers_made_up(op: OpOverload, args: Args, kwargs: Kwargs, result: o
             return blank
         layout = (blank.shape, blank.stride())
         tensor = torch.empty_strided(*layout, dtype=blank.dtype, device=blank.device)
-        if kind == "choice":
-            tensor.copy_(stand_ins.balanced_choice(op, args, kwargs, tensor))
-        elif isinstance(values, torch.Tensor):
+        if isinstance(values, torch.Tensor):
             tensor.copy_(values)
+        elif orders.is_known(blank):
+            tensor.copy_(orders.values_of(blank))
+        elif kind == "choice":
+            tensor.copy_(stand_ins.balanced_choice(op, args, kwargs, tensor))
         elif tensor.is_cpu:
             tensor.fill_(0)
         marks.mark(tensor, origin)
@@ -422,6 +425,7 @@ def _make_up_writes(
     the copy of a blank storage, which arrives as bytes.
     """
     written = written_tensors(op, args, kwargs)
+    orders.forget(written)
     if not (known := [tensor for tensor in written if has_data(tensor)]):
         return
     if op is aten.copy_.default and args[0].dtype is args[1].dtype is torch.uint8:

@@ -9,6 +9,7 @@ import torch
 from meshtrace._torch.comm_ops import bind
 from meshtrace._torch.dispatch import OpOverload, tree_map_only
 from meshtrace._torch.modes import Args, Kwargs
+from meshtrace.machine.tensors import orders
 
 aten = torch.ops.aten
 #: Ops whose integer result picks among the entries along one dimension.
@@ -25,8 +26,10 @@ def stand_in(like: torch.Tensor) -> torch.Tensor:
 
     Floats are 1, which is safe to divide by, and integers 0, which is safe to index with.
 
-    It takes no memory, since all its elements are one.
+    It takes no memory, since all its elements are one. Only an order of samples has its own values.
     """
+    if orders.is_known(like):
+        return orders.values_of(like)
     is_float = like.dtype.is_floating_point or like.dtype.is_complex
     is_true = like.dtype is torch.bool and hasattr(like.untyped_storage(), _ALL_TRUE)
     device = "cpu" if like.is_meta else like.device
@@ -45,7 +48,7 @@ def note_truth(mask: torch.Tensor, op: OpOverload, args: Args, kwargs: Kwargs) -
     """Let a large mask stand for what its op makes of the stand-ins, as a small one does."""
 
     def one_of(tensor: torch.Tensor) -> torch.Tensor:
-        return stand_in(tensor).as_strided((), ()).cpu()
+        return stand_in(tensor.as_strided((), ())).cpu()
 
     with contextlib.suppress(RuntimeError):
         if op(*tree_map_only(torch.Tensor, one_of, args), **kwargs):

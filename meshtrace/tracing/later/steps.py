@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import NoReturn
 
-import torch
 from torch import nn
 
 from meshtrace._torch import frames, modes
@@ -84,7 +83,7 @@ class LaterSteps(Observer):
 
     def go_on(self, seconds: float) -> None:
         """Begin to follow. The rank is stopped wherever it is after so many seconds."""
-        self._peers.values.read_hooks.append(self._see_read)
+        self._peers.values.on_read = self._see_read
         self._output.append(HeldOutput())
         gc.set_threshold(*PYTHONS_THRESHOLDS[:2], 1_000)
         never_compile_at_all(into_no_call.__code__)
@@ -107,7 +106,7 @@ class LaterSteps(Observer):
         self._needs_no_replays = True
         self._stop()
 
-    def _see_read(self, tensors: Sequence[torch.Tensor], origin: Origin | None) -> None:
+    def _see_read(self, origin: Origin | None) -> None:
         if origin:
             self._stand_in = (self._steps.ops, frames.user_line())
         else:
@@ -135,7 +134,9 @@ class LaterSteps(Observer):
     def on_update(self, event: events.Updated) -> None:
         if self._steps.is_at_limit and self._will_go_on and not self.stream.is_later:
             self._prepare_replays()
-        elif self._passes and (opened := self._closed & self._passes.never_replayed):
+        elif (
+            self._closed and self._passes and (opened := self._closed & self._passes.never_replayed)
+        ):
             self._closed, self._opened = self._closed - opened, self._opened | opened
             self._replay_passes()
         if self._first_start:

@@ -35,7 +35,14 @@ class _Emptied:
         self.result, self._states = result, list(optimizer.state.values())
         self._own = [optimizer.state.get(each, {}) for each in weights]
         self._steps = [each.get("step") for each in self._own]
-        self._devices = _devices_in(self._own[0])
+        self._holders, self._keys = list[dict[str, Any]](), list[str]()
+        for state in self._own:
+            keys = [
+                key for key, e in state.items() if isinstance(e, torch.Tensor) and key != "step"
+            ]
+            self._holders += [state] * len(keys)
+            self._keys += keys
+        self._devices = self._devices_now()
         # A simulated GPU's memory is the host's, so a count can be raised with no op.
         self._counters = [
             _COUNTERS[local.dtype].from_address(local.data_ptr())
@@ -55,16 +62,18 @@ class _Emptied:
         )
 
     def has_moved(self) -> bool:
-        """Return whether its first weight's state is on other devices, so that an update raises."""
-        return not _devices_in(self._own[0]) <= self._devices
+        """Return whether some of the state is on another device, so that an update raises."""
+        now = self._devices_now()
+        pairs = zip(now, self._devices, strict=True)
+        return now != self._devices and any(new not in (None, old) for new, old in pairs)
+
+    def _devices_now(self) -> list[torch.device | None]:
+        moments = map(dict.get, self._holders, self._keys)
+        return list(map(getattr, moments, repeat("device"), repeat(None)))
 
     def count_a_step(self) -> None:
         for each in self._counters:
             each.value += 1
-
-
-def _devices_in(state: dict[str, object]) -> set[torch.device]:
-    return {e.device for key, e in state.items() if isinstance(e, torch.Tensor) and key != "step"}
 
 
 class Updates:
