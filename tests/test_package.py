@@ -26,6 +26,7 @@ def test_no_torch_is_loaded(arguments):
     assert "meshtrace" in modules and "torch" not in modules
 
 
+@pytest.mark.long
 def test_an_install_from_a_git_url_works_outside_the_checkout(tmp_path):
     """pip builds the wheel on the way, so this covers that too."""
     source, site, work = (tmp_path / name for name in ("source", "site", "work"))

@@ -123,6 +123,7 @@ def test_files_that_appear_and_files_that_a_program_writes_back(write, tmp_path)
             assert answers() == [("first", size)]
 
 
+@pytest.mark.long
 def test_goldens_and_settings_are_watched_too(cli, write, tmp_path):
     (helper := tmp_path / "helper.py").write_text("SIZE = 1\n")
     write("first.py", PROGRAM.format(name="first", size=1))

@@ -41,6 +41,7 @@ def real_peaks(build):
     return meshtrace.run(on_rank, {"x": 2}, timeout=120)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "build",
     [

@@ -86,6 +86,7 @@ def test_gpu_kernels_keep_less_for_the_backward():
     assert attention > 64 and norm > 2 and dropout == 2
 
 
+@pytest.mark.long
 def test_a_compiled_chain_of_elementwise_ops_is_one_kernel_on_a_gpu():
     def build(mesh, dynamic=False):
         chain = torch.compile(lambda x: (x.sin() * 2 + 1).cos().exp(), dynamic=dynamic)

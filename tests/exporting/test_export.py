@@ -13,6 +13,7 @@ from tests.exporting import cases
 from tests.exporting.cases import CASES, IDS, ONE_D, assert_right
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])
 @pytest.mark.parametrize(("build", "mesh"), CASES, ids=IDS)
 def test_export_and_its_lowering_give_the_right_numbers(build, mesh, strict):

@@ -64,7 +64,7 @@ def assert_same(ours, eager, what):
     ],
     ids=["one axis", "two axes", "strict", "higher-order ops"],
 )
-@pytest.mark.long
+@pytest.mark.extra
 def test_three_steps_equal_eagers_bit_for_bit(builds, sizes, strict, tmp_path):
     def on_rank(mesh):
         for build in builds:

@@ -31,6 +31,7 @@ def test_ranks_get_the_same_batches_only_with_the_same_seed(traced, order):
     assert (codes(0), codes("rank")) == (["same-data"], [])
 
 
+@pytest.mark.long
 def test_the_stand_in_of_a_shuffle_has_each_index_once(traced):
     trace = traced(
         f"""
@@ -64,6 +65,7 @@ for step, _ in enumerate(losses(model, 9 - start, lambda: next(rows).cuda()), st
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("sample", "skip", "said"),
     [("index", "0", "the data starts over"), ("index", "start", None), ("1", "0", "not compared")],

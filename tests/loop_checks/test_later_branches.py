@@ -75,6 +75,7 @@ def codes(trace):
     return [finding.code for finding in trace.findings]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", EARLY_STOPS)
 def test_a_job_is_followed_past_its_early_stop(traced, name):
     trace = traced(epochs(EARLY_STOPS[name]))
@@ -125,6 +126,7 @@ def test_a_branch_that_later_steps_first_reach(traced, name):
     assert not traced(text.replace("VALUE", "reduced")).findings
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_reduced", [False, True])
 def test_a_test_that_waits_for_a_warm_up(traced, is_reduced):
     trace = traced(f"""
@@ -165,6 +167,7 @@ SHARED = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MEANS)
 def test_a_mean_that_decides_long_after_its_first_read(traced, name):
     fault, twin = (SHARED.format(each) + MEANS[name] for each in ("number", "both.item()"))
@@ -172,6 +175,7 @@ def test_a_mean_that_decides_long_after_its_first_read(traced, name):
     assert not traced(twin, until=40).findings
 
 
+@pytest.mark.long
 def test_values_are_tried_though_the_scripts_ending_fails(traced):
     ending = "rank or torch.load('step_9999.pt')\n        dist.barrier()"
     trace = traced(SHARED.format("number") + MEANS["of a long epoch"] + ending, until=40)
@@ -192,6 +196,7 @@ def test_ranks_at_different_steps_say_why_they_do_not_end(traced):
     assert not trace.findings and "could not leave the loop together" in trace.stopped_by
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("then", ["print(step)", "break"])
 def test_a_clock_that_every_step_reads_and_only_some_test(traced, then):
     trace = traced(f"""
@@ -210,6 +215,7 @@ def test_ranks_that_evaluate_the_same_data_need_no_reduction(traced):
     assert not traced(text.replace('device="cuda") + rank)', 'device="cuda"))')).findings
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("first", [0, 10])
 def test_a_replayed_forward_keeps_what_it_has_reduced(traced, first):
     trace = traced(

@@ -83,6 +83,7 @@ def test_the_finding_names_the_step_the_rates_and_the_schedulers_line(traced, tm
     assert "0.0005 on rank 0, and 0.001 on rank 1" in finding.message
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("steps", [5, pytest.param(400, marks=pytest.mark.extra)])
 def test_a_patience_that_outlasts_the_run(traced, steps):
     fault, twin = (loop(body, patience=50, steps=steps) for body in PAIRS["a plateau"])
@@ -90,11 +91,13 @@ def test_a_patience_that_outlasts_the_run(traced, steps):
     assert not traced(twin, until=300).findings
 
 
+@pytest.mark.long
 def test_without_its_patch_a_long_patience_hides_the_fault(traced, monkeypatch):
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "scheduler-steps")
     assert not traced(loop(PAIRS["a plateau"][0], patience=50)).findings
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("value", ["loss", "reduced(loss.detach())"])
 def test_an_update_that_a_late_spike_skips(traced, value):
     trace = traced(loop("pass", skips=f"epoch == 3 and {value}.item() > 10"))
@@ -102,6 +105,7 @@ def test_an_update_that_a_late_spike_skips(traced, value):
     assert not any("learning rate" in each.message for each in trace.findings)
 
 
+@pytest.mark.long
 def test_weights_that_their_owner_sends_out_stay_equal(traced):
     zero = "ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.001)"
     assert not traced(loop(PAIRS["a plateau"][0], optimizer=zero)).findings

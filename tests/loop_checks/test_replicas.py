@@ -73,7 +73,7 @@ def test_compiled_code_passes_a_ranks_own_value_on(traced):
     assert not traced(text.format("ddp")).findings
 
 
-@pytest.mark.long
+@pytest.mark.extra
 def test_replicas_are_said_to_agree_exactly_if_they_do_on_gloo(tmp_path):
     jobs = {seed: (4, "random_loop.py", str(seed), str(tmp_path)) for seed in range(LOOPS)}
     assert all(on_gloo(jobs).values())

@@ -43,7 +43,7 @@ def test_what_is_lost_is_named(tmp_path, style, fault):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.long
+@pytest.mark.extra
 def test_the_verdicts_are_those_of_real_resumes(tmp_path):
     """A real restart is right if it logs what the run that went on has logged."""
     jobs = {}
@@ -249,6 +249,7 @@ SHADOWS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SHADOWS)
 def test_an_average_in_a_dict(script, tmp_path, name):
     changes, error = SHADOWS[name]
@@ -294,6 +295,7 @@ LATE_STATES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", LATE_STATES)
 def test_only_state_that_the_job_goes_on_with_must_be_loaded(script, tmp_path, name):
     changes, is_wrong = LATE_STATES[name]
@@ -451,6 +453,7 @@ for step in range(first, 9):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lost", ["", "bias", "heat"])
 def test_weights_that_are_loaded_before_ddp_sends_them_out(script, tmp_path, lost):
     script(BEFORE_DDP.format(lost=lost))
@@ -478,6 +481,7 @@ def test_a_shard_that_is_empty_on_more_ranks(script, tmp_path):
     assert_errors(meshtrace.resume(job, "torchrun --nproc-per-node 2 train.py"), [])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("data", ["step", "step - first"])
 def test_a_forward_that_makes_the_updates_itself(script, tmp_path, data):
     script(f"""

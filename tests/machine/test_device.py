@@ -27,7 +27,7 @@ def test_without_values(name):
 
 
 @pytest.mark.parametrize("names", [FACTS, ["values", "graph_values"]], ids=["facts", "values"])
-@pytest.mark.long
+@pytest.mark.extra
 def test_on_gloo(names):
     trace = meshtrace.trace(job_of(2, "on_a_gpu.py", "--real", *names, steps=99), real=True)
     assert not trace.errors, str(trace)

@@ -11,7 +11,7 @@ from tests.builders import codes
 from tests.real_runs import job_of
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.extra)])
 @pytest.mark.parametrize("names", ["flash flash_layers", "xformers apex"])
 def test_stand_ins_compute_and_keep_what_the_kernels_do(names, real):
     job = job_of(2, "cuda_packages.py", *names.split(), *["--real"] * real, steps=99)

@@ -59,7 +59,7 @@ def test_flex_attention_on_the_cpu_has_a_backward_only_with_its_patch(monkeypatc
     assert meshtrace.trace(program).errors
 
 
-@pytest.mark.long
+@pytest.mark.extra
 def test_each_stage_of_one_pipeline_is_traced_and_not_without(traced, monkeypatch):
     text = """
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe

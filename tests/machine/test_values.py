@@ -44,6 +44,7 @@ def test_a_stand_in_that_decides_the_schedule_is_named_among_those_that_do_not(t
     assert (warning.code, warning.source) == ("value-dependent", "train.py:25")
 
 
+@pytest.mark.long
 def test_too_many_reads_are_said_to_be_left_out(traced):
     reads = ", ".join(["loss.item()"] * 49)
     (warning,) = traced(f"for loss in losses(): [{reads}]", "--nproc-per-node 1", steps=1).findings

@@ -37,6 +37,7 @@ else:
 """
 
 
+@pytest.mark.long
 def test_a_real_profile_equals_the_golden_of_its_job_and_no_other(cli, tmp_path):
     (script := tmp_path / "train.py").write_text(PROFILED)
     (folder := tmp_path / "profiles").mkdir()

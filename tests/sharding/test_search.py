@@ -61,6 +61,7 @@ def decision(schema):
     return result.output_spec, wanted and wanted.args_spec
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", OPS)
 def test_the_same_choice_as_enumeration(mesh, name, monkeypatch):
     found, cheapest = [], _Search.cheapest

@@ -39,6 +39,7 @@ def test_one_odd_rank_in_a_large_world_is_found(ask, when):
     assert trace.traced_ranks == (*range(8), 1023) and codes(trace) == ["rank-mismatch"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ask", [lambda: dist.get_rank(), lambda: int(os.environ["RANK"])])
 def test_past_the_cap_a_sample_covers_each_axis_and_says_so(ask):
     @meshtrace.program(BIG, compile="manual")

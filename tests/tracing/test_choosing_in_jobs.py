@@ -23,6 +23,7 @@ def run(callback):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["python_", "torch_"])
 def test_each_way_of_testing_a_rank_adds_that_rank(kind, tmp_path):
     (packages := tmp_path / "site-packages").mkdir()
@@ -100,7 +101,7 @@ def outcomes(test, rank, world):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.stacks) for n in (1, 2))])
-@pytest.mark.long
+@pytest.mark.extra
 def test_random_tests_go_each_way_on_some_traced_rank(seed, traced):
     tests = [random_test(draw, 128) for draw in [random.Random(seed)] * 10]
     text = NUMBERS + "".join(f"if {test}:\n    pass\n" for test in tests) + "next(losses())"
@@ -112,7 +113,7 @@ def test_random_tests_go_each_way_on_some_traced_rank(seed, traced):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.stacks) for n in (1, 2))])
-@pytest.mark.long
+@pytest.mark.extra
 def test_auto_gives_the_verdict_of_all_ranks_on_a_random_script(seed, traced):
     draw, launch = random.Random(seed), "--nnodes 5 --nproc-per-node 4"
     while any(outcomes(test := random_test(draw, 20), n, 20) for n in (0, 3, 16, 19)):

@@ -52,6 +52,7 @@ def test_a_rank_with_one_more_batch_is_still_caught(traced):
     assert codes(traced(loop(extra="rank"), until=0)) == ["rank-mismatch"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("then", ["print(best)", "dist.barrier()"])
 def test_a_trial_ends_with_its_long_evaluation(traced, then):
     trace = traced(f"""

@@ -81,6 +81,7 @@ JOBS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", JOBS)
 def test_replayed_parts_make_the_calls_that_full_ones_do(script, tmp_path, name):
     parts, is_replayed = USUAL | {"loop": "train()"} | JOBS[name][0], JOBS[name][1]

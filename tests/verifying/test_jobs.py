@@ -65,6 +65,7 @@ def test_a_reference_command_mends_a_batch_that_grows(launcher):
     assert codes(verified("growing", reference=f"DATA_SEED=2 {reference}")) == ["not-compared"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("scales", "found"), [(True, []), (False, ["wrong-gradient"])])
 def test_a_pipeline_is_held_against_the_whole_model(scales, found, script, tmp_path):
     text = f"""

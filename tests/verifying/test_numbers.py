@@ -75,6 +75,7 @@ def test_a_masks_infinities_are_values_like_any():
     assert not meshtrace.verify(program, "eager").findings
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_gradient_of_a_bias_before_a_batch_norm_is_noise(dtype, trains):

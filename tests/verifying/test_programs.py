@@ -50,6 +50,7 @@ def test_right_programs_pass(program):
     assert errors(meshtrace.verify(program)) == []
 
 
+@pytest.mark.long
 @programs(basics)
 def test_fake_and_real_schedules_agree_with_the_groups_own_counters(program):
     def counting(mesh):

@@ -24,7 +24,7 @@ def trace_of(case, *more):
     return meshtrace.trace(job, timeout=120)
 
 
-@pytest.mark.long
+@pytest.mark.extra
 @pytest.mark.parametrize("case", CASES)
 def test_a_case_gets_its_verdict_and_its_mended_twin_is_quiet(case):
     answer = re.match(r"\d+ ranks\. ([^:]+):", CASES[case])[1]

@@ -117,6 +117,7 @@ def test_sbatch_with_a_torchrun_on_each_host(launch):
     assert_is_ddp(launch("sbatch job.slurm", ending, job_slurm=batch), 48)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "world"), [("-N 64 --ntasks-per-node 8", 512), ("-N3", 3), ("-n16 -G16", 16)]
 )
@@ -124,6 +125,7 @@ def test_srun_with_a_task_for_each_rank(launch, options, world):
     assert_is_ddp(launch(f"srun {options} python train.py", BY_SLURM), world)
 
 
+@pytest.mark.long
 def test_a_rank_that_slurms_variables_set_apart_is_traced(launch):
     ending = BY_SLURM.replace("train(gpu,", "train(gpu, bug=gpu if rank == 21 else None,")
     trace = launch("srun -N 4 --ntasks-per-node 8 python train.py", ending)

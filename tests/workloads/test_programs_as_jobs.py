@@ -36,7 +36,7 @@ def calls_of_the_step(result):
 
 
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.long
+@pytest.mark.extra
 def test_a_random_step(seed, cli, tmp_path):
     shutil.copy(ROOT / "tests/scripts/random_step.py", tmp_path)
     (tmp_path / "train.py").write_text(JOB)

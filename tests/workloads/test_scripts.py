@@ -21,6 +21,7 @@ def kinds(calls):
     return Counter(call.kind for call in calls)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", TRUTH)
 def test_the_steady_step_has_gloos_counts(name):
     trace = meshtrace.trace(job_of(TRUTH[name]["ranks"], name))
@@ -31,7 +32,7 @@ def test_the_steady_step_has_gloos_counts(name):
     "group",
     ["DDP", *(pytest.param(name, marks=pytest.mark.stacks) for name in ("loops", "meshes"))],
 )
-@pytest.mark.long
+@pytest.mark.extra
 def test_each_rank_makes_the_calls_that_it_makes_on_gloo(group):
     words = (word.partition(":") for word in HABITS[group].split())
     jobs = {name: (int(ranks or 2), "habits.py", name) for name, _, ranks in words}

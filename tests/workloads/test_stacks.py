@@ -15,10 +15,11 @@ from tests import faults
 from tests.builders import ROOT, codes, schedule
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "file",
     [
-        pytest.param("training.py", marks=pytest.mark.long),
+        pytest.param("training.py", marks=pytest.mark.extra),
         pytest.param("hugging_face.py", marks=pytest.mark.stacks),
         "remedies.py",
         "exported.py",

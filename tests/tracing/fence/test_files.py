@@ -215,6 +215,7 @@ for text, action in ACTIONS:
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["container, ordinary user", "no fence"])
 def test_random_changes_act_as_on_a_real_folder(
     name, script, tmp_path, tmp_path_factory, leaves_all_as_it_was

@@ -16,7 +16,7 @@ PYTHON_ONLY = ("only Landlock", "no fence")
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(n, marks=() if n == "this" else pytest.mark.long)
+        pytest.param(n, marks=() if n == "this" else pytest.mark.extra)
         for n in SYSTEMS
         if n != "no ptrace"
     ],
@@ -133,6 +133,7 @@ def test_each_run_of_verify_starts_from_the_users_files(cli, script, leaves_all_
     assert cli("verify", "--", "torchrun", "--nproc-per-node", "2", "train.py").code == 0
 
 
+@pytest.mark.long
 def test_the_pytest_fixture(pytester):
     (precious := pytester.path / "precious").write_text("as it was")
     pytester.makepyfile("""
