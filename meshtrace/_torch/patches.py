@@ -422,9 +422,10 @@ REPLAYS = _declare(
         *_each("torch.nn.utils.clip_grad", *CLIPPING_FUNCTIONS[:2]),
         *_each("torch.nn.utils", *CLIPPING_FUNCTIONS[2:]),
         *(PatchTarget(f"torch.optim:{name}", "_init_group") for name in _OPTIMIZERS),
+        PatchTarget("torch.autograd.profiler:record_function", "__enter__"),
     ],
     "A backward, a clipping or an update that repeats an earlier one only makes that one's "
-    "collectives again, so that a thousand steps take seconds.",
+    "collectives again, so that a thousand steps take seconds. A profiler does not see the update.",
 )
 SCHEDULER_STEPS = _declare(
     "scheduler-steps",

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import NoReturn
 
+import torch
 from torch import nn
 
 from meshtrace._torch import frames, modes
 from meshtrace._torch.compiler import never_compile_at_all
+from meshtrace._torch.dispatch import CAST
 from meshtrace.capture import events
 from meshtrace.capture.capturing import Capture
 from meshtrace.capture.steps import Steps
@@ -160,6 +162,11 @@ class LaterSteps(Observer):
         self._passes = Passes(self._recorder, self._steps, self._cannot_replay)
         models = _outermost(list(self.stream.sites.names))
         self._replaying.enter_context(self._passes.replaying(models, opened=self._opened))
+
+    def on_op(self, event: events.OpRan) -> None:
+        if event.op is CAST and isinstance(source := event.args[0], torch.Tensor):
+            has_left = source.is_cuda and event.kwargs.get("device") not in (None, source.device)
+            self._updates.moves += has_left and source.is_floating_point()
 
     def on_moments(self, event: events.MomentsChanged) -> None:
         self._updates.run_again()

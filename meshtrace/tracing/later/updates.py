@@ -4,7 +4,7 @@ import ctypes
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,14 +35,9 @@ class _Emptied:
         self.result, self._states = result, list(optimizer.state.values())
         self._own = [optimizer.state.get(each, {}) for each in weights]
         self._steps = [each.get("step") for each in self._own]
-        self._holders, self._keys = list[dict[str, Any]](), list[str]()
-        for state in self._own:
-            keys = [
-                key for key, e in state.items() if isinstance(e, torch.Tensor) and key != "step"
-            ]
-            self._holders += [state] * len(keys)
-            self._keys += keys
-        self._devices = self._devices_now()
+        self._held, self._devices = list(self._contents()), self._devices_now()
+        #: The count of ``Updates.moves`` when the devices were last checked.
+        self.moves = 0
         # A simulated GPU's memory is the host's, so a count can be raised with no op.
         self._counters = [
             _COUNTERS[local.dtype].from_address(local.data_ptr())
@@ -52,28 +47,49 @@ class _Emptied:
         #: These keep the counters' memory alive, even if the script moves a count elsewhere.
         self._storages = [local_part(e).untyped_storage() for e in self._steps if e is not None]
 
+    def _contents(self) -> Iterator[object]:
+        return chain.from_iterable(map(dict.values, self._own))
+
+    def is_untouched(self, optimizer: Optimizer) -> bool:
+        """Return whether the state holds the same objects as when that was last asked."""
+        before, self._held = self._held, list(self._contents())
+        is_same = len(before) == len(self._held) and all(map(operator.is_, before, self._held))
+        return is_same and self._has_the_states_of(optimizer)
+
+    def _has_the_states_of(self, optimizer: Optimizer) -> bool:
+        states = optimizer.state.values()
+        return len(states) == len(self._states) and all(map(operator.is_, states, self._states))
+
     def is_current(self, optimizer: Optimizer) -> bool:
-        """Return whether the script has left the state alone, and has not loaded or reset it."""
-        states, steps = optimizer.state.values(), map(dict.get, self._own, repeat("step"))
-        return (
-            len(states) == len(self._states)
-            and all(map(operator.is_, states, self._states))
-            and all(map(operator.is_, steps, self._steps))
-        )
+        """Return whether the script has neither loaded nor reset the state."""
+        steps = map(dict.get, self._own, repeat("step"))
+        return self._has_the_states_of(optimizer) and all(map(operator.is_, steps, self._steps))
 
     def has_moved(self) -> bool:
         """Return whether some of the state is on another device, so that an update raises."""
-        now = self._devices_now()
-        pairs = zip(now, self._devices, strict=True)
-        return now != self._devices and any(new not in (None, old) for new, old in pairs)
+        return not all(map(operator.le, self._devices_now(), self._devices))
 
-    def _devices_now(self) -> list[torch.device | None]:
-        moments = map(dict.get, self._holders, self._keys)
-        return list(map(getattr, moments, repeat("device"), repeat(None)))
+    def _devices_now(self) -> list[set[torch.device]]:
+        return [
+            {e.device for key, e in state.items() if isinstance(e, torch.Tensor) and key != "step"}
+            for state in self._own
+        ]
 
     def count_a_step(self) -> None:
         for each in self._counters:
             each.value += 1
+
+
+def _without_an_optimizers_spans(original: Function) -> Function:
+    """Leave out the profiler's spans, whose ops would take a tenth of a replayed step."""
+
+    def __enter__(span: Any) -> object:
+        if not span.name.startswith("Optimizer."):
+            return original(span)
+        span.run_callbacks_on_exit = False
+        return span
+
+    return __enter__
 
 
 class Updates:
@@ -88,6 +104,8 @@ class Updates:
         self._begun: list[tuple[int, ...]] = []
         self._first = 0
         self._credit = _MAX_RUNS_AGAIN
+        #: How many tensors of floats have been copied off their GPU. Any may be a moment.
+        self.moves = 0
 
     def watching(self) -> AbstractContextManager[object]:
         """A hook cannot be added later, since torch is then going through its hooks."""
@@ -98,6 +116,7 @@ class Updates:
         return together(
             *(patch.applied_at(name, self._clipping) for name in CLIPPING_FUNCTIONS),
             patch.applied_at("_init_group", self._emptying),
+            patch.applied_at("__enter__", _without_an_optimizers_spans),
         )
 
     def run_again(self) -> None:
@@ -143,11 +162,14 @@ class Updates:
             key = tuple([id(each) for each in group["params"] if each.grad is not None])
             groups = self._emptied.setdefault(optimizer, {})
             known = groups.get(key) or next(iter(groups.values()), None)
-            if known and known.has_moved():
-                self._quiet.clear()
-                groups.clear()
-            elif known and not known.is_current(optimizer):
-                groups.clear()  # Or they would keep the old state alive.
+            # To ask each moment for its device would take a tenth of a replayed step.
+            if known and not (known.is_untouched(optimizer) and known.moves == self.moves):
+                known.moves = self.moves
+                if known.has_moved():
+                    self._quiet.clear()
+                    groups.clear()
+                elif not known.is_current(optimizer):
+                    groups.clear()  # Or they would keep the old state alive.
             if (known := groups.get(key)) is None:
                 result = original(optimizer, group, *lists)
                 if not lists[0]:
