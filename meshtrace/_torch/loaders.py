@@ -1,4 +1,4 @@
-"""How far a DataLoader's iterator has come."""
+"""What a DataLoader's iterator works with, and how far it has come."""
 
 from torch.utils.data import BatchSampler, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -14,3 +14,15 @@ def batches_left(iterator: LoaderIterator) -> int | None:
     if not is_known or isinstance(iterator._dataset, IterableDataset):
         return None
     return len(iterator) - iterator._num_yielded
+
+
+def indexed_dataset_of(iterator: LoaderIterator) -> object | None:
+    return None if isinstance(iterator._dataset, IterableDataset) else iterator._dataset
+
+
+def sampler_of(iterator: LoaderIterator) -> object:
+    """Return the sampler that chooses the samples, inside any that only batch or share them out."""
+    sampler = iterator._index_sampler
+    for name in ("batch_sampler", "batch_sampler", "sampler"):
+        sampler = getattr(sampler, "__dict__", {}).get(name, sampler)
+    return sampler

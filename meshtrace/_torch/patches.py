@@ -290,6 +290,15 @@ LOADER_WORKERS = _declare(
     ],
     "What a worker does cannot be watched, so the rank loads its batches itself.",
 )
+FETCHES = _declare(
+    "fetches",
+    Scope.TRACING,
+    [
+        PatchTarget("torch.utils.data.dataloader:_BaseDataLoaderIter", "_next_index"),
+        PatchTarget("torch.utils.data.dataloader:_SingleProcessDataLoaderIter", "_next_data"),
+    ],
+    "Notes the samples that a DataLoader fetches, so that random augmentation hides no repeat.",
+)
 CAUSAL_MASK = _declare(
     "causal-mask",
     Scope.STANDING_IN,

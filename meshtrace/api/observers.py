@@ -9,6 +9,7 @@ _GPUS = lazy("graph_checks.hangs.gpu_observer:GpusInGroups")
 _PROVENANCE = lazy("capture.provenance.observer:Provenance")
 _BRANCHES = lazy("loop_checks.branches.observer:Branches")
 _REPLICAS = lazy("loop_checks.replicas.observer:WeightLineage")
+_FETCHES = lazy("loop_checks.data.fetches:Fetches")
 _TIES = lazy("loop_checks.replicas.ties:Ties")
 
 #: These are cheap, and need no view into compiled graphs, so they also run on the user's cluster.
@@ -25,6 +26,7 @@ TRACING = (
     # A trial of other values ends at its report, so this comes before those that do work there.
     _BRANCHES,
     lazy("loop_checks.replicas.input_observer:ReplicatedInputs"),
+    _FETCHES.bind(with_values=True),
     lazy("loop_checks.data.observer:BatchWatcher"),
     lazy("loop_checks.weights.observer:WeightUpdates"),
     lazy("loop_checks.memory.observer:LiveTensors"),
@@ -45,7 +47,8 @@ VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS, _GPUS)
 FINDING_CODE = (lazy("graph_checks.budgets.code_observer:CodeFinder"),)
 #: Only an estimate and a budget of memory pay for a tape.
 MEASURING = (lazy("estimating.taping.observer:Taping"),)
-_RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, lazy("loop_checks.resume.observer:AllFlows"))
+_FLOWS = lazy("loop_checks.resume.observer:AllFlows")
+_RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, _FLOWS, _FETCHES.bind(with_values=False))
 _CHECKPOINTS = lazy("loop_checks.resume.observer:Checkpoints")
 SAVING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=False))
 RESTARTING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=True))

@@ -286,6 +286,11 @@ class Rank:
                 mailbox.post(*own)
 
     @property
+    def has_made_up_order(self) -> bool:
+        peers = self.stand_ins
+        return isinstance(peers, AmongSimulatedPeers) and peers.values.has_made_up_order
+
+    @property
     def steps_followed(self) -> int:
         """How many updates it has made, without those that only leaving the loop has taken."""
         return self.exit.step if self.exit else self.steps.done

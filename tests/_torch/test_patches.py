@@ -18,7 +18,7 @@ from meshtrace._torch import patches
 from meshtrace._torch.storages import is_blank
 from meshtrace.machine.compiler.shortcuts import LazyChunks
 from meshtrace.machine.tensors import mode
-from tests import messages, silent
+from tests import silent
 from tests.builders import ROOT, codes
 from tests.machine.test_stand_ins import attention
 
@@ -34,13 +34,6 @@ def breaks_and_recompiles(mesh):
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
-def cast(mesh):
-    model = torch.nn.Linear(2, 2)
-    _view = model.weight.view(-1)
-    return model.double(), (torch.ones(2).double(),)
-
-
-@meshtrace.program({"tp": 2}, compile="manual")
 def initialised(mesh):
     return torch.nn.init.trunc_normal_, (torch.nn.Linear(2, 2).weight, 0, 1, -0.5, 0.5)
 
@@ -48,13 +41,13 @@ def initialised(mesh):
 @meshtrace.program({"tp": 2}, compile="manual")
 def threaded(mesh):
     model = torch.nn.Linear(2, 2)
-    return (
-        lambda: (
-            ThreadPoolExecutor(1)
-            .submit(lambda: dist.all_reduce(model(torch.ones(2)).detach().argmax()))
-            .result()
-        )
-    ), ()
+
+    def work():
+        loss = model(torch.ones(2)).sum().detach()
+        assert loss.item() == 1
+        dist.all_reduce(loss)
+
+    return (lambda: ThreadPoolExecutor(1).submit(work).result()), ()
 
 
 @meshtrace.program({"tp": 2}, compile="manual")
@@ -94,7 +87,6 @@ CASES = {
     "beneath-modes": (silent.under_no_dispatch, lambda trace: len(trace.collectives()) == 1),
     "loader-workers": (batches, is_quiet),
     "causal-mask": (attention(unfused=True), is_quiet),
-    "fake-tangents": (messages.unused_compiled_output, lambda trace: "is unused" in str(trace)),
     "node-causes": (basics.implicit_gather, lambda trace: bool(trace.collectives()[0].cause)),
     "work-waits": (waited, lambda trace: trace.collectives()[0].wait == 0),
     "skip-trunc-normal": (initialised, lambda trace: not trace.errors),
@@ -105,7 +97,6 @@ CASES = {
     "recompiles": (breaks_and_recompiles, lambda trace: "recompile" in codes(trace)),
     "autograd-sites": (basics.tp_mlp, lambda trace: trace.collectives()[-1].module == "0"),
     "launched-groups": (waited, is_quiet),
-    "swap-fakes": (cast, lambda trace: not trace.errors),
 }
 
 
@@ -218,5 +209,5 @@ def test_every_patch_is_used_and_tested():
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     used = {getattr(patches, name).name for name in re.findall(r"\bpatches\.([A-Z_]+)\b", source)}
     listed = re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/reference/patches.md").read_text())
-    assert used == set(listed) == set(patches.REGISTRY)
+    assert used == set(listed) == set(patches.REGISTRY) >= set(CASES)
     assert [name for name in used if not re.search(f'[",]{name}[",]', tests)] == []

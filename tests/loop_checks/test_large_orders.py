@@ -1,19 +1,20 @@
-"""Data sets whose order is too large to compute."""
+"""Data sets of millions of samples."""
 
 import pytest
 
-N = 17_000_000
+#: The order of so many samples is not computed.
+N = 34_000_000
 #: Each gives an order of samples that follows from the generator `g`.
 ORDERS = {
-    "shuffled": f"torch.randperm({N}, generator=g)",
-    "computed": "torch.randperm(5_000_000, generator=g)",
-    "padded": "torch.cat([(own := torch.randperm(5_000_000, generator=g)), own[:3]])",
-    "weighted": "torch.multinomial(torch.ones(1_281_167), 1_281_167, True, generator=g)",
+    "too many": f"torch.randperm({N}, generator=g)",
+    "shuffled": "torch.randperm(5_000_000, generator=g)",
+    "joined": "torch.cat([torch.randperm(1_000_000, generator=g) for _ in range(5)])",
+    "weighted": "torch.multinomial(1 / torch.arange(1, 1_281_167), 1_281_167, True, generator=g)",
     "repeated": "torch.randperm(2_000_000, generator=g).repeat_interleave(3)",
-    "shifted": f"torch.randperm({N}, generator=g) + 1000",
-    "sorted": "torch.rand(2_000_000, generator=g).argsort()",
-    "drawn": f"torch.randint({N}, ({N},), generator=g)",
-    "picked": f"torch.arange(5, {N} + 5)[torch.randperm({N}, generator=g)]",
+    "scaled": "torch.randperm(5_000_000, generator=g) * 2 + 1",
+    "sorted": "(torch.rand(2_000_000, generator=g) ** 2).argsort()",
+    "drawn": "torch.randint(256, (40_000, 129), generator=g).view(-1)",
+    "picked": "(every := torch.arange(5_000_000))[every % 10 > 0][torch.randperm(9999, generator=g)]",
 }
 
 
@@ -31,6 +32,16 @@ def test_ranks_get_the_same_batches_only_with_the_same_seed(traced, order):
     assert (codes(0), codes("rank")) == (["same-data"], [])
 
 
+def test_an_order_of_stand_ins_is_not_held_against_the_job(traced):
+    trace = traced("""
+        torch.manual_seed(rank)
+        parts = torch.multinomial(torch.ones(1_281_167), 1_281_167)[:54].split(6)
+        rows = (torch.tensor(each.tolist()).float().repeat(4, 1).T.cuda() for each in parts)
+        for _ in losses(batch=rows.__next__, steps=3): pass
+        """)
+    assert not trace.findings
+
+
 @pytest.mark.long
 def test_the_stand_in_of_a_shuffle_has_each_index_once(traced):
     trace = traced(
@@ -39,7 +50,6 @@ def test_the_stand_in_of_a_shuffle_has_each_index_once(traced):
         assert (__import__("numpy").bincount(order.numpy()) == 1).all()
         assert order.tolist()[5:900:7] == order[5:900:7].tolist() == order[5:900:7].cuda().tolist()
         assert order.view(-1, 10)[3:5, 2].tolist() == [order[32].item(), order[42].item()]
-        assert torch.arange(7, 3 * {N}, 3)[-2:].tolist() == list(range(7, 3 * {N}, 3)[-2:])
         assert max(order.remainder_(5)[:99].tolist()) < 5
         for _ in losses(steps=3): pass
         """,

@@ -62,6 +62,12 @@ UNTRAINED = {
         "[p.data.sub_(p.grad) for p in net.parameters()]; net.zero_grad()",
         None,
     ),
+    "left out, and clamped": (
+        BOTH,
+        HEAD,
+        f"{STEP}; [p.data.clamp_(0, 5) for p in net.body.parameters()]",
+        "no optimizer holds it",
+    ),
     "by hand": (BOTH, "", "[p.data.sub_(p.grad) for p in net.parameters()]", None),
 }
 
@@ -369,3 +375,19 @@ def test_a_scripts_own_list_of_integers_excuses_no_drift(traced, decay, codes):
                 model.module.weight.data.mul_(0.5)
         """)
     assert [each.code for each in trace.errors] == codes
+
+
+@pytest.mark.parametrize("added", ["score", "score.detach()"])
+def test_a_sum_that_keeps_its_graphs_is_one_finding(traced, added):
+    trace = traced(
+        f"""
+        model, total = nn.Sequential(nn.Linear(4, 4096), nn.Tanh()).cuda(), 0
+        for _ in losses(DDP(model), steps=20):
+            hidden = model(torch.randn(8, 4).cuda())
+            score = hidden.exp().sum()
+            total += {added}
+        """,
+        "--nproc-per-node 1",
+    )
+    said = "256 KiB more stays on the GPU with each step\n  total keeps the autograd graph"
+    assert [e.message.startswith(said) for e in trace.findings] == [True] * (added == "score")

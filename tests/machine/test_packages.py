@@ -3,6 +3,7 @@
 import importlib.util
 
 import pytest
+import torch
 
 import meshtrace
 from meshtrace.machine.packages.cpp_sources import Sources
@@ -206,6 +207,7 @@ def test_a_job_fails_without_the_patch(traced, patch, text, is_skipped):
 
 
 @pytest.mark.sweep
+@pytest.mark.skipif(torch.version.cuda is None, reason="only a build for CUDA asks the driver")
 def test_the_profiler_asks_the_driver_without_the_patch(traced, capfd):
     text = "with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]): abs(torch.ones(1))"
     traced(f"{text}\nlist(losses())", env={"MESHTRACE_SKIP_PATCHES": "host-profiles"})

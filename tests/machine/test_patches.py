@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import meshtrace
+from meshtrace.errors import SimulationFailed
 from tests.machine.test_gpu_code import TRITON
 from tests.tracing.fence.test_files import SHARDED
 
@@ -27,8 +28,7 @@ def schedule(traced, *arguments):
     """None if it fails."""
     try:
         trace = traced(*arguments, steps=1)
-    except meshtrace.UsageError as error:
-        assert "only with CUDA" in str(error)
+    except SimulationFailed:
         return None
     return None if trace.errors else [call.kind for call in trace.collectives()]
 

@@ -53,6 +53,11 @@ def _moves(op: object) -> bool:
     )
 
 
+@cache
+def _writes_several_arguments(op: OpOverload) -> bool:
+    return sum(each.is_write and not each.is_out for each in op._schema.arguments) > 1
+
+
 @dataclass
 class _GraphFacts:
     """By the names of nodes, since the graph that runs may be a pruned copy."""
@@ -100,7 +105,8 @@ class Waste(Observer):
         given = operands(event.args, event.kwargs)
         inputs = [tensor for tensor in given if not any(tensor is each for each in written)]
         if not _moves(op) or written:
-            self._read(inputs)
+            # A fused optimizer may write to the gradients that it reads.
+            self._read(given if _writes_several_arguments(op) else inputs)
         elif held := set().union(*(self._holding.get(each, ()) for each in _storages(inputs))):
             for tensor in comm_ops.tensors_in(event.result):
                 storage = storage_of(getattr(tensor, "elem", tensor))

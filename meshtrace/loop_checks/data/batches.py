@@ -1,6 +1,6 @@
 """What a rank reports of its batches. This loads no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,23 @@ class Part(NamedTuple):
     node: int
     #: A hash of its values, if it has true ones.
     digest: int | None
+
+
+class Fetch(NamedTuple):
+    """One batch, as a DataLoader has fetched it."""
+
+    #: A hash of the samples' indices, and their number.
+    samples: int
+    size: int
+    #: Whether its sampler is of a kind whose order follows from the epoch alone.
+    is_by_rule: bool
+    #: Whether the data set has used a default generator, and a hash of each tensor.
+    has_drawn: bool
+    parts: Sequence[int | None]
+
+
+#: The last fetch of each loader before a step. A loader's key is the same on all ranks.
+Fetched = Mapping[str, Fetch]
 
 
 class Shuffle(NamedTuple):
@@ -28,6 +45,8 @@ class Shuffle(NamedTuple):
 class Batches:
     #: Those of the traced steps.
     steps: Sequence[Sequence[Part]]
+    #: For those steps: what was fetched, if the model is given as many samples.
+    fetched: Sequence[Fetched]
     #: The line that calls the model.
     source: str | None
     repeated: Shuffle | None

@@ -7,7 +7,7 @@ from meshtrace.ir import Collective, Finding, Trace
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.words import format_group_of
-from meshtrace.loop_checks.data.batches import Batches, Part, Shuffle
+from meshtrace.loop_checks.data.batches import Batches, Fetch, Fetched, Part, Shuffle
 from meshtrace.loop_checks.replicas.pairs import Pair
 
 _WRAPPERS = ("DDP", "FSDP")
@@ -21,14 +21,19 @@ class SameBatches(Problem):
     ranks: tuple[int, int]
     axes: tuple[str, ...]
     source: str | None
+    #: Whether the model gets other values of the same samples, as after random augmentation.
+    is_augmented: bool
 
     code = "same-data"
 
     def finding(self) -> Finding:
+        what, harm = "batches", "Their gradients are equal, so the work of one rank is wasted."
+        if self.is_augmented:
+            what, harm = "samples", "Their loaders fetch the same indices in each step."
         message = (
-            "ranks {} and {} train on the same batches".format(*self.ranks)
+            "ranks {} and {} train on the same {}".format(*self.ranks, what)
             + f", though they are data-parallel along {format_group_of(self.axes, None)}\n"
-            "  Their gradients are equal, so the work of one rank is wasted.\n"
+            f"  {harm}\n"
             "  Use a DistributedSampler, or seed the data with the data-parallel rank."
         )
         return Finding.of(self.code, message, source=self.source)
@@ -62,8 +67,10 @@ def check_data(
 ) -> Iterator[Problem]:
     for pair in (each for each in pairs if batches.keys() >= set(each.ranks)):
         ours, theirs = (batches[rank] for rank in pair.ranks)
-        if _are_the_same(pair, ours.steps, theirs.steps) and _is_data_parallel(trace, pair):
-            yield SameBatches(pair.ranks, pair.axes, ours.source or trace.source)
+        are_equal = _are_the_same(pair, ours.steps, theirs.steps)
+        are_alike = are_equal or _have_the_same_samples(ours.fetched, theirs.fetched)
+        if are_alike and _is_data_parallel(trace, pair):
+            yield SameBatches(pair.ranks, pair.axes, ours.source or trace.source, not are_equal)
             break
     repeated = (each.repeated for each in batches.values())
     if shuffle := next(filter(None, repeated), None):
@@ -85,6 +92,26 @@ def _are_the_same(
         return False
     looks = {tuple(part.digest or pair.values.print_of(part.node) for part in a) for a, _ in steps}
     return len(looks) > 1
+
+
+def _have_the_same_samples(ours: Sequence[Fetched], theirs: Sequence[Fetched]) -> bool:
+    """Equal indices prove nothing alone, since each rank may have a data set of its own."""
+    steps = list(zip(ours, theirs, strict=False))
+    if not steps or not all(a and a.keys() == b.keys() for a, b in steps):
+        return False
+    # A loader that is not used in every step is an evaluation's.
+    keys = set(ours[0]).intersection(*(a for a, _ in steps))
+    return bool(keys) and all(_fetch_the_same([(a[key], b[key]) for a, b in steps]) for key in keys)
+
+
+def _fetch_the_same(steps: Sequence[tuple[Fetch, Fetch]]) -> bool:
+    """Return whether tensors that change are equal: all, or with augmentation some, as labels."""
+    if any(a.samples != b.samples or len(a.parts) != len(b.parts) for a, b in steps):
+        return False
+    parts = list(zip(*(zip(a.parts, b.parts, strict=True) for a, b in steps), strict=False))
+    equal = [part for part in parts if all(a == b and a is not None for a, b in part)]
+    is_augmented = all(a.has_drawn for a, _ in steps)
+    return (is_augmented or len(equal) == len(parts)) and any(len(set(each)) > 1 for each in equal)
 
 
 def _is_data_parallel(trace: Trace, pair: Pair) -> bool:

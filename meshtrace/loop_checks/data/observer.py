@@ -11,8 +11,9 @@ from meshtrace.capture.events import OpRan, TrainingStarted, Updated
 from meshtrace.capture.provenance.contents import digest_of_values
 from meshtrace.capture.provenance.draws import fingerprint
 from meshtrace.capture.provenance.observer import Provenance
-from meshtrace.loop_checks.data.batches import Batches, Part, Shuffle
+from meshtrace.loop_checks.data.batches import Batches, Fetched, Part, Shuffle
 from meshtrace.loop_checks.data.cycles import Epoch
+from meshtrace.loop_checks.data.fetches import Fetches
 from meshtrace.tracing.rank import Rank, RankObserver
 
 _SHUFFLE = torch.ops.aten.randperm
@@ -25,6 +26,7 @@ class BatchWatcher(RankObserver):
         super().__init__(rank)
         self._provenance = rank.capture.observer(Provenance)
         self._steps: list[list[Part]] = []
+        self._fetches, self._fetched = rank.capture.observer(Fetches), list[Fetched]()
         self._source: str | None = None
         #: The shuffles since the last forward, and the last that led to a step, by line and size.
         self._fresh: dict[Hashable, tuple[int, int, Shuffle]] = {}
@@ -58,6 +60,10 @@ class BatchWatcher(RankObserver):
             parts = list(map(self._part, map(local_part, event.batch)))
             self._provenance.also_needed += (part.node for part in parts)
             self._steps.append(parts)
+            # Ranks may all fetch the whole batch, and each take its share.
+            fetched, sizes = self._fetches.before_step, [each.shape[:1] for each in event.batch[:1]]
+            is_whole = any([(each.size,)] == sizes for each in fetched.values())
+            self._fetched.append(fetched if is_whole else {})
 
     def on_update(self, event: Updated) -> None:
         """A new model may start on the same order, as in cross-validation."""
@@ -91,4 +97,5 @@ class BatchWatcher(RankObserver):
         self._fresh.clear()
 
     def report(self) -> Batches:
-        return Batches(self._steps, self._source, self._repeated)
+        steps, fetched = ([], []) if self.rank.has_made_up_order else (self._steps, self._fetched)
+        return Batches(steps, fetched, self._source, self._repeated)

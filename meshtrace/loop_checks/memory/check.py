@@ -39,6 +39,14 @@ class Piles:
     gpu_bytes: int
     #: The step at which a test in the loop's source ends the job, if that was read.
     ends_at: int | None
+    #: A variable whose autograd graph grows. It holds the piles that nothing else does.
+    graph: str | None
+
+    def by_cause(self) -> Sequence[Pile]:
+        """Return the piles, with those that a graph holds as one, under the largest one's line."""
+        kept = [each for each in self.piles if self.graph and not each.holder]
+        whole = [each._replace(bytes_a_step=sum(e.bytes_a_step for e in kept)) for each in kept[:1]]
+        return [*whole, *(each for each in self.piles if each not in kept)]
 
     def last_step(self, followed: Followed | None) -> float:
         return min(self.ends_at or math.inf, (followed and followed.last_step) or math.inf)
@@ -48,17 +56,23 @@ class Piles:
 class MemoryGrows(Problem):
     pile: Pile
     ranks: tuple[int, ...]
+    graph: str | None
 
     code = "memory-grows"
 
     def finding(self) -> Finding:
         source, size, holder, limit, stopped_at, *_ = self.pile
         where = f" in {holder}" if holder else ""
-        message = (
-            f"{format_bytes(size)} more stays on the GPU with each step\n"
-            f"  The tensors that {source} makes pile up{where}. Keep numbers in their place, "
+        cause = (
+            f"The tensors that {source} makes pile up{where}. Keep numbers in their place, "
             "with item(), or move them to the host."
         )
+        if self.graph:
+            cause = (
+                f"{self.graph} keeps the autograd graph of each step, and so the tensors that "
+                f"{source} makes. Call detach() or item() on what you add to it."
+            )
+        message = f"{format_bytes(size)} more stays on the GPU with each step\n  {cause}"
         if limit:
             message += f"\n  They stop growing only at about {format_bytes(limit)}."
         elif stopped_at:
@@ -86,10 +100,10 @@ class RunsOut(Problem):
 
 def check_growth(run: Run) -> Iterator[MemoryGrows]:
     by_line: dict[str | None, dict[int, Pile]] = {}
-    followed = run.reports(Followed)
-    for rank, own in run.reports(Piles).items():
+    followed, reports = run.reports(Followed), run.reports(Piles)
+    for rank, own in reports.items():
         is_whole = rank in followed and followed[rank].is_whole
-        for pile in own.piles:
+        for pile in own.by_cause():
             limit: float | None = pile.limit
             if not limit and pile.stopped_at and not is_whole:
                 limit = pile.likely or pile.bytes_a_step * _STOPPED_AFTER
@@ -97,7 +111,9 @@ def check_growth(run: Run) -> Iterator[MemoryGrows]:
             if not limit or min(limit, by_the_end) > _TOO_LARGE * own.gpu_bytes:
                 by_line.setdefault(pile.source, {})[rank] = pile
     for ranks in by_line.values():
-        yield MemoryGrows(max(ranks.values(), key=lambda each: each.bytes_a_step), tuple(ranks))
+        rank = max(ranks, key=lambda each: ranks[each].bytes_a_step)
+        graph = None if ranks[rank].holder else reports[rank].graph
+        yield MemoryGrows(ranks[rank], tuple(ranks), graph)
 
 
 def check_running_out(

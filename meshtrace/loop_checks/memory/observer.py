@@ -19,6 +19,7 @@ from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.memory.caps import Look
 from meshtrace.loop_checks.memory.changes import changes_to
 from meshtrace.loop_checks.memory.check import Pile, Piles
+from meshtrace.loop_checks.memory.graphs import KeptGraphs
 from meshtrace.loop_checks.memory.holders import named_holders, unnamed_holder
 from meshtrace.loop_checks.memory.keys import possible_keys
 from meshtrace.loop_checks.memory.rises import LEAST_GROWTH, Rise, full_size, growth
@@ -90,7 +91,7 @@ class LiveTensors(RankObserver):
         self._device = "cuda" if rank.plan.machine.has_gpus else "cpu"
         self._lines: dict[str | None, _Line] = defaultdict(_Line)
         self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], _Line]] = {}
-        self._step, self._ends = 0, Ends()
+        self._step, self._ends, self._graphs = 0, Ends(), KeptGraphs()
         #: The first step with a replayed backward. From then on, gradients are not counted.
         self._first_replay: int | None = None
 
@@ -173,9 +174,13 @@ class LiveTensors(RankObserver):
                 )
                 for each in own
             }
+        if not all(line.looks for line in lines):
+            self._graphs.look()
 
     def report(self) -> Piles:
         epoch = self._ends.epoch if (self._ends.epoch or 0) >= self._step else None
         piles = (line.pile(source, self._step, epoch) for source, line in self._lines.items())
         growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
-        return Piles(growing, self.rank.plan.machine.gpu.memory, self._ends.last_step)
+        return Piles(
+            growing, self.rank.plan.machine.gpu.memory, self._ends.last_step, self._graphs.keeper
+        )

@@ -93,7 +93,11 @@ class LineagePair:
     def is_same(self, ours: int, theirs: int) -> bool:
         """Return whether two values are surely equal."""
         is_known = not self._nodes[0][ours].traits & UNCERTAIN
-        return is_known and self._prints()[0][ours] == self._prints()[1][theirs]
+        return is_known and self.look_alike(ours, theirs)
+
+    def look_alike(self, ours: int, theirs: int) -> bool:
+        """Return whether two values were made in the same way, if perhaps of unknowns."""
+        return self._prints()[0][ours] == self._prints()[1][theirs]
 
     def is_own_part(self, ours: int | None, theirs: int | None) -> bool:
         """Return whether two values are different parts of one that a call has given to both."""

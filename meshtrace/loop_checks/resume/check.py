@@ -12,6 +12,7 @@ from meshtrace.loop_checks.resume.problems import Fault, WrongResume
 
 #: A fault, with what its headline needs.
 _Fault = tuple[Fault, *tuple[object, ...]]
+_LOST_OPTIMIZER = {("not saved", True), ("not loaded", True), ("a share", True)}
 
 
 def has_loaded(restart: Facts) -> bool:
@@ -60,8 +61,11 @@ class Comparison:
         for rank, own in self._restart.items():
             counterpart = self._first.get(rank) if self._is_same_world else None
             first = counterpart or next(iter(self._first.values()))
-            for label in first.changing:
-                is_due = first.since[label] <= self.checkpoint.step and label not in self._dropped
+            savers = [counterpart] if counterpart else self._first.values()
+            for label, since in {
+                e: saver.since[e] for saver in savers for e in saver.changing
+            }.items():
+                is_due = since <= self.checkpoint.step and label not in self._dropped
                 if is_due and (fault := self._fault_of(rank, label)):
                     self._note(rank, fault, label)
             for label in _replaced(first, own):
@@ -92,7 +96,7 @@ class Comparison:
         own, origins = self._restart[rank], self._origins[rank].get(label)
         if origins is None and not (label.key and label._replace(key="") in own.optimized):
             return None
-        if origins is None and label in own.steps[1].values:
+        if origins is None and (label in own.steps[1].values or self._is_a_peers(rank, label)):
             return None
         if origins is not None and origins.is_unknown:
             return None
@@ -115,6 +119,11 @@ class Comparison:
             return "stale", step
         return self._from_one_rank(rank, label, origins)
 
+    def _is_a_peers(self, rank: int, label: Label) -> bool:
+        """Return whether a rank does not make a state that it lacks, as when ZeRO has moved it."""
+        own = self._restart[rank]
+        return not self._is_same_world and len(own.steps) > 1 and label not in own.since
+
     def _why_not_loaded(self, rank: int, label: Label) -> _Fault | None:
         tags = self._in_files.get(label, ())
         is_untagged = any(self._resolver.saved[e][1].is_tiny for e in tags - self._lines.keys())
@@ -130,7 +139,16 @@ class Comparison:
         if not (self._is_whole or self._is_same_world) and any(elsewhere):
             return None
         is_saved = tags or (not label.key and any(_may_fill(e, label) for e in self._in_files))
-        return ("not loaded",) if is_saved else ("not saved",)
+        if is_saved:
+            return ("not loaded",)
+        # The rank has loaded the optimizer of a peer, which keeps no state for this weight.
+        savers = {
+            self._resolver.saved[tags[0]][0]
+            for e, tags in self._in_files.items()
+            if _is_like(e, label)
+        }
+        is_sharded = label.key and any(label not in self._first[each].changing for each in savers)
+        return ("a share", min(savers)) if is_sharded and rank not in savers else ("not saved",)
 
     def _is_as_new(self, rank: int, label: Label) -> bool:
         """Return whether a restart lacks a state, or has made it as the first run made a value."""
@@ -161,7 +179,10 @@ class Comparison:
             return False
         if ours.changing.get(label) != theirs.changing.get(label):
             return True
-        return bool(self._pair(rank, other).difference(ours.early[label], theirs.early[label]))
+        pair, nodes = self._pair(rank, other), (ours.early[label], theirs.early[label])
+        # What a stage receives is unknown, but two stages' weights stay equal only by a collective.
+        is_of_two_stages = ours.transfers != theirs.transfers and not pair.look_alike(*nodes)
+        return is_of_two_stages or bool(pair.difference(*nodes))
 
     def _compare_steps(self, rank: int, own: ResumeFacts, counterpart: ResumeFacts | None) -> None:
         first = counterpart or next(iter(self._first.values()))
@@ -173,7 +194,7 @@ class Comparison:
             return
         for label, fault in _other_values(*pairs[0], first, is_same_world=counterpart is not None):
             # The counts of an optimizer whose state is lost add nothing.
-            if not (label.key and self._found.keys() & {("not saved", True), ("not loaded", True)}):
+            if not (label.key and self._found.keys() & _LOST_OPTIMIZER):
                 self._note(rank, fault, label)
         rate = self._other_rate(pairs)
         # A forward that makes the updates itself begins the next step early, on its own batch.
@@ -209,6 +230,11 @@ class Comparison:
         self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts, start: int
     ) -> _Fault | None:
         """A batch that a default generator has helped to choose is a matter of random state."""
+        is_drawn = any(each.sampler_draws for each in (first, *self._restart.values()))
+        if pairs and not is_drawn and all(_have_other_samples(*each) for each in pairs):
+            wanted, got = (each.samples.items() for each in pairs[0])
+            is_first = (got - wanted) & first.steps[1].samples.items()
+            return "starts over" if is_first else "batch", start
         has_drawn = False
         for number, (old, new) in enumerate(pairs, start):
             has_drawn |= old.has_drawn
@@ -239,6 +265,16 @@ class Comparison:
             if is_from_the_start and not (has_drawn or is_a_new_epoch)
             else None
         )
+
+
+def _have_other_samples(old: StepFacts, new: StepFacts) -> bool:
+    """Other indices may give the same batch, if the script has cut off the samples that it had."""
+    keys = old.samples.keys() & new.samples.keys()
+    return old.batch != new.batch and any(old.samples[key] != new.samples[key] for key in keys)
+
+
+def _is_like(saved: Label, label: Label) -> bool:
+    return (saved.kind, saved.key) == (label.kind, label.key)
 
 
 def _may_fill(saved: Label, label: Label) -> bool:

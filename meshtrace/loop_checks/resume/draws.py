@@ -18,8 +18,8 @@ class Draws:
         #: The states of the host's generators at the last update.
         self._states: dict[str, int] = {}
         self._for_this_step = self._for_the_next = False
-        #: Whether a DataLoader has ever drawn, as for an epoch's order.
-        self.by_a_loader = False
+        #: Whether a DataLoader has ever drawn, and whether that was for an epoch's order.
+        self.by_a_loader = self.by_a_sampler = False
 
     def see_op(self, event: OpRan) -> None:
         if not is_random(event.op) or event.kwargs.get("generator") or self._steps.is_evaluating:
@@ -28,7 +28,9 @@ class Draws:
             self._for_the_next |= _may_choose_data(event.result)
         elif not _is_seeding_workers():
             self._for_this_step = True
-            self.by_a_loader |= any(map(frames.LOADER.runs, frames.outwards()))
+            if any(map(frames.LOADER.runs, frames.outwards())):
+                self.by_a_loader = True
+                self.by_a_sampler |= not any(map(frames.FETCHER.runs, frames.outwards()))
 
     def see_update(self) -> None:
         self._states = host_generators()

@@ -68,6 +68,8 @@ class StepFacts:
     #: A hash of each tensor of the batch, and one of each row of the first.
     batch: Sequence[int | None]
     rows: frozenset[int]
+    #: A hash of the indices that each loader has last fetched, if its order follows from the epoch.
+    samples: Mapping[str, int]
     #: Whether a default generator was used since the last update, as for the batch.
     has_drawn: bool
     #: A hash of each generator's state, by its name.
@@ -120,6 +122,10 @@ class ResumeFacts:
     flat: frozenset[Label]
     #: Whether a DataLoader has used torch's default generator, as for an epoch's order.
     loader_draws: bool
+    #: Whether that was its sampler, and not its data set.
+    sampler_draws: bool
+    #: A hash of its first sends and receives, which tell the stages of a pipeline apart.
+    transfers: int
 
     @property
     def has_other_batches(self) -> bool:

@@ -22,6 +22,7 @@ from meshtrace.capture.provenance.observer import Flows
 from meshtrace.capture.provenance.weights import shard_of
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.lineage import LEARNT, UNCERTAIN, Form, Nodes, needed_for
+from meshtrace.loop_checks.data.fetches import Fetches
 from meshtrace.loop_checks.replicas.fingerprints import fingerprints
 from meshtrace.loop_checks.resume import starts
 from meshtrace.loop_checks.resume.draws import Draws
@@ -80,7 +81,8 @@ class Checkpoints(RankObserver):
         self._sent: dict[int, Stems] = {}
         self._shards: dict[Label, tuple[int, ...]] = {}
         self._early: tuple[Nodes, dict[Label, int]] = ({}, {})
-        self._draws = Draws(rank.steps)
+        self._draws, self._fetches = Draws(rank.steps), rank.capture.observer(Fetches)
+        self._transfers = 0
         self._lines: list[str | None] = [None, None]
         self._save_steps: set[int] = set()
         self._copies: dict[int, frozenset[tuple[Label, Label]]] = {}
@@ -137,10 +139,14 @@ class Checkpoints(RankObserver):
         self._see_what_goes_on(has_ended=False)
         states = starts.generators()
         batch = [local_part(each) for each in event.batch if not each.requires_grad]
+        fetched = self._fetches.before_step
+        if self.rank.has_made_up_order:
+            batch, fetched = [], {}
         true = [each for each in batch if has_data(each) and not self.stream.is_made_up(each)]
         self._steps[self.rank.steps.current] = StepFacts(
             batch=list(map(self._digest, batch)),
             rows=starts.rows_of(true[0]) if true else frozenset(),
+            samples={key: each.samples for key, each in fetched.items() if each.is_by_rule},
             has_drawn=self._draws.has_drawn(states),
             generators=states,
             counters=starts.counters(),
@@ -247,6 +253,7 @@ class Checkpoints(RankObserver):
         if step <= _EARLY and not self._is_restart:
             newest = dict(self._stamps.newest)
             self._early = (needed_for(newest.values(), self._flows.contents.nodes), newest)
+            self._transfers = hash(tuple(self._flows.deliveries.transfers))
 
     def report(self) -> ResumeFacts:
         self._see_what_goes_on(has_ended=True)
@@ -273,6 +280,8 @@ class Checkpoints(RankObserver):
             since=self._since,
             flat=frozenset(self._flat),
             loader_draws=self._draws.by_a_loader,
+            sampler_draws=self._draws.by_a_sampler,
+            transfers=self._transfers,
             optimized=frozenset(self._states.optimized),
         )
 

@@ -16,6 +16,7 @@ Fault = Literal[
     "not loaded",
     "as new",
     "one rank",
+    "a share",
     "other state",
     "stale",
     "replaced",
@@ -33,6 +34,7 @@ _HEADLINES: dict[Fault, str] = {
     "not loaded": "{what} is saved, but not loaded",
     "as new": "{what} starts from its first value again after the restart",
     "one rank": "{what} is saved from rank {0} alone, although ranks differ in it",
+    "a share": "{what} is not saved: the checkpoint has only rank {0}'s share of the optimizer",
     "other state": "{what} is loaded from the saved {0}",
     "stale": "{what} is saved as it was after step {0:,}",
     "replaced": "{what} is no longer updated after the restart",
@@ -57,8 +59,10 @@ _REMEDIES: dict[Fault, str] = {
     "not saved": "Add its state_dict to the checkpoint, and load it again.",
     "not loaded": "Load it with load_state_dict or copy_, after anything else that sets it.",
     "as new": "If it is saved as numbers, load those into it with copy_. Otherwise save it too.",
-    "one rank": "Gather it before the save, or let each rank save and load its own.",
-    "other state": "Check the keys, and the order of the optimizer's parameters.",
+    "one rank": "Gather it before the save, or let each rank save its own, under another key or in "
+    "another file.",
+    "a share": "Gather the state before the save, or let each rank save and load its own.",
+    "other state": "Check which state_dict is loaded into it, and that one's keys and order.",
     "stale": "The checkpoint holds a copy from an earlier step. Take the state_dict at the save.",
     "replaced": "The load puts a new tensor in its place, and the optimizer keeps the old one. "
     "Load into the old tensor: use copy_, and no assign=True. Or load before the optimizer "
@@ -108,7 +112,7 @@ class WrongResume(Problem):
             f"  The job {checkpoint}.",
             f"  {_FRESH_OPTIMIZER if is_fresh else _REMEDIES[self.fault]}",
         ]
-        is_the_saves = self.fault in ("not saved", "one rank", "stale")
+        is_the_saves = self.fault in ("not saved", "one rank", "a share", "stale")
         finding = Finding.of(
             self.code,
             "\n".join(lines),

@@ -9,7 +9,7 @@ import msgspec
 
 from meshtrace.ir import Finding
 from meshtrace.ir.finding import Problem
-from meshtrace.ir.lineage import Lineage
+from meshtrace.ir.lineage import Lineage, Nodes
 from meshtrace.ir.modules import common_module
 from meshtrace.ir.words import plural
 from meshtrace.loop_checks.replicas.problems import and_more_weights
@@ -93,4 +93,12 @@ def _is_unchanged(name: str, own: Unstepped, lineage: Lineage | None) -> bool:
     if lineage is None or name not in lineage.weights:
         return own.never_updates or own.suspects[name].is_unchanged
     history = lineage.weights[name].history
-    return len({node for moment, node in history.items() if moment > (1, 0)}) <= 1
+    later = (node for moment, node in history.items() if moment > (1, 0))
+    return len({_before_clamps(node, lineage.nodes) for node in later}) <= 1
+
+
+def _before_clamps(number: int, nodes: Nodes) -> int:
+    """Return the value that this one was made of alone, since that is no training."""
+    while len((node := nodes[number]).operands) == 1 and node.delivery is None:
+        number = node.operands[0]
+    return number

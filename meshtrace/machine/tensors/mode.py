@@ -29,6 +29,7 @@ from meshtrace._torch.dispatch import (
     FakeTensor,
     HigherOrderOperator,
     OpOverload,
+    default_generator,
     fake_mode_is_on,
     generator_of,
     hidden_from_modes,
@@ -92,6 +93,8 @@ class ValuesMode(LocalMode):
         self.files = Listener()
         #: Set after the first update, from when on no two weights are equal.
         self.has_trained = False
+        #: Set once stand-ins may have chosen the samples, so that batches say nothing of the job.
+        self.has_made_up_order = False
         self._shapes = Shapes()
 
     def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
@@ -189,6 +192,8 @@ class ValuesMode(LocalMode):
         self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
     ) -> torch.Tensor:
         self.on_read(origin)
+        if origin and not self.has_made_up_order:
+            self.has_made_up_order = any(map(orders.may_choose_samples, tensors))
         return self.reader(values, tensors, origin)
 
     def blank_results(
@@ -246,11 +251,12 @@ class ValuesMode(LocalMode):
         )
         if may_be_blank and op is aten.empty.memory_format and _is_for_loading(made):
             return blanks.zeros_on_demand(made)
-        if op.overloadpacket is aten.randperm and made.numel() <= orders.MAX_SHUFFLED:
-            may_be_blank = False
-        if may_be_blank and (not is_small(made) or (is_float(made) and not _user_is_calling())):
+        is_large = may_be_blank and not (is_small(made) or orders.is_worth_making(op, made))
+        if is_large and op.overloadpacket is aten.randperm:
+            orders.shuffle(made, kwargs.get("generator") or default_generator(made.device))
+            return made
+        if is_large or (may_be_blank and is_float(made) and not _user_is_calling()):
             _advance_generator(op, args, kwargs, made.device)
-            orders.note(op, args, kwargs, made)
             return made
         if "empty" in op._opname and made.layout is torch.strided:
             options = {"dtype": made.dtype, "pin_memory": bool(kwargs.get("pin_memory"))}
@@ -291,10 +297,11 @@ class ValuesMode(LocalMode):
                 largest = max(map(torch.numel, tensors), default=0)
                 # Integers that do not grow are data which the script has loaded anyway.
                 if not all(
-                    is_small(each) or (not is_float(each) and each.numel() <= largest)
+                    is_small(each)
+                    or (not is_float(each) and each.numel() <= largest)
+                    or orders.is_worth_computing(each)
                     for each in tensors_in(made)
                 ):
-                    orders.note(op, args, kwargs, made)
                     return made
         origin = marks.origin_of(tensors)
         try:
@@ -366,7 +373,6 @@ class ValuesMode(LocalMode):
         if op._schema.is_mutable:
             _make_up_writes(op, args, kwargs, tensors)
             return result
-        orders.note(op, args, kwargs, result)
         is_a_mask = isinstance(result, torch.Tensor) and result.dtype is torch.bool
         if is_a_mask and torch.Tag.pointwise in op.tags and not is_small(result):
             stand_ins.note_truth(result, op, args, kwargs)
@@ -392,9 +398,8 @@ def _on_stand_ins(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def _with_integers_made_up(op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> object:
     kind = "choice" if stand_ins.is_choice(op) else stand_ins.kind_of_test(op, args) or "value"
     origin, values = marks.origin_here(kind), None
-    is_picked = orders.picks_from_one(op, list(filter(is_blank, operands(args, kwargs))))
-    if torch.Tag.pointwise in op.tags or op is CAST or is_picked:
-        with contextlib.suppress(RuntimeError, IndexError):
+    if torch.Tag.pointwise in op.tags or op is CAST:
+        with contextlib.suppress(RuntimeError):
             values = _on_stand_ins(op, args, kwargs)
 
     def with_values(blank: torch.Tensor) -> torch.Tensor:
@@ -402,12 +407,10 @@ def _with_integers_made_up(op: OpOverload, args: Args, kwargs: Kwargs, result: o
             return blank
         layout = (blank.shape, blank.stride())
         tensor = torch.empty_strided(*layout, dtype=blank.dtype, device=blank.device)
-        if isinstance(values, torch.Tensor):
-            tensor.copy_(values)
-        elif orders.is_known(blank):
-            tensor.copy_(orders.values_of(blank))
-        elif kind == "choice":
+        if kind == "choice":
             tensor.copy_(stand_ins.balanced_choice(op, args, kwargs, tensor))
+        elif isinstance(values, torch.Tensor):
+            tensor.copy_(values)
         elif tensor.is_cpu:
             tensor.fill_(0)
         marks.mark(tensor, origin)

@@ -1,140 +1,72 @@
-"""Stand-ins for an order of millions of samples, which would take too much memory to compute.
+"""The order of a large data set: how much of it is computed, and what stands in beyond that.
 
-With zeros in its place, every rank would train on sample 0 in every step. So a blank order keeps a
-rule that gives the index at each position, and that follows from the generator as a shuffle does.
+With zeros in its place, every rank would train on sample 0 in every step.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
-from meshtrace._torch.comm_ops import bind, tensors_in
-from meshtrace._torch.dispatch import OpOverload, generator_of
-from meshtrace._torch.modes import Args, Kwargs, operands
-from meshtrace._torch.storages import has_data, is_blank
+from meshtrace._torch import frames
+from meshtrace._torch.dispatch import OpOverload
 from meshtrace.machine.gpu import draws
-from meshtrace.machine.tensors.marks import MAX_FLOATS
+from meshtrace.machine.tensors.marks import MAX_FLOATS, is_float
 
 aten = torch.ops.aten
-#: A shuffle of up to so many samples is computed.
-MAX_SHUFFLED = 1 << 24
-_ATTRIBUTE = "_meshtrace_order"
-_INDICES = (torch.int32, torch.int64)
-_DRAWING = {aten.randperm, aten.randint, aten.rand, aten.multinomial}
-_REARRANGING = {
-    *(aten.cat, aten.clone, aten._to_copy, aten.repeat, aten.flip, aten.roll),
-    *(aten.index, aten.index_select, aten.gather),
-}
-_ORDERING = {*_DRAWING, *_REARRANGING, aten.arange, aten.sort, aten.add}
+#: As a Python list, an order of so many samples takes each rank 1.3 GB.
+_MAX_SAMPLES = 1 << 25
+_FACTORIES = {aten.arange, aten.randint, aten.rand}
+_ATTRIBUTE = "_meshtrace_shuffle"
 #: A list repeats after so many indices. It is a prime, so that no two ranks' shares are in phase.
 _PERIOD = 1_048_573
 #: A step times a position must fit an int64.
 _MAX_STEP = 1 << 24
 
 
-class _Order(NamedTuple):
-    """Position ``p`` holds ``low + (first + step * p) % span``."""
-
-    low: int
-    span: int
-    first: int = 0
-    step: int = 1
-
-    def shuffled(self, seed: int) -> "_Order":
-        step, first = divmod(seed, self.span)
-        step %= min(self.span, _MAX_STEP)
-        while math.gcd(step, self.span) != 1:
-            step += 1
-        return self._replace(first=first, step=step)
+def is_worth_computing(result: torch.Tensor) -> bool:
+    """Return whether a large tensor looks like indices, token ids or a weight for each sample."""
+    has_the_form = result.is_cpu and (result.dim() == 1 or result.dtype is torch.int64)
+    return has_the_form and result.numel() <= _MAX_SAMPLES and not frames.module_calls()
 
 
-def note(op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> None:
-    """Give an op's blank result a rule, if it holds indices of more than 2²⁰ samples."""
-    if op.overloadpacket not in _ORDERING or not (made := tensors_in(result)):
-        return
-    # A random float is only the key by which a sort shuffles.
-    is_due = made[-1].dtype in _INDICES or (op.overloadpacket is aten.rand and made[0].dim() == 1)
-    if not (is_due and is_blank(made[-1]) and made[-1].layout is torch.strided):
-        return
-    order = _order_made_by(op, args, kwargs, made[-1])
-    if order is None or order.span <= MAX_FLOATS:
-        return
-    if op.overloadpacket in _DRAWING and (own := generator_of(op, args, kwargs, made[-1].device)):
-        order = order.shuffled(int(torch.randint(1 << 62, (), generator=draws.draw_from(own))))
-    setattr(made[-1].untyped_storage(), _ATTRIBUTE, order)
+def is_worth_making(op: OpOverload, made: torch.Tensor) -> bool:
+    if op.overloadpacket is aten.randperm:
+        return made.numel() <= _MAX_SAMPLES
+    return op.overloadpacket in _FACTORIES and is_worth_computing(made)
 
 
-def forget(written: Sequence[torch.Tensor]) -> None:
-    for each in written:
-        if each.dtype in _INDICES and _order_of(each):
-            delattr(each.untyped_storage(), _ATTRIBUTE)
+def shuffle(order: torch.Tensor, generator: torch.Generator) -> None:
+    """Let a blank stand for a ``randperm``: position ``p`` holds ``(first + step * p) % size``."""
+    seed = int(torch.randint(1 << 62, (), generator=draws.draw_from(generator)))
+    step, first = divmod(seed, len(order))
+    step %= _MAX_STEP
+    while math.gcd(step, len(order)) != 1:
+        step += 1
+    setattr(order.untyped_storage(), _ATTRIBUTE, (first, step, len(order)))
 
 
-def _order_made_by(op: OpOverload, args: Args, kwargs: Kwargs, made: torch.Tensor) -> _Order | None:
-    packet, given = op.overloadpacket, bind(op, args, kwargs)
-    if packet is aten.arange:
-        step = int(given.get("step", 1))
-        return _Order(int(given.get("start", 0)), step * len(made), step=step)
-    if packet is aten.randint:
-        return _Order(given.get("low", 0), given["high"] - given.get("low", 0))
-    if packet in (aten.randperm, aten.rand):
-        return _Order(0, len(made))
-    source, *others = operands(args, kwargs)
-    if packet in (aten.multinomial, aten.sort):
-        is_shuffled = packet is aten.sort and source.is_floating_point() and _order_of(source)
-        return (is_shuffled or _Order(0, len(source))) if source.dim() == 1 else None
-    if made.numel() <= MAX_FLOATS or not source.numel() or source.dtype not in _INDICES:
-        return None
-    if packet is aten.add:
-        order, shift = _order_of(source), given["other"] * given["alpha"] if not others else None
-        return order._replace(low=order.low + shift) if order and shift is not None else None
-    if (order := _order_of(source)) is None and has_data(source):
-        low, high = map(int, source.aminmax())
-        order = _Order(low, high - low + 1)
-    if order is None or order.span <= MAX_FLOATS:
-        return None
-    firsts = (_first_of(each) for each in (source, *others) if each.dtype in _INDICES)
-    return order.shuffled(abs(hash(tuple(firsts))))
+def is_shuffled(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is a blank that stands for a ``randperm``, or is a view of one."""
+    is_index = tensor.layout is torch.strided and not is_float(tensor)
+    return is_index and hasattr(tensor.untyped_storage(), _ATTRIBUTE)
 
 
-def _first_of(indices: torch.Tensor) -> int:
-    if not indices.numel():
-        return 0
-    first = indices.as_strided((), ())
-    return int(first if has_data(first) else values_of(first) if is_known(first) else 0)
-
-
-def _order_of(tensor: torch.Tensor) -> _Order | None:
-    is_dense = tensor.layout is torch.strided
-    return getattr(tensor.untyped_storage(), _ATTRIBUTE, None) if is_dense else None
-
-
-def is_known(tensor: torch.Tensor) -> bool:
-    """Return whether a blank tensor is an order, or a view of one."""
-    return tensor.dtype in _INDICES and _order_of(tensor) is not None
-
-
-def picks_from_one(op: OpOverload, blanks: Sequence[torch.Tensor]) -> bool:
-    """Return whether an op only rearranges a few indices, such as those of one batch."""
-    are_few = all(is_known(each) and each.numel() <= MAX_FLOATS for each in blanks)
-    return op.overloadpacket in _REARRANGING and bool(blanks) and are_few
+def forget(written: list[torch.Tensor]) -> None:
+    for each in filter(is_shuffled, written):
+        delattr(each.untyped_storage(), _ATTRIBUTE)
 
 
 def values_of(view: torch.Tensor) -> torch.Tensor:
-    order = _order_of(view)
-    assert order is not None
+    first, step, size = getattr(view.untyped_storage(), _ATTRIBUTE)
     places = torch.tensor(view.storage_offset(), device="cpu")
-    for size, stride in zip(view.shape, view.stride(), strict=True):
-        along = torch.arange(size, device="cpu").mul_(stride)
+    for length, stride in zip(view.shape, view.stride(), strict=True):
+        along = torch.arange(length, device="cpu").mul_(stride)
         places = places.unsqueeze(-1) + along if places.dim() else along.add_(places)
-    places.mul_(order.step).add_(order.first).remainder_(order.span).add_(order.low)
-    return places.to(view.device, view.dtype)
+    return places.mul_(step).add_(first).remainder_(size).to(view.device, view.dtype)
 
 
 def is_too_long_to_list(view: torch.Tensor) -> bool:
-    return view.dim() == 1 and len(view) > MAX_SHUFFLED and is_known(view)
+    return view.dim() == 1 and len(view) > _MAX_SAMPLES and is_shuffled(view)
 
 
 def as_list(indices: torch.Tensor) -> list[int]:
@@ -143,3 +75,12 @@ def as_list(indices: torch.Tensor) -> list[int]:
     repeated = period * math.ceil(len(indices) / _PERIOD)
     del repeated[len(indices) :]
     return repeated
+
+
+def may_choose_samples(made_up: torch.Tensor) -> bool:
+    """Return whether made-up values that Python reads look like an order, and have no rule."""
+    if is_float(made_up) or made_up.layout is not torch.strided or is_shuffled(made_up):
+        return False
+    is_large = made_up.untyped_storage().nbytes() > MAX_FLOATS * made_up.itemsize
+    is_loading = any(map(frames.LOADER.runs, frames.outwards()))
+    return is_loading or (is_large and made_up.itemsize > 1 and not frames.module_calls())

@@ -26,9 +26,9 @@ def stand_in(like: torch.Tensor) -> torch.Tensor:
 
     Floats are 1, which is safe to divide by, and integers 0, which is safe to index with.
 
-    It takes no memory, since all its elements are one. Only an order of samples has its own values.
+    It takes no memory, since all its elements are one. Only a shuffle has values of its own.
     """
-    if orders.is_known(like):
+    if orders.is_shuffled(like):
         return orders.values_of(like)
     is_float = like.dtype.is_floating_point or like.dtype.is_complex
     is_true = like.dtype is torch.bool and hasattr(like.untyped_storage(), _ALL_TRUE)

@@ -44,3 +44,19 @@ def test_a_job_is_not_told_to_set_a_programs_option(cli, script):
     )
     text = cli("trace", "--device=cpu", "--", "torchrun", "--nproc-per-node=2", "train.py").out
     assert "cpu-fallback" in text and "without --device cpu" in text and "program" not in text
+
+
+@pytest.mark.parametrize("is_dead", [False, True])
+def test_a_fused_optimizer_reads_its_gradients(traced, is_dead):
+    trace = traced(f"""
+        model = nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(4):
+            model(torch.randn(2, 4).cuda() + rank).sum().backward()
+            for each in model.parameters():
+                dist.all_reduce(each.grad)
+                {is_dead} and dist.all_reduce(each.data * 2)
+            optimizer.step()
+            model.zero_grad()
+        """)
+    assert {each.code for each in trace.findings} == ({"dead-collective"} if is_dead else set())
