@@ -10,6 +10,7 @@ ORDERS = {
     "shuffled": "torch.randperm(5_000_000, generator=g)",
     "joined": "torch.cat([torch.randperm(1_000_000, generator=g) for _ in range(5)])",
     "weighted": "torch.multinomial(1 / torch.arange(1, 1_281_167), 1_281_167, True, generator=g)",
+    "evenly weighted": "torch.multinomial(torch.ones(1_281_167), 99, True, generator=g)",
     "repeated": "torch.randperm(2_000_000, generator=g).repeat_interleave(3)",
     "scaled": "torch.randperm(5_000_000, generator=g) * 2 + 1",
     "sorted": "(torch.rand(2_000_000, generator=g) ** 2).argsort()",
@@ -35,7 +36,7 @@ def test_ranks_get_the_same_batches_only_with_the_same_seed(traced, order):
 def test_an_order_of_stand_ins_is_not_held_against_the_job(traced):
     trace = traced("""
         torch.manual_seed(rank)
-        parts = torch.multinomial(torch.ones(1_281_167), 1_281_167)[:54].split(6)
+        parts = (torch.rand(1_281_167) * torch.ones(1_281_167)).argsort()[:54].split(6)
         rows = (torch.tensor(each.tolist()).float().repeat(4, 1).T.cuda() for each in parts)
         for _ in losses(batch=rows.__next__, steps=3): pass
         """)

@@ -159,6 +159,8 @@ class ValuesMode(LocalMode):
             origin, args = marks.origin_of(tensors), [self.read(args[0]), *args[1:]]
             marks.mark(args[0], origin)
             tensors = operands(args, kwargs)
+        if op is aten.multinomial.default and orders.are_weights_of_samples(args[0]):
+            return _on_stand_ins(op, args, kwargs)
         if any(map(is_blank, tensors)):
             return self._with_blanks(op, args, kwargs, tensors)
         return self._on_data(op, args, kwargs, tensors)

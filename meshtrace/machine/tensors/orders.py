@@ -9,8 +9,9 @@ import torch
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import OpOverload
+from meshtrace._torch.storages import is_blank
 from meshtrace.machine.gpu import draws
-from meshtrace.machine.tensors.marks import MAX_FLOATS, is_float
+from meshtrace.machine.tensors.marks import MAX_FLOATS, is_float, is_small
 
 aten = torch.ops.aten
 #: As a Python list, an order of so many samples takes each rank 1.3 GB.
@@ -33,6 +34,11 @@ def is_worth_making(op: OpOverload, made: torch.Tensor) -> bool:
     if op.overloadpacket is aten.randperm:
         return made.numel() <= _MAX_SAMPLES
     return op.overloadpacket in _FACTORIES and is_worth_computing(made)
+
+
+def are_weights_of_samples(tensor: torch.Tensor) -> bool:
+    """Return whether it is a sampler's blank weights, for which equal ones are as good."""
+    return is_blank(tensor) and not is_small(tensor) and is_worth_computing(tensor)
 
 
 def shuffle(order: torch.Tensor, generator: torch.Generator) -> None:

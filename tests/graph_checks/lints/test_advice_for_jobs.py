@@ -49,10 +49,10 @@ def test_a_job_is_not_told_to_set_a_programs_option(cli, script):
 @pytest.mark.parametrize("is_dead", [False, True])
 def test_a_fused_optimizer_reads_its_gradients(traced, is_dead):
     trace = traced(f"""
-        model = nn.Linear(4, 4).cuda()
+        model = nn.Linear(4, 8192).cuda()
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         for _ in range(4):
-            model(torch.randn(2, 4).cuda() + rank).sum().backward()
+            model(torch.randn(2, 4).cuda() + rank).square().sum().backward()
             for each in model.parameters():
                 dist.all_reduce(each.grad)
                 {is_dead} and dist.all_reduce(each.data * 2)
