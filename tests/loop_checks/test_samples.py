@@ -58,6 +58,10 @@ RESUMES = {
     "augmented, and goes on": (text(FLIPPED, SHARED), False),
     "noise": (text(PLAIN, SHARED, "(x + torch.randn_like(x))", skip="0"), True),
     "the index is ignored": (text(AT_RANDOM, "None", skip="0"), False),
+    "the data set skips": (
+        text("rows[n := (i + done * 4) % 80] + torch.rand(1), n % 10", "None", skip="0"),
+        False,
+    ),
     "a default generator's order": (text(FLIPPED, "RandomSampler(Images())", skip="0"), False),
 }
 

@@ -31,6 +31,12 @@ class Fetch(NamedTuple):
 Fetched = Mapping[str, Fetch]
 
 
+def have_equal_labels(steps: Sequence[tuple[Fetch, Fetch]]) -> bool:
+    """Return whether one of the tensors changes from step to step, and is equal in each pair."""
+    parts = zip(*(zip(a.parts, b.parts, strict=False) for a, b in steps), strict=False)
+    return any(len(set(e)) > 1 and all(a == b and a is not None for a, b in e) for e in parts)
+
+
 class Shuffle(NamedTuple):
     """An order of the data that has come twice in a row, and the step at which it first came."""
 

@@ -7,7 +7,14 @@ from meshtrace.ir import Collective, Finding, Trace
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.words import format_group_of
-from meshtrace.loop_checks.data.batches import Batches, Fetch, Fetched, Part, Shuffle
+from meshtrace.loop_checks.data.batches import (
+    Batches,
+    Fetch,
+    Fetched,
+    Part,
+    Shuffle,
+    have_equal_labels,
+)
 from meshtrace.loop_checks.replicas.pairs import Pair
 
 _WRAPPERS = ("DDP", "FSDP")
@@ -105,13 +112,9 @@ def _have_the_same_samples(ours: Sequence[Fetched], theirs: Sequence[Fetched]) -
 
 
 def _fetch_the_same(steps: Sequence[tuple[Fetch, Fetch]]) -> bool:
-    """Return whether tensors that change are equal: all, or with augmentation some, as labels."""
-    if any(a.samples != b.samples or len(a.parts) != len(b.parts) for a, b in steps):
-        return False
-    parts = list(zip(*(zip(a.parts, b.parts, strict=True) for a, b in steps), strict=False))
-    equal = [part for part in parts if all(a == b and a is not None for a, b in part)]
-    is_augmented = all(a.has_drawn for a, _ in steps)
-    return (is_augmented or len(equal) == len(parts)) and any(len(set(each)) > 1 for each in equal)
+    """Unless random augmentation explains it, no tensor may differ."""
+    are_alike = (a.samples == b.samples and (a.has_drawn or a.parts == b.parts) for a, b in steps)
+    return all(are_alike) and have_equal_labels(steps)
 
 
 def _is_data_parallel(trace: Trace, pair: Pair) -> bool:

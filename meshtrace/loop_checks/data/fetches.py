@@ -20,16 +20,17 @@ from meshtrace.capture.provenance.draws import host_generators
 from meshtrace.loop_checks.data.batches import Fetch, Fetched
 from meshtrace.tracing.rank import Rank, RankObserver
 
+_MAX_LABELS = 4096
 Method = Callable[[Any], Any]
 
 
 class Fetches(RankObserver):
     goes_on = True
 
-    def __init__(self, rank: Rank, *, with_values: bool) -> None:
-        """``with_values``, it also hashes the fetched tensors, and stops after the traced steps."""
+    def __init__(self, rank: Rank, *, is_thorough: bool) -> None:
+        """If it ``is_thorough``, it hashes large tensors too, and stops after the traced steps."""
         super().__init__(rank)
-        self._with_values = with_values
+        self._is_thorough = is_thorough
         #: Each loader's last fetch before the step that is running, and since that began.
         self.before_step: Fetched = {}
         self._since: dict[str, Fetch] = {}
@@ -45,7 +46,7 @@ class Fetches(RankObserver):
         self.before_step, self._since = self._since, {}
 
     def _is_watched(self, iterator: LoaderIterator) -> bool:
-        is_over = self._with_values and self.stream.is_later
+        is_over = self._is_thorough and self.stream.is_later
         is_due = self.is_listening and not is_over and self.rank.steps.is_on_main_thread()
         return is_due and indexed_dataset_of(iterator) is not None
 
@@ -62,7 +63,7 @@ class Fetches(RankObserver):
         def _next_data(iterator: LoaderIterator) -> object:
             if not self._is_watched(iterator):
                 return original(iterator)
-            states = host_generators() if self._with_values else None
+            states = host_generators() if self._is_thorough else None
             batch = original(iterator)
             self._note(iterator, batch, states)
             return batch
@@ -80,8 +81,8 @@ class Fetches(RankObserver):
         code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
         if not (all(type(each) is int for each in indices) and _uses_its_index(code)):
             return
-        parts = tree_leaves(batch) if states else []
-        tensors = (each for each in parts if isinstance(each, torch.Tensor) and is_plain(each))
+        tensors = [e for e in tree_leaves(batch) if isinstance(e, torch.Tensor) and is_plain(e)]
+        tensors = [each for each in tensors if self._is_thorough or each.numel() <= _MAX_LABELS]
         self._since[key] = Fetch(
             hash(tuple(indices)),
             len(indices),

@@ -1,17 +1,15 @@
-"""Holds a restarted job against the run that went on."""
+"""Holds a restarted job's state against that of the run that went on."""
 
-import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable
 from functools import cache
 
 from meshtrace.ir.traces import Checkpoint
 from meshtrace.loop_checks.replicas.fingerprints import LineagePair
-from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Stems, StepFacts
+from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Stems
+from meshtrace.loop_checks.resume.next_steps import NextSteps
 from meshtrace.loop_checks.resume.origins import Facts, Origins, Resolver
-from meshtrace.loop_checks.resume.problems import Fault, WrongResume
+from meshtrace.loop_checks.resume.problems import Found, WrongResume
 
-#: A fault, with what its headline needs.
-_Fault = tuple[Fault, *tuple[object, ...]]
 _LOST_OPTIMIZER = {("not saved", True), ("not loaded", True), ("a share", True)}
 
 
@@ -46,6 +44,7 @@ class Comparison:
         self._copies = {pair for own in first.values() for pair in own.copies.get(step, ())}
         self._dropped = {each for own in first.values() for each in own.dropped.get(step, ())}
         self._flat = {each for own in first.values() for each in own.flat}
+        self._next_steps = NextSteps(first, restart, step, is_same_world=is_same_world)
         self._found: dict[Hashable, WrongResume] = {}
         self._pair = cache(lambda a, b: LineagePair(first[a].nodes, b, first[b].nodes, a))
 
@@ -71,10 +70,13 @@ class Comparison:
             for label in _replaced(first, own):
                 self._note(rank, ("replaced",), label)
             if counterpart is not None or not self._is_same_world:
-                self._compare_steps(rank, own, counterpart)
+                for state, fault in self._next_steps.faults(own, counterpart):
+                    # The counts of an optimizer whose state is lost add nothing.
+                    if not (state and state.key and self._found.keys() & _LOST_OPTIMIZER):
+                        self._note(rank, fault, state)
         return list(self._found.values())
 
-    def _note(self, rank: int, fault: _Fault, label: Label | None = None) -> None:
+    def _note(self, rank: int, fault: Found, label: Label | None = None) -> None:
         checkpoint, tags = self.checkpoint, self._in_files.get(label, ()) if label else ()
         if tags and fault[0] != "other state":
             # An average stems from its weight too, but is not where that was saved.
@@ -92,7 +94,7 @@ class Comparison:
         problem.ranks.add(rank)
         problem.labels.update({label: None} if label else {})
 
-    def _fault_of(self, rank: int, label: Label) -> _Fault | None:
+    def _fault_of(self, rank: int, label: Label) -> Found | None:
         own, origins = self._restart[rank], self._origins[rank].get(label)
         if origins is None and not (label.key and label._replace(key="") in own.optimized):
             return None
@@ -124,7 +126,7 @@ class Comparison:
         own = self._restart[rank]
         return not self._is_same_world and len(own.steps) > 1 and label not in own.since
 
-    def _why_not_loaded(self, rank: int, label: Label) -> _Fault | None:
+    def _why_not_loaded(self, rank: int, label: Label) -> Found | None:
         tags = self._in_files.get(label, ())
         is_untagged = any(self._resolver.saved[e][1].is_tiny for e in tags - self._lines.keys())
         is_a_number = any(label in own.numbers for own in self._first.values()) and all(
@@ -163,7 +165,7 @@ class Comparison:
         makers = self._restart.values() if is_received else [self._restart[rank]]
         return all(is_known(own.recipes.get(label)) for own in makers)
 
-    def _from_one_rank(self, rank: int, label: Label, origins: Origins) -> _Fault | None:
+    def _from_one_rank(self, rank: int, label: Label, origins: Origins) -> Found | None:
         savers = {each.rank for each in origins.states if each.label == label}
         own = self._first.get(rank) if self._is_same_world else None
         if not (own and savers) or rank in savers | origins.gathered or label in own.broadcast:
@@ -183,94 +185,6 @@ class Comparison:
         # What a stage receives is unknown, but two stages' weights stay equal only by a collective.
         is_of_two_stages = ours.transfers != theirs.transfers and not pair.look_alike(*nodes)
         return is_of_two_stages or bool(pair.difference(*nodes))
-
-    def _compare_steps(self, rank: int, own: ResumeFacts, counterpart: ResumeFacts | None) -> None:
-        first = counterpart or next(iter(self._first.values()))
-        saved = self.checkpoint.step
-        pairs = [
-            (first.steps[saved + n], f) for n, f in own.steps.items() if saved + n in first.steps
-        ]
-        if not pairs:
-            return
-        for label, fault in _other_values(*pairs[0], first, is_same_world=counterpart is not None):
-            # The counts of an optimizer whose state is lost add nothing.
-            if not (label.key and self._found.keys() & _LOST_OPTIMIZER):
-                self._note(rank, fault, label)
-        rate = self._other_rate(pairs)
-        # A forward that makes the updates itself begins the next step early, on its own batch.
-        at_the_save, next_batch = first.steps.get(saved), pairs[0][0].batch
-        is_early = at_the_save and at_the_save.batch == next_batch != pairs[-1][0].batch
-        pairs = pairs[1:] if is_early else pairs
-        faults = [_other_counter(*pairs[0], first.steps[1]), rate]
-        if counterpart is None:
-            faults.append(self._other_rows())
-        else:
-            faults += (
-                self._other_batch(pairs, first, saved + 1 + bool(is_early)),
-                _other_generator(*pairs[0], first),
-            )
-            faults += () if rate else (_other_forecast(*each) for each in pairs)
-        for each in filter(None, faults):
-            self._note(rank, each)
-
-    def _other_rate(self, pairs: Sequence[tuple[StepFacts, StepFacts]]) -> _Fault | None:
-        """On another number of ranks, a rate may be scaled by that number."""
-        rates = [
-            (self.checkpoint.step + number, got, wanted)
-            for number, (old, new) in enumerate(pairs, 1)
-            for wanted, got in zip(old.rates, new.rates, strict=False)
-        ]
-        scale = 1.0
-        if not self._is_same_world:
-            scale = next((got / wanted for _, got, wanted in rates if got and wanted), 1.0)
-        wrong = (e for e in rates if not math.isclose(e[1], e[2] * scale, rel_tol=1e-6))
-        return next((("rate", *each) for each in wrong), None)
-
-    def _other_batch(
-        self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts, start: int
-    ) -> _Fault | None:
-        """A batch that a default generator has helped to choose is a matter of random state."""
-        is_drawn = any(each.sampler_draws for each in (first, *self._restart.values()))
-        if pairs and not is_drawn and all(_have_other_samples(*each) for each in pairs):
-            wanted, got = (each.samples.items() for each in pairs[0])
-            is_first = (got - wanted) & first.steps[1].samples.items()
-            return "starts over" if is_first else "batch", start
-        has_drawn = False
-        for number, (old, new) in enumerate(pairs, start):
-            has_drawn |= old.has_drawn
-            if any(
-                None not in (a, b) and a != b for a, b in zip(old.batch, new.batch, strict=False)
-            ):
-                starts_over = new.batch == first.steps[1].batch
-                if has_drawn or (first.loader_draws and not starts_over):
-                    return None if _other_generator(*pairs[0], first) else ("drawn batch", number)
-                return "starts over" if starts_over else "batch", number
-        return None
-
-    def _other_rows(self) -> _Fault | None:
-        """On another number of ranks the batches are cut otherwise, so only their rows tell."""
-        step = self.checkpoint.step + 1
-
-        def rows(run: Facts, number: int) -> set[int]:
-            return {
-                r for own in run.values() if number in own.steps for r in own.steps[number].rows
-            }
-
-        got, wanted = rows(self._restart, 1), rows(self._first, step)
-        has_drawn = any(step in o.steps and o.steps[step].has_drawn for o in self._first.values())
-        is_from_the_start = got & rows(self._first, 1) and not got & wanted
-        is_a_new_epoch = step > 2 and rows(self._first, 1) & wanted
-        return (
-            ("starts over", step)
-            if is_from_the_start and not (has_drawn or is_a_new_epoch)
-            else None
-        )
-
-
-def _have_other_samples(old: StepFacts, new: StepFacts) -> bool:
-    """Other indices may give the same batch, if the script has cut off the samples that it had."""
-    keys = old.samples.keys() & new.samples.keys()
-    return old.batch != new.batch and any(old.samples[key] != new.samples[key] for key in keys)
 
 
 def _is_like(saved: Label, label: Label) -> bool:
@@ -295,47 +209,3 @@ def _replaced(first: ResumeFacts, restart: ResumeFacts) -> list[Label]:
     unloaded = (e for e in strays if not restart.at_start.get(e, Stems()).tags)
     is_rebound = len(loose) == sum(not each.has_a_name for each in unloaded)
     return [*in_modules, *(loose if is_rebound else ())] if strays else []
-
-
-def _other_values(
-    old: StepFacts, new: StepFacts, first: ResumeFacts, *, is_same_world: bool
-) -> Iterator[tuple[Label, _Fault]]:
-    for label, wanted in old.values.items():
-        got, is_a_count = new.values.get(label), abs(wanted) < 1 << 40
-        is_changing = first.steps[1].values.get(label) != wanted and label not in first.broadcast
-        if is_changing and got not in (None, wanted) and (is_a_count or is_same_world):
-            yield label, ("value", f": {got:g}, and {wanted:g} without one" if is_a_count else "")
-
-
-def _other_counter(old: StepFacts, new: StepFacts, start: StepFacts) -> _Fault | None:
-    """One counter that goes on is enough, since others may count from the restart on purpose."""
-    risen = [name for name, n in old.counters.items() if n > start.counters.get(name, n)]
-    shared = [name for name in risen if name in new.counters]
-    if not shared or any(old.counters[name] == new.counters[name] for name in shared):
-        return None
-    name = max(shared, key=old.counters.__getitem__)
-    return "counter", name, new.counters[name], old.counters[name]
-
-
-def _other_generator(old: StepFacts, new: StepFacts, first: ResumeFacts) -> _Fault | None:
-    """Only a generator counts that the job uses in every step, or for the next batch."""
-    early = [first.steps[number].generators for number in (1, 2, 3) if number in first.steps]
-    for name, state in old.generators.items():
-        is_used = len({each.get(name) for each in early}) == len(early) > 1
-        is_for_data = old.has_drawn and old.batch != new.batch and state != early[0].get(name)
-        if new.generators.get(name) != state and (is_used or is_for_data):
-            return "generator", name
-    return None
-
-
-def _other_forecast(old: StepFacts, new: StepFacts) -> _Fault | None:
-    """A scheduler that has lost its place does no harm if it still gives the same rates."""
-    wanted, got = old.forecast, new.forecast
-    if not (wanted and got) or wanted.position == got.position:
-        return None
-    if wanted.rates is None or got.rates is None:
-        is_harmless = got.position > wanted.position
-    else:
-        pairs = zip(wanted.rates, got.rates, strict=True)
-        is_harmless = all(math.isclose(*each, rel_tol=1e-6) for each in pairs)
-    return None if is_harmless else ("scheduler", got.name, got.position, wanted.position)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from meshtrace.ir.lineage import Nodes
+from meshtrace.loop_checks.data.batches import Fetched
 
 #: A weight that no variable leads to is called this, with a number.
 UNNAMED = "its own weight"
@@ -68,8 +69,8 @@ class StepFacts:
     #: A hash of each tensor of the batch, and one of each row of the first.
     batch: Sequence[int | None]
     rows: frozenset[int]
-    #: A hash of the indices that each loader has last fetched, if its order follows from the epoch.
-    samples: Mapping[str, int]
+    #: Only by the loaders whose order follows from the epoch.
+    fetched: Fetched
     #: Whether a default generator was used since the last update, as for the batch.
     has_drawn: bool
     #: A hash of each generator's state, by its name.

@@ -146,7 +146,7 @@ class Checkpoints(RankObserver):
         self._steps[self.rank.steps.current] = StepFacts(
             batch=list(map(self._digest, batch)),
             rows=starts.rows_of(true[0]) if true else frozenset(),
-            samples={key: each.samples for key, each in fetched.items() if each.is_by_rule},
+            fetched={key: each for key, each in fetched.items() if each.is_by_rule},
             has_drawn=self._draws.has_drawn(states),
             generators=states,
             counters=starts.counters(),

@@ -29,6 +29,8 @@ Fault = Literal[
     "counter",
     "generator",
 ]
+#: A fault, with what its headline needs.
+Found = tuple[Fault, *tuple[object, ...]]
 _HEADLINES: dict[Fault, str] = {
     "not saved": "{what} is not saved",
     "not loaded": "{what} is saved, but not loaded",

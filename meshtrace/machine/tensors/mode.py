@@ -31,7 +31,6 @@ from meshtrace._torch.dispatch import (
     OpOverload,
     default_generator,
     fake_mode_is_on,
-    generator_of,
     hidden_from_modes,
     local_part,
     storage_of,
@@ -40,9 +39,9 @@ from meshtrace._torch.dispatch import (
 )
 from meshtrace._torch.modes import Args, Kwargs, LocalMode, operands
 from meshtrace._torch.registration import has_cpu_kernel, is_composite
-from meshtrace._torch.storages import has_data, is_blank, is_blank_storage, mark_blank
-from meshtrace.machine.gpu import draws, kernels, placement
-from meshtrace.machine.tensors import blanks, marks, orders, stand_ins
+from meshtrace._torch.storages import has_data, is_blank, mark_blank
+from meshtrace.machine.gpu import kernels, placement
+from meshtrace.machine.tensors import blanks, making_up, marks, orders, stand_ins
 from meshtrace.machine.tensors.listener import Listener
 from meshtrace.machine.tensors.marks import is_float, is_small
 from meshtrace.machine.tensors.origins import Origin
@@ -160,7 +159,7 @@ class ValuesMode(LocalMode):
             marks.mark(args[0], origin)
             tensors = operands(args, kwargs)
         if op is aten.multinomial.default and orders.are_weights_of_samples(args[0]):
-            return _on_stand_ins(op, args, kwargs)
+            return making_up.on_stand_ins(op, args, kwargs)
         if any(map(is_blank, tensors)):
             return self._with_blanks(op, args, kwargs, tensors)
         return self._on_data(op, args, kwargs, tensors)
@@ -258,13 +257,13 @@ class ValuesMode(LocalMode):
             orders.shuffle(made, kwargs.get("generator") or default_generator(made.device))
             return made
         if is_large or (may_be_blank and is_float(made) and not _user_is_calling()):
-            _advance_generator(op, args, kwargs, made.device)
+            making_up.advance_generator(op, args, kwargs, made.device)
             return made
         if "empty" in op._opname and made.layout is torch.strided:
             options = {"dtype": made.dtype, "pin_memory": bool(kwargs.get("pin_memory"))}
             empty = torch.empty_strided(made.shape, made.stride(), device=made.device, **options)
             return empty if empty.is_cuda else empty.fill_(0)
-        return _on_stand_ins(op, args, kwargs)
+        return making_up.on_stand_ins(op, args, kwargs)
 
     def _with_masks_read(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Args:
         """Return an op's arguments with their masks read, since the result's size tells Python
@@ -353,7 +352,7 @@ class ValuesMode(LocalMode):
             return self._made_up(op, args, kwargs, tensors)
         except NEEDS_VALUES:
             origin = marks.origin_here("value")
-            result = _on_stand_ins(op, args, kwargs)
+            result = making_up.on_stand_ins(op, args, kwargs)
         if op is aten.equal.default and self.has_trained and _are_two_weights(*tensors):
             result = False
         if not tensors_in(result):
@@ -371,85 +370,16 @@ class ValuesMode(LocalMode):
     ) -> object:
         device = placement.device_of(op, args, kwargs, tensors)
         result = self._shapes.results(op, args, kwargs, tensors, device)
-        _advance_generator(op, args, kwargs, device)
+        making_up.advance_generator(op, args, kwargs, device)
         if op._schema.is_mutable:
-            _make_up_writes(op, args, kwargs, tensors)
+            making_up.write(op, args, kwargs, tensors)
             return result
         is_a_mask = isinstance(result, torch.Tensor) and result.dtype is torch.bool
         if is_a_mask and torch.Tag.pointwise in op.tags and not is_small(result):
             stand_ins.note_truth(result, op, args, kwargs)
         if all(is_float(tensor) or not is_small(tensor) for tensor in tensors_in(result)):
             return result
-        return _with_integers_made_up(op, args, kwargs, result)
-
-
-def _advance_generator(op: OpOverload, args: Args, kwargs: Kwargs, device: torch.device) -> None:
-    """Show in the generator's state a draw whose numbers are not computed."""
-    if (generator := generator_of(op, args, kwargs, device)) is not None:
-        draws.advance(generator)
-
-
-def _on_stand_ins(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    def with_values(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if has_data(tensor) else stand_ins.operand_of(op, tensor)
-
-    args, kwargs = tree_map_only(torch.Tensor, with_values, (args, kwargs))
-    return op(*args, **kwargs)
-
-
-def _with_integers_made_up(op: OpOverload, args: Args, kwargs: Kwargs, result: object) -> object:
-    kind = "choice" if stand_ins.is_choice(op) else stand_ins.kind_of_test(op, args) or "value"
-    origin, values = marks.origin_here(kind), None
-    if torch.Tag.pointwise in op.tags or op is CAST:
-        with contextlib.suppress(RuntimeError):
-            values = _on_stand_ins(op, args, kwargs)
-
-    def with_values(blank: torch.Tensor) -> torch.Tensor:
-        if is_float(blank) or not is_small(blank) or not is_blank(blank):
-            return blank
-        layout = (blank.shape, blank.stride())
-        tensor = torch.empty_strided(*layout, dtype=blank.dtype, device=blank.device)
-        if kind == "choice":
-            tensor.copy_(stand_ins.balanced_choice(op, args, kwargs, tensor))
-        elif isinstance(values, torch.Tensor):
-            tensor.copy_(values)
-        elif tensor.is_cpu:
-            tensor.fill_(0)
-        marks.mark(tensor, origin)
-        return tensor
-
-    return tree_map_only(torch.Tensor, with_values, result)
-
-
-def _make_up_writes(
-    op: OpOverload, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
-) -> None:
-    """Fill the tensors with values that an op with blank operands writes to.
-
-    They get what the op would make of the stand-ins. Large floats turn blank instead, and so does
-    the copy of a blank storage, which arrives as bytes.
-    """
-    written = written_tensors(op, args, kwargs)
-    orders.forget(written)
-    if not (known := [tensor for tensor in written if has_data(tensor)]):
-        return
-    if op is aten.copy_.default and args[0].dtype is args[1].dtype is torch.uint8:
-        storages = [each.untyped_storage() for each in args[:2]]
-        if is_blank_storage(storages[1]) and storages[0].nbytes() == args[0].numel():
-            mark_blank(storages[0])
-            return
-    is_done = False
-    if len(known) == len(written) and all(map(is_small, tensors)):
-        with contextlib.suppress(RuntimeError, IndexError):
-            _on_stand_ins(op, args, kwargs)
-            is_done = True
-    origin = marks.origin_here("value")
-    for tensor in known:
-        if is_float(tensor) and not is_small(tensor) and tensor.layout is torch.strided:
-            mark_blank(tensor.untyped_storage())
-        elif not is_done:
-            tensor.fill_(is_float(tensor))
-        marks.mark(tensor, origin)
+        return making_up.with_integers(op, args, kwargs, result)
 
 
 def _are_two_weights(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -1,0 +1,156 @@
+"""Holds the first steps of a restarted job against those of the run that went on."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from meshtrace.loop_checks.data.batches import have_equal_labels
+from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, StepFacts
+from meshtrace.loop_checks.resume.origins import Facts
+from meshtrace.loop_checks.resume.problems import Found
+
+
+class NextSteps:
+    def __init__(self, first: Facts, restart: Facts, saved: int, *, is_same_world: bool) -> None:
+        """The checkpoint is from after step ``saved``."""
+        self._first, self._restart = first, restart
+        self._saved, self._is_same_world = saved, is_same_world
+
+    def faults(
+        self, own: ResumeFacts, counterpart: ResumeFacts | None
+    ) -> Iterator[tuple[Label | None, Found]]:
+        """Yield those of one restarted rank, each with the state that it is about, if any."""
+        first = counterpart or next(iter(self._first.values()))
+        saved = self._saved
+        pairs = [
+            (first.steps[saved + n], f) for n, f in own.steps.items() if saved + n in first.steps
+        ]
+        if not pairs:
+            return
+        yield from _other_values(*pairs[0], first, is_same_world=counterpart is not None)
+        rate = self._other_rate(pairs)
+        # A forward that makes the updates itself begins the next step early, on its own batch.
+        at_the_save, next_batch = first.steps.get(saved), pairs[0][0].batch
+        is_early = at_the_save and at_the_save.batch == next_batch != pairs[-1][0].batch
+        pairs = pairs[1:] if is_early else pairs
+        faults = [_other_counter(*pairs[0], first.steps[1]), rate]
+        if counterpart is None:
+            faults.append(self._other_rows())
+        else:
+            faults += (
+                self._other_batch(pairs, first, saved + 1 + bool(is_early)),
+                _other_generator(*pairs[0], first),
+            )
+            faults += () if rate else (_other_forecast(*each) for each in pairs)
+        yield from ((None, each) for each in faults if each)
+
+    def _other_rate(self, pairs: Sequence[tuple[StepFacts, StepFacts]]) -> Found | None:
+        """On another number of ranks, a rate may be scaled by that number."""
+        rates = [
+            (self._saved + number, got, wanted)
+            for number, (old, new) in enumerate(pairs, 1)
+            for wanted, got in zip(old.rates, new.rates, strict=False)
+        ]
+        scale = 1.0
+        if not self._is_same_world:
+            scale = next((got / wanted for _, got, wanted in rates if got and wanted), 1.0)
+        wrong = (e for e in rates if not math.isclose(e[1], e[2] * scale, rel_tol=1e-6))
+        return next((("rate", *each) for each in wrong), None)
+
+    def _other_batch(
+        self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts, start: int
+    ) -> Found | None:
+        """A batch that a default generator has helped to choose is a matter of random state."""
+        is_drawn = any(each.sampler_draws for each in (first, *self._restart.values()))
+        if not is_drawn and _have_other_samples(pairs):
+            wanted, got = map(_indices_in, pairs[0])
+            is_first = (got - wanted) & _indices_in(first.steps[1])
+            return "starts over" if is_first else "batch", start
+        has_drawn = False
+        for number, (old, new) in enumerate(pairs, start):
+            has_drawn |= old.has_drawn
+            if any(
+                None not in (a, b) and a != b for a, b in zip(old.batch, new.batch, strict=False)
+            ):
+                starts_over = new.batch == first.steps[1].batch
+                if has_drawn or (first.loader_draws and not starts_over):
+                    return None if _other_generator(*pairs[0], first) else ("drawn batch", number)
+                return "starts over" if starts_over else "batch", number
+        return None
+
+    def _other_rows(self) -> Found | None:
+        """On another number of ranks the batches are cut otherwise, so only their rows tell."""
+        step = self._saved + 1
+
+        def rows(run: Facts, number: int) -> set[int]:
+            return {
+                r for own in run.values() if number in own.steps for r in own.steps[number].rows
+            }
+
+        got, wanted = rows(self._restart, 1), rows(self._first, step)
+        has_drawn = any(step in o.steps and o.steps[step].has_drawn for o in self._first.values())
+        is_from_the_start = got & rows(self._first, 1) and not got & wanted
+        is_a_new_epoch = step > 2 and rows(self._first, 1) & wanted
+        return (
+            ("starts over", step)
+            if is_from_the_start and not (has_drawn or is_a_new_epoch)
+            else None
+        )
+
+
+def _indices_in(step: StepFacts) -> set[tuple[str, int]]:
+    return {(key, each.samples) for key, each in step.fetched.items()}
+
+
+def _have_other_samples(pairs: Sequence[tuple[StepFacts, StepFacts]]) -> bool:
+    """Return whether a loader fetches other samples in each step, whatever is then done to them."""
+    if not pairs or any(old.batch == new.batch for old, new in pairs):
+        return False
+    keys = set(pairs[0][0].fetched).intersection(*(step.fetched for pair in pairs for step in pair))
+    by_loader = ([(old.fetched[key], new.fetched[key]) for old, new in pairs] for key in keys)
+    # Equal labels show that the data set itself has skipped what the job has had.
+    return any(
+        all(a.samples != b.samples for a, b in e) and not have_equal_labels(e) for e in by_loader
+    )
+
+
+def _other_values(
+    old: StepFacts, new: StepFacts, first: ResumeFacts, *, is_same_world: bool
+) -> Iterator[tuple[Label, Found]]:
+    for label, wanted in old.values.items():
+        got, is_a_count = new.values.get(label), abs(wanted) < 1 << 40
+        is_changing = first.steps[1].values.get(label) != wanted and label not in first.broadcast
+        if is_changing and got not in (None, wanted) and (is_a_count or is_same_world):
+            yield label, ("value", f": {got:g}, and {wanted:g} without one" if is_a_count else "")
+
+
+def _other_counter(old: StepFacts, new: StepFacts, start: StepFacts) -> Found | None:
+    """One counter that goes on is enough, since others may count from the restart on purpose."""
+    risen = [name for name, n in old.counters.items() if n > start.counters.get(name, n)]
+    shared = [name for name in risen if name in new.counters]
+    if not shared or any(old.counters[name] == new.counters[name] for name in shared):
+        return None
+    name = max(shared, key=old.counters.__getitem__)
+    return "counter", name, new.counters[name], old.counters[name]
+
+
+def _other_generator(old: StepFacts, new: StepFacts, first: ResumeFacts) -> Found | None:
+    """Only a generator counts that the job uses in every step, or for the next batch."""
+    early = [first.steps[number].generators for number in (1, 2, 3) if number in first.steps]
+    lost = [name for name, state in old.generators.items() if new.generators.get(name) != state]
+    used = [name for name in lost if len({each.get(name) for each in early}) == len(early) > 1]
+    if old.has_drawn and old.batch != new.batch:
+        used += (name for name in lost if old.generators[name] != early[0].get(name))
+    return ("generator", used[0]) if used else None
+
+
+def _other_forecast(old: StepFacts, new: StepFacts) -> Found | None:
+    """A scheduler that has lost its place does no harm if it still gives the same rates."""
+    wanted, got = old.forecast, new.forecast
+    if not (wanted and got) or wanted.position == got.position:
+        return None
+    if wanted.rates is None or got.rates is None:
+        is_harmless = got.position > wanted.position
+    else:
+        pairs = zip(wanted.rates, got.rates, strict=True)
+        is_harmless = all(math.isclose(*each, rel_tol=1e-6) for each in pairs)
+    return None if is_harmless else ("scheduler", got.name, got.position, wanted.position)
