@@ -104,6 +104,16 @@ def written_tensors(
     return [each for each in flat if isinstance(each, torch.Tensor)]
 
 
+def holds_tensors(node: object) -> bool:
+    """Return whether one of torch's autograd nodes still has a tensor that it has saved."""
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    saved = [] if is_custom else [name for name in dir(node) if name.startswith("_raw_saved_")]
+    try:
+        return any(getattr(getattr(node, name), "data", None) is not None for name in saved)
+    except RuntimeError:  # A list of tensors has been freed.
+        return False
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether a tensor's ops go straight to their kernels, as a Parameter's do."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

@@ -189,7 +189,6 @@ CHECKPOINT_LOADING = (
 )
 SCHEDULERS = Part("torch.optim.lr_scheduler")
 LOADER = Part("torch.utils.data.dataloader")
-FETCHER = Part("torch.utils.data._utils.fetch")
 DDP_HOOKS = Part("torch.distributed.algorithms.ddp_comm_hooks")
 SHARDED_OPTIMIZERS = Part("torch.distributed.optim")
 DISTRIBUTED_SAMPLER = Part("torch.utils.data.distributed")

@@ -1,9 +1,15 @@
 """What a DataLoader's iterator works with, and how far it has come."""
 
-from torch.utils.data import BatchSampler, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data._utils.worker import _generate_state
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 LoaderIterator = _BaseDataLoaderIter
+#: Gives NumPy's seed in a worker, for the iterator's seed and the worker's number.
+numpy_seed_for = _generate_state
 
 
 def batches_left(iterator: LoaderIterator) -> int | None:
@@ -26,3 +32,27 @@ def sampler_of(iterator: LoaderIterator) -> object:
     for name in ("batch_sampler", "batch_sampler", "sampler"):
         sampler = getattr(sampler, "__dict__", {}).get(name, sampler)
     return sampler
+
+
+def is_at_its_start(iterator: LoaderIterator) -> bool:
+    return not iterator._num_yielded
+
+
+def with_own_fetcher(
+    start: Callable[[DataLoader[Any]], Any],
+    loader: DataLoader[Any],
+    fetcher: Callable[[int, Callable[[Any], Any]], object],
+) -> object:
+    """Start a copy of a loader, and let ``fetcher`` make what fetches its batches.
+
+    That gets the workers' seed, and a function that makes torch's fetcher for a data set.
+    """
+    # A fetcher for a stream would begin to iterate over it at once.
+    kind, vars(loader)["_dataset_kind"] = loader._dataset_kind, _DatasetKind.Map
+    iterator = start(loader)
+    options = (iterator._auto_collation, iterator._collate_fn, iterator._drop_last)
+    iterator._dataset_kind = kind
+    iterator._dataset_fetcher = fetcher(
+        iterator._base_seed, lambda dataset: _DatasetKind.create_fetcher(kind, dataset, *options)
+    )
+    return iterator

@@ -554,3 +554,17 @@ def test_stages_that_save_under_one_key(script, tmp_path, key, errors):
         """)
     job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path)
     assert_errors(meshtrace.resume(job), errors)
+
+
+@pytest.mark.stacks
+def test_a_bias_of_one_element_in_a_safetensors_file(script, tmp_path):
+    script("""
+        from safetensors.torch import load_model, save_model
+        model = DDP(net := nn.Linear(4, 1).cuda())
+        if os.path.exists("last"):
+            load_model(net, "last", device=f"cuda:{rank}")
+        for step, _ in enumerate(losses(model, batch=lambda: torch.ones(2, 4).cuda())):
+            rank or step != 3 or save_model(net, "last")
+        """)
+    job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path)
+    assert not [each for each in meshtrace.resume(job).errors if "bias" in each.message]

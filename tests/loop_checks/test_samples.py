@@ -1,5 +1,8 @@
 """Which samples a job trains on, where random numbers make each batch another."""
 
+import subprocess
+import sys
+
 import pytest
 
 import meshtrace
@@ -43,6 +46,11 @@ SAME = {
     "each rank takes its share": (text(PLAIN, "None", "x.chunk(world)[rank]"), False),
     "each rank has its own rows": (text(PLAIN, "None", seed="rank"), False),
     "the index is ignored": (text(AT_RANDOM, "None"), False),
+    "own rows, and equal labels": (text(FLIPPED, "None", seed="rank"), False),
+    "two views, and no labels": (
+        text("rows[i] + torch.rand(1), 0", "None", "x.repeat(2, 1)"),
+        True,
+    ),
 }
 
 
@@ -103,3 +111,22 @@ def test_a_stream_moves_on_only_in_its_worker(script, tmp_path, workers):
 
 def test_without_its_patch_augmentation_hides_the_same_samples(traced):
     assert not traced(SAME["augmented"][0], env={"MESHTRACE_SKIP_PATCHES": "fetches"}).findings
+
+
+WORKERS = """
+import random, numpy
+class Noise(torch.utils.data.Dataset):
+    def __len__(self): return 2
+    def __getitem__(self, i): return torch.rand(1).item(), random.random(), numpy.random.rand()
+def drawn():
+    torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+    seeding = lambda worker: random.seed(torch.initial_seed() + 7)
+    loader = torch.utils.data.DataLoader(Noise(), None, num_workers=1, worker_init_fn=seeding)
+    return [*loader, *loader, Noise()[0]]
+"""
+
+
+def test_a_loader_draws_what_a_real_worker_does(traced):
+    code = f"import torch{WORKERS}print(drawn())"
+    real = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not traced(f"{WORKERS}assert drawn() == {real.stdout}list(losses())").findings

@@ -68,6 +68,12 @@ UNTRAINED = {
         f"{STEP}; [p.data.clamp_(0, 5) for p in net.body.parameters()]",
         "no optimizer holds it",
     ),
+    "left out, and normalized": (
+        BOTH,
+        HEAD,
+        f"{STEP}; [p.data.copy_(F.normalize(p.data, dim=0)) for p in net.body.parameters()]",
+        "no optimizer holds it",
+    ),
     "by hand": (BOTH, "", "[p.data.sub_(p.grad) for p in net.parameters()]", None),
 }
 

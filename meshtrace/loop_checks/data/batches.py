@@ -22,19 +22,14 @@ class Fetch(NamedTuple):
     size: int
     #: Whether its sampler is of a kind whose order follows from the epoch alone.
     is_by_rule: bool
-    #: Whether the data set has used a default generator, and a hash of each tensor.
-    has_drawn: bool
+    #: Whether its data set has a table of all samples, by which two such are told apart.
+    has_a_table: bool
+    #: A hash of each tensor.
     parts: Sequence[int | None]
 
 
-#: The last fetch of each loader before a step. A loader's key is the same on all ranks.
-Fetched = Mapping[str, Fetch]
-
-
-def have_equal_labels(steps: Sequence[tuple[Fetch, Fetch]]) -> bool:
-    """Return whether one of the tensors changes from step to step, and is equal in each pair."""
-    parts = zip(*(zip(a.parts, b.parts, strict=False) for a, b in steps), strict=False)
-    return any(len(set(e)) > 1 and all(a == b and a is not None for a, b in e) for e in parts)
+#: The last fetch of each loader before a step. Keys are equal if the data sets look alike.
+Fetched = Mapping[int, Fetch]
 
 
 class Shuffle(NamedTuple):

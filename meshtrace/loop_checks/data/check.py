@@ -13,7 +13,6 @@ from meshtrace.loop_checks.data.batches import (
     Fetched,
     Part,
     Shuffle,
-    have_equal_labels,
 )
 from meshtrace.loop_checks.replicas.pairs import Pair
 
@@ -112,9 +111,13 @@ def _have_the_same_samples(ours: Sequence[Fetched], theirs: Sequence[Fetched]) -
 
 
 def _fetch_the_same(steps: Sequence[tuple[Fetch, Fetch]]) -> bool:
-    """Unless random augmentation explains it, no tensor may differ."""
-    are_alike = (a.samples == b.samples and (a.has_drawn or a.parts == b.parts) for a, b in steps)
-    return all(are_alike) and have_equal_labels(steps)
+    """Of a data set that lists no samples, only a tensor that is equal tells, as the labels do."""
+    if any(a.samples != b.samples for a, b in steps) or len({a.samples for a, _ in steps}) < 2:
+        return False
+    parts = zip(*(zip(a.parts, b.parts, strict=False) for a, b in steps), strict=False)
+    return steps[0][0].has_a_table or any(
+        len(set(each)) > 1 and all(a == b and a is not None for a, b in each) for each in parts
+    )
 
 
 def _is_data_parallel(trace: Trace, pair: Pair) -> bool:

@@ -61,8 +61,9 @@ class BatchWatcher(RankObserver):
             self._provenance.also_needed += (part.node for part in parts)
             self._steps.append(parts)
             # Ranks may all fetch the whole batch, and each take its share.
-            fetched, sizes = self._fetches.before_step, [each.shape[:1] for each in event.batch[:1]]
-            is_whole = any([(each.size,)] == sizes for each in fetched.values())
+            fetched = self._fetches.before_step
+            sizes = [size for each in event.batch[:1] for size in each.shape[:1]]
+            is_whole = any(size % each.size == 0 for each in fetched.values() for size in sizes)
             self._fetched.append(fetched if is_whole else {})
 
     def on_update(self, event: Updated) -> None:

@@ -10,6 +10,7 @@ from meshtrace._torch.dispatch import is_random
 from meshtrace.capture.events import OpRan
 from meshtrace.capture.provenance.draws import host_generators
 from meshtrace.capture.steps import Steps
+from meshtrace.machine.tensors.loaders import Worker
 
 
 class Draws:
@@ -18,8 +19,9 @@ class Draws:
         #: The states of the host's generators at the last update.
         self._states: dict[str, int] = {}
         self._for_this_step = self._for_the_next = False
-        #: Whether a DataLoader has ever drawn, and whether that was for an epoch's order.
-        self.by_a_loader = self.by_a_sampler = False
+        #: Whether a DataLoader has ever drawn, as for an epoch's order.
+        self.by_a_loader = False
+        self._by_workers = 0
 
     def see_op(self, event: OpRan) -> None:
         if not is_random(event.op) or event.kwargs.get("generator") or self._steps.is_evaluating:
@@ -28,18 +30,17 @@ class Draws:
             self._for_the_next |= _may_choose_data(event.result)
         elif not _is_seeding_workers():
             self._for_this_step = True
-            if any(map(frames.LOADER.runs, frames.outwards())):
-                self.by_a_loader = True
-                self.by_a_sampler |= not any(map(frames.FETCHER.runs, frames.outwards()))
+            self.by_a_loader |= any(map(frames.LOADER.runs, frames.outwards()))
 
     def see_update(self) -> None:
-        self._states = host_generators()
+        self._states, self._by_workers = host_generators(), Worker.draws
         self._for_this_step, self._for_the_next = self._for_the_next, False
 
     def has_drawn(self, states: Mapping[str, int]) -> bool:
         """Python's and NumPy's draws are no ops, so only their generators' ``states`` tell."""
         others = ((name, old) for name, old in self._states.items() if "torch" not in name)
-        return self._for_this_step or any(states[name] != old for name, old in others)
+        has_drawn = self._for_this_step or Worker.draws != self._by_workers
+        return has_drawn or any(states[name] != old for name, old in others)
 
 
 def _is_seeding_workers() -> bool:

@@ -69,7 +69,6 @@ class StepFacts:
     #: A hash of each tensor of the batch, and one of each row of the first.
     batch: Sequence[int | None]
     rows: frozenset[int]
-    #: Only by the loaders whose order follows from the epoch.
     fetched: Fetched
     #: Whether a default generator was used since the last update, as for the batch.
     has_drawn: bool
@@ -123,8 +122,6 @@ class ResumeFacts:
     flat: frozenset[Label]
     #: Whether a DataLoader has used torch's default generator, as for an epoch's order.
     loader_draws: bool
-    #: Whether that was its sampler, and not its data set.
-    sampler_draws: bool
     #: A hash of its first sends and receives, which tell the stages of a pipeline apart.
     transfers: int
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from meshtrace.loop_checks.data.batches import have_equal_labels
+from meshtrace.loop_checks.data.batches import Fetch
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, StepFacts
 from meshtrace.loop_checks.resume.origins import Facts
 from meshtrace.loop_checks.resume.problems import Found
@@ -60,8 +60,8 @@ class NextSteps:
         self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts, start: int
     ) -> Found | None:
         """A batch that a default generator has helped to choose is a matter of random state."""
-        is_drawn = any(each.sampler_draws for each in (first, *self._restart.values()))
-        if not is_drawn and _have_other_samples(pairs):
+        by_loader = _fetches_in(pairs)
+        if _have_other_samples(by_loader) and all(old.batch != new.batch for old, new in pairs):
             wanted, got = map(_indices_in, pairs[0])
             is_first = (got - wanted) & _indices_in(first.steps[1])
             return "starts over" if is_first else "batch", start
@@ -73,7 +73,10 @@ class NextSteps:
             ):
                 starts_over = new.batch == first.steps[1].batch
                 if has_drawn or (first.loader_draws and not starts_over):
-                    return None if _other_generator(*pairs[0], first) else ("drawn batch", number)
+                    # With the same samples it is due to workers, whose state no job can save.
+                    fetches = [a.samples == b.samples for each in by_loader for a, b in each]
+                    is_told = _other_generator(*pairs[0], first) or (fetches and all(fetches))
+                    return None if is_told else ("drawn batch", number)
                 return "starts over" if starts_over else "batch", number
         return None
 
@@ -97,19 +100,21 @@ class NextSteps:
         )
 
 
-def _indices_in(step: StepFacts) -> set[tuple[str, int]]:
+def _indices_in(step: StepFacts) -> set[tuple[int, int]]:
     return {(key, each.samples) for key, each in step.fetched.items()}
 
 
-def _have_other_samples(pairs: Sequence[tuple[StepFacts, StepFacts]]) -> bool:
-    """Return whether a loader fetches other samples in each step, whatever is then done to them."""
-    if not pairs or any(old.batch == new.batch for old, new in pairs):
-        return False
-    keys = set(pairs[0][0].fetched).intersection(*(step.fetched for pair in pairs for step in pair))
-    by_loader = ([(old.fetched[key], new.fetched[key]) for old, new in pairs] for key in keys)
-    # Equal labels show that the data set itself has skipped what the job has had.
+def _fetches_in(pairs: Sequence[tuple[StepFacts, StepFacts]]) -> list[list[tuple[Fetch, Fetch]]]:
+    """Return what each loader has fetched that both runs use in each of these steps."""
+    steps = [step.fetched for pair in pairs for step in pair]
+    keys = set(steps[0]).intersection(*steps) if steps else ()
+    return [[(old.fetched[key], new.fetched[key]) for old, new in pairs] for key in keys]
+
+
+def _have_other_samples(by_loader: Sequence[Sequence[tuple[Fetch, Fetch]]]) -> bool:
     return any(
-        all(a.samples != b.samples for a, b in e) and not have_equal_labels(e) for e in by_loader
+        all(a.is_by_rule and b.is_by_rule and a.samples != b.samples for a, b in each)
+        for each in by_loader
     )
 
 

@@ -61,6 +61,8 @@ def recipes(
     for number, node in nodes.items():
         numbers = 0 if node.form is Form.DRAWN else node.numbers
         operands = map(made.get, node.operands)
-        made[number] = hash((node.form, node.op, numbers, node.indices, *operands))
+        # safetensors reads a file into an empty tensor, just like the one that a layer starts with.
+        line = None if node.operands else node.source
+        made[number] = hash((node.form, node.op, numbers, node.indices, line, *operands))
     known = frozenset(made[number] for number, node in nodes.items() if not node.traits & UNCERTAIN)
     return {key: made[number] for key, number in roots.items()}, known

@@ -146,7 +146,7 @@ class Checkpoints(RankObserver):
         self._steps[self.rank.steps.current] = StepFacts(
             batch=list(map(self._digest, batch)),
             rows=starts.rows_of(true[0]) if true else frozenset(),
-            fetched={key: each for key, each in fetched.items() if each.is_by_rule},
+            fetched=fetched,
             has_drawn=self._draws.has_drawn(states),
             generators=states,
             counters=starts.counters(),
@@ -280,7 +280,6 @@ class Checkpoints(RankObserver):
             since=self._since,
             flat=frozenset(self._flat),
             loader_draws=self._draws.by_a_loader,
-            sampler_draws=self._draws.by_a_sampler,
             transfers=self._transfers,
             optimized=frozenset(self._states.optimized),
         )

@@ -1,5 +1,6 @@
 """Which weights are left untrained on every rank that has them, and the words for that."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -93,12 +94,17 @@ def _is_unchanged(name: str, own: Unstepped, lineage: Lineage | None) -> bool:
     if lineage is None or name not in lineage.weights:
         return own.never_updates or own.suspects[name].is_unchanged
     history = lineage.weights[name].history
-    later = (node for moment, node in history.items() if moment > (1, 0))
-    return len({_before_clamps(node, lineage.nodes) for node in later}) <= 1
+    later = [node for moment, node in sorted(history.items()) if moment > (1, 0)]
+    return all(_is_made_of(new, old, lineage.nodes) for old, new in itertools.pairwise(later))
 
 
-def _before_clamps(number: int, nodes: Nodes) -> int:
-    """Return the value that this one was made of alone, since that is no training."""
-    while len((node := nodes[number]).operands) == 1 and node.delivery is None:
-        number = node.operands[0]
-    return number
+def _is_made_of(new: int, old: int, nodes: Nodes) -> bool:
+    """Return whether nothing but the old value has gone into the new one, as with a clamp."""
+    waiting, seen = [new], {old}
+    while waiting:
+        if (number := waiting.pop()) not in seen:
+            seen.add(number)
+            if number < old or nodes[number].delivery or not nodes[number].operands:
+                return False
+            waiting += nodes[number].operands
+    return True

@@ -1,7 +1,12 @@
-"""DataLoaders without their workers, since no mode would see what these do."""
+"""DataLoaders without their workers, since no mode would see what these do.
+
+The rank fetches as the only worker would: with random states of its own, from a copy of a stream.
+"""
 
 import copy
 import random
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
@@ -13,51 +18,81 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from meshtrace._torch import frames, patches
+from meshtrace._torch.dispatch import disable_dynamo, hidden_from_modes
+from meshtrace._torch.loaders import numpy_seed_for, with_own_fetcher
 from meshtrace._torch.patching import together
+
+_GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
+_CONTAINERS = (list, dict, set, deque)
+#: A larger array is the data, and no order or position.
+_MAX_COPIED = 1 << 26
+_running = threading.local()
+
+
+class Worker:
+    #: How many fetches of all workers have drawn from Python's or NumPy's default generator.
+    draws = 0
+
+    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+        dataset = _as_after_a_fork(loader.dataset)
+        self._info = SimpleNamespace(id=0, num_workers=1, seed=seed, dataset=dataset)
+        self._states = _states()
+        self._fetcher: Any = None
+        with self._running():
+            random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            numpy.random.seed(numpy_seed_for(seed, 0))
+            if loader.worker_init_fn is not None:
+                loader.worker_init_fn(0)
+
+    def begin_an_epoch(self, make_fetcher: Callable[[Any], Any]) -> "Worker":
+        with self._running():
+            self._fetcher = make_fetcher(self._info.dataset)
+        return self
+
+    def fetch(self, indices: object) -> object:
+        before = self._states
+        with self._running():
+            batch = self._fetcher.fetch(indices)
+        Worker.draws += _without_torchs(before) != _without_torchs(self._states)
+        return batch
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        ranks, outer = _states(), getattr(_running, "info", None)
+        _set_states(self._states)
+        _running.info = self._info
+        try:
+            yield
+        finally:
+            self._states, _running.info = _states(), outer
+            _set_states(ranks)
 
 
 def without_workers() -> AbstractContextManager[None]:
-    #: The datasets that were meant for workers. They are held, so that no id is used again.
-    datasets: dict[int, object] = {}
-    starting: list[object] = []
-    copies = WeakKeyDictionary[DataLoader[object], Any]()
-
-    def as_a_worker_has_it(loader: DataLoader[object]) -> object:
-        dataset = loader.dataset
-        if _needs_a_copy(dataset):
-            if not (loader.persistent_workers and loader in copies):
-                datasets.pop(id(copies.get(loader)), None)
-                copies[loader] = copy.copy(dataset)
-            dataset = copies[loader]
-        if id(dataset) not in datasets:
-            datasets[id(dataset)] = dataset
-            if loader.worker_init_fn is not None:
-                starting.append(dataset)
-                with _keeping_random_states():
-                    loader.worker_init_fn(0)
-                starting.clear()
-        return dataset
+    persistent = WeakKeyDictionary[DataLoader[Any], Worker]()
 
     def alone(original: Callable[..., object]) -> Callable[..., object]:
-        def __iter__(loader: DataLoader[object]) -> object:
+        def __iter__(loader: DataLoader[Any]) -> object:
+            def start_a_worker(seed: int, make_fetcher: Callable[[Any], Any]) -> Worker:
+                worker = persistent.get(loader) or Worker(loader, seed)
+                if loader.persistent_workers:
+                    persistent[loader] = worker
+                return worker.begin_an_epoch(make_fetcher)
+
             own = copy.copy(loader)
-            if loader.num_workers:
-                vars(own)["dataset"] = as_a_worker_has_it(loader)
             vars(own).update(num_workers=0, timeout=0)
             vars(own)["pin_memory"] &= torch.accelerator.is_available()
+            if loader.num_workers:
+                return with_own_fetcher(original, own, start_a_worker)
             return original(own)
 
         return __iter__
 
     def as_the_only_worker(original: Callable[[], Any]) -> Callable[[], object]:
         def get_worker_info() -> object:
-            if starting:
-                return _only_worker(starting[-1])
-            for frame in () if frames.is_called_by_torch() else frames.outwards():
-                iterator = frame.f_locals.get("self") if frames.LOADER.runs(frame) else None
-                if id(dataset := getattr(iterator, "_dataset", None)) in datasets:
-                    return _only_worker(dataset)
-            return original()
+            info = None if frames.is_called_by_torch() else getattr(_running, "info", None)
+            return info or original()
 
         return get_worker_info
 
@@ -67,22 +102,46 @@ def without_workers() -> AbstractContextManager[None]:
     )
 
 
-def _needs_a_copy(dataset: object) -> bool:
-    """A stream's position moves on in its worker's copy, and the rank's own does not see that."""
-    is_a_stream = isinstance(dataset, IterableDataset) and frames.is_own_class(type(dataset))
-    return is_a_stream and not hasattr(dataset, "__del__")
+def _as_after_a_fork(dataset: Any) -> Any:
+    """Copy a stream of the user's, so that the rank's own does not see its position move on."""
+    kind: Any = type(dataset)
+    is_a_stream = issubclass(kind, IterableDataset) and frames.is_own_class(kind)
+    if not is_a_stream or hasattr(kind, "__del__"):
+        return dataset
+    own = kind.__new__(kind)
+    vars(own).update({name: _copy_of(each) for name, each in vars(dataset).items()})
+    return own
 
 
-def _only_worker(dataset: object) -> object:
-    return SimpleNamespace(id=0, num_workers=1, seed=torch.initial_seed(), dataset=dataset)
+def _copy_of(member: Any) -> object:
+    kind = type(member)
+    if kind in _CONTAINERS or (kind is numpy.ndarray and member.nbytes <= _MAX_COPIED):
+        return copy.copy(member)
+    return copy.deepcopy(member) if kind in _GENERATORS else _as_after_a_fork(member)
 
 
-@contextmanager
-def _keeping_random_states() -> Iterator[None]:
-    """A worker seeds its own generators, and not those of the rank."""
-    pythons, numpys = random.getstate(), numpy.random.get_state()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
-    with torch.random.fork_rng(gpus):
-        yield
-    random.setstate(pythons)
-    numpy.random.set_state(numpys)
+def _generators() -> list[torch.Generator]:
+    """A worker's ``torch.manual_seed`` does not reach the rank's GPU."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    return [torch.default_generator, *(torch.cuda.default_generators[each] for each in gpus)]
+
+
+@disable_dynamo
+def _states() -> tuple[Any, ...]:
+    with hidden_from_modes():
+        torchs = [(each, each.get_state()) for each in _generators()]
+    return random.getstate(), numpy.random.get_state(), torchs
+
+
+@disable_dynamo
+def _set_states(states: tuple[Any, ...]) -> None:
+    random.setstate(states[0])
+    numpy.random.set_state(states[1])
+    with hidden_from_modes():
+        for generator, state in states[2]:
+            generator.set_state(state)
+
+
+def _without_torchs(states: tuple[Any, ...]) -> object:
+    _, key, position, *_ = states[1]
+    return states[0], key.tobytes(), position
