@@ -297,7 +297,8 @@ FETCHES = _declare(
         PatchTarget("torch.utils.data.dataloader:_BaseDataLoaderIter", "_next_index"),
         PatchTarget("torch.utils.data.dataloader:_SingleProcessDataLoaderIter", "_next_data"),
     ],
-    "Notes the samples that a DataLoader fetches, since random augmentation makes any two batches differ.",
+    "Notes the samples that a DataLoader fetches, since random augmentation makes any two "
+    "batches differ.",
 )
 CAUSAL_MASK = _declare(
     "causal-mask",
@@ -434,7 +435,8 @@ REPLAYS = _declare(
         PatchTarget("torch.autograd.profiler:record_function", "__enter__"),
     ],
     "A backward, a clipping or an update that repeats an earlier one only makes that one's "
-    "collectives again, so that a thousand steps take seconds. Optimizers then open no profiler spans.",
+    "collectives again, so that a thousand steps take seconds. Optimizers then open no "
+    "profiler spans.",
 )
 SCHEDULER_STEPS = _declare(
     "scheduler-steps",

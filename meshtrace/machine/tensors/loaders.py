@@ -26,7 +26,7 @@ _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 _CONTAINERS = (list, dict, set, deque)
 #: A larger array is the data, and no order or position.
 _MAX_COPIED = 1 << 26
-_running = threading.local()
+_current = threading.local()
 
 
 class Worker:
@@ -52,21 +52,24 @@ class Worker:
 
     def fetch(self, indices: object) -> object:
         before = self._states
-        with self._running():
+        # On another thread, a swap would undo what the rank draws in the meantime.
+        with self._running(swaps=threading.current_thread() is threading.main_thread()):
             batch = self._fetcher.fetch(indices)
         Worker.draws += _without_torchs(before) != _without_torchs(self._states)
         return batch
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
-        ranks, outer = _states(), getattr(_running, "info", None)
-        _set_states(self._states)
-        _running.info = self._info
+    def _running(self, *, swaps: bool = True) -> Iterator[None]:
+        ranks, outer = _states(), getattr(_current, "info", None)
+        if swaps:
+            _set_states(self._states)
+        _current.info = self._info
         try:
             yield
         finally:
-            self._states, _running.info = _states(), outer
-            _set_states(ranks)
+            self._states, _current.info = _states(), outer
+            if swaps:
+                _set_states(ranks)
 
 
 def without_workers() -> AbstractContextManager[None]:
@@ -91,7 +94,7 @@ def without_workers() -> AbstractContextManager[None]:
 
     def as_the_only_worker(original: Callable[[], Any]) -> Callable[[], object]:
         def get_worker_info() -> object:
-            info = None if frames.is_called_by_torch() else getattr(_running, "info", None)
+            info = None if frames.is_called_by_torch() else getattr(_current, "info", None)
             return info or original()
 
         return get_worker_info
