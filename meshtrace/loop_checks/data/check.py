@@ -7,13 +7,7 @@ from meshtrace.ir import Collective, Finding, Trace
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.words import format_group_of
-from meshtrace.loop_checks.data.batches import (
-    Batches,
-    Fetch,
-    Fetched,
-    Part,
-    Shuffle,
-)
+from meshtrace.loop_checks.data.batches import Batches, Fetch, Fetched, Part, Shuffle
 from meshtrace.loop_checks.replicas.pairs import Pair
 
 _WRAPPERS = ("DDP", "FSDP")

@@ -61,9 +61,8 @@ class Comparison:
             counterpart = self._first.get(rank) if self._is_same_world else None
             first = counterpart or next(iter(self._first.values()))
             savers = [counterpart] if counterpart else self._first.values()
-            for label, since in {
-                e: saver.since[e] for saver in savers for e in saver.changing
-            }.items():
+            changing = {e: saver.since[e] for saver in savers for e in saver.changing}
+            for label, since in changing.items():
                 is_due = since <= self.checkpoint.step and label not in self._dropped
                 if is_due and (fault := self._fault_of(rank, label)):
                     self._note(rank, fault, label)
