@@ -389,6 +389,11 @@ def caller_of_op() -> FrameType | None:
     return next((frame for frame in outwards() if not is_plumbing(file_of(frame))), None)
 
 
+def is_loading() -> bool:
+    """Whether a DataLoader is choosing or fetching a batch."""
+    return any(map(LOADER.runs, outwards()))
+
+
 def is_called_by_autograd() -> bool:
     """Whether no Python code stands between the engine and the op that is being dispatched."""
     return (caller := caller_of_op()) is not None and RUN_BACKWARD.runs(caller)

@@ -34,7 +34,6 @@ from meshtrace.loop_checks.branches.outcomes import (
 from meshtrace.loop_checks.branches.rate_drift import RateDrift
 from meshtrace.loop_checks.branches.read_log import ReadLog
 from meshtrace.loop_checks.branches.readers import (
-    is_loading,
     only_cuts,
     place_of_chance,
     place_of_read,
@@ -113,7 +112,7 @@ class Branches(RankObserver):
         contents = self._provenance.contents
         node = contents.joined(list(map(contents.value, tensors)))
         is_data = contents.nodes[node].traits & DATA
-        if origin is None and (not is_data or only_cuts(reader) or is_loading()):
+        if origin is None and (not is_data or only_cuts(reader) or frames.is_loading()):
             return values
         place, value = place_of_read(reader), TensorValue(values, is_choice=is_choice)
         if not (self.stream.is_later and may_move(origin)):
@@ -136,7 +135,7 @@ class Branches(RankObserver):
         is_due = is_due and self.stream.in_step and not self._only_choices
         if not (self._is_on and is_due) or reading_frame() is not reader:
             return value.actual
-        if is_loading() or is_compiling() or self.stream.under_way.is_trial:
+        if frames.is_loading() or is_compiling() or self.stream.under_way.is_trial:
             return value.actual
         form, numbers = (Form.CLOCK, self.rank.number) if state is None else (Form.DRAWN, state)
         node = self._provenance.contents.add(form, numbers=numbers, place=Place(reader))

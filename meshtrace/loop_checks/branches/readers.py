@@ -40,11 +40,6 @@ def reading_frame() -> FrameType | None:
     return None
 
 
-def is_loading() -> bool:
-    """Whether a DataLoader is fetching a batch, which a worker with no group would do."""
-    return any(map(frames.LOADER.runs, frames.outwards()))
-
-
 def only_cuts(reader: FrameType) -> bool:
     """Whether the value is the end of a slice, or goes to NumPy, as in cutting out a batch."""
     before, own = _instructions(reader.f_code)[1][_instruction(reader) - 1 :][:2]

@@ -32,6 +32,16 @@ class Fetch(NamedTuple):
 Fetched = Mapping[int, Fetch]
 
 
+def by_loader(steps: Sequence[tuple[Fetched, Fetched]]) -> list[list[tuple[Fetch, Fetch]]]:
+    """Return the pairs of fetches of each loader that both sides use in all these steps.
+
+    That leaves out an evaluation's loader.
+    """
+    sides = [side for step in steps for side in step]
+    keys = set(sides[0]).intersection(*sides) if sides else ()
+    return [[(a[key], b[key]) for a, b in steps] for key in keys]
+
+
 class Shuffle(NamedTuple):
     """An order of the data that has come twice in a row, and the step at which it first came."""
 

@@ -32,7 +32,7 @@ class Fetches(RankObserver):
     goes_on = True
 
     def __init__(self, rank: Rank, *, with_values: bool) -> None:
-        """``with_values``, it also hashes the fetched tensors, and stops after the traced steps."""
+        """If ``with_values`` is set, it hashes the tensors too, but only in the traced steps."""
         super().__init__(rank)
         self._with_values = with_values
         #: Each loader's last fetch before the step that is running, and since that began.

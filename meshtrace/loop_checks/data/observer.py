@@ -48,7 +48,7 @@ class BatchWatcher(RankObserver):
         shuffle = Shuffle(frames.own_line(), 0, is_a_samplers)
         key = (shuffle.source, event.args[0])
         self._fresh[key] = (fingerprint(generator), steps.forwards, shuffle)
-        if any(map(frames.LOADER.runs, frames.outwards())):
+        if frames.is_loading():
             self._by_loaders.add(key)
 
     def on_training(self, event: TrainingStarted) -> None:

@@ -30,7 +30,7 @@ class Draws:
             self._for_the_next |= _may_choose_data(event.result)
         elif not _is_seeding_workers():
             self._for_this_step = True
-            self.by_a_loader |= any(map(frames.LOADER.runs, frames.outwards()))
+            self.by_a_loader |= frames.is_loading()
 
     def see_update(self) -> None:
         self._states, self._by_workers = host_generators(), Worker.draws

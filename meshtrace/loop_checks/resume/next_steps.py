@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from meshtrace.loop_checks.data.batches import Fetch
+from meshtrace.loop_checks.data.batches import Fetch, by_loader
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, StepFacts
 from meshtrace.loop_checks.resume.origins import Facts
 from meshtrace.loop_checks.resume.problems import Found
@@ -60,8 +60,8 @@ class NextSteps:
         self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts, start: int
     ) -> Found | None:
         """A batch that a default generator has helped to choose is a matter of random state."""
-        by_loader = _fetches_in(pairs)
-        if _have_other_samples(by_loader) and all(old.batch != new.batch for old, new in pairs):
+        loaders = by_loader([(old.fetched, new.fetched) for old, new in pairs])
+        if _have_other_samples(loaders) and all(old.batch != new.batch for old, new in pairs):
             wanted, got = map(_indices_in, pairs[0])
             is_first = (got - wanted) & _indices_in(first.steps[1])
             return "starts over" if is_first else "batch", start
@@ -74,7 +74,7 @@ class NextSteps:
                 starts_over = new.batch == first.steps[1].batch
                 if has_drawn or (first.loader_draws and not starts_over):
                     # With the same samples it is due to workers, whose state no job can save.
-                    fetches = [a.samples == b.samples for each in by_loader for a, b in each]
+                    fetches = [a.samples == b.samples for each in loaders for a, b in each]
                     is_told = _other_generator(*pairs[0], first) or (fetches and all(fetches))
                     return None if is_told else ("drawn batch", number)
                 return "starts over" if starts_over else "batch", number
@@ -104,17 +104,10 @@ def _indices_in(step: StepFacts) -> set[tuple[int, int]]:
     return {(key, each.samples) for key, each in step.fetched.items()}
 
 
-def _fetches_in(pairs: Sequence[tuple[StepFacts, StepFacts]]) -> list[list[tuple[Fetch, Fetch]]]:
-    """Return what each loader has fetched that both runs use in each of these steps."""
-    steps = [step.fetched for pair in pairs for step in pair]
-    keys = set(steps[0]).intersection(*steps) if steps else ()
-    return [[(old.fetched[key], new.fetched[key]) for old, new in pairs] for key in keys]
-
-
-def _have_other_samples(by_loader: Sequence[Sequence[tuple[Fetch, Fetch]]]) -> bool:
+def _have_other_samples(loaders: Sequence[Sequence[tuple[Fetch, Fetch]]]) -> bool:
     return any(
         all(a.is_by_rule and b.is_by_rule and a.samples != b.samples for a, b in each)
-        for each in by_loader
+        for each in loaders
     )
 
 

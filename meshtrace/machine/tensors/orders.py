@@ -88,5 +88,4 @@ def may_choose_samples(made_up: torch.Tensor) -> bool:
     if is_float(made_up) or made_up.layout is not torch.strided or is_shuffled(made_up):
         return False
     is_large = made_up.untyped_storage().nbytes() > MAX_FLOATS * made_up.itemsize
-    is_loading = any(map(frames.LOADER.runs, frames.outwards()))
-    return is_loading or (is_large and made_up.itemsize > 1 and not frames.module_calls())
+    return frames.is_loading() or (is_large and made_up.itemsize > 1 and not frames.module_calls())
