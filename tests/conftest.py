@@ -147,6 +147,19 @@ def script(tmp_path):
 
 
 @pytest.fixture
+def installed(tmp_path):
+    """Puts a script's text into an installed package, and returns a script that runs it."""
+
+    def install(text):
+        (folder := tmp_path / "site-packages").mkdir(exist_ok=True)
+        name = f"trainer{len(list(folder.iterdir()))}"  # Bytecode may miss a quick rewrite.
+        (folder / f"{name}.py").write_text(f"import torch\nfrom torch import nn\n{text}")
+        return f"sys.path.append({str(folder)!r})\nimport {name}"
+
+    return install
+
+
+@pytest.fixture
 def traced(script, tmp_path, monkeypatch):
     """Traces a script on two ranks, or as `launch` says."""
     monkeypatch.chdir(tmp_path)

@@ -17,7 +17,7 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from traceback import FrameSummary
@@ -350,10 +350,10 @@ def own_line_of_main_thread() -> str | None:
     return frame and source_name(file_of(frame), frame.f_lineno)
 
 
-def own_line() -> str | None:
+def own_line(is_own: Callable[[str], bool] = is_own_file) -> str | None:
     """Return the innermost running line of the user's own files, or else of a package of theirs."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and not is_own_file(frame.f_code.co_filename):
+    while frame and not is_own(frame.f_code.co_filename):
         frame = frame.f_back
     return source_name(file_of(frame), frame.f_lineno) if frame else user_line()
 

@@ -22,8 +22,12 @@ def batches_left(iterator: LoaderIterator) -> int | None:
     return len(iterator) - iterator._num_yielded
 
 
-def indexed_dataset_of(iterator: LoaderIterator) -> object | None:
-    return None if isinstance(iterator._dataset, IterableDataset) else iterator._dataset
+def dataset_of(iterator: LoaderIterator) -> object:
+    return iterator._dataset
+
+
+def fetcher_of(iterator: Any) -> Any:
+    return iterator._dataset_fetcher
 
 
 def sampler_of(iterator: LoaderIterator) -> object:
@@ -34,8 +38,8 @@ def sampler_of(iterator: LoaderIterator) -> object:
     return sampler
 
 
-def is_at_its_start(iterator: LoaderIterator) -> bool:
-    return not iterator._num_yielded
+def batches_given(iterator: LoaderIterator) -> int:
+    return iterator._num_yielded
 
 
 def with_own_fetcher(

@@ -26,7 +26,7 @@ TRACING = (
     # A trial of other values ends at its report, so this comes before those that do work there.
     _BRANCHES,
     lazy("loop_checks.replicas.input_observer:ReplicatedInputs"),
-    _FETCHES.bind(with_values=True),
+    _FETCHES.bind(is_for_a_resume=False),
     lazy("loop_checks.data.observer:BatchWatcher"),
     lazy("loop_checks.weights.observer:WeightUpdates"),
     lazy("loop_checks.memory.observer:LiveTensors"),
@@ -48,7 +48,7 @@ FINDING_CODE = (lazy("graph_checks.budgets.code_observer:CodeFinder"),)
 #: Only an estimate and a budget of memory pay for a tape.
 MEASURING = (lazy("estimating.taping.observer:Taping"),)
 _FLOWS = lazy("loop_checks.resume.observer:AllFlows")
-_RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, _FLOWS, _FETCHES.bind(with_values=False))
+_RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, _FLOWS, _FETCHES.bind(is_for_a_resume=True))
 _CHECKPOINTS = lazy("loop_checks.resume.observer:Checkpoints")
 SAVING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=False))
 RESTARTING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=True))

@@ -21,6 +21,7 @@ from meshtrace.graph_checks.hangs.agreement import check_agreement
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import findings_of
 from meshtrace.loop_checks.branches.outcomes import LaterReads, common_trend
+from meshtrace.loop_checks.data.batches import Batches
 from meshtrace.loop_checks.memory.check import check_running_out
 from meshtrace.machine.gpu.building import device_library
 from meshtrace.tracing.assembly import require_steps, unfollowed
@@ -250,6 +251,11 @@ class Runner:
             expect_inductor()
         if note := unfollowed(run):
             print_note(note)
+        if run.trace.world_size > 1 and any(e.is_made_up for e in run.reports(Batches).values()):
+            print_note(
+                f"stand-ins have chosen the samples of {run.trace.program}, so its ranks' batches "
+                "are not compared"
+            )
         policies = self.settings.policies_for(run.trace.policy)
         places, rules = run.reports(CodePlaces).values(), policies.rules_with_files
         misspelt = check_named_files(rules, run.trace, places, self.settings.project)

@@ -1,8 +1,9 @@
 """Finds the objects that the running script holds, by the names that it uses."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -21,12 +22,16 @@ class Variable(NamedTuple):
     owners: tuple[Any, ...] = ()
 
 
-def variables(more: Iterable[Variable] = ()) -> Iterator[Variable]:
+def variables(
+    more: Iterable[Variable] = (), running: Sequence[FrameType] = ()
+) -> Iterator[Variable]:
     """Yield each once, under its shortest name, such as ``self.ema.shadow``.
 
-    What only ``more`` leads to comes last.
+    What only ``more`` leads to comes last. The ``running`` frames are by default the user's own.
     """
-    own = [each for each in frames.outwards() if frames.is_own_file(frames.file_of(each))]
+    own = running or [
+        each for each in frames.outwards() if frames.is_own_file(frames.file_of(each))
+    ]
     scopes = (each for frame in own for each in (frames.variables_of(frame), frame.f_globals))
     named, seen = (
         (Variable(*item) for each in scopes for item in each.items()),
@@ -59,11 +64,11 @@ def _inside(found: list[Variable], seen: dict[int, Variable]) -> Iterator[Variab
                 )
 
 
-def own_objects() -> list[object]:
+def own_objects(is_own: Callable[[type], bool] = frames.is_own_class) -> list[object]:
     """Return all objects of the user's own classes. It takes a tenth of a second."""
     living = gc.get_objects()
     kinds = {id(kind): kind for kind in map(type, living)}  # A class need not be hashable.
-    own = {number for number, kind in kinds.items() if frames.is_own_class(kind)}
+    own = {number for number, kind in kinds.items() if is_own(kind)}
     return [each for each in living if id(type(each)) in own]
 
 

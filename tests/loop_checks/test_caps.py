@@ -424,3 +424,8 @@ def test_a_list_that_lightnings_hook_clears(script, tmp_path, hook, leaks):
     script(LIGHTNING.format(hook=hook), header="import torch\nfrom torch import nn\n")
     trace = meshtrace.estimate(meshtrace.job("python train.py", cwd=tmp_path, until=20), "h100-sxm")
     assert sorted(e.code for e in trace.findings) == ["memory-grows", "out-of-memory"] * leaks
+
+
+def test_a_cap_in_an_installed_package_counts_too(traced, installed):
+    trace = traced(installed(keeping(CAPPED | LEAKING, 2000)), "--nproc-per-node 1", until=30)
+    assert limits_in(trace) == dict.fromkeys(LEAKING)

@@ -1,6 +1,14 @@
 """Data sets of millions of samples."""
 
+import copy
+import pickle
+import random
+
+import numpy
 import pytest
+import torch
+
+from meshtrace.machine.tensors import long_lists
 
 #: The order of so many samples is not computed.
 N = 34_000_000
@@ -33,7 +41,7 @@ def test_ranks_get_the_same_batches_only_with_the_same_seed(traced, order):
     assert (codes(0), codes("rank")) == (["same-data"], [])
 
 
-def test_an_order_of_stand_ins_is_not_held_against_the_job(traced):
+def test_an_order_of_stand_ins_is_not_held_against_the_job(traced, capfd):
     trace = traced("""
         torch.manual_seed(rank)
         parts = (torch.rand(1_281_167) * torch.ones(1_281_167)).argsort()[:54].split(6)
@@ -41,6 +49,7 @@ def test_an_order_of_stand_ins_is_not_held_against_the_job(traced):
         for _ in losses(batch=rows.__next__, steps=3): pass
         """)
     assert not trace.findings
+    assert "its ranks' batches are not compared" in capfd.readouterr().err
 
 
 @pytest.mark.long
@@ -49,6 +58,8 @@ def test_the_stand_in_of_a_shuffle_has_each_index_once(traced):
         f"""
         order = torch.randperm({N})
         assert (__import__("numpy").bincount(order.numpy()) == 1).all()
+        train, held_out = torch.utils.data.random_split(range({N}), [{N} - 9999, 9999])
+        assert set(held_out.indices).isdisjoint(train.indices)
         assert order.tolist()[5:900:7] == order[5:900:7].tolist() == order[5:900:7].cuda().tolist()
         assert order.view(-1, 10)[3:5, 2].tolist() == [order[32].item(), order[42].item()]
         assert max(order.remainder_(5)[:99].tolist()) < 5
@@ -57,6 +68,25 @@ def test_the_stand_in_of_a_shuffle_has_each_index_once(traced):
         "--nproc-per-node 1",
     )
     assert not trace.findings
+
+
+USES = [
+    lambda x: (x[3], x[-1], x[2:9:3], x[1:], x[::-1], len(x), 7 in x, x.index(7), [*reversed(x)]),
+    lambda x: (x + [1], [1] + x, x + x, x * 2, 2 * x, x[1:] + x[:2], x[:2] + x[1:]),  # noqa: RUF005
+    lambda x: (x == list(x), list(x) == x, x != list(x), x != [1], isinstance(x, list)),
+    lambda x: (x.__iadd__(x[:2]), x.append(4), x.extend(x[1:]), x.pop(), x.__delitem__(slice(3))),
+    lambda x: (x.__setitem__(slice(2), [5]), x.sort(reverse=True), random.Random(0).shuffle(x)),
+    lambda x: (x.copy().pop(), copy.copy(x), copy.deepcopy(x), pickle.loads(pickle.dumps(x))),
+    lambda x: (torch.tensor(x).tolist(), numpy.array(x).tolist(), torch.arange(20)[x].tolist()),
+]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_long_list_acts_as_a_list_does(monkeypatch, use):
+    monkeypatch.setattr(long_lists, "_MAX_LISTED", 4)
+    order = numpy.random.default_rng(0).permutation(20)
+    ours, true = long_lists.LongList.of(order), order.tolist()
+    assert (use(ours), list(ours)) == (use(true), true)
 
 
 RESUMES = f"""

@@ -217,3 +217,11 @@ def test_a_parameter_in_no_module(traced, name):
     text = STRAY.format(**{"other": None, "before": "", "after": ""} | STRAYS[name])
     said = [each.message.split("\n")[0] for each in traced(text, "--nproc-per-node 1").findings]
     assert said == ["heat does not change in 40 steps"] * (name == "forgotten")
+
+
+@pytest.mark.parametrize("name", ["a new group", "held back"])
+def test_a_late_start_in_an_installed_package(traced, installed, name):
+    for parts, codes in zip(STARTS[name], ([], ["untrained"]), strict=True):
+        text = LATE.format(**PLAIN | {"before": "", "between": "", "after": ""} | parts)
+        trace = traced(installed(text), "--nproc-per-node 1", until=120)
+        assert [each.code for each in trace.findings] == codes

@@ -70,7 +70,13 @@ RESUMES = {
         text("rows[n := (i + done * 4) % 80] + torch.rand(1), n % 10", "None", skip="0"),
         False,
     ),
-    "a default generator's order": (text(FLIPPED, "RandomSampler(Images())", skip="0"), False),
+    "a default generator's order": (text(FLIPPED, "RandomSampler(Images())", skip="0"), True),
+    "a default generator's order, and goes on": (text(FLIPPED, "RandomSampler(Images())"), False),
+    "a list of indices": (text(FLIPPED, "[*range(rank, 80, 2)]", skip="0"), True),
+    "indices that are drawn one by one": (
+        text(FLIPPED, "(int(torch.randint(80, ())) for _ in range(80))", skip="0"),
+        False,
+    ),
 }
 
 
@@ -86,6 +92,115 @@ def test_a_restart_that_fetches_other_samples(script, tmp_path, name):
     script(source)
     said = "the data starts over: step 6 gets the batch of step 1 after the restart"
     assert errors_of_a_resume(tmp_path) == [said] * is_wrong
+
+
+STREAM = """
+import itertools
+rows = torch.randn(80, 4)
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for i in range(rank + 2 * {offset}, 80, 2):
+            yield {sample}
+torch.manual_seed(rank)
+model, done = DDP(nn.Linear(4, 4).cuda()), 0
+if os.path.exists(f"{{rank}}.pt"):
+    done, weights, state = torch.load(f"{{rank}}.pt")
+    model.load_state_dict(weights)
+batches = iter(torch.utils.data.DataLoader(Stream(), 2, num_workers={workers}))
+batches = itertools.chain(list(itertools.islice(batches, {skip})) and (), batches)
+done and {restores} and torch.set_rng_state(state)
+for step, _ in enumerate(losses(model, 9, lambda: next(batches)[0].cuda()), done + 1):
+    step != 5 or torch.save((step, model.state_dict(), torch.get_rng_state()), f"{{rank}}.pt")
+"""
+NOISY = "rows[i] + torch.rand(1), 0"
+STARTS_OVER, OTHER = "the data starts over", "step 6 gets another batch"
+STREAMS = {
+    "starts over": ({}, STARTS_OVER),
+    "skips": ({"skip": "done"}, None),
+    "is told its place": ({"offset": "done * 2"}, None),
+    "draws each sample": ({"sample": AT_RANDOM}, None),
+    "in a worker": ({"workers": 1}, STARTS_OVER),
+    "in a worker, is told its place": ({"workers": 1, "offset": "done * 2"}, None),
+    "in a worker, draws each sample": ({"workers": 1, "sample": AT_RANDOM}, None),
+    "one too few": ({"sample": FLIPPED, "offset": "max(done - 1, 0) * 2"}, OTHER),
+    "with its random state": ({"restores": True}, OTHER),
+    "with its random state and place": ({"restores": True, "offset": "done * 2"}, None),
+    "with its random state, draws each sample": ({"restores": True, "sample": AT_RANDOM}, None),
+}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_an_augmented_stream_must_find_its_place(script, tmp_path, name):
+    parts, said = STREAMS[name]
+    usual = {"sample": NOISY, "offset": 0, "skip": 0, "workers": 0, "restores": False}
+    script(STREAM.format(**usual | parts))
+    assert [each.startswith(said or "?") for each in errors_of_a_resume(tmp_path)] == [True] * bool(
+        said
+    )
+
+
+EPOCHS = """
+from torch.utils.data import *
+class Images(Dataset):
+    def __len__(self): return 10
+    def __getitem__(self, i): return torch.rand(4) + i
+torch.manual_seed(rank)
+model, done, own = DDP(nn.Linear(4, 4).cuda()), 0, torch.Generator().manual_seed(rank)
+if os.path.exists(f"{{rank}}.pt"):
+    done, weights, state = torch.load(f"{{rank}}.pt")
+    model.load_state_dict(weights)
+    {restores} and own.set_state(state)
+for epoch in range(done, 3):
+    batches = iter(DataLoader(Images(), 2, sampler={sampler}))
+    list(losses(model, 5, lambda: next(batches).cuda()))
+    epoch or torch.save((epoch + 1, model.state_dict(), own.get_state()), f"{{rank}}.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("sampler", "restores", "is_wrong"),
+    [
+        ("torch.randperm(10, generator=own).tolist()", False, True),
+        ("torch.randperm(10, generator=own).tolist()", True, False),
+        ("torch.randperm(10).tolist()", False, False),
+    ],
+)
+def test_a_new_epoch_needs_the_generator_of_its_order(
+    script, tmp_path, sampler, restores, is_wrong
+):
+    script(EPOCHS.format(sampler=sampler, restores=restores))
+    assert [STARTS_OVER in each for each in errors_of_a_resume(tmp_path)] == [True] * is_wrong
+
+
+AHEAD = """
+import queue, threading
+def ahead(loader):
+    waiting = queue.Queue(2)
+    threading.Thread(target=lambda: [waiting.put(each) for each in loader], daemon=True).start()
+    return (waiting.get() for _ in range(9 - done))
+"""
+
+
+def read_ahead(source):
+    source = source.replace(
+        "enumerate(itertools.islice(loader,", "enumerate(ahead(itertools.islice(loader,"
+    )
+    return AHEAD + source.replace("None), done", "None)), done").replace(
+        "(), 4,", "(), 4, num_workers=1,"
+    )
+
+
+@pytest.mark.parametrize("name", ["augmented", "augmented, with a sampler"])
+def test_the_samples_that_a_helper_thread_fetches(traced, name):
+    source, is_wrong = SAME[name]
+    assert [each.code for each in traced(read_ahead(source)).findings] == ["same-data"] * is_wrong
+
+
+@pytest.mark.parametrize("name", ["augmented", "augmented, and goes on"])
+def test_a_restart_whose_helper_thread_fetches(script, tmp_path, name):
+    source, is_wrong = RESUMES[name]
+    script(read_ahead(source))
+    assert [STARTS_OVER in each for each in errors_of_a_resume(tmp_path)] == [True] * is_wrong
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -126,7 +241,23 @@ def drawn():
 """
 
 
-def test_a_loader_draws_what_a_real_worker_does(traced):
-    code = f"import torch{WORKERS}print(drawn())"
+#: The main thread draws all the while.
+ON_A_THREAD = """
+import concurrent.futures, time
+Noise.__len__ = lambda self: 30
+def drawn():
+    torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+    batches = iter(torch.utils.data.DataLoader(Noise(), None, num_workers=1))
+    fetched, own = concurrent.futures.ThreadPoolExecutor().submit(list, batches), []
+    while len(own) < 300 or not fetched.done():
+        own.append(Noise()[0])
+    torch.manual_seed(0), random.seed(0), numpy.random.seed(0), torch.empty((), dtype=int).random_()
+    return fetched.result(), own == [Noise()[0] for _ in own]
+"""
+
+
+@pytest.mark.parametrize("source", [WORKERS, WORKERS + ON_A_THREAD], ids=["main", "helper"])
+def test_a_loader_draws_what_a_real_worker_does(traced, source):
+    code = f"import torch{source}print(drawn())"
     real = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert not traced(f"{WORKERS}assert drawn() == {real.stdout}list(losses())").findings
+    assert not traced(f"{source}assert drawn() == {real.stdout}list(losses())").findings

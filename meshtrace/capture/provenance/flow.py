@@ -15,9 +15,9 @@ from meshtrace._torch.dispatch import (
     works_on_lists,
     written_tensors,
 )
+from meshtrace._torch.generators import fingerprint
 from meshtrace._torch.modes import Args, Kwargs, operands
 from meshtrace.capture.provenance.contents import Contents, Pieces, Place
-from meshtrace.capture.provenance.draws import fingerprint
 from meshtrace.ir.lineage import DATA, LEARNT, Form
 
 #: These change no value, or only say where one is kept.

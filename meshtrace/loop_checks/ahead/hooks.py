@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from types import FunctionType, MethodType
 
-from meshtrace._torch import frames
 from meshtrace.loop_checks.ahead.members import Call, bound
+from meshtrace.loop_checks.ahead.sources import is_read_class
 
 _IN_THE_LOOP = re.compile(r"epoch|batch|step|forward|loss|log|eval|valid|save")
 _AFTER_THE_LOOP = re.compile(r"test|predict")
@@ -17,8 +17,8 @@ def hooks_of(objects: Iterable[object], names: Collection[str]) -> Iterator[Call
     A hook overrides a library's method, or its name starts with ``on_``.
     """
     for value in objects:
-        own = list(filter(frames.is_own_class, kinds := type(value).__mro__))
-        inherited = {name for kind in kinds if not frames.is_own_class(kind) for name in vars(kind)}
+        own = list(filter(is_read_class, kinds := type(value).__mro__))
+        inherited = {name for kind in kinds if not is_read_class(kind) for name in vars(kind)}
         for name, method in (each for kind in own for each in vars(kind).items()):
             repeats = _IN_THE_LOOP.search(name) and not _AFTER_THE_LOOP.search(name)
             is_a_hook = repeats and (name in inherited or name.startswith("on_"))

@@ -12,6 +12,7 @@ from torch import nn
 
 from meshtrace._torch import frames, wrappers
 from meshtrace.loop_checks.ahead.conditions import Count
+from meshtrace.loop_checks.ahead.sources import is_read
 from meshtrace.tracing.following.syntax import body_of
 
 UNKNOWN = object()
@@ -86,7 +87,7 @@ def bound(
         return None
     has_gradients = not frames.GRADIENT_MODES.holds(function.__code__.co_filename)
     function = inspect.unwrap(function)
-    if type(function) is not FunctionType or not frames.is_own_file(function.__code__.co_filename):
+    if type(function) is not FunctionType or not is_read(function.__code__.co_filename):
         return None
     code = function.__code__
     names = code.co_varnames[: code.co_argcount]

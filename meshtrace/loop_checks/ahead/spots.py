@@ -18,6 +18,7 @@ from meshtrace.loop_checks.ahead.conditions import (
 )
 from meshtrace.loop_checks.ahead.hooks import hooks_of
 from meshtrace.loop_checks.ahead.members import UNKNOWN, Call
+from meshtrace.loop_checks.ahead.sources import running_frames
 from meshtrace.loop_checks.ahead.values import Values
 from meshtrace.loop_checks.ahead.walk import Place, Spot, spots_in
 from meshtrace.tracing.following.syntax import body_of
@@ -96,7 +97,7 @@ def _end_of(loop: object, rounds_left: int | None) -> Gauge | None:
 
 
 def _running(values: Values) -> Iterator[Spot]:
-    own = [each for each in frames.outwards() if frames.is_own_file(frames.file_of(each))][::-1]
+    own = running_frames()[::-1]
     ends = [
         [_end_of((frame.f_code, n), items_left(e)) for n, e in enumerate(iterators_in(frame))]
         for frame in own

@@ -12,6 +12,7 @@ from torch import nn
 from meshtrace._torch import frames
 from meshtrace.loop_checks.ahead.aliases import assignments_in
 from meshtrace.loop_checks.ahead.members import UNKNOWN
+from meshtrace.loop_checks.ahead.sources import running_frames
 from meshtrace.loop_checks.ahead.spots import MAX_SPOTS, running_loops
 from meshtrace.loop_checks.ahead.values import MAX_ENTRIES, Values
 from meshtrace.loop_checks.ahead.walk import Place, Spot, spots_in, unpacked
@@ -29,7 +30,7 @@ class Stages(NamedTuple):
 
 def stages_ahead(values: Values) -> Iterator[Stages]:
     """Yield those of each running loop whose next items are known."""
-    for frame in (each for each in frames.outwards() if frames.is_own_file(frames.file_of(each))):
+    for frame in running_frames():
         here = Place(values, {}, (frame.f_code,), line=frame.f_lineno)
         loops = running_loops(body_of(frame.f_code) or (), here)
         for loop, rest in zip(loops, iterators_in(frame), strict=False):

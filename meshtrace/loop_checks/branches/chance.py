@@ -19,6 +19,7 @@ import torch
 
 from meshtrace._torch import frames, patches
 from meshtrace._torch.compiler import never_compile_at_all, remember_random_functions
+from meshtrace._torch.generators import GENERATORS
 from meshtrace._torch.patching import together
 from meshtrace.capture.steps import Steps
 from meshtrace.loop_checks.branches.other_values import CANDIDATES, ClockValue, DrawnValue, Value
@@ -112,8 +113,7 @@ def _shifted(now: Any, seconds: float) -> Any:
 
 def _generator_of(args: Any) -> Any:
     """Return a method's generator, or else the one behind NumPy's functions."""
-    kinds = (random.Random, numpy.random.Generator, numpy.random.RandomState)
-    return args[0] if args and isinstance(args[0], kinds) else numpy.random.mtrand._rand
+    return args[0] if args and isinstance(args[0], GENERATORS) else numpy.random.mtrand._rand
 
 
 def _state_of(generator: Any) -> tuple[Any, Callable[[Any], object]]:

@@ -17,29 +17,40 @@ class Part(NamedTuple):
 class Fetch(NamedTuple):
     """One batch, as a DataLoader has fetched it."""
 
-    #: A hash of the samples' indices, and their number.
-    samples: int
+    #: A hash of the samples' indices, which a stream has none of, and their number.
+    samples: int | None
     size: int
-    #: Whether its sampler is of a kind whose order follows from the epoch alone.
+    #: How many batches of its epoch came before it.
+    place: int
+    #: Whether its epoch's order is the same whatever the state of the default generators.
     is_by_rule: bool
+    #: Whether a default generator has chosen these very indices.
+    is_drawn: bool
+    #: Whether a worker has drawn for it, from generators that no checkpoint holds.
+    is_a_workers: bool
     #: Whether its data set has a table of all samples, by which two such are told apart.
     has_a_table: bool
     #: A hash of each tensor.
     parts: Sequence[int | None]
 
+    def has_the_samples_of(self, other: "Fetch") -> bool:
+        return self.samples is not None and self.samples == other.samples
+
 
 #: The last fetch of each loader before a step. Keys are equal if the data sets look alike.
 Fetched = Mapping[int, Fetch]
+#: One loader's fetches on two ranks, or in two runs, step by step.
+Pairs = Sequence[tuple[Fetch, Fetch]]
 
 
-def by_loader(steps: Sequence[tuple[Fetched, Fetched]]) -> list[list[tuple[Fetch, Fetch]]]:
+def by_loader(steps: Sequence[tuple[Fetched, Fetched]]) -> dict[int, Pairs]:
     """Return the pairs of fetches of each loader that both sides use in all these steps.
 
     That leaves out an evaluation's loader.
     """
     sides = [side for step in steps for side in step]
     keys = set(sides[0]).intersection(*sides) if sides else ()
-    return [[(a[key], b[key]) for a, b in steps] for key in keys]
+    return {key: [(a[key], b[key]) for a, b in steps] for key in keys}
 
 
 class Shuffle(NamedTuple):
@@ -61,3 +72,5 @@ class Batches:
     #: The line that calls the model.
     source: str | None
     repeated: Shuffle | None
+    #: Whether stand-ins have chosen the samples, so that there are no steps to compare.
+    is_made_up: bool

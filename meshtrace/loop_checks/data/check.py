@@ -7,7 +7,7 @@ from meshtrace.ir import Collective, Finding, Trace
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.words import format_group_of
-from meshtrace.loop_checks.data.batches import Batches, Fetch, Fetched, Part, Shuffle, by_loader
+from meshtrace.loop_checks.data.batches import Batches, Fetched, Pairs, Part, Shuffle, by_loader
 from meshtrace.loop_checks.replicas.pairs import Pair
 
 _WRAPPERS = ("DDP", "FSDP")
@@ -97,11 +97,11 @@ def _are_the_same(
 def _have_the_same_samples(ours: Sequence[Fetched], theirs: Sequence[Fetched]) -> bool:
     """Equal indices prove nothing alone, since each rank may have a data set of its own."""
     steps = list(zip(ours, theirs, strict=False))
-    loaders = by_loader(steps) if all(a.keys() == b.keys() for a, b in steps) else []
-    return bool(loaders) and all(map(_fetch_the_same, loaders))
+    loaders = by_loader(steps) if all(a.keys() == b.keys() for a, b in steps) else {}
+    return bool(loaders) and all(map(_fetch_the_same, loaders.values()))
 
 
-def _fetch_the_same(steps: Sequence[tuple[Fetch, Fetch]]) -> bool:
+def _fetch_the_same(steps: Pairs) -> bool:
     """Besides equal indices, it takes a table of samples or an equal tensor, such as labels."""
     if any(a.samples != b.samples for a, b in steps) or len({a.samples for a, _ in steps}) < 2:
         return False

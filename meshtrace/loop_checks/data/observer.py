@@ -7,9 +7,9 @@ import torch
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import default_generator, fake_mode_is_on, local_part
+from meshtrace._torch.generators import fingerprint
 from meshtrace.capture.events import OpRan, TrainingStarted, Updated
 from meshtrace.capture.provenance.contents import digest_of_values
-from meshtrace.capture.provenance.draws import fingerprint
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.loop_checks.data.batches import Batches, Fetched, Part, Shuffle
 from meshtrace.loop_checks.data.cycles import Epoch
@@ -98,5 +98,6 @@ class BatchWatcher(RankObserver):
         self._fresh.clear()
 
     def report(self) -> Batches:
-        steps, fetched = ([], []) if self.rank.has_made_up_order else (self._steps, self._fetched)
-        return Batches(steps, fetched, self._source, self._repeated)
+        is_made_up = self.rank.has_made_up_order
+        steps, fetched = ([], []) if is_made_up else (self._steps, self._fetched)
+        return Batches(steps, fetched, self._source, self._repeated, is_made_up)

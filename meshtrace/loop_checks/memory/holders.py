@@ -15,6 +15,7 @@ from meshtrace._torch import frames
 from meshtrace._torch.dispatch import is_plain, local_part, storage_number
 from meshtrace.capture.hand_updates import living
 from meshtrace.capture.variables import Variable, attributes, under_their_classes, variables
+from meshtrace.loop_checks.ahead.sources import running_frames
 
 #: The class of a function under ``lru_cache`` or ``cache``.
 CachedFunction: Any = type(functools.cache(id))
@@ -38,7 +39,11 @@ def named_holders(objects: Iterable[object]) -> Iterator[Holder]:
     """Yield those that a variable leads to, or one of ``objects``, and the caches of functions."""
     more = under_their_classes(objects)
     more += (Variable(getattr(each, "__name__", ""), each) for each in living(CachedFunction))
-    named = (each for each in variables(more) if not issubclass(type(each.value), tuple))
+    named = (
+        each
+        for each in variables(more, running_frames())
+        if not issubclass(type(each.value), tuple)
+    )
     return filter(None, map(_as_a_holder, named))
 
 

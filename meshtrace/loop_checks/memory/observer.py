@@ -4,7 +4,7 @@ import gc
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -15,6 +15,7 @@ from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, sto
 from meshtrace.capture import events
 from meshtrace.capture.variables import own_objects
 from meshtrace.loop_checks.ahead.ends import Ends
+from meshtrace.loop_checks.ahead.sources import files_of_the_loop, is_read_class
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.memory.caps import Look
 from meshtrace.loop_checks.memory.changes import changes_to
@@ -92,8 +93,13 @@ class LiveTensors(RankObserver):
         self._lines: dict[str | None, _Line] = defaultdict(_Line)
         self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], _Line]] = {}
         self._step, self._ends, self._graphs = 0, Ends(), KeptGraphs()
+        self._is_own: Callable[[str], bool] = frames.is_own_file
         #: The first step with a replayed backward. From then on, gradients are not counted.
         self._first_replay: int | None = None
+
+    def on_training(self, event: events.TrainingStarted) -> None:
+        if not self._step:
+            self._is_own = files_of_the_loop()
 
     def on_op(self, event: events.OpRan) -> None:
         if not (event.op.is_view or event.op._schema.is_mutable):
@@ -125,7 +131,7 @@ class LiveTensors(RankObserver):
     def _count(self, storage: torch.UntypedStorage) -> None:
         if (number := storage_number(storage)) in self._live:
             return
-        line, size = self._lines[frames.own_line()], storage.nbytes()
+        line, size = self._lines[frames.own_line(self._is_own)], storage.nbytes()
 
         def free(_: object) -> None:
             del self._live[number]
@@ -148,7 +154,7 @@ class LiveTensors(RankObserver):
     def _look_at(self, lines: Sequence[_Line]) -> None:
         if not lines:
             return
-        objects = own_objects()
+        objects = own_objects(is_read_class)
         found, spots = list(named_holders(objects)), spots_ahead(objects, self._step)
         self._ends.look(spots, self._step)
         for line in lines:

@@ -7,15 +7,16 @@ import torch
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import is_random
+from meshtrace._torch.generators import host_generators
 from meshtrace.capture.events import OpRan
-from meshtrace.capture.provenance.draws import host_generators
 from meshtrace.capture.steps import Steps
-from meshtrace.machine.tensors.loaders import Worker
+from meshtrace.loop_checks.data.fetches import Fetches
 
 
 class Draws:
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
+    def __init__(self, steps: Steps, fetches: Fetches) -> None:
+        self._steps, self._fetches = steps, fetches
+        fetches.has_drawn = lambda: not self._states or self.has_drawn(host_generators())
         #: The states of the host's generators at the last update.
         self._states: dict[str, int] = {}
         self._for_this_step = self._for_the_next = False
@@ -33,14 +34,14 @@ class Draws:
             self.by_a_loader |= frames.is_loading()
 
     def see_update(self) -> None:
-        self._states, self._by_workers = host_generators(), Worker.draws
+        self._states, self._by_workers = host_generators(), self._fetches.worker_draws
         self._for_this_step, self._for_the_next = self._for_the_next, False
 
     def has_drawn(self, states: Mapping[str, int]) -> bool:
         """Python's and NumPy's draws are no ops, so only their generators' ``states`` tell."""
         others = ((name, old) for name, old in self._states.items() if "torch" not in name)
-        has_drawn = self._for_this_step or Worker.draws != self._by_workers
-        return has_drawn or any(states[name] != old for name, old in others)
+        by_loaders = self._fetches.has_drawn_ahead or self._fetches.worker_draws != self._by_workers
+        return self._for_this_step or by_loaders or any(states[name] != old for name, old in others)
 
 
 def _is_seeding_workers() -> bool:

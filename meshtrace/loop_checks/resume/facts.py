@@ -122,6 +122,8 @@ class ResumeFacts:
     flat: frozenset[Label]
     #: Whether a DataLoader has used torch's default generator, as for an epoch's order.
     loader_draws: bool
+    #: In a restart: the keys of the streams that go through their data in some order.
+    streams: frozenset[int]
     #: A hash of its first sends and receives, which tell the stages of a pipeline apart.
     transfers: int
 

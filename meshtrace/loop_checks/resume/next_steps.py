@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from meshtrace.loop_checks.data.batches import Fetch, by_loader
+from meshtrace.loop_checks.data.batches import by_loader
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, StepFacts
 from meshtrace.loop_checks.resume.origins import Facts
+from meshtrace.loop_checks.resume.places import wrong_place
 from meshtrace.loop_checks.resume.problems import Found
 
 
@@ -36,8 +37,10 @@ class NextSteps:
         if counterpart is None:
             faults.append(self._other_rows())
         else:
+            start = saved + 1 + bool(is_early)
+            place = wrong_place(pairs, first.steps, start, own.streams)
             faults += (
-                self._other_batch(pairs, first, saved + 1 + bool(is_early)),
+                (place, start) if place else self._other_batch(pairs, first, start),
                 _other_generator(*pairs[0], first),
             )
             faults += () if rate else (_other_forecast(*each) for each in pairs)
@@ -60,11 +63,7 @@ class NextSteps:
         self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts, start: int
     ) -> Found | None:
         """A batch that a default generator has helped to choose is a matter of random state."""
-        loaders = by_loader([(old.fetched, new.fetched) for old, new in pairs])
-        if _have_other_samples(loaders) and all(old.batch != new.batch for old, new in pairs):
-            wanted, got = map(_indices_in, pairs[0])
-            is_first = (got - wanted) & _indices_in(first.steps[1])
-            return "starts over" if is_first else "batch", start
+        loaders = by_loader([(old.fetched, new.fetched) for old, new in pairs]).values()
         has_drawn = False
         for number, (old, new) in enumerate(pairs, start):
             has_drawn |= old.has_drawn
@@ -74,8 +73,8 @@ class NextSteps:
                 starts_over = new.batch == first.steps[1].batch
                 if has_drawn or (first.loader_draws and not starts_over):
                     # With the same samples it is due to workers, whose state no job can save.
-                    fetches = [a.samples == b.samples for each in loaders for a, b in each]
-                    is_told = _other_generator(*pairs[0], first) or (fetches and all(fetches))
+                    alike = [a.has_the_samples_of(b) for each in loaders for a, b in each]
+                    is_told = _other_generator(*pairs[0], first) or (alike and all(alike))
                     return None if is_told else ("drawn batch", number)
                 return "starts over" if starts_over else "batch", number
         return None
@@ -98,17 +97,6 @@ class NextSteps:
             if is_from_the_start and not (has_drawn or is_a_new_epoch)
             else None
         )
-
-
-def _indices_in(step: StepFacts) -> set[tuple[int, int]]:
-    return {(key, each.samples) for key, each in step.fetched.items()}
-
-
-def _have_other_samples(loaders: Sequence[Sequence[tuple[Fetch, Fetch]]]) -> bool:
-    return any(
-        all(a.is_by_rule and b.is_by_rule and a.samples != b.samples for a, b in each)
-        for each in loaders
-    )
 
 
 def _other_values(

@@ -31,6 +31,7 @@ from meshtrace.loop_checks.resume.numbers import Reads, recipes
 from meshtrace.loop_checks.resume.schedulers import Schedulers
 from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.loop_checks.resume.states import Slot, States
+from meshtrace.loop_checks.resume.streams import streams_with_a_place
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.marks import stands_for_weights
 from meshtrace.tracing.rank import Rank, RankObserver
@@ -81,7 +82,8 @@ class Checkpoints(RankObserver):
         self._sent: dict[int, Stems] = {}
         self._shards: dict[Label, tuple[int, ...]] = {}
         self._early: tuple[Nodes, dict[Label, int]] = ({}, {})
-        self._draws, self._fetches = Draws(rank.steps), rank.capture.observer(Fetches)
+        self._fetches = rank.capture.observer(Fetches)
+        self._draws, self._streams = Draws(rank.steps, self._fetches), frozenset[int]()
         self._transfers = 0
         self._lines: list[str | None] = [None, None]
         self._save_steps: set[int] = set()
@@ -219,6 +221,8 @@ class Checkpoints(RankObserver):
         self._after_update(None)
 
     def on_update(self, event: events.Updated) -> None:
+        if self._is_restart and self.rank.steps.is_at_limit:
+            self._streams = streams_with_a_place(self._fetches)
         last = self.rank.last_step
         if self._was_held and last is not None and event.step >= last < self.rank.plan.until:
             self.rank.stop()
@@ -280,6 +284,7 @@ class Checkpoints(RankObserver):
             since=self._since,
             flat=frozenset(self._flat),
             loader_draws=self._draws.by_a_loader,
+            streams=self._streams,
             transfers=self._transfers,
             optimized=frozenset(self._states.optimized),
         )

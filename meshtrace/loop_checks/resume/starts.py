@@ -7,8 +7,8 @@ import torch
 
 from meshtrace._torch import frames
 from meshtrace._torch.dispatch import hidden_from_modes
+from meshtrace._torch.generators import fingerprint, host_generators
 from meshtrace.capture.provenance.contents import digest_of_values
-from meshtrace.capture.provenance.draws import fingerprint, host_generators
 
 _COUNTER = re.compile(r"(?i)step|iter|epoch|update|^it$")
 _MAX_ROWS, _MAX_MEMBERS = 256, 64

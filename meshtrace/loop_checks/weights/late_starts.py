@@ -13,6 +13,7 @@ from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture.variables import own_objects
 from meshtrace.loop_checks.ahead.conditions import SCALARS, Condition
 from meshtrace.loop_checks.ahead.members import UNKNOWN
+from meshtrace.loop_checks.ahead.sources import is_read_class
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.ahead.stages import stages_ahead
 from meshtrace.loop_checks.ahead.walk import Spot, turns_gradients_off
@@ -26,7 +27,7 @@ _REPORTING = re.compile(r"print|info|log_?dict|add_scalars?|item|tolist|numpy|cp
 
 def starting_later(idle: Mapping[str, tuple[torch.Tensor, Why]], step: int) -> set[str]:
     """Return the idle weights that will get what they lack at a later step or epoch."""
-    mended, spots = set[_Lack](), spots_ahead(own_objects(), step)
+    mended, spots = set[_Lack](), spots_ahead(own_objects(is_read_class), step)
     # A flag that is set at a later step may open any test whose outcome is not known.
     sets_a_flag = any(each.waits and _sets_a_flag(each.node) for each in spots)
     for now, later in stages_ahead(spots[0].place.values) if spots else ():

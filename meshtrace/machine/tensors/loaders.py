@@ -18,11 +18,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from meshtrace._torch import frames, patches
-from meshtrace._torch.dispatch import disable_dynamo, hidden_from_modes
+from meshtrace._torch.generators import GENERATORS, RandomState, host_generators
 from meshtrace._torch.loaders import numpy_seed_for, with_own_fetcher
 from meshtrace._torch.patching import together
+from meshtrace.machine.tensors.pausing import main_thread_paused
 
-_GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState)
 _CONTAINERS = (list, dict, set, deque)
 #: A larger array is the data, and no order or position.
 _MAX_COPIED = 1 << 26
@@ -30,13 +30,12 @@ _current = threading.local()
 
 
 class Worker:
-    #: How many fetches of all workers have drawn from Python's or NumPy's default generator.
-    draws = 0
-
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
-        dataset = _as_after_a_fork(loader.dataset)
+        dataset = _as_after_a_fork(loader.dataset, {})
         self._info = SimpleNamespace(id=0, num_workers=1, seed=seed, dataset=dataset)
-        self._states = _states()
+        self.random_state = RandomState.now()
+        #: Whether its last fetch has used a default generator.
+        self.has_drawn = False
         self._fetcher: Any = None
         with self._running():
             random.seed(seed)
@@ -51,25 +50,23 @@ class Worker:
         return self
 
     def fetch(self, indices: object) -> object:
-        before = self._states
-        # On another thread, a swap would undo what the rank draws in the meantime.
-        with self._running(swaps=threading.current_thread() is threading.main_thread()):
+        with self._running():
+            before = host_generators()
             batch = self._fetcher.fetch(indices)
-        Worker.draws += _without_torchs(before) != _without_torchs(self._states)
+            self.has_drawn = host_generators() != before
         return batch
 
     @contextmanager
-    def _running(self, *, swaps: bool = True) -> Iterator[None]:
-        ranks, outer = _states(), getattr(_current, "info", None)
-        if swaps:
-            _set_states(self._states)
-        _current.info = self._info
-        try:
-            yield
-        finally:
-            self._states, _current.info = _states(), outer
-            if swaps:
-                _set_states(ranks)
+    def _running(self) -> Iterator[None]:
+        with main_thread_paused():
+            ranks, outer = RandomState.now(), getattr(_current, "info", None)
+            self.random_state.restore()
+            _current.info = self._info
+            try:
+                yield
+            finally:
+                self.random_state, _current.info = RandomState.now(), outer
+                ranks.restore()
 
 
 def without_workers() -> AbstractContextManager[None]:
@@ -105,46 +102,20 @@ def without_workers() -> AbstractContextManager[None]:
     )
 
 
-def _as_after_a_fork(dataset: Any) -> Any:
+def _as_after_a_fork(dataset: Any, copies: dict[int, object]) -> Any:
     """Copy a stream of the user's, so that the rank's own does not see its position move on."""
     kind: Any = type(dataset)
     is_a_stream = issubclass(kind, IterableDataset) and frames.is_own_class(kind)
     if not is_a_stream or hasattr(kind, "__del__"):
         return dataset
-    own = kind.__new__(kind)
-    vars(own).update({name: _copy_of(each) for name, each in vars(dataset).items()})
-    return own
+    if id(dataset) not in copies:
+        own = copies[id(dataset)] = kind.__new__(kind)
+        vars(own).update({name: _copy_of(each, copies) for name, each in vars(dataset).items()})
+    return copies[id(dataset)]
 
 
-def _copy_of(member: Any) -> object:
+def _copy_of(member: Any, copies: dict[int, object]) -> object:
     kind = type(member)
     if kind in _CONTAINERS or (kind is numpy.ndarray and member.nbytes <= _MAX_COPIED):
         return copy.copy(member)
-    return copy.deepcopy(member) if kind in _GENERATORS else _as_after_a_fork(member)
-
-
-def _generators() -> list[torch.Generator]:
-    """A worker's ``torch.manual_seed`` does not reach the rank's GPU."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    return [torch.default_generator, *(torch.cuda.default_generators[each] for each in gpus)]
-
-
-@disable_dynamo
-def _states() -> tuple[Any, ...]:
-    with hidden_from_modes():
-        torchs = [(each, each.get_state()) for each in _generators()]
-    return random.getstate(), numpy.random.get_state(), torchs
-
-
-@disable_dynamo
-def _set_states(states: tuple[Any, ...]) -> None:
-    random.setstate(states[0])
-    numpy.random.set_state(states[1])
-    with hidden_from_modes():
-        for generator, state in states[2]:
-            generator.set_state(state)
-
-
-def _without_torchs(states: tuple[Any, ...]) -> object:
-    _, key, position, *_ = states[1]
-    return states[0], key.tobytes(), position
+    return copy.deepcopy(member) if kind in GENERATORS else _as_after_a_fork(member, copies)

@@ -11,6 +11,7 @@ from meshtrace._torch import frames
 from meshtrace._torch.dispatch import OpOverload
 from meshtrace._torch.storages import is_blank
 from meshtrace.machine.gpu import draws
+from meshtrace.machine.tensors.long_lists import LongList
 from meshtrace.machine.tensors.marks import MAX_FLOATS, is_float, is_small
 
 aten = torch.ops.aten
@@ -18,8 +19,6 @@ aten = torch.ops.aten
 _MAX_SAMPLES = 1 << 25
 _FACTORIES = {aten.arange, aten.randint, aten.rand}
 _ATTRIBUTE = "_meshtrace_shuffle"
-#: A list repeats after so many indices. It is a prime, so that no two ranks' shares are in phase.
-_PERIOD = 1_048_573
 #: A step times a position must fit an int64.
 _MAX_STEP = 1 << 24
 
@@ -75,12 +74,8 @@ def is_too_long_to_list(view: torch.Tensor) -> bool:
     return view.dim() == 1 and len(view) > _MAX_SAMPLES and is_shuffled(view)
 
 
-def as_list(indices: torch.Tensor) -> list[int]:
-    """Return a list of indices that repeats its first million, which takes a fifth the memory."""
-    period: list[int] = torch.Tensor.__base__.tolist(indices[:_PERIOD])  # type: ignore[union-attr]
-    repeated = period * math.ceil(len(indices) / _PERIOD)
-    del repeated[len(indices) :]
-    return repeated
+def as_list(indices: torch.Tensor) -> LongList:
+    return LongList.of(torch.Tensor.__base__.numpy(indices.cpu().long().contiguous()))  # type: ignore[union-attr]
 
 
 def may_choose_samples(made_up: torch.Tensor) -> bool:

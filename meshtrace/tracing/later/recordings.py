@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from meshtrace._torch.generators import host_generators
 from meshtrace.capture.capturing import Capture
-from meshtrace.capture.provenance.draws import host_generators
 from meshtrace.capture.steps import Steps
 from meshtrace.ir import Collective
 from meshtrace.machine.network.exchange import Exchange, Traffic

@@ -1,0 +1,65 @@
+"""Whether a restart is at another place in its data, although random numbers change each batch."""
+
+from collections.abc import Mapping, Sequence
+
+from meshtrace.loop_checks.data.batches import Fetch, Pairs, by_loader
+from meshtrace.loop_checks.resume.facts import StepFacts
+from meshtrace.loop_checks.resume.problems import Fault
+
+#: The usual ways to be a little off, in steps.
+_SHIFTS = (-1, 1, -2, 2)
+
+
+def wrong_place(
+    pairs: Sequence[tuple[StepFacts, StepFacts]],
+    steps: Mapping[int, StepFacts],
+    start: int,
+    streams: frozenset[int],
+) -> Fault | None:
+    """``steps`` are those of the run that went on, and ``pairs`` begin at its step ``start``."""
+    if any(old.batch == new.batch for old, new in pairs):
+        return None
+    draws_alike = all(old.generators == new.generators for old, new in pairs)
+    for key, own in by_loader([(old.fetched, new.fetched) for old, new in pairs]).items():
+        wanted, got = own[0]
+        if wanted.samples is None and key not in streams:
+            continue
+        history = {
+            number: each.fetched[key] for number, each in steps.items() if key in each.fetched
+        }
+        # A new epoch's order may be a matter of random state, but not a place within an epoch.
+        others = (1, start - wanted.place, *(start + shift for shift in _SHIFTS))
+        repeated = [each for each in others if _repeats(own, history, each)]
+        is_mid_epoch = wanted.place and not any(each.is_drawn for pair in own for each in pair)
+        has_lost_its_place = (
+            all(a.is_by_rule and a.samples != b.samples for a, b in own)
+            or (is_mid_epoch and any(history[each].place != wanted.place for each in repeated))
+            or (draws_alike and wanted.place != got.place and _is_another_stream(own))
+        )
+        if has_lost_its_place:
+            return "starts over" if 1 in repeated else "batch"
+    return None
+
+
+def _repeats(own: Pairs, history: Mapping[int, Fetch], first: int) -> bool:
+    """Return whether the restart gets the samples of the steps from ``first`` on, and not its own.
+
+    A stream has no indices, so it takes a tensor that is not augmented otherwise, such as labels.
+    """
+    if not all(first + number in history for number in range(len(own))):
+        return False
+    steps = ((*pair, history[number]) for number, pair in enumerate(own, first))
+    signs = zip(*(zip(*map(_signs, each), strict=False) for each in steps), strict=False)
+    return any(
+        all(got == other and got is not None for _, got, other in each)
+        and any(wanted != got for wanted, got, _ in each)
+        for each in signs
+    )
+
+
+def _signs(fetch: Fetch) -> Sequence[int | None]:
+    return fetch.parts if fetch.samples is None else [fetch.samples]
+
+
+def _is_another_stream(own: Pairs) -> bool:
+    return all(a.samples is None and not a.is_a_workers and a.parts != b.parts for a, b in own)
