@@ -105,11 +105,11 @@ def written_tensors(
 
 
 def holds_tensors(node: object) -> bool:
-    """Return whether one of torch's autograd nodes still has a tensor that it has saved."""
-    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-    saved = [] if is_custom else [name for name in dir(node) if name.startswith("_raw_saved_")]
+    """Return whether an autograd node still has a tensor that it has saved."""
+    saved = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
     try:
-        return any(getattr(getattr(node, name), "data", None) is not None for name in saved)
+        lists = (each if type(each) is tuple else (each,) for each in saved)
+        return any(getattr(e, "data", None) is not None for each in lists for e in each)
     except RuntimeError:  # A list of tensors has been freed.
         return False
 

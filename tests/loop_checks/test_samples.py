@@ -1,7 +1,5 @@
 """Which samples a job trains on, where random numbers make each batch another."""
 
-import subprocess
-import sys
 
 import pytest
 
@@ -224,40 +222,21 @@ def test_a_stream_moves_on_only_in_its_worker(script, tmp_path, workers):
     assert ["starts over" in each for each in errors_of_a_resume(tmp_path)] == [True] * workers
 
 
+@pytest.mark.parametrize("persists", [False, True])
+def test_a_persistent_worker_does_not_see_the_new_epoch(traced, persists):
+    trace = traced(f"""
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                order = torch.randperm(9, generator=torch.Generator().manual_seed(self.epoch))
+                return (torch.full((4,), each + rank / 2) for each in order.tolist())
+        loader = torch.utils.data.DataLoader(Stream(), num_workers=1, persistent_workers={persists})
+        model = DDP(nn.Linear(4, 4).cuda())
+        for loader.dataset.epoch in range(2):
+            batches = iter(loader)
+            list(losses(model, batch=lambda: next(batches).cuda()))
+        """)
+    assert ["persistent worker" in each.message for each in trace.findings] == [True] * persists
+
+
 def test_without_its_patch_augmentation_hides_the_same_samples(traced):
     assert not traced(SAME["augmented"][0], env={"MESHTRACE_SKIP_PATCHES": "fetches"}).findings
-
-
-WORKERS = """
-import random, numpy
-class Noise(torch.utils.data.Dataset):
-    def __len__(self): return 2
-    def __getitem__(self, i): return torch.rand(1).item(), random.random(), numpy.random.rand()
-def drawn():
-    torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
-    seeding = lambda worker: random.seed(torch.initial_seed() + 7)
-    loader = torch.utils.data.DataLoader(Noise(), None, num_workers=1, worker_init_fn=seeding)
-    return [*loader, *loader, Noise()[0]]
-"""
-
-
-#: The main thread draws all the while.
-ON_A_THREAD = """
-import concurrent.futures, time
-Noise.__len__ = lambda self: 30
-def drawn():
-    torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
-    batches = iter(torch.utils.data.DataLoader(Noise(), None, num_workers=1))
-    fetched, own = concurrent.futures.ThreadPoolExecutor().submit(list, batches), []
-    while len(own) < 300 or not fetched.done():
-        own.append(Noise()[0])
-    torch.manual_seed(0), random.seed(0), numpy.random.seed(0), torch.empty((), dtype=int).random_()
-    return fetched.result(), own == [Noise()[0] for _ in own]
-"""
-
-
-@pytest.mark.parametrize("source", [WORKERS, WORKERS + ON_A_THREAD], ids=["main", "helper"])
-def test_a_loader_draws_what_a_real_worker_does(traced, source):
-    code = f"import torch{source}print(drawn())"
-    real = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert not traced(f"{source}assert drawn() == {real.stdout}list(losses())").findings

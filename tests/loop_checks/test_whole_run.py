@@ -383,14 +383,19 @@ def test_a_scripts_own_list_of_integers_excuses_no_drift(traced, decay, codes):
     assert [each.code for each in trace.errors] == codes
 
 
-@pytest.mark.parametrize("added", ["score", "score.detach()"])
-def test_a_sum_that_keeps_its_graphs_is_one_finding(traced, added):
+@pytest.mark.parametrize(
+    ("added", "called"),
+    [("score", "judge"), ("score.detach()", "judge"), ("score", "compiled")],
+)
+def test_a_sum_that_keeps_its_graphs_is_one_finding(traced, added, called):
     trace = traced(
         f"""
         model, total = nn.Sequential(nn.Linear(4, 4096), nn.Tanh()).cuda(), 0
+        def judge(x):
+            return model(x).exp().sum()
+        compiled = torch.compile(judge, backend="aot_eager")
         for _ in losses(DDP(model), steps=20):
-            hidden = model(torch.randn(8, 4).cuda())
-            score = hidden.exp().sum()
+            score = {called}(torch.randn(8, 4).cuda())
             total += {added}
         """,
         "--nproc-per-node 1",

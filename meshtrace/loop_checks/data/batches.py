@@ -33,14 +33,19 @@ class Fetch(NamedTuple):
     #: A hash of each tensor.
     parts: Sequence[int | None]
 
-    def has_the_samples_of(self, other: "Fetch") -> bool:
-        return self.samples is not None and self.samples == other.samples
-
 
 #: The last fetch of each loader before a step. Keys are equal if the data sets look alike.
 Fetched = Mapping[int, Fetch]
 #: One loader's fetches on two ranks, or in two runs, step by step.
 Pairs = Sequence[tuple[Fetch, Fetch]]
+
+
+def have_an_equal_part(steps: Pairs) -> bool:
+    """Return whether some tensor changes from step to step, and is the same on both sides."""
+    parts = zip(*(zip(a.parts, b.parts, strict=False) for a, b in steps), strict=False)
+    return any(
+        len(set(each)) > 1 and all(a == b and a is not None for a, b in each) for each in parts
+    )
 
 
 def by_loader(steps: Sequence[tuple[Fetched, Fetched]]) -> dict[int, Pairs]:
@@ -59,6 +64,7 @@ class Shuffle(NamedTuple):
     source: str | None
     first: int
     is_a_samplers: bool
+    is_in_a_persistent_worker: bool
     #: Whether its batches were kept and given again, with no second shuffle.
     is_cached: bool = False
 

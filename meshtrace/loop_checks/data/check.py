@@ -7,7 +7,15 @@ from meshtrace.ir import Collective, Finding, Trace
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.layout import Layout
 from meshtrace.ir.words import format_group_of
-from meshtrace.loop_checks.data.batches import Batches, Fetched, Pairs, Part, Shuffle, by_loader
+from meshtrace.loop_checks.data.batches import (
+    Batches,
+    Fetched,
+    Pairs,
+    Part,
+    Shuffle,
+    by_loader,
+    have_an_equal_part,
+)
 from meshtrace.loop_checks.replicas.pairs import Pair
 
 _WRAPPERS = ("DDP", "FSDP")
@@ -46,7 +54,7 @@ class SameOrder(Problem):
     code = "same-data"
 
     def finding(self) -> Finding:
-        source, first, is_a_samplers, is_cached = self.shuffle
+        source, first, is_a_samplers, is_in_a_persistent_worker, is_cached = self.shuffle
         remedy = "Its generator has the same seed each time. Add the epoch to that seed."
         if is_cached:
             remedy = (
@@ -55,6 +63,11 @@ class SameOrder(Problem):
             )
         elif is_a_samplers:
             remedy = "Call the sampler's set_epoch(epoch) at the start of each epoch."
+        elif is_in_a_persistent_worker:
+            remedy += (
+                " A persistent worker does not see what the rank sets on its data set, so count "
+                "the epochs in __iter__, or keep the epoch in shared memory."
+            )
         message = (
             f"two epochs in a row have the same order; the first starts at step {first:,}\n"
             f"  {remedy}"
@@ -105,10 +118,7 @@ def _fetch_the_same(steps: Pairs) -> bool:
     """Besides equal indices, it takes a table of samples or an equal tensor, such as labels."""
     if any(a.samples != b.samples for a, b in steps) or len({a.samples for a, _ in steps}) < 2:
         return False
-    parts = zip(*(zip(a.parts, b.parts, strict=False) for a, b in steps), strict=False)
-    return steps[0][0].has_a_table or any(
-        len(set(each)) > 1 and all(a == b and a is not None for a, b in each) for each in parts
-    )
+    return steps[0][0].has_a_table or have_an_equal_part(steps)
 
 
 def _is_data_parallel(trace: Trace, pair: Pair) -> bool:

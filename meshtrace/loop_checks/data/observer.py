@@ -14,6 +14,7 @@ from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.loop_checks.data.batches import Batches, Fetched, Part, Shuffle
 from meshtrace.loop_checks.data.cycles import Epoch
 from meshtrace.loop_checks.data.fetches import Fetches
+from meshtrace.machine.tensors.loaders import running_worker
 from meshtrace.tracing.rank import Rank, RankObserver
 
 _SHUFFLE = torch.ops.aten.randperm
@@ -45,7 +46,8 @@ class BatchWatcher(RankObserver):
         assert isinstance(event.result, torch.Tensor)
         generator = event.kwargs.get("generator") or default_generator(event.result.device)
         is_a_samplers = any(map(frames.DISTRIBUTED_SAMPLER.runs, frames.outwards()))
-        shuffle = Shuffle(frames.own_line(), 0, is_a_samplers)
+        is_persistent = (worker := running_worker()) is not None and worker.is_persistent
+        shuffle = Shuffle(frames.own_line(), 0, is_a_samplers, is_persistent)
         key = (shuffle.source, event.args[0])
         self._fresh[key] = (fingerprint(generator), steps.forwards, shuffle)
         if frames.is_loading():

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from meshtrace.loop_checks.data.batches import by_loader
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, StepFacts
 from meshtrace.loop_checks.resume.origins import Facts
-from meshtrace.loop_checks.resume.places import wrong_place
+from meshtrace.loop_checks.resume.places import have_the_same_samples, wrong_place
 from meshtrace.loop_checks.resume.problems import Found
 
 
@@ -73,8 +73,8 @@ class NextSteps:
                 starts_over = new.batch == first.steps[1].batch
                 if has_drawn or (first.loader_draws and not starts_over):
                     # With the same samples it is due to workers, whose state no job can save.
-                    alike = [a.has_the_samples_of(b) for each in loaders for a, b in each]
-                    is_told = _other_generator(*pairs[0], first) or (alike and all(alike))
+                    are_alike = loaders and all(map(have_the_same_samples, loaders))
+                    is_told = _other_generator(*pairs[0], first) or are_alike
                     return None if is_told else ("drawn batch", number)
                 return "starts over" if starts_over else "batch", number
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from meshtrace.loop_checks.data.batches import Fetch, Pairs, by_loader
+from meshtrace.loop_checks.data.batches import Fetch, Pairs, by_loader, have_an_equal_part
 from meshtrace.loop_checks.resume.facts import StepFacts
 from meshtrace.loop_checks.resume.problems import Fault
 
@@ -39,6 +39,12 @@ def wrong_place(
         if has_lost_its_place:
             return "starts over" if 1 in repeated else "batch"
     return None
+
+
+def have_the_same_samples(own: Pairs) -> bool:
+    if own[0][0].samples is None:
+        return have_an_equal_part(own)
+    return all(a.samples == b.samples for a, b in own)
 
 
 def _repeats(own: Pairs, history: Mapping[int, Fetch], first: int) -> bool:

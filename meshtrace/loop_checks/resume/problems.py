@@ -73,8 +73,9 @@ _REMEDIES: dict[Fault, str] = {
     "rate": _SCHEDULER,
     "scheduler": f"This is only a warning. {_SCHEDULER}",
     "batch": f"{_POSITION} A shuffle's seed must follow from the epoch.",
-    "drawn batch": "This is only a warning, since a default generator may have chosen it. Give the "
-    "sampler a generator of its own, whose seed follows from the epoch.",
+    "drawn batch": "This is only a warning, since random numbers may be the cause. If they choose "
+    "the samples, use a generator whose seed follows from the epoch. If they only augment them, "
+    "nothing needs to change.",
     "starts over": _POSITION,
     "counter": "Save it, and start the loop at the step after it.",
     "generator": "This is only a warning: the job goes on with other random numbers. To repeat "

@@ -32,8 +32,8 @@ _current = threading.local()
 class Worker:
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         dataset = _as_after_a_fork(loader.dataset, {})
-        self._info = SimpleNamespace(id=0, num_workers=1, seed=seed, dataset=dataset)
-        self.random_state = RandomState.now()
+        self.info = SimpleNamespace(id=0, num_workers=1, seed=seed, dataset=dataset)
+        self.random_state, self.is_persistent = RandomState.now(), loader.persistent_workers
         #: Whether its last fetch has used a default generator.
         self.has_drawn = False
         self._fetcher: Any = None
@@ -46,7 +46,7 @@ class Worker:
 
     def begin_an_epoch(self, make_fetcher: Callable[[Any], Any]) -> "Worker":
         with self._running():
-            self._fetcher = make_fetcher(self._info.dataset)
+            self._fetcher = make_fetcher(self.info.dataset)
         return self
 
     def fetch(self, indices: object) -> object:
@@ -59,14 +59,18 @@ class Worker:
     @contextmanager
     def _running(self) -> Iterator[None]:
         with main_thread_paused():
-            ranks, outer = RandomState.now(), getattr(_current, "info", None)
+            ranks, outer = RandomState.now(), running_worker()
             self.random_state.restore()
-            _current.info = self._info
+            _current.worker = self
             try:
                 yield
             finally:
-                self.random_state, _current.info = RandomState.now(), outer
+                self.random_state, _current.worker = RandomState.now(), outer
                 ranks.restore()
+
+
+def running_worker() -> Worker | None:
+    return getattr(_current, "worker", None)
 
 
 def without_workers() -> AbstractContextManager[None]:
@@ -91,8 +95,8 @@ def without_workers() -> AbstractContextManager[None]:
 
     def as_the_only_worker(original: Callable[[], Any]) -> Callable[[], object]:
         def get_worker_info() -> object:
-            info = None if frames.is_called_by_torch() else getattr(_current, "info", None)
-            return info or original()
+            worker = None if frames.is_called_by_torch() else running_worker()
+            return worker.info if worker else original()
 
         return get_worker_info
 
