@@ -214,10 +214,10 @@ RANDOM_METHODS = _declare(
     [
         *_each("random:Random", *_DRAWS, "randint", "randrange", "gauss", "choices", "sample"),
         *_each("random:SystemRandom", "random"),
-        *_each("numpy.random:Generator", *_DRAWS, "integers", *_SHAPED),
+        *_each("numpy.random:Generator", *_DRAWS, "integers", "standard_normal", *_SHAPED),
         *_each("numpy.random:RandomState", *_DRAWS, "randint", "rand", "randn", *_SHAPED),
     ],
-    "The same, for a generator of the script's own.",
+    "The same, for a generator of the script's own. Under `resume` it notes that one is used.",
 )
 THREAD_WAITS = _declare(
     "thread-waits",
@@ -296,6 +296,7 @@ FETCHES = _declare(
     [
         PatchTarget("torch.utils.data.dataloader:_BaseDataLoaderIter", "_next_index"),
         PatchTarget("torch.utils.data.dataloader:_SingleProcessDataLoaderIter", "_next_data"),
+        PatchTarget("torch.utils.data._utils.fetch:_IterableDatasetFetcher", "fetch"),
     ],
     "Notes the samples that a DataLoader fetches, since random augmentation makes any two "
     "batches differ.",

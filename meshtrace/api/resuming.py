@@ -13,6 +13,7 @@ from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.ir.words import plural
 from meshtrace.loop_checks.resume.check import Comparison, has_loaded
 from meshtrace.loop_checks.resume.facts import ResumeFacts
+from meshtrace.loop_checks.resume.places import MAX_SHIFT
 from meshtrace.machine.files.views import FileChange
 from meshtrace.reports.results import Result, Traced
 from meshtrace.tracing.assembly import require_steps
@@ -63,7 +64,10 @@ class Resumer(Runner):
             def at_hold(files: Sequence[FileChange], traced: Sequence[int]) -> int | None:
                 if not restarts:
                     restarts.append(start_again(files, traced))
-                return plan.steps if _has_loaded(restarts[0]) else None
+                if not _has_loaded(restarts[0]):
+                    return None
+                has_streams = any(own.streams for own in restarts[0].reports(ResumeFacts).values())
+                return (plan.steps or 0) + MAX_SHIFT * has_streams
 
             is_small = self.settings.ranks == "auto" and first.launch.world_size <= MAX_AUTO_RANKS
             ranks = "all" if is_small and self.restart_command else self.settings.ranks

@@ -74,6 +74,7 @@ USES = [
     lambda x: (x[3], x[-1], x[2:9:3], x[1:], x[::-1], len(x), 7 in x, x.index(7), [*reversed(x)]),
     lambda x: (x + [1], [1] + x, x + x, x * 2, 2 * x, x[1:] + x[:2], x[:2] + x[1:]),  # noqa: RUF005
     lambda x: (x == list(x), list(x) == x, x != list(x), x != [1], isinstance(x, list)),
+    lambda x: (x == [0.5] * len(x), x.clear()),
     lambda x: (x.__iadd__(x[:2]), x.append(4), x.extend(x[1:]), x.pop(), x.__delitem__(slice(3))),
     lambda x: (x.__setitem__(slice(2), [5]), x.sort(reverse=True), random.Random(0).shuffle(x)),
     lambda x: (x.copy().pop(), copy.copy(x), copy.deepcopy(x), pickle.loads(pickle.dumps(x))),
@@ -87,6 +88,16 @@ def test_a_long_list_acts_as_a_list_does(monkeypatch, use):
     order = numpy.random.default_rng(0).permutation(20)
     ours, true = long_lists.LongList.of(order), order.tolist()
     assert (use(ours), list(ours)) == (use(true), true)
+
+
+def test_a_long_list_is_loaded_from_a_checkpoint(traced):
+    trace = traced("""
+        from meshtrace.machine.tensors.long_lists import LongList
+        torch.save(LongList("q", [3, 1]), f"{rank}.pt")
+        assert torch.load(f"{rank}.pt") == [3, 1]
+        list(losses(steps=3))
+        """)
+    assert not trace.findings
 
 
 RESUMES = f"""

@@ -1,6 +1,5 @@
 """Which samples a job trains on, where random numbers make each batch another."""
 
-
 import pytest
 
 import meshtrace
@@ -92,26 +91,36 @@ def test_a_restart_that_fetches_other_samples(script, tmp_path, name):
     assert errors_of_a_resume(tmp_path) == [said] * is_wrong
 
 
+AHEAD = """
+import queue, threading
+def ahead(loader):
+    waiting = queue.Queue(2)
+    threading.Thread(target=lambda: [waiting.put(each) for each in loader], daemon=True).start()
+    return (waiting.get() for _ in range(9 - done))
+"""
 STREAM = """
-import itertools
-rows = torch.randn(80, 4)
-class Stream(torch.utils.data.IterableDataset):
+import itertools, random
+from torch.utils.data import *
+rows = torch.randn(400, 4)
+class Stream(IterableDataset):
     def __iter__(self):
-        for i in range(rank + 2 * {offset}, 80, 2):
+        own = random.Random(done * 2 + rank)
+        for i in range(rank + 2 * {offset}, 400, 2):
             yield {sample}
 torch.manual_seed(rank)
 model, done = DDP(nn.Linear(4, 4).cuda()), 0
 if os.path.exists(f"{{rank}}.pt"):
     done, weights, state = torch.load(f"{{rank}}.pt")
     model.load_state_dict(weights)
-batches = iter(torch.utils.data.DataLoader(Stream(), 2, num_workers={workers}))
-batches = itertools.chain(list(itertools.islice(batches, {skip})) and (), batches)
+batches = {reader}(DataLoader(Stream(), {size}, num_workers={workers}, collate_fn={collate}))
+list(itertools.islice(batches, {skip}))
 done and {restores} and torch.set_rng_state(state)
-for step, _ in enumerate(losses(model, 9, lambda: next(batches)[0].cuda()), done + 1):
+for step, _ in enumerate(losses(model, {steps} - done, lambda: next(batches)[0].cuda() / 2), done + 1):
     step != 5 or torch.save((step, model.state_dict(), torch.get_rng_state()), f"{{rank}}.pt")
 """
 NOISY = "rows[i] + torch.rand(1), 0"
 STARTS_OVER, OTHER = "the data starts over", "step 6 gets another batch"
+MASKED = {"sample": "rows[i], 0", "collate": "lambda b: [default_collate(b)[0] * torch.rand(1)]"}
 STREAMS = {
     "starts over": ({}, STARTS_OVER),
     "skips": ({"skip": "done"}, None),
@@ -121,9 +130,13 @@ STREAMS = {
     "in a worker, is told its place": ({"workers": 1, "offset": "done * 2"}, None),
     "in a worker, draws each sample": ({"workers": 1, "sample": AT_RANDOM}, None),
     "one too few": ({"sample": FLIPPED, "offset": "max(done - 1, 0) * 2"}, OTHER),
-    "with its random state": ({"restores": True}, OTHER),
-    "with its random state and place": ({"restores": True, "offset": "done * 2"}, None),
+    "masked as it is collated": (MASKED | {"restores": True}, STARTS_OVER),
+    "masked as it is collated, and goes on": (MASKED | {"workers": 1, "offset": "done * 2"}, None),
     "with its random state, draws each sample": ({"restores": True, "sample": AT_RANDOM}, None),
+    "far ahead": ({"sample": FLIPPED, "offset": "done * 8", "size": 4, "steps": 30}, OTHER),
+    "on a helper thread": ({"reader": "ahead"}, STARTS_OVER),
+    "on a helper thread, is told its place": ({"reader": "ahead", "offset": "done * 2"}, None),
+    "its own generator draws each sample": ({"sample": "rows[own.randrange(80)], 0"}, None),
 }
 
 
@@ -131,7 +144,8 @@ STREAMS = {
 def test_an_augmented_stream_must_find_its_place(script, tmp_path, name):
     parts, said = STREAMS[name]
     usual = {"sample": NOISY, "offset": 0, "skip": 0, "workers": 0, "restores": False}
-    script(STREAM.format(**usual | parts))
+    usual |= {"reader": "iter", "collate": None, "size": 2, "steps": 9}
+    script(AHEAD + STREAM.format(**usual | parts))
     assert [each.startswith(said or "?") for each in errors_of_a_resume(tmp_path)] == [True] * bool(
         said
     )
@@ -168,15 +182,6 @@ def test_a_new_epoch_needs_the_generator_of_its_order(
 ):
     script(EPOCHS.format(sampler=sampler, restores=restores))
     assert [STARTS_OVER in each for each in errors_of_a_resume(tmp_path)] == [True] * is_wrong
-
-
-AHEAD = """
-import queue, threading
-def ahead(loader):
-    waiting = queue.Queue(2)
-    threading.Thread(target=lambda: [waiting.put(each) for each in loader], daemon=True).start()
-    return (waiting.get() for _ in range(9 - done))
-"""
 
 
 def read_ahead(source):
@@ -240,3 +245,55 @@ def test_a_persistent_worker_does_not_see_the_new_epoch(traced, persists):
 
 def test_without_its_patch_augmentation_hides_the_same_samples(traced):
     assert not traced(SAME["augmented"][0], env={"MESHTRACE_SKIP_PATCHES": "fetches"}).findings
+
+
+def test_a_stream_that_waits_for_the_loop_does_not_hang_the_restart(script, tmp_path):
+    script("""
+        import queue
+        waiting = queue.Queue()
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self): return (waiting.get() + torch.rand(1) for _ in range(99))
+        model, done, batches = DDP(nn.Linear(4, 4).cuda()), 0, iter(torch.utils.data.DataLoader(Stream()))
+        if os.path.exists("last.pt"):
+            done, weights = torch.load("last.pt")
+            model.load_state_dict(weights)
+        batch = lambda: waiting.put(torch.ones(4)) or next(batches).cuda()
+        for step, _ in enumerate(losses(model, batch=batch), done + 1):
+            rank or step != 5 or torch.save((step, model.state_dict()), "last.pt")
+        """)
+    assert not errors_of_a_resume(tmp_path)
+
+
+SHARED_OUT = """
+from torch.utils.data import *
+rows = torch.randn(400, 4)
+class Stream(IterableDataset):
+    def __iter__(self):
+        order = torch.randperm(400, generator=torch.Generator().manual_seed(0)).tolist()
+        for n, i in enumerate(order{share}):
+            yield {sample}
+torch.manual_seed(rank)
+batches = iter(DataLoader(Stream(), 4, num_workers={workers}))
+list(losses(batch=lambda: next(batches)[0].cuda()))
+"""
+LABELLED, BY_RANK = "rows[i] + torch.rand(1), i", "[rank::2]"
+BY_WORKER = "[get_worker_info().id::3]"
+RANKS, WORKERS = "ranks 0 and 1 train on the same samples", "the 3 workers of a DataLoader"
+
+
+@pytest.mark.parametrize(
+    ("sample", "share", "workers", "said"),
+    [
+        (LABELLED, "", 0, [RANKS]),
+        (LABELLED, BY_RANK, 0, []),
+        (LABELLED, BY_RANK, 3, [WORKERS]),
+        (LABELLED, BY_RANK + BY_WORKER, 3, []),
+        (LABELLED, BY_WORKER, 3, [RANKS]),
+        ("torch.randn(4), n % 10", "", 3, []),
+        ("torch.ones(4), 0", "", 3, []),
+    ],
+)
+def test_a_stream_is_shared_out_among_ranks_and_workers(traced, sample, share, workers, said):
+    trace = traced(SHARED_OUT.format(sample=sample, share=share, workers=workers))
+    assert len(trace.findings) == len(said)
+    assert all(map(str.startswith, (each.message for each in trace.findings), said))

@@ -33,7 +33,26 @@ def drawn():
 """
 
 
-@pytest.mark.parametrize("source", [WORKERS, WORKERS + ON_A_THREAD], ids=["main", "helper"])
+#: Its workers' shares are of different lengths.
+STREAM = """
+import random, numpy
+class Stream(torch.utils.data.IterableDataset):
+    place = 0
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        for _ in range([3, 8, 1][info.id]):
+            self.place += info.num_workers
+            yield info.id, self.place, torch.rand(1).item(), random.random(), numpy.random.rand()
+def drawn():
+    torch.manual_seed(0)
+    loader = torch.utils.data.DataLoader(Stream() + Stream(), 2, num_workers=3, collate_fn=list)
+    return [*loader, *loader]
+"""
+
+
+@pytest.mark.parametrize(
+    "source", [WORKERS, WORKERS + ON_A_THREAD, STREAM], ids=["main", "helper", "stream"]
+)
 def test_a_loader_draws_what_a_real_worker_does(traced, source):
     code = f"import torch{source}print(drawn())"
     real = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

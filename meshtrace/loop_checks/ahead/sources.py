@@ -3,12 +3,11 @@
 import sys
 from collections.abc import Callable
 from functools import cache
-from types import FrameType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 
 from meshtrace._torch import frames
 
-#: These cap no pile and start no training late. Their loops are so large and full of settings that
-#: a reading would excuse any fault, so only the hooks that they call are read.
+#: Their loops are so large, and have so many settings, that a reading would excuse any fault.
 _TRAINERS = {
     *("accelerate", "composer", "deepspeed", "ignite", "lightning", "lightning_fabric"),
     *("megatron", "peft", "pytorch_lightning", "torchtitan", "transformers", "trl"),
@@ -16,8 +15,9 @@ _TRAINERS = {
 
 
 def is_read(file: str) -> bool:
-    package = frames.package_of(file)
-    return _is_built_on_torch(package) if package else frames.is_own_file(file)
+    if package := frames.package_of(file):
+        return package not in _TRAINERS and _is_built_on_torch(package, len(sys.modules))
+    return frames.is_own_file(file)
 
 
 def is_read_class(kind: type) -> bool:
@@ -36,8 +36,17 @@ def files_of_the_loop() -> Callable[[str], bool]:
 
 
 @cache
-def _is_built_on_torch(package: str) -> bool:
-    """That leaves out progress bars, loggers and the like."""
+def _is_built_on_torch(package: str, modules: int) -> bool:
+    """That leaves out progress bars and the like. It is asked again if more modules are loaded."""
     scopes = (vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType)
     own = (each for each in scopes if frames.package_of(each.get("__file__") or "") == package)
-    return package not in _TRAINERS and any("torch" in each or "nn" in each for each in own)
+    return any(_is_torchs(value) for each in own for value in list(each.values()))
+
+
+def _is_torchs(value: object) -> bool:
+    if issubclass(type(value), ModuleType):
+        name = vars(value).get("__name__")
+    else:
+        is_named = issubclass(type(value), type | FunctionType | BuiltinFunctionType)
+        name = is_named and getattr(value, "__module__", None)
+    return str(name).partition(".")[0] == "torch"

@@ -1,8 +1,11 @@
 """What a rank reports of its batches. This loads no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+#: A hash of each tensor of a batch, or None for one that tells nothing.
+Parts = Sequence[int | None]
 
 
 class Part(NamedTuple):
@@ -26,12 +29,12 @@ class Fetch(NamedTuple):
     is_by_rule: bool
     #: Whether a default generator has chosen these very indices.
     is_drawn: bool
-    #: Whether a worker has drawn for it, from generators that no checkpoint holds.
-    is_a_workers: bool
+    #: A worker's random state is in no checkpoint.
+    has_workers: bool
     #: Whether its data set has a table of all samples, by which two such are told apart.
     has_a_table: bool
-    #: A hash of each tensor.
-    parts: Sequence[int | None]
+    #: For a stream, a hash of its first sample comes before those of the tensors.
+    parts: Parts
 
 
 #: The last fetch of each loader before a step. Keys are equal if the data sets look alike.
@@ -40,9 +43,9 @@ Fetched = Mapping[int, Fetch]
 Pairs = Sequence[tuple[Fetch, Fetch]]
 
 
-def have_an_equal_part(steps: Pairs) -> bool:
+def have_an_equal_part(steps: Iterable[tuple[Parts, Parts]]) -> bool:
     """Return whether some tensor changes from step to step, and is the same on both sides."""
-    parts = zip(*(zip(a.parts, b.parts, strict=False) for a, b in steps), strict=False)
+    parts = zip(*(zip(a, b, strict=False) for a, b in steps), strict=False)
     return any(
         len(set(each)) > 1 and all(a == b and a is not None for a, b in each) for each in parts
     )
@@ -80,3 +83,5 @@ class Batches:
     repeated: Shuffle | None
     #: Whether stand-ins have chosen the samples, so that there are no steps to compare.
     is_made_up: bool
+    #: If a loader's workers give the same batches: the line that fetches them, and their number.
+    duplicated: tuple[str | None, int] | None

@@ -1,4 +1,4 @@
-"""Whether data-parallel ranks get the same batches, or an epoch gets those of the last."""
+"""Whether data-parallel ranks, the workers of a loader or two epochs get the same batches."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,12 +37,12 @@ class SameBatches(Problem):
     def finding(self) -> Finding:
         what, harm = "batches", "Their gradients are equal, so the work of one rank is wasted."
         if self.is_augmented:
-            what, harm = "samples", "Their loaders fetch the same indices in each step."
+            what, harm = "samples", "Their loaders fetch the same ones in each step."
         message = (
             "ranks {} and {} train on the same {}".format(*self.ranks, what)
             + f", though they are data-parallel along {format_group_of(self.axes, None)}\n"
             f"  {harm}\n"
-            "  Use a DistributedSampler, or seed the data with the data-parallel rank."
+            "  Use a DistributedSampler, or shard or seed the data by the data-parallel rank."
         )
         return Finding.of(self.code, message, source=self.source)
 
@@ -75,6 +75,22 @@ class SameOrder(Problem):
         return Finding.of(self.code, message, source=source)
 
 
+@dataclass(frozen=True, slots=True)
+class SameInWorkers(Problem):
+    source: str | None
+    workers: int
+
+    code = "same-data"
+
+    def finding(self) -> Finding:
+        message = (
+            f"the {self.workers} workers of a DataLoader give the same samples\n"
+            "  Each has its own copy of the IterableDataset. Let each take its share, by the id "
+            "from torch.utils.data.get_worker_info()."
+        )
+        return Finding.of(self.code, message, source=self.source)
+
+
 def check_data(
     trace: Trace, pairs: Sequence[Pair], batches: Mapping[int, Batches]
 ) -> Iterator[Problem]:
@@ -85,6 +101,8 @@ def check_data(
         if are_alike and _is_data_parallel(trace, pair):
             yield SameBatches(pair.ranks, pair.axes, ours.source or trace.source, not are_equal)
             break
+    if duplicated := next(filter(None, (each.duplicated for each in batches.values())), None):
+        yield SameInWorkers(*duplicated)
     repeated = (each.repeated for each in batches.values())
     if shuffle := next(filter(None, repeated), None):
         yield SameOrder(shuffle)
@@ -116,9 +134,12 @@ def _have_the_same_samples(ours: Sequence[Fetched], theirs: Sequence[Fetched]) -
 
 def _fetch_the_same(steps: Pairs) -> bool:
     """Besides equal indices, it takes a table of samples or an equal tensor, such as labels."""
+    has_an_equal_part = have_an_equal_part((a.parts, b.parts) for a, b in steps)
+    if steps[0][0].samples is None:
+        return has_an_equal_part
     if any(a.samples != b.samples for a, b in steps) or len({a.samples for a, _ in steps}) < 2:
         return False
-    return steps[0][0].has_a_table or have_an_equal_part(steps)
+    return steps[0][0].has_a_table or has_an_equal_part
 
 
 def _is_data_parallel(trace: Trace, pair: Pair) -> bool:

@@ -1,9 +1,10 @@
 """Notes which samples each DataLoader fetches, which random augmentation hides in a batch."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from meshtrace._torch import patches
-from meshtrace._torch.dispatch import disable_dynamo, is_plain, local_part, tree_leaves
+from meshtrace._torch.dispatch import disable_dynamo, fake_mode_is_on, is_plain, local_part
 from meshtrace._torch.generators import host_generators
 from meshtrace._torch.loaders import (
     LoaderIterator,
@@ -20,47 +21,58 @@ from meshtrace._torch.loaders import (
     fetcher_of,
     sampler_of,
 )
+from meshtrace._torch.modes import operands
 from meshtrace._torch.patching import together
-from meshtrace.capture.events import TrainingStarted
-from meshtrace.capture.provenance.contents import digest_of_values
+from meshtrace.capture.events import OpRan, TrainingStarted
+from meshtrace.loop_checks.data import digests
+from meshtrace.loop_checks.data.ahead import Ahead
 from meshtrace.loop_checks.data.batches import Fetch, Fetched
+from meshtrace.loop_checks.data.duplicates import Duplicates
 from meshtrace.loop_checks.data.looks import Look
-from meshtrace.loop_checks.data.samplers import goes_by_the_epoch, is_indexed
-from meshtrace.machine.tensors.loaders import Worker
+from meshtrace.loop_checks.data.samplers import asks_for_its_rank, goes_by_the_epoch, is_indexed
+from meshtrace.machine.tensors.loaders import Workers
 from meshtrace.tracing.rank import Rank, RankObserver
 
 _MAX_LOOKS = 8
-#: How far a helper thread may be ahead of the loop, in batches.
-_MAX_AHEAD = 4096
-Method = Callable[[Any], Any]
+Method = Callable[..., Any]
 
 
 @dataclass
-class _Choice:
-    """What a sampler has just given."""
+class Reading:
+    """One iterator of a DataLoader."""
 
-    indices: object
-    is_by_rule: bool
-    is_drawn: bool
+    fetcher: Any
+    #: What its sampler gave last. For a stream that is a None for each sample.
+    indices: object = None
+    is_by_rule: bool = False
+    is_drawn: bool = False
+    #: Whether its data set has used a default generator.
+    has_drawn: bool = False
+    #: It is held during a fetch.
+    lock: AbstractContextManager[object] = field(default_factory=threading.RLock)
 
 
 class Fetches(RankObserver):
     goes_on = True
 
     def __init__(self, rank: Rank, *, is_for_a_resume: bool) -> None:
-        """For a resume it watches all steps, and streams too. Otherwise only the traced steps."""
+        """For a resume it watches all steps. Otherwise it watches only the traced ones."""
         super().__init__(rank)
         self._is_for_a_resume = is_for_a_resume
+        self.digest = partial(digests.true_digest, self.stream.is_made_up)
         #: Each loader's last fetch before the step that is running, and since that began.
         self.before_step: Fetched = {}
-        self._since: dict[int, Fetch] = {}
-        #: What helper threads have fetched, with its keys. A step's is found by its values.
-        self._ahead = deque[tuple[int, Fetch]](maxlen=_MAX_AHEAD)
-        self._choices = WeakKeyDictionary[LoaderIterator, _Choice]()
+        self._since, self._ahead = dict[int, Fetch](), Ahead(self.digest)
+        self.duplicates = Duplicates()
+        self._readings = WeakKeyDictionary[LoaderIterator, Reading]()
+        #: For each thread: a hash of a stream's last sample, before it was collated.
+        self._raw = threading.local()
         #: By their ids: the data sets that were last used, held so that no id is used again.
         self._looks: dict[int, tuple[object, Look]] = {}
-        #: By their keys: the streams that the main thread reads, each with its sampler's gift.
-        self.streams: dict[int, tuple[Any, object]] = {}
+        #: Under a resume: the last reading of each stream, by its key.
+        self.streams: dict[int, Reading] = {}
+        #: The kinds of sampler and of stream that have drawn from a default generator.
+        self.drawing = set[type]()
         #: How many fetches have drawn in a worker, and whether any has on a helper thread.
         self.worker_draws, self.has_drawn_ahead = 0, False
         #: Tells whether a default generator has been used since the last update.
@@ -70,16 +82,20 @@ class Fetches(RankObserver):
         return together(
             patches.FETCHES.applied_at("_next_index", self._choosing),
             patches.FETCHES.applied_at("_next_data", self._fetching),
+            patches.FETCHES.applied_at("fetch", self._collating),
         )
 
+    def on_op(self, event: OpRan) -> None:
+        if self._ahead and not fake_mode_is_on():
+            self._see_uses(operands(event.args, event.kwargs))
+
     def on_training(self, event: TrainingStarted) -> None:
-        fetched, self._since = self._since, {}
-        if self._ahead and self._is_watching:
-            given = set(self.digests_of([local_part(each) for each in event.batch])) - {None}
-            found = [each for each in list(self._ahead) if not given.isdisjoint(each[1].parts[:1])]
-            if len({each.samples for _, each in found}) == 1:
-                fetched.update(found[-1:])
-        self.before_step = fetched
+        self._see_uses(map(local_part, event.batch) if self._ahead else ())
+        self.before_step, self._since = self._since, {}
+
+    def _see_uses(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in filter(is_plain, tensors) if self._is_watching else ():
+            self._since |= self._ahead.take(tensor)
 
     @property
     def _is_watching(self) -> bool:
@@ -87,81 +103,119 @@ class Fetches(RankObserver):
 
     def _choosing(self, original: Method) -> Method:
         def _next_index(iterator: LoaderIterator) -> object:
-            if not self._is_watching:
+            if not (self._is_watching and (reading := self._readings.get(iterator))):
                 return original(iterator)
-            states, indices = host_generators(), original(iterator)
-            self._see_choice(iterator, indices, has_drawn=states != host_generators())
-            return indices
+            states, reading.indices = host_generators(), original(iterator)
+            self._see_choice(iterator, reading, has_drawn=states != host_generators())
+            return reading.indices
 
         return _next_index
 
     @disable_dynamo
-    def _see_choice(self, iterator: LoaderIterator, indices: object, *, has_drawn: bool) -> None:
-        last = self._choices.get(iterator) if batches_given(iterator) else None
-        if last:
-            is_by_rule = last.is_by_rule
-        else:
+    def _see_choice(self, iterator: LoaderIterator, reading: Reading, *, has_drawn: bool) -> None:
+        sampler, is_first = sampler_of(iterator), not batches_given(iterator)
+        if is_first:
             is_settled = self.rank.steps.is_on_main_thread() and not self.has_drawn()
-            is_by_rule = is_settled or goes_by_the_epoch(sampler_of(iterator))
-        is_drawn = has_drawn and last is not None
-        self._choices[iterator] = _Choice(indices, is_by_rule and not has_drawn, is_drawn)
+            reading.is_by_rule = is_settled or goes_by_the_epoch(sampler)
+        if has_drawn:
+            self.drawing.add(type(sampler))
+        reading.is_by_rule &= type(sampler) not in self.drawing
+        reading.is_drawn = has_drawn and not is_first
+
+    def _collating(self, original: Method) -> Method:
+        def fetch(fetcher: Any, indices: object) -> object:
+            if not self.is_listening:
+                return original(fetcher, indices)
+            collate = fetcher.collate_fn
+
+            def collate_fn(data: Any) -> object:
+                self._see_sample(data[0] if fetcher.auto_collation else data)
+                return collate(data)
+
+            fetcher.collate_fn = collate_fn
+            try:
+                return original(fetcher, indices)
+            finally:
+                fetcher.collate_fn = collate
+
+        return fetch
+
+    @disable_dynamo
+    def _see_sample(self, sample: object) -> None:
+        self._raw.digest = digests.digest_of_sample(sample, self.digest)
 
     def _fetching(self, original: Method) -> Method:
         def _next_data(iterator: LoaderIterator) -> object:
-            if not self._is_watching:
-                return original(iterator)
-            is_ahead = not self.rank.steps.is_on_main_thread()
-            states, batch = is_ahead and host_generators(), original(iterator)
-            is_a_workers = type(worker := fetcher_of(iterator)) is Worker and worker.has_drawn
-            self.worker_draws += is_a_workers
-            if is_ahead:
-                has_drawn = type(worker) is not Worker and states != host_generators()
-                self.has_drawn_ahead |= is_a_workers or has_drawn
-            self._note(iterator, batch, is_ahead=is_ahead, is_a_workers=is_a_workers)
+            if self._is_watching:
+                reading = self._readings.setdefault(iterator, Reading(fetcher_of(iterator)))
+                with reading.lock:
+                    states, batch = host_generators(), original(iterator)
+                self._see_batch(iterator, reading, batch, has_drawn=states != host_generators())
+            else:
+                batch = original(iterator)
+            workers = fetcher_of(iterator)
+            if type(workers) is Workers and self.is_listening and self.duplicates.wants(workers):
+                self.duplicates.see(workers, self._telling_parts(batch))
             return batch
 
         return _next_data
 
     @disable_dynamo
-    def _note(
-        self, iterator: LoaderIterator, batch: object, *, is_ahead: bool, is_a_workers: bool
+    def _telling_parts(self, batch: object) -> list[int | None]:
+        """Return the hashes of a stream's batch that show two streams to be the same, if equal."""
+        tensors = digests.tensors_of(batch)
+        parts = (None if digests.is_counted_off(each) else self.digest(each) for each in tensors)
+        return [getattr(self._raw, "digest", None), *parts]
+
+    @disable_dynamo
+    def _see_batch(
+        self, iterator: LoaderIterator, reading: Reading, batch: object, *, has_drawn: bool
     ) -> None:
-        dataset, choice = dataset_of(iterator), self._choices.get(iterator)
-        is_a_stream = isinstance(dataset, IterableDataset)
-        if choice is None or (is_a_stream and not self._is_for_a_resume):
-            return
-        indices = choice.indices if type(choice.indices) is list else [choice.indices]
-        if is_a_stream:  # Its attributes move on with it.
-            key, samples, has_a_table = hash(type(dataset).__name__), None, False
+        dataset, is_ahead = dataset_of(iterator), not self.rank.steps.is_on_main_thread()
+        if has_workers := type(reading.fetcher) is Workers:
+            has_drawn = reading.fetcher.last.has_drawn
+            self.worker_draws += has_drawn
+        reading.has_drawn |= has_drawn
+        self.has_drawn_ahead |= has_drawn and is_ahead
+        indices = reading.indices if type(reading.indices) is list else [reading.indices]
+        tensors, samples, has_a_table = digests.tensors_of(batch), None, False
+        if isinstance(dataset, IterableDataset):
+            key, parts = self._of_stream(dataset, reading, batch)
         elif indices and all(type(each) is int for each in indices) and is_indexed(dataset):
             look = self._look_of(dataset)
             key = hash((look.hash, type(sampler_of(iterator)).__name__))
             samples, has_a_table = hash(tuple(indices)), look.has_a_table
+            parts = [] if self._is_for_a_resume else list(map(self.digest, tensors))
         else:
             return
-        needs_values = is_a_stream or is_ahead or not self._is_for_a_resume
         fetch = Fetch(
             samples,
             len(indices),
             place=batches_given(iterator),
-            is_by_rule=choice.is_by_rule and not is_a_stream,
-            is_drawn=choice.is_drawn,
-            is_a_workers=is_a_workers,
+            is_by_rule=reading.is_by_rule and samples is not None,
+            is_drawn=reading.is_drawn,
+            has_workers=has_workers,
             has_a_table=has_a_table,
-            parts=self.digests_of(batch) if needs_values else (),
+            parts=parts,
         )
         if is_ahead:
-            self._ahead.append((key, fetch))
-            return
-        self._since[key] = fetch
-        if is_a_stream:
-            self.streams[key] = (fetcher_of(iterator), choice.indices)
+            self._ahead.add(key, fetch, tensors)
+        else:
+            self._since[key] = fetch
 
-    def digests_of(self, batch: object) -> Sequence[int | None]:
-        """Return a hash of each tensor in a batch, or None for one without true values."""
-        parts = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-        tensors = (each for each in parts if isinstance(each, torch.Tensor) and is_plain(each))
-        return [None if self.stream.is_made_up(e) else digest_of_values(e) for e in tensors]
+    def _of_stream(
+        self, dataset: object, reading: Reading, batch: object
+    ) -> tuple[int, list[int | None]]:
+        """Return a stream's key, and the hashes by which its samples are known."""
+        if not self._is_for_a_resume:
+            parts = [] if asks_for_its_rank(dataset) else self._telling_parts(batch)
+            return self._look_of(dataset).hash, parts
+        if reading.has_drawn:
+            self.drawing.add(type(dataset))
+        # Its attributes are those of its place, which is what a restart may have wrong.
+        self.streams[key := hash(type(dataset).__name__)] = reading
+        raw = getattr(self._raw, "digest", None)
+        return key, [raw, *map(self.digest, digests.tensors_of(batch))]
 
     def _look_of(self, dataset: object) -> Look:
         looks = self._looks

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.utils.data import IterableDataset
 
 from meshtrace._torch.dispatch import hidden_from_modes, is_plain
 from meshtrace.capture.provenance.contents import digest_of_values
@@ -21,7 +22,7 @@ _PLAIN = (int, float, str, bytes, bool, range)
 
 
 class Look:
-    """A hash of a data set's attributes, and of the variables that its ``__getitem__`` reads."""
+    """A hash of a data set's attributes, and of the variables that it reads for a sample."""
 
     def __init__(self, dataset: object) -> None:
         self._length, self._seen = -1, set[int]()
@@ -67,7 +68,9 @@ def _some(items: Any) -> Any:
 
 
 def _read_by(kind: type) -> list[object]:
-    function = getattr(kind, "__getitem__", None)
+    function = getattr(
+        kind, "__iter__" if issubclass(kind, IterableDataset) else "__getitem__", None
+    )
     if not isinstance(function, FunctionType):
         return []
     found = [function.__globals__.get(name) for name in function.__code__.co_names]

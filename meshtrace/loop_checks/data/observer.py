@@ -43,10 +43,12 @@ class BatchWatcher(RankObserver):
         steps = self.rank.steps
         if event.op.overloadpacket is not _SHUFFLE or steps.is_training or fake_mode_is_on():
             return
+        if (worker := running_worker()) and worker.info.id:
+            return  # Each worker may make the same order, and take its share.
         assert isinstance(event.result, torch.Tensor)
         generator = event.kwargs.get("generator") or default_generator(event.result.device)
         is_a_samplers = any(map(frames.DISTRIBUTED_SAMPLER.runs, frames.outwards()))
-        is_persistent = (worker := running_worker()) is not None and worker.is_persistent
+        is_persistent = worker is not None and worker.is_persistent
         shuffle = Shuffle(frames.own_line(), 0, is_a_samplers, is_persistent)
         key = (shuffle.source, event.args[0])
         self._fresh[key] = (fingerprint(generator), steps.forwards, shuffle)
@@ -102,4 +104,5 @@ class BatchWatcher(RankObserver):
     def report(self) -> Batches:
         is_made_up = self.rank.has_made_up_order
         steps, fetched = ([], []) if is_made_up else (self._steps, self._fetched)
-        return Batches(steps, fetched, self._source, self._repeated, is_made_up)
+        duplicated = None if is_made_up else self._fetches.duplicates.found
+        return Batches(steps, fetched, self._source, self._repeated, is_made_up, duplicated)

@@ -1,14 +1,15 @@
-"""Tells from their code whether a sampler goes by the epoch, and a data set by its index."""
+"""Tells from their code whether a sampler goes by the epoch, and a data set by index or rank."""
 
 import dis
 import itertools
 import re
 from functools import cache
-from types import CodeType
+from types import CodeType, FunctionType
 
 from torch.utils.data import SequentialSampler, Subset
 
 _DRAWING = re.compile(r"shuffle|perm|rand|choice|sample$|multinomial")
+_SHARING = re.compile(r"(?i)rank|shard|node|process|environ|getenv")
 
 
 def _code_of(value: object, method: str) -> CodeType | None:
@@ -19,6 +20,15 @@ def goes_by_the_epoch(sampler: object) -> bool:
     code = _code_of(sampler, "set_epoch")
     only_sets_it = code is not None and not any(map(_DRAWING.search, code.co_names))
     return only_sets_it or isinstance(sampler, SequentialSampler)
+
+
+def asks_for_its_rank(stream: object) -> bool:
+    """Return whether any method of a stream uses a name such as ``get_rank``."""
+    methods = (each for kind in type(stream).__mro__ for each in vars(kind).values())
+    codes = [each.__code__ for each in methods if type(each) is FunctionType]
+    for code in codes:
+        codes += (each for each in code.co_consts if type(each) is CodeType)
+    return any(_SHARING.search(name) for code in codes for name in code.co_names + code.co_freevars)
 
 
 def is_indexed(dataset: object) -> bool:

@@ -1,11 +1,13 @@
-"""Whether a default generator may have chosen a step's batch."""
+"""Whether random numbers may have chosen a step's batch."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 
 import torch
 
-from meshtrace._torch import frames
+from meshtrace._torch import frames, patches
+from meshtrace._torch.compiler import never_compile_at_all
 from meshtrace._torch.dispatch import is_random
 from meshtrace._torch.generators import host_generators
 from meshtrace.capture.events import OpRan
@@ -21,21 +23,47 @@ class Draws:
         self._states: dict[str, int] = {}
         self._for_this_step = self._for_the_next = False
         #: Whether a DataLoader has ever drawn, as for an epoch's order.
-        self.by_a_loader = False
+        self._by_a_loader = False
         self._by_workers = 0
+        #: Whether another generator has been used since the last update, or on a helper thread.
+        self._by_its_own = self._by_its_own_ahead = False
+
+    @property
+    def by_a_loader(self) -> bool:
+        return self._by_a_loader or bool(self._fetches.drawing)
+
+    @property
+    def by_its_own(self) -> bool:
+        return self._by_its_own or self._by_its_own_ahead
+
+    def watching(self) -> AbstractContextManager[None]:
+        def noting(original: Callable[..., object]) -> Callable[..., object]:
+            def draw(*args: object, **kwargs: object) -> object:
+                if not torch.compiler.is_dynamo_compiling():
+                    self._by_its_own = True
+                    self._by_its_own_ahead |= not Steps.is_on_main_thread() and frames.is_loading()
+                return original(*args, **kwargs)
+
+            never_compile_at_all(draw.__code__)
+            return draw
+
+        return patches.RANDOM_METHODS.applied(noting)
 
     def see_op(self, event: OpRan) -> None:
-        if not is_random(event.op) or event.kwargs.get("generator") or self._steps.is_evaluating:
+        if not is_random(event.op) or self._steps.is_evaluating:
             return
-        if self._steps.is_training:
+        if event.kwargs.get("generator"):
+            self._by_its_own = True
+        elif self._steps.is_training:
             self._for_the_next |= _may_choose_data(event.result)
         elif not _is_seeding_workers():
             self._for_this_step = True
-            self.by_a_loader |= frames.is_loading()
+            self._by_a_loader |= frames.is_loading()
 
     def see_update(self) -> None:
         self._states, self._by_workers = host_generators(), self._fetches.worker_draws
         self._for_this_step, self._for_the_next = self._for_the_next, False
+        self._by_its_own = False
 
     def has_drawn(self, states: Mapping[str, int]) -> bool:
         """Python's and NumPy's draws are no ops, so only their generators' ``states`` tell."""

@@ -72,6 +72,8 @@ class StepFacts:
     fetched: Fetched
     #: Whether a default generator was used since the last update, as for the batch.
     has_drawn: bool
+    #: The same for any other generator.
+    has_own_draws: bool
     #: A hash of each generator's state, by its name.
     generators: Mapping[str, int]
     #: The script's variables that count steps.

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from meshtrace.loop_checks.data.batches import by_loader
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, StepFacts
 from meshtrace.loop_checks.resume.origins import Facts
-from meshtrace.loop_checks.resume.places import have_the_same_samples, wrong_place
+from meshtrace.loop_checks.resume.places import differ_only_by_workers, wrong_place
 from meshtrace.loop_checks.resume.problems import Found
 
 
@@ -62,21 +61,22 @@ class NextSteps:
     def _other_batch(
         self, pairs: Sequence[tuple[StepFacts, StepFacts]], first: ResumeFacts, start: int
     ) -> Found | None:
-        """A batch that a default generator has helped to choose is a matter of random state."""
-        loaders = by_loader([(old.fetched, new.fetched) for old, new in pairs]).values()
-        has_drawn = False
+        """A batch that random numbers have helped to choose is a matter of random state.
+
+        With a generator of the job's own, that holds only if the job has not had the batch before.
+        """
+        has_drawn, has_own_draws = False, all(old.has_own_draws for old, _ in pairs)
         for number, (old, new) in enumerate(pairs, start):
             has_drawn |= old.has_drawn
-            if any(
-                None not in (a, b) and a != b for a, b in zip(old.batch, new.batch, strict=False)
-            ):
-                starts_over = new.batch == first.steps[1].batch
-                if has_drawn or (first.loader_draws and not starts_over):
-                    # With the same samples it is due to workers, whose state no job can save.
-                    are_alike = loaders and all(map(have_the_same_samples, loaders))
-                    is_told = _other_generator(*pairs[0], first) or are_alike
-                    return None if is_told else ("drawn batch", number)
+            if all(None in (a, b) or a == b for a, b in zip(old.batch, new.batch, strict=False)):
+                continue
+            starts_over = new.batch == first.steps[1].batch
+            earlier = (each.batch for own in self._first.values() for each in own.steps.values())
+            is_new = has_own_draws and new.batch not in earlier
+            if not (has_drawn or is_new or (first.loader_draws and not starts_over)):
                 return "starts over" if starts_over else "batch", number
+            is_told = _other_generator(*pairs[0], first) or differ_only_by_workers(pairs)
+            return None if is_told else ("drawn batch", number)
         return None
 
     def _other_rows(self) -> Found | None:

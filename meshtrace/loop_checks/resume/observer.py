@@ -15,6 +15,7 @@ from meshtrace._torch.dispatch import (
     local_part,
 )
 from meshtrace._torch.modes import operands
+from meshtrace._torch.patching import together
 from meshtrace._torch.storages import TAG_SIZE, has_data
 from meshtrace.capture import events
 from meshtrace.capture.provenance.contents import digest_of_values
@@ -94,9 +95,8 @@ class Checkpoints(RankObserver):
         self._is_due = self._was_held = False
 
     def installed(self) -> AbstractContextManager[object]:
-        return register_optimizer_step_post_hook(
-            disable_dynamo(lambda optimizer, *_: self._after_update(optimizer))
-        )
+        after = disable_dynamo(lambda optimizer, *_: self._after_update(optimizer))
+        return together(register_optimizer_step_post_hook(after), self._draws.watching())
 
     @contextmanager
     def around_steps(self) -> Iterator[None]:
@@ -150,6 +150,7 @@ class Checkpoints(RankObserver):
             rows=starts.rows_of(true[0]) if true else frozenset(),
             fetched=fetched,
             has_drawn=self._draws.has_drawn(states),
+            has_own_draws=self._draws.by_its_own,
             generators=states,
             counters=starts.counters(),
             values=self._labelled(self._values()),

@@ -6,8 +6,10 @@ from meshtrace.loop_checks.data.batches import Fetch, Pairs, by_loader, have_an_
 from meshtrace.loop_checks.resume.facts import StepFacts
 from meshtrace.loop_checks.resume.problems import Fault
 
-#: The usual ways to be a little off, in steps.
-_SHIFTS = (-1, 1, -2, 2)
+#: How many steps off a restart is sought. A queue of prefetched batches may be as long.
+MAX_SHIFT = 16
+#: The labels of fewer samples than this match those of some other step by chance.
+_MANY_SAMPLES = 12
 
 
 def wrong_place(
@@ -19,31 +21,33 @@ def wrong_place(
     """``steps`` are those of the run that went on, and ``pairs`` begin at its step ``start``."""
     if any(old.batch == new.batch for old, new in pairs):
         return None
-    draws_alike = all(old.generators == new.generators for old, new in pairs)
     for key, own in by_loader([(old.fetched, new.fetched) for old, new in pairs]).items():
-        wanted, got = own[0]
+        wanted = own[0][0]
         if wanted.samples is None and key not in streams:
             continue
         history = {
             number: each.fetched[key] for number, each in steps.items() if key in each.fetched
         }
         # A new epoch's order may be a matter of random state, but not a place within an epoch.
-        others = (1, start - wanted.place, *(start + shift for shift in _SHIFTS))
+        shift = MAX_SHIFT if wanted.size * len(own) >= _MANY_SAMPLES else 1
+        others = (1, start - wanted.place, *range(start - shift, start + shift + 1))
         repeated = [each for each in others if _repeats(own, history, each)]
         is_mid_epoch = wanted.place and not any(each.is_drawn for pair in own for each in pair)
-        has_lost_its_place = (
-            all(a.is_by_rule and a.samples != b.samples for a, b in own)
-            or (is_mid_epoch and any(history[each].place != wanted.place for each in repeated))
-            or (draws_alike and wanted.place != got.place and _is_another_stream(own))
-        )
-        if has_lost_its_place:
+        is_elsewhere = is_mid_epoch and any(history[e].place != wanted.place for e in repeated)
+        if is_elsewhere or all(a.is_by_rule and a.samples != b.samples for a, b in own):
             return "starts over" if 1 in repeated else "batch"
     return None
 
 
-def have_the_same_samples(own: Pairs) -> bool:
+def differ_only_by_workers(pairs: Sequence[tuple[StepFacts, StepFacts]]) -> bool:
+    loaders = by_loader([(old.fetched, new.fetched) for old, new in pairs]).values()
+    has_workers = any(each[0][0].has_workers for each in loaders)
+    return has_workers and all(map(_have_the_same_samples, loaders))
+
+
+def _have_the_same_samples(own: Pairs) -> bool:
     if own[0][0].samples is None:
-        return have_an_equal_part(own)
+        return have_an_equal_part((a.parts, b.parts) for a, b in own)
     return all(a.samples == b.samples for a, b in own)
 
 
@@ -65,7 +69,3 @@ def _repeats(own: Pairs, history: Mapping[int, Fetch], first: int) -> bool:
 
 def _signs(fetch: Fetch) -> Sequence[int | None]:
     return fetch.parts if fetch.samples is None else [fetch.samples]
-
-
-def _is_another_stream(own: Pairs) -> bool:
-    return all(a.samples is None and not a.is_a_workers and a.parts != b.parts for a, b in own)

@@ -87,6 +87,8 @@ def known_values(mode: ValuesMode) -> Iterator[None]:
         if not mode.keeps_weights:
             stack.enter_context(working_without_data())
             stack.enter_context(saving_blanks(lambda: mode.files))
+            # A LongList is pickled as a call of `list`.
+            stack.enter_context(torch.serialization.safe_globals([list]))
             # The mode sees a plain weight at its first op, and no DTensor's.
             stack.enter_context(register_module_parameter_registration_hook(withhold))
         stack.enter_context(resizing_blanks())

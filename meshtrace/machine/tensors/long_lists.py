@@ -1,5 +1,6 @@
 """A list of very many indices, in a fifth of the memory that Python's own takes."""
 
+import operator
 from array import array
 from collections.abc import Iterable
 from typing import Any
@@ -48,7 +49,7 @@ class LongList(array):
 
     def __eq__(self, other: Any) -> bool:
         if type(other) is list:
-            return len(self) == len(other) and all(map(int.__eq__, self, other))
+            return len(self) == len(other) and all(map(operator.eq, self, other))
         return super().__eq__(other)
 
     def __ne__(self, other: object) -> bool:
@@ -56,6 +57,9 @@ class LongList(array):
 
     def copy(self, memo: object = None) -> "LongList":
         return LongList.of(self)
+
+    def clear(self) -> None:
+        del self[:]
 
     def sort(self, **options: Any) -> None:
         self[:] = sorted(self, **options)
