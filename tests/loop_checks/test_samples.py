@@ -133,7 +133,10 @@ STREAMS = {
     "masked as it is collated": (MASKED | {"restores": True}, STARTS_OVER),
     "masked as it is collated, and goes on": (MASKED | {"workers": 1, "offset": "done * 2"}, None),
     "with its random state, draws each sample": ({"restores": True, "sample": AT_RANDOM}, None),
-    "far ahead": ({"sample": FLIPPED, "offset": "done * 8", "size": 4, "steps": 30}, OTHER),
+    "far ahead": (
+        {"sample": "rows[i] + torch.rand(1), i", "offset": "done * 8", "size": 4, "steps": 30},
+        OTHER,
+    ),
     "on a helper thread": ({"reader": "ahead"}, STARTS_OVER),
     "on a helper thread, is told its place": ({"reader": "ahead", "offset": "done * 2"}, None),
     "its own generator draws each sample": ({"sample": "rows[own.randrange(80)], 0"}, None),

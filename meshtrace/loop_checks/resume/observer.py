@@ -84,7 +84,7 @@ class Checkpoints(RankObserver):
         self._shards: dict[Label, tuple[int, ...]] = {}
         self._early: tuple[Nodes, dict[Label, int]] = ({}, {})
         self._fetches = rank.capture.observer(Fetches)
-        self._draws, self._streams = Draws(rank.steps, self._fetches), frozenset[int]()
+        self._draws = Draws(rank.steps, self._fetches)
         self._transfers = 0
         self._lines: list[str | None] = [None, None]
         self._save_steps: set[int] = set()
@@ -222,8 +222,6 @@ class Checkpoints(RankObserver):
         self._after_update(None)
 
     def on_update(self, event: events.Updated) -> None:
-        if self._is_restart and self.rank.steps.is_at_limit:
-            self._streams = streams_with_a_place(self._fetches)
         last = self.rank.last_step
         if self._was_held and last is not None and event.step >= last < self.rank.plan.until:
             self.rank.stop()
@@ -285,7 +283,7 @@ class Checkpoints(RankObserver):
             since=self._since,
             flat=frozenset(self._flat),
             loader_draws=self._draws.by_a_loader,
-            streams=self._streams,
+            streams=streams_with_a_place(self._fetches) if self._is_restart else frozenset(),
             transfers=self._transfers,
             optimized=frozenset(self._states.optimized),
         )

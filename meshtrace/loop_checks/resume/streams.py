@@ -15,7 +15,7 @@ _SECONDS = 5.0
 def streams_with_a_place(fetches: Fetches) -> frozenset[int]:
     """Return the keys of those that give two different batches for the same random numbers.
 
-    This uses up batches, so it is only for a run that is about to be stopped.
+    This uses up batches, so it is only for a run that is over.
     """
     found = set[int]()
 
