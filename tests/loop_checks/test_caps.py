@@ -429,3 +429,14 @@ def test_a_list_that_lightnings_hook_clears(script, tmp_path, hook, leaks):
 def test_a_cap_in_an_installed_package_counts_too(traced, installed):
     trace = traced(installed(keeping(CAPPED | LEAKING, 2000)), "--nproc-per-node 1", until=30)
     assert limits_in(trace) == dict.fromkeys(LEAKING)
+
+
+def test_a_package_may_import_only_a_name_from_torch(traced, tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "banks.py").write_text(
+        "from torch import Tensor\nitems = []\ndef push(x: Tensor):\n"
+        "    items.append(x)\n    if len(items) > 2000: items.pop(0)\n"
+    )
+    text = keeping({"name": ("__import__('banks').items", "banks.push(NEW)")}, 0)
+    env = {"PYTHONPATH": str(folder)}
+    assert not traced(f"import banks{text}", "--nproc-per-node 1", until=30, env=env).findings
