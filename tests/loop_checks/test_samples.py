@@ -300,3 +300,10 @@ def test_a_stream_is_shared_out_among_ranks_and_workers(traced, sample, share, w
     trace = traced(SHARED_OUT.format(sample=sample, share=share, workers=workers))
     assert len(trace.findings) == len(said)
     assert all(map(str.startswith, (each.message for each in trace.findings), said))
+
+
+def test_workers_that_keep_their_number_in_a_global(traced):
+    source = SHARED_OUT.format(
+        sample=LABELLED, share=f"{BY_RANK}[ID::3]", workers="3, worker_init_fn=start"
+    )
+    assert not traced(f"def start(number):\n    global ID\n    ID = number{source}").findings

@@ -36,13 +36,15 @@ def drawn():
 #: Its workers' shares are of different lengths.
 STREAM = """
 import random, numpy
+class Reader:
+    def __init__(self): self.state = {"place": 0}
 class Stream(torch.utils.data.IterableDataset):
-    place = 0
+    def __init__(self): self.readers = [Reader()]
     def __iter__(self):
         info = torch.utils.data.get_worker_info()
         for _ in range([3, 8, 1][info.id]):
-            self.place += info.num_workers
-            yield info.id, self.place, torch.rand(1).item(), random.random(), numpy.random.rand()
+            (state := self.readers[0].state)["place"] += info.num_workers
+            yield info.id, state["place"], torch.rand(1).item(), random.random(), numpy.random.rand()
 def drawn():
     torch.manual_seed(0)
     loader = torch.utils.data.DataLoader(Stream() + Stream(), 2, num_workers=3, collate_fn=list)

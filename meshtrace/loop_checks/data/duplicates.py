@@ -26,6 +26,5 @@ class Duplicates:
         worker, seen = workers.last, self._seen[workers]
         seen[worker.info.id].append(parts)
         pairs = list(zip(*seen, strict=False))
-        may_be_shared_out = worker.is_known and any(a != b for a, b in pairs)
-        if len(pairs) == _ROUNDS and have_an_equal_part(pairs) and not may_be_shared_out:
+        if len(pairs) == _ROUNDS and have_an_equal_part(pairs) and not worker.is_known:
             self.found = (frames.own_line(), worker.info.num_workers)

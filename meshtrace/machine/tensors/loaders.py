@@ -15,31 +15,33 @@ from weakref import WeakKeyDictionary
 
 import numpy
 import torch
-from torch.utils.data import ChainDataset, DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from meshtrace._torch import frames, patches
-from meshtrace._torch.generators import GENERATORS, RandomState, host_generators
+from meshtrace._torch.generators import RandomState, host_generators
 from meshtrace._torch.loaders import numpy_seed_for, with_own_fetcher
 from meshtrace._torch.patching import together
 from meshtrace.machine.tensors.pausing import main_thread_paused
+from meshtrace.machine.tensors.stream_copies import (
+    as_after_a_fork,
+    can_be_copied,
+    sets_what_copies_share,
+)
 
-_CONTAINERS = (list, dict, set, deque)
-#: A larger array is the data, and no order or position.
-_MAX_COPIED = 1 << 24
 _current = threading.local()
 
 
 class Worker:
     def __init__(self, loader: DataLoader[Any], seed: int, number: int, count: int) -> None:
-        dataset = _as_after_a_fork(loader.dataset, {})
+        dataset = as_after_a_fork(loader.dataset)
         self.info = SimpleNamespace(
             id=number, num_workers=count, seed=seed + number, dataset=dataset
         )
         self.random_state, self.is_persistent = RandomState.now(), loader.persistent_workers
         #: Whether its last fetch has used a default generator.
         self.has_drawn = False
-        #: Whether the script may have shared out the data by its number.
-        self.is_known = loader.worker_init_fn is not None
+        #: Whether the script has asked for its ``info``, and so may share out the data by it.
+        self.is_known = False
         self._fetcher: Any = None
         with self._running():
             random.seed(self.info.seed)
@@ -76,7 +78,8 @@ class Workers:
     """They take turns. Only for a stream does it matter which one fetches, so else one does all."""
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
-        count = loader.num_workers if _can_be_copied(loader.dataset) else 1
+        is_shared = sets_what_copies_share(loader.worker_init_fn)
+        count = loader.num_workers if can_be_copied(loader.dataset) and not is_shared else 1
         self._all = [Worker(loader, seed, number, count) for number in range(count)]
         #: Those that have batches left. The one that has given the last comes last.
         self._active = deque(self._all)
@@ -139,37 +142,3 @@ def without_workers() -> AbstractContextManager[None]:
         patches.LOADER_WORKERS.applied_at("__iter__", alone),
         patches.LOADER_WORKERS.applied_at("get_worker_info", as_a_worker),
     )
-
-
-def _can_be_copied(dataset: object) -> bool:
-    """Return whether it is a stream of the user's, or one that only wraps such streams."""
-    kind = type(dataset)
-    if not issubclass(kind, IterableDataset) or hasattr(kind, "__del__"):
-        return False
-    if kind is ChainDataset:
-        return type(parts := vars(dataset)["datasets"]) is list and all(map(_can_be_copied, parts))
-    if kind.__module__.startswith("accelerate."):
-        return _can_be_copied(vars(dataset).get("dataset"))
-    return frames.is_own_class(kind)
-
-
-def _as_after_a_fork(dataset: Any, copies: dict[int, object]) -> Any:
-    """Copy a stream, so that no other copy sees its position move on."""
-    if not _can_be_copied(dataset):
-        return dataset
-    if id(dataset) not in copies:
-        kind: Any = type(dataset)
-        own = copies[id(dataset)] = kind.__new__(kind)
-        vars(own).update({name: _copy_of(each, copies) for name, each in vars(dataset).items()})
-    return copies[id(dataset)]
-
-
-def _copy_of(member: Any, copies: dict[int, object]) -> object:
-    kind = type(member)
-    if kind in (list, tuple) and member and _can_be_copied(member[0]):
-        return kind(_as_after_a_fork(each, copies) for each in member)
-    if kind in _CONTAINERS or (kind is numpy.ndarray and member.nbytes <= _MAX_COPIED):
-        return copy.copy(member)
-    if kind is torch.Generator:
-        return member.clone_state()
-    return copy.deepcopy(member) if kind in GENERATORS else _as_after_a_fork(member, copies)
