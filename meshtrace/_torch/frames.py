@@ -191,6 +191,7 @@ SCHEDULERS = Part("torch.optim.lr_scheduler")
 LOADER = Part("torch.utils.data.dataloader")
 DDP_HOOKS = Part("torch.distributed.algorithms.ddp_comm_hooks")
 SHARDED_OPTIMIZERS = Part("torch.distributed.optim")
+INDEXED_FETCH = Part("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch")
 DISTRIBUTED_SAMPLER = Part("torch.utils.data.distributed")
 DATA = Part("torch.utils.data")
 #: The wrapper that ``@torch.no_grad()`` and its like put around a function.

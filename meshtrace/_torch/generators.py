@@ -1,7 +1,10 @@
-"""The states of a process's default generators: hashes to compare, and copies to go back to."""
+"""The states of random generators: hashes to compare, and copies to go back to."""
 
+import pickle
 import random
 import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -52,3 +55,27 @@ def host_generators() -> dict[str, int]:
         "Python's random": hash(random.getstate()[1]),
         "NumPy's generator": zlib.crc32(key, position),  # type: ignore[arg-type]
     }
+
+
+def generator_of(function: object, args: Sequence[object]) -> Any:
+    """Return the generator that a call of one of Python's or NumPy's functions or methods uses."""
+    given = args[0] if args and isinstance(args[0], GENERATORS) else numpy.random.mtrand._rand
+    return getattr(function, "__self__", None) or given
+
+
+def state_of(generator: Any) -> tuple[Any, Callable[[Any], object]]:
+    """Return the state of one of theirs, and its setter. ``SystemRandom``'s is new each time."""
+    if isinstance(generator, random.SystemRandom):
+        return generator.getrandbits(64), bool
+    if isinstance(generator, random.Random):
+        return random.Random.getstate(generator), partial(random.Random.setstate, generator)
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state, partial(setattr, generator.bit_generator, "state")
+    return generator.get_state(), generator.set_state
+
+
+def hash_of(generator: Any) -> int:
+    state = state_of(generator)[0]
+    if isinstance(generator, random.Random):
+        return hash(state if isinstance(state, int) else state[1])
+    return zlib.crc32(pickle.dumps(state))

@@ -219,6 +219,18 @@ RANDOM_METHODS = _declare(
     ],
     "The same, for a generator of the script's own. Under `resume` it notes that one is used.",
 )
+SHUFFLES = _declare(
+    "shuffles",
+    Scope.TRACING,
+    [
+        *_each("random", "shuffle"),
+        *_each("numpy.random", "shuffle", "permutation"),
+        *_each("random:Random", "shuffle"),
+        *_each("numpy.random:Generator", "shuffle", "permutation"),
+        *_each("numpy.random:RandomState", "shuffle", "permutation"),
+    ],
+    "Notices an epoch that Python or NumPy shuffles like the one before.",
+)
 THREAD_WAITS = _declare(
     "thread-waits",
     Scope.STANDING_IN,

@@ -9,7 +9,6 @@ _GPUS = lazy("graph_checks.hangs.gpu_observer:GpusInGroups")
 _PROVENANCE = lazy("capture.provenance.observer:Provenance")
 _BRANCHES = lazy("loop_checks.branches.observer:Branches")
 _REPLICAS = lazy("loop_checks.replicas.observer:WeightLineage")
-_FETCHES = lazy("loop_checks.data.fetches:Fetches")
 _TIES = lazy("loop_checks.replicas.ties:Ties")
 
 #: These are cheap, and need no view into compiled graphs, so they also run on the user's cluster.
@@ -26,7 +25,8 @@ TRACING = (
     # A trial of other values ends at its report, so this comes before those that do work there.
     _BRANCHES,
     lazy("loop_checks.replicas.input_observer:ReplicatedInputs"),
-    _FETCHES.bind(is_for_a_resume=False),
+    lazy("loop_checks.data.fetches:Fetches"),
+    lazy("loop_checks.data.shuffles:Shuffles"),
     lazy("loop_checks.data.observer:BatchWatcher"),
     lazy("loop_checks.weights.observer:WeightUpdates"),
     lazy("loop_checks.memory.observer:LiveTensors"),
@@ -48,7 +48,8 @@ FINDING_CODE = (lazy("graph_checks.budgets.code_observer:CodeFinder"),)
 #: Only an estimate and a budget of memory pay for a tape.
 MEASURING = (lazy("estimating.taping.observer:Taping"),)
 _FLOWS = lazy("loop_checks.resume.observer:AllFlows")
-_RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, _FLOWS, _FETCHES.bind(is_for_a_resume=True))
+_FETCHES = lazy("loop_checks.resume.fetches:AllFetches")
+_RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, _FLOWS, _FETCHES)
 _CHECKPOINTS = lazy("loop_checks.resume.observer:Checkpoints")
 SAVING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=False))
 RESTARTING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=True))

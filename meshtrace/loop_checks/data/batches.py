@@ -25,16 +25,19 @@ class Fetch(NamedTuple):
     size: int
     #: How many batches of its epoch came before it.
     place: int
-    #: Whether its epoch's order is the same whatever the state of the default generators.
-    is_by_rule: bool
-    #: Whether a default generator has chosen these very indices.
-    is_drawn: bool
-    #: A worker's random state is in no checkpoint.
-    has_workers: bool
-    #: Whether its data set has a table of all samples, by which two such are told apart.
-    has_a_table: bool
     #: For a stream, a hash of its first sample comes before those of the tensors.
     parts: Parts
+    #: Whether its data set has a table of all samples, by which two such are told apart.
+    has_a_table: bool = False
+    #: A hash of what its data set held when the epoch began.
+    contents: int | None = None
+    #: Whether it is from a stream whose code asks for its rank.
+    knows_its_rank: bool = False
+    #: Only for a resume: whether its epoch's order is free of the default generators, whether one
+    #: of them has chosen these very indices, and whether a worker has fetched it.
+    is_by_rule: bool = False
+    is_drawn: bool = False
+    has_workers: bool = False
 
 
 #: The last fetch of each loader before a step. Keys are equal if the data sets look alike.
@@ -49,6 +52,13 @@ def have_an_equal_part(steps: Iterable[tuple[Parts, Parts]]) -> bool:
     return any(
         len(set(each)) > 1 and all(a == b and a is not None for a, b in each) for each in parts
     )
+
+
+def have_the_same_samples(own: Pairs) -> bool:
+    """Return whether two runs or epochs fetch the same samples from one data set."""
+    if own[0][0].samples is None:
+        return have_an_equal_part((a.parts, b.parts) for a, b in own)
+    return all(a.samples == b.samples for a, b in own)
 
 
 def by_loader(steps: Sequence[tuple[Fetched, Fetched]]) -> dict[int, Pairs]:

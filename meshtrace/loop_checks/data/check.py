@@ -55,7 +55,10 @@ class SameOrder(Problem):
 
     def finding(self) -> Finding:
         source, first, is_a_samplers, is_in_a_persistent_worker, is_cached = self.shuffle
-        remedy = "Its generator has the same seed each time. Add the epoch to that seed."
+        remedy = (
+            "Its generator has the same seed each time. Add the epoch to that seed, or call "
+            "set_epoch(epoch) if the sampler or the data set has it."
+        )
         if is_cached:
             remedy = (
                 "The first epoch's batches are kept and given again, as by itertools.cycle. "
@@ -64,9 +67,10 @@ class SameOrder(Problem):
         elif is_a_samplers:
             remedy = "Call the sampler's set_epoch(epoch) at the start of each epoch."
         elif is_in_a_persistent_worker:
-            remedy += (
-                " A persistent worker does not see what the rank sets on its data set, so count "
-                "the epochs in __iter__, or keep the epoch in shared memory."
+            remedy = (
+                "Its generator has the same seed each time. A persistent worker does not see what "
+                "the rank sets on its data set, so count the epochs in __iter__, or keep the epoch "
+                "in shared memory."
             )
         message = (
             f"two epochs in a row have the same order; the first starts at step {first:,}\n"
@@ -136,7 +140,7 @@ def _fetch_the_same(steps: Pairs) -> bool:
     """Besides equal indices, it takes a table of samples or an equal tensor, such as labels."""
     has_an_equal_part = have_an_equal_part((a.parts, b.parts) for a, b in steps)
     if steps[0][0].samples is None:
-        return has_an_equal_part
+        return has_an_equal_part and not steps[0][0].knows_its_rank
     if any(a.samples != b.samples for a, b in steps) or len({a.samples for a, _ in steps}) < 2:
         return False
     return steps[0][0].has_a_table or has_an_equal_part

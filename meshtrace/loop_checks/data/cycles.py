@@ -6,7 +6,7 @@ from meshtrace.loop_checks.data.batches import Shuffle
 _BATCHES_TO_A_CYCLE = 4
 
 
-class Epoch:
+class Cycle:
     def __init__(self, shuffle: Shuffle) -> None:
         self.shuffle = shuffle
         #: The place of each batch so far, by its hash, and how many have come again.

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,7 +12,6 @@ from torch.utils.data import IterableDataset
 
 from meshtrace._torch import patches
 from meshtrace._torch.dispatch import disable_dynamo, fake_mode_is_on, is_plain, local_part
-from meshtrace._torch.generators import host_generators
 from meshtrace._torch.loaders import (
     LoaderIterator,
     batches_given,
@@ -26,63 +24,45 @@ from meshtrace._torch.patching import together
 from meshtrace.capture.events import OpRan, TrainingStarted
 from meshtrace.loop_checks.data import digests
 from meshtrace.loop_checks.data.ahead import Ahead
-from meshtrace.loop_checks.data.batches import Fetch, Fetched
+from meshtrace.loop_checks.data.batches import Fetch, Fetched, Parts
 from meshtrace.loop_checks.data.duplicates import Duplicates
-from meshtrace.loop_checks.data.looks import Look
-from meshtrace.loop_checks.data.samplers import asks_for_its_rank, goes_by_the_epoch, is_indexed
+from meshtrace.loop_checks.data.looks import Looks
+from meshtrace.loop_checks.data.samplers import asks_for_its_rank, is_indexed
 from meshtrace.machine.tensors.loaders import Workers
 from meshtrace.tracing.rank import Rank, RankObserver
 
-_MAX_LOOKS = 8
 Method = Callable[..., Any]
-
-
-@dataclass
-class Reading:
-    """One iterator of a DataLoader."""
-
-    fetcher: Any
-    #: What its sampler gave last. For a stream that is a None for each sample.
-    indices: object = None
-    is_by_rule: bool = False
-    is_drawn: bool = False
-    #: Whether its data set has used a default generator.
-    has_drawn: bool = False
-    #: It is held during a fetch.
-    lock: AbstractContextManager[object] = field(default_factory=threading.RLock)
 
 
 class Fetches(RankObserver):
     goes_on = True
 
-    def __init__(self, rank: Rank, *, is_for_a_resume: bool) -> None:
-        """For a resume it watches all steps. Otherwise it watches only the traced ones."""
+    def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self._is_for_a_resume = is_for_a_resume
         self.digest = partial(digests.true_digest, self.stream.is_made_up)
         #: Each loader's last fetch before the step that is running, and since that began.
         self.before_step: Fetched = {}
         self._since, self._ahead = dict[int, Fetch](), Ahead(self.digest)
-        self.duplicates = Duplicates()
-        self._readings = WeakKeyDictionary[LoaderIterator, Reading]()
+        self.duplicates, self._looks = Duplicates(), Looks()
+        #: How often any loader has begun an epoch.
+        self.epochs = 0
+        #: After the traced steps, fetches are noted only while this is set.
+        self.are_wanted = False
+        #: It gets the key of each loader that the main thread fetches from, and the fetch.
+        self.on_fetch: Callable[[int, Fetch], None] = lambda key, fetch: None
+        #: What each sampler gave last. For a stream that is a None for each sample.
+        self._indices = WeakKeyDictionary[LoaderIterator, object]()
         #: For each thread: a hash of a stream's last sample, before it was collated.
         self._raw = threading.local()
-        #: By their ids: the data sets that were last used, held so that no id is used again.
-        self._looks: dict[int, tuple[object, Look]] = {}
-        #: Under a resume: the last reading of each stream, by its key.
-        self.streams: dict[int, Reading] = {}
-        #: The kinds of sampler and of stream that have drawn from a default generator.
-        self.drawing = set[type]()
-        #: How many fetches have drawn in a worker, and whether any has on a helper thread.
-        self.worker_draws, self.has_drawn_ahead = 0, False
-        #: Tells whether a default generator has been used since the last update.
-        self.has_drawn: Callable[[], bool] = lambda: True
 
     def installed(self) -> AbstractContextManager[object]:
+        def calling(call: Method, original: Method) -> Method:
+            return lambda *args: call(original, *args) if self.is_listening else original(*args)
+
         return together(
-            patches.FETCHES.applied_at("_next_index", self._choosing),
-            patches.FETCHES.applied_at("_next_data", self._fetching),
-            patches.FETCHES.applied_at("fetch", self._collating),
+            patches.FETCHES.applied_at("_next_index", partial(calling, self._choose)),
+            patches.FETCHES.applied_at("_next_data", partial(calling, self._fetch)),
+            patches.FETCHES.applied_at("fetch", partial(calling, self._collate)),
         )
 
     def on_op(self, event: OpRan) -> None:
@@ -99,128 +79,74 @@ class Fetches(RankObserver):
 
     @property
     def _is_watching(self) -> bool:
-        return self.is_listening and (self._is_for_a_resume or not self.stream.is_later)
+        return self.are_wanted or not self.stream.is_later
 
-    def _choosing(self, original: Method) -> Method:
-        def _next_index(iterator: LoaderIterator) -> object:
-            if not (self._is_watching and (reading := self._readings.get(iterator))):
-                return original(iterator)
-            states, reading.indices = host_generators(), original(iterator)
-            self._see_choice(iterator, reading, has_drawn=states != host_generators())
-            return reading.indices
+    def _choose(self, original: Method, iterator: LoaderIterator) -> object:
+        indices = self._indices[iterator] = original(iterator)
+        return indices
 
-        return _next_index
+    def _collate(self, original: Method, fetcher: Any, indices: object) -> object:
+        collate = fetcher.collate_fn
 
-    @disable_dynamo
-    def _see_choice(self, iterator: LoaderIterator, reading: Reading, *, has_drawn: bool) -> None:
-        sampler, is_first = sampler_of(iterator), not batches_given(iterator)
-        if is_first:
-            is_settled = self.rank.steps.is_on_main_thread() and not self.has_drawn()
-            reading.is_by_rule = is_settled or goes_by_the_epoch(sampler)
-        if has_drawn:
-            self.drawing.add(type(sampler))
-        reading.is_by_rule &= type(sampler) not in self.drawing
-        reading.is_drawn = has_drawn and not is_first
+        def collate_fn(data: Any) -> object:
+            self._see_sample(data[0] if fetcher.auto_collation else data)
+            return collate(data)
 
-    def _collating(self, original: Method) -> Method:
-        def fetch(fetcher: Any, indices: object) -> object:
-            if not self.is_listening:
-                return original(fetcher, indices)
-            collate = fetcher.collate_fn
-
-            def collate_fn(data: Any) -> object:
-                self._see_sample(data[0] if fetcher.auto_collation else data)
-                return collate(data)
-
-            fetcher.collate_fn = collate_fn
-            try:
-                return original(fetcher, indices)
-            finally:
-                fetcher.collate_fn = collate
-
-        return fetch
+        fetcher.collate_fn = collate_fn
+        try:
+            return original(fetcher, indices)
+        finally:
+            fetcher.collate_fn = collate
 
     @disable_dynamo
     def _see_sample(self, sample: object) -> None:
         self._raw.digest = digests.digest_of_sample(sample, self.digest)
 
-    def _fetching(self, original: Method) -> Method:
-        def _next_data(iterator: LoaderIterator) -> object:
-            if self._is_watching:
-                reading = self._readings.setdefault(iterator, Reading(fetcher_of(iterator)))
-                with reading.lock:
-                    states, batch = host_generators(), original(iterator)
-                self._see_batch(iterator, reading, batch, has_drawn=states != host_generators())
-            else:
-                batch = original(iterator)
-            workers = fetcher_of(iterator)
-            if type(workers) is Workers and self.is_listening and self.duplicates.wants(workers):
-                self.duplicates.see(workers, self._telling_parts(batch))
-            return batch
-
-        return _next_data
+    def _fetch(self, original: Method, iterator: LoaderIterator) -> object:
+        batch = original(iterator)
+        self._see_batch(iterator, batch)
+        return batch
 
     @disable_dynamo
-    def _telling_parts(self, batch: object) -> list[int | None]:
-        """Return the hashes of a stream's batch that show two streams to be the same, if equal."""
+    def _see_batch(self, iterator: LoaderIterator, batch: object) -> None:
+        self.epochs += not batches_given(iterator)
+        if type(workers := fetcher_of(iterator)) is Workers and self.duplicates.wants(workers):
+            self.duplicates.see(workers, self._parts_of_stream(batch))
+        if not (self._is_watching and (found := self._describe(iterator, batch))):
+            return
+        if self.rank.steps.is_on_main_thread():
+            self._since |= [found]
+            self.on_fetch(*found)
+        else:
+            self._ahead.add(*found, digests.tensors_of(batch))
+
+    def _describe(self, iterator: LoaderIterator, batch: object) -> tuple[int, Fetch] | None:
+        """Return the loader's key and its fetch, unless its indices say nothing of the samples."""
+        dataset, given = dataset_of(iterator), self._indices.get(iterator)
+        indices = given if type(given) is list else [given]
+        fetch = Fetch(None, len(indices), batches_given(iterator), ())
+        if isinstance(dataset, IterableDataset):
+            return self._key_of_stream(iterator), fetch._replace(
+                parts=self._parts_of_stream(batch), knows_its_rank=asks_for_its_rank(type(dataset))
+            )
+        if not (indices and all(type(each) is int for each in indices) and is_indexed(dataset)):
+            return None
+        look = self._looks.at_first(iterator)
+        return hash((look.hash, type(sampler_of(iterator)).__name__)), fetch._replace(
+            samples=hash(tuple(indices)),
+            parts=self._parts_of(batch),
+            has_a_table=look.has_a_table,
+            contents=self._looks.in_this_epoch(iterator).hash,
+        )
+
+    def _parts_of(self, batch: object) -> Parts:
+        return list(map(self.digest, digests.tensors_of(batch)))
+
+    def _key_of_stream(self, iterator: LoaderIterator) -> int:
+        return self._looks.at_first(iterator).hash
+
+    def _parts_of_stream(self, batch: object) -> Parts:
+        """Return the hashes that show two streams to be the same, if one of them is equal."""
         tensors = digests.tensors_of(batch)
         parts = (None if digests.is_counted_off(each) else self.digest(each) for each in tensors)
         return [getattr(self._raw, "digest", None), *parts]
-
-    @disable_dynamo
-    def _see_batch(
-        self, iterator: LoaderIterator, reading: Reading, batch: object, *, has_drawn: bool
-    ) -> None:
-        dataset, is_ahead = dataset_of(iterator), not self.rank.steps.is_on_main_thread()
-        if has_workers := type(reading.fetcher) is Workers:
-            has_drawn = reading.fetcher.last.has_drawn
-            self.worker_draws += has_drawn
-        reading.has_drawn |= has_drawn
-        self.has_drawn_ahead |= has_drawn and is_ahead
-        indices = reading.indices if type(reading.indices) is list else [reading.indices]
-        tensors, samples, has_a_table = digests.tensors_of(batch), None, False
-        if isinstance(dataset, IterableDataset):
-            key, parts = self._of_stream(dataset, reading, batch)
-        elif indices and all(type(each) is int for each in indices) and is_indexed(dataset):
-            look = self._look_of(dataset)
-            key = hash((look.hash, type(sampler_of(iterator)).__name__))
-            samples, has_a_table = hash(tuple(indices)), look.has_a_table
-            parts = [] if self._is_for_a_resume else list(map(self.digest, tensors))
-        else:
-            return
-        fetch = Fetch(
-            samples,
-            len(indices),
-            place=batches_given(iterator),
-            is_by_rule=reading.is_by_rule and samples is not None,
-            is_drawn=reading.is_drawn,
-            has_workers=has_workers,
-            has_a_table=has_a_table,
-            parts=parts,
-        )
-        if is_ahead:
-            self._ahead.add(key, fetch, tensors)
-        else:
-            self._since[key] = fetch
-
-    def _of_stream(
-        self, dataset: object, reading: Reading, batch: object
-    ) -> tuple[int, list[int | None]]:
-        """Return a stream's key, and the hashes by which its samples are known."""
-        if not self._is_for_a_resume:
-            parts = [] if asks_for_its_rank(dataset) else self._telling_parts(batch)
-            return self._look_of(dataset).hash, parts
-        if reading.has_drawn:
-            self.drawing.add(type(dataset))
-        # Its attributes are those of its place, which is what a restart may have wrong.
-        self.streams[key := hash(type(dataset).__name__)] = reading
-        raw = getattr(self._raw, "digest", None)
-        return key, [raw, *map(self.digest, digests.tensors_of(batch))]
-
-    def _look_of(self, dataset: object) -> Look:
-        looks = self._looks
-        if id(dataset) not in looks:
-            looks = dict(list(looks.items())[-_MAX_LOOKS:])
-            looks[id(dataset)] = (dataset, Look(dataset))
-            self._looks = looks
-        return looks[id(dataset)][1]

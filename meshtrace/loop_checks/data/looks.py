@@ -6,12 +6,15 @@ from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy
 import torch
 from torch.utils.data import IterableDataset
+from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch.dispatch import hidden_from_modes, is_plain
+from meshtrace._torch.loaders import LoaderIterator, dataset_of
 from meshtrace.capture.provenance.contents import digest_of_values
 from meshtrace.capture.variables import attributes
 
@@ -61,6 +64,24 @@ class Look:
             digest = digest_of_values(_some(array)) if is_dense else None
         self._has_blanks |= digest is None
         return digest or 0
+
+
+class Looks:
+    """Remembers them without keeping a data set alive, since it may hold tensors on the GPU."""
+
+    def __init__(self) -> None:
+        self._first = WeakIdKeyDictionary()
+        self._of_epochs = WeakKeyDictionary[LoaderIterator, Look]()
+
+    def in_this_epoch(self, iterator: LoaderIterator) -> Look:
+        if iterator not in self._of_epochs:
+            self._of_epochs[iterator] = Look(dataset_of(iterator))
+        return self._of_epochs[iterator]
+
+    def at_first(self, iterator: LoaderIterator) -> Look:
+        look, dataset = self.in_this_epoch(iterator), dataset_of(iterator)
+        # A plain list has no weak references.
+        return self._first.setdefault(dataset, look) if type(dataset).__weakrefoffset__ else look
 
 
 def _some(items: Any) -> Any:

@@ -22,9 +22,10 @@ def goes_by_the_epoch(sampler: object) -> bool:
     return only_sets_it or isinstance(sampler, SequentialSampler)
 
 
-def asks_for_its_rank(stream: object) -> bool:
+@cache
+def asks_for_its_rank(stream: type) -> bool:
     """Return whether any method of a stream uses a name such as ``get_rank``."""
-    methods = (each for kind in type(stream).__mro__ for each in vars(kind).values())
+    methods = (each for kind in stream.__mro__ for each in vars(kind).values())
     codes = [each.__code__ for each in methods if type(each) is FunctionType]
     for code in codes:
         codes += (each for each in code.co_consts if type(each) is CodeType)

@@ -1,22 +1,23 @@
 """Whether random numbers may have chosen a step's batch."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 
 from meshtrace._torch import frames, patches
-from meshtrace._torch.compiler import never_compile_at_all
 from meshtrace._torch.dispatch import is_random
 from meshtrace._torch.generators import host_generators
+from meshtrace._torch.hearing import Function, heard_method
 from meshtrace.capture.events import OpRan
 from meshtrace.capture.steps import Steps
-from meshtrace.loop_checks.data.fetches import Fetches
+from meshtrace.loop_checks.resume.fetches import AllFetches
 
 
 class Draws:
-    def __init__(self, steps: Steps, fetches: Fetches) -> None:
+    def __init__(self, steps: Steps, fetches: AllFetches) -> None:
         self._steps, self._fetches = steps, fetches
         fetches.has_drawn = lambda: not self._states or self.has_drawn(host_generators())
         #: The states of the host's generators at the last update.
@@ -37,17 +38,12 @@ class Draws:
         return self._by_its_own or self._by_its_own_ahead
 
     def watching(self) -> AbstractContextManager[None]:
-        def noting(original: Callable[..., object]) -> Callable[..., object]:
-            def draw(*args: object, **kwargs: object) -> object:
-                if not torch.compiler.is_dynamo_compiling():
-                    self._by_its_own = True
-                    self._by_its_own_ahead |= not Steps.is_on_main_thread() and frames.is_loading()
-                return original(*args, **kwargs)
+        def draw(original: Function, *args: object, **kwargs: object) -> object:
+            self._by_its_own = True
+            self._by_its_own_ahead |= not Steps.is_on_main_thread() and frames.is_loading()
+            return original(*args, **kwargs)
 
-            never_compile_at_all(draw.__code__)
-            return draw
-
-        return patches.RANDOM_METHODS.applied(noting)
+        return patches.RANDOM_METHODS.applied(partial(heard_method, draw))
 
     def see_op(self, event: OpRan) -> None:
         if not is_random(event.op) or self._steps.is_evaluating:

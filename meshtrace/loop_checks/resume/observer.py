@@ -23,11 +23,11 @@ from meshtrace.capture.provenance.observer import Flows
 from meshtrace.capture.provenance.weights import shard_of
 from meshtrace.capture.stream import Stream
 from meshtrace.ir.lineage import LEARNT, UNCERTAIN, Form, Nodes, needed_for
-from meshtrace.loop_checks.data.fetches import Fetches
 from meshtrace.loop_checks.replicas.fingerprints import fingerprints
 from meshtrace.loop_checks.resume import starts
 from meshtrace.loop_checks.resume.draws import Draws
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems, StepFacts
+from meshtrace.loop_checks.resume.fetches import AllFetches
 from meshtrace.loop_checks.resume.numbers import Reads, recipes
 from meshtrace.loop_checks.resume.schedulers import Schedulers
 from meshtrace.loop_checks.resume.stamps import Stamps
@@ -83,7 +83,7 @@ class Checkpoints(RankObserver):
         self._sent: dict[int, Stems] = {}
         self._shards: dict[Label, tuple[int, ...]] = {}
         self._early: tuple[Nodes, dict[Label, int]] = ({}, {})
-        self._fetches = rank.capture.observer(Fetches)
+        self._fetches = rank.capture.observer(AllFetches)
         self._draws = Draws(rank.steps, self._fetches)
         self._transfers = 0
         self._lines: list[str | None] = [None, None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from meshtrace.loop_checks.data.batches import Fetch, Pairs, by_loader, have_an_equal_part
+from meshtrace.loop_checks.data.batches import Fetch, Pairs, by_loader, have_the_same_samples
 from meshtrace.loop_checks.resume.facts import StepFacts
 from meshtrace.loop_checks.resume.problems import Fault
 
@@ -42,13 +42,7 @@ def wrong_place(
 def differ_only_by_workers(pairs: Sequence[tuple[StepFacts, StepFacts]]) -> bool:
     loaders = by_loader([(old.fetched, new.fetched) for old, new in pairs]).values()
     has_workers = any(each[0][0].has_workers for each in loaders)
-    return has_workers and all(map(_have_the_same_samples, loaders))
-
-
-def _have_the_same_samples(own: Pairs) -> bool:
-    if own[0][0].samples is None:
-        return have_an_equal_part((a.parts, b.parts) for a, b in own)
-    return all(a.samples == b.samples for a, b in own)
+    return has_workers and all(map(have_the_same_samples, loaders))
 
 
 def _repeats(own: Pairs, history: Mapping[int, Fetch], first: int) -> bool:

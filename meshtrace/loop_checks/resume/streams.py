@@ -5,14 +5,14 @@ from contextlib import suppress
 
 from meshtrace._torch.generators import RandomState
 from meshtrace.loop_checks.data.digests import Digest, tensors_of
-from meshtrace.loop_checks.data.fetches import Fetches, Reading
+from meshtrace.loop_checks.resume.fetches import AllFetches, Reading
 from meshtrace.machine.tensors.loaders import Workers
 
 #: A stream may wait for good for what the loop would give it.
 _SECONDS = 5.0
 
 
-def streams_with_a_place(fetches: Fetches) -> frozenset[int]:
+def streams_with_a_place(fetches: AllFetches) -> frozenset[int]:
     """Return the keys of those that give two different batches for the same random numbers.
 
     This uses up batches, so it is only for a run that is over.
