@@ -299,8 +299,10 @@ LOADER_WORKERS = _declare(
     [
         PatchTarget("torch.utils.data:DataLoader", "__iter__"),
         PatchTarget("torch.utils.data", "get_worker_info"),
+        PatchTarget("threading:Thread", "start"),
     ],
-    "What a worker does cannot be watched, so the rank loads its batches itself.",
+    "What a worker does cannot be watched, so the rank loads its batches itself. "
+    "A thread that a data set starts belongs to its worker.",
 )
 FETCHES = _declare(
     "fetches",

@@ -98,6 +98,8 @@ class SameInWorkers(Problem):
 def check_data(
     trace: Trace, pairs: Sequence[Pair], batches: Mapping[int, Batches]
 ) -> Iterator[Problem]:
+    if duplicated := next(filter(None, (each.duplicated for each in batches.values())), None):
+        yield SameInWorkers(*duplicated)
     for pair in (each for each in pairs if batches.keys() >= set(each.ranks)):
         ours, theirs = (batches[rank] for rank in pair.ranks)
         are_equal = _are_the_same(pair, ours.steps, theirs.steps)
@@ -105,8 +107,6 @@ def check_data(
         if are_alike and _is_data_parallel(trace, pair):
             yield SameBatches(pair.ranks, pair.axes, ours.source or trace.source, not are_equal)
             break
-    if duplicated := next(filter(None, (each.duplicated for each in batches.values())), None):
-        yield SameInWorkers(*duplicated)
     repeated = (each.repeated for each in batches.values())
     if shuffle := next(filter(None, repeated), None):
         yield SameOrder(shuffle)

@@ -1,5 +1,6 @@
 """Hashes of what a DataLoader fetches. What has no true values has no hash."""
 
+import itertools
 import zlib
 from collections.abc import Callable, Mapping
 
@@ -12,6 +13,7 @@ from meshtrace.capture.provenance.contents import digest_of_values
 
 Digest = Callable[[torch.Tensor], int | None]
 _MAX_ITEMS = 64
+_IDS = (torch.int32, torch.int64)
 
 
 def tensors_of(batch: object) -> list[torch.Tensor]:
@@ -42,10 +44,30 @@ def digest_of_sample(sample: object, digest: Digest) -> int | None:
     return hash(tuple(filter(None, parts))) if is_known and any(parts) else None
 
 
-def is_counted_off(tensor: torch.Tensor) -> bool:
+def is_telling(tensor: torch.Tensor, batch: list[torch.Tensor]) -> bool:
+    """Return whether two batches have the same samples if this tensor is equal in both.
+
+    A label beside token ids may be only a task's number, since other ids are other samples.
+    """
+    largest = max(batch, key=torch.numel)
+    is_beside_ids = largest.dtype in _IDS and 2 * tensor.numel() < largest.numel()
+    return not (is_beside_ids or _is_counted_off(tensor))
+
+
+def is_uniform(tensor: torch.Tensor) -> bool:
+    """Return whether it has several values and all are equal, as a worker's number would be."""
+    values = _first_values(tensor)
+    return len(values) > 1 and len(set(values)) == 1
+
+
+def _is_counted_off(tensor: torch.Tensor) -> bool:
     """Return whether its values follow a pattern such as ``i % 10``, which fits any samples."""
+    values = _first_values(tensor)
+    return bool(values) and len({b - a for a, b in itertools.pairwise(values)}) <= 2
+
+
+def _first_values(tensor: torch.Tensor) -> list[float]:
     if tensor.layout is not torch.strided or tensor.is_nested or not has_data(tensor):
-        return False
+        return []
     with hidden_from_modes():
-        values = tensor.detach().flatten()[:4096].cpu()
-        return not values.is_complex() and len(values.double().diff().unique()) <= 2
+        return tensor.detach().flatten()[:4096].cpu().tolist()

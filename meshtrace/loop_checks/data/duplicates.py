@@ -4,6 +4,7 @@ from weakref import WeakKeyDictionary
 
 from meshtrace._torch import frames
 from meshtrace.loop_checks.data.batches import Parts, have_an_equal_part
+from meshtrace.loop_checks.data.samplers import asks_for_its_process
 from meshtrace.machine.tensors.loaders import Workers
 
 #: So many batches of each of the first two workers are compared.
@@ -17,14 +18,15 @@ class Duplicates:
         self.found: tuple[str | None, int] | None = None
 
     def wants(self, workers: Workers) -> bool:
-        info = workers.last.info
-        if self.found or info.num_workers < 2 or info.id >= 2:
+        worker = workers.last
+        if self.found or worker.info.num_workers < 2 or worker.number >= 2:
             return False
-        return len(self._seen.setdefault(workers, ([], []))[info.id]) < _ROUNDS
+        return len(self._seen.setdefault(workers, ([], []))[worker.number]) < _ROUNDS
 
     def see(self, workers: Workers, parts: Parts) -> None:
-        worker, seen = workers.last, self._seen[workers]
-        seen[worker.info.id].append(parts)
+        info, seen = workers.last.info, self._seen[workers]
+        seen[workers.last.number].append(parts)
         pairs = list(zip(*seen, strict=False))
-        if len(pairs) == _ROUNDS and have_an_equal_part(pairs) and not worker.is_known:
-            self.found = (frames.own_line(), worker.info.num_workers)
+        may_share = info.is_known or asks_for_its_process(type(info.dataset))
+        if len(pairs) == _ROUNDS and have_an_equal_part(pairs) and not may_share:
+            self.found = (frames.own_line(), info.num_workers)

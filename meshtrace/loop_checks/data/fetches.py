@@ -148,5 +148,7 @@ class Fetches(RankObserver):
     def _parts_of_stream(self, batch: object) -> Parts:
         """Return the hashes that show two streams to be the same, if one of them is equal."""
         tensors = digests.tensors_of(batch)
-        parts = (None if digests.is_counted_off(each) else self.digest(each) for each in tensors)
+        parts = (
+            self.digest(each) if digests.is_telling(each, tensors) else None for each in tensors
+        )
         return [getattr(self._raw, "digest", None), *parts]

@@ -10,6 +10,7 @@ from torch.utils.data import SequentialSampler, Subset
 
 _DRAWING = re.compile(r"shuffle|perm|rand|choice|sample$|multinomial")
 _SHARING = re.compile(r"(?i)rank|shard|node|process|environ|getenv")
+_PROCESS = re.compile(r"getpid|current_process|get_ident|get_native_id")
 
 
 def _code_of(value: object, method: str) -> CodeType | None:
@@ -22,14 +23,22 @@ def goes_by_the_epoch(sampler: object) -> bool:
     return only_sets_it or isinstance(sampler, SequentialSampler)
 
 
-@cache
 def asks_for_its_rank(stream: type) -> bool:
-    """Return whether any method of a stream uses a name such as ``get_rank``."""
+    return _uses_a_name(stream, _SHARING)
+
+
+def asks_for_its_process(stream: type) -> bool:
+    """Real workers differ in that, and the simulated ones do not."""
+    return _uses_a_name(stream, _PROCESS)
+
+
+@cache
+def _uses_a_name(stream: type, pattern: re.Pattern[str]) -> bool:
     methods = (each for kind in stream.__mro__ for each in vars(kind).values())
     codes = [each.__code__ for each in methods if type(each) is FunctionType]
     for code in codes:
         codes += (each for each in code.co_consts if type(each) is CodeType)
-    return any(_SHARING.search(name) for code in codes for name in code.co_names + code.co_freevars)
+    return any(pattern.search(name) for code in codes for name in code.co_names + code.co_freevars)
 
 
 def is_indexed(dataset: object) -> bool:

@@ -75,7 +75,7 @@ class Shuffles(RankObserver):
 
     def _see(self, size: int, state: Callable[[], int], *, is_torchs: bool) -> None:
         steps, worker = self.rank.steps, running_worker()
-        if not steps.is_on_main_thread() or (worker and worker.info.id):
+        if not steps.is_on_main_thread() or (worker and worker.number):
             return  # Each worker may make the same order, and take its share.
         is_loading = frames.is_loading()
         if any(map(frames.INDEXED_FETCH.runs, frames.outwards())):

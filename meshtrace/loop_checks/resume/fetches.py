@@ -19,7 +19,7 @@ from meshtrace._torch.loaders import (
 )
 from meshtrace.capture.events import TrainingStarted
 from meshtrace.loop_checks.data.batches import Fetch, Parts
-from meshtrace.loop_checks.data.digests import tensors_of
+from meshtrace.loop_checks.data.digests import is_uniform, tensors_of
 from meshtrace.loop_checks.data.fetches import Fetches, Method
 from meshtrace.loop_checks.data.samplers import goes_by_the_epoch
 from meshtrace.machine.tensors.loaders import Workers
@@ -116,4 +116,5 @@ class AllFetches(Fetches):
 
     def _parts_of_stream(self, batch: object) -> Parts:
         """Between two runs of one rank, even labels that follow a pattern tell the place."""
-        return [getattr(self._raw, "digest", None), *map(self.digest, tensors_of(batch))]
+        parts = (None if is_uniform(each) else self.digest(each) for each in tensors_of(batch))
+        return [getattr(self._raw, "digest", None), *parts]

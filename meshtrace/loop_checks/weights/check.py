@@ -24,8 +24,8 @@ _EXPLANATIONS: Mapping[Why, str] = {
     "no optimizer": "It gets a gradient, but no optimizer holds it. Give it to the optimizer, or "
     "freeze it with requires_grad_(False).",
     "a copy": "It gets a gradient, but the optimizer holds another tensor in its place. Make the "
-    "optimizer after the model is moved and sharded. If FSDP has run a forward by then, call "
-    "model.reshard() first.",
+    "optimizer after the model has its final layers, and is moved and sharded. If FSDP has run a "
+    "forward by then, call model.reshard() first.",
     "no step": "It gets a gradient, but the step() of its optimizer is never called.",
     "not listed": "It is no parameter of its module, since moving an nn.Parameter gives a plain "
     "tensor. Move the tensor first, and then make the nn.Parameter.",

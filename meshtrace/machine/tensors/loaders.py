@@ -8,7 +8,7 @@ import random
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,32 +22,42 @@ from meshtrace._torch.generators import RandomState, host_generators
 from meshtrace._torch.loaders import numpy_seed_for, with_own_fetcher
 from meshtrace._torch.patching import together
 from meshtrace.machine.tensors.pausing import main_thread_paused
-from meshtrace.machine.tensors.stream_copies import (
-    as_after_a_fork,
-    can_be_copied,
-    sets_what_copies_share,
-)
+from meshtrace.machine.tensors.stream_copies import can_be_copied
+from meshtrace.machine.tensors.worker_views import View
 
 _current = threading.local()
+#: The worker in which each thread was started.
+_homes: "WeakKeyDictionary[threading.Thread, Worker]" = WeakKeyDictionary()
+
+
+class WorkerInfo(SimpleNamespace):
+    """Like torch's, but it notes when the script reads ``id``, by which data may be shared out."""
+
+    is_known = False
+
+    @property
+    def id(self) -> int:
+        self.is_known = True
+        return vars(self)["id"]
 
 
 class Worker:
     def __init__(self, loader: DataLoader[Any], seed: int, number: int, count: int) -> None:
-        dataset = as_after_a_fork(loader.dataset)
-        self.info = SimpleNamespace(
-            id=number, num_workers=count, seed=seed + number, dataset=dataset
-        )
+        self.number = number
+        self._view = View(loader.dataset) if can_be_copied(loader.dataset) else None
+        dataset = self._view.stream if self._view else loader.dataset
+        self.info = WorkerInfo(id=number, num_workers=count, seed=seed + number, dataset=dataset)
         self.random_state, self.is_persistent = RandomState.now(), loader.persistent_workers
         #: Whether its last fetch has used a default generator.
         self.has_drawn = False
-        #: Whether the script has asked for its ``info``, and so may share out the data by it.
-        self.is_known = False
         self._fetcher: Any = None
         with self._running():
             random.seed(self.info.seed)
             torch.default_generator.manual_seed(self.info.seed)
             numpy.random.seed(numpy_seed_for(seed, number))
-            if loader.worker_init_fn is not None:
+            if loader.worker_init_fn and self._view:
+                self._view.initialize(loader.worker_init_fn, number)
+            elif loader.worker_init_fn:
                 loader.worker_init_fn(number)
 
     def begin_an_epoch(self, make_fetcher: Callable[[Any], Any]) -> None:
@@ -63,7 +73,7 @@ class Worker:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with main_thread_paused():
+        with main_thread_paused(), self._view.in_force() if self._view else nullcontext():
             ranks, outer = RandomState.now(), running_worker()
             self.random_state.restore()
             _current.worker = self
@@ -78,8 +88,7 @@ class Workers:
     """They take turns. Only for a stream does it matter which one fetches, so else one does all."""
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
-        is_shared = sets_what_copies_share(loader.worker_init_fn)
-        count = loader.num_workers if can_be_copied(loader.dataset) and not is_shared else 1
+        count = loader.num_workers if can_be_copied(loader.dataset) else 1
         self._all = [Worker(loader, seed, number, count) for number in range(count)]
         #: Those that have batches left. The one that has given the last comes last.
         self._active = deque(self._all)
@@ -105,7 +114,7 @@ class Workers:
 
 
 def running_worker() -> Worker | None:
-    return getattr(_current, "worker", None)
+    return getattr(_current, "worker", None) or _homes.get(threading.current_thread())
 
 
 def without_workers() -> AbstractContextManager[None]:
@@ -131,14 +140,20 @@ def without_workers() -> AbstractContextManager[None]:
     def as_a_worker(original: Callable[[], Any]) -> Callable[[], object]:
         def get_worker_info() -> object:
             worker = None if frames.is_called_by_torch() else running_worker()
-            if worker is None:
-                return original()
-            worker.is_known = True
-            return worker.info
+            return worker.info if worker else original()
 
         return get_worker_info
 
+    def in_its_worker(original: Callable[[threading.Thread], None]) -> Callable[..., None]:
+        def start(thread: threading.Thread) -> None:
+            if worker := running_worker():
+                _homes[thread] = worker
+            original(thread)
+
+        return start
+
     return together(
+        patches.LOADER_WORKERS.applied_at("start", in_its_worker),
         patches.LOADER_WORKERS.applied_at("__iter__", alone),
         patches.LOADER_WORKERS.applied_at("get_worker_info", as_a_worker),
     )
