@@ -1,6 +1,6 @@
 """The checks that every trace gets, and the one comparison with its goldens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import get_args
 
 import msgspec
@@ -31,6 +31,7 @@ from meshtrace.loop_checks.branches.outcomes import LaterReads, TriedReads
 from meshtrace.loop_checks.data.batches import Batches
 from meshtrace.loop_checks.data.check import check_data
 from meshtrace.loop_checks.memory.check import check_growth
+from meshtrace.loop_checks.memory.running_out import with_growth
 from meshtrace.loop_checks.replicas.check import check_replicas
 from meshtrace.loop_checks.replicas.inputs import Claims, check_inputs
 from meshtrace.loop_checks.replicas.later import LaterReplicas, LaterWeights
@@ -109,23 +110,24 @@ def review(run: Run, policies: Policies) -> Trace:
 def with_memory_checked(
     trace: Trace,
     policies: Policies,
-    tapes: Mapping[int, Tape],
+    run: Run,
     hardware: Hardware | None,
     profile: Profile | None = None,
 ) -> Trace:
     """Add an estimate to a reviewed trace whose ranks all ended, and check its memory."""
     if not is_complete(trace) or any(each.code in _SPOIL_VALUES for each in trace.findings):
         return trace
+    tapes, may_grow = run.reports(Tape), policies.allows_growth
     if tapes and hardware:
         estimate = (
             calibrated(trace, tapes, hardware, profile)
             if profile
             else estimate_of(trace, tapes, hardware)
         )
-        trace = msgspec.structs.replace(trace, estimate=estimate)
+        trace = msgspec.structs.replace(trace, estimate=with_growth(estimate, run, may_grow))
     budgets = policies.memory_budgets
     reserved = {rank: reserved_for(tape).bytes for rank, tape in tapes.items() if budgets}
-    return trace.with_findings(findings_of(check_memory(trace, budgets, reserved)))
+    return trace.with_findings(findings_of(check_memory(trace, budgets, reserved, may_grow)))
 
 
 def hold_against_goldens(

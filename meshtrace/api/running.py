@@ -14,7 +14,6 @@ from meshtrace.api.reviewing import review, with_memory_checked
 from meshtrace.api.settings import Settings
 from meshtrace.api.targets import Target
 from meshtrace.errors import LacksPackage, MeshtraceError, UsageError
-from meshtrace.estimating.taping.tape import Tape
 from meshtrace.graph_checks.budgets.code_places import CodePlaces
 from meshtrace.graph_checks.budgets.named_files import check_named_files
 from meshtrace.graph_checks.hangs.agreement import check_agreement
@@ -22,7 +21,6 @@ from meshtrace.ir import Trace
 from meshtrace.ir.finding import findings_of
 from meshtrace.loop_checks.branches.outcomes import LaterReads, common_trend
 from meshtrace.loop_checks.data.batches import Batches
-from meshtrace.loop_checks.memory.check import check_running_out
 from meshtrace.machine.gpu.building import device_library
 from meshtrace.tracing.assembly import require_steps, unfollowed
 from meshtrace.tracing.notes import print_note
@@ -263,7 +261,4 @@ class Runner:
         if self.verifies:
             return trace
         hardware, profile = self.settings.hardware, self.settings.profile
-        trace = with_memory_checked(trace, policies, run.reports(Tape), hardware, profile)
-        return trace.with_findings(
-            findings_of(check_running_out(trace, run, policies.allows_growth))
-        )
+        return with_memory_checked(trace, policies, run, hardware, profile)

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
 
-from meshtrace.estimating.problems import HostOutOfMemory, MemoryOverBudget, OutOfMemory
+from meshtrace.estimating.problems import HostOutOfMemory, MemoryOverBudget, OutOfMemory, RunsOut
 from meshtrace.ir import Trace
 from meshtrace.ir.budget import Budget
 from meshtrace.ir.estimates import RankEstimate, fullest
@@ -14,7 +14,10 @@ from meshtrace.ir.finding import Problem
 
 
 def check_memory(
-    trace: Trace, budgets: Sequence[Budget], reserved: Mapping[int, int]
+    trace: Trace,
+    budgets: Sequence[Budget],
+    reserved: Mapping[int, int],
+    may_grow: Callable[[str | None], bool],
 ) -> Iterator[Problem]:
     """Yield what does not fit.
 
@@ -22,9 +25,13 @@ def check_memory(
     """
     kinds = trace.estimate.ranks if trace.estimate else ()
     if estimate := trace.estimate:
+        growing = {e.ranks: e.growth for e in kinds if e.growth and not may_grow(e.growth.source)}
+        for ranks in sorted(growing, key=lambda each: growing[each].full_at)[:1]:
+            yield RunsOut(growing[ranks], ranks, estimate.hardware)
         causes: dict[object, list[RankEstimate]] = defaultdict(list)
-        for kind in (each for each in kinds if each.needed_bytes > estimate.capacity_bytes):
-            causes[kind.peak.phase, kind.peak.source].append(kind)
+        for kind in kinds:
+            if kind.needed_bytes > estimate.capacity_bytes and kind.ranks not in growing:
+                causes[kind.peak.phase, kind.peak.source].append(kind)
         for alike in causes.values():
             worst = fullest(alike)
             ranks = tuple(sorted(rank for each in alike for rank in each.ranks))

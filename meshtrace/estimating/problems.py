@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from meshtrace.ir import Finding
 from meshtrace.ir.budget import Budget
 from meshtrace.ir.cost import format_bytes
-from meshtrace.ir.estimates import Estimate, Holder, RankEstimate
+from meshtrace.ir.estimates import Estimate, Growth, Holder, RankEstimate
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.words import name_ranks, one_line
 
@@ -43,6 +43,23 @@ class OutOfMemory(Problem):
         ]
         source = peak.source or next((e.source for e in kind.holders if e.source), self.source)
         return Finding.of(self.code, "\n".join(lines), ranks=kind.ranks, source=source)
+
+
+@dataclass(frozen=True, slots=True)
+class RunsOut(Problem):
+    growth: Growth
+    ranks: tuple[int, ...]
+    hardware: str
+
+    code = "out-of-memory"
+
+    def finding(self) -> Finding:
+        size, step, source = self.growth.bytes_a_step, self.growth.full_at, self.growth.source
+        message = (
+            f"memory grows by {format_bytes(size)} a step, and runs out on {self.hardware} at "
+            f"about step {step:,}\n  Most of it is made at {source}."
+        )
+        return Finding.of(self.code, message, ranks=self.ranks, source=source)
 
 
 @dataclass(frozen=True, slots=True)

@@ -74,6 +74,15 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     source: str | None
 
 
+class Growth(msgspec.Struct, frozen=True):
+    """Tensors that pile up, and fill the GPU before the job ends."""
+
+    bytes_a_step: Bytes
+    #: The step in which the GPU is full, and the line that makes most of them.
+    full_at: int
+    source: str | None
+
+
 class RankEstimate(msgspec.Struct, frozen=True, kw_only=True):
     """The figures of ``Estimate`` for one kind of rank, and what they are made of."""
 
@@ -101,6 +110,7 @@ class RankEstimate(msgspec.Struct, frozen=True, kw_only=True):
     seconds_by_kernel: tuple[Share, ...] = ()
     seconds_by_module: tuple[Share, ...] = ()
     bytes_by_module: tuple[Share, ...] = ()
+    growth: Growth | None = None
 
     @property
     def needed_bytes(self) -> int:
@@ -140,7 +150,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
         caveats: The ways in which this job is unlike those runs.
         ranks: For each kind of rank, its own figures. Its peak is split up in ``uses``,
             ``holders`` and ``bytes_by_module``, and its time in ``seconds_by_kernel``,
-            ``seconds_by_module`` and ``exposures``. ``peaks`` has each part of the run.
+            ``seconds_by_module`` and ``exposures``. ``peaks`` has each part of the run,
+            and ``growth`` the step at which a leak fills the GPU.
 
     Example:
         >>> estimate = meshtrace.estimate(tp_mlp, "h100-sxm").estimate

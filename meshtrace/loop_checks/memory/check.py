@@ -1,12 +1,11 @@
-"""The words for memory that grows, and the step at which it runs out."""
+"""Which piles of tensors are reported as memory that grows, and the words for that."""
 
-import bisect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshtrace.ir import Finding, Trace
+from meshtrace.ir import Finding
 from meshtrace.ir.cost import format_bytes
 from meshtrace.ir.finding import Problem
 from meshtrace.tracing.later.followed import Followed
@@ -80,24 +79,6 @@ class MemoryGrows(Problem):
         return Finding.of(self.code, message, ranks=self.ranks, source=source)
 
 
-@dataclass(frozen=True, slots=True)
-class RunsOut(Problem):
-    step: int
-    piles: Sequence[Pile]
-    rank: int
-    hardware: str
-
-    code = "out-of-memory"
-
-    def finding(self) -> Finding:
-        size, source = sum(each.bytes_a_step for each in self.piles), self.piles[0].source
-        message = (
-            f"memory grows by {format_bytes(size)} a step, and runs out on {self.hardware} at "
-            f"about step {self.step:,}\n  Most of it is made at {source}."
-        )
-        return Finding.of(self.code, message, ranks=[self.rank], source=source)
-
-
 def check_growth(run: Run) -> Iterator[MemoryGrows]:
     by_line: dict[str | None, dict[int, Pile]] = {}
     followed, reports = run.reports(Followed), run.reports(Piles)
@@ -114,36 +95,3 @@ def check_growth(run: Run) -> Iterator[MemoryGrows]:
         rank = max(ranks, key=lambda each: ranks[each].bytes_a_step)
         graph = None if ranks[rank].holder else reports[rank].graph
         yield MemoryGrows(ranks[rank], tuple(ranks), graph)
-
-
-def check_running_out(
-    trace: Trace, run: Run, may_grow: Callable[[str | None], bool]
-) -> Iterator[RunsOut]:
-    """Yield the first rank that runs out, unless the job is known to end before that.
-
-    ``may_grow`` tells whether the policies allow the pile of a line.
-    """
-    if (estimate := trace.estimate) is None:
-        return
-    found, followed = [], run.reports(Followed)
-    reserved = {rank: kind.needed_bytes for kind in estimate.ranks for rank in kind.ranks}
-    for rank, own in run.reports(Piles).items():
-        room = estimate.capacity_bytes - reserved.get(rank, estimate.reserved_bytes)
-        piles = [
-            each for each in own.piles if each.limit or not (each.stopped_at or each.is_hidden)
-        ]
-        piles = [each for each in piles if not may_grow(each.source)]
-        if room < 0 or (steps := _steps_to_fill(room, piles)) is None:
-            continue
-        step = run.results[rank].steps + steps
-        if step <= own.last_step(followed.get(rank)):
-            found.append(RunsOut(step, piles, rank, estimate.hardware))
-    yield from sorted(found, key=lambda each: each.step)[:1]
-
-
-def _steps_to_fill(room: int, piles: Sequence[Pile]) -> int | None:
-    def size(steps: int) -> int:
-        return sum(min(steps * each.bytes_a_step, each.limit or room + 1) for each in piles)
-
-    steps = bisect.bisect_right(range(room + 2), room, key=size)
-    return steps if size(steps) > room else None

@@ -1,0 +1,53 @@
+"""The step at which memory that grows fills the GPU."""
+
+import bisect
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from meshtrace.ir.estimates import Estimate, Growth, RankEstimate
+from meshtrace.loop_checks.memory.check import Pile, Piles
+from meshtrace.tracing.later.followed import Followed
+from meshtrace.tracing.results import Run
+
+
+def with_growth(estimate: Estimate, run: Run, may_grow: Callable[[str | None], bool]) -> Estimate:
+    """``may_grow`` tells whether the policies allow the pile of a line."""
+    reports, followed = run.reports(Piles), run.reports(Followed)
+
+    def growth_of(kind: RankEstimate, rank: int) -> Growth | None:
+        own, later = reports[rank], followed.get(rank)
+        piles = [
+            each
+            for each in own.piles
+            if (each.limit or not (each.stopped_at or each.is_hidden)) and not may_grow(each.source)
+        ]
+        done = later.updates if later else run.results[rank].steps
+        step = _full_at(kind, estimate.capacity_bytes, piles, done)
+        if step is None or step > own.last_step(later):
+            return None
+        return Growth(sum(each.bytes_a_step for each in piles), step, piles[0].source)
+
+    kinds = []
+    for kind in estimate.ranks:
+        found = filter(None, (growth_of(kind, rank) for rank in reports if rank in kind.ranks))
+        first = min(found, key=lambda each: each.full_at, default=None)
+        kinds.append(msgspec.structs.replace(kind, growth=first))
+    return msgspec.structs.replace(estimate, ranks=tuple(kinds))
+
+
+def _full_at(kind: RankEstimate, capacity: int, piles: Sequence[Pile], done: int) -> int | None:
+    """Return None if the GPU is never full, or is full even without the piles."""
+
+    def size(step: int) -> int:
+        return sum(min(step * each.bytes_a_step, each.limit or 1 << 62) for each in piles)
+
+    limit = capacity - (kind.needed_bytes - kind.peak_bytes)
+    before = [each for each in kind.peaks if each.phase in ("set-up", "load")]
+    # Each peak of the loop holds the piles as they were in its own step.
+    bases = (each.bytes - size(each.step or done) for each in kind.peaks if each not in before)
+    room = limit - max(bases, default=0)
+    if room < 0 or any(each.bytes > limit for each in before):
+        return None
+    step = bisect.bisect_right(range(room + 2), room, key=size)
+    return step if size(step) > room else None
