@@ -460,7 +460,8 @@ SCHEDULER_STEPS = _declare(
         PatchTarget(f"torch.optim.lr_scheduler:{name}", "step")
         for name in ("LRScheduler", "CosineAnnealingWarmRestarts", "ReduceLROnPlateau")
     ],
-    "Notes the line that sets a learning rate, and the value that a plateau is judged by.",
+    "Notes the line that sets a learning rate, and the value that a plateau is judged by. "
+    "Under `resume` it notes whether a scheduler is told the epoch.",
 )
 PARTIAL_CHECKPOINTS = _declare(
     "partial-checkpoints",

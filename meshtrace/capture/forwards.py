@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.parametrize import ParametrizationList
 
 from meshtrace._torch import frames
+from meshtrace._torch.modes import Args, operands
 
 
 def outermost_forward() -> FrameType | None:
@@ -18,6 +19,18 @@ def outermost_forward() -> FrameType | None:
     module = found[-1].f_locals["self"]
     has_weights = next(module.parameters(), None) is not None
     return found[-1] if has_weights and not isinstance(module, ParametrizationList) else None
+
+
+def is_a_metrics(args: Args) -> bool:
+    """Return whether an op is in a module without weights, and is given nothing that trains.
+
+    It does not show that a forward trains, since torchmetrics turns gradients on in an evaluation.
+    """
+    if any(each.requires_grad for each in operands(args, {})):
+        return False
+    innermost = frames.module_calls()[:1]
+    modules = (each.f_locals["self"] for each in innermost if frames.CALL_MODULE.runs(each))
+    return any(next(each.parameters(), None) is None for each in modules)
 
 
 def is_called_by_compiled_code(forward: FrameType) -> bool:

@@ -23,7 +23,7 @@ from torch.optim.optimizer import (
 
 from meshtrace._torch import comm_ops, frames
 from meshtrace._torch.dispatch import CAST, backward_number, disable_dynamo, written_tensors
-from meshtrace._torch.modes import operands
+from meshtrace._torch.modes import Args, operands
 from meshtrace.capture import step_marks
 from meshtrace.capture.events import (
     CallsTakenBack,
@@ -43,7 +43,12 @@ from meshtrace.capture.events import (
     UpdatedByHand,
     UpdateIsDue,
 )
-from meshtrace.capture.forwards import batch_in, is_called_by_compiled_code, outermost_forward
+from meshtrace.capture.forwards import (
+    batch_in,
+    is_a_metrics,
+    is_called_by_compiled_code,
+    outermost_forward,
+)
 from meshtrace.capture.hand_updates import HandUpdates, an_optimizer_exists
 from meshtrace.capture.received import Received
 from meshtrace.capture.step_marks import Step
@@ -234,7 +239,7 @@ class Steps(Observer):
 
     def on_op(self, event: OpRan) -> None:
         self.ops += 1
-        if not self._see(is_a_cast=event.op is CAST) and self._by_hand:
+        if not self._see(event.args, is_a_cast=event.op is CAST) and self._by_hand:
             written = written_tensors(event.op, event.args, event.kwargs)
             self._see_by_hand(operands(event.args, event.kwargs), written)
         if self._bare_start is None and not self._is_training:
@@ -243,7 +248,7 @@ class Steps(Observer):
             self._received.see_op(event)
 
     def on_subclass_op(self, event: SubclassOp) -> None:
-        if not self._see(is_a_cast=event.op is CAST) and self._by_hand:
+        if not self._see(event.tensors, is_a_cast=event.op is CAST) and self._by_hand:
             self._see_by_hand(event.tensors, ())
         self._see_bare(event.tensors)
 
@@ -298,7 +303,7 @@ class Steps(Observer):
             batch = [each for each in event.inputs if not isinstance(each, nn.Parameter)]
             self._begin(len(self._calls), is_training=True, given=batch, is_compiled=True)
 
-    def _see(self, *, is_a_cast: bool = False) -> bool:
+    def _see(self, args: Args = (), *, is_a_cast: bool = False) -> bool:
         """Return whether this is part of the open step's backward.
 
         A cast does not show whether a forward trains: autocast records that of a weight even under
@@ -321,6 +326,8 @@ class Steps(Observer):
             if not self._is_training:
                 if self._forward is None or self._forward.frame is not frame:
                     self._see_forward(frame)
+                elif torch.is_grad_enabled() and is_a_metrics(args):
+                    return False
                 if not is_a_cast:
                     self._begin_in(frame)
         return False

@@ -11,12 +11,14 @@ def by_python(seed, n=12):
     return order
 def by_numpy(seed, n=12): return numpy.random.default_rng(seed).permutation(n).tolist()
 def by_torch(seed): return torch.randperm(12, generator=torch.Generator().manual_seed(seed)).tolist()
+def by_weights(seed):
+    return WeightedRandomSampler([1, 2] * 6, 12, generator=torch.Generator().manual_seed(seed))
 def by_default(seed, module):
     module.seed(seed)
     module.shuffle(order := list(range(12)))
     return order
 def noisy(x): return x + torch.rand(1)
-def by_hand(order, rows=shards[0]): return rows[order].split(2)
+def by_hand(order, rows=shards[0], n=2): return rows[order].split(n)
 class Rows(Dataset):
     def __init__(self, change=lambda x: x): self.rows, self.change = shards[0], change
     def __len__(self): return 12
@@ -48,6 +50,7 @@ SEEDED = {
     "NumPy's default": "by_hand(by_default({}, numpy.random))",
     "torch's, with noise": "map(noisy, by_hand(by_torch({})))",
     "a sampler, augmented": "DataLoader(augmented, 2, sampler=by_numpy({}))",
+    "a sampler with weights": "DataLoader(augmented, 2, sampler=by_weights({}))",
     "a stream's buffer": "DataLoader(Buffered({}), 2)",
     "a worker's buffer": "DataLoader(Buffered({}), 2, num_workers=1)",
 }
@@ -66,6 +69,8 @@ def test_a_shuffle_needs_the_epoch_in_its_seed(traced, name):
 
 NEW_SAMPLES = {
     "another shard": "by_hand(by_torch(0), shards[epoch])",
+    "one split, drawn from": "(x[torch.randint(6, (2,))] for x in by_hand(by_torch(0) * 4, n=6))",
+    "one split, drawn from by Python": "(x[random.sample(range(6), 2)] for x in by_hand(by_torch(0) * 4, n=6))",
     "another shard, by NumPy": "map(noisy, by_hand(by_numpy(0), shards[epoch]))",
     "a data set for each shard": "shared(Rows(noisy).holding(shards[epoch]))",
     "a data set that loads a shard": "shared(plain.holding(shards[epoch]))",

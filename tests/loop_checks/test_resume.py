@@ -148,42 +148,6 @@ def test_trainers(tmp_path, arguments, errors):
     assert errors or not trace.findings
 
 
-BY_EPOCH = """
-model = DDP(nn.Linear(4, 4).cuda())
-optimizer, first = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), 0
-scheduler = torch.optim.lr_scheduler.{scheduler}
-if os.path.exists("last.pt"):
-    weights, state, schedule, first = torch.load("last.pt")
-    model.load_state_dict(weights), optimizer.load_state_dict(state)
-    {load}
-for epoch in range(first, 4):
-    for step in range(5):
-        model(torch.full((2, 4), 1.0 + rank + epoch * step, device="cuda")).sum().backward()
-        optimizer.step()
-    scheduler.step(*[1.0] * hasattr(scheduler, 'best'))
-    if rank == 0:
-        states = (each.state_dict() for each in (model, optimizer, scheduler))
-        torch.save((*states, epoch + 1), "last.pt")
-"""
-
-
-@pytest.mark.parametrize(
-    ("scheduler", "load", "is_wrong"),
-    [
-        ("StepLR(optimizer, 3)", "pass", True),
-        ("StepLR(optimizer, 3)", "scheduler.load_state_dict(schedule)", False),
-        ("ExponentialLR(optimizer, 0.5)", "pass", False),
-        ("ReduceLROnPlateau(optimizer)", "pass", True),
-        ("ReduceLROnPlateau(optimizer)", "scheduler.load_state_dict(schedule)", False),
-    ],
-)
-def test_a_scheduler_that_steps_once_an_epoch(script, tmp_path, scheduler, load, is_wrong):
-    script(BY_EPOCH.format(scheduler=scheduler, load=load))
-    trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
-    found = [each.message.partition(" after")[0] for each in trace.findings]
-    assert found == [f"{scheduler.partition('(')[0]} has made 0 steps"] * is_wrong
-
-
 def test_a_batch_that_is_drawn_during_the_step_before_is_random_state(script, tmp_path):
     script("""
         model, rows = DDP(nn.Linear(4, 4).cuda()), torch.randn(99, 4) + rank

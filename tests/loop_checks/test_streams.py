@@ -161,3 +161,25 @@ def test_workers_that_keep_their_number_in_a_global(traced):
 def test_tasks_on_one_schedule_are_not_the_same_samples(traced):
     source = SHARED_OUT.format(sample="torch.randint(99, (4,)), i", share="", workers=3)
     assert not traced(source.replace("[0].cuda()", "[0].cuda().float()")).findings
+
+
+@pytest.mark.parametrize(
+    ("order", "is_wrong"),
+    [
+        ("torch.randperm(40)", True),
+        ("torch.randperm(20) + 20 * get_worker_info().id", False),
+        ("torch.randint(40, (120,))", False),
+    ],
+)
+def test_workers_that_each_shuffle_the_whole_stream(traced, order, is_wrong):
+    trace = traced(f"""
+        from torch.utils.data import *
+        rows = torch.randn(40, 4) + rank
+        class Stream(IterableDataset):
+            def __iter__(self): return iter(rows[{order}])
+        optimizer = torch.optim.SGD((model := DDP(nn.Linear(4, 4).cuda())).parameters())
+        for x in DataLoader(Stream(), 8, num_workers=2):
+            model(x.cuda()).sum().backward()
+            optimizer.step()
+        """)
+    assert ["2 workers" in each.message for each in trace.findings] == [True] * is_wrong

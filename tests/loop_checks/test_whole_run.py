@@ -1,10 +1,6 @@
-"""`untrained`, `same-data` and `memory-grows`, each beside a twin that must stay quiet."""
-
-import re
+"""`untrained` and `same-data`, each beside a twin that must stay quiet."""
 
 import pytest
-
-import meshtrace
 
 
 def only(trace):
@@ -32,6 +28,7 @@ MASTERS = (
 )
 INTO_MASTERS = "[setattr(c, 'grad', p.grad) for c, p in zip(copies, net.parameters())]; " + STEP
 BACK = "; [p.data.copy_(c) for c, p in zip(copies, net.parameters())]"
+BY_TURNS = "net.body.requires_grad_(step % 2 == 0)"
 UNTRAINED = {
     "all is trained": (BOTH, ALL, STEP, None),
     "detached": ("self.head(self.body(x).detach())", ALL, STEP, "it gets no gradient"),
@@ -73,6 +70,14 @@ UNTRAINED = {
         HEAD,
         f"{STEP}; [p.data.copy_(F.normalize(p.data, dim=0)) for p in net.body.parameters()]",
         "no optimizer holds it",
+    ),
+    "left out, and frozen by turns": (BOTH, HEAD, f"{STEP}; {BY_TURNS}", "no optimizer holds it"),
+    "frozen by turns": (BOTH, ALL, f"{STEP}; {BY_TURNS}", None),
+    "left out, and frozen for good": (
+        BOTH,
+        HEAD,
+        f"{STEP}; net.body.requires_grad_(step < 5)",
+        None,
     ),
     "by hand": (BOTH, "", "[p.data.sub_(p.grad) for p in net.parameters()]", None),
 }
@@ -193,6 +198,30 @@ def test_an_epoch_that_is_kept_and_given_again(traced, shuffle, batches, is_wron
     assert ["itertools.cycle" in each.message for each in trace.findings] == [True] * is_wrong
 
 
+@pytest.mark.parametrize("seed", ["0", "rank"])
+@pytest.mark.parametrize("ahead", [1, 30])
+def test_a_rank_that_is_only_ahead_by_its_evaluation(traced, seed, ahead):
+    trace = traced(f"""
+        rows, model = torch.randn(999, 4), DDP(nn.Linear(4, 4).cuda())
+        torch.manual_seed({seed})
+        draw = lambda: rows[torch.randint(999, (2,))].cuda()
+        waiting = [draw()]
+        with torch.no_grad():
+            [model.module(draw()) for _ in range({ahead} * (rank == 0))]
+        list(losses(model, batch=lambda: waiting.pop() if waiting else draw()))
+        """)
+    assert ["batches ahead" in each.message for each in trace.findings] == [True] * (seed == "0")
+
+
+def test_a_loader_that_each_step_starts_again(traced):
+    trace = traced("""
+        from torch.utils.data import *
+        loader = DataLoader(data := torch.randn(32, 4), 2, sampler=DistributedSampler(data))
+        list(losses(batch=lambda: next(iter(loader)).cuda()))
+        """)
+    assert "Each step starts the loader again" in only(trace).message
+
+
 def test_large_batches_are_known_by_how_they_are_made(traced):
     loop = "for _ in losses(batch=lambda: torch.randn(2**19, 4, device='cuda')): pass"
     assert only(traced(loop)).code == "same-data"
@@ -235,95 +264,6 @@ def test_batches_under_tensor_parallelism(traced, seed, compiled, expected):
     assert [each.code for each in trace.findings] == expected
     axis = {"replicas-diverge": "along tp", "same-data": "along dp"}
     assert all(axis[each.code] in each.message for each in trace.findings)
-
-
-KEEPING = """
-import collections
-model, kept = DDP(nn.Linear(4, 2**16).cuda()), KEPT
-optimizer = torch.optim.Adam(model.parameters())
-for step in range(STEPS):
-    out = model(torch.randn(4, 4).cuda() + rank)
-    (loss := out.sum()).backward()
-    optimizer.step()
-    KEEP
-"""
-GROWTH = {
-    "outputs": ("[]", "kept.append(out.detach())", "1 MiB more"),
-    "a copy": ("[]", "kept.append(out.detach().half())", "512 KiB more"),
-    "now and then": ("[]", "step % 4 or kept.append(out.detach() * 2)", "256 KiB more"),
-    "one tensor": ("torch.ones(0).cuda()", "kept = torch.cat([kept, out.detach()])", "1 MiB more"),
-    "on the host": ("[]", "kept.append(out.detach().cpu())", None),
-    "losses": ("[]", "kept.append(loss.detach())", None),
-    "a window": ("collections.deque(maxlen=10)", "kept.append(out.detach())", None),
-    "a long window": ("collections.deque(maxlen=999)", "kept.append((out.detach(), 1))", None),
-    "too long a window": ("collections.deque(maxlen=10**5)", "kept.append(out.detach())", None),
-    "cleared": ("[]", "kept.append(out.detach()); step % 25 or kept.clear()", None),
-    "garbage": ("0", "kept = [out.detach() * 2]; kept.append(kept)", None),
-}
-
-
-def keeping(name, steps=60):
-    kept, keep, _ = GROWTH[name]
-    return KEEPING.replace("KEPT", kept).replace("KEEP", keep).replace("STEPS", str(steps))
-
-
-@pytest.mark.parametrize("name", GROWTH)
-def test_memory_grows(traced, name):
-    trace = traced(keeping(name))
-    if (said := GROWTH[name][2]) is None:
-        assert not trace.findings
-    else:
-        assert only(trace).code == "memory-grows" and only(trace).message.startswith(said)
-        assert only(trace).source == ("train.py:25" if name == "outputs" else "train.py:28")
-
-
-@pytest.mark.parametrize("steps", [70_000, 90_000])
-def test_an_estimate_says_when_it_runs_out(script, tmp_path, steps):
-    script(keeping("outputs", steps))
-    job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path, until=20)
-    trace = meshtrace.estimate(job, "h100-sxm")
-    room = (trace.estimate.capacity_bytes - trace.estimate.ranks[0].needed_bytes) >> 20
-    assert 70_000 < room < 90_000
-    assert [f"about step {room + 4:,}" in e.message for e in trace.errors] == [True] * (
-        steps > room
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "loop", "fails"),
-    [
-        ("outputs", "for _ in range(9000):\n  for step in range(10):", True),
-        ("outputs", "for _ in range(6000):\n  for step in range(10):", False),
-        ("a long window", "for step in range(10**6):", False),
-        ("too long a window", "for step in range(10**6):", True),
-    ],
-)
-def test_whether_the_job_or_the_growth_ends_first(script, tmp_path, name, loop, fails):
-    script(keeping(name).replace("for step in range(60):", loop))
-    job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path, until=201)
-    errors = meshtrace.estimate(job, "h100-sxm").errors
-    assert [each.code for each in errors] == ["out-of-memory"] * fails
-
-
-def test_growth_that_is_allowed_does_not_run_out(script, tmp_path):
-    script(keeping("outputs", 10**6))
-    job = meshtrace.job("torchrun train.py", cwd=tmp_path, until=20, allow=["memory-grows"])
-    assert not meshtrace.estimate(job, "h100-sxm").findings
-
-
-def test_a_pile_is_named_by_what_holds_it(traced):
-    holder = "type('Meter', (), {})(); kept.seen = {'out': []}"
-    text = (
-        keeping("outputs").replace("[]", holder).replace("kept.append", "kept.seen['out'].append")
-    )
-    assert "pile up in kept.seen['out']." in only(traced(text)).message
-
-
-@pytest.mark.parametrize(("name", "verdict"), [("outputs", "fits at first"), ("cleared", "fits")])
-def test_a_job_that_leaks_fits_only_at_first(script, cli, name, verdict):
-    script(keeping(name))
-    out = cli("estimate", "--hardware=h100-sxm", "--", "torchrun", "train.py").out
-    assert re.findall(r"fits(?: at first)?", out)[0] == verdict
 
 
 def test_weights_that_are_told_apart_by_their_values(traced):
@@ -381,24 +321,3 @@ def test_a_scripts_own_list_of_integers_excuses_no_drift(traced, decay, codes):
                 model.module.weight.data.mul_(0.5)
         """)
     assert [each.code for each in trace.errors] == codes
-
-
-@pytest.mark.parametrize(
-    ("added", "called"),
-    [("score", "judge"), ("score.detach()", "judge"), ("score", "compiled")],
-)
-def test_a_sum_that_keeps_its_graphs_is_one_finding(traced, added, called):
-    trace = traced(
-        f"""
-        model, total = nn.Sequential(nn.Linear(4, 4096), nn.Tanh()).cuda(), 0
-        def judge(x):
-            return model(x).exp().sum()
-        compiled = torch.compile(judge, backend="aot_eager")
-        for _ in losses(DDP(model), steps=20):
-            score = {called}(torch.randn(8, 4).cuda())
-            total += {added}
-        """,
-        "--nproc-per-node 1",
-    )
-    said = "256 KiB more stays on the GPU with each step\n  total keeps the autograd graph"
-    assert [e.message.startswith(said) for e in trace.findings] == [True] * (added == "score")

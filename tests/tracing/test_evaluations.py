@@ -74,3 +74,23 @@ def test_an_evaluation_under_autocast_is_no_training(traced, when):
     text = loop("ddp", when).replace("losses(model, 4)", "losses(model, 12)")
     trace = traced(text.replace("no_grad()", "no_grad(), torch.autocast('cuda')"))
     assert [(each.what, each.step) for each in trace.met] == [("evaluation", when + 1)]
+
+
+def test_a_metric_that_turns_gradients_on_starts_no_training(traced):
+    trace = traced("""
+        import torchmetrics
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.error = nn.Linear(4, 4), torchmetrics.MeanSquaredError()
+            def forward(self, x):
+                with torch.no_grad():
+                    y = x * 2
+                out = self.layer(y)
+                self.error(out, y)
+                return out
+        for step, _ in enumerate(losses(model := DDP(Net().cuda()), 12)):
+            with torch.no_grad():
+                step == 8 and model(torch.ones(2, 4).cuda())
+        """)
+    assert [(each.what, each.step) for each in trace.met] == [("evaluation", 9)]

@@ -38,6 +38,8 @@ class _PartingRead(Problem):
             lines.append(where_it_comes_in(self.difference))
         if has_remedy:
             usual = f"Reduce the value over {axes} first, so that all ranks decide alike."
+            if "lightning/" in (branch.source or ""):
+                usual += " Under Lightning, log it with sync_dist=True."
             lines.append(f"  {branch.remedy or usual}")
         return Finding.of(self.code, "\n".join(lines), ranks=self.ranks, source=branch.source)
 

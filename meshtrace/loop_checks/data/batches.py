@@ -80,6 +80,8 @@ class Shuffle(NamedTuple):
     is_in_a_persistent_worker: bool
     #: Whether its batches were kept and given again, with no second shuffle.
     is_cached: bool = False
+    #: Whether each step makes it anew, and takes only its first batch.
+    is_each_steps: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Batches:
     steps: Sequence[Sequence[Part]]
     #: For those steps: what was fetched, if the model is given as many samples.
     fetched: Sequence[Fetched]
+    #: A hash of each tensor that has gone from the host to the GPU until their end.
+    moved: frozenset[int]
     #: The line that calls the model.
     source: str | None
     repeated: Shuffle | None

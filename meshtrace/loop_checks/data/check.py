@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from meshtrace.ir import Collective, Finding, Trace
 from meshtrace.ir.finding import Problem
@@ -22,6 +23,13 @@ _WRAPPERS = ("DDP", "FSDP")
 _REDUCING = ("all_reduce", "reduce_scatter")
 #: Ranks along these axes share out a batch inside the model.
 _SHARING_AXES = {"tp", "cp", "sp"}
+#: With ``samples``, the model gets other values of the same ones, as after random augmentation.
+Likeness = Literal["batches", "samples", "shifted"]
+_LIKENESSES: Mapping[Likeness, tuple[str, str]] = {
+    "batches": ("batches", "Their gradients are equal, so the work of one rank is wasted."),
+    "samples": ("samples", "Their loaders fetch the same ones in each step."),
+    "shifted": ("batches", "One rank is only some batches ahead, as after its own evaluation."),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +37,12 @@ class SameBatches(Problem):
     ranks: tuple[int, int]
     axes: tuple[str, ...]
     source: str | None
-    #: Whether the model gets other values of the same samples, as after random augmentation.
-    is_augmented: bool
+    likeness: Likeness
 
     code = "same-data"
 
     def finding(self) -> Finding:
-        what, harm = "batches", "Their gradients are equal, so the work of one rank is wasted."
-        if self.is_augmented:
-            what, harm = "samples", "Their loaders fetch the same ones in each step."
+        what, harm = _LIKENESSES[self.likeness]
         message = (
             "ranks {} and {} train on the same {}".format(*self.ranks, what)
             + f", though they are data-parallel along {format_group_of(self.axes, None)}\n"
@@ -54,12 +59,17 @@ class SameOrder(Problem):
     code = "same-data"
 
     def finding(self) -> Finding:
-        source, first, is_a_samplers, is_in_a_persistent_worker, is_cached = self.shuffle
+        source, first, is_a_samplers, is_in_a_persistent_worker, *_ = self.shuffle
         remedy = (
             "Its generator has the same seed each time. Add the epoch to that seed, or call "
             "set_epoch(epoch) if the sampler or the data set has it."
         )
-        if is_cached:
+        if self.shuffle.is_each_steps:
+            remedy = (
+                "Each step starts the loader again, and so gets the same batch. Keep its iterator "
+                "from step to step, and call set_epoch(epoch) before you make a new one."
+            )
+        elif self.shuffle.is_cached:
             remedy = (
                 "The first epoch's batches are kept and given again, as by itertools.cycle. "
                 "Iterate over the loader anew for each epoch."
@@ -102,14 +112,27 @@ def check_data(
         yield SameInWorkers(*duplicated)
     for pair in (each for each in pairs if batches.keys() >= set(each.ranks)):
         ours, theirs = (batches[rank] for rank in pair.ranks)
-        are_equal = _are_the_same(pair, ours.steps, theirs.steps)
-        are_alike = are_equal or _have_the_same_samples(ours.fetched, theirs.fetched)
-        if are_alike and _is_data_parallel(trace, pair):
-            yield SameBatches(pair.ranks, pair.axes, ours.source or trace.source, not are_equal)
+        if (likeness := _likeness(pair, ours, theirs)) and _is_data_parallel(trace, pair):
+            yield SameBatches(pair.ranks, pair.axes, ours.source or trace.source, likeness)
             break
     repeated = (each.repeated for each in batches.values())
     if shuffle := next(filter(None, repeated), None):
         yield SameOrder(shuffle)
+
+
+def _likeness(pair: Pair, ours: Batches, theirs: Batches) -> Likeness | None:
+    if _are_the_same(pair, ours.steps, theirs.steps):
+        return "batches"
+    if _have_the_same_samples(ours.fetched, theirs.fetched):
+        return "samples"
+    return "shifted" if _follows(ours, theirs) or _follows(theirs, ours) else None
+
+
+def _follows(behind: Batches, ahead: Batches) -> bool:
+    """Return whether two ranks begin with one batch, and one then gets what the other has had."""
+    own, other = ([step[0].digest for step in each.steps if step] for each in (behind, ahead))
+    are_distinct = len(set(own)) == len(own) > 2 and None not in own
+    return are_distinct and own[:1] == other[:1] and ahead.moved.union(other).issuperset(own)
 
 
 def _are_the_same(

@@ -35,6 +35,8 @@ class Start:
     fetches: dict[int, list[Fetch]] = field(default_factory=dict)
     #: Whether random numbers were drawn on the way to one of these steps, but the first.
     is_augmented: bool = False
+    #: Whether some of those may have been the indices of samples.
+    may_draw_samples: bool = False
     #: Whether another shuffle of about as many items has come with it, and had a new state.
     is_mixed_anew: bool = False
 
@@ -55,7 +57,7 @@ def begin_alike(old: Start, new: Start) -> bool:
     if old.fetches and new.fetches:
         pairs = (list(zip(old.fetches[key], new.fetches[key], strict=False)) for key in loaders)
         return bool(loaders) and all(_is_repeated(each, new) for each in pairs)
-    return new.is_torchs and (new.is_augmented or None in new.inputs)
+    return new.is_torchs and not new.may_draw_samples and (new.is_augmented or None in new.inputs)
 
 
 def _is_repeated(steps: Pairs, new: Start) -> bool:

@@ -1,5 +1,6 @@
 """Notes which samples each DataLoader fetches, which random augmentation hides in a batch."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -23,12 +24,12 @@ from meshtrace._torch.modes import operands
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import OpRan, TrainingStarted
 from meshtrace.loop_checks.data import digests
-from meshtrace.loop_checks.data.ahead import Ahead
 from meshtrace.loop_checks.data.batches import Fetch, Fetched, Parts
 from meshtrace.loop_checks.data.duplicates import Duplicates
 from meshtrace.loop_checks.data.looks import Looks
+from meshtrace.loop_checks.data.prefetched import Ahead
 from meshtrace.loop_checks.data.samplers import asks_for_its_rank, is_indexed
-from meshtrace.machine.tensors.loaders import Workers
+from meshtrace.machine.tensors.loaders import Workers, running_worker
 from meshtrace.tracing.rank import Rank, RankObserver
 
 Method = Callable[..., Any]
@@ -89,7 +90,7 @@ class Fetches(RankObserver):
         collate = fetcher.collate_fn
 
         def collate_fn(data: Any) -> object:
-            self._see_sample(data[0] if fetcher.auto_collation else data)
+            self._see_samples(data if fetcher.auto_collation else [data])
             return collate(data)
 
         fetcher.collate_fn = collate_fn
@@ -99,19 +100,29 @@ class Fetches(RankObserver):
             fetcher.collate_fn = collate
 
     @disable_dynamo
-    def _see_sample(self, sample: object) -> None:
-        self._raw.digest = digests.digest_of_sample(sample, self.digest)
+    def _see_samples(self, samples: list[object]) -> None:
+        hashes = (digests.digest_of_sample(each, self.digest) for each in samples)
+        self._raw.digest = next(hashes)
+        if worker := running_worker():
+            self.duplicates.see_samples(worker, itertools.chain([self._raw.digest], hashes))
 
     def _fetch(self, original: Method, iterator: LoaderIterator) -> object:
-        batch = original(iterator)
+        try:
+            batch = original(iterator)
+        except StopIteration:
+            if type(workers := fetcher_of(iterator)) is Workers:
+                self.duplicates.see_end(workers)
+            raise
         self._see_batch(iterator, batch)
         return batch
 
     @disable_dynamo
     def _see_batch(self, iterator: LoaderIterator, batch: object) -> None:
         self.epochs += not batches_given(iterator)
-        if type(workers := fetcher_of(iterator)) is Workers and self.duplicates.wants(workers):
-            self.duplicates.see(workers, self._parts_of_stream(batch))
+        if type(workers := fetcher_of(iterator)) is Workers and self.duplicates.wants_a_batch(
+            workers
+        ):
+            self.duplicates.see_batch(workers, self._parts_of_stream(batch))
         if not (self._is_watching and (found := self._describe(iterator, batch))):
             return
         if self.rank.steps.is_on_main_thread():

@@ -3,14 +3,17 @@
 import torch
 
 from meshtrace._torch import frames
-from meshtrace._torch.dispatch import local_part
-from meshtrace.capture.events import TrainingStarted
+from meshtrace._torch.dispatch import CAST, fake_mode_is_on, is_plain, local_part
+from meshtrace.capture.events import OpRan, TrainingStarted
 from meshtrace.capture.provenance.contents import digest_of_values
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.loop_checks.data.batches import Batches, Fetched, Part
 from meshtrace.loop_checks.data.fetches import Fetches
 from meshtrace.loop_checks.data.shuffles import Shuffles
 from meshtrace.tracing.rank import Rank, RankObserver
+
+#: So many tensors that go to the GPU are noted. An evaluation at the start may take hundreds.
+_MAX_MOVED = 2048
 
 
 class BatchWatcher(RankObserver):
@@ -22,6 +25,14 @@ class BatchWatcher(RankObserver):
         self._steps: list[list[Part]] = []
         self._fetches, self._fetched = rank.capture.observer(Fetches), list[Fetched]()
         self._source: str | None = None
+        self._moved = set[int | None]()
+
+    def on_op(self, event: OpRan) -> None:
+        if event.op is CAST and len(self._moved) < _MAX_MOVED and not self.stream.is_later:
+            given, result = event.args[0], event.result
+            assert isinstance(result, torch.Tensor)
+            if is_plain(given) and given.is_cpu and not result.is_cpu and not fake_mode_is_on():
+                self._moved.add(self._fetches.digest(given))
 
     def on_training(self, event: TrainingStarted) -> None:
         if not self.stream.is_later:
@@ -45,4 +56,5 @@ class BatchWatcher(RankObserver):
         steps, fetched = ([], []) if is_made_up else (self._steps, self._fetched)
         duplicated = None if is_made_up else self._fetches.duplicates.found
         repeated = self.rank.capture.observer(Shuffles).repeated
-        return Batches(steps, fetched, self._source, repeated, is_made_up, duplicated)
+        moved = frozenset(filter(None, self._moved))
+        return Batches(steps, fetched, moved, self._source, repeated, is_made_up, duplicated)

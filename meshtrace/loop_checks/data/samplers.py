@@ -9,7 +9,9 @@ from types import CodeType, FunctionType
 from torch.utils.data import SequentialSampler, Subset
 
 _DRAWING = re.compile(r"shuffle|perm|rand|choice|sample$|multinomial")
-_SHARING = re.compile(r"(?i)rank|shard|node|process|environ|getenv")
+_SHARING = re.compile(
+    r"(?i)rank|shard(?!s$)|node|process_(index|id|group)|num_processes|environ|getenv"
+)
 _PROCESS = re.compile(r"getpid|current_process|get_ident|get_native_id")
 
 
@@ -55,4 +57,8 @@ def _uses_its_index(code: CodeType | None) -> bool:
     name = code.co_varnames[1]
     uses = (each for each in dis.get_instructions(code) if each.opname != "MAKE_CELL")
     own = (e for e in uses if e.argval == name or (type(e.argval) is tuple and name in e.argval))
-    return any("LOAD" in each.opname for each in itertools.islice(own, 1))
+    # From Python 3.13 on, one instruction may store a first name and load a second.
+    return any(
+        "LOAD" in each.opname and not (each.opname.startswith("STORE") and each.argval[0] == name)
+        for each in itertools.islice(own, 1)
+    )

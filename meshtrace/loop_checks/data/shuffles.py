@@ -21,7 +21,7 @@ from meshtrace.loop_checks.data.fetches import Fetches
 from meshtrace.machine.tensors.loaders import running_worker
 from meshtrace.tracing.rank import Rank, RankObserver
 
-_SHUFFLE = torch.ops.aten.randperm
+aten = torch.ops.aten
 #: A line is heard so many times between two steps. One that makes up a data set may run millions.
 _MAX_VISITS = 64
 
@@ -46,7 +46,7 @@ class Shuffles(RankObserver):
         self._usual_forwards, self._modules, self._epochs = sys.maxsize, 0, 0
         #: The states of the default generators at the last step, and whether an op has drawn since.
         self._states: dict[str, int] = {}
-        self._has_drawn = False
+        self._has_drawn = self._has_drawn_indices = False
         self._by_loaders: set[Hashable] = set()
         self._cycle: Cycle | None = None
 
@@ -60,18 +60,23 @@ class Shuffles(RankObserver):
     def _hear(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         result, caller = original(*args, **kwargs), sys._getframe(2)
         self._visits[line := (caller.f_code, caller.f_lineno)] += 1
-        items = result if result is not None else kwargs.get("x", args and args[-1])
-        if self.is_listening and self._visits[line] <= _MAX_VISITS and isinstance(items, Sized):
+        given = (each for each in (result, kwargs.get("x"), *args) if isinstance(each, Sized))
+        items = next(given, None)
+        if self.is_listening and self._visits[line] <= _MAX_VISITS and items is not None:
             self._see(len(items), partial(hash_of, generator_of(original, args)), is_torchs=False)
         return result
 
     def on_op(self, event: OpRan) -> None:
-        if event.op.overloadpacket is _SHUFFLE and not fake_mode_is_on():
+        packet = event.op.overloadpacket
+        is_a_samplers = packet is aten.multinomial and frames.is_loading()
+        if (packet is aten.randperm or is_a_samplers) and not fake_mode_is_on():
             assert isinstance(event.result, torch.Tensor)
             generator = event.kwargs.get("generator") or default_generator(event.result.device)
-            self._see(event.args[0], partial(fingerprint, generator), is_torchs=True)
+            size = event.args[is_a_samplers]
+            self._see(size, partial(fingerprint, generator), is_torchs=not is_a_samplers)
         elif self._running and not self.rank.steps.is_training:
             self._has_drawn |= is_random(event.op)
+            self._has_drawn_indices |= packet in (aten.randint, aten.multinomial)
 
     def _see(self, size: int, state: Callable[[], int], *, is_torchs: bool) -> None:
         steps, worker = self.rank.steps, running_worker()
@@ -149,11 +154,16 @@ class Shuffles(RankObserver):
 
     def _see_step(self, given: int | None) -> None:
         states = host_generators() if self._running else {}
+        # What Python or NumPy has drawn is not known.
+        has_others = any(
+            new != self._states.get(e) for e, new in states.items() if "torch" not in e
+        )
         for start, _ in self._running.values():
+            start.may_draw_samples |= bool(start.inputs) and (self._has_drawn_indices or has_others)
             start.is_augmented |= bool(start.inputs) and (self._has_drawn or states != self._states)
             start.inputs.append(given)
             start.loaders.append(set(self._fetches.before_step))
-        self._states, self._has_drawn = states, False
+        self._states, self._has_drawn, self._has_drawn_indices = states, False, False
 
     def on_update(self, event: Updated) -> None:
         """A new model may start on the same order, as in cross-validation."""
@@ -161,7 +171,8 @@ class Shuffles(RankObserver):
         for key, (start, twin) in list(self._running.items()):
             is_of_one_model = start.modules == self._modules
             if twin and is_of_one_model and not self.repeated and begin_alike(twin, start):
-                self.repeated = twin.shuffle
+                is_each_steps = start.shuffle.first == twin.shuffle.first + 1
+                self.repeated = twin.shuffle._replace(is_each_steps=is_each_steps)
             if self.repeated or len(start.inputs) == FIRST_STEPS:
                 del self._running[key]
         self._fetches.are_wanted = bool(self._running or self._fresh.keys() - self._recent)

@@ -52,6 +52,10 @@ class Saved(NamedTuple):
     is_tiny: bool
 
 
+#: The shapes of its optimizer's weights, by which a scheduler is known in both runs.
+SchedulerKey = tuple[tuple[int, ...], ...]
+
+
 @dataclass(frozen=True)
 class Forecast:
     """A scheduler's class, how often it has stepped, and the rates that it will give."""
@@ -81,7 +85,7 @@ class StepFacts:
     #: The state that has true values, such as Adam's step, each as a number.
     values: Mapping[Label, float]
     #: Only in the steps that follow a save or a restart.
-    forecast: Forecast | None = None
+    forecasts: Mapping[SchedulerKey, Forecast] = field(default_factory=dict)
     #: The learning rates that its update used.
     rates: list[float] = field(default_factory=list)
 

@@ -3,9 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, StepFacts
+from meshtrace.loop_checks.resume.facts import Forecast, Label, ResumeFacts, StepFacts
 from meshtrace.loop_checks.resume.origins import Facts
-from meshtrace.loop_checks.resume.places import differ_only_by_workers, wrong_place
+from meshtrace.loop_checks.resume.places import (
+    differ_only_by_workers,
+    is_only_reordered,
+    wrong_place,
+)
 from meshtrace.loop_checks.resume.problems import Found
 
 
@@ -38,12 +42,27 @@ class NextSteps:
         else:
             start = saved + 1 + bool(is_early)
             place = wrong_place(pairs, first.steps, start, own.streams)
+            data = (place, start) if place else self._other_batch(pairs, first, start)
+            is_an_error = data and data[0] != "drawn batch"
+            if is_an_error and not faults[0] and is_only_reordered(*pairs[0]):
+                data = "order", start
+            generator = _other_generator(*pairs[0], first)
+            faults += (data, generator and self._as_a_peers(generator, pairs[0][1], start))
             faults += (
-                (place, start) if place else self._other_batch(pairs, first, start),
-                _other_generator(*pairs[0], first),
+                _other_forecast(wanted, new.forecasts[key])
+                for old, new in (() if rate else pairs)
+                for key, wanted in old.forecasts.items()
+                if key in new.forecasts
             )
-            faults += () if rate else (_other_forecast(*each) for each in pairs)
         yield from ((None, each) for each in faults if each)
+
+    def _as_a_peers(self, fault: Found, new: StepFacts, step: int) -> Found:
+        _, *names = fault
+        state = new.generators.get(name := str(names[0]), -1)
+        for rank, own in self._first.items():
+            if step in own.steps and own.steps[step].generators.get(name) == state:
+                return "a peer's generator", name, rank
+        return fault
 
     def _other_rate(self, pairs: Sequence[tuple[StepFacts, StepFacts]]) -> Found | None:
         """On another number of ranks, a rate may be scaled by that number."""
@@ -129,14 +148,16 @@ def _other_generator(old: StepFacts, new: StepFacts, first: ResumeFacts) -> Foun
     return ("generator", used[0]) if used else None
 
 
-def _other_forecast(old: StepFacts, new: StepFacts) -> Found | None:
-    """A scheduler that has lost its place does no harm if it still gives the same rates."""
-    wanted, got = old.forecast, new.forecast
-    if not (wanted and got) or wanted.position == got.position:
+def _other_forecast(wanted: Forecast, got: Forecast) -> Found | None:
+    """A scheduler that has lost its place does no harm if it still gives the same rates.
+
+    One whose rate never changes may take it from a variable of the script's instead.
+    """
+    if wanted.position == got.position:
         return None
     if wanted.rates is None or got.rates is None:
         is_harmless = got.position > wanted.position
     else:
-        pairs = zip(wanted.rates, got.rates, strict=True)
-        is_harmless = all(math.isclose(*each, rel_tol=1e-6) for each in pairs)
+        pairs = zip(wanted.rates, got.rates, strict=False)
+        is_harmless = len(set(got.rates)) < 2 or all(math.isclose(*e, rel_tol=1e-6) for e in pairs)
     return None if is_harmless else ("scheduler", got.name, got.position, wanted.position)

@@ -29,10 +29,11 @@ from meshtrace.loop_checks.resume.draws import Draws
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems, StepFacts
 from meshtrace.loop_checks.resume.fetches import AllFetches
 from meshtrace.loop_checks.resume.numbers import Reads, recipes
-from meshtrace.loop_checks.resume.schedulers import Schedulers
+from meshtrace.loop_checks.resume.schedulers import Copies, Schedulers, forecasts
 from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.loop_checks.resume.states import Slot, States
 from meshtrace.loop_checks.resume.streams import streams_with_a_place
+from meshtrace.loop_checks.resume.wipes import as_overwrites
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.marks import stands_for_weights
 from meshtrace.tracing.rank import Rank, RankObserver
@@ -50,10 +51,12 @@ class AllFlows(Flows):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self.before_op: Callable[[events.OpRan], None] = lambda event: None
+        self.has_started = False
 
     def on_op(self, event: events.OpRan) -> None:
         self.before_op(event)
-        super().on_op(event)
+        for each in [event] if self.has_started else as_overwrites(event):
+            super().on_op(each)
 
     def on_replay(self, event: events.Replayed) -> None:
         contents = self.contents
@@ -74,6 +77,7 @@ class Checkpoints(RankObserver):
         self._states, self._stamps = States(self.stream.sites), Stamps(self._flows)
         self._steps: dict[int, StepFacts] = {}
         self._schedulers = Schedulers(is_restart=is_restart)
+        self._copied_schedulers: dict[int, Copies] = {}
         self._saved: dict[int, Saved] = {}
         self._loaded: dict[int, str | None] = {}
         self._reads = Reads(self._stamps)
@@ -96,7 +100,11 @@ class Checkpoints(RankObserver):
 
     def installed(self) -> AbstractContextManager[object]:
         after = disable_dynamo(lambda optimizer, *_: self._after_update(optimizer))
-        return together(register_optimizer_step_post_hook(after), self._draws.watching())
+        return together(
+            register_optimizer_step_post_hook(after),
+            self._draws.watching(),
+            self._schedulers.watching(),
+        )
 
     @contextmanager
     def around_steps(self) -> Iterator[None]:
@@ -154,8 +162,9 @@ class Checkpoints(RankObserver):
             generators=states,
             counters=starts.counters(),
             values=self._labelled(self._values()),
-            forecast=self._schedulers.forecast() if self._is_compared() else None,
         )
+        if self._is_compared():
+            self._copied_schedulers[self.rank.steps.current] = self._schedulers.copies()
         if self._is_due and not self._was_held and self.rank.last_step is not None:
             self._was_held = True
             self.rank.hold()
@@ -184,7 +193,7 @@ class Checkpoints(RankObserver):
         self._first_values = self._values()
         tensors = {slot: e for slot, e in self._states.slots() if isinstance(e, torch.Tensor)}
         self._recipes, self._set_up = recipes(tensors, self._flows.contents)
-        self._reads.has_started = True
+        self._reads.has_started = self._flows.has_started = True
         for slot, tensor in tensors.items() if self._is_restart else ():
             self._look_for_a_tag(local_part(tensor))
             is_empty = not local_part(tensor).numel()  # As some shards of a small weight are.
@@ -260,6 +269,8 @@ class Checkpoints(RankObserver):
 
     def report(self) -> ResumeFacts:
         self._see_what_goes_on(has_ended=True)
+        for step, copies in self._copied_schedulers.items():
+            self._steps[step].forecasts = forecasts(copies)
         if 1 in self._steps:
             self._steps[1].values = self._labelled(self._first_values)
         return ResumeFacts(

@@ -45,6 +45,13 @@ def differ_only_by_workers(pairs: Sequence[tuple[StepFacts, StepFacts]]) -> bool
     return has_workers and all(map(have_the_same_samples, loaders))
 
 
+def is_only_reordered(old: StepFacts, new: StepFacts) -> bool:
+    """Return whether each loader is as far into its epoch as it should be, at other samples."""
+    steps = [own[0] for own in by_loader([(old.fetched, new.fetched)]).values()]
+    are_in_place = all(a.place == b.place for a, b in steps)
+    return are_in_place and any(a.samples != b.samples for a, b in steps)
+
+
 def _repeats(own: Pairs, history: Mapping[int, Fetch], first: int) -> bool:
     """Return whether the restart gets the samples of the steps from ``first`` on, and not its own.
 

@@ -24,10 +24,12 @@ Fault = Literal[
     "rate",
     "scheduler",
     "batch",
+    "order",
     "drawn batch",
     "starts over",
     "counter",
     "generator",
+    "a peer's generator",
 ]
 #: A fault, with what its headline needs.
 Found = tuple[Fault, *tuple[object, ...]]
@@ -45,13 +47,15 @@ _HEADLINES: dict[Fault, str] = {
     "scheduler": "{0} has made {1:,} steps after the restart, and {2:,} without one, so later "
     "learning rates will differ",
     "batch": "step {0:,} gets another batch after the restart",
+    "order": "step {0:,} gets another batch after the restart, as its epoch has another order",
     "drawn batch": "step {0:,} gets another batch after the restart",
     "starts over": "the data starts over: step {0:,} gets the batch of step 1 after the restart",
     "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
     "without one",
     "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",
+    "a peer's generator": "the random state is that of another rank: {0} goes on as on rank {1}",
 }
-_WARNINGS = ("generator", "scheduler", "drawn batch")
+_WARNINGS = ("generator", "a peer's generator", "scheduler", "drawn batch")
 _POSITION = "Save the epoch and the loader's position, and go on from there after the load."
 _SCHEDULER = (
     "Save the scheduler's state_dict after its step(), and load it again. Make the scheduler "
@@ -64,7 +68,8 @@ _REMEDIES: dict[Fault, str] = {
     "one rank": "Gather it before the save, or let each rank save its own, under another key or in "
     "another file.",
     "a share": "Gather the state before the save, or let each rank save and load its own.",
-    "other state": "Check which state_dict is loaded into it, and that one's keys and order.",
+    "other state": "Check which state_dict is loaded into it, and that nothing "
+    "overwrites it afterwards.",
     "stale": "The checkpoint holds a copy from an earlier step. Take the state_dict at the save.",
     "replaced": "The load puts a new tensor in its place, and the optimizer keeps the old one. "
     "Load into the old tensor: use copy_, and no assign=True. Or load before the optimizer "
@@ -72,7 +77,10 @@ _REMEDIES: dict[Fault, str] = {
     "value": "Save it with the rest, and load it again.",
     "rate": _SCHEDULER,
     "scheduler": f"This is only a warning. {_SCHEDULER}",
-    "batch": f"{_POSITION} A shuffle's seed must follow from the epoch.",
+    "batch": f"{_POSITION} Or save only at the end of an epoch. A shuffle's seed must follow from "
+    "the epoch.",
+    "order": "Restore the epoch and seed the shuffle by it, or save the sampler's generator. "
+    "Under Accelerate, pass use_seedable_sampler=True.",
     "drawn batch": "This is only a warning, since random numbers may be the cause. If they choose "
     "the samples, use a generator whose seed follows from the epoch. If they only augment them, "
     "nothing needs to change.",
@@ -80,6 +88,8 @@ _REMEDIES: dict[Fault, str] = {
     "counter": "Save it, and start the loop at the step after it.",
     "generator": "This is only a warning: the job goes on with other random numbers. To repeat "
     "them, save that state too.",
+    "a peer's generator": "This is only a warning: the ranks now draw the same numbers. Let each "
+    "save and load its own state, or seed it by the rank and the step.",
 }
 _FRESH_OPTIMIZER = (
     "The load does not read it. dcp.load fills only the entries that it is given, and a new "
@@ -119,7 +129,8 @@ class WrongResume(Problem):
         finding = Finding.of(
             self.code,
             "\n".join(lines),
-            ranks=self.ranks,
+            # Only a rank that saves looks at its schedulers.
+            ranks=() if self.fault == "scheduler" else self.ranks,
             source=checkpoint.saved_at if is_the_saves else checkpoint.loaded_at,
         )
         return msgspec.structs.replace(

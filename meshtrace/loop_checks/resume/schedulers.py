@@ -2,60 +2,115 @@
 
 import copy
 import warnings
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from meshtrace._torch import patches
 from meshtrace._torch.dispatch import hidden_from_modes
+from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture.hand_updates import living
-from meshtrace.loop_checks.resume.facts import Forecast
+from meshtrace.loop_checks.resume.facts import Forecast, SchedulerKey
 
 _HORIZON = 200
+#: A scheduler as it was at some step. A plateau's rates cannot be foreseen, so it is only noted.
+Copies = Mapping[SchedulerKey, LRScheduler | Forecast]
 
 
 class Schedulers:
     def __init__(self, *, is_restart: bool) -> None:
         self._is_restart = is_restart
-        #: A plateau's place at the last save. Lightning saves before that scheduler has stepped.
-        self._saved: Forecast | None = None
+        #: The plateaus at the last save. Lightning saves before such a scheduler has stepped.
+        self._saved: Copies = {}
+        #: The ids of those that are told the epoch, and so have no place to lose.
+        self._told = set[int]()
+
+    def watching(self) -> AbstractContextManager[None]:
+        def noting(original: Callable[..., None]) -> Callable[..., None]:
+            def step(scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
+                epoch = args[0] if args else kwargs.get("epoch")
+                if epoch is not None and not isinstance(scheduler, ReduceLROnPlateau):
+                    self._told.add(id(scheduler))
+                original(scheduler, *args, **kwargs)
+
+            return step
+
+        return patches.SCHEDULER_STEPS.applied(noting)
 
     @cached_property
-    def _only(self) -> LRScheduler | None:
-        """Chained schedulers cannot be stepped apart."""
-        found = living(LRScheduler)
-        return found[0] if len(found) == 1 else None
+    def _outermost(self) -> dict[SchedulerKey, LRScheduler]:
+        """If the script steps two for one optimizer, there is no telling when it takes which."""
+        found = [each for each in living(LRScheduler) if hasattr(each, "optimizer")]
+        inner = {id(part) for each in found for part in _parts_of(each)}
+        found = [each for each in found if id(each) not in inner]
+        counts = Counter(map(_key_of, found))
+        return {key: each for each in found if counts[key := _key_of(each)] == 1}
+
+    def _plateaus(self) -> Copies:
+        return {
+            key: Forecast(type(each).__name__, each.last_epoch, None)
+            for key, each in self._outermost.items()
+            if isinstance(each, ReduceLROnPlateau)
+        }
 
     def see_save(self) -> None:
-        if isinstance(self._only, ReduceLROnPlateau):
-            self._saved = Forecast(type(self._only).__name__, self._only.last_epoch, None)
+        self._saved = self._plateaus()
 
-    def forecast(self) -> Forecast | None:
-        if isinstance(only := self._only, ReduceLROnPlateau):
-            now = Forecast(type(only).__name__, only.last_epoch, None)
-            return now if self._is_restart else self._saved
-        return _forecast(only) if only and _is_torchs(type(only)) else None
-
-
-def _is_torchs(kind: type) -> bool:
-    """A class of the user's, or a function that one calls, could do more than compute a rate."""
-    is_plain = kind.__name__ not in ("LambdaLR", "MultiplicativeLR")
-    return kind.__module__ == LRScheduler.__module__ and is_plain
+    def copies(self) -> Copies:
+        found = dict(self._plateaus() if self._is_restart else self._saved)
+        for key, each in self._outermost.items():
+            if id(each) not in self._told and _can_be_stepped(each):
+                optimizer = object.__new__(Optimizer)
+                groups = [dict(group) for group in each.optimizer.param_groups]
+                vars(optimizer).update(vars(each.optimizer), param_groups=groups)
+                found[key] = _copy_on(optimizer, each)
+        return found
 
 
-def _forecast(scheduler: LRScheduler) -> Forecast | None:
-    """Step a copy, on a copy of its optimizer's groups."""
-    with suppress(ValueError), warnings.catch_warnings(action="ignore"), hidden_from_modes():
-        optimizer = object.__new__(Optimizer)
-        groups = [dict(group) for group in scheduler.optimizer.param_groups]
-        if not all(isinstance(group["lr"], float) for group in groups):
-            return None
-        vars(optimizer).update(vars(scheduler.optimizer), param_groups=groups)
-        twin, rates = copy.copy(scheduler), []
-        twin.optimizer = optimizer
+def forecasts(copies: Copies) -> dict[SchedulerKey, Forecast]:
+    """This may call a function of the user's, so it is only for a run that is over."""
+    return {key: e if isinstance(e, Forecast) else _forecast(e) for key, e in copies.items()}
+
+
+def _key_of(scheduler: LRScheduler) -> SchedulerKey:
+    return tuple(tuple(each.shape) for each in weights_of(scheduler.optimizer))
+
+
+def _parts_of(scheduler: LRScheduler) -> Iterator[LRScheduler]:
+    for value in vars(scheduler).values():
+        items = value if type(value) in (list, tuple) else [value]
+        yield from (each for each in items if isinstance(each, LRScheduler))
+
+
+def _can_be_stepped(scheduler: LRScheduler) -> bool:
+    """A ``step`` of the user's may be told the epoch, or count in a way of its own."""
+    step = next(each for each in type(scheduler).__mro__ if "step" in vars(each))
+    is_usual = step.__module__ == LRScheduler.__module__ and step is not ReduceLROnPlateau
+    has_floats = all(isinstance(each["lr"], float) for each in scheduler.optimizer.param_groups)
+    return is_usual and has_floats and all(map(_can_be_stepped, _parts_of(scheduler)))
+
+
+def _copy_on(optimizer: Optimizer, value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_copy_on(optimizer, each) for each in value)
+    if not isinstance(value, LRScheduler):
+        return value
+    twin = copy.copy(value)
+    vars(twin).update({name: _copy_on(optimizer, each) for name, each in vars(value).items()})
+    twin.optimizer = optimizer
+    return twin
+
+
+def _forecast(twin: LRScheduler) -> Forecast:
+    position, rates = twin.last_epoch, []
+    # A schedule may raise past its end, as OneCycleLR does.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), hidden_from_modes():
         for _ in range(_HORIZON):
             twin.step()
-            rates.append(groups[0]["lr"])
-        return Forecast(type(scheduler).__name__, scheduler.last_epoch, tuple(rates))
-    return None  # OneCycleLR raises at its end.
+            rates.append(float(twin.optimizer.param_groups[0]["lr"]))
+    return Forecast(type(twin).__name__, position, tuple(rates))

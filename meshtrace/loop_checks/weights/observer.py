@@ -1,5 +1,6 @@
 """Notes which weights get gradients, and which an optimizer updates."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
@@ -14,7 +15,7 @@ from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
-from meshtrace.capture.events import Updated, UpdatedByHand, UpdateIsDue
+from meshtrace.capture.events import TrainingStarted, Updated, UpdatedByHand, UpdateIsDue
 from meshtrace.capture.hand_updates import PATIENCE, living
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.loop_checks.weights.check import Suspect, Unstepped, Why
@@ -35,6 +36,8 @@ class WeightUpdates(RankObserver):
         self._held: dict[int, torch.Tensor] = {}
         self._updated: set[int] = set()
         self._with_gradient: set[int] = set()
+        #: Those that asked for a gradient as the last step began, and how often each has begun to.
+        self._asking, self._thaws = set[int](), Counter[int]()
         self._provenance = rank.capture.observer(Provenance)
         self._waiting = Waiting(self._provenance.contents)
         self._source: str | None = None
@@ -63,6 +66,11 @@ class WeightUpdates(RankObserver):
         self._look()
         if new:
             self._waiting.add_held([each for each in new if id(each) not in self._updated])
+
+    def on_training(self, event: TrainingStarted) -> None:
+        asking = {id(e.weight) for e in self._waiting.by_name.values() if e.weight.requires_grad}
+        self._thaws.update(asking - self._asking)
+        self._asking = asking
 
     def on_hand_update(self, event: UpdatedByHand) -> None:
         self._look()
@@ -109,8 +117,11 @@ class WeightUpdates(RankObserver):
         return Unstepped(suspects, frozenset(self._waiting.names), count, self._source, never)
 
     def _suspects(self) -> Iterator[tuple[str, Suspect]]:
+        """A GAN freezes and thaws its models by turns, so either may be frozen just now."""
         asking = {
-            name: each for name, each in self._waiting.by_name.items() if each.weight.requires_grad
+            name: each
+            for name, each in self._waiting.by_name.items()
+            if each.weight.requires_grad or self._thaws[id(each.weight)] > 1
         }
         has_gradients = any(id(each.weight) in self._with_gradient for each in asking.values())
         optimizers = living(Optimizer) if has_gradients else []

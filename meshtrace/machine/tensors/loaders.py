@@ -89,17 +89,17 @@ class Workers:
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         count = loader.num_workers if can_be_copied(loader.dataset) else 1
-        self._all = [Worker(loader, seed, number, count) for number in range(count)]
+        self.all = [Worker(loader, seed, number, count) for number in range(count)]
         #: Those that have batches left. The one that has given the last comes last.
-        self._active = deque(self._all)
+        self._active = deque(self.all)
 
     @property
     def last(self) -> Worker:
         return self._active[-1]
 
     def begin_an_epoch(self, make_fetcher: Callable[[Any], Any]) -> "Workers":
-        self._active = deque(self._all)
-        for each in self._all:
+        self._active = deque(self.all)
+        for each in self.all:
             each.begin_an_epoch(make_fetcher)
         return self
 

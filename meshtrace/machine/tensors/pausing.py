@@ -55,9 +55,8 @@ def main_thread_paused() -> Iterator[None]:
         while not (_GATE.is_ahead or _is_at_a_good_place() or time.monotonic() > end):
             time.sleep(_POLL)
         if not _GATE.is_ahead:
-            _GATE.is_ahead = True
             api = ctypes.pythonapi
-            api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(_GATE))
+            _GATE.is_ahead = not api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(_GATE))
             time.sleep(_POLL)  # The main thread may run a few more instructions.
         yield
 
