@@ -42,7 +42,9 @@ def _full_at(kind: RankEstimate, capacity: int, piles: Sequence[Pile], done: int
     def size(step: int) -> int:
         return sum(min(step * each.bytes_a_step, each.limit or 1 << 62) for each in piles)
 
-    limit = capacity - (kind.needed_bytes - kind.peak_bytes)
+    # The allocator gives back its cache before it fails. If it has failed, the rest is fragments.
+    fragments = kind.reserved_bytes - kind.peak_bytes if kind.needed_bytes > capacity else 0
+    limit = capacity - kind.outside_bytes - fragments
     before = [each for each in kind.peaks if each.phase in ("set-up", "load")]
     # Each peak of the loop holds the piles as they were in its own step.
     bases = (each.bytes - size(each.step or done) for each in kind.peaks if each not in before)
