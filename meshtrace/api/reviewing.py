@@ -37,7 +37,7 @@ from meshtrace.loop_checks.replicas.inputs import Claims, check_inputs
 from meshtrace.loop_checks.replicas.later import LaterReplicas, LaterWeights
 from meshtrace.loop_checks.replicas.overwrites import Overwrites
 from meshtrace.loop_checks.replicas.pairs import pairs_in
-from meshtrace.loop_checks.replicas.rates import Rates, check_rates
+from meshtrace.loop_checks.replicas.rates import Rates, by_their_rates, check_rates
 from meshtrace.loop_checks.weights.check import check_untrained
 from meshtrace.tracing.assembly import with_first_steps
 from meshtrace.tracing.reach import later_failures, with_reach
@@ -77,6 +77,7 @@ def review(run: Run, policies: Policies) -> Trace:
         diverged = diverged or [
             each for each in check_replicas(pairs, may_differ) if not afterwards.agree_again(each)
         ]
+        diverged = by_their_rates(diverged, pairs, run.reports(Rates), may_differ)
         if lineages:
             later += check_data(trace, pairs, run.reports(Batches))
             later += (*check_untrained(run), *check_growth(run))

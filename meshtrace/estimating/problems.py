@@ -57,8 +57,12 @@ class RunsOut(Problem):
         size, step, source = self.growth.bytes_a_step, self.growth.full_at, self.growth.source
         message = (
             f"memory grows by {format_bytes(size)} a step, and runs out on {self.hardware} at "
-            f"about step {step:,}\n  Most of it is made at {source}."
+            f"about step {step:,}\n  Most of it is made at {source}. "
         )
+        if last := self.growth.last_step:
+            message += f"The job has about {last:,} steps."
+        else:
+            message += "The job's length is not known, so it may end before that."
         return Finding.of(self.code, message, ranks=self.ranks, source=source)
 
 

@@ -81,6 +81,8 @@ class Growth(msgspec.Struct, frozen=True):
     #: The step in which the GPU is full, and the line that makes most of them.
     full_at: int
     source: str | None
+    #: The job's last step, if that is known.
+    last_step: int | None
 
 
 class RankEstimate(msgspec.Struct, frozen=True, kw_only=True):

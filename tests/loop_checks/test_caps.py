@@ -426,6 +426,15 @@ def test_a_list_that_lightnings_hook_clears(script, tmp_path, hook, leaks):
     assert sorted(e.code for e in trace.findings) == ["memory-grows", "out-of-memory"] * leaks
 
 
+@pytest.mark.parametrize("length", ["max_epochs=6", "max_epochs=7", "max_steps=18_000"])
+def test_lightning_tells_whether_the_job_ends_first(script, tmp_path, length):
+    text = LIGHTNING.format(hook="on_train_end").replace("max_epochs=99", length)
+    script(text, header="import torch\nfrom torch import nn\n")
+    trace = meshtrace.estimate(meshtrace.job("python train.py", cwd=tmp_path, until=20), "h100-sxm")
+    said = [each.message.endswith("The job has about 21,000 steps.") for each in trace.errors]
+    assert said == [True] * (length == "max_epochs=7")
+
+
 def test_a_cap_in_an_installed_package_counts_too(traced, installed):
     trace = traced(installed(keeping(CAPPED | LEAKING, 2000)), "--nproc-per-node 1", until=30)
     assert limits_in(trace) == dict.fromkeys(LEAKING)

@@ -47,8 +47,8 @@ def test_memory_grows(traced, name):
         assert only(trace).source == ("train.py:25" if name == "outputs" else "train.py:28")
 
 
-def estimate_of_a_leak(script, tmp_path, steps, **options):
-    script(keeping("outputs", steps).replace("2**16", "2**25"))
+def estimate_of_a_leak(script, tmp_path, steps, name="outputs", **options):
+    script(keeping(name, steps).replace("2**16", "2**25"))
     job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path, **options)
     return meshtrace.estimate(job, "h100-sxm")
 
@@ -61,6 +61,18 @@ def test_the_step_at_which_it_runs_out_is_that_of_a_job_followed_so_far(script, 
         trace = estimate_of_a_leak(script, tmp_path, steps)
         is_full = trace.estimate.ranks[0].needed_bytes > trace.estimate.capacity_bytes
         assert is_full == bool(trace.errors) == (steps > step)
+
+
+def test_a_tensor_that_is_made_anew_runs_out_at_half_the_size(script, tmp_path):
+    (error,) = estimate_of_a_leak(script, tmp_path, 10**5, "one tensor", until=20).errors
+    step = int(re.search(r"about step (\d+)", error.message)[1])
+    for steps in (step - 3, step + 2):
+        (rank, *_) = (
+            trace := estimate_of_a_leak(script, tmp_path, steps, "one tensor")
+        ).estimate.ranks
+        assert (rank.peak_bytes + rank.outside_bytes > trace.estimate.capacity_bytes) == (
+            steps > step
+        )
 
 
 def test_a_saved_estimate_still_runs_out(script, cli):

@@ -128,3 +128,17 @@ def test_real_ranks_part_only_with_the_fault(script):
     weights = ([torch.load(f"{path}{n}", weights_only=True) for n in (0, 1)] for path in jobs)
     are_equal = [torch.allclose(*both, rtol=0, atol=1e-7) for both in weights]
     assert are_equal == [False, True] * len(PAIRS)
+
+
+def test_rates_that_differ_in_the_traced_steps(traced):
+    trace = traced("""
+        optimizer = torch.optim.SGD((model := DDP(nn.Linear(4, 4).cuda())).parameters(), 1.0)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for _ in range(9):
+            model(torch.randn(2, 4).cuda() + rank).sum().backward()
+            optimizer.step()
+            rank or scheduler.step()
+        """)
+    (error,) = trace.errors
+    assert "after step 2" in error.message and "0.5 on rank 0, and 1 on rank 1" in error.message
+    assert f"Only rank 0 has stepped the scheduler, at {error.source}." in error.message

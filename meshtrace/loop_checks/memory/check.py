@@ -30,6 +30,8 @@ class Pile(NamedTuple):
     is_hidden: bool = False
     #: For a cache: the bytes at which it is likely to be full, which may be infinite.
     likely: float | None = None
+    #: Whether it is one tensor that is made anew, as by ``cat``, and so is briefly there twice.
+    is_copied: bool = False
 
 
 @dataclass(frozen=True)

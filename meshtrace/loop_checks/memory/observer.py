@@ -68,9 +68,8 @@ class _Line:
                 size, is_hidden = piles[0].bytes_a_step, not (name or look.changes)
                 likely = self._as_a_cache(look, size, epoch) if size and look.is_a_cache else None
                 piles.append(Pile(source, size, name, limit, look.stopped_at, is_hidden, likely))
-        return max(
-            piles[1:] or piles, key=lambda each: (each.limit or math.inf, not each.stopped_at)
-        )
+        pile = max(piles[1:] or piles, key=lambda e: (e.limit or math.inf, not e.stopped_at))
+        return pile._replace(is_copied=len({each.count for each in self.rises[-3:]}) == 1)
 
     def _as_a_cache(self, look: Look, bytes_a_step: int, epoch: float | None) -> float | None:
         """Return the bytes at which a cache is likely to be full, if there is any sign of that."""

@@ -1,7 +1,9 @@
 """The step at which memory that grows fills the GPU."""
 
 import bisect
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import msgspec
 
@@ -24,9 +26,10 @@ def with_growth(estimate: Estimate, run: Run, may_grow: Callable[[str | None], b
         ]
         done = later.updates if later else run.results[rank].steps
         step = _full_at(kind, estimate.capacity_bytes, piles, done)
-        if step is None or step > own.last_step(later):
+        if step is None or step > (last := own.last_step(later)):
             return None
-        return Growth(sum(each.bytes_a_step for each in piles), step, piles[0].source)
+        size = sum(each.bytes_a_step for each in piles)
+        return Growth(size, step, piles[0].source, int(last) if last < math.inf else None)
 
     kinds = []
     for kind in estimate.ranks:
@@ -38,18 +41,25 @@ def with_growth(estimate: Estimate, run: Run, may_grow: Callable[[str | None], b
 
 def _full_at(kind: RankEstimate, capacity: int, piles: Sequence[Pile], done: int) -> int | None:
     """Return None if the GPU is never full, or is full even without the piles."""
-
-    def size(step: int) -> int:
-        return sum(min(step * each.bytes_a_step, each.limit or 1 << 62) for each in piles)
-
     # The allocator gives back its cache before it fails. If it has failed, the rest is fragments.
     fragments = kind.reserved_bytes - kind.peak_bytes if kind.needed_bytes > capacity else 0
     limit = capacity - kind.outside_bytes - fragments
     before = [each for each in kind.peaks if each.phase in ("set-up", "load")]
-    # Each peak of the loop holds the piles as they were in its own step.
-    bases = (each.bytes - size(each.step or done) for each in kind.peaks if each not in before)
-    room = limit - max(bases, default=0)
+    # Each peak of the loop holds the piles as they were in its own step, and may hold a copy too.
+    copied = [*piles, *(each for each in piles if each.is_copied)]
+    bases = (e.bytes - _size(copied, e.step or done) for e in kind.peaks if e not in before)
+    lasting = kind.uses.get("weights", 0) + kind.uses.get("optimizer", 0)
+    room = limit - max((lasting, *bases))
     if room < 0 or any(each.bytes > limit for each in before):
         return None
-    step = bisect.bisect_right(range(room + 2), room, key=size)
-    return step if size(step) > room else None
+    steps = (_steps_to_fill(room, piles), _steps_to_fill(limit - lasting, copied))
+    return min(filter(None, steps), default=None)
+
+
+def _size(piles: Sequence[Pile], step: int) -> int:
+    return sum(min(step * each.bytes_a_step, each.limit or 1 << 62) for each in piles)
+
+
+def _steps_to_fill(room: int, piles: Sequence[Pile]) -> int | None:
+    step = bisect.bisect_right(range(room + 2), room, key=partial(_size, piles))
+    return step if _size(piles, step) > room else None

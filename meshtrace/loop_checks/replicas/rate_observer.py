@@ -24,6 +24,7 @@ class LearningRates(RankObserver):
         self._weights = rank.capture.observer(Provenance).weights
         self.groups: list[RatedGroup] = []
         self.used: list[Rate] = []
+        self._traced: list[Rate] = []
         #: Called with each metric that a ``ReduceLROnPlateau`` is about to be given.
         self.before_plateau: Callable[[Optimizer, float], None] = lambda *_: None
         self._numbers = WeakKeyDictionary[Optimizer, list[int]]()
@@ -58,12 +59,13 @@ class LearningRates(RankObserver):
             return
         if not self.stream.is_later:
             self._name_groups(optimizer)
-        elif numbers := self._numbers.get(optimizer):
+        if numbers := self._numbers.get(optimizer):
             step, calls = self.rank.steps.current, len(self.stream.notes.journal.collectives)
             set_at = self._set_at.pop(optimizer, None)
             for number, group in zip(numbers, optimizer.param_groups, strict=False):
                 value = rate if isinstance(rate := group.get("lr"), float | int) else None
-                self.used.append(Rate(step, calls, number, value, set_at))
+                noted = self.used if self.stream.is_later else self._traced
+                noted.append(Rate(step, calls, number, value, set_at))
 
     def _name_groups(self, optimizer: Optimizer) -> None:
         if not (self._weights.known and self.rank.steps.backwards):
@@ -74,6 +76,8 @@ class LearningRates(RankObserver):
             names = self._weights.names_of(group["params"])
             self.groups.append(RatedGroup(names, frames.own_line()))
 
-    def report(self) -> Rates | None:
-        has_joins = self.stream.sites.has_joins
-        return Rates(self.groups, self.used, has_joins) if self.stream.is_later else None
+    def report(self) -> Rates:
+        """Schedulers are watched only in later steps, so the first of those gives their lines."""
+        lines = {each.group: each.set_at for each in reversed(self.used) if each.set_at}
+        traced = [each._replace(set_at=lines.get(each.group)) for each in self._traced]
+        return Rates(self.groups, self.used, traced, self.stream.sites.has_joins)

@@ -5,12 +5,13 @@ Those steps' updates are replayed, so the weights themselves cannot show it.
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from meshtrace.ir.finding import Problem
 from meshtrace.loop_checks.replicas.check import IsAllowed, Replicas
 from meshtrace.loop_checks.replicas.pairs import Pair
-from meshtrace.loop_checks.replicas.problems import RatesDiffer
+from meshtrace.loop_checks.replicas.problems import Diverged, RatesDiffer
 
 #: A rate that has gone through a float32 tensor on its way to another rank is still the same.
 _TOLERANCE = 1e-6
@@ -37,7 +38,9 @@ class RatedGroup(NamedTuple):
 @dataclass(frozen=True)
 class Rates:
     groups: Sequence[RatedGroup]
+    #: Those of the later steps, and of the traced ones.
     used: Sequence[Rate]
+    traced: Sequence[Rate]
     has_joins: bool
 
     def moment(self, rate: Rate) -> int:
@@ -66,6 +69,21 @@ def check_rates(
                 )
                 return [problem]
     return []
+
+
+def by_their_rates(
+    diverged: Sequence[Problem],
+    pairs: Iterable[Pair],
+    rates: Mapping[int, Rates],
+    is_allowed: IsAllowed,
+) -> Sequence[Problem]:
+    """If weights part in the update of a traced step, name the rates that have caused it."""
+    traced = {rank: replace(own, used=own.traced) for rank, own in rates.items()}
+    for cause in check_rates(pairs, traced, is_allowed) if diverged else ():
+        at = (cause.step, cause.updated_at)
+        if all(isinstance(e, Diverged) and (e.after, e.source) == at for e in diverged):
+            return [cause]
+    return diverged
 
 
 def _first_differences(ours: Rates, theirs: Rates) -> Iterator[tuple[RatedGroup, Rate, Rate]]:

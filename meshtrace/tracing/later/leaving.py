@@ -6,6 +6,7 @@ ends it. Both are written into the frame's stack of values, for which Python has
 """
 
 import ctypes
+import math
 import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from meshtrace.tracing.later.loops import Bytecode, Loop, bytecode_of
 #: and where the variables start that the stack follows. 3.14 also puts flags into these pointers.
 _FRAME_DATA, _VARIABLES, _WORD = 24, 72, 8
 _IS_KNOWN_LAYOUT = sys.version_info < (3, 14) and ctypes.sizeof(ctypes.c_void_p) == _WORD
+_LIGHTNINGS_LOOP = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
 #: Frames of the user's, the innermost first, each with the instruction that it is at.
 Places = Mapping[FrameType, int]
@@ -74,7 +76,9 @@ class Leaving:
     def leave(self, step: int, start: Places, end: Places) -> None:
         """End each loop that holds both the start and the end of the step, when it comes round."""
         if self.exit is None:
-            self.planned = self._last_step(step, _rounds_left(start, end))
+            self.planned = _by_lightning(step, end) or self._last_step(
+                step, _rounds_left(start, end)
+            )
         is_inside = has_more = False
         for frame, code, loop in (loops := list(_loops_around(start, end))):
             if (iteration := code.iteration_of(loop)) is None:
@@ -108,6 +112,16 @@ class Leaving:
             frame.f_trace, frame.f_trace_opcodes = _Answering({**known, **answers}), True
             sys.settrace(into_no_call)
         return bool(answers)
+
+
+def _by_lightning(step: int, places: Places) -> int | None:
+    """Its loops test flags, but its trainer knows the last step. That is -1 or inf for no end."""
+    for frame in places:
+        if frame.f_globals.get("__name__", "").endswith(_LIGHTNINGS_LOOP):
+            trainer = frames.variables_of(frame)["self"].trainer
+            last, resumed = trainer.estimated_stepping_batches, max(trainer.global_step - step, 0)
+            return max(int(last) - resumed, step) if 0 < last < math.inf else None
+    return None
 
 
 def _loops_around(start: Places, end: Places) -> Iterator[tuple[FrameType, Bytecode, Loop]]:
