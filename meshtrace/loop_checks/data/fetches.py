@@ -119,9 +119,8 @@ class Fetches(RankObserver):
     @disable_dynamo
     def _see_batch(self, iterator: LoaderIterator, batch: object) -> None:
         self.epochs += not batches_given(iterator)
-        if type(workers := fetcher_of(iterator)) is Workers and self.duplicates.wants_a_batch(
-            workers
-        ):
+        workers = fetcher_of(iterator)
+        if type(workers) is Workers and self.duplicates.wants_a_batch(workers):
             self.duplicates.see_batch(workers, self._parts_of_stream(batch))
         if not (self._is_watching and (found := self._describe(iterator, batch))):
             return

@@ -269,7 +269,8 @@ class Checkpoints(RankObserver):
 
     def report(self) -> ResumeFacts:
         self._see_what_goes_on(has_ended=True)
-        for step, copies in self._copied_schedulers.items():
+        while self._copied_schedulers:  # A forecast uses them up, and a rank may report twice.
+            step, copies = self._copied_schedulers.popitem()
             self._steps[step].forecasts = forecasts(copies)
         if 1 in self._steps:
             self._steps[1].values = self._labelled(self._first_values)
