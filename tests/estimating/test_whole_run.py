@@ -6,12 +6,12 @@ from pytest import approx
 from tests.builders import codes
 
 GIB = 1 << 30
-#: Eight layers of 4 GiB, sharded over eight ranks.
+#: Eight layers of 4 GiB, sharded over eight ranks. A whole weight is freed only by the collector.
 SHARDED = """
     with torch.device("{device}"):
         model = nn.Sequential(*(nn.Linear(32768, 32768, bias=False) for _ in range({layers})))
     for part in (*model, model):
-        fully_shard(part, {options})
+        fully_shard(part, {options}); import gc; gc.collect()
     model.to_empty(device="{home}")
     optimizer = torch.optim.SGD(model.parameters())
     for step in range(1, 31):
@@ -42,7 +42,8 @@ def test_a_set_up_that_holds_the_whole_model(estimated):
     trace = sharded(estimated, device="cuda", layers=20, until=0)
     (finding,) = trace.errors
     assert finding.code == "out-of-memory" and "in the set-up" in finding.message
-    assert finding.source == "train.py:22" and peaks(trace)["set-up"] == (None, 80)
+    assert finding.source == "train.py:22"
+    assert peaks(trace)["set-up"][0] is None and trace.estimate.peak_bytes == 80.5 * GIB
     assert trace.estimate.step_bytes < 40 * GIB < trace.estimate.peak_bytes
     assert not sharded(estimated, layers=20, until=0).findings
 
