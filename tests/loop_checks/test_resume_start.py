@@ -39,7 +39,7 @@ AVERAGES = [
 def found(script, tmp_path, then, average=AVERAGES[0]):
     script(JOB.format(then=then, average=average))
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
-    return [each.message.partition("\n")[0] for each in trace.findings]
+    return [each.message for each in trace.findings]
 
 
 @pytest.mark.parametrize("average", AVERAGES)
@@ -49,11 +49,12 @@ def test_an_update_without_decay_wipes_a_loaded_average(script, tmp_path, averag
     assert not found(script, tmp_path, "pass", average)
 
 
-def test_a_sampler_whose_generator_is_not_loaded(script, tmp_path):
-    (said,) = found(script, tmp_path, "own.manual_seed(0)")
-    assert said == "step 5 gets another batch after the restart, as its epoch has another order"
+@pytest.mark.parametrize(("seed", "what"), [(0, "batch of step 1"), (1, "has another order")])
+def test_a_sampler_whose_generator_is_not_loaded(script, tmp_path, seed, what):
+    (said,) = found(script, tmp_path, f"own.manual_seed({seed})")
+    assert what in said and "or save the sampler's generator" in said
 
 
 def test_ranks_that_all_load_the_first_ones_random_state(script, tmp_path):
     (said,) = found(script, tmp_path, "torch.cuda.set_rng_state(torch.load('0.pt')[-1])")
-    assert said.endswith("torch's generator for the GPU goes on as on rank 0")
+    assert "torch's generator for the GPU goes on as on rank 0\n" in said

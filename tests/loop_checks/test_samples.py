@@ -129,9 +129,7 @@ def test_a_new_epoch_needs_the_generator_of_its_order(
     script, tmp_path, sampler, restores, is_wrong
 ):
     script(EPOCHS.format(sampler=sampler, restores=restores))
-    assert ["has another order" in each for each in errors_of_a_resume(tmp_path)] == [
-        True
-    ] * is_wrong
+    assert ["starts over" in each for each in errors_of_a_resume(tmp_path)] == [True] * is_wrong
 
 
 def read_ahead(source):

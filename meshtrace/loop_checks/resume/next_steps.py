@@ -10,7 +10,10 @@ from meshtrace.loop_checks.resume.places import (
     is_only_reordered,
     wrong_place,
 )
-from meshtrace.loop_checks.resume.problems import Found
+from meshtrace.loop_checks.resume.problems import Fault, Found
+
+#: What these are called if the loaders are at the right place, and only their order is wrong.
+_REORDERED: dict[Fault, Fault] = {"batch": "order", "starts over": "first order"}
 
 
 class NextSteps:
@@ -43,9 +46,8 @@ class NextSteps:
             start = saved + 1 + bool(is_early)
             place = wrong_place(pairs, first.steps, start, own.streams)
             data = (place, start) if place else self._other_batch(pairs, first, start)
-            is_an_error = data and data[0] != "drawn batch"
-            if is_an_error and not faults[0] and is_only_reordered(*pairs[0]):
-                data = "order", start
+            if data and data[0] in _REORDERED and not faults[0] and is_only_reordered(*pairs[0]):
+                data = _REORDERED[data[0]], start
             generator = _other_generator(*pairs[0], first)
             faults += (data, generator and self._as_a_peers(generator, pairs[0][1], start))
             faults += (

@@ -25,6 +25,7 @@ Fault = Literal[
     "scheduler",
     "batch",
     "order",
+    "first order",
     "drawn batch",
     "starts over",
     "counter",
@@ -33,6 +34,7 @@ Fault = Literal[
 ]
 #: A fault, with what its headline needs.
 Found = tuple[Fault, *tuple[object, ...]]
+_STARTS_OVER = "the data starts over: step {0:,} gets the batch of step 1 after the restart"
 _HEADLINES: dict[Fault, str] = {
     "not saved": "{what} is not saved",
     "not loaded": "{what} is saved, but not loaded",
@@ -49,7 +51,8 @@ _HEADLINES: dict[Fault, str] = {
     "batch": "step {0:,} gets another batch after the restart",
     "order": "step {0:,} gets another batch after the restart, as its epoch has another order",
     "drawn batch": "step {0:,} gets another batch after the restart",
-    "starts over": "the data starts over: step {0:,} gets the batch of step 1 after the restart",
+    "starts over": _STARTS_OVER,
+    "first order": _STARTS_OVER,
     "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
     "without one",
     "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",
@@ -57,6 +60,10 @@ _HEADLINES: dict[Fault, str] = {
 }
 _WARNINGS = ("generator", "a peer's generator", "scheduler", "drawn batch")
 _POSITION = "Save the epoch and the loader's position, and go on from there after the load."
+_ORDER = (
+    "Restore the epoch and seed the shuffle by it, or save the sampler's generator. Under "
+    "Accelerate, pass use_seedable_sampler=True."
+)
 _SCHEDULER = (
     "Save the scheduler's state_dict after its step(), and load it again. Make the scheduler "
     "before the load."
@@ -79,8 +86,8 @@ _REMEDIES: dict[Fault, str] = {
     "scheduler": f"This is only a warning. {_SCHEDULER}",
     "batch": f"{_POSITION} Or save only at the end of an epoch. A shuffle's seed must follow from "
     "the epoch.",
-    "order": "Restore the epoch and seed the shuffle by it, or save the sampler's generator. "
-    "Under Accelerate, pass use_seedable_sampler=True.",
+    "order": _ORDER,
+    "first order": _ORDER,
     "drawn batch": "This is only a warning, since random numbers may be the cause. If they choose "
     "the samples, use a generator whose seed follows from the epoch. If they only augment them, "
     "nothing needs to change.",
