@@ -150,6 +150,7 @@ TENSOR_METHODS = Part("torch._tensor")
 TORCH_FUNCTION = Part("torch.overrides")
 
 CALL_MODULE = Part("torch.nn.modules.module", "Module._call_impl")
+RUN_GRAPH = Part("torch.fx.interpreter", "Interpreter.run")
 RUN_BACKWARD = Part("torch.autograd.graph", "_engine_run_backward")
 #: The second argument of each is the node.
 RUN_NODE = (
@@ -303,6 +304,11 @@ def module_calls() -> list[FrameType]:
 def is_in_compiled_function() -> bool:
     """Return whether Dynamo is at work outside the outermost call of a module."""
     return any(map(DYNAMO.runs, outwards(calls[-1]))) if (calls := module_calls()) else False
+
+
+def is_in_a_graph() -> bool:
+    """Return whether the op that is being dispatched is a node of a compiled graph."""
+    return any(map(RUN_GRAPH.runs, outwards()))
 
 
 def is_running(wanted: FrameType | None) -> bool:

@@ -24,6 +24,9 @@ _GENERATIONS = {8: ("a100-sxm", 1.0), 9: ("h100-sxm", 0.6), 10: ("b200", 0.3)}
 #: The rate of the memory-efficient kernel against FlashAttention 2's, and of a convolution against
 #: a large matmul's.
 _EFFICIENT, _CONVOLUTION = 0.5, 0.6
+#: By the alignment of its rows, a matmul's rate against the same share for FlashAttention 2: both
+#: then run kernels that were written for Ampere. Those of TF32 reach that of 4 bytes.
+_UNALIGNED = {2: 0.27, 4: 0.56, 8: 0.56}
 #: The share of the link to the host that a copy reaches, and the rates of one of the host's cores.
 _HOST_LINK, _HOST_BYTES, _HOST_FLOPS = 0.8, 10e9, 100e9
 #: From NCCL's tuning table, for its LL128 protocol: a call, and a hop within and between hosts.
@@ -77,10 +80,14 @@ class Durations:
         if work.kind == "matmul" and work.depth:
             depth = max(work.depth, _LEAST_DEPTH)
             tile = min(_RATES[work.precision], 1)  # Or a tiny float32 product would take 30 µs.
+            if work.alignment in _UNALIGNED and work.precision != "full":
+                rate *= _UNALIGNED[work.alignment] * self._attention["flash"]
             seconds = curves.matmul.seconds(work.flops, depth, work.bytes, rate, self._memory, tile)
             return seconds / constants.matmul
         if work.kind == "convolution":
-            seconds = moving + work.flops / (rate * curves.matmul.share * _CONVOLUTION)
+            seconds = moving + work.slowdown * work.flops / (
+                rate * curves.matmul.share * _CONVOLUTION
+            )
             return seconds / constants.convolution
         return moving + work.flops / (rate * curves.matmul.share * constants.matmul)
 

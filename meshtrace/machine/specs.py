@@ -31,7 +31,7 @@ H100 = Gpu(
     name="NVIDIA H100 80GB HBM3",
     capability=(9, 0),
     multiprocessors=132,
-    memory=int(79.2 * (1 << 30)),
+    memory=85_017_493_504,
     cache=50 << 20,
 )
 

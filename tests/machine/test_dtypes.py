@@ -9,11 +9,19 @@ import pytest
 
 from tests.real_runs import SCRIPTS
 
+#: On a CPU, no sample of torch's gets as far as these ops.
+SEEN_ON_AN_H100 = {
+    *("_amp_foreach_non_finite_check_and_unscale", "_fused_rms_norm", "_prelu_kernel", "uniform"),
+    *("binary_cross_entropy", "cholesky_inverse", "cholesky_solve", "ormqr", "triangular_solve"),
+}
+
 
 @pytest.mark.long
 def test_each_refusal_is_one_that_torch_declares():
     out = subprocess.check_output([sys.executable, SCRIPTS / "declared_dtypes.py"])
-    assert json.loads(out) == [[], []]
+    contradicted, without_a_sample = json.loads(out)
+    assert not contradicted
+    assert set(without_a_sample) <= SEEN_ON_AN_H100
 
 
 @pytest.mark.parametrize(

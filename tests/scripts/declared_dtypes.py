@@ -25,7 +25,7 @@ class Checking(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         try:
-            dtypes.check(op, args, operands(args, kwargs or {}))
+            dtypes.check(op, operands(args, kwargs or {}))
         except NotImplementedError:
             self.found.add(op._opname)
             raise

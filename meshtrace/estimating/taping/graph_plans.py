@@ -11,6 +11,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -18,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from meshtrace._torch.comm_ops import role_of, tensors_in
 from meshtrace._torch.dispatch import HigherOrderOperator, OpOverload, storage_of
 from meshtrace.estimating.taping import op_work
+from meshtrace.estimating.taping.kernel_costs import cost_of
 from meshtrace.estimating.taping.sizes import concrete, with_symbols
 from meshtrace.estimating.taping.tape import Work
 
@@ -146,8 +148,9 @@ class _Planner:
                 args, kwargs = fx.node.map_arg(
                     (node.args, node.kwargs), lambda n: n.meta.get("val")
                 )
-                stage.work = op_work.work_of(node.target, args, kwargs, node.meta.get("val"))
-                stage.workspace = op_work.workspace_of(node.target, stage.work, tensors)
+                work, stage.workspace = cost_of(node.target, args, kwargs, node.meta.get("val"))
+                # Inductor pads the matrices of a product.
+                stage.work = msgspec.structs.replace(work, alignment=16) if self.fuses else work
                 fused_reads.clear()
             last_use |= dict.fromkeys((*reads, *stage.made), stage)
         outputs = [self.key(_key(node)) for node in output.args[0]]  # type: ignore[union-attr]

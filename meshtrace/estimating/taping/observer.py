@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import msgspec
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -31,7 +31,7 @@ from meshtrace._torch.modes import Args, Kwargs, operands
 from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture import events
 from meshtrace.capture.sites import Site, is_recomputing
-from meshtrace.estimating.taping import host_costs, op_work
+from meshtrace.estimating.taping import host_costs, kernel_costs, op_work
 from meshtrace.estimating.taping.boundaries import Boundaries
 from meshtrace.estimating.taping.buffers import Buffer, Buffers
 from meshtrace.estimating.taping.graph_plans import GraphPlan, plan_of
@@ -96,6 +96,7 @@ class Taping(RankObserver):
         #: The size of the step's first batch, and how many backwards had run before that step.
         self._batch: tuple[int | None, int] = (None, 0)
         self._unknown: dict[str, None] = {}
+        self._is_recurrent = functools.cache(self._holds_an_rnn)
         self._shared = functools.cache(lambda value: value)
         #: The tape of the traced steps, once it has been reported, and its length.
         self._traced: tuple[Tape, int] | None = None
@@ -176,6 +177,8 @@ class Taping(RankObserver):
                 self._buffers.bind(tensor, given[0])
             self._writer.launch += host_costs.VIEW
             return
+        if given and op_work.is_in_place_unwatched(op) and frames.is_called_by_autograd():
+            self._buffers.bind(tensors_in(result)[0], given[0])
         written = self._see_results(op, args, kwargs, result, here)
         if not self._writer.is_timed:
             return
@@ -227,11 +230,28 @@ class Taping(RankObserver):
                 self._launch(Work(op_work.bytes_of(on_host[0]), kind="host copy"), here())
                 is_blocking = not (kwargs.get("non_blocking") or any(args[2:]))
             elif work.bytes > _LEAST_BYTES:
-                self._launch(work, here(), op_work.workspace_of(op, work, given))
+                self._launch_op(op, args, kwargs, result, here())
         if tokens := op_work.tokens_of(op, given):
             writer.write(Tokens(*tokens, here(), self.rank.steps.is_training))
         if is_blocking:
             writer.write(Sync(self._streams.current()))
+
+    def _launch_op(
+        self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object, place: Place
+    ) -> None:
+        work, workspace = kernel_costs.cost_of(op, args, kwargs, result)
+        if self._is_recurrent(place.module):
+            # Ours are the ops of each time step. cuDNN runs their products alone, in TF32.
+            self._writer.launch = 0.0
+            if work.kind != "matmul":
+                return
+            if work.precision == "full":
+                work = msgspec.structs.replace(work, precision="tf32")
+        self._launch(work, place, workspace)
+
+    def _holds_an_rnn(self, name: str | None) -> bool:
+        names = self.stream.sites.names
+        return any(own == name and isinstance(each, nn.RNNBase) for each, own in names.items())
 
     def _launch(self, work: Work, place: Place, workspace: int = 0) -> None:
         stream = self._streams.current()
@@ -373,7 +393,7 @@ class Taping(RankObserver):
             self._leaves += [tensor] * (tensor.requires_grad and tensor.is_leaf)
         given = operands(event.step.args, event.step.kwargs)
         self._batch = (
-            _size_of([each for each in given if type(each) is not torch.nn.Parameter]),
+            _size_of([each for each in given if type(each) is not nn.Parameter]),
             0,
         )
         self._buffers.end_set_up()

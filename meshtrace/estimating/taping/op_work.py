@@ -63,6 +63,12 @@ def runs_no_kernel(op: Op) -> bool:
     return is_idle or torch.Tag.inplace_view in op.tags or role_of(op) is not None
 
 
+@cache
+def is_in_place_unwatched(op: Op) -> bool:
+    """Return whether a backward formula takes this op's in-place form when no mode is on."""
+    return name_of(op) in ("scatter", "scatter_add", "index_put", "index_add")
+
+
 def is_look_up(op: Op) -> bool:
     return name_of(op) in _LOOK_UPS
 
@@ -81,16 +87,9 @@ def kind_of(op: Op) -> KernelKind:
     return "copy" if _COPY.search(name_of(op)) else "elementwise"
 
 
-def workspace_of(op: Op, work: Work, given: Sequence[torch.Tensor]) -> int:
-    """Return the bytes that a kernel needs only while it runs.
-
-    Attention's backward adds the queries' gradient up in float32. cuDNN copies the operands of a
-    convolution to put their channels last.
-    """
-    if work.kind == "attention" and "backward" in name_of(op):
-        return concrete(given[0].numel()) * 4
-    is_transposed = work.kind == "convolution" and work.precision != "full"
-    return work.bytes if is_transposed and given[0].is_contiguous() else 0
+@cache
+def is_pointwise(op: Op) -> bool:
+    return torch.Tag.pointwise in getattr(op, "tags", ())
 
 
 def tokens_of(op: object, given: Sequence[torch.Tensor]) -> tuple[int, int] | None:
@@ -125,6 +124,8 @@ def work_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Work:
         written = sum(map(bytes_of, written_tensors(op, args, kwargs)))
         if name_of(op) in _OVERWRITING or "out" in kwargs:
             read.append(-written)
+    if len(given) == 2 and given[0] is given[1] and is_pointwise(op):
+        read[1] = 0
     if isinstance(op, OpOverload) and reads_only_shapes(op):
         read = []
     elif is_look_up(op):
@@ -140,10 +141,28 @@ def work_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Work:
     if is_attention:
         query = given[0].shape
         length, head = max(map(concrete, query[1:3])), concrete(query[3])
+        length *= 2 if _attends_to_all(op, args, kwargs) else 1
         return work("attention", length, _attention_kernel(op), head)
     if "convolution" in name_of(op):
         return work("convolution")
-    return work("matmul", concrete(flops) // (2 * concrete(made[0].numel()) or 1) if made else 0)
+    depth = concrete(flops) // (2 * concrete(made[0].numel()) or 1) if made else 0
+    return work("matmul", depth, alignment=_alignment([*given, *made]))
+
+
+def _alignment(tensors: Sequence[torch.Tensor]) -> int:
+    """Return the greatest power of two, up to 16, that divides the bytes of all matrices' rows."""
+    matrices = (each for each in tensors if each.layout is torch.strided and each.dim() > 1)
+    rows = (
+        max(map(concrete, each.stride()[-2:])) * each.element_size()
+        for each in matrices
+        if min(map(concrete, each.shape[-2:])) > 1
+    )
+    return math.gcd(16, *rows)
+
+
+def _attends_to_all(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    named = bind(op, args, kwargs) if isinstance(op, OpOverload) else {}
+    return "key" in named and not named.get("is_causal") and named.get("attn_bias") is None
 
 
 def _attention_kernel(op: Op) -> AttentionKernel:
@@ -154,6 +173,10 @@ def _attention_kernel(op: Op) -> AttentionKernel:
 
 
 def _flops(op: Op, args: Args, kwargs: Kwargs, result: object) -> int:
+    if name_of(op) == "convolution_backward":  # torch's formula forgets the groups.
+        gradient, images, weight = args[:3]
+        each = concrete((images if args[7] else gradient).numel()) * concrete(weight.numel())
+        return 2 * each // concrete(weight.size(0)) * sum(args[10][:2])
     if name_of(op) in ("_grouped_mm", "_scaled_grouped_mm"):
         return int(2 * concrete(args[0].numel()) * concrete(args[1].size(-1)))
     packet = getattr(op, "overloadpacket", None)
@@ -194,6 +217,7 @@ def _precision(op: Op, given: Sequence[torch.Tensor]) -> Precision:
         width = given[0].element_size()
     if width <= 2:
         return "8-bit" if width == 1 else "16-bit"
-    is_convolution = "convolution" in name_of(op)  # cuDNN takes TF32 unless it is told not to.
-    allows_tf32 = is_convolution or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    # cuDNN takes TF32 unless it is told not to. Attention builds float32 products from TF32 ones.
+    allows_tf32 = "convolution" in name_of(op) or "attention" in name_of(op)
+    allows_tf32 |= torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if width == 4 and allows_tf32 else "full"

@@ -39,11 +39,15 @@ class Work(msgspec.Struct, frozen=True):
     flops: int = 0
     precision: Precision = "16-bit"
     kind: KernelKind = "elementwise"
-    #: The size that a matmul sums over, or the length of attention's keys.
+    #: The size that a matmul sums over, or the length of a causal attention whose rows are as long.
     depth: int = 0
     #: For attention: its kernel, and the width of a head.
     attention: AttentionKernel = "flash"
     head: int = 128
+    #: The rows of a matmul's matrices start at multiples of so many bytes. Fast kernels need 16.
+    alignment: int = 16
+    #: How many times as long as usual a convolution takes for its FLOPs.
+    slowdown: float = 1
 
 
 class Kernel(msgspec.Struct, frozen=True):

@@ -36,7 +36,7 @@ _LAYOUT_ONLY = (
     *("sparse_resize_", "sparse_resize_and_clear_", "sparse_coo_tensor"),
 )
 #: Made of other ops on a build without CUDA, and one kernel on a GPU.
-_FUSED = ("_fused_rms_norm",)
+_FUSED = ("_fused_rms_norm", "silu_backward", "mish_backward")
 
 #: Gets the calls on tensors without values that no mode has seen.
 on_blanks: Callable[[OpOverload, Args, Kwargs], object] | None = None

@@ -1,4 +1,4 @@
-"""Which device an op runs on, and the calls that a GPU refuses."""
+"""Which device an op runs on, and the mixtures of devices that torch refuses."""
 
 from collections.abc import Sequence
 
@@ -13,14 +13,17 @@ from meshtrace._torch.dispatch import (
     written_tensors,
 )
 from meshtrace._torch.modes import Args, Kwargs, operands
-from meshtrace.machine.gpu import dtypes
+from meshtrace.machine.gpu import refusals
 
 _CPU = torch.device("cpu")
 #: These take tensors from any devices, and work on that of the first.
-_COPYING = ("copy_", "copy", "_to_copy", "_foreach_copy_", "_foreach_copy", "resize_as_")
+_COPYING = (
+    *("copy_", "copy", "_to_copy", "_foreach_copy_", "_foreach_copy", "resize_as_"),
+    *("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter"),
+)
 #: The arguments that may be on the CPU, by the start of their op's name.
 _ON_THE_HOST = {
-    ("index_put", "_index_put", "_unsafe_index"): ("indices",),
+    ("index_put", "_index_put", "_unsafe_index", "_unsafe_masked_index"): ("indices",),
     ("_ctc_loss",): ("targets", "input_lengths", "target_lengths"),
     ("_pack_padded_sequence",): ("lengths", "batch_sizes"),
     ("_foreach_addc",): ("scalars",),
@@ -47,7 +50,7 @@ def device_of(
     if device.type == "cuda":
         if kwargs.get("pin_memory"):
             raise RuntimeError("Only dense CPU tensors can be pinned")
-        dtypes.check(op, args, tensors)
+        refusals.check(op, args, tensors)
     if (generator := generator_of(op, args, kwargs, device)) and (
         generator.device.type != device.type
     ):

@@ -150,6 +150,7 @@ class ValuesMode(LocalMode):
         if _makes_a_tensor(op):
             return self._make(op, args, kwargs)
         if op is UNSCALE_GRADIENTS and not self.keeps_weights:
+            placement.device_of(op, args, kwargs, tensors)  # It raises if a GPU would.
             return None  # No gradient overflows, so a GradScaler takes every step.
         if op.overloadpacket in _SIZED_BY_A_MASK:
             args = self._with_masks_read(op, args, kwargs)

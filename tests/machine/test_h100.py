@@ -1,0 +1,76 @@
+"""The simulated GPU against the answers of a real H100, to the probes in tools/gpu."""
+
+import json
+import lzma
+from pathlib import Path
+
+import pytest
+
+import meshtrace
+
+PROBES = Path(__file__).parents[2] / "tools/gpu"
+OPS = """
+    nn.functional.layer_norm nn.functional.group_norm nn.functional.batch_norm
+    nn.functional.cross_entropy nn.functional.nll_loss nn.functional.binary_cross_entropy
+    nn.functional.grid_sample nn.functional.adaptive_avg_pool2d nn.functional.silu
+    nn.functional.conv2d nn.functional.linear index_add index_copy index_select cdist
+    select_scatter slice_scatter bitwise_not var polar cholesky_solve
+""".split()  # noqa: SIM905
+
+
+def recorded(probe):
+    return json.loads(lzma.decompress((PROBES / f"h100/{probe}.json.xz").read_bytes()))["answers"]
+
+
+def job_of(*command, **options):
+    return meshtrace.job(["torchrun", "--nproc-per-node=1", *command], cwd=PROBES, **options)
+
+
+def outcome(answer):
+    return answer if answer.startswith("=") else "refused"
+
+
+def test_ops_give_the_same_layouts_and_are_refused_alike(capfd):
+    meshtrace.trace(job_of("ops.py", "--weights", "--only", *OPS, steps=1000, until=0))
+    lines = capfd.readouterr().err.splitlines()
+    ours, real = dict(json.loads(line) for line in lines if line.startswith('["')), recorded("ops")
+    calls = [call for call in ours if call in real and not call.endswith("float8")]
+    assert len(calls) > 500
+    assert {c: outcome(ours[c]) for c in calls} == {c: outcome(real[c]) for c in calls}
+
+
+@pytest.mark.parametrize("name", ["autoencoder", "gpt_attention_by_hand", "gpt_odd_vocabulary"])
+def test_a_jobs_estimate(name):
+    real = recorded("jobs")[name]
+    ours = meshtrace.estimate(job_of("jobs.py", name, until=0), "h100-sxm").estimate
+    assert ours.peak_bytes == pytest.approx(real["allocated"], rel=0.005)
+    assert ours.reserved_bytes + ours.outside_bytes == pytest.approx(
+        real["reserved"] + real["outside"], rel=0.02
+    )
+    assert ours.step_seconds == pytest.approx(real["seconds"], rel=0.25)
+
+
+def test_a_scaler_refuses_gradients_in_bfloat16(traced):
+    text = """
+        model, scaler = DDP(nn.Linear(4, 4).cuda().{}()), torch.amp.GradScaler()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            with torch.autocast("cuda"):
+                scaler.scale(model(torch.randn(2, 4).cuda() + rank).sum()).backward()
+            scaler.step(optimizer), scaler.update()
+    """
+    (error,) = traced(text.format("bfloat16")).errors
+    assert error.source == "train.py:26"
+    assert "not implemented for 'BFloat16'" in error.message
+    assert not traced(text.format("float")).errors
+
+
+def test_a_norm_in_two_dtypes_is_refused_unless_it_is_compiled(traced):
+    text = """
+        model = DDP({}(nn.LayerNorm(4).cuda()))
+        list(losses(model, batch=lambda: torch.randn(rank + 2, 4).cuda().bfloat16()))
+    """
+    (error,) = traced(text.format("")).errors
+    assert "native_layer_norm must have the same dtype" in error.message
+    compiled = "(lambda norm: torch.compile(norm, backend='aot_eager', dynamic=True))"
+    assert not traced(text.format(compiled)).errors
