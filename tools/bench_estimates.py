@@ -1,12 +1,12 @@
 """Hold estimates against published runs, leaving each source out of the fit in turn.
 
-Each run is rebuilt as a job. The fit is least squares on the logarithms of the times, with the same
-weight for each source. A weak pull towards usual values keeps a constant in place where the runs
-say nothing about it. --write keeps the fit of all sources.
+Each run is rebuilt as a job. Our own jobs on one H100 are a further source for the fit, which is
+least squares on the logarithms of the times, with the same weight for each source. A weak pull
+towards usual values keeps a constant in place where the runs say nothing about it. --write keeps
+the fit of all sources.
 """
 
 import argparse
-import dataclasses
 import functools
 import itertools
 import json
@@ -21,19 +21,17 @@ from typing import Any
 
 import msgspec
 import numpy
+from gpu.jobs import HELD_OUT
 from least_squares import slopes_at
+from taping import GPU, Taped, recorded, taped, taped_probe
 
 import meshtrace
-from meshtrace.api.observers import MEASURING
-from meshtrace.api.running import Runner
-from meshtrace.api.settings import Given, resolve
+from meshtrace.api.settings import Given
 from meshtrace.estimating.allocator import reserved_for
 from meshtrace.estimating.calibration import Calibration, Constants, Errors
 from meshtrace.estimating.estimator import Timing, step_seconds
 from meshtrace.estimating.hardware import find_hardware
-from meshtrace.estimating.taping.tape import MemoryEntry, Tape
-from meshtrace.tracing.plans import Plan
-from meshtrace.workloads.workload import Outline
+from meshtrace.estimating.taping.tape import MemoryEntry
 
 FOLDER = Path(__file__).parent / "published"
 USUAL = {
@@ -50,13 +48,7 @@ USUAL = {
 OWN_FACTOR = {"h100-hbm2e": 1.0, "mi300x": 0.64, "b200 gb200": 1.0}
 #: A constant that is off its usual value by a factor of e costs as much as a source off by this.
 PULL, PULL_ON_A_GPU = 0.08, 0.02
-ONLY_RANKED = "Playbook"
-
-
-@dataclasses.dataclass(frozen=True)
-class OnlyTaping(Runner):
-    def _plan(self, outline: Outline) -> Plan:
-        return self._with_gpus(outline.plan).watched_by(*MEASURING)
+ONLY_RANKED, OUR_OWN = "Playbook", "one H100"
 
 
 class Rebuilt:
@@ -68,17 +60,14 @@ class Rebuilt:
         self.counts = [1, stages, stages + 1] if self.count > stages + 1 else [1, self.count]
         self.is_exact = not run.get("inexact")
 
-    def trace(self) -> tuple[meshtrace.Trace, dict[int, Tape]]:
+    def trace(self) -> Taped:
         run, gpus, results = self.run, self.run["gpus"], ("seconds", "allocated", "reserved")
         settings = {name: value for name, value in run.items() if name not in results}
         launch = ["torchrun", f"--nnodes={-(-gpus // 8)}", f"--nproc-per-node={min(gpus, 8)}"]
         command = [*launch, self.job, json.dumps(settings | {"microbatches": self.counts})]
         job = meshtrace.job(command, cwd=FOLDER, steps=len(self.counts), until=0)
         given = Given(hardware=run["gpu"], ranks=list(range(0, gpus, gpus // run.get("pp", 1))))
-        traced = OnlyTaping(resolve(given), lambda text: None).run_of(job)
-        if traced.problems:
-            raise SystemExit(f"{self.source} {run}: {traced.problems[0].finding()}")
-        return traced.trace, traced.reports(Tape)
+        return taped(job, given)
 
     @functools.cached_property
     def measured(self) -> tuple[Timing, dict[str, float]]:
@@ -108,6 +97,19 @@ class Rebuilt:
     def parallelism(self) -> str:
         kinds = (("cp", "context"), ("pp", "pipeline"), ("tp", "tensor"))
         return next((kind for name, kind in kinds if name in self.run), "data")
+
+
+class Measured(Rebuilt):
+    """A job of gpu/jobs.py. It is fitted, and bench_gpu.py judges it."""
+
+    def trace(self) -> Taped:
+        return taped_probe("jobs.py", self.job, steps=len(self.counts))
+
+
+def measured_runs() -> Iterator[Rebuilt]:
+    for name, real in recorded("jobs").items():
+        if name not in HELD_OUT:
+            yield Measured(OUR_OWN, name, {"job": name, "gpu": GPU, "seconds": real["seconds"]})
 
 
 def published_runs() -> Iterator[Rebuilt]:
@@ -171,6 +173,7 @@ def show_ranking(layouts: Sequence[Rebuilt], constants: Constants) -> None:
 def calibrate(everything: Sequence[Rebuilt]) -> Calibration:
     runs = [each for each in everything if each.source != ONLY_RANKED]
     fit = Fit([each for each in runs if each.is_fitted])
+    runs = [each for each in runs if each.source != OUR_OWN]
     times: dict[Rebuilt, float] = {}
     for source, own in itertools.groupby(runs, lambda each: each.source):
         constants = constants_at(fit.solved(source))
@@ -200,7 +203,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true")
     parser.add_argument("--tiny", action="store_true", help="only see that it runs")
-    options, runs = parser.parse_args(), list(published_runs())
+    options, runs = parser.parse_args(), [*published_runs(), *measured_runs()]
     if options.tiny:
         runs = [each for each in runs if each.run.get("width") == 512][:1]
     text = msgspec.json.format(msgspec.json.encode(calibrate(runs))) + b"\n"

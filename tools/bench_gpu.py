@@ -5,44 +5,26 @@ Each probe in gpu/ runs in a trace as it ran on that GPU. --all also lists each 
 
 import argparse
 import json
-import lzma
 import os
 import statistics
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from bench_estimates import OnlyTaping
 from gpu.jobs import HELD_OUT
+from taping import GPU, recorded, taped_probe
 
-import meshtrace
-from meshtrace.api.settings import Given, resolve
 from meshtrace.estimating.allocator import reserved_for
 from meshtrace.estimating.calibration import calibration
 from meshtrace.estimating.durations import Durations
 from meshtrace.estimating.estimator import estimate_of
 from meshtrace.estimating.hardware import find_hardware
-from meshtrace.estimating.taping.tape import HOST, Allocate, EmptyCache, Free, Kernel, Tape
+from meshtrace.estimating.taping.tape import HOST, Allocate, EmptyCache, Free, Kernel
 
-FOLDER, GPU = Path(__file__).parent / "gpu", "h100-sxm"
 #: A job that makes no update is stopped after 1,024 backwards, so the ops are traced in shares.
 SHARES = 8
 KINDS = ("attention", "layer", "property")
-ONE_RANK = ("torchrun", "--nproc-per-node=1")
-
-
-def recorded(probe: str) -> dict[str, Any]:
-    return json.loads(lzma.decompress((FOLDER / f"h100/{probe}.json.xz").read_bytes()))["answers"]
-
-
-def taped(*command: str, steps: int = 3) -> tuple[meshtrace.Trace, Tape]:
-    job = meshtrace.job([*ONE_RANK, *command], cwd=FOLDER, steps=steps, until=0)
-    traced = OnlyTaping(resolve(Given(hardware=GPU)), lambda text: None).run_of(job)
-    if traced.problems:
-        raise SystemExit(f"{command}: {traced.problems[0].finding()}")
-    return traced.trace, traced.reports(Tape)[0]
 
 
 def layers() -> Iterator[dict[str, Any]]:
@@ -50,7 +32,7 @@ def layers() -> Iterator[dict[str, Any]]:
     durations = Durations(find_hardware(GPU), calibration().constants)
     sizes, marks = {}, []
     live = peak = seconds = 0
-    for entry in taped("layers.py", "--traced", steps=1)[1].entries:
+    for entry in taped_probe("layers.py", "--traced", steps=1)[1][0].entries:
         if type(entry) is Allocate and entry.stream != HOST:
             sizes[entry.buffer] = entry.bytes
             live += entry.bytes
@@ -74,10 +56,10 @@ def layers() -> Iterator[dict[str, Any]]:
 
 
 def job(name: str) -> dict[str, float]:
-    trace, tape = taped("jobs.py", name)
-    estimate = estimate_of(trace, {0: tape}, find_hardware(GPU))
+    trace, tapes = taped_probe("jobs.py", name, steps=3)
+    estimate = estimate_of(trace, tapes, find_hardware(GPU))
     return {
-        "allocated": reserved_for(tape).allocated,
+        "allocated": reserved_for(tapes[0]).allocated,
         "reserved": estimate.reserved_bytes,
         "outside": estimate.outside_bytes,
         "seconds": estimate.step_seconds,
@@ -90,8 +72,7 @@ def printed_by(*command: str) -> dict[str, str]:
         stderr = os.dup(2)
         os.dup2(file.fileno(), 2)
         try:
-            job = meshtrace.job([*ONE_RANK, *command], cwd=FOLDER, steps=10_000, until=0)
-            OnlyTaping(resolve(Given(hardware=GPU, timeout=600)), lambda text: None).run_of(job)
+            taped_probe(*command, steps=10_000)
         finally:
             os.dup2(stderr, 2)
         file.seek(0)

@@ -69,7 +69,7 @@ def about_job(
     for work in (kernel.work for kernel in kernels):
         flops[work.precision.endswith("-bit") and work.kind != "convolution"] += work.flops
     if flops[False] > flops[True] / 100:
-        yield "times of convolutions and 32-bit matmuls were not checked against real runs"
+        yield "times of convolutions and 32-bit matmuls were checked on one H100 alone"
     phases = {kernel.place.phase for kernel in kernels}
     if "backward" not in phases:
         yield "no backward ran, so there are no gradients and no saved activations"

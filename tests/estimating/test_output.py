@@ -40,7 +40,7 @@ def test_the_output_says_that_it_is_an_estimate_and_how_good(cli):
     text = " ".join(result.out.split())
     assert result.code == 0 and "\x1b" not in text
     for words in (
-        "memory fits: 30.5 GiB of 79.2 GiB (30 GiB live, 30 GiB reserved, 500 MiB for CUDA and NCCL)",
+        "memory fits: 30.8 GiB of 79.2 GiB (30 GiB live, 30 GiB reserved, 770 MiB for CUDA and NCCL)",
         "weights 10 GiB, activations 20 GiB",
         "20 GiB activations model.py:1 in layers.0",
         "forward all_gather tp, 1 wait model.py:7",
@@ -58,11 +58,11 @@ def test_the_output_says_that_it_is_an_estimate_and_how_good(cli):
 def test_what_does_not_fit_fails_and_its_twin_does_not(cli):
     save("a.json", 68, program="snug"), save("b.json", 70, program="large")
     snug, large = (cli("estimate", each, "--hardware", "h100-sxm") for each in ("a.json", "b.json"))
-    assert snug.code == 0 and "fits: 78.5 GiB" in snug.out
-    assert large.code == 1 and "out-of-memory  large: an estimated 80.5 GiB in forward" in large.out
+    assert snug.code == 0 and "fits: 78.8 GiB" in snug.out
+    assert large.code == 1 and "out-of-memory  large: an estimated 80.8 GiB in forward" in large.out
     both = cli("estimate", "a.json", "b.json", "--hardware", "h100-sxm")
     rows = both.out.splitlines()[2:4]
-    assert both.code == 1 and rows[0].endswith("78.5 GiB  fits") and "out-of-memory" in rows[1]
+    assert both.code == 1 and rows[0].endswith("78.8 GiB  fits") and "out-of-memory" in rows[1]
 
 
 def test_a_budget_of_memory_never_passes_unmeasured(cli):

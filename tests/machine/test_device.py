@@ -1,4 +1,4 @@
-"""The simulated GPU, as a script finds it. What a real one does is taken from torch's source."""
+"""The simulated GPU, as a script finds it. test_h100.py holds it against a real one."""
 
 import os
 import subprocess

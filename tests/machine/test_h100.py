@@ -16,6 +16,12 @@ OPS = """
     nn.functional.conv2d nn.functional.linear index_add index_copy index_select cdist
     select_scatter slice_scatter bitwise_not var polar cholesky_solve
 """.split()  # noqa: SIM905
+#: The memory of convolutions is off too, since cuDNN chooses among kernels with other workspaces.
+KNOWN_TO_BE_OFF = {
+    *("memory of elementwise | product", "memory of recurrent | GRU", "memory of recurrent | LSTM"),
+    *("time of attention | efficient (64", "time of look-up | gather"),
+    "time of sorting | sort of long rows",
+}
 
 
 def recorded(probe):
@@ -39,7 +45,24 @@ def test_ops_give_the_same_layouts_and_are_refused_alike(capfd):
     assert {c: outcome(ours[c]) for c in calls} == {c: outcome(real[c]) for c in calls}
 
 
-@pytest.mark.parametrize("name", ["autoencoder", "gpt_attention_by_hand", "gpt_odd_vocabulary"])
+def test_the_memory_and_the_time_of_single_layers(monkeypatch):
+    monkeypatch.syspath_prepend(PROBES.parent)
+    from bench_gpu import layers
+
+    off = set()
+    for (name, real), ours in zip(recorded("layers").items(), layers(), strict=True):
+        peaks = [max(each["forward"], each["backward"]) for each in (ours, real)]
+        if peaks[0] != pytest.approx(peaks[1], rel=0.06):
+            off.add(f"memory of {name.split(',')[0]}")
+        if not 0.5 < sum(ours["microseconds"]) / sum(real["microseconds"]) < 2:
+            off.add(f"time of {name.split(',')[0]}")
+    assert {each for each in off if not each.startswith("memory of conv")} == KNOWN_TO_BE_OFF
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["autoencoder", "gpt_attention_by_hand", "gpt_odd_vocabulary", "chosen_tokens", "segmenter"],
+)
 def test_a_jobs_estimate(name):
     real = recorded("jobs")[name]
     ours = meshtrace.estimate(job_of("jobs.py", name, until=0), "h100-sxm").estimate

@@ -38,6 +38,7 @@ from meshtrace.estimating.taping.graph_plans import GraphPlan, plan_of
 from meshtrace.estimating.taping.graph_runs import GraphRun
 from meshtrace.estimating.taping.labels import BEFORE_THE_STEP, Labels
 from meshtrace.estimating.taping.lent_gradients import LentGradients
+from meshtrace.estimating.taping.recurrent import Rnns, under_cudnn
 from meshtrace.estimating.taping.sizes import concrete, symbols_in
 from meshtrace.estimating.taping.streams import Streams
 from meshtrace.estimating.taping.tape import (
@@ -96,7 +97,7 @@ class Taping(RankObserver):
         #: The size of the step's first batch, and how many backwards had run before that step.
         self._batch: tuple[int | None, int] = (None, 0)
         self._unknown: dict[str, None] = {}
-        self._is_recurrent = functools.cache(self._holds_an_rnn)
+        self._rnns = Rnns(self.stream.sites.names)
         self._shared = functools.cache(lambda value: value)
         #: The tape of the traced steps, once it has been reported, and its length.
         self._traced: tuple[Tape, int] | None = None
@@ -240,18 +241,12 @@ class Taping(RankObserver):
         self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object, place: Place
     ) -> None:
         work, workspace = kernel_costs.cost_of(op, args, kwargs, result)
-        if self._is_recurrent(place.module):
-            # Ours are the ops of each time step. cuDNN runs their products alone, in TF32.
-            self._writer.launch = 0.0
-            if work.kind != "matmul":
-                return
-            if work.precision == "full":
-                work = msgspec.structs.replace(work, precision="tf32")
-        self._launch(work, place, workspace)
-
-    def _holds_an_rnn(self, name: str | None) -> bool:
-        names = self.stream.sites.names
-        return any(own == name and isinstance(each, nn.RNNBase) for each, own in names.items())
+        if place.module not in self._rnns:
+            self._launch(work, place, workspace)
+            return
+        self._writer.launch = 0.0
+        if product := under_cudnn(work):
+            self._launch(product, place)
 
     def _launch(self, work: Work, place: Place, workspace: int = 0) -> None:
         stream = self._streams.current()
