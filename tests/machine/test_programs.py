@@ -80,7 +80,7 @@ def test_a_jobs_name(command, name):
     [
         (
             "--query-gpu=index,memory.total --format=csv -i 1",
-            ["index, memory.total [MiB]", "1, 81100 MiB"],
+            ["index, memory.total [MiB]", "1, 81559 MiB"],
         ),
         (
             "--query-gpu name,memory.used --format csv,noheader,nounits",

@@ -68,6 +68,8 @@ _PER_CLASS = 3_500_000
 _SHORT_ROW = 4096
 #: cuDNN is no faster for the three channels of an image than for so many.
 _LEAST_CHANNELS = 32
+#: The dimension of the heads, in torch's attention and in the stand-ins for other libraries'.
+_HEADS_AT = {"aten": 1, "meshtrace_kernels": 2}
 
 
 def cost_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Cost:
@@ -79,7 +81,7 @@ def cost_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Cost:
     if not given or len(dense) < len(given) + len(made):
         return Cost(work)
     if work.kind == "attention":
-        return Cost(work, _for_attention(given) if "backward" in name else 0)
+        return Cost(work, _for_attention(op, made) if "backward" in name and made[1:] else 0)
     if work.kind == "convolution" and name.startswith("convolution"):
         return _of_convolution(work, args, made, is_backward=name.endswith("backward"))
     if work.flops:
@@ -163,11 +165,12 @@ def _span(tensor: torch.Tensor) -> int:
     ) * tensor.element_size()
 
 
-def _for_attention(given: Tensors) -> int:
-    """Its backward adds the queries' gradient up in float32, and repeats shared heads."""
-    query, key = given[1:3]
-    repeats = concrete(query.size(1)) // max(concrete(key.size(1)), 1)
-    return _count(given[0]) * 4 + (2 * repeats * bytes_of(key) if repeats > 1 else 0)
+def _for_attention(op: Op, gradients: Tensors) -> int:
+    """Its backward adds the queries' gradient up in float32. A library's repeats shared heads."""
+    query, key = gradients[:2]
+    dim = _HEADS_AT.get(getattr(op, "namespace", ""))
+    repeats = 1 if dim is None else concrete(query.size(dim)) // max(concrete(key.size(dim)), 1)
+    return _count(query) * 4 + (2 * repeats * bytes_of(key) if repeats > 1 else 0)
 
 
 def _of_convolution(work: Work, args: Any, made: Tensors, *, is_backward: bool) -> Cost:

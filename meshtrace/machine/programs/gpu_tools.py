@@ -47,8 +47,10 @@ def _fields(index: int) -> dict[str, tuple[object, str]]:
     }
     return {
         **{field: (value, "") for field, value in plain.items()},
-        **dict.fromkeys(("memory.total", "memory.free"), (memory, "MiB")),
-        **dict.fromkeys(("memory.used", "memory.reserved"), (0, "MiB")),
+        "memory.total": (memory + _DRIVERS_MIB, "MiB"),
+        "memory.reserved": (_DRIVERS_MIB, "MiB"),
+        "memory.free": (memory, "MiB"),
+        "memory.used": (0, "MiB"),
         **dict.fromkeys(("utilization.gpu", "utilization.memory"), (0, "%")),
         **dict.fromkeys(("clocks.sm", "clocks.max.sm"), (1980, "MHz")),
         "power.draw": ("70.00", "W"),
