@@ -68,6 +68,9 @@ _PER_CLASS = 3_500_000
 _SHORT_ROW = 4096
 #: cuDNN is no faster for the three channels of an image than for so many.
 _LEAST_CHANNELS = 32
+#: For each product of a depthwise convolution, with the channels first and last, and the factor on
+#: that for each gradient.
+_PER_TAP, _TAPS_BACKWARDS = (2.1, 0.55), 1.6
 #: The dimension of the heads, in torch's attention and in the stand-ins for other libraries'.
 _HEADS_AT = {"aten": 1, "meshtrace_kernels": 2}
 
@@ -119,14 +122,19 @@ def _of_other(
     elif name == "sort" and first.dim() and concrete(first.size(-1)) > _SHORT_ROW:
         workspace = _count(first) * (16 + first.element_size())
     elif name == "topk" and first.dim():
-        width = concrete(first.size(args[2] if len(args) > 2 else -1)) or 1
-        size = _count(first) // width * min(max(width, 32) * 160, 40_000 + width * 50)
+        size = _of_topk(first, args[2] if len(args) > 2 else -1)
     elif name in ("_softmax", "_log_softmax") and first.dim():
         workspace = 0 if first.is_contiguous() else bytes_of(first)
         size = max(size + 2 * workspace, _walked(first, args[1]))
     elif name.endswith("softmax_backward_data") and first.dim():
         size = max(size, _walked(first, args[2]) // 2)
     return size, workspace
+
+
+def _of_topk(scores: torch.Tensor, dim: int) -> int:
+    """A row takes at least a warp of 32 threads, and a long one is split among blocks."""
+    width = concrete(scores.size(dim)) or 1
+    return _count(scores) // width * min(max(width, 32) * 160, 40_000 + width * 50)
 
 
 def _walked(scores: torch.Tensor, dim: int) -> int:
@@ -160,9 +168,8 @@ def _layout(tensor: torch.Tensor) -> tuple[tuple[int, int], ...]:
 
 def _span(tensor: torch.Tensor) -> int:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (
-        1 + sum((concrete(n) - 1) * concrete(step) for n, step in steps)
-    ) * tensor.element_size()
+    last = sum((concrete(size) - 1) * concrete(step) for size, step in steps)
+    return (last + 1) * tensor.element_size()
 
 
 def _for_attention(op: Op, gradients: Tensors) -> int:
@@ -181,13 +188,8 @@ def _of_convolution(work: Work, args: Any, made: Tensors, *, is_backward: bool) 
     channels, taps = concrete(weight.size(1)), math.prod(map(concrete, weight.shape[2:]))
     is_last = _has_channels_last(images) or _has_channels_last(weight)
     if groups > 1 and channels == 1:
-        size = (
-            _count(output)
-            * taps
-            * (0.55 if is_last else 2.1)
-            * (1.6 * passes if is_backward else 1)
-        )
-        return Cost(_moving(msgspec.structs.replace(work, flops=0, kind="elementwise"), size))
+        size = _count(output) * taps * _PER_TAP[is_last]
+        return Cost(_moving(work, size * _TAPS_BACKWARDS * passes if is_backward else size))
     pixels = math.prod(map(concrete, images.shape[2:]))
     is_a_product = taps == 1 and set(stride) == {1} and pixels % 8 == 0
     is_copied = not (is_last or is_a_product or work.precision == "full")

@@ -146,7 +146,8 @@ def work_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Work:
     if "convolution" in name_of(op):
         return work("convolution")
     depth = concrete(flops) // (2 * concrete(made[0].numel()) or 1) if made else 0
-    return work("matmul", depth, alignment=_alignment([*given, *made]))
+    is_plain = name_of(op) in ("mm", "addmm", "bmm", "baddbmm")
+    return work("matmul", depth, alignment=_alignment([*given, *made]) if is_plain else 16)
 
 
 def _alignment(tensors: Sequence[torch.Tensor]) -> int:
