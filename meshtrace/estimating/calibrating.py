@@ -113,11 +113,15 @@ def _matmuls(profile: Profile) -> Iterator[tuple[Work, float]]:
             precision: Precision = "8-bit" if width == 1 else "16-bit" if width == 2 else wide
             results = math.prod(rows) * columns
             size = (results + sum(map(math.prod, shapes))) * width
-            yield Work(size, 2 * results * depth, precision, "matmul", depth), op.seconds
+            alignment = math.gcd(16, *(each * width for each in (rows[-1], depth, columns)))
+            work = Work(size, 2 * results * depth, precision, "matmul", depth, alignment=alignment)
+            yield work, op.seconds
 
 
 def _matmul_times(profile: Profile, durations: Durations) -> _Times:
-    pairs = [(durations.of_kernel(work), seconds) for work, seconds in _matmuls(profile)]
+    """Odd sizes are left out. Whether they are slow depends on strides, and on padding."""
+    usual = (each for each in _matmuls(profile) if each[0].alignment == 16)
+    pairs = [(durations.of_kernel(work), seconds) for work, seconds in usual]
     return {"matmul": (sum(ours for ours, _ in pairs), sum(real for _, real in pairs))}
 
 

@@ -73,6 +73,13 @@ def test_a_jobs_estimate(name):
     assert ours.step_seconds == pytest.approx(real["seconds"], rel=0.25)
 
 
+@pytest.mark.parametrize(("name", "fitted", "ran_out"), [("gpt", 76, 80), ("resnet", 1850, 1900)])
+def test_the_batch_at_which_memory_runs_out(name, fitted, ran_out):
+    """Both of each job's sizes were tried on the H100."""
+    jobs = (job_of("jobs.py", name, f"--batch={size}", until=0) for size in (fitted, ran_out))
+    assert [meshtrace.estimate(each, "h100-sxm").estimate.fits for each in jobs] == [True, False]
+
+
 def test_a_scaler_refuses_gradients_in_bfloat16(traced):
     text = """
         model, scaler = DDP(nn.Linear(4, 4).cuda().{}()), torch.amp.GradScaler()

@@ -1,9 +1,9 @@
 """Training jobs for one GPU. With --measure it prints JSON: the name, memory and step time."""
 
+import argparse
 import json
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -356,13 +356,20 @@ def measured(step: Callable[[], None]) -> dict[str, float]:
     }
 
 
-def main(name: str, *flags: str) -> None:
-    if "expandable" in JOBS[name].options:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=JOBS)
+    parser.add_argument("--batch", type=int, help="another number of samples")
+    parser.add_argument("--measure", action="store_true")
+    options = parser.parse_args()
+    job = JOBS[options.name]
+    job.batch = (options.batch or job.batch[0], *job.batch[1:])
+    if "expandable" in job.options:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     dist.init_process_group("nccl")
-    step = prepared(JOBS[name])
-    if "--measure" in flags:
-        print(json.dumps([name, measured(step)]))
+    step = prepared(job)
+    if options.measure:
+        print(json.dumps([options.name, measured(step)]))
     else:
         for _ in range(3):
             step()
@@ -370,4 +377,4 @@ def main(name: str, *flags: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
