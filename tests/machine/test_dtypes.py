@@ -12,6 +12,7 @@ from tests.real_runs import SCRIPTS
 #: On a CPU, no sample of torch's gets as far as these ops.
 SEEN_ON_AN_H100 = {
     *("_amp_foreach_non_finite_check_and_unscale", "_fused_rms_norm", "_prelu_kernel", "uniform"),
+    "cholesky",
     *("binary_cross_entropy", "cholesky_inverse", "cholesky_solve", "ormqr", "triangular_solve"),
 }
 

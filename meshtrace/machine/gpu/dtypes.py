@@ -37,7 +37,7 @@ _LACKING = {
         grid_sampler_2d grid_sampler_3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
         upsample_trilinear3d celu elu gelu glu hardshrink hardsigmoid hardswish leaky_relu
         log_sigmoid_forward mish silu softplus softshrink frac hypot lerp logaddexp logaddexp2
-        nextafter nll_loss_forward nll_loss2d_forward multi_margin_loss
+        nextafter polar nll_loss_forward nll_loss2d_forward multi_margin_loss
         multilabel_margin_loss_forward binary_cross_entropy binary_cross_entropy_with_logits
         huber_loss smooth_l1_loss soft_margin_loss _prelu_kernel _fused_rms_norm var std uniform
         _upsample_bilinear2d_aa segment_reduce _native_batch_norm_legit
@@ -51,7 +51,7 @@ _LACKING = {
         _linalg_det _linalg_solve_ex _linalg_svd linalg_householder_product linalg_lu
         linalg_lu_factor_ex linalg_solve_triangular linalg_qr _linalg_eigh linalg_eig
         linalg_inv_ex cholesky cholesky_inverse cholesky_solve triangular_solve ormqr
-        linalg_lu_solve linalg_ldl_factor_ex linalg_ldl_solve polar
+        linalg_lu_solve linalg_ldl_factor_ex linalg_ldl_solve
     """,
     _HALVES: "histc",
     frozenset([torch.bfloat16]): "_amp_foreach_non_finite_check_and_unscale",
