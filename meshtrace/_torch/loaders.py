@@ -42,6 +42,12 @@ def batches_given(iterator: LoaderIterator) -> int:
     return iterator._num_yielded
 
 
+def skip_indices(iterator: LoaderIterator) -> object:
+    """Take the next batch's indices from the sampler, without fetching or counting that batch."""
+    assert iterator._sampler_iter is not None
+    return next(iterator._sampler_iter)
+
+
 def with_own_fetcher(
     start: Callable[[DataLoader[Any]], Any],
     loader: DataLoader[Any],

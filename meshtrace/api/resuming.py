@@ -12,12 +12,13 @@ from meshtrace.api.targets import find_targets
 from meshtrace.errors import MeshtraceError, UsageError
 from meshtrace.ir.words import plural
 from meshtrace.loop_checks.resume.check import Comparison, has_loaded
+from meshtrace.loop_checks.resume.epochs import Hold, most_steps
 from meshtrace.loop_checks.resume.facts import ResumeFacts
-from meshtrace.loop_checks.resume.places import MAX_SHIFT
 from meshtrace.machine.files.views import FileChange
 from meshtrace.reports.results import Result, Traced
 from meshtrace.tracing.assembly import require_steps
 from meshtrace.tracing.choosing.chooser import MAX_AUTO_RANKS
+from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.notes import print_note
 from meshtrace.tracing.processes.children import Progress
 from meshtrace.tracing.reach import with_reach
@@ -49,25 +50,25 @@ class Resumer(Runner):
             restart = parse_command(self.restart_command, cwd=restart.cwd, env=restart.env)
         until = _FAR if plan.until == UNTIL else plan.until
         first = dataclasses.replace(plan, until=until).watched_by(*observers.SAVING)
-        again = dataclasses.replace(plan, until=0).watched_by(*observers.RESTARTING)
+        more = most_steps(plan.steps or 0)
         restarts: list[Run] = []
 
         with launched(outline.command, first, self.progress) as (own, first):
 
-            def start_again(files: Sequence[FileChange], traced: Sequence[int]) -> Run:
-                with launched(restart, again, self.progress, files) as (loader, plan):
-                    is_alike = plan.launch.world_size == first.launch.world_size
+            def start_again(files: Sequence[FileChange], traced: Sequence[int], until: int) -> Run:
+                again = dataclasses.replace(plan, until=until).watched_by(*observers.RESTARTING)
+                with launched(restart, again, self.progress, files) as (loader, again):
+                    is_alike = again.launch.world_size == first.launch.world_size
                     ranks = traced if is_alike else self.settings.ranks
                     supervisor = dataclasses.replace(self._supervisor, ranks=ranks)
-                    return supervisor.run(loader, plan)
+                    return _as_traced(supervisor.run(loader, again))
 
-            def at_hold(files: Sequence[FileChange], traced: Sequence[int]) -> int | None:
+            def at_hold(
+                files: Sequence[FileChange], traced: Sequence[int], hold: Hold
+            ) -> int | None:
                 if not restarts:
-                    restarts.append(start_again(files, traced))
-                if not _has_loaded(restarts[0]):
-                    return None
-                has_streams = any(own.streams for own in restarts[0].reports(ResumeFacts).values())
-                return (plan.steps or 0) + MAX_SHIFT * has_streams
+                    restarts.append(start_again(files, traced, more if hold.is_mid_epoch else 0))
+                return hold.step + more if _has_loaded(restarts[0]) else None
 
             is_small = self.settings.ranks == "auto" and first.launch.world_size <= MAX_AUTO_RANKS
             ranks = "all" if is_small and self.restart_command else self.settings.ranks
@@ -77,8 +78,20 @@ class Resumer(Runner):
                 if self._reviewed(saving).errors:
                     return saving
                 _require_a_save(saving)
-                restarts = [start_again(saving.files, saving.trace.traced_ranks)]
+                restarts = [start_again(saving.files, saving.trace.traced_ranks, 0)]
         return _compared(saving, restarts[0], has_own_command=self.restart_command is not None)
+
+
+def _as_traced(restart: Run) -> Run:
+    """Forget how a restart's later steps went, since they skip batches and are stopped midway."""
+    results = {
+        rank: dataclasses.replace(
+            own, reports={k: e for k, e in own.reports.items() if k is not Followed}
+        )
+        for rank, own in restart.results.items()
+        if own.was_stopped
+    }
+    return dataclasses.replace(restart, results={**restart.results, **results}, later_failures={})
 
 
 def _has_loaded(run: Run) -> bool:

@@ -357,10 +357,10 @@ class Rank:
         self.steps.before_start = self.helpers.catch_up_with_callers
         return later.go_on(self.spec.patience)
 
-    def hold(self) -> None:
-        """In a later step: wait until the caller has looked at the files."""
+    def hold(self, reason: object) -> None:
+        """In a later step: wait until the caller has looked at the files, and at the reason."""
         if self._is_later and isinstance(self.stand_ins, AmongSimulatedPeers):
-            self.process.send(Paused())
+            self.process.send(Paused(reason=reason))
             self.stand_ins.mailbox.wait_to_go_on()
 
     def _end(self) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from meshtrace.errors import UsageError
 from meshtrace.ir import Trace
 from meshtrace.ir.finding import Problem
-from meshtrace.machine.files.views import FileChange
 from meshtrace.tracing.choosing.chooser import Chooser, RankChoice
 from meshtrace.tracing.plans import Plan
 from meshtrace.tracing.processes.children import Progress
@@ -15,7 +14,7 @@ from meshtrace.tracing.processes.loaders import Loader, cores
 from meshtrace.tracing.processes.ranks import poll
 from meshtrace.tracing.results import Run
 from meshtrace.tracing.teams.gloo import GlooTeam
-from meshtrace.tracing.teams.simulated import SimulatedTeam
+from meshtrace.tracing.teams.simulated import AtHold, SimulatedTeam
 from meshtrace.tracing.teams.team import Team
 
 #: By the kind of peers. On gloo, Inductor with a cold cache can take much of it.
@@ -29,8 +28,8 @@ class Supervisor:
     ranks: RankChoice = "auto"
     #: Finds ranks that disagree in a trace that is still growing, so that gloo need not hang.
     find_disagreements: Callable[[Trace], Sequence[Problem]] = lambda trace: ()
-    #: Gets the job's files and ranks while those are held, and says how many more steps to follow.
-    at_hold: Callable[[Sequence[FileChange], Sequence[int]], int | None] = lambda *_: None
+    #: Gets the job's files and ranks while those are held, and the reason. It gives the last step.
+    at_hold: AtHold = lambda *_: None
     #: Gets the run of the traced steps and what the ranks do next, if that takes a while.
     preview: Callable[[Run, str], None] = lambda run, doing: None
 

@@ -66,6 +66,15 @@ class Forecast:
     rates: tuple[float, ...] | None
 
 
+class Round(NamedTuple):
+    """Where a running loop is."""
+
+    #: A ``for`` loop gets a new one each time that it begins, and a ``while`` loop has 0.
+    number: int
+    #: How many more rounds it has, if that is known.
+    left: int | None
+
+
 @dataclass
 class StepFacts:
     """How a step starts."""
@@ -74,6 +83,8 @@ class StepFacts:
     batch: Sequence[int | None]
     rows: frozenset[int]
     fetched: Fetched
+    #: The loops that it lies in, the outermost first.
+    loops: Sequence[Round]
     #: Whether a default generator was used since the last update, as for the batch.
     has_drawn: bool
     #: The same for any other generator.
@@ -93,6 +104,8 @@ class StepFacts:
 @dataclass(frozen=True, kw_only=True)
 class ResumeFacts:
     steps: Mapping[int, StepFacts]
+    #: The steps since the save or the restart, as far as the next epoch. They may skip batches.
+    onwards: Mapping[int, StepFacts]
     saved: Mapping[int, Saved]
     #: The lines that have loaded each tag.
     loaded: Mapping[int, str | None]

@@ -1,12 +1,14 @@
 """Notes every fetch of a DataLoader, and whether random numbers have gone into it."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from torch.utils.data import IterableDataset
 
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.generators import host_generators
@@ -16,6 +18,7 @@ from meshtrace._torch.loaders import (
     dataset_of,
     fetcher_of,
     sampler_of,
+    skip_indices,
 )
 from meshtrace.capture.events import TrainingStarted
 from meshtrace.loop_checks.data.batches import Fetch, Parts
@@ -33,6 +36,8 @@ class Reading:
     fetcher: Any
     #: What its fetcher was given last.
     indices: object = None
+    #: What that made of them.
+    batch: object = None
     is_by_rule: bool = False
     is_drawn: bool = False
     #: Whether its data set has used a default generator.
@@ -54,6 +59,32 @@ class AllFetches(Fetches):
         self.worker_draws, self.has_drawn_ahead = 0, False
         #: Tells whether a default generator has been used since the last update.
         self.has_drawn: Callable[[], bool] = lambda: True
+        #: The latest iterator of each loader, by its key.
+        self.iterators = WeakValueDictionary[int, LoaderIterator]()
+        self._has_samples = True
+
+    def since_the_step(self) -> list[LoaderIterator]:
+        """Return the iterators of the loaders that have been read since the step began, and not
+        for it.
+        """
+        keys = self._since.keys() - self.before_step.keys()
+        return [each for key, each in self.iterators.items() if key in keys]
+
+    def skip(self, iterator: LoaderIterator) -> None:
+        """Leave out a batch. Only a stream has to make it."""
+        with (reading := self._readings[iterator]).lock:
+            indices = skip_indices(iterator)
+            if isinstance(dataset_of(iterator), IterableDataset):
+                reading.fetcher.fetch(indices)
+
+    @contextmanager
+    def without_samples(self) -> Iterator[None]:
+        """Let each loader that has begun skip its batches, and give its last one again."""
+        self._has_samples = False
+        try:
+            yield
+        finally:
+            self._has_samples = True
 
     def on_training(self, event: TrainingStarted) -> None:
         super().on_training(event)
@@ -78,6 +109,9 @@ class AllFetches(Fetches):
         reading.is_drawn = has_drawn and not is_first
 
     def _fetch(self, original: Method, iterator: LoaderIterator) -> object:
+        if not self._has_samples and (reading := self._readings.get(iterator)):
+            self.skip(iterator)
+            return reading.batch
         return super()._fetch(partial(self._noting_draws, original), iterator)
 
     def _noting_draws(self, original: Method, iterator: LoaderIterator) -> object:
@@ -88,6 +122,7 @@ class AllFetches(Fetches):
         if type(reading.fetcher) is Workers:
             has_drawn = reading.fetcher.last.has_drawn
             self.worker_draws += has_drawn
+        reading.batch = batch
         reading.has_drawn |= has_drawn
         self.has_drawn_ahead |= has_drawn and not self.rank.steps.is_on_main_thread()
         return batch
@@ -96,6 +131,7 @@ class AllFetches(Fetches):
         if not (found := super()._describe(iterator, batch)):
             return None
         (key, fetch), reading = found, self._readings[iterator]
+        self.iterators[key] = iterator
         if fetch.samples is None:
             self._latest[key] = reading
             if reading.has_drawn:

@@ -1,5 +1,6 @@
 """Watches either run of a resume: the one that saves, and the one that is started on its files."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
@@ -26,9 +27,11 @@ from meshtrace.ir.lineage import LEARNT, UNCERTAIN, Form, Nodes, needed_for
 from meshtrace.loop_checks.replicas.fingerprints import fingerprints
 from meshtrace.loop_checks.resume import starts
 from meshtrace.loop_checks.resume.draws import Draws
+from meshtrace.loop_checks.resume.epochs import Hold, is_mid_epoch
 from meshtrace.loop_checks.resume.facts import Label, ResumeFacts, Saved, Stems, StepFacts
 from meshtrace.loop_checks.resume.fetches import AllFetches
 from meshtrace.loop_checks.resume.numbers import Reads, recipes
+from meshtrace.loop_checks.resume.onwards import Onwards
 from meshtrace.loop_checks.resume.schedulers import Copies, Schedulers, forecasts
 from meshtrace.loop_checks.resume.stamps import Stamps
 from meshtrace.loop_checks.resume.states import Slot, States
@@ -89,6 +92,8 @@ class Checkpoints(RankObserver):
         self._early: tuple[Nodes, dict[Label, int]] = ({}, {})
         self._fetches = rank.capture.observer(AllFetches)
         self._draws = Draws(rank.steps, self._fetches)
+        self._onwards = Onwards(rank, self._fetches, is_restart=is_restart)
+        self._report: ResumeFacts | None = None
         self._transfers = 0
         self._lines: list[str | None] = [None, None]
         self._save_steps: set[int] = set()
@@ -133,7 +138,7 @@ class Checkpoints(RankObserver):
         is_tiny = event.tensor.nbytes < TAG_SIZE
         line = frames.own_line() or frames.own_line_of_main_thread()
         self._saved[event.tag] = Saved(stems, line, step, event.is_for_a_file, is_tiny)
-        if event.is_for_a_file and step:
+        if event.is_for_a_file and step and not self._onwards.cut_at:
             # Weights alone may be only an export, so the next save is waited for.
             self._save_steps.add(step)
             self._schedulers.see_save()
@@ -157,6 +162,7 @@ class Checkpoints(RankObserver):
             batch=list(map(self._digest, batch)),
             rows=starts.rows_of(true[0]) if true else frozenset(),
             fetched=fetched,
+            loops=self._onwards.rounds(),
             has_drawn=self._draws.has_drawn(states),
             has_own_draws=self._draws.by_its_own,
             generators=states,
@@ -167,7 +173,11 @@ class Checkpoints(RankObserver):
             self._copied_schedulers[self.rank.steps.current] = self._schedulers.copies()
         if self._is_due and not self._was_held and self.rank.last_step is not None:
             self._was_held = True
-            self.rank.hold()
+            self.rank.hold(Hold(self.rank.steps.done, is_mid_epoch(list(self._steps.values()))))
+        self._onwards.see_start(self._steps)
+
+    def on_evaluation(self, event: events.EvaluationRepeats) -> None:
+        self._onwards.see_long_evaluation()
 
     def _see_what_goes_on(self, *, has_ended: bool) -> None:
         """After a save, note which state was dropped, or overwritten as a target network is."""
@@ -230,21 +240,18 @@ class Checkpoints(RankObserver):
     def on_hand_update(self, event: events.UpdatedByHand) -> None:
         self._after_update(None)
 
-    def on_update(self, event: events.Updated) -> None:
-        last = self.rank.last_step
-        if self._was_held and last is not None and event.step >= last < self.rank.plan.until:
-            self.rank.stop()
-
     def _after_update(self, optimizer: Optimizer | None) -> None:
         steps = self.rank.steps
         step = steps.done + steps.is_training
         if step not in self._steps:
             return
+        self._draws.see_update()
+        if self._onwards.cut_at:
+            return
         self._lines[1] = self._lines[1] or frames.own_line()
         self._states.name(optimizer)
         rates = (group.get("lr") for group in (optimizer.param_groups if optimizer else ()))
         self._steps[step].rates += (_number(each) for each in rates if each is not None)
-        self._draws.see_update()
         blank = {}
         for label, value in self._labelled(dict(self._states.slots())).items():
             own = local_part(value) if isinstance(value, torch.Tensor) else None
@@ -268,6 +275,14 @@ class Checkpoints(RankObserver):
             self._transfers = hash(tuple(self._flows.deliveries.transfers))
 
     def report(self) -> ResumeFacts:
+        """Of a restart's later steps, only their place in the data counts."""
+        if not (self._is_restart and self._report):
+            self._report = self._facts()
+        saved = self._onwards.saved
+        onwards = {n: each for n, each in self._steps.items() if saved is not None and n > saved}
+        return dataclasses.replace(self._report, onwards=onwards)
+
+    def _facts(self) -> ResumeFacts:
         self._see_what_goes_on(has_ended=True)
         while self._copied_schedulers:  # A forecast uses them up, and a rank may report twice.
             step, copies = self._copied_schedulers.popitem()
@@ -275,9 +290,10 @@ class Checkpoints(RankObserver):
         if 1 in self._steps:
             self._steps[1].values = self._labelled(self._first_values)
         return ResumeFacts(
-            steps=self._steps,
-            saved=self._saved,
-            loaded=self._loaded,
+            steps={n: each for n, each in self._steps.items() if n <= (self._onwards.cut_at or n)},
+            onwards={},
+            saved=dict(self._saved),
+            loaded=dict(self._loaded),
             read=frozenset(self._reads.tags),
             numbers=frozenset(self._reads.states),
             recipes=self._labelled(self._recipes),
@@ -292,7 +308,7 @@ class Checkpoints(RankObserver):
             sent=self._sent,
             copies=self._copies,
             dropped=self._dropped,
-            since=self._since,
+            since=dict(self._since),
             flat=frozenset(self._flat),
             loader_draws=self._draws.by_a_loader,
             streams=streams_with_a_place(self._fetches) if self._is_restart else frozenset(),

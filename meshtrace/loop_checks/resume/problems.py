@@ -28,6 +28,8 @@ Fault = Literal[
     "first order",
     "drawn batch",
     "starts over",
+    "skips again",
+    "next epoch",
     "counter",
     "generator",
     "a peer's generator",
@@ -53,6 +55,8 @@ _HEADLINES: dict[Fault, str] = {
     "drawn batch": "step {0:,} gets another batch after the restart",
     "starts over": _STARTS_OVER,
     "first order": _STARTS_OVER,
+    "skips again": "the epoch after that of the restart skips its first {0} too",
+    "next epoch": "the epoch after that of the restart begins with other batches than without one",
     "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
     "without one",
     "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",
@@ -92,6 +96,10 @@ _REMEDIES: dict[Fault, str] = {
     "the samples, use a generator whose seed follows from the epoch. If they only augment them, "
     "nothing needs to change.",
     "starts over": _POSITION,
+    "skips again": "Skip batches only in the epoch of the save: test the epoch, or set the number "
+    "to skip to 0 once that epoch is over.",
+    "next epoch": "Skip batches only in the epoch of the save, and let the next one start at its "
+    "first. A shuffle's seed must follow from the epoch.",
     "counter": "Save it, and start the loop at the step after it.",
     "generator": "This is only a warning: the job goes on with other random numbers. To repeat "
     "them, save that state too.",

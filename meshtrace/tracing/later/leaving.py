@@ -145,6 +145,11 @@ def _rounds_left(start: Places, end: Places) -> list[int | None]:
     return list(map(items_left, _iterators(start, end)))
 
 
+def iterators_here() -> list[object]:
+    """Return that of each running loop, the outermost first. A ``while`` loop has None."""
+    return _iterators(here := places_here(), here)
+
+
 def iterators_in(frame: FrameType) -> list[object]:
     """Return the script's own iterators of a frame's running loops, the outermost first."""
     found = _iterators(here := {frame: frame.f_lasti}, here)

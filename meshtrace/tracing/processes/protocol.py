@@ -109,9 +109,10 @@ class SoFar:
 
 @dataclass(frozen=True, slots=True)
 class Paused:
-    """A rank waits for the caller: after its traced steps with their result, or else without."""
+    """A rank waits for the caller: with the result of its traced steps, or else with a reason."""
 
     result: Any = None
+    reason: Any = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,6 +49,8 @@ class RankProcess:
         self.started = time.monotonic()
         self.journal = Journal()
         self.done = self.is_paused = False
+        #: The reason that it has given for its last pause, if it has asked to be held.
+        self.held_for: object = None
         #: After a time-out: whether it was waiting for a peer.
         self.was_waiting = False
         #: Once it is done it has one of these, or neither if it was ended for another's fault.
@@ -88,7 +90,8 @@ class RankProcess:
                 self.hints = message
             case SoFar(result):
                 self.so_far = result
-            case Paused(result):
+            case Paused(result, reason):
+                self.held_for = reason
                 self.is_paused, self.result = True, self.result or result
             case RankResult():
                 self.later = message

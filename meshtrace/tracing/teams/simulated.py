@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from meshtrace.errors import UsageError
 from meshtrace.machine.files.views import FileChange
@@ -21,6 +22,7 @@ from meshtrace.tracing.teams.team import RANK_BYTES, Team, free_memory
 _PREVIEW_SECONDS = 3.0
 #: So many ranks may each use every core, since often only one of them has work for forks.
 _SHARING = 4
+AtHold = Callable[[Sequence[FileChange], Sequence[int], Any], int | None]
 
 
 class SimulatedTeam(Team):
@@ -32,13 +34,13 @@ class SimulatedTeam(Team):
         chooser: Chooser,
         *,
         is_sound: Callable[[Run], bool],
-        at_hold: Callable[[Sequence[FileChange], Sequence[int]], int | None],
+        at_hold: AtHold,
         preview: Callable[[Run, str], None],
     ) -> None:
         """Only a run that ``is_sound`` is followed past its traced steps.
 
-        ``at_hold`` gets the files and the ranks once one has asked to be held, and all others
-        wait. It returns how many more steps to follow, or None for all.
+        ``at_hold`` gets the files, the ranks and the reason once one has asked to be held, and all
+        others wait. It returns the last step to follow, or None to leave that as it is.
         """
         super().__init__(loader, plan, timeout)
         self._is_sound, self._at_hold, self._preview = is_sound, at_hold, preview
@@ -159,9 +161,9 @@ class SimulatedTeam(Team):
         self._release(n for n, r in ranks.items() if r.is_paused and n not in self._followed)
         held = [number for number, rank in ranks.items() if rank.is_paused]
         if held and self._waiting.issuperset(self.running):
-            start = time.monotonic()
-            if (more := self._at_hold(self._changed_files(), self._followed)) is not None:
-                broker.last_step = broker.step + more
+            start, reason = time.monotonic(), ranks[held[0]].held_for
+            last = self._at_hold(self._changed_files(), self._followed, reason)
+            broker.last_step = last or broker.last_step
             self._deadline = self._deadline and self._deadline + time.monotonic() - start
             self._release(held)
         if self._deadline and time.monotonic() > self._deadline:

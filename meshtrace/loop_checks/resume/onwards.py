@@ -1,0 +1,125 @@
+"""Takes a rank from the steps after a save, or after a restart, to the start of the next epoch.
+
+A long epoch is cut short at the same step in both runs. Its iterators are used up and not dropped,
+since a sampler may forget the place of the restart only once it has given its last index.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from meshtrace._torch.loaders import batches_given, batches_left
+from meshtrace.loop_checks.resume import epochs
+from meshtrace.loop_checks.resume.facts import Round, StepFacts
+from meshtrace.loop_checks.resume.fetches import AllFetches
+from meshtrace.loop_checks.resume.places import MAX_SHIFT
+from meshtrace.tracing.later.iterators import items_left
+from meshtrace.tracing.later.leaving import iterators_here
+from meshtrace.tracing.rank import Rank
+
+#: How long items are skipped, if their number is known and if they may never end.
+_SECONDS, _SECONDS_IF_ENDLESS = 5.0, 0.5
+#: When time is up, ranks are told to leave their loops within so many steps.
+_STEPS_TO_LEAVE = 2
+
+
+class Onwards:
+    def __init__(self, rank: Rank, fetches: AllFetches, *, is_restart: bool) -> None:
+        self._rank, self._fetches, self._is_restart = rank, fetches, is_restart
+        self._traced = max(rank.plan.steps or 0, epochs.COMPARED)
+        #: The step of the save, once the restart has loaded it. For the restart itself that is 0.
+        self.saved: int | None = 0 if is_restart else None
+        #: The step during which the epoch was cut short.
+        self.cut_at: int | None = None
+        self._loops: list[tuple[object, int]] = []
+        self._numbers = itertools.count(1)
+
+    def rounds(self) -> list[Round]:
+        """Return where each running loop is. It is to be called once in each step."""
+        known = {id(each): number for each, number in self._loops} | {id(None): 0}
+        self._loops = [
+            (each, known[id(each)] if id(each) in known else next(self._numbers))
+            for each in iterators_here()
+        ]
+        return [Round(number, items_left(each)) for each, number in self._loops]
+
+    def see_start(self, steps: Mapping[int, StepFacts]) -> None:
+        """At the start of a step: end the rank if enough is seen, or cut the epoch short."""
+        rank, step, last = self._rank, self._rank.steps.current, self._rank.last_step
+        if last is None:
+            return
+        # A rank that has not saved anything learns of the save from its new last step.
+        if self.saved is None and last != rank.plan.until and last > step + _STEPS_TO_LEAVE:
+            self.saved = last - epochs.most_steps(self._traced)
+        if self.saved is None or step <= self.saved + self._traced:
+            return
+        since = [steps[n] for n in range(self.saved + 1, step + 1) if n in steps]
+        has_stream = any(e.samples is None for each in since for e in each.fetched.values())
+        if has_stream and len(since) <= self._traced + MAX_SHIFT and step < last:
+            return
+        before = [each for number, each in steps.items() if number <= self.saved + 1]
+        if step >= last or not (self._is_restart or epochs.is_mid_epoch(before)):
+            rank.stop()
+        loaders = since[-1].fetched.keys() & since[-2].fetched.keys()
+        starts = [epochs.next_epoch(since, each) for each in loaders or [None]]
+        seen = min(len(since) - start if start else 0 for start in starts)
+        if seen >= epochs.COMPARED:
+            rank.stop()
+        if self.cut_at is None and not seen and not self._ends_soon(since):
+            self.cut_at = step
+            with suppress(Exception):  # The iterators run the script's own code.
+                if self._cut_short(since):
+                    return
+            rank.stop()
+
+    def see_long_evaluation(self) -> None:
+        """One that the cut has brought about is cut short too."""
+        for loader in self._fetches.since_the_step() if self.cut_at else ():
+            if batches_left(loader):
+                _use_up(partial(self._fetches.skip, loader), batches_left(loader))
+
+    def _ends_soon(self, since: Sequence[StepFacts]) -> bool:
+        depth = epochs.epoch_loop(since[-2:])
+        left = since[-1].loops[depth].left if depth else None
+        return left is not None and len(since) + left <= self._traced + MAX_SHIFT
+
+    def _cut_short(self, since: Sequence[StepFacts]) -> bool:
+        """Return whether the next epoch can now be reached."""
+        before, now = since[-2:]
+        depth, keys = epochs.epoch_loop([before, now]), epochs.loaders_of([before, now])
+        loaders = {key: self._fetches.iterators[key] for key in keys}
+        if depth and all(each.left == 0 for each in now.loops[:depth]):
+            return False
+        skips = [partial(self._fetches.skip, each) for each in loaders.values()]
+        if not depth or (loop := self._loops[depth][0]) is None:
+            counts = map(batches_left, loaders.values())
+            return bool(loaders) and all(map(_use_up, skips, counts))
+        # The last round is run, since a script may test for that.
+        left, places = now.loops[depth].left, list(map(batches_given, loaders.values()))
+        rounds = None if left is None else max(left - 1, 0)
+        with self._fetches.without_samples():
+            is_over = _use_up(partial(next, loop), rounds)
+        for (key, loader), skip, place in zip(loaders.items(), skips, places, strict=True):
+            # A loop that only counts has left its loader where it was.
+            if is_over and rounds and left and batches_given(loader) == place:
+                batches = now.fetched[key].place - before.fetched[key].place
+                is_over = _use_up(
+                    skip, rounds * batches // ((before.loops[depth].left or 0) - left)
+                )
+            elif not is_over:
+                is_over = _use_up(skip, batches_left(loader))
+        return is_over
+
+
+def _use_up(take: Callable[[], object], count: int | None) -> bool:
+    """Take so many items, or all. Return False if that takes too long."""
+    end = time.perf_counter() + (_SECONDS_IF_ENDLESS if count is None else _SECONDS)
+    numbers: Iterable[int] = itertools.count() if count is None else range(count)
+    with suppress(StopIteration):
+        for _ in numbers:
+            take()
+            if time.perf_counter() > end:
+                return False
+    return True

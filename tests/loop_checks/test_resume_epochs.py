@@ -1,0 +1,181 @@
+"""A restart in the middle of an epoch must skip batches in that epoch alone."""
+
+import pytest
+
+import meshtrace
+
+#: It saves after 5 of an epoch's 2,000 batches, which are far more than either run takes.
+JOB = """
+import itertools
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, Subset
+model, done = DDP(nn.Linear(4, 4).cuda()), 0
+optimizer, rows = torch.optim.SGD(model.parameters()), torch.randn({size} * 4, 4)
+loader = DataLoader(rows, 2, sampler=(sampler := DistributedSampler(rows)))
+if os.path.exists("last.pt"):
+    done, weights = torch.load("last.pt", "cpu")
+    model.load_state_dict(weights)
+first, skip = divmod(done, {size})
+def train(x):
+    global done
+    model(x.cuda()).sum().backward()
+    optimizer.step()
+    if (done := done + 1) == 5 and rank == 0:
+        torch.save((done, model.state_dict()), "last.pt")
+"""
+EPOCHS = "for epoch in range(first, 3):\n    sampler.set_epoch(epoch)\n"
+SKIPS, OTHER = "skips its first 5 batches too", "begins with other batches"
+#: For each loop: its text, what mends it in the place of MEND, and the error without that.
+LOOPS = {
+    "continue": (
+        EPOCHS
+        + """\
+    for i, x in enumerate(loader):
+        if i >= skip: train(x)
+    MEND""",
+        "skip = 0",
+        SKIPS,
+    ),
+    "a range": (
+        EPOCHS
+        + """\
+    torch.manual_seed(epoch)
+    order = torch.randperm(len(rows)).view(-1, 2, 2)
+    for i in range(skip, len(order)):
+        train(rows[order[i, rank]])
+    MEND""",
+        "skip = 0",
+        SKIPS,
+    ),
+    "a sampler that forgets at its end": (
+        """
+class From(Sampler):
+    start = 2 * skip
+    def __iter__(self):
+        yield from range(2 * self.start + rank, len(rows), 2)
+        MEND
+loader = DataLoader(rows, 2, sampler=From())
+for epoch in range(first, 3):
+    for x in loader: train(x)""",
+        "self.start = 0",
+        OTHER,
+    ),
+    "a reset in the last round": (
+        EPOCHS
+        + """\
+    for i, x in enumerate(loader):
+        if i >= skip: train(x)
+        if i == len(loader) - 1: MEND""",
+        "skip = 0",
+        SKIPS,
+    ),
+    "a skip that follows from the step": (
+        EPOCHS
+        + """\
+    MEND
+    for x in itertools.islice(loader, skip, None): train(x)""",
+        "skip = done % len(loader)",
+        SKIPS,
+    ),
+    "next": (
+        EPOCHS
+        + """\
+    batches = iter(loader)
+    for _ in range(skip): next(batches)
+    for _ in range(skip, len(loader)): train(next(batches))
+    MEND""",
+        "skip = 0",
+        SKIPS,
+    ),
+    "a cycle": (
+        """
+def cycle(skip):
+    for epoch in itertools.count():
+        sampler.set_epoch(epoch)
+        yield from itertools.islice(loader, skip, None)
+        MEND
+batches = cycle(skip)
+while done < 9000: train(next(batches))""",
+        "skip = 0",
+        SKIPS,
+    ),
+    "a generator": (
+        """
+def batches(start):
+    yield from rows.view(-1, 2, 2, 4)[start:, rank].unbind()
+for epoch in range(first, 3):
+    for x in batches(skip): train(x)
+    MEND""",
+        "skip = 0",
+        OTHER,
+    ),
+    "a stream": (
+        """
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(rows[rank:400:2].unbind())
+for epoch in range(first, 3):
+    for i, x in enumerate(DataLoader(Stream(), 2)):
+        if i >= skip: train(x)
+    MEND""",
+        "skip = 0",
+        SKIPS,
+    ),
+    "a subset": (
+        """
+for epoch in range(first, 3):
+    own = Subset(rows, range(4 * skip + rank, len(rows), 2))
+    for x in DataLoader(own, 2): train(x)
+    MEND""",
+        "skip = 0",
+        SKIPS,
+    ),
+}
+QUICK = ("continue", "a sampler that forgets at its end")
+
+
+def findings(script, loop, size=2000, then=None):
+    path = script(JOB.format(size=size) + loop)
+    job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=path.parent)
+    trace = meshtrace.resume(job, then)
+    assert trace.resumed.step == 5
+    return [f"{each.severity} {each.message.splitlines()[0]}" for each in trace.findings]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in LOOPS]
+)
+def test_the_next_epoch_starts_at_its_first_batch(script, name):
+    loop, mend, error = LOOPS[name]
+    assert findings(script, loop.replace("MEND", mend)) == []
+    (found,) = findings(script, loop.replace("MEND", "pass"))
+    assert found.startswith("error") and error in found
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("size", "test", "is_wrong"),
+    [(12, "True", True), (12, "epoch == first", False), (2000, "epoch == first", False)],
+)
+def test_an_epoch_that_follows_from_the_step(script, size, test, is_wrong):
+    loop = f"""
+while done < 3 * len(loader):
+    sampler.set_epoch(epoch := done // len(loader))
+    for i, x in enumerate(loader):
+        if not ({test} and i < skip): train(x)"""
+    assert [SKIPS in each for each in findings(script, loop, size)] == [True] * is_wrong
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mend", ["skip = 0", "pass"])
+def test_on_more_ranks(script, mend):
+    loop = LOOPS["continue"][0].replace("MEND", mend)
+    found = findings(script, loop, then="torchrun --nproc-per-node 4 train.py")
+    assert [SKIPS in each for each in found] == [True] * (mend == "pass")
+
+
+@pytest.mark.long
+def test_rounds_between_evaluations_are_no_epochs(script):
+    loop = """
+for _ in range(9):
+    for _ in range(12): train(rows[4 * done + rank])"""
+    assert findings(script, loop) == []
