@@ -43,9 +43,11 @@ def batches_given(iterator: LoaderIterator) -> int:
 
 
 def skip_indices(iterator: LoaderIterator) -> object:
-    """Take the next batch's indices from the sampler, without fetching or counting that batch."""
+    """Take the next batch's indices from the sampler, and count that batch as given."""
     assert iterator._sampler_iter is not None
-    return next(iterator._sampler_iter)
+    indices = next(iterator._sampler_iter)
+    iterator._num_yielded += 1
+    return indices
 
 
 def with_own_fetcher(

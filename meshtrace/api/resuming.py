@@ -60,7 +60,9 @@ class Resumer(Runner):
                 with launched(restart, again, self.progress, files) as (loader, again):
                     is_alike = again.launch.world_size == first.launch.world_size
                     ranks = traced if is_alike else self.settings.ranks
-                    supervisor = dataclasses.replace(self._supervisor, ranks=ranks)
+                    supervisor = dataclasses.replace(
+                        self._supervisor, ranks=ranks, preview=lambda run, doing: None
+                    )
                     return _as_traced(supervisor.run(loader, again))
 
             def at_hold(

@@ -1,8 +1,8 @@
 """Notes every fetch of a DataLoader, and whether random numbers have gone into it."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -36,8 +36,6 @@ class Reading:
     fetcher: Any
     #: What its fetcher was given last.
     indices: object = None
-    #: What that made of them.
-    batch: object = None
     is_by_rule: bool = False
     is_drawn: bool = False
     #: Whether its data set has used a default generator.
@@ -61,7 +59,6 @@ class AllFetches(Fetches):
         self.has_drawn: Callable[[], bool] = lambda: True
         #: The latest iterator of each loader, by its key.
         self.iterators = WeakValueDictionary[int, LoaderIterator]()
-        self._has_samples = True
 
     def since_the_step(self) -> list[LoaderIterator]:
         """Return the iterators of the loaders that have been read since the step began, and not
@@ -76,15 +73,6 @@ class AllFetches(Fetches):
             indices = skip_indices(iterator)
             if isinstance(dataset_of(iterator), IterableDataset):
                 reading.fetcher.fetch(indices)
-
-    @contextmanager
-    def without_samples(self) -> Iterator[None]:
-        """Let each loader that has begun skip its batches, and give its last one again."""
-        self._has_samples = False
-        try:
-            yield
-        finally:
-            self._has_samples = True
 
     def on_training(self, event: TrainingStarted) -> None:
         super().on_training(event)
@@ -109,9 +97,6 @@ class AllFetches(Fetches):
         reading.is_drawn = has_drawn and not is_first
 
     def _fetch(self, original: Method, iterator: LoaderIterator) -> object:
-        if not self._has_samples and (reading := self._readings.get(iterator)):
-            self.skip(iterator)
-            return reading.batch
         return super()._fetch(partial(self._noting_draws, original), iterator)
 
     def _noting_draws(self, original: Method, iterator: LoaderIterator) -> object:
@@ -122,7 +107,6 @@ class AllFetches(Fetches):
         if type(reading.fetcher) is Workers:
             has_drawn = reading.fetcher.last.has_drawn
             self.worker_draws += has_drawn
-        reading.batch = batch
         reading.has_drawn |= has_drawn
         self.has_drawn_ahead |= has_drawn and not self.rank.steps.is_on_main_thread()
         return batch

@@ -6,16 +6,16 @@ since a sampler may forget the place of the restart only once it has given its l
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from meshtrace._torch.loaders import batches_given, batches_left
+from meshtrace._torch.loaders import LoaderIterator, batches_left
 from meshtrace.loop_checks.resume import epochs
 from meshtrace.loop_checks.resume.facts import Round, StepFacts
 from meshtrace.loop_checks.resume.fetches import AllFetches
 from meshtrace.loop_checks.resume.places import MAX_SHIFT
-from meshtrace.tracing.later.iterators import items_left
+from meshtrace.tracing.later.iterators import count_on, items_left, parts_of
 from meshtrace.tracing.later.leaving import iterators_here
 from meshtrace.tracing.rank import Rank
 
@@ -89,28 +89,28 @@ class Onwards:
         """Return whether the next epoch can now be reached."""
         before, now = since[-2:]
         depth, keys = epochs.epoch_loop([before, now]), epochs.loaders_of([before, now])
-        loaders = {key: self._fetches.iterators[key] for key in keys}
         if depth and all(each.left == 0 for each in now.loops[:depth]):
             return False
-        skips = [partial(self._fetches.skip, each) for each in loaders.values()]
-        if not depth or (loop := self._loops[depth][0]) is None:
-            counts = map(batches_left, loaders.values())
-            return bool(loaders) and all(map(_use_up, skips, counts))
-        # The last round is run, since a script may test for that.
-        left, places = now.loops[depth].left, list(map(batches_given, loaders.values()))
-        rounds = None if left is None else max(left - 1, 0)
-        with self._fetches.without_samples():
-            is_over = _use_up(partial(next, loop), rounds)
-        for (key, loader), skip, place in zip(loaders.items(), skips, places, strict=True):
-            # A loop that only counts has left its loader where it was.
-            if is_over and rounds and left and batches_given(loader) == place:
-                batches = now.fetched[key].place - before.fetched[key].place
-                is_over = _use_up(
-                    skip, rounds * batches // ((before.loops[depth].left or 0) - left)
-                )
-            elif not is_over:
-                is_over = _use_up(skip, batches_left(loader))
-        return is_over
+        loop, left = (self._loops[depth][0], now.loops[depth].left) if depth else (None, None)
+        loaders, parts = [self._fetches.iterators[key] for key in keys], list(parts_of(loop))
+        if not loaders:
+            return isinstance(loop, Iterator) and _use_up(loop.__next__, _all_but_one(left))
+        counts = [_all_but_one(batches_left(each)) for each in loaders]
+        if depth and left and not any(issubclass(type(e), LoaderIterator) for e in parts):
+            # The loop only counts, and its body takes the batches.
+            rounds = (before.loops[depth].left or 0) - left
+            batches = (now.fetched[key].place - before.fetched[key].place for key in keys)
+            counts = [(left - 1) * each // rounds for each in batches]
+            _use_up(partial(next, loop), left - 1)
+        else:
+            for each in (each for each in parts if type(each) is enumerate):
+                count_on(each, min(count or 0 for count in counts))
+        return all(map(_use_up, (partial(self._fetches.skip, each) for each in loaders), counts))
+
+
+def _all_but_one(left: int | None) -> int | None:
+    """An epoch's last round is run, since a script may test for it."""
+    return left and left - 1
 
 
 def _use_up(take: Callable[[], object], count: int | None) -> bool:

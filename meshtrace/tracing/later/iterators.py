@@ -1,6 +1,7 @@
-"""What a loop's iterator has left, without taking anything from it."""
+"""What a loop's iterator has left, without taking anything from it, and what it is made of."""
 
 import copy
+import ctypes
 import gc
 import operator
 import warnings
@@ -47,6 +48,23 @@ def copy_of(rest: Any) -> Iterator[Any] | None:
         return None if None in parts else type(rest)(*parts)
     inner = gc.get_referents(rest) if _passes_on(rest) else ()
     return next(filter(None, map(copy_of, inner)), None)
+
+
+def parts_of(rest: Any) -> Iterator[Any]:
+    """Yield an iterator, and those whose items it passes on."""
+    yield rest
+    if type(rest) in (enumerate, islice, zip) or _passes_on(rest):
+        inner = rest.__reduce__()[1] if type(rest) is zip else gc.get_referents(rest)
+        for each in inner:
+            if issubclass(type(each), Iterator):
+                yield from parts_of(each)
+
+
+def count_on(counter: "enumerate[Any]", skipped: int) -> None:
+    """Raise the count of an ``enumerate`` by the items that were taken from under it."""
+    count = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+    if count.value == counter.__reduce__()[1][1]:
+        count.value += skipped
 
 
 def _passes_on(rest: object) -> bool:
