@@ -68,8 +68,8 @@ def review(run: Run, policies: Policies) -> Trace:
         if codes() <= set(WARNING_CODES):
             problems += find_stranded(trace)
         later: list[Problem] = [*later_failures(run)]
-        if codes() <= set(WARNING_CODES):
-            later += check_later_steps(run)
+        hangs = check_later_steps(run) if codes() <= set(WARNING_CODES) else ()
+        later += hangs
         lineages = {} if codes() & _SPOIL_VALUES else run.reports(Lineage)
         pairs, may_differ = pairs_in(trace, lineages), policies.allows_replicas_to_differ
         diverged: Sequence[Problem] = list(check_inputs(pairs, run.reports(Claims), may_differ))
@@ -93,7 +93,7 @@ def review(run: Run, policies: Policies) -> Trace:
             trace = with_first_steps(trace, run.steps)
         lints += lint(trace, policies)
         problems += later
-        trace = with_reach(trace, run)
+        trace = with_reach(trace, run, findings_of(hangs))
 
     findings = list(policies.applied_to((*findings_of(problems), *seen)))
     findings += merge_findings(

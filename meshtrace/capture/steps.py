@@ -196,13 +196,11 @@ class Steps(Observer):
     def by_kind(self) -> tuple[list[Sequence[Collective]], list[int]]:
         return step_marks.by_kind(self._calls, self._steps)
 
-    def evaluations(self) -> list[int]:
-        """Return after which steps more forwards without gradients ran than after most."""
+    def untrained_forwards(self) -> list[int]:
+        """Return how many forwards without gradients ran at the start, and after each step."""
         counts = [step.forwards for step in self._steps[: self.done]]
         rest = self._untrained_forwards + (self._forward is not None)
-        counts += [max(rest, *(step.forwards for step in self._steps[self.done :]), 0)]
-        usual = sorted(counts)[(len(counts) - 1) // 2]
-        return [number for number, count in enumerate(counts) if count > usual]
+        return [*counts, max(rest, *(step.forwards for step in self._steps[self.done :]), 0)]
 
     @staticmethod
     def is_on_main_thread() -> bool:

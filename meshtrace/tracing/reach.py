@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from meshtrace.ir import Trace
+from meshtrace.ir import Finding, Trace
 from meshtrace.ir.traces import Reached
 from meshtrace.tracing.failures.failure import Failure
 from meshtrace.tracing.failures.problems import RanksFailed, failed_alike
@@ -13,7 +13,8 @@ from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.results import Run
 
 
-def with_reach(trace: Trace, run: Run) -> Trace:
+def with_reach(trace: Trace, run: Run, hangs: Sequence[Finding] = ()) -> Trace:
+    """``hangs`` are those of later steps. Simulated ranks get past them, and real ones do not."""
     if run.steps is None or not run.results:
         return trace
     followed = run.reports(Followed)
@@ -32,7 +33,10 @@ def with_reach(trace: Trace, run: Run) -> Trace:
     met = {each for own in followed.values() for each in own.met}
     failed = [followed[rank] for rank in run.later_failures if rank in followed]
     last = min((each.left_after or each.updates for each in failed), default=max(steps))
-    if last < max(steps):  # The other ranks would have waited for that one.
+    if hangs:
+        stuck = (each.call.step for hang in hangs for each in hang.stuck if each.call)
+        last, has_ended = min((last, *filter(None, stuck))), False
+    if hangs or last < max(steps):  # The other ranks would have waited for that one.
         met = {each for each in met if each.step is not None and each.step <= last}
     return msgspec.structs.replace(
         trace,

@@ -199,7 +199,7 @@ steps = iter(lambda: (model(torch.ones(4).cuda()).sum().backward(), optimizer.st
 @pytest.mark.parametrize("name", FOREVER)
 def test_a_loop_is_left_for_the_scripts_ending(traced, name):
     trace = traced(f"{ENDLESS}{FOREVER[name]}\nif rank == 0: dist.barrier()", until=10)
-    assert codes(trace) == ["rank-mismatch"] and trace.reached == Reached(10, True)
+    assert codes(trace) == ["rank-mismatch"] and trace.reached == Reached(10, False)
 
 
 def test_a_loop_with_no_way_out_is_said_to_be_unfinished(traced):
@@ -238,6 +238,44 @@ def test_the_output_says_how_far_it_got(cli, script, tmp_path):
     (trace,) = meshtrace.read_traces(tmp_path / "t.json")
     assert trace.reached == Reached(1000, True) and Milestone("save", None) in trace.met
     assert trace.schedules[0].steps == 3 and not list(tmp_path.glob("*.pt"))
+
+
+AFTER_EPOCHS = f"""{ENDLESS}
+def run_epoch(step):
+    while step % 6:
+        {STEP}
+        step += 1
+for epoch in range(50):
+    EPOCH
+    with torch.no_grad():
+        model(torch.ones(4).cuda())
+    torch.save(model.state_dict(), f"last{{rank}}.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("epoch", "until", "steps"),
+    [
+        (f"for _ in [0] * 5: {STEP}", 4, [None]),
+        (f"for _ in [0] * 5: {STEP}", 5, [5, None]),
+        ("run_epoch(1)", 4, [None]),
+        ("run_epoch(1)", 5, [5, None]),
+    ],
+    ids=["for, cut short", "for, at its end", "while, cut short", "while, at its end"],
+)
+def test_what_only_leaving_the_loop_brings_about_is_at_the_end(traced, epoch, until, steps):
+    trace = traced(AFTER_EPOCHS.replace("EPOCH", epoch), until=until)
+    assert trace.met == tuple(Milestone(what, n) for n in steps for what in ("evaluation", "save"))
+
+
+def test_a_job_that_would_hang_has_not_ended(traced):
+    trace = traced(
+        MEETS.replace('print("step", step)', "step == 9 and rank and dist.barrier()"), until=20
+    )
+    assert codes(trace) == ["rank-mismatch"] and (trace.reached, trace.met) == (
+        Reached(9, False),
+        (),
+    )
 
 
 def test_following_changes_no_golden(traced):

@@ -9,7 +9,7 @@ import ctypes
 import math
 import operator
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -36,8 +36,8 @@ class _Ending:
     or evaluate in that round.
     """
 
-    def __init__(self, rest: Iterator[Any]) -> None:
-        self.rest, self._last = rest, list[Any]()
+    def __init__(self, rest: Iterator[Any], on_cut: Callable[[], None]) -> None:
+        self.rest, self._last, self._on_cut = rest, list[Any](), on_cut
         if type(rest) is OVER_A_RANGE and operator.length_hint(rest):
             self._last.append(rest.__reduce__()[1][0][-1])
 
@@ -45,6 +45,8 @@ class _Ending:
         return self
 
     def __next__(self) -> Any:
+        if items_left(self.rest) != 0:
+            self._on_cut()
         if self._last:
             return self._last.pop()
         raise StopIteration
@@ -62,7 +64,9 @@ class Exit(NamedTuple):
 
 
 class Leaving:
-    def __init__(self) -> None:
+    def __init__(self, on_cut: Callable[[], None]) -> None:
+        """``on_cut`` is called wherever a loop goes another way than it would by itself."""
+        self._on_cut = on_cut
         #: None until a loop has been cut short.
         self.exit: Exit | None = None
         #: About how many steps the job would have had, if its loops tell.
@@ -89,7 +93,7 @@ class Leaving:
                 slot = _slot(frame, code.depths[iteration])
                 is_inside, has_more = True, has_more or items_left(slot.value) != 0
                 if not isinstance(slot.value, _Ending):
-                    _put(slot, _Ending(slot.value))
+                    _put(slot, _Ending(slot.value, self._on_cut))
         if self.exit is None and is_inside and has_more:
             has_epochs = any(frames.is_own_file(frames.file_of(each[0])) for each in loops[1:])
             is_traced = any(code.iteration_of(loop) is None for _, code, loop in loops)
@@ -109,7 +113,8 @@ class Leaving:
     def _answer_tests(self, frame: FrameType, answers: Mapping[int, object]) -> bool:
         if answers:
             known = frame.f_trace.answers if isinstance(frame.f_trace, _Answering) else {}
-            frame.f_trace, frame.f_trace_opcodes = _Answering({**known, **answers}), True
+            frame.f_trace = _Answering({**known, **answers}, self._on_cut)
+            frame.f_trace_opcodes = True
             sys.settrace(into_no_call)
         return bool(answers)
 
@@ -159,13 +164,17 @@ def iterators_in(frame: FrameType) -> list[object]:
 class _Answering:
     """A frame's trace function, which replaces what some of its tests are about to find."""
 
-    def __init__(self, answers: Mapping[int, object]) -> None:
-        self.answers = answers
+    def __init__(self, answers: Mapping[int, object], on_cut: Callable[[], None]) -> None:
+        self.answers, self._on_cut = answers, on_cut
 
     def __call__(self, frame: FrameType, event: str, _: object) -> "_Answering":
         code = bytecode_of(frame.f_code)
         if event == "opcode" and (test := code.past_prefixes(frame.f_lasti)) in self.answers:
-            _put(_slot(frame, code.depths[test]), self.answers[test])
+            slot = _slot(frame, code.depths[test])
+            found = bool(slot.value) if type(slot.value) is int else slot.value
+            if found is not self.answers[test]:
+                self._on_cut()
+            _put(slot, self.answers[test])
         return self
 
 

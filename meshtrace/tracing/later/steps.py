@@ -17,12 +17,12 @@ from meshtrace.capture import events
 from meshtrace.capture.capturing import Capture
 from meshtrace.capture.steps import Steps
 from meshtrace.capture.stream import Observer
-from meshtrace.ir.traces import Milestone
 from meshtrace.machine.specs import PYTHONS_THRESHOLDS
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.later.leaving import Exit, Leaving, Places, into_no_call, places_here
+from meshtrace.tracing.later.milestones import Milestones
 from meshtrace.tracing.later.output import HeldOutput
 from meshtrace.tracing.later.parts import can_be_opened
 from meshtrace.tracing.later.passes import Passes
@@ -67,8 +67,8 @@ class LaterSteps(Observer):
         self._closed, self._opened = set[nn.Module](), set[nn.Module]()
         self._start: Places = {}
         self._first_start: Places = {}
-        self._leaving = Leaving()
-        self._saves: dict[int, None] = {}
+        self._milestones = Milestones(steps)
+        self._leaving = Leaving(self._milestones.see_ending)
         self._replayed = 0
         #: Whether stand-ins improve. An exception that is due to one may then come much later.
         self.has_trend = False
@@ -179,7 +179,7 @@ class LaterSteps(Observer):
 
     def on_save(self, event: events.TensorSaved) -> None:
         if event.is_for_a_file:
-            self._saves[self._steps.done] = None
+            self._milestones.see_save()
 
     def see_failure(self, error: BaseException) -> None:
         """Note if an exception may be due to how the loop was followed, and not to the job."""
@@ -204,12 +204,6 @@ class LaterSteps(Observer):
         mesh, order = groups.mesh()
         kinds, numbers = steps.by_kind()
         left_after = self.exit and self.exit.step
-        saves = [step for step in self._saves if step]
-        met = (
-            Milestone(what, None if left_after and step > left_after else step)  # type: ignore[arg-type]
-            for what, own in (("evaluation", steps.evaluations()), ("save", saves))
-            for step in (*own[: 1 + (0 in own)], *own[-1:])
-        )
         return Followed(
             kinds=[tuple(map(groups.renamed, calls)) for calls in kinds],
             steps=numbers,
@@ -220,7 +214,7 @@ class LaterSteps(Observer):
             has_ended=has_ended and not self._obstacle,
             left_after=left_after,
             planned=None if left_after is None else self._leaving.planned,
-            met=list(met),
+            met=list(self._milestones.met()),
             obstacle=self._obstacle,
             has_joins=self.stream.sites.has_joins,
             needs_no_replays=self._needs_no_replays,
