@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
-_COMPARISONS: Mapping[type, Callable[[Any, Any], bool]] = {
+COMPARISONS: Mapping[type, Callable[[Any, Any], bool]] = {
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
@@ -108,7 +108,7 @@ def compared(left: Any, op: ast.cmpop, right: Any, place: Hashable) -> Condition
     """``place`` names the gauge, if one of the two is a count."""
     if type(left) is Remainder:
         return truth_of(left)
-    if (test := _COMPARISONS.get(type(op))) is None:
+    if (test := COMPARISONS.get(type(op))) is None:
         return UNSURE
     if issubclass(type(left), Count):
         return _counted(left, test, right, place)

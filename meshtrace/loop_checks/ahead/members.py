@@ -3,7 +3,7 @@
 import ast
 import inspect
 from collections import ChainMap, deque
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from meshtrace._torch import frames, wrappers
+from meshtrace.loop_checks.ahead import sources
 from meshtrace.loop_checks.ahead.conditions import Count
-from meshtrace.loop_checks.ahead.sources import is_read
 from meshtrace.tracing.following.syntax import body_of
 
 UNKNOWN = object()
@@ -78,7 +78,11 @@ def entries(owner: Any, view: str, most: int) -> tuple[Any, ...] | None:
 
 
 def bound(
-    function: Any, args: Sequence[object] = (), keywords: Mapping[str, object] | None = None
+    function: Any,
+    args: Sequence[object] = (),
+    keywords: Mapping[str, object] | None = None,
+    *,
+    is_read: Callable[[str], bool] = sources.is_read,
 ) -> Call | None:
     """Return a function of the user's with these arguments. Its other variables are unknown."""
     if type(function) is MethodType:

@@ -35,7 +35,7 @@ from meshtrace.tracing.following.syntax import position_of
 _MAX_DEPTH, MAX_ENTRIES = 3, 32
 #: The counts that a library may keep.
 _STEP, _EPOCH = re.compile(r"(global_|current_)?step"), re.compile(r"(current_)?epoch")
-_ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
+ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -93,12 +93,12 @@ class Values:
                 return functools.reduce(combine, map(truth_of, map(of, parts)))
             case ast.Compare():
                 return self._compared(node, scope)
-            case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+            case ast.BinOp(left, op, right) if type(op) in ARITHMETIC:
                 first, second = of(left), of(right)
                 if isinstance(op, ast.Mod) and issubclass(type(first), Count):
                     period = second if is_number(second) else None
                     return Remainder(Gauge(position_of(node), first, period, is_periodic=True))
-                return _calculated(_ARITHMETIC[type(op)], first, second)
+                return _calculated(ARITHMETIC[type(op)], first, second)
             case ast.Call():
                 return self._called(node, scope)
         return UNKNOWN

@@ -38,7 +38,7 @@ class Pile(NamedTuple):
 class Piles:
     piles: Sequence[Pile]
     gpu_bytes: int
-    #: The step at which a test in the loop's source ends the job, if that was read.
+    #: The job's last step, if its loops tell.
     ends_at: int | None
     #: A variable whose autograd graph grows. It holds the piles that nothing else does.
     graph: str | None
@@ -50,7 +50,7 @@ class Piles:
         return [*whole, *(each for each in self.piles if each not in kept)]
 
     def last_step(self, followed: Followed | None) -> float:
-        return min(self.ends_at or math.inf, (followed and followed.last_step) or math.inf)
+        return followed.updates if followed and followed.is_whole else self.ends_at or math.inf
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,8 @@ from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
 from meshtrace.capture import events
 from meshtrace.capture.variables import own_objects
-from meshtrace.loop_checks.ahead.ends import Ends
+from meshtrace.loop_checks.ahead.ends import EpochEnd
+from meshtrace.loop_checks.ahead.length import Length
 from meshtrace.loop_checks.ahead.sources import files_of_the_loop, is_read_class
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.memory.caps import Look
@@ -91,7 +92,8 @@ class LiveTensors(RankObserver):
         self._device = "cuda" if rank.plan.machine.has_gpus else "cpu"
         self._lines: dict[str | None, _Line] = defaultdict(_Line)
         self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], _Line]] = {}
-        self._step, self._ends, self._graphs = 0, Ends(), KeptGraphs()
+        self._step, self._graphs = 0, KeptGraphs()
+        self._epoch_end, self._length = EpochEnd(), Length()
         self._is_own: Callable[[str], bool] = frames.is_own_file
         #: The first step with a replayed backward. From then on, gradients are not counted.
         self._first_replay: int | None = None
@@ -143,6 +145,7 @@ class LiveTensors(RankObserver):
         if self.rank.steps_followed < event.step:
             return
         self._step, lines = event.step, list(self._lines.values())
+        self._length.see_step(event.step)
         doubted = [e for e in lines if not e.has_fallen and len(e.rises) in _DOUBTED_AT]
         if any(each.gain >= LEAST_GROWTH for each in doubted):
             gc.collect()
@@ -155,7 +158,8 @@ class LiveTensors(RankObserver):
             return
         objects = own_objects(is_read_class)
         found, spots = list(named_holders(objects)), spots_ahead(objects, self._step)
-        self._ends.look(spots, self._step)
+        self._epoch_end.look(spots, self._step)
+        self._length.look(self._step)
         for line in lines:
             storages = {number for number, (_, each) in list(self._live.items()) if each is line}
             # A tensor holds a pile only if that is one tensor which gets larger.
@@ -183,9 +187,8 @@ class LiveTensors(RankObserver):
             self._graphs.look()
 
     def report(self) -> Piles:
-        epoch = self._ends.epoch if (self._ends.epoch or 0) >= self._step else None
+        epoch = self._epoch_end.step if (self._epoch_end.step or 0) >= self._step else None
         piles = (line.pile(source, self._step, epoch) for source, line in self._lines.items())
         growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
-        return Piles(
-            growing, self.rank.plan.machine.gpu.memory, self._ends.last_step, self._graphs.keeper
-        )
+        last = self._length.last_step(self._step)
+        return Piles(growing, self.rank.plan.machine.gpu.memory, last, self._graphs.keeper)

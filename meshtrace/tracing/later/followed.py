@@ -22,9 +22,8 @@ class Followed:
     replayed: int
     #: Whether the script ran to its end.
     has_ended: bool
-    #: The step after which its loop was cut short, and how many it would have had, if it told.
+    #: The step after which its loop was cut short.
     left_after: int | None = None
-    planned: int | None = None
     met: Sequence[Milestone] = ()
     #: Why it went no further, if that is no fault of the job's.
     obstacle: str | None = None
@@ -37,8 +36,3 @@ class Followed:
     def is_whole(self) -> bool:
         """Whether every step of the real job was followed."""
         return self.has_ended and self.left_after is None
-
-    @property
-    def last_step(self) -> int | None:
-        """The last step of the real job, if that is known."""
-        return self.updates if self.is_whole else self.planned

@@ -6,10 +6,9 @@ ends it. Both are written into the frame's stack of values, for which Python has
 """
 
 import ctypes
-import math
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -21,7 +20,6 @@ from meshtrace.tracing.later.loops import Bytecode, Loop, bytecode_of
 #: and where the variables start that the stack follows. 3.14 also puts flags into these pointers.
 _FRAME_DATA, _VARIABLES, _WORD = 24, 72, 8
 _IS_KNOWN_LAYOUT = sys.version_info < (3, 14) and ctypes.sizeof(ctypes.c_void_p) == _WORD
-_LIGHTNINGS_LOOP = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
 #: Frames of the user's, the innermost first, each with the instruction that it is at.
 Places = Mapping[FrameType, int]
@@ -69,20 +67,9 @@ class Leaving:
         self._on_cut = on_cut
         #: None until a loop has been cut short.
         self.exit: Exit | None = None
-        #: About how many steps the job would have had, if its loops tell.
-        self.planned: int | None = None
-        #: An early step, and how many more rounds each loop then had.
-        self._early: tuple[int, Sequence[int | None]] = (0, ())
-
-    def measure(self, step: int, start: Places, end: Places) -> None:
-        self._early = (step, _rounds_left(start, end))
 
     def leave(self, step: int, start: Places, end: Places) -> None:
         """End each loop that holds both the start and the end of the step, when it comes round."""
-        if self.exit is None:
-            self.planned = _by_lightning(step, end) or self._last_step(
-                step, _rounds_left(start, end)
-            )
         is_inside = has_more = False
         for frame, code, loop in (loops := list(_loops_around(start, end))):
             if (iteration := code.iteration_of(loop)) is None:
@@ -99,17 +86,6 @@ class Leaving:
             is_traced = any(code.iteration_of(loop) is None for _, code, loop in loops)
             self.exit = Exit(step, has_epochs, is_traced)
 
-    def _last_step(self, step: int, rounds: Sequence[int | None]) -> int | None:
-        """The rounds that are left are taken to have as many steps each as those so far."""
-        first, early = self._early
-        # Both are counted in rounds of the innermost loop whose length is known.
-        before = left = 0
-        for then, now in zip(early, rounds, strict=False):
-            if then is None or now is None:
-                break
-            before, left = before * (then + 1) + then, left * (then + 1) + now
-        return step + left * (step - first) // (before - left) if before > left else None
-
     def _answer_tests(self, frame: FrameType, answers: Mapping[int, object]) -> bool:
         if answers:
             known = frame.f_trace.answers if isinstance(frame.f_trace, _Answering) else {}
@@ -117,16 +93,6 @@ class Leaving:
             frame.f_trace_opcodes = True
             sys.settrace(into_no_call)
         return bool(answers)
-
-
-def _by_lightning(step: int, places: Places) -> int | None:
-    """Its loops test flags, but its trainer knows the last step. That is -1 or inf for no end."""
-    for frame in places:
-        if frame.f_globals.get("__name__", "").endswith(_LIGHTNINGS_LOOP):
-            trainer = frames.variables_of(frame)["self"].trainer
-            last, resumed = trainer.estimated_stepping_batches, max(trainer.global_step - step, 0)
-            return max(int(last) - resumed, step) if 0 < last < math.inf else None
-    return None
 
 
 def _loops_around(start: Places, end: Places) -> Iterator[tuple[FrameType, Bytecode, Loop]]:
@@ -144,10 +110,6 @@ def _iterators(start: Places, end: Places) -> list[object]:
         None if iteration is None else _slot(frame, code.depths[iteration]).value
         for frame, code, iteration in reversed(loops)
     ]
-
-
-def _rounds_left(start: Places, end: Places) -> list[int | None]:
-    return list(map(items_left, _iterators(start, end)))
 
 
 def iterators_here() -> list[object]:

@@ -5,7 +5,7 @@ import dis
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, cached_property
 from types import CodeType
 from typing import NamedTuple
 
@@ -60,13 +60,17 @@ class Bytecode:
 
     def loops_around(self, *offsets: int) -> list[Loop]:
         """Return the loops that hold all these places, the innermost first."""
+        places = set(map(self.instruction_around, offsets))
+        return [each for each in self._loops if places <= each.body]
+
+    @cached_property
+    def _loops(self) -> list[Loop]:
         bodies: dict[int, set[int]] = defaultdict(set)
         for end, targets in list(self._after.items()):
             for head in (each for each in targets if each <= end):
                 back = _reached([end], lambda at, head=head: () if at == head else self._before[at])  # type: ignore[misc]
                 bodies[head] |= {at for at in back if at >= head} | {head}
-        places = set(map(self.instruction_around, offsets))
-        loops = [Loop(head, frozenset(body)) for head, body in bodies.items() if places <= body]
+        loops = [Loop(head, frozenset(body)) for head, body in bodies.items()]
         return sorted(loops, key=lambda loop: len(loop.body))
 
     def iteration_of(self, loop: Loop) -> int | None:

@@ -66,7 +66,6 @@ class LaterSteps(Observer):
         #: The models whose parts could be replayed, should they never be, and whose parts are.
         self._closed, self._opened = set[nn.Module](), set[nn.Module]()
         self._start: Places = {}
-        self._first_start: Places = {}
         self._milestones = Milestones(steps)
         self._leaving = Leaving(self._milestones.see_ending)
         self._replayed = 0
@@ -130,8 +129,6 @@ class LaterSteps(Observer):
             if self._steps.current > last + _MAX_STEPS_TO_LEAVE:
                 self.give_up("meshtrace found no way out of the training loop")
             self._start = places_here()
-        elif self._steps.current == 1:
-            self._first_start = places_here()
 
     def on_update(self, event: events.Updated) -> None:
         if self._steps.is_at_limit and self._will_go_on and not self.stream.is_later:
@@ -141,9 +138,6 @@ class LaterSteps(Observer):
         ):
             self._closed, self._opened = self._closed - opened, self._opened | opened
             self._replay_passes()
-        if self._first_start:
-            self._leaving.measure(event.step, self._first_start, places_here())
-            self._first_start = {}
         if self._start:
             self._leaving.leave(event.step, self._start, places_here())
             self._start = {}
@@ -213,7 +207,6 @@ class LaterSteps(Observer):
             replayed=self._replayed,
             has_ended=has_ended and not self._obstacle,
             left_after=left_after,
-            planned=None if left_after is None else self._leaving.planned,
             met=list(self._milestones.met()),
             obstacle=self._obstacle,
             has_joins=self.stream.sites.has_joins,

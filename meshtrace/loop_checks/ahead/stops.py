@@ -1,0 +1,221 @@
+"""The running loops, and the tests by which the script leaves each. Those of trainers count too."""
+
+import ast
+import re
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from meshtrace._torch import frames
+from meshtrace.capture.variables import attributes, variables
+from meshtrace.loop_checks.ahead import members
+from meshtrace.loop_checks.ahead.futures import Future, truth
+from meshtrace.loop_checks.ahead.guarded import (
+    Guard,
+    Guarded,
+    Loop,
+    assigned_by,
+    name_of,
+    statements_in,
+)
+from meshtrace.loop_checks.ahead.members import UNKNOWN, Call, Scope
+from meshtrace.tracing.following.syntax import body_of
+from meshtrace.tracing.later.leaving import iterators_in
+
+#: A longer list holds data, and no callbacks.
+_MAX_CALLBACKS = 64
+_EXIT = re.compile(r"(sys\.|os\._)?exit|quit|SystemExit")
+#: A ``for`` loop is known by its function, and by how many others of that lie around it.
+Key = tuple[CodeType, int]
+#: When a line of a loop is run next: whether that is only in the next round, and its number.
+Order = tuple[bool, int]
+#: It gets a count where it is looked up, and its value now, and gives a later one.
+Move = Callable[[ast.expr, int], int]
+
+
+class Stop(NamedTuple):
+    """The script leaves a loop once all these tests come out as they say."""
+
+    guards: Sequence[Guard]
+    scope: Scope
+    order: Order
+
+
+class RunningLoop(NamedTuple):
+    #: None for a ``while`` loop.
+    key: Key | None
+    stops: list[Stop]
+    #: The names that get a new value in each round, but not in the loops inside.
+    counters: Mapping[str, Order]
+
+
+class _Setting(NamedTuple):
+    """A statement that sets a flag."""
+
+    value: ast.expr | None
+    guards: Sequence[Guard]
+    scope: Scope
+    #: Its function, unless that is running.
+    call: Call | None = None
+
+
+class Stops:
+    """It holds the running functions' variables, and so must not outlive the step."""
+
+    def __init__(self, running: Sequence[FrameType]) -> None:
+        """The outermost frame comes first."""
+        self._running = running
+        self._scopes = [ChainMap(dict(frames.variables_of(e)), e.f_globals) for e in running]
+        #: The outermost first.
+        self.loops: list[RunningLoop] = []
+        #: The names that these loops assign, and those of them that start again in some round.
+        self.changing, self.reset = set[str](), set[str]()
+        self._settings: dict[str, list[_Setting]] = {}
+        self._with_methods = set[str]()
+        for frame, scope in zip(running, self._scopes, strict=True):
+            self._read(frame, scope)
+
+    def _read(self, frame: FrameType, scope: Scope) -> None:
+        code, line, first = frame.f_code, frame.f_lineno, len(self.loops)
+
+        def order(node: ast.stmt) -> Order:
+            return node.lineno <= line, node.lineno
+
+        statements = _statements_of(code)
+        around = [e.node for e in statements if isinstance(e.node, Loop) and _runs(e.node, line)]
+        if not around:  # It may be a comprehension, or have no source.
+            self.loops += (RunningLoop((code, n), [], {}) for n in range(len(_fors_in(frame))))
+        for depth, loop in enumerate(around):
+            own = (e.node for e in statements if e.loops and e.loops[-1] is loop)
+            steps = (e for e in (loop, *own) if e is loop or isinstance(e, ast.AugAssign))
+            counters = {name: order(each) for each in steps for name in assigned_by(each)}
+            if isinstance(loop, ast.While):
+                stop = Stop([Guard(loop.test, False)], scope, order(loop))
+                self.loops.append(RunningLoop(None, [stop], counters))
+            else:
+                key = code, sum(isinstance(each, ast.For) for each in around[:depth])
+                self.loops.append(RunningLoop(key, [], counters))
+        for node, guards, loops in statements:
+            shared = [each for each in loops if each in around]
+            # The tests around the running loop have been passed.
+            passed = next((e.guards for e in statements if shared and e.node is shared[-1]), ())
+            guards = guards[len(passed) :]
+            for name, value in assigned_by(node).items() if shared or first else ():
+                self._settings.setdefault(name, []).append(_Setting(value, guards, scope))
+                self.changing.add(name)
+                if isinstance(node, ast.For) or isinstance(value, ast.Constant):
+                    self.reset.add(name)
+            stop = Stop(guards, scope, order(node))
+            if not (guards or shared == list(loops) == around[: len(loops)]):
+                continue  # A loop that is not running decides.
+            if isinstance(node, ast.Break) and loops and loops[-1] in around:
+                self.loops[first + len(shared) - 1].stops.append(stop)
+            elif isinstance(node, ast.Return) and shared:
+                self.loops[first].stops.append(stop)
+            elif (shared or first) and _ends_the_script(node):
+                self.loops[0].stops.append(stop)
+
+    def is_taken(self, stop: Stop, move: Move) -> bool:
+        """Return whether a loop is sure to be left there, once the counts have moved."""
+        return bool(self._future(move).passes(stop.guards, stop.scope))
+
+    def _future(self, move: Move, flags: frozenset[str] = frozenset()) -> Future:
+        """``flags`` are those that are being worked out, which keep their values meanwhile."""
+
+        def later(node: ast.expr, value: Any) -> Any:
+            name = name_of(node)
+            if type(value) is int:
+                return move(node, value)
+            if name is None or name in flags:
+                return value
+            if type(value) is bool and self._is_flipped(name, value, move, flags | {name}):
+                return not value
+            is_settled = all(
+                isinstance(e.value, ast.Constant) for e in self._settings.get(name, ())
+            )
+            return (
+                value if is_settled or name not in self.changing else self._anew(name, move, flags)
+            )
+
+        return Future(later)
+
+    def _anew(self, name: str, move: Move, flags: frozenset[str]) -> Any:
+        """A variable that the loop works out in one place is worked out again."""
+        match self._settings[name]:
+            case [_Setting(value, (), scope, None)]:
+                return self._future(move, flags | {name}).of(value, scope)
+        return UNKNOWN
+
+    def _is_flipped(self, name: str, value: bool, move: Move, flags: frozenset[str]) -> bool:
+        """Return whether some statement will give a flag the other value, but not yet."""
+
+        def flips(setting: _Setting, future: Future) -> bool:
+            future = future.inside(setting.call) if setting.call else future
+            runs = future.passes(setting.guards, setting.scope)
+            return bool(runs) and truth(future.of(setting.value, setting.scope)) is (not value)
+
+        if name not in self._with_methods:
+            self._with_methods.add(name)
+            self._settings.setdefault(name, []).extend(self._in_methods(name))
+        then, now = self._future(move, flags), Future(lambda node, value: value)
+        return any(flips(each, then) and not flips(each, now) for each in self._settings[name])
+
+    def _in_methods(self, name: str) -> Iterator[_Setting]:
+        """A callback's arguments are taken to be the trainer's variables of the same names."""
+        for function, code in (each for each in self._functions if name in each[1].co_names):
+            names = code.co_varnames[type(function) is MethodType : code.co_argcount]
+            given = {each: self._variable(each) for each in names}
+            call = members.bound(function, (), given, is_read=frames.is_user_file)
+            for node, guards, _ in statements_in(call.body) if call else ():
+                if call and name in (assigned := assigned_by(node)):
+                    yield _Setting(assigned[name], guards, call.scope, call)
+
+    def _variable(self, name: str) -> Any:
+        for scope in reversed(self._scopes):
+            if name in (own := {**attributes(scope.get("self")), **scope.maps[0]}):
+                return own[name]
+        return UNKNOWN
+
+    @cached_property
+    def _functions(self) -> list[tuple[Any, CodeType]]:
+        """Those that the running functions' variables lead to, with their objects' methods."""
+        values = [each.value for each in variables(running=self._running)]
+        lists = [e for e in values if type(e) in (list, tuple) and len(e) <= _MAX_CALLBACKS]
+        found: list[tuple[Any, CodeType]] = []
+        for value in {id(e): e for own in (values, *lists) for e in own}.values():
+            if type(value) is FunctionType:
+                found.append((value, value.__code__))
+            elif attributes(value) or frames.is_user_class(type(value)):
+                methods = {
+                    n: e for kind in type(value).__mro__[::-1] for n, e in vars(kind).items()
+                }
+                own = (each for each in methods.values() if type(each) is FunctionType)
+                found += ((MethodType(each, value), each.__code__) for each in own)
+        return found
+
+
+def for_loops(running: Sequence[FrameType]) -> dict[Key, object]:
+    """Return the iterator of each running ``for`` loop. That needs no source."""
+    return {(e.f_code, n): each for e in running for n, each in enumerate(_fors_in(e))}
+
+
+def _fors_in(frame: FrameType) -> list[object]:
+    return [each for each in iterators_in(frame) if each is not None]
+
+
+@cache
+def _statements_of(code: CodeType) -> list[Guarded]:
+    return list(statements_in(body_of(code) or ()))
+
+
+def _runs(loop: Loop, line: int) -> bool:
+    return loop.body[0].lineno <= line <= (loop.body[-1].end_lineno or 0)
+
+
+def _ends_the_script(node: ast.stmt) -> bool:
+    match node:
+        case ast.Expr(ast.Call(called)) | ast.Raise(ast.Call(called) | (ast.Name() as called)):
+            return bool(_EXIT.fullmatch(ast.unparse(called)))
+    return False

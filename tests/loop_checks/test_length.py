@@ -1,0 +1,176 @@
+"""A leak runs out of memory only if the job lasts that long, so its length must be known."""
+
+import re
+
+import pytest
+
+import meshtrace
+
+#: It leaks 1 MiB a step, which fills the GPU at about step 80,000.
+JOB = """
+import itertools, math, time, types
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+model, kept, step, epoch, N = nn.Linear(4, 2**16).cuda(), [], 0, 0, {thousands} * 1000
+optimizer, rows = torch.optim.SGD(model.parameters()), torch.zeros(4000, 4)
+loader, args = DataLoader(rows, 4), types.SimpleNamespace(steps=N, epochs=N // 1000, off=-1)
+def train():
+    global step
+    (out := model(torch.randn(4, 4).cuda())).sum().backward()
+    optimizer.step()
+    kept.append(out.detach())
+    step += 1
+"""
+#: Each has N steps.
+LOOPS = {
+    "a trainer's test": """
+class Trainer:
+    state = types.SimpleNamespace(finished=0)
+    @property
+    def limit(self):
+        if args.steps is None:
+            return math.inf
+        return args.steps
+    def goes_on(self):
+        is_over = self.state.finished >= self.limit
+        return not is_over
+    def run(self):
+        while self.goes_on():
+            train()
+            self.state.finished += 1
+Trainer().run()""",
+    "epochs in a while loop": """
+while epoch < args.epochs:
+    for x in loader: train()
+    epoch += 1""",
+    "a limit for each epoch": """
+for epoch in range(N // 500):
+    for i, x in enumerate(loader):
+        if i == 500: break
+        train()""",
+    "or something unknown": """
+while True:
+    train()
+    if os.path.exists("stop") or (args.steps and step >= args.steps): break""",
+    "a flag": """
+done = False
+while not done:
+    for x in loader:
+        train()
+        if step == args.epochs * len(loader):
+            done = True
+            break""",
+    "a flag that is worked out": """
+for number in itertools.count(1):
+    is_last = number == N
+    train()
+    if is_last: break""",
+    "a callback's flag": """
+class Stopper:
+    def on_step(self, control):
+        if step >= N: control.should_stop = True
+class Trainer:
+    def __init__(self):
+        self.callbacks, self.control = [Stopper()], types.SimpleNamespace(should_stop=False)
+    def run(self):
+        for _ in range(10**9):
+            train()
+            for each in self.callbacks: getattr(each, "on_step")(self.control)
+            if self.control.should_stop: break
+Trainer().run()""",
+    "epochs without an end": """
+for epoch in itertools.count(1):
+    for x in loader: train()
+    if epoch >= args.epochs: sys.exit()""",
+    "a sampler of one's own": """
+class Own(Sampler):
+    def __iter__(self): return iter(range(2000))
+    def __len__(self): return 2000
+for epoch in range(N // 500):
+    for x in DataLoader(rows, 4, sampler=Own()): train()""",
+    "short epochs of a stream": """
+class Stream(IterableDataset):
+    def __iter__(self): return iter(rows[:5].unbind())
+for epoch in range(N // 5):
+    for x in DataLoader(Stream()): train()""",
+    "a generator": """
+def batches():
+    for epoch in range(args.epochs):
+        for x in loader: yield x
+for i, x in enumerate(batches()): train()""",
+    "accumulation": """
+for epoch in range(N // 250):
+    for i, x in enumerate(loader):
+        if i % 4 == 3: train()""",
+    "tokens": """
+tokens = 0
+while tokens < 4096 * N:
+    train()
+    tokens += 4096""",
+    "a limit that is off": """
+for _ in range(N):
+    train()
+    if step == args.off or 0 < args.off <= step: break""",
+    "a retry around the loop": """
+while True:
+    for _ in range(N): train()
+    break""",
+    "an early stop that may never come": """
+for _ in range(N):
+    train()
+    loss = kept[-1].sum().item()
+    if step > 5000 and loss < 2: break""",
+}
+QUICK = ("a trainer's test", "epochs in a while loop")
+
+
+def lengths(path, command="torchrun --nproc-per-node 1 train.py"):
+    """Return the job's length as each error gives it."""
+    trace = meshtrace.estimate(meshtrace.job(command, cwd=path.parent, until=12), "h100-sxm")
+    assert {each.code for each in trace.findings} - {"out-of-memory"} == {"memory-grows"}
+    return [re.search(r"job has about (\S+) steps|not known", e.message)[1] for e in trace.errors]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in LOOPS]
+)
+def test_only_a_job_that_lasts_runs_out(script, name):
+    assert lengths(script(JOB.format(thousands=70) + LOOPS[name])) == []
+    (said,) = lengths(script(JOB.format(thousands=90) + LOOPS[name]))
+    assert int(said.replace(",", "")) == pytest.approx(90_000, abs=1)
+
+
+@pytest.mark.long
+def test_a_job_without_an_end_runs_out(script):
+    loop = (
+        "while True:\n    for i, x in enumerate(loader):\n        train()\n        if i > 99: break"
+    )
+    assert lengths(script(JOB.format(thousands=1) + loop)) == [None]
+
+
+TRAINER = """
+from transformers import Trainer, TrainingArguments
+class Net(nn.Linear):
+    def forward(self, x):
+        return {{"loss": super().forward(x).sum()}}
+class Leaking(Trainer):
+    kept = []
+    def training_step(self, *args):
+        self.kept.append(torch.ones(2**18, device="cuda"))
+        return super().training_step(*args)
+arguments = TrainingArguments("out", per_device_train_batch_size=1, report_to="none", {length})
+Leaking(Net(4, 4), arguments, train_dataset=[{{"x": torch.ones(4)}}] * 45_000).train()
+"""
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize(
+    ("length", "said"),
+    [
+        ("max_steps=70_000", []),
+        ("max_steps=85_000", ["85,000"]),
+        ("num_train_epochs=2", ["90,000"]),
+    ],
+)
+def test_the_trainer_stops_in_the_middle_of_an_epoch(script, length, said):
+    path = script(TRAINER.format(length=length), header="import torch\nfrom torch import nn\n")
+    assert lengths(path) == said
