@@ -445,13 +445,13 @@ REPLAYS = _declare(
     [
         PatchTarget("torch.autograd", "backward"),
         *_each("torch.nn.utils.clip_grad", *CLIPPING_FUNCTIONS[:2]),
-        *_each("torch.nn.utils", *CLIPPING_FUNCTIONS[2:]),
+        *_each("torch.nn.utils", *CLIPPING_FUNCTIONS[2:], "clip_grad_norm_"),
         *(PatchTarget(f"torch.optim:{name}", "_init_group") for name in _OPTIMIZERS),
         PatchTarget("torch.autograd.profiler:record_function", "__enter__"),
     ],
     "A backward, a clipping or an update that repeats an earlier one only makes that one's "
     "collectives again, so that a thousand steps take seconds. Optimizers then open no "
-    "profiler spans.",
+    "profiler spans, and clipping lists a model's weights without a walk through its modules.",
 )
 SCHEDULER_STEPS = _declare(
     "scheduler-steps",

@@ -1,7 +1,10 @@
 """The state of DDP and FSDP that decides which collectives a forward or a backward makes."""
 
+import itertools
+import operator
 import sys
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -79,6 +82,39 @@ def gathering_of(modules: list[nn.Module]) -> Callable[[], tuple[bool, ...]]:
 
 def parameter_tables(modules: list[nn.Module]) -> list[dict[str, nn.Parameter | None]]:
     return [each._parameters for each in modules if each._parameters]
+
+
+class ModuleTree:
+    """A model's modules in their order. It keeps none of them alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self._modules = list(map(weakref.ref, modules))
+        self._children = list(map(id, _members(modules, "_modules")))
+        self._is_torchs = all(
+            getattr(type(each), name) is getattr(nn.Module, name)
+            for name, own in (("named_parameters", [model]), ("named_modules", modules))
+            for each in own
+        )
+
+    def weights(self) -> list[nn.Parameter] | None:
+        """Return what ``parameters()`` gives now, or None if the modules are no longer the same.
+
+        The list is empty if one of them has its own way to list its weights.
+        """
+        modules = [each for each in map(operator.call, self._modules) if each is not None]
+        children = list(map(id, _members(modules, "_modules")))
+        if len(modules) != len(self._modules) or children != self._children:
+            return None
+        found = list(_members(modules, "_parameters")) if self._is_torchs else []
+        by_id = dict(zip(map(id, found), found, strict=True))
+        by_id.pop(id(None), None)
+        return list(by_id.values())
+
+
+def _members(modules: list[nn.Module], kind: str) -> Iterator[Any]:
+    tables = filter(None, map(operator.attrgetter(kind), modules))
+    return itertools.chain.from_iterable(map(operator.methodcaller("values"), tables))
 
 
 def shells_of(module: nn.Module) -> list[nn.Module]:

@@ -145,6 +145,10 @@ class Steps(Observer):
         return len(self._steps) - (not self.is_between_steps)
 
     @property
+    def limit(self) -> int:
+        return self._limit
+
+    @property
     def is_at_limit(self) -> bool:
         return self.done >= self._limit
 

@@ -131,6 +131,16 @@ def test_replayed_steps_make_the_calls_that_full_ones_do(script, tmp_path, name)
         assert (own.replayed > 0) == (name != "a backward that was never seen")
 
 
+def test_only_one_later_step_runs_in_full(script, tmp_path):
+    script("""
+        def scaled(x): return x * 2
+        class Net(nn.Linear):
+            def forward(self, x): return scaled(super().forward(x))
+        list(losses(DDP(Net(4, 4).cuda()), steps=9))
+        """)
+    assert [own.replayed for own in run_of(tmp_path).reports(Followed).values()] == [9 - 4] * 2
+
+
 def codes(trace):
     return [finding.code for finding in trace.findings]
 

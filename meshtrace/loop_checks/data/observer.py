@@ -27,24 +27,27 @@ class BatchWatcher(RankObserver):
         self._source: str | None = None
         self._moved = set[int | None]()
 
+    def after_traced_steps(self) -> None:
+        """It stays only to report what the observers of fetches and shuffles find later."""
+        self.stop()
+
     def on_op(self, event: OpRan) -> None:
-        if event.op is CAST and len(self._moved) < _MAX_MOVED and not self.stream.is_later:
+        if event.op is CAST and len(self._moved) < _MAX_MOVED:
             given, result = event.args[0], event.result
             assert isinstance(result, torch.Tensor)
             if is_plain(given) and given.is_cpu and not result.is_cpu and not fake_mode_is_on():
                 self._moved.add(self._fetches.digest(given))
 
     def on_training(self, event: TrainingStarted) -> None:
-        if not self.stream.is_later:
-            self._source = self._source or frames.own_line()
-            parts = list(map(self._part, map(local_part, event.batch)))
-            self._provenance.also_needed += (part.node for part in parts)
-            self._steps.append(parts)
-            # Ranks may all fetch the whole batch, and each take its share.
-            fetched = self._fetches.before_step
-            sizes = [size for each in event.batch[:1] for size in each.shape[:1]]
-            is_whole = any(size % each.size == 0 for each in fetched.values() for size in sizes)
-            self._fetched.append(fetched if is_whole else {})
+        self._source = self._source or frames.own_line()
+        parts = list(map(self._part, map(local_part, event.batch)))
+        self._provenance.also_needed += (part.node for part in parts)
+        self._steps.append(parts)
+        # Ranks may all fetch the whole batch, and each take its share.
+        fetched = self._fetches.before_step
+        sizes = [size for each in event.batch[:1] for size in each.shape[:1]]
+        is_whole = any(size % each.size == 0 for each in fetched.values() for size in sizes)
+        self._fetched.append(fetched if is_whole else {})
 
     def _part(self, tensor: torch.Tensor) -> Part:
         is_made_up = self.stream.is_made_up(tensor)

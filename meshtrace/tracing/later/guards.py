@@ -58,6 +58,29 @@ class Names:
             sys.settrace(before)
             modes.RESTING_HOOKS.remove(self._on_call)
 
+    @contextmanager
+    def learning_alongside(self, is_in_a_model: Callable[[], bool]) -> Iterator[None]:
+        """Learn from a traced step, in which another hook of ours may be following the script."""
+        before: Any = sys.gettrace()
+        seen = set[int]()
+
+        def on_call(frame: FrameType, event: str, argument: object) -> Any:
+            if id(code := frame.f_code) not in seen:
+                seen.add(id(code))
+                if _is_watched(code.co_filename) and is_in_a_model():
+                    self.add(code, frame.f_globals)
+            return before and before(frame, event, argument)
+
+        never_compile_at_all(on_call.__code__)
+        if before is None or before in modes.RESTING_HOOKS:
+            modes.RESTING_HOOKS.append(on_call)
+            sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            if sys.gettrace() is on_call:
+                sys.settrace(before)
+
     def _on_call(self, frame: FrameType, event: str, _: object) -> None:
         if _is_watched(frame.f_code.co_filename):
             self.add(frame.f_code, frame.f_globals)

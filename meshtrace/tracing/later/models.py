@@ -100,7 +100,7 @@ class Model:
 
         A cast or a move gives a weight a new one, without DDP's hook.
         """
-        if not torch.is_grad_enabled():
+        if not (self._of_ddp and torch.is_grad_enabled()):
             return ()
         with disable_current_modes():
             return tuple(

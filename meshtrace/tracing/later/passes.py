@@ -76,8 +76,13 @@ class _Results(torch.autograd.Function):
 
 
 class Passes:
-    def __init__(self, recorder: Recorder, steps: Steps, cannot: Callable[[], NoReturn]) -> None:
-        """``cannot`` is called where code has to run that needs what a replay has left out."""
+    def __init__(
+        self, recorder: Recorder, steps: Steps, cannot: Callable[[], NoReturn], names: Names
+    ) -> None:
+        """``cannot`` is called where code has to run that needs what a replay has left out.
+
+        A call is recorded only if ``names`` knows all its code, and is learnt from otherwise.
+        """
         self._recorder, self._steps, self._cannot = recorder, steps, cannot
         self._backwards: dict[Hashable, list[_Backward]] = {}
         #: By their ids: the replayed models' weights, and those that opened ones have besides.
@@ -88,7 +93,7 @@ class Passes:
         self._is_busy = False
         #: Whether any node has been marked.
         self._has_marks = self._trains = False
-        self._names, self._has_seen_a_backward = Names(), False
+        self._names, self._has_seen_a_backward = names, False
         self._anchor = torch.empty(0, requires_grad=True)
 
     @property

@@ -2,9 +2,10 @@
 
 import _thread
 import gc
+import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import NoReturn
 
 import torch
@@ -12,15 +13,17 @@ from torch import nn
 
 from meshtrace._torch import frames, modes
 from meshtrace._torch.compiler import never_compile_at_all
-from meshtrace._torch.dispatch import CAST
+from meshtrace._torch.dispatch import CAST, in_backward
 from meshtrace.capture import events
 from meshtrace.capture.capturing import Capture
+from meshtrace.capture.forwards import outermost_forward
 from meshtrace.capture.steps import Steps
 from meshtrace.capture.stream import Observer
 from meshtrace.machine.specs import PYTHONS_THRESHOLDS
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.later.followed import Followed
+from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.leaving import Exit, Leaving, Places, into_no_call, places_here
 from meshtrace.tracing.later.milestones import Milestones
 from meshtrace.tracing.later.output import HeldOutput
@@ -63,6 +66,7 @@ class LaterSteps(Observer):
         self._hooks, self._output = ExitStack(), list[HeldOutput]()
         self._evaluation, self._replaying = ExitStack(), ExitStack()
         self._passes: Passes | None = None
+        self._learning, self._names = ExitStack(), Names()
         #: The models whose parts could be replayed, should they never be, and whose parts are.
         self._closed, self._opened = set[nn.Module](), set[nn.Module]()
         self._start: Places = {}
@@ -87,6 +91,7 @@ class LaterSteps(Observer):
         self._peers.values.on_read = self._see_read
         self._output.append(HeldOutput())
         gc.set_threshold(*PYTHONS_THRESHOLDS[:2], 1_000)
+        _run_to_the_next_wait()
         never_compile_at_all(into_no_call.__code__)
         modes.RESTING_HOOKS.append(into_no_call)
         _thread.start_new_thread(self._stop_after, (seconds,))
@@ -118,7 +123,7 @@ class LaterSteps(Observer):
         is_compiled = self._is_compiled_outside or frames.is_in_compiled_function()
         if self._replays and not (self.stream.is_later or self._steps.is_at_limit or is_compiled):
             models = _outermost(list(self.stream.sites.names))
-            passes = Passes(self._recorder, self._steps, self._cannot_replay)
+            passes = Passes(self._recorder, self._steps, self._cannot_replay, Names())
             self._evaluation.enter_context(passes.replaying(models, trains=False))
 
     def on_training(self, event: events.TrainingStarted) -> None:
@@ -133,27 +138,43 @@ class LaterSteps(Observer):
     def on_update(self, event: events.Updated) -> None:
         if self._steps.is_at_limit and self._will_go_on and not self.stream.is_later:
             self._prepare_replays()
+        elif event.step + 1 == self._steps.limit and self._will_go_on and self._replays:
+            self._learn_names()
         elif (
             self._closed and self._passes and (opened := self._closed & self._passes.never_replayed)
         ):
             self._closed, self._opened = self._closed - opened, self._opened | opened
-            self._replay_passes()
+            self._replay_passes(Names())
         if self._start:
             self._leaving.leave(event.step, self._start, places_here())
             self._start = {}
 
+    def _learn_names(self) -> None:
+        """Watch the models in the last traced step, so that the next one can be recorded."""
+        models = set(map(id, _outermost(list(self.stream.sites.names))))
+
+        def is_in_a_model() -> bool:
+            frame = outermost_forward()
+            return in_backward() or bool(
+                frame and id(frames.variables_of(frame).get("self")) in models
+            )
+
+        if not self._is_compiled_outside:
+            self._learning.enter_context(self._names.learning_alongside(is_in_a_model))
+
     def _prepare_replays(self) -> None:
         """It is done one step early, so that the first forward of the next is already seen."""
+        self._learning.close()
         self._hooks.close()
         self._hooks.enter_context(self._updates.replaying())
         if self._replays and not self._is_compiled_outside:
             models = _outermost(list(self.stream.sites.names))
             self._closed = {e for e in models if can_be_opened(e, job_compiles=self._compiles)}
-            self._replay_passes()
+            self._replay_passes(self._names)
 
-    def _replay_passes(self) -> None:
+    def _replay_passes(self, names: Names) -> None:
         self._replaying.close()
-        self._passes = Passes(self._recorder, self._steps, self._cannot_replay)
+        self._passes = Passes(self._recorder, self._steps, self._cannot_replay, names)
         models = _outermost(list(self.stream.sites.names))
         self._replaying.enter_context(self._passes.replaying(models, opened=self._opened))
 
@@ -212,6 +233,16 @@ class LaterSteps(Observer):
             has_joins=self.stream.sites.has_joins,
             needs_no_replays=self._needs_no_replays,
         )
+
+
+def _run_to_the_next_wait() -> None:
+    """Keep a rank that is woken from taking the core of one that is in the middle of a step.
+
+    Steps are now so short that to fill the CPU's caches again takes a good part of each.
+    """
+    with suppress(AttributeError, OSError):  # Only Linux has this policy.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:

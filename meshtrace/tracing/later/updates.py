@@ -21,6 +21,7 @@ from meshtrace.capture.steps import Steps
 from meshtrace.ir import Collective
 from meshtrace.tracing.later.outlines import Layout, NoOutline, Outline, Pattern
 from meshtrace.tracing.later.recordings import Effects, Recorder
+from meshtrace.tracing.later.weight_lists import with_weights_listed
 
 Function = Callable[..., Any]
 #: A script that changes its moments more often than this does so in the same way each time.
@@ -115,6 +116,7 @@ class Updates:
         patch = patches.REPLAYS
         return together(
             *(patch.applied_at(name, self._clipping) for name in CLIPPING_FUNCTIONS),
+            patch.applied_at("clip_grad_norm_", with_weights_listed),
             patch.applied_at("_init_group", self._emptying),
             patch.applied_at("__enter__", _without_an_optimizers_spans),
         )

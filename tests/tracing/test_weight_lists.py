@@ -1,0 +1,22 @@
+from torch import nn
+
+from meshtrace.tracing.later.weight_lists import with_weights_listed
+
+
+def test_clipping_gets_the_weights_that_the_model_has_now():
+    clip = with_weights_listed(lambda weights: [id(each) for each in weights])
+    shared = nn.Linear(2, 2, bias=False)
+    model = nn.Sequential(shared, nn.Sequential(nn.Linear(2, 2), shared), nn.Linear(2, 2))
+    changes = (
+        lambda: None,
+        lambda: setattr(model[2], "weight", shared.weight),
+        lambda: model[1].append(nn.Linear(2, 2)),
+        lambda: model[1].pop(0),
+        lambda: setattr(shared, "bias", nn.Parameter(shared.weight[0].clone())),
+    )
+    for change in changes:
+        change()
+        expected = [id(each) for each in model.parameters()]
+        assert [clip(model.parameters()), clip(model.parameters())] == [expected] * 2
+    next(rest := model.parameters())
+    assert clip(rest) == expected[1:] and clip(model.parameters(recurse=False)) == []
