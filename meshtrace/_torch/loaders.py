@@ -42,6 +42,14 @@ def batches_given(iterator: LoaderIterator) -> int:
     return iterator._num_yielded
 
 
+def skip_indices(iterator: LoaderIterator) -> object:
+    """Take the next batch's indices from the sampler, and count that batch as given."""
+    assert iterator._sampler_iter is not None
+    indices = next(iterator._sampler_iter)
+    iterator._num_yielded += 1
+    return indices
+
+
 def with_own_fetcher(
     start: Callable[[DataLoader[Any]], Any],
     loader: DataLoader[Any],

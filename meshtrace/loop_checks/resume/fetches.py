@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from torch.utils.data import IterableDataset
 
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.generators import host_generators
@@ -16,6 +18,7 @@ from meshtrace._torch.loaders import (
     dataset_of,
     fetcher_of,
     sampler_of,
+    skip_indices,
 )
 from meshtrace.capture.events import TrainingStarted
 from meshtrace.loop_checks.data.batches import Fetch, Parts
@@ -54,6 +57,22 @@ class AllFetches(Fetches):
         self.worker_draws, self.has_drawn_ahead = 0, False
         #: Tells whether a default generator has been used since the last update.
         self.has_drawn: Callable[[], bool] = lambda: True
+        #: The latest iterator of each loader, by its key.
+        self.iterators = WeakValueDictionary[int, LoaderIterator]()
+
+    def since_the_step(self) -> list[LoaderIterator]:
+        """Return the iterators of the loaders that have been read since the step began, and not
+        for it.
+        """
+        keys = self._since.keys() - self.before_step.keys()
+        return [each for key, each in self.iterators.items() if key in keys]
+
+    def skip(self, iterator: LoaderIterator) -> None:
+        """Leave out a batch. Only a stream has to make it."""
+        with (reading := self._readings[iterator]).lock:
+            indices = skip_indices(iterator)
+            if isinstance(dataset_of(iterator), IterableDataset):
+                reading.fetcher.fetch(indices)
 
     def on_training(self, event: TrainingStarted) -> None:
         super().on_training(event)
@@ -96,6 +115,7 @@ class AllFetches(Fetches):
         if not (found := super()._describe(iterator, batch)):
             return None
         (key, fetch), reading = found, self._readings[iterator]
+        self.iterators[key] = iterator
         if fetch.samples is None:
             self._latest[key] = reading
             if reading.has_drawn:

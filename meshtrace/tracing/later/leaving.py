@@ -6,10 +6,9 @@ ends it. Both are written into the frame's stack of values, for which Python has
 """
 
 import ctypes
-import math
 import operator
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -21,7 +20,6 @@ from meshtrace.tracing.later.loops import Bytecode, Loop, bytecode_of
 #: and where the variables start that the stack follows. 3.14 also puts flags into these pointers.
 _FRAME_DATA, _VARIABLES, _WORD = 24, 72, 8
 _IS_KNOWN_LAYOUT = sys.version_info < (3, 14) and ctypes.sizeof(ctypes.c_void_p) == _WORD
-_LIGHTNINGS_LOOP = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
 #: Frames of the user's, the innermost first, each with the instruction that it is at.
 Places = Mapping[FrameType, int]
@@ -36,8 +34,8 @@ class _Ending:
     or evaluate in that round.
     """
 
-    def __init__(self, rest: Iterator[Any]) -> None:
-        self.rest, self._last = rest, list[Any]()
+    def __init__(self, rest: Iterator[Any], on_cut: Callable[[], None]) -> None:
+        self.rest, self._last, self._on_cut = rest, list[Any](), on_cut
         if type(rest) is OVER_A_RANGE and operator.length_hint(rest):
             self._last.append(rest.__reduce__()[1][0][-1])
 
@@ -45,6 +43,8 @@ class _Ending:
         return self
 
     def __next__(self) -> Any:
+        if items_left(self.rest) != 0:
+            self._on_cut()
         if self._last:
             return self._last.pop()
         raise StopIteration
@@ -62,23 +62,14 @@ class Exit(NamedTuple):
 
 
 class Leaving:
-    def __init__(self) -> None:
+    def __init__(self, on_cut: Callable[[], None]) -> None:
+        """``on_cut`` is called wherever a loop goes another way than it would by itself."""
+        self._on_cut = on_cut
         #: None until a loop has been cut short.
         self.exit: Exit | None = None
-        #: About how many steps the job would have had, if its loops tell.
-        self.planned: int | None = None
-        #: An early step, and how many more rounds each loop then had.
-        self._early: tuple[int, Sequence[int | None]] = (0, ())
-
-    def measure(self, step: int, start: Places, end: Places) -> None:
-        self._early = (step, _rounds_left(start, end))
 
     def leave(self, step: int, start: Places, end: Places) -> None:
         """End each loop that holds both the start and the end of the step, when it comes round."""
-        if self.exit is None:
-            self.planned = _by_lightning(step, end) or self._last_step(
-                step, _rounds_left(start, end)
-            )
         is_inside = has_more = False
         for frame, code, loop in (loops := list(_loops_around(start, end))):
             if (iteration := code.iteration_of(loop)) is None:
@@ -89,39 +80,19 @@ class Leaving:
                 slot = _slot(frame, code.depths[iteration])
                 is_inside, has_more = True, has_more or items_left(slot.value) != 0
                 if not isinstance(slot.value, _Ending):
-                    _put(slot, _Ending(slot.value))
+                    _put(slot, _Ending(slot.value, self._on_cut))
         if self.exit is None and is_inside and has_more:
             has_epochs = any(frames.is_own_file(frames.file_of(each[0])) for each in loops[1:])
             is_traced = any(code.iteration_of(loop) is None for _, code, loop in loops)
             self.exit = Exit(step, has_epochs, is_traced)
 
-    def _last_step(self, step: int, rounds: Sequence[int | None]) -> int | None:
-        """The rounds that are left are taken to have as many steps each as those so far."""
-        first, early = self._early
-        # Both are counted in rounds of the innermost loop whose length is known.
-        before = left = 0
-        for then, now in zip(early, rounds, strict=False):
-            if then is None or now is None:
-                break
-            before, left = before * (then + 1) + then, left * (then + 1) + now
-        return step + left * (step - first) // (before - left) if before > left else None
-
     def _answer_tests(self, frame: FrameType, answers: Mapping[int, object]) -> bool:
         if answers:
             known = frame.f_trace.answers if isinstance(frame.f_trace, _Answering) else {}
-            frame.f_trace, frame.f_trace_opcodes = _Answering({**known, **answers}), True
+            frame.f_trace = _Answering({**known, **answers}, self._on_cut)
+            frame.f_trace_opcodes = True
             sys.settrace(into_no_call)
         return bool(answers)
-
-
-def _by_lightning(step: int, places: Places) -> int | None:
-    """Its loops test flags, but its trainer knows the last step. That is -1 or inf for no end."""
-    for frame in places:
-        if frame.f_globals.get("__name__", "").endswith(_LIGHTNINGS_LOOP):
-            trainer = frames.variables_of(frame)["self"].trainer
-            last, resumed = trainer.estimated_stepping_batches, max(trainer.global_step - step, 0)
-            return max(int(last) - resumed, step) if 0 < last < math.inf else None
-    return None
 
 
 def _loops_around(start: Places, end: Places) -> Iterator[tuple[FrameType, Bytecode, Loop]]:
@@ -141,8 +112,9 @@ def _iterators(start: Places, end: Places) -> list[object]:
     ]
 
 
-def _rounds_left(start: Places, end: Places) -> list[int | None]:
-    return list(map(items_left, _iterators(start, end)))
+def iterators_here() -> list[object]:
+    """Return that of each running loop, the outermost first. A ``while`` loop has None."""
+    return _iterators(here := places_here(), here)
 
 
 def iterators_in(frame: FrameType) -> list[object]:
@@ -154,13 +126,17 @@ def iterators_in(frame: FrameType) -> list[object]:
 class _Answering:
     """A frame's trace function, which replaces what some of its tests are about to find."""
 
-    def __init__(self, answers: Mapping[int, object]) -> None:
-        self.answers = answers
+    def __init__(self, answers: Mapping[int, object], on_cut: Callable[[], None]) -> None:
+        self.answers, self._on_cut = answers, on_cut
 
     def __call__(self, frame: FrameType, event: str, _: object) -> "_Answering":
         code = bytecode_of(frame.f_code)
         if event == "opcode" and (test := code.past_prefixes(frame.f_lasti)) in self.answers:
-            _put(_slot(frame, code.depths[test]), self.answers[test])
+            slot = _slot(frame, code.depths[test])
+            found = bool(slot.value) if type(slot.value) is int else slot.value
+            if found is not self.answers[test]:
+                self._on_cut()
+            _put(slot, self.answers[test])
         return self
 
 

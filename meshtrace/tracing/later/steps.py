@@ -2,9 +2,10 @@
 
 import _thread
 import gc
+import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import NoReturn
 
 import torch
@@ -12,17 +13,19 @@ from torch import nn
 
 from meshtrace._torch import frames, modes
 from meshtrace._torch.compiler import never_compile_at_all
-from meshtrace._torch.dispatch import CAST
+from meshtrace._torch.dispatch import CAST, in_backward
 from meshtrace.capture import events
 from meshtrace.capture.capturing import Capture
+from meshtrace.capture.forwards import outermost_forward
 from meshtrace.capture.steps import Steps
 from meshtrace.capture.stream import Observer
-from meshtrace.ir.traces import Milestone
 from meshtrace.machine.specs import PYTHONS_THRESHOLDS
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
 from meshtrace.tracing.later.followed import Followed
+from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.leaving import Exit, Leaving, Places, into_no_call, places_here
+from meshtrace.tracing.later.milestones import Milestones
 from meshtrace.tracing.later.output import HeldOutput
 from meshtrace.tracing.later.parts import can_be_opened
 from meshtrace.tracing.later.passes import Passes
@@ -63,12 +66,12 @@ class LaterSteps(Observer):
         self._hooks, self._output = ExitStack(), list[HeldOutput]()
         self._evaluation, self._replaying = ExitStack(), ExitStack()
         self._passes: Passes | None = None
+        self._learning, self._names = ExitStack(), Names()
         #: The models whose parts could be replayed, should they never be, and whose parts are.
         self._closed, self._opened = set[nn.Module](), set[nn.Module]()
         self._start: Places = {}
-        self._first_start: Places = {}
-        self._leaving = Leaving()
-        self._saves: dict[int, None] = {}
+        self._milestones = Milestones(steps)
+        self._leaving = Leaving(self._milestones.see_ending)
         self._replayed = 0
         #: Whether stand-ins improve. An exception that is due to one may then come much later.
         self.has_trend = False
@@ -88,6 +91,7 @@ class LaterSteps(Observer):
         self._peers.values.on_read = self._see_read
         self._output.append(HeldOutput())
         gc.set_threshold(*PYTHONS_THRESHOLDS[:2], 1_000)
+        _run_to_the_next_wait()
         never_compile_at_all(into_no_call.__code__)
         modes.RESTING_HOOKS.append(into_no_call)
         _thread.start_new_thread(self._stop_after, (seconds,))
@@ -119,7 +123,7 @@ class LaterSteps(Observer):
         is_compiled = self._is_compiled_outside or frames.is_in_compiled_function()
         if self._replays and not (self.stream.is_later or self._steps.is_at_limit or is_compiled):
             models = _outermost(list(self.stream.sites.names))
-            passes = Passes(self._recorder, self._steps, self._cannot_replay)
+            passes = Passes(self._recorder, self._steps, self._cannot_replay, Names())
             self._evaluation.enter_context(passes.replaying(models, trains=False))
 
     def on_training(self, event: events.TrainingStarted) -> None:
@@ -130,36 +134,47 @@ class LaterSteps(Observer):
             if self._steps.current > last + _MAX_STEPS_TO_LEAVE:
                 self.give_up("meshtrace found no way out of the training loop")
             self._start = places_here()
-        elif self._steps.current == 1:
-            self._first_start = places_here()
 
     def on_update(self, event: events.Updated) -> None:
         if self._steps.is_at_limit and self._will_go_on and not self.stream.is_later:
             self._prepare_replays()
+        elif event.step + 1 == self._steps.limit and self._will_go_on and self._replays:
+            self._learn_names()
         elif (
             self._closed and self._passes and (opened := self._closed & self._passes.never_replayed)
         ):
             self._closed, self._opened = self._closed - opened, self._opened | opened
-            self._replay_passes()
-        if self._first_start:
-            self._leaving.measure(event.step, self._first_start, places_here())
-            self._first_start = {}
+            self._replay_passes(Names())
         if self._start:
             self._leaving.leave(event.step, self._start, places_here())
             self._start = {}
 
+    def _learn_names(self) -> None:
+        """Watch the models in the last traced step, so that the next one can be recorded."""
+        models = set(map(id, _outermost(list(self.stream.sites.names))))
+
+        def is_in_a_model() -> bool:
+            frame = outermost_forward()
+            return in_backward() or bool(
+                frame and id(frames.variables_of(frame).get("self")) in models
+            )
+
+        if not self._is_compiled_outside:
+            self._learning.enter_context(self._names.learning_alongside(is_in_a_model))
+
     def _prepare_replays(self) -> None:
         """It is done one step early, so that the first forward of the next is already seen."""
+        self._learning.close()
         self._hooks.close()
         self._hooks.enter_context(self._updates.replaying())
         if self._replays and not self._is_compiled_outside:
             models = _outermost(list(self.stream.sites.names))
             self._closed = {e for e in models if can_be_opened(e, job_compiles=self._compiles)}
-            self._replay_passes()
+            self._replay_passes(self._names)
 
-    def _replay_passes(self) -> None:
+    def _replay_passes(self, names: Names) -> None:
         self._replaying.close()
-        self._passes = Passes(self._recorder, self._steps, self._cannot_replay)
+        self._passes = Passes(self._recorder, self._steps, self._cannot_replay, names)
         models = _outermost(list(self.stream.sites.names))
         self._replaying.enter_context(self._passes.replaying(models, opened=self._opened))
 
@@ -179,7 +194,7 @@ class LaterSteps(Observer):
 
     def on_save(self, event: events.TensorSaved) -> None:
         if event.is_for_a_file:
-            self._saves[self._steps.done] = None
+            self._milestones.see_save()
 
     def see_failure(self, error: BaseException) -> None:
         """Note if an exception may be due to how the loop was followed, and not to the job."""
@@ -204,12 +219,6 @@ class LaterSteps(Observer):
         mesh, order = groups.mesh()
         kinds, numbers = steps.by_kind()
         left_after = self.exit and self.exit.step
-        saves = [step for step in self._saves if step]
-        met = (
-            Milestone(what, None if left_after and step > left_after else step)  # type: ignore[arg-type]
-            for what, own in (("evaluation", steps.evaluations()), ("save", saves))
-            for step in (*own[: 1 + (0 in own)], *own[-1:])
-        )
         return Followed(
             kinds=[tuple(map(groups.renamed, calls)) for calls in kinds],
             steps=numbers,
@@ -219,12 +228,21 @@ class LaterSteps(Observer):
             replayed=self._replayed,
             has_ended=has_ended and not self._obstacle,
             left_after=left_after,
-            planned=None if left_after is None else self._leaving.planned,
-            met=list(met),
+            met=list(self._milestones.met()),
             obstacle=self._obstacle,
             has_joins=self.stream.sites.has_joins,
             needs_no_replays=self._needs_no_replays,
         )
+
+
+def _run_to_the_next_wait() -> None:
+    """Keep a rank that is woken from taking the core of one that is in the middle of a step.
+
+    Steps are now so short that to fill the CPU's caches again takes a good part of each.
+    """
+    with suppress(AttributeError, OSError):  # Only Linux has this policy.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
