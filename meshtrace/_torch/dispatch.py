@@ -79,6 +79,7 @@ CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_
 attention_order = torch._C._get_sdp_priority_order
 set_attention_order = torch._C._set_sdp_priority_order
 #: A GradScaler's look for gradients that have overflowed.
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 UNSCALE_GRADIENTS = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 CAST = torch.ops.aten._to_copy.default
 #: What an op raises on fake tensors if it cannot do without their values.

@@ -78,7 +78,10 @@ class Sites:
         """With ``finds_models``, a model is named after the script's variable that holds it."""
         self.fallback_source, self._finds_models = fallback_source, finds_models
         self.current = _Current()
-        self._names: dict[nn.Module, str] = {}
+        #: A module that the script has dropped must be freed, as a copy made in each step is.
+        self._names = weakref.WeakKeyDictionary[nn.Module, str]()
+        #: How many modules have been given a name, with those that are gone.
+        self.named = 0
         #: One names all that it wraps, even where the script calls only a part of that.
         self.wrappers: weakref.WeakSet[nn.parallel.DistributedDataParallel] = weakref.WeakSet()
         #: The parameters that a program's step is given, and that no module may hold.
@@ -94,6 +97,7 @@ class Sites:
     def _name_modules(self, roots: Mapping[str, nn.Module]) -> None:
         for prefix, root in roots.items():
             for name, module in root.named_modules(prefix=prefix):
+                self.named += module not in self._names
                 self._names.setdefault(module, clean_name(name))
 
     @property

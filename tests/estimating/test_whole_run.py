@@ -171,3 +171,34 @@ def test_flat_buffers_are_named_by_what_they_hold(estimated):
     assert [
         round(kind.uses[use] / GIB, 1) for use in ("weights", "gradients", "communication")
     ] == [1.5, 1.5, 0]
+
+
+def test_a_closure_is_estimated_as_the_same_step_without_one(estimated):
+    text = """
+        model, kept = DDP(nn.Linear(4096, 4096).cuda()), []
+        optimizer = torch.optim.SGD(model.parameters())
+        def closure():
+            kept.append(torch.zeros(1 << 26, device="cuda"))
+            model(torch.randn(4096, 4096, device="cuda") + rank).sum().backward()
+        for _ in range(1000):
+            {}; optimizer.zero_grad()
+    """
+    steps = ("closure(), optimizer.step()", "optimizer.step(closure)")
+    plain, closed = (estimated(text.format(each), until=100).estimate for each in steps)
+    assert closed.mfu == approx(plain.mfu, rel=0.01)
+    # The GPU has room for about 311 of these 256 MiB.
+    assert closed.ranks[0].growth.full_at == plain.ranks[0].growth.full_at == approx(311, abs=3)
+
+
+def test_a_copy_of_the_model_that_is_made_in_each_step_is_freed(estimated):
+    trace = estimated(
+        """
+        import copy
+        model = nn.Linear(4096, 4096).cuda()
+        for loss in losses(DDP(model), 10_000, lambda: torch.randn(2, 4096).cuda() + rank):
+            with torch.no_grad():
+                copy.deepcopy(model)(torch.randn(2, 4096).cuda())
+        """,
+        until=60,
+    )
+    assert not trace.findings, str(trace)

@@ -23,7 +23,7 @@ def train(x):
         torch.save((done, model.state_dict()), "last.pt")
 """
 EPOCHS = "for epoch in range(first, 3):\n    sampler.set_epoch(epoch)\n"
-SKIPS, OTHER = "skips its first 5 batches too", "begins with other batches"
+SKIPS, OTHER = "skips its first 5 batches too", "begins with the wrong batches"
 #: For each loop: its text, what mends it in the place of MEND, and the error without that.
 LOOPS = {
     "continue": (

@@ -20,7 +20,7 @@ OPS = """
 #: The memory of convolutions is off too, since cuDNN chooses among kernels with other workspaces.
 KNOWN_TO_BE_OFF = {
     *("memory of elementwise | product", "memory of recurrent | GRU", "memory of recurrent | LSTM"),
-    *("time of attention | efficient (64", "time of look-up | gather"),
+    *("time of attention | efficient (64",),
     "time of sorting | sort of long rows",
 }
 on_the_oldest_torch = pytest.mark.skipif(torch_version() > (2, 13), reason="later ones differ")
@@ -108,3 +108,16 @@ def test_a_norm_in_two_dtypes_is_refused_unless_it_is_compiled(traced):
     assert "native_layer_norm must have the same dtype" in error.message
     compiled = "(lambda norm: torch.compile(norm, backend='aot_eager', dynamic=True))"
     assert not traced(text.format(compiled)).errors
+
+
+@pytest.mark.parametrize(("dtype", "is_taken"), [("float", True), ("double", False)])
+def test_a_grouped_product_takes_float32(traced, dtype, is_taken):
+    trace = traced(f"""
+        experts = nn.Parameter(torch.ones(2, 16, 16).cuda().{dtype}())
+        ends = torch.tensor([8, 16], dtype=torch.int32).cuda()
+        out = F.grouped_mm(experts[0], experts, offs=ends)
+        assert (out.shape, out.dtype) == ((16, 16), experts.dtype)
+        torch.autograd.grad(out, experts, torch.ones_like(out))
+        list(losses())
+    """)
+    assert bool(trace.errors) is not is_taken, str(trace)

@@ -4,6 +4,7 @@ On a GPU it prints JSON: each case's name and figures. In a trace, `empty_cache`
 before each case's forward, before its backward and after that.
 """
 
+import gc
 import json
 import statistics
 import sys
@@ -277,6 +278,7 @@ def each_case(action: Callable[[str, Forward, torch.Tensor], object]) -> None:
     for name, build in CASES.items():
         LEAVES.clear()
         forward = build()
+        gc.collect()
         action(name, forward, torch.randn_like(forward()))
 
 

@@ -44,7 +44,6 @@ _PER_ELEMENT = {
     "upsample_bilinear2d": (75, 26),
     "upsample_bilinear2d_backward": (50, 37),
     "cumsum": (13, 13),
-    "index_add": (28, 28),
     "embedding_dense_backward": (19, 19),
     "sort": (100, 100),
 }
@@ -61,6 +60,8 @@ _IN_PASSES = {
 #: For each element of a copy or an elementwise op that cannot load whole vectors, and of one that
 #: also reads or writes across the rows.
 _UNVECTORISED, _TRANSPOSED = 8.5, 24
+#: For each element that is written by its index, and the same for ``index_put``.
+_PER_INDEXED, _PER_PUT = 20, 6
 #: One thread walks through all classes of a softmax that is not over the last dimension. These
 #: are for each class, in the forward. The backward takes half.
 _PER_CLASS = 3_500_000
@@ -75,7 +76,10 @@ _PER_TAP, _TAPS_BACKWARDS = (2.1, 0.55), 1.6
 _HEADS_AT = {"aten": 1, "meshtrace_kernels": 2}
 
 
-def cost_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Cost:
+def cost_of(
+    op: Op, args: Args, kwargs: Kwargs, result: object, *, is_in_place: bool = False
+) -> Cost:
+    """With ``is_in_place``, an op stands for its in-place form."""
     work, name = op_work.work_of(op, args, kwargs, result), op_work.name_of(op).removesuffix("_")
     given, made = operands(args, kwargs), tensors_in(result)
     dense = [
@@ -89,6 +93,11 @@ def cost_of(op: Op, args: Args, kwargs: Kwargs, result: object) -> Cost:
         return _of_convolution(work, args, made, is_backward=name.endswith("backward"))
     if work.flops:
         return Cost(work)
+    if op_work.writes_by_index(op):
+        copied = 0 if is_in_place or name != op_work.name_of(op) else 2 * bytes_of(given[0])
+        per_element = _PER_PUT if name == "index_put" else _PER_INDEXED
+        written = max(_count(given[-1]) * per_element, sum(map(bytes_of, given[1:])))
+        return Cost(msgspec.structs.replace(work, bytes=copied + written))
     size, workspace = _of_other(name, args, given, dense, work.bytes)
     if size == work.bytes and (name in ("_to_copy", "copy", "clone") or op_work.is_pointwise(op)):
         size = _of_elementwise(dense)
@@ -119,8 +128,9 @@ def _of_other(
         size, workspace = int(size * passes), temporaries * _count(first) * first.element_size()
     if name == "embedding_dense_backward":
         workspace = _count(first) * 4
-    elif name == "sort" and first.dim() and concrete(first.size(-1)) > _SHORT_ROW:
-        workspace = _count(first) * (16 + first.element_size())
+    elif name == "sort" and first.dim():
+        is_long = concrete(first.size(args[1] if len(args) > 1 else -1)) > _SHORT_ROW
+        workspace = _count(first) * (16 + first.element_size()) if is_long else 0
     elif name == "topk" and first.dim():
         size = _of_topk(first, args[2] if len(args) > 2 else -1)
     elif name in ("_softmax", "_log_softmax") and first.dim():

@@ -87,6 +87,9 @@ class Taping(RankObserver):
         self._graphs: list[GraphRun | None] = []
         self._captures: dict[events.CaptureStarted, list[TapeEntry]] = {}
         self._updates, self._was_timed = 0, False
+        #: How many backwards had run when an optimizer was given a closure, as by Lightning. Until
+        #: the next one, that closure's forward is running.
+        self._before_closure: int | None = None
         #: A program's tensors that gather gradients, its arguments among them.
         self._leaves: list[torch.Tensor] = []
         #: The calls of DDP's reducer, with their buckets. It waits for them in C++, before it
@@ -97,7 +100,7 @@ class Taping(RankObserver):
         #: The size of the step's first batch, and how many backwards had run before that step.
         self._batch: tuple[int | None, int] = (None, 0)
         self._unknown: dict[str, None] = {}
-        self._rnns = Rnns(self.stream.sites.names)
+        self._rnns = Rnns(self.stream.sites)
         self._shared = functools.cache(lambda value: value)
         #: The tape of the traced steps, once it has been reported, and its length.
         self._traced: tuple[Tape, int] | None = None
@@ -117,7 +120,8 @@ class Taping(RankObserver):
 
     def _place(self, site: Site | None = None, node: fx.Node | None = None) -> Place:
         site = site or self.stream.site()
-        phase: Phase = "backward" if in_backward() else "update" if self._updates else "forward"
+        is_update = self._updates and self._before_closure != self.rank.steps.backwards
+        phase: Phase = "backward" if in_backward() else "update" if is_update else "forward"
         is_again = phase == "backward" and (is_recomputing() or _is_of_the_forward(node))
         place: Place = self._shared(Place(phase, site.module, site.source, site.lines[0], is_again))
         return place
@@ -178,7 +182,7 @@ class Taping(RankObserver):
                 self._buffers.bind(tensor, given[0])
             self._writer.launch += host_costs.VIEW
             return
-        if given and op_work.is_in_place_unwatched(op) and frames.is_called_by_autograd():
+        if given and _is_in_place_unwatched(op):
             self._buffers.bind(tensors_in(result)[0], given[0])
         written = self._see_results(op, args, kwargs, result, here)
         if not self._writer.is_timed:
@@ -240,7 +244,9 @@ class Taping(RankObserver):
     def _launch_op(
         self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object, place: Place
     ) -> None:
-        work, workspace = kernel_costs.cost_of(op, args, kwargs, result)
+        work, workspace = kernel_costs.cost_of(
+            op, args, kwargs, result, is_in_place=_is_in_place_unwatched(op)
+        )
         if place.module not in self._rnns:
             self._launch(work, place, workspace)
             return
@@ -331,10 +337,12 @@ class Taping(RankObserver):
     def on_capture_replayed(self, event: events.CaptureReplayed) -> None:
         self._writer.replay(self._captures[event.capture], event.shift)
 
-    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+    def _before_update(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         if not self.is_listening:
             return
         self._end_backward()
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        self._before_closure = self.rank.steps.backwards if has_closure else None
         self._updates += 1
         if not self._traced:
             # An optimizer whose tensors are tiny leaves no other mark.
@@ -442,6 +450,11 @@ class Taping(RankObserver):
         )
         self._writer.thin_out()
         return tape, length
+
+
+def _is_in_place_unwatched(op: op_work.Op) -> bool:
+    """Return whether a backward formula would take this op's in-place form if no mode were on."""
+    return op_work.writes_by_index(op) and frames.is_called_by_autograd()
 
 
 def _is_of_the_forward(node: fx.Node | None) -> bool:

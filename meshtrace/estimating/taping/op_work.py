@@ -24,6 +24,7 @@ from meshtrace.estimating.taping.tape import AttentionKernel, KernelKind, Precis
 Op = OpOverload | HigherOrderOperator
 #: These read no more of their first operand than they give.
 _LOOK_UPS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
+_WRITING_BY_INDEX = ("scatter", "scatter_add", "index_put", "index_add", "index_copy")
 #: These do not read what they write.
 _OVERWRITING = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 _WITHOUT_KERNEL = ("_unsafe_view", "_local_scalar_dense", "set_", "resize_", "record_stream")
@@ -64,9 +65,8 @@ def runs_no_kernel(op: Op) -> bool:
 
 
 @cache
-def is_in_place_unwatched(op: Op) -> bool:
-    """Return whether a backward formula takes this op's in-place form when no mode is on."""
-    return name_of(op) in ("scatter", "scatter_add", "index_put", "index_add")
+def writes_by_index(op: Op) -> bool:
+    return name_of(op).removesuffix("_") in _WRITING_BY_INDEX
 
 
 def is_look_up(op: Op) -> bool:

@@ -1,25 +1,23 @@
 """The kernels of an RNN. A trace runs the ops of each time step, where cuDNN makes one call."""
 
-from collections.abc import Mapping
-
 import msgspec
 from torch import nn
 
+from meshtrace.capture.sites import Sites
 from meshtrace.estimating.taping.tape import Work
 
 
 class Rnns:
-    def __init__(self, names: Mapping[nn.Module, str]) -> None:
-        """``names`` is the rank's own mapping, which grows as modules are called."""
-        self._names, self._count = names, 0
+    def __init__(self, sites: Sites) -> None:
+        self._sites, self._named = sites, 0
         self._rnns: set[str] = set()
 
     def __contains__(self, name: str | None) -> bool:
         """Of several modules that one variable has held, the last counts."""
-        if len(self._names) != self._count:
-            latest = {own: module for module, own in self._names.items()}
+        if self._sites.named != self._named:
+            latest = {own: module for module, own in self._sites.names.items()}
             self._rnns = {own for own, module in latest.items() if isinstance(module, nn.RNNBase)}
-            self._count = len(self._names)
+            self._named = self._sites.named
         return name in self._rnns
 
 

@@ -167,7 +167,7 @@ class Shuffles(RankObserver):
 
     def on_update(self, event: Updated) -> None:
         """A new model may start on the same order, as in cross-validation."""
-        self._modules = len(self.stream.sites.names)
+        self._modules = self.stream.sites.named
         for key, (start, twin) in list(self._running.items()):
             is_of_one_model = start.modules == self._modules
             if twin and is_of_one_model and not self.repeated and begin_alike(twin, start):

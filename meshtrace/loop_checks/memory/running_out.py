@@ -48,7 +48,9 @@ def _full_at(kind: RankEstimate, capacity: int, piles: Sequence[Pile], done: int
     # Each peak of the loop holds the piles as they were in its own step, and may hold a copy too.
     copied = [*piles, *(each for each in piles if each.is_copied)]
     bases = (e.bytes - _size(copied, e.step or done) for e in kind.peaks if e not in before)
+    # What grows may itself be weights, or an optimizer's state.
     lasting = kind.uses.get("weights", 0) + kind.uses.get("optimizer", 0)
+    lasting = min(lasting, kind.peak_bytes - _size(piles, done))
     room = limit - max((lasting, *bases))
     if room < 0 or any(each.bytes > limit for each in before):
         return None

@@ -55,8 +55,8 @@ _HEADLINES: dict[Fault, str] = {
     "drawn batch": "step {0:,} gets another batch after the restart",
     "starts over": _STARTS_OVER,
     "first order": _STARTS_OVER,
-    "skips again": "the epoch after that of the restart skips its first {0} too",
-    "next epoch": "the epoch after that of the restart begins with other batches than without one",
+    "skips again": "after the restart, the next epoch skips its first {0} too",
+    "next epoch": "after the restart, the next epoch begins with the wrong batches",
     "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
     "without one",
     "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",

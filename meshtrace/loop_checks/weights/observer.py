@@ -54,7 +54,7 @@ class WeightUpdates(RankObserver):
     def _see_step(self, optimizer: Optimizer) -> None:
         if not (self.rank.plan.steps and self.rank.steps.current):
             return
-        has_all = self._waiting.modules == len(self.stream.sites.names)
+        has_all = self._waiting.modules == self.stream.sites.named
         if self.stream.is_later and has_all and not self._waiting.by_name:
             return
         self._source = self._source or frames.own_line()
@@ -96,7 +96,7 @@ class WeightUpdates(RankObserver):
             self._starting_later = starting_later(idle, event.step)
 
     def _look(self) -> None:
-        self._waiting.add_modules(self.stream.sites.names)
+        self._waiting.add_modules(self.stream.sites)
         for name, (tensor, *_) in list(self._waiting.by_name.items()):
             if id(tensor) in self._updated:
                 del self._waiting.by_name[name]

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace.capture.provenance.contents import Contents
+from meshtrace.capture.sites import Sites
 from meshtrace.capture.variables import names_of, variables
 
 
@@ -42,14 +43,14 @@ class Waiting:
             self.names.add(name)
             self.by_name[name] = waiter
 
-    def add_modules(self, paths: Mapping[nn.Module, str]) -> None:
+    def add_modules(self, sites: Sites) -> None:
         """Add the weights of the modules that have been called."""
-        for module, path in list(paths.items()) if len(paths) != self.modules else ():
+        for module, path in list(sites.names.items()) if sites.named != self.modules else ():
             for name, weight in module.named_parameters(path, recurse=False):
                 self._add(name, Waiter(weight, path))
             for name, original in _behind_copies(module, path):
                 self._add(name, Waiter(original, path, is_unlisted=True))
-        self.modules = len(paths)
+        self.modules = sites.named
 
     def add_held(self, idle: Sequence[torch.Tensor]) -> None:
         """Add those of an optimizer's weights that belong to no such module."""

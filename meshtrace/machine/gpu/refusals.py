@@ -41,7 +41,7 @@ def _indices_at(
 
 
 def _index_put(name: str, args: Args, tensors: Tensors) -> None:
-    """Values that are added may be cast, and one on the host may be filled in as a number."""
+    """With ``accumulate``, or with a single value from the host, the dtypes may differ."""
     if not any(args[3:4]) and not (args[2].is_cpu and args[2].numel() == 1):
         _one_dtype(name, (args[0], args[2]))
 

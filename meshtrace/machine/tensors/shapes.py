@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from meshtrace._torch.dispatch import (
+    GROUPED_PRODUCT,
     FakeTensor,
     FakeTensorMode,
     HigherOrderOperator,
@@ -72,6 +73,17 @@ def _key(value: Any, ignores_floats: bool) -> object:
     if cls is torch.Generator:
         return cls
     raise _NotPlain
+
+
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, *rest: Any, **named: Any) -> Any:
+    """Its meta kernel takes only bfloat16. The real ones take float32 and float16 too."""
+    dtype = left.dtype if left.dtype is right.dtype else None
+    if dtype not in (torch.float32, torch.float16):
+        return GROUPED_PRODUCT(left, right, *rest, **named)
+    return GROUPED_PRODUCT(left.bfloat16(), right.bfloat16(), *rest[:2]).to(dtype)
+
+
+_AS_IN_EAGER: dict[object, Callable[..., Any]] = {GROUPED_PRODUCT: _grouped_product}
 
 
 class Shapes:
@@ -146,7 +158,7 @@ class _FakeCall:
         self._moves = is_plain and op.namespace == "aten" and kwargs.get("device") is None
         args, kwargs = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
         with with_modes_again(), self._fakes:
-            result = op(*args, **kwargs)
+            result = _AS_IN_EAGER.get(op, op)(*args, **kwargs)
         for tensor, fake in zip(self.operands, self._given, strict=True):
             if tensor.layout is torch.strided and tensor.shape != fake.shape:
                 self.may_be_repeated = False
