@@ -275,6 +275,7 @@ def measured(forward: Forward, gradient: torch.Tensor) -> dict[str, Any]:
 
 
 def each_case(action: Callable[[str, Forward, torch.Tensor], object]) -> None:
+    gc.freeze()  # Or each collection would go through all of torch.
     for name, build in CASES.items():
         LEAVES.clear()
         forward = build()
