@@ -24,8 +24,8 @@ _GENERATIONS = {8: ("a100-sxm", 1.0), 9: ("h100-sxm", 0.6), 10: ("b200", 0.3)}
 #: The rate of the memory-efficient kernel against FlashAttention 2's, and of a convolution against
 #: a large matmul's.
 _EFFICIENT, _CONVOLUTION = 0.5, 0.6
-#: By the alignment of its rows, a matmul's rate against the same share for FlashAttention 2: both
-#: then run kernels that were written for Ampere. Those of TF32 reach that of 4 bytes.
+#: A matmul whose rows are aligned to fewer than 16 bytes falls back on older kernels. These are
+#: their rates, as measured on an H100. Other GPUs are scaled as FlashAttention 2 is.
 _UNALIGNED = {2: 0.27, 4: 0.56, 8: 0.56}
 #: The share of the link to the host that a copy reaches, and the rates of one of the host's cores.
 _HOST_LINK, _HOST_BYTES, _HOST_FLOPS = 0.8, 10e9, 100e9

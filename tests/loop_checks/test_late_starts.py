@@ -225,3 +225,23 @@ def test_a_late_start_in_an_installed_package(traced, installed, name):
         text = LATE.format(**PLAIN | {"before": "", "between": "", "after": ""} | parts)
         trace = traced(installed(text), "--nproc-per-node 1", until=120)
         assert [each.code for each in trace.findings] == codes
+
+
+@pytest.mark.parametrize(
+    ("passed_on", "found"), [("fast.weight.grad", []), ("None", ["untrained"])]
+)
+def test_a_copy_that_lives_for_one_step_needs_no_update(traced, passed_on, found):
+    trace = traced(
+        f"""
+        import copy
+        model = nn.Linear(4, 4, bias=False).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(20):
+            fast = copy.deepcopy(model)
+            fast(torch.randn(2, 4).cuda()).sum().backward()
+            model.weight.grad = {passed_on}
+            optimizer.step(), optimizer.zero_grad()
+        """,
+        "--nproc-per-node 1",
+    )
+    assert [each.code for each in trace.findings] == found, str(trace)

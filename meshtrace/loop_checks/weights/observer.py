@@ -97,6 +97,7 @@ class WeightUpdates(RankObserver):
 
     def _look(self) -> None:
         self._waiting.add_modules(self.stream.sites)
+        self._waiting.drop_discarded(self._held)
         for name, (tensor, *_) in list(self._waiting.by_name.items()):
             if id(tensor) in self._updated:
                 del self._waiting.by_name[name]
@@ -130,7 +131,7 @@ class WeightUpdates(RankObserver):
         unused = {tensor.shape for number, tensor in self._held.items() if number not in own}
         steps = self.rank.steps
         is_overdue = not (self.rank.was_stopped and 0 < steps.done < _STEPS_TO_A_TURN)
-        for name, (weight, module, is_unlisted, first_value) in asking.items():
+        for name, (weight, module, is_unlisted, first_value, _) in asking.items():
             why: Why | None = None
             if id(weight) in self._held:
                 why = None if id(weight) in self._with_gradient else "no gradient"

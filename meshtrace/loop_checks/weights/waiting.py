@@ -1,5 +1,6 @@
 """Finds a job's weights, wherever it keeps them, and lists those that await their first update."""
 
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ class Waiter(NamedTuple):
     is_unlisted: bool = False
     #: For a stray, which only a variable holds: the node of its value after the first update.
     first_value: int | None = None
+    owner: "weakref.ref[nn.Module] | None" = None
 
 
 class Waiting:
@@ -47,7 +49,7 @@ class Waiting:
         """Add the weights of the modules that have been called."""
         for module, path in list(sites.names.items()) if sites.named != self.modules else ():
             for name, weight in module.named_parameters(path, recurse=False):
-                self._add(name, Waiter(weight, path))
+                self._add(name, Waiter(weight, path, owner=weakref.ref(module)))
             for name, original in _behind_copies(module, path):
                 self._add(name, Waiter(original, path, is_unlisted=True))
         self.modules = sites.named
@@ -73,10 +75,16 @@ class Waiting:
                     self._add(name, Waiter(value, first_value=self._met[value]))
                 self._met[value] = self._contents.value(value)
 
+    def drop_discarded(self, held: Collection[int]) -> None:
+        """Forget the weights of a module that is gone, such as a copy for one step of MAML."""
+        for name, each in list(self.by_name.items()):
+            if each.owner and each.owner() is None and id(each.weight) not in held:
+                del self.by_name[name]
+
     def drop_replaced(self, paths: Mapping[nn.Module, str]) -> None:
         """A weight may be updated by putting a new one in its place."""
         modules = {path: module for module, path in paths.items()}
-        for name, (weight, path, is_unlisted, _) in list(self.by_name.items()):
+        for name, (weight, path, is_unlisted, *_) in list(self.by_name.items()):
             held = getattr(modules.get(path), name.rpartition(".")[2], weight)
             if held is not weight and not is_unlisted:
                 del self.by_name[name]

@@ -168,6 +168,8 @@ class LaterSteps(Observer):
         self._hooks.close()
         self._hooks.enter_context(self._updates.replaying())
         if self._replays and not self._is_compiled_outside:
+            if len(_outermost(list(self.stream.sites.names))) > 1:
+                gc.collect()  # Replays would keep a model alive that the script has dropped.
             models = _outermost(list(self.stream.sites.names))
             self._closed = {e for e in models if can_be_opened(e, job_compiles=self._compiles)}
             self._replay_passes(self._names)
