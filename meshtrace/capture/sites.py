@@ -80,8 +80,8 @@ class Sites:
         self.current = _Current()
         #: A module that the script has dropped must be freed, as a copy made in each step is.
         self._names = weakref.WeakKeyDictionary[nn.Module, str]()
-        #: How many modules have been given a name, with those that are gone.
-        self.named = 0
+        #: How many modules have been given a name, and those names. Both count the dropped ones.
+        self.named, self._paths = 0, dict[str, None]()
         #: One names all that it wraps, even where the script calls only a part of that.
         self.wrappers: weakref.WeakSet[nn.parallel.DistributedDataParallel] = weakref.WeakSet()
         #: The parameters that a program's step is given, and that no module may hold.
@@ -98,7 +98,7 @@ class Sites:
         for prefix, root in roots.items():
             for name, module in root.named_modules(prefix=prefix):
                 self.named += module not in self._names
-                self._names.setdefault(module, clean_name(name))
+                self._paths[self._names.setdefault(module, clean_name(name))] = None
 
     @property
     def has_joins(self) -> bool:
@@ -111,7 +111,7 @@ class Sites:
 
     @property
     def modules(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self._names.values()))
+        return tuple(self._paths)
 
     def name_of(self, module: nn.Module, outermost: nn.Module | None = None) -> str:
         for root in (outermost, module):
@@ -125,6 +125,7 @@ class Sites:
         A job's set-up handles the parts of a model before the whole is there.
         """
         self._names.clear()
+        self._paths.clear()
 
     def _as_root(self, root: nn.Module) -> dict[str, nn.Module]:
         """Return a model under its name: none for the first and for a pipeline's stage, and else

@@ -59,7 +59,8 @@ class Ties(Observer):
         names = self.stream.sites.names
         for pair, tied_at in list(self._ties.items()) if self.stream.in_step else ():
             a, b = map(_held_in, pair)
-            paths = [names.get(module()) for module, _ in pair]  # type: ignore[arg-type]
+            modules = (module() for module, _ in pair)
+            paths = [None if each is None else names.get(each) for each in modules]
             if a is None or b is None or None in paths:
                 continue
             del self._ties[pair]
