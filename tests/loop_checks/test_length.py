@@ -119,8 +119,102 @@ for _ in range(N):
     train()
     loss = kept[-1].sum().item()
     if step > 5000 and loss < 2: break""",
+    "a countdown": """
+while True:
+    train()
+    N -= 1
+    if not N: break""",
+    "a countdown past 0": """
+N -= 1
+while N >= 0:
+    N -= 1
+    train()""",
+    "a countdown of epochs": """
+left = args.epochs
+while left:
+    for x in loader: train()
+    left -= 1""",
+    "a countdown in each epoch": """
+for epoch in range(N // 5000):
+    left = 5000
+    while left > 0:
+        left -= 1
+        train()""",
+    "a break that ends one epoch": """
+for epoch in range(args.epochs):
+    for x in loader:
+        train()
+        if step == 5000: break""",
+    "a break that is passed on": """
+for epoch in range(10**6):
+    for x in loader:
+        train()
+        if step == N: break
+    else: continue
+    break""",
+    "two calls": """
+def run(n):
+    for _ in range(n): train()
+run(20_000)
+run(N - 20_000)""",
+    "a call that has ended": """
+def run(n):
+    for _ in range(n): train()
+run(10)
+run(N - 10)""",
+    "a call that ends at the cut": """
+def run(n):
+    for _ in range(n): train()
+run(12)
+run(N - 12)""",
+    "a warm-up, and a test of all steps": """
+for _ in range(20_000): train()
+while step < N: train()""",
+    "two calls that count their own steps": """
+def run(n):
+    done = 0
+    while done < n:
+        train()
+        done += 1
+run(20_000)
+run(N - 20_000)""",
+    "two calls that test all steps": """
+def run(last):
+    while step < last: train()
+run(20_000)
+run(N)""",
+    "two calls in a retry": """
+def run(n):
+    for _ in range(n): train()
+while True:
+    run(20_000)
+    run(N - 20_000)
+    break""",
+    "two loops in an epoch": """
+for epoch in range(N // 2500):
+    for _ in range(500): train()
+    for _ in range(2000): train()""",
+    "stages": """
+for length in (2000, N - 4000, 2000):
+    for _ in range(length): train()""",
+    "stages by their number": """
+for number in range(2):
+    for _ in range([2000, N - 2000][number]): train()""",
+    "stages with epochs and loaders": """
+def run(stage):
+    for epoch in range(stage["epochs"]):
+        for x in stage["data"]: train()
+small, large = DataLoader(rows, 8), DataLoader(rows, 2)
+stages = {"short": dict(epochs=4, data=small), "long": dict(epochs=N // 2000 - 1, data=large)}
+for name, stage in stages.items(): run(stage)""",
+    "stages that accumulate": """
+class Stage:
+    def __init__(self, batches): self.batches = batches
+for stage in [Stage(8000), Stage(4 * N - 8000)]:
+    for i in range(stage.batches):
+        if i % 4 == 3: train()""",
 }
-QUICK = ("a trainer's test", "epochs in a while loop")
+QUICK = ("a trainer's test", "two calls")
 
 
 def lengths(path, command="torchrun --nproc-per-node 1 train.py"):
@@ -145,6 +239,39 @@ def test_a_job_without_an_end_runs_out(script):
         "while True:\n    for i, x in enumerate(loader):\n        train()\n        if i > 99: break"
     )
     assert lengths(script(JOB.format(thousands=1) + loop)) == [None]
+
+
+@pytest.mark.long
+def test_stages_whose_lengths_cannot_be_read_may_last(script):
+    loop = """
+for name in ("warm", "main"):
+    for _ in range({"warm": 2000, "main": N}[name]): train()"""
+    assert lengths(script(JOB.format(thousands=90) + loop)) == [None]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("then", "full_at"),
+    [
+        ("run(90_000)", 80_000),
+        ("kept.clear(); run(70_000)", None),
+        ("kept.clear(); run(90_000)", 100_000),
+        ("run(90_000, keeps=False)", None),
+        ("run(5000, keeps=False); run(90_000)", 85_000),
+    ],
+)
+def test_a_later_stage_counts_as_far_as_it_leaks(script, then, full_at):
+    stages = f"""
+def run(n, keeps=True):
+    for _ in range(n):
+        train()
+        keeps or kept.pop()
+run(20_000)
+{then}"""
+    path = script(JOB.format(thousands=1) + stages)
+    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=path.parent, until=12)
+    growth = meshtrace.estimate(job, "h100-sxm").estimate.ranks[0].growth
+    assert (growth and growth.full_at) == (full_at and pytest.approx(full_at, abs=500))
 
 
 TRAINER = """
@@ -174,3 +301,27 @@ Leaking(Net(4, 4), arguments, train_dataset=[{{"x": torch.ones(4)}}] * 45_000).t
 def test_the_trainer_stops_in_the_middle_of_an_epoch(script, length, said):
     path = script(TRAINER.format(length=length), header="import torch\nfrom torch import nn\n")
     assert lengths(path) == said
+
+
+LIGHTNING = """
+import lightning as L
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.kept = nn.Linear(4, 4), []
+    def training_step(self, batch):
+        self.kept.append(torch.ones(2**18, device="cuda"))
+        return self.net(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+trainer = L.Trainer(max_epochs=90_000 // {steps}, devices=1, logger=False, enable_checkpointing=False)
+trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn({steps}, 4)))
+"""
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("steps", [2, 5, 8])
+def test_lightnings_short_epochs(script, steps):
+    path = script(LIGHTNING.format(steps=steps), header="import torch\nfrom torch import nn\n")
+    (said,) = lengths(path, "python train.py")
+    assert int(said.replace(",", "")) == pytest.approx(90_000, abs=1)

@@ -1,212 +1,197 @@
-"""How many steps a job has, from the items of its loops and from the tests that leave them."""
+"""How many steps a job has, from the items of its loops and from the tests that leave them.
 
-import ast
-import bisect
+The loops are looked at in the step at which they are cut short. Whatever the script trains after
+that is cut short at once, and is looked at too: a later stage, or the last round of a ``range``.
+"""
+
+import itertools
 import math
-import operator
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from types import FrameType, GeneratorType
+import statistics
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from meshtrace._torch.loaders import LoaderIterator, batches_given
-from meshtrace.loop_checks.ahead.conditions import Rising
-from meshtrace.loop_checks.ahead.guarded import name_of
-from meshtrace.loop_checks.ahead.sources import is_read
-from meshtrace.loop_checks.ahead.stops import Key, RunningLoop, Stop, Stops, for_loops
-from meshtrace.tracing.later.iterators import items_left, parts_of
-from meshtrace.tracing.later.leaving import places_here
+from meshtrace.loop_checks.ahead.counts import Counts, Limits
+from meshtrace.loop_checks.ahead.paces import (
+    Pace,
+    Paces,
+    for_loops,
+    generator_in,
+    rounds_left,
+    running_frames,
+)
+from meshtrace.loop_checks.ahead.sizes import Numbers, later_items, sizes_ahead
+from meshtrace.loop_checks.ahead.stops import Stops
 
-#: No job has more steps or epochs than this.
-_NEVER = 1 << 40
-#: So many rounds of a loop tell how many steps each takes.
-_ENOUGH_ROUNDS = 32
-#: A count that rises between each two of so many looks does so in every step.
-_EARLY_LOOKS = 3
-#: A library's counts are changed in code that is not read, so only their names tell their kinds.
-_OF_ALL_STEPS = re.compile(r"(global_|current_)?step")
-_LIMIT = re.compile(r"max|min|num|start|total|len|per|epochs\b|\bn_")
+#: After so many rounds, a loop's others are taken to be as long, whatever the loops inside say.
+_ENOUGH_ROUNDS = 3
 
 
-@dataclass
-class _Pace:
-    """How a ``for`` loop gets on, until it begins anew."""
+class Stage(NamedTuple):
+    """An outermost loop that trains."""
 
-    #: When it was first seen and when it last moved: the step, and a count that falls each round.
-    first: tuple[int, int]
-    last: tuple[int, int]
-    #: How many rounds were left at first, if that is known.
-    left: int | None
-    is_settled: bool = False
+    #: The steps in which it was looked at.
+    looks: Sequence[int]
+    #: In the real job: the step before its first, or 0 for the followed one, and its last step.
+    before: float
+    last: float
 
-    def see(self, step: int, count: int) -> None:
-        if count < self.last[1] and not self.is_settled:
-            self.last = (step, count)
-        self.is_settled |= count > self.last[1] or self.first[1] - count >= _ENOUGH_ROUNDS
 
-    @property
-    def steps_a_round(self) -> float | None:
-        rounds = self.first[1] - self.last[1]
-        return (self.last[0] - self.first[0]) / rounds if rounds else None
+class _Loop(NamedTuple):
+    """A running loop. A figure that is not known is infinite."""
+
+    site: Hashable
+    limits: Limits
+    #: How many rounds follow the running one.
+    left: float
+    #: The steps that it has taken, if they were counted, and those of the running round.
+    done: int | None
+    in_round: int
+    #: The steps that its finished rounds have taken on average, and how many those are.
+    measured: float | None
+    rounds_seen: int
+    #: For a loop with none inside, the steps that a round is likely to take.
+    likely: float
+    #: For one over a few stages: the running one, and those to come.
+    items: Sequence[Numbers]
 
 
 class _Look(NamedTuple):
     step: int
-    #: The integers that the loops' tests have read.
-    counts: Mapping[ast.expr, int]
+    #: The outermost first.
+    loops: Sequence[_Loop]
+    #: Whether the tests read a count of all the job's steps.
+    counts_all_steps: bool
 
 
-class _Limits(NamedTuple):
-    """What its tests allow a loop. Each is infinite if they do not tell."""
+class _Span(NamedTuple):
+    """The steps that a loop has taken, or 0 if that is not known, and those that it still has."""
 
-    key: Key | None
-    #: The job's last step, and the steps from the loop's start to its end.
-    last_step: float
-    steps: float
-    #: How many more rounds it has, with the running one, and at least how many steps each takes.
-    rounds: float
-    steps_a_round: float
+    done: float
+    rest: float
+    #: The numbers that may have set its length, for it and for each loop inside.
+    bounds: Sequence[Sequence[float]] = ()
+
+    @property
+    def whole(self) -> float:
+        return (self.done or 1) + self.rest
 
 
 class Length:
     def __init__(self) -> None:
-        self._paces: dict[Key, _Pace] = {}
-        self._is_settled = False
+        self._paces, self._counts = Paces(), Counts()
         self._looks: list[_Look] = []
-        #: Those of the loops at the last look, the outermost first.
-        self._limits: list[_Limits] = []
+        self._is_cut = False
 
     def see_step(self, step: int) -> None:
-        """Note how far each ``for`` loop has come. That is quick, and reads no source."""
-        if self._is_settled:
-            return
-        loops = for_loops(_running())
-        for key, rest in loops.items():
-            left = count = items_left(rest)
-            if left is None and (loader := _loader_in(rest)) is not None:
-                count = -batches_given(loader)
-            if count is not None:
-                pace = self._paces.setdefault(key, _Pace((step, count), (step, count), left))
-                pace.see(step, count)
-        paces = map(self._paces.get, loops)
-        self._is_settled = bool(loops) and all(each and each.is_settled for each in paces)
+        self._paces.see_step(step, is_cut=self._is_cut)
 
-    def look(self, step: int) -> None:
-        """Read the tests. Each count is taken to go on as it has from look to look."""
-        stops, counts = Stops(running := _running()), dict[ast.expr, int]()
-        loops, self._is_settled = for_loops(running), False
-        for key, rest in loops.items():
-            pace, loader = self._paces.get(key), _loader_in(rest)
-            if pace and pace.left is None and loader is not None:
-                with suppress(Exception):  # A sampler or a stream of the user's may have no length.
-                    pace.left = max(len(loader) + pace.first[1], 0)
-        for stop in (stop for loop in stops.loops for stop in loop.stops):
-            stops.is_taken(stop, counts.setdefault)
-        self._looks.append(_Look(step, counts))
-        self._limits = [self._limits_of(loop, stops) for loop in stops.loops]
-        for number, each in enumerate(self._limits):
-            if each.key and _generator_in(loops.get(each.key)) in running:
-                self._limits[number] = each._replace(rounds=1)  # The generator's loops follow.
+    def see_counts(self, step: int) -> None:
+        """Only note the counts. A few steps in a row of this show how they move."""
+        self._counts.look(Stops(running_frames()), step)
 
-    def last_step(self, done: int) -> int | None:
-        """Return None if it is not known. A limit that the job has passed was misread."""
-        steps, since = math.inf, 0
-        for limits in reversed(self._limits):
-            pace = self._paces.get(limits.key) if limits.key else None
-            each = (pace and pace.steps_a_round) or steps
-            each = limits.steps_a_round if each == math.inf else each
-            since = pace.first[0] - 1 if pace else 0
-            ends = [limits.steps]
-            if each < math.inf and pace and pace.left is not None:
-                ends.append(pace.left * each + max(each, 1))
-            if each < math.inf and limits.rounds < math.inf:
-                is_outermost = limits is self._limits[0]
-                before = (self._looks[-1].step - 1) // each if is_outermost else 0
-                ends.append((before + limits.rounds) * each)
-            steps = min(ends)
-        ends = [since + steps, *(each.last_step for each in self._limits)]
-        return min((round(each) for each in ends if done <= each < math.inf), default=None)
+    def look(self, step: int, *, is_cut: bool) -> None:
+        """``is_cut`` tells whether the loops are being cut short in this step."""
+        stops = Stops(running := running_frames())
+        self._counts.look(stops, step)
+        self._looks = [each for each in self._looks if each.step < step]
+        if not self._is_cut:
+            self._counts.learn()
+            self._looks.clear()
+        self._is_cut |= is_cut
+        iterators, loops = for_loops(running), list[_Loop]()
+        with_rounds = {e.site for look in self._looks for e in look.loops if e.left}
+        for each in stops.loops:
+            is_last = not any(outer.left or outer.site in with_rounds for outer in loops)
+            limits = self._counts.limits_of(each, stops, is_last=is_last)
+            rest = iterators.get(each.key) if each.key else None
+            # The loops of a generator come next, and tell its length.
+            left = 0 if generator_in(rest) in running else min(rounds_left(rest), limits.left)
+            pace = self._paces.get(each.key) if each.key else None
+            loops.append(_loop(each.site, limits, left, pace, step, later_items(each, rest)))
+        if loops:
+            self._looks.append(_Look(step, loops, bool(self._counts.of_all_steps(stops))))
 
-    def _limits_of(self, loop: RunningLoop, stops: Stops) -> _Limits:
-        look, is_outermost = self._looks[-1], loop is stops.loops[0]
-        rates = self._rates(self._looks[:_EARLY_LOOKS])
-
-        def is_lasting(name: str) -> bool:
-            is_known = is_outermost or name in stops.changing or _OF_ALL_STEPS.fullmatch(name)
-            return bool(is_known) and name not in stops.reset
-
-        lasting = self._rates(self._looks)
-        lasting = {node: rate for node, rate in lasting.items() if is_lasting(name_of(node) or "")}
-        # A count of finished steps has yet to count this one.
-        is_behind = any(look.counts.get(e) == rate * (look.step - 1) for e, rate in lasting.items())
-        last = steps = rounds = each_round = math.inf
-        for stop in loop.stops:
-            if not stop.guards:
-                rounds = 1
-                continue
-            last = min(last, look.step - is_behind + _time_to(stop, stops, lasting))
-            if not is_outermost:
-                steps = min(steps, _time_to(stop, stops, rates, is_from_zero=True))
-            for node in _counts_of_rounds(loop, [e for e in look.counts if e not in rates]):
-                lags = loop.counters.get(name_of(node) or "", stop.order) > stop.order
-                if (found := _time_to(stop, stops, {node: 1}) + lags) < rounds:
-                    past = look.counts[node] - self._looks[0].counts.get(node, look.counts[node])
-                    rounds, each_round = found, look.step / (past + 1) if past > 0 else math.inf
-        return _Limits(loop.key, last, steps, rounds, each_round)
-
-    @staticmethod
-    def _rates(looks: Sequence[_Look]) -> dict[ast.expr, float]:
-        """Return by how much each count rises in a step, if it has risen from look to look."""
-        series = {node: [each.counts.get(node, 0) for each in looks] for node in looks[0].counts}
-        return {
-            node: (values[-1] - values[0]) / (looks[-1].step - looks[0].step)
-            for node, values in series.items()
-            if len(values) > 1 and all(map(operator.lt, values, values[1:]))
-        }
+    def stages(self, done: int) -> Iterator[Stage]:
+        """``done`` steps were followed. If an early look gave fewer, it has misread the loops."""
+        before = 0.0
+        for _, group in itertools.groupby(self._looks, lambda each: each.loops[0].site):
+            looks = list(group)
+            skipped = before + 1 - looks[0].step if before else 0
+            ends = [_end_by_tests(each) + skipped * (not each.counts_all_steps) for each in looks]
+            by_tests = max((each for each in ends if each < math.inf), default=math.inf)
+            ends = [by_tests, looks[0].step + skipped + _span_of(looks, 0).rest]
+            last = max(min(e if e >= done or self._is_cut else math.inf for e in ends), before)
+            yield Stage([each.step for each in looks], before, last)
+            before = last
 
 
-def _counts_of_rounds(loop: RunningLoop, counts: Sequence[ast.expr]) -> list[ast.expr]:
-    """Return those that the loop itself raises, or else those that are named after epochs."""
-    own = [each for each in counts if name_of(each) in loop.counters]
-    named = ((each, ast.unparse(each)) for each in counts)
-    return own or [each for each, name in named if "epoch" in name and not _LIMIT.search(name)]
+def _loop(
+    site: Hashable,
+    limits: Limits,
+    left: float,
+    pace: Pace | None,
+    step: int,
+    items: Sequence[Numbers],
+) -> _Loop:
+    if pace is None:
+        return _Loop(site, limits, left, None, 0, None, 0, 1, items)
+    done, in_round, each = step + 1 - pace.began, step + 1 - pace.round_began, pace.steps_a_round
+    likely = each or pace.earlier or 1
+    return _Loop(site, limits, left, done, in_round, each, pace.rounds_seen, likely, items)
 
 
-def _time_to(
-    stop: Stop, stops: Stops, rates: Mapping[ast.expr, float], *, is_from_zero: bool = False
-) -> float:
-    """Return how often the counts must rise by their rates, for the loop to be left there."""
-
-    def is_taken(times: int) -> bool:
-        def move(node: ast.expr, now: int) -> int:
-            start = 0 if is_from_zero else now
-            return Rising(start + round(rates[node] * times)) if node in rates else now
-
-        return stops.is_taken(stop, move)
-
-    if not (rates and is_taken(_NEVER)) or is_taken(0):
-        return math.inf
-    return bisect.bisect_left(range(_NEVER), True, key=is_taken)
+def _end_by_tests(look: _Look) -> float:
+    """Inside a loop over stages, each stage may have a limit of its own."""
+    end = math.inf
+    for loop in look.loops:
+        end = min(end, look.step + loop.limits.to_the_end)
+        if loop.items and loop.measured is None:
+            break
+    return end
 
 
-def _running() -> list[FrameType]:
-    """Return the user's frames, the outermost first, and those of generators that they go over."""
-    found = []
-    for frame in reversed(list(places_here())):
-        found.append(frame)
-        while (loops := for_loops(found[-1:])) and (inner := _generator_in([*loops.values()][-1])):
-            found.append(inner)
-    return found
+def _in_a_row(looks: Sequence[_Look], depth: int) -> _Span:
+    """Add up the loops of one depth that follow one another in a round of the loop around them."""
+    inside = (each for each in looks if len(each.loops) > depth)
+    groups = itertools.groupby(inside, lambda each: each.loops[depth].site)
+    first, *others = [_span_of(list(group), depth) for _, group in groups] or [_Span(1, 0)]
+    return first._replace(rest=first.rest + sum(each.whole for each in others))
 
 
-def _generator_in(rest: object) -> FrameType | None:
-    """Return the frame of a generator of the user's, if nothing else tells a loop's length."""
-    generators = (each for each in parts_of(rest) if type(each) is GeneratorType)
-    own = (e for e in generators if not e.gi_running and is_read(e.gi_code.co_filename))
-    return None if items_left(rest) is not None else next((each.gi_frame for each in own), None)
+def _span_of(looks: Sequence[_Look], depth: int) -> _Span:
+    """Return that of the loop which is at this depth in all these looks, as of the first."""
+    loop, limits = looks[0].loops[depth], looks[0].loops[depth].limits
+    if len(looks[0].loops) == depth + 1:
+        inner, each, rest = _Span(0, 0), loop.likely, loop.left * loop.likely
+    else:
+        groups = itertools.groupby(looks, lambda each: each.loops[depth].left)
+        inner, *later = (_in_a_row(list(group), depth + 1) for _, group in groups)
+        each, rest = _by_rounds(loop, looks[0].step, inner, [each.whole for each in later])
+    done = loop.done or inner.done
+    if limits.whole < math.inf:
+        done = loop.done or limits.whole - min(limits.rest, limits.whole)
+    elif not done and depth:
+        done = looks[0].loops[depth - 1].in_round
+    rest = min(rest, limits.whole - done if limits.whole < math.inf else limits.rest)
+    return _Span(done, rest, [(done + rest, (done + rest) / each), *inner.bounds])
 
 
-def _loader_in(rest: object) -> LoaderIterator | None:
-    return next((each for each in parts_of(rest) if issubclass(type(each), LoaderIterator)), None)
+def _by_rounds(loop: _Loop, step: int, now: _Span, later: Sequence[float]) -> tuple[float, float]:
+    """Return the steps that a round takes, and those that the loop still has.
+
+    ``now`` is of the loops in the running round, and ``later`` has the last round's steps, if any.
+    """
+    # What was counted also holds any loop that has already ended in this round.
+    done = now.done if abs(loop.in_round - now.done) <= 1 else max(now.done, loop.in_round)
+    past = loop.limits.past
+    whole = done + now.rest if done else (step + now.rest) / (past + 1)
+    measured = loop.measured or (step / (past + 1) if past else math.inf)
+    if loop.items and (sizes := sizes_ahead(loop.items, now.bounds)) is not None:
+        return whole, now.rest + whole * sum(sizes)
+    is_regular = loop.in_round <= measured < math.inf
+    if is_regular and (loop.rounds_seen >= _ENOUGH_ROUNDS or whole == math.inf):
+        return measured, max(measured - (loop.in_round or measured), 0) + loop.left * measured
+    if (loop.items and not is_regular) or whole == math.inf:
+        return whole, math.inf
+    each, unseen = loop.measured or statistics.mean([whole, *later]), loop.left - len(later)
+    return each, now.rest + sum(later) + max(unseen, 0) * each

@@ -1,9 +1,10 @@
 """The running loops, and the tests by which the script leaves each. Those of trainers count too."""
 
 import ast
+import itertools
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -21,14 +22,12 @@ from meshtrace.loop_checks.ahead.guarded import (
     statements_in,
 )
 from meshtrace.loop_checks.ahead.members import UNKNOWN, Call, Scope
+from meshtrace.loop_checks.ahead.paces import Key, for_loops
 from meshtrace.tracing.following.syntax import body_of
-from meshtrace.tracing.later.leaving import iterators_in
 
 #: A longer list holds data, and no callbacks.
 _MAX_CALLBACKS = 64
 _EXIT = re.compile(r"(sys\.|os\._)?exit|quit|SystemExit")
-#: A ``for`` loop is known by its function, and by how many others of that lie around it.
-Key = tuple[CodeType, int]
 #: When a line of a loop is run next: whether that is only in the next round, and its number.
 Order = tuple[bool, int]
 #: It gets a count where it is looked up, and its value now, and gives a later one.
@@ -43,12 +42,22 @@ class Stop(NamedTuple):
     order: Order
 
 
+class Counter(NamedTuple):
+    """A name that gets a new value in each round of a loop, but not in the loops inside."""
+
+    order: Order
+    gain: int
+
+
 class RunningLoop(NamedTuple):
-    #: None for a ``while`` loop.
-    key: Key | None
+    #: It tells the loop from others, and from itself when it is called from elsewhere.
+    site: Hashable
     stops: list[Stop]
-    #: The names that get a new value in each round, but not in the loops inside.
-    counters: Mapping[str, Order]
+    counters: Mapping[str, Counter]
+    scope: Scope
+    #: Only a ``for`` loop has these.
+    key: Key | None = None
+    target: ast.expr | None = None
 
 
 class _Setting(NamedTuple):
@@ -79,6 +88,7 @@ class Stops:
 
     def _read(self, frame: FrameType, scope: Scope) -> None:
         code, line, first = frame.f_code, frame.f_lineno, len(self.loops)
+        callers = tuple(map(_position_of, self._running[: self._running.index(frame)]))
 
         def order(node: ast.stmt) -> Order:
             return node.lineno <= line, node.lineno
@@ -86,17 +96,18 @@ class Stops:
         statements = _statements_of(code)
         around = [e.node for e in statements if isinstance(e.node, Loop) and _runs(e.node, line)]
         if not around:  # It may be a comprehension, or have no source.
-            self.loops += (RunningLoop((code, n), [], {}) for n in range(len(_fors_in(frame))))
+            self.loops += (RunningLoop((callers, e), [], {}, scope, e) for e in for_loops([frame]))
         for depth, loop in enumerate(around):
             own = (e.node for e in statements if e.loops and e.loops[-1] is loop)
             steps = (e for e in (loop, *own) if e is loop or isinstance(e, ast.AugAssign))
-            counters = {name: order(each) for each in steps for name in assigned_by(each)}
+            counters = {n: Counter(order(e), _gain_of(e)) for e in steps for n in assigned_by(e)}
+            running = RunningLoop((callers, loop), [], counters, scope)
             if isinstance(loop, ast.While):
-                stop = Stop([Guard(loop.test, False)], scope, order(loop))
-                self.loops.append(RunningLoop(None, [stop], counters))
+                running.stops.append(Stop([Guard(loop.test, False)], scope, order(loop)))
             else:
                 key = code, sum(isinstance(each, ast.For) for each in around[:depth])
-                self.loops.append(RunningLoop(key, [], counters))
+                running = running._replace(key=key, target=loop.target)
+            self.loops.append(running)
         for node, guards, loops in statements:
             shared = [each for each in loops if each in around]
             # The tests around the running loop have been passed.
@@ -105,13 +116,15 @@ class Stops:
             for name, value in assigned_by(node).items() if shared or first else ():
                 self._settings.setdefault(name, []).append(_Setting(value, guards, scope))
                 self.changing.add(name)
-                if isinstance(node, ast.For) or isinstance(value, ast.Constant):
+                is_a_start = value and any(name in e.counters for e in self.loops[first:])
+                if is_a_start or isinstance(node, ast.For) or isinstance(value, ast.Constant):
                     self.reset.add(name)
             stop = Stop(guards, scope, order(node))
             if not (guards or shared == list(loops) == around[: len(loops)]):
                 continue  # A loop that is not running decides.
             if isinstance(node, ast.Break) and loops and loops[-1] in around:
-                self.loops[first + len(shared) - 1].stops.append(stop)
+                for depth in _left_by_break(stop, around, len(shared) - 1):
+                    self.loops[first + depth].stops.append(stop)
             elif isinstance(node, ast.Return) and shared:
                 self.loops[first].stops.append(stop)
             elif (shared or first) and _ends_the_script(node):
@@ -196,13 +209,29 @@ class Stops:
         return found
 
 
-def for_loops(running: Sequence[FrameType]) -> dict[Key, object]:
-    """Return the iterator of each running ``for`` loop. That needs no source."""
-    return {(e.f_code, n): each for e in running for n, each in enumerate(_fors_in(e))}
+def _left_by_break(stop: Stop, around: Sequence[Loop], depth: int) -> Iterator[int]:
+    """A ``break`` that follows a loop's ``else: continue`` passes on that loop's own breaks."""
+
+    def passes_on(depth: int) -> bool:
+        last = [each.orelse[-1] for each in around[depth : depth + 1] if each.orelse]
+        return any(isinstance(each, ast.Continue) for each in last)
+
+    if stop.guards or not passes_on(depth + 1):
+        yield depth
+        while depth and passes_on(depth):
+            yield (depth := depth - 1)
 
 
-def _fors_in(frame: FrameType) -> list[object]:
-    return [each for each in iterators_in(frame) if each is not None]
+def _position_of(frame: FrameType) -> Hashable:
+    return next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+
+
+def _gain_of(node: ast.stmt) -> int:
+    match node:
+        case ast.AugAssign(_, op, amount):
+            size = amount.value if isinstance(amount, ast.Constant) else 1
+            return (size if type(size) is int and size else 1) * (-1 if type(op) is ast.Sub else 1)
+    return 1
 
 
 @cache

@@ -1,6 +1,5 @@
 """Which piles of tensors are reported as memory that grows, and the words for that."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,12 +33,19 @@ class Pile(NamedTuple):
     is_copied: bool = False
 
 
+class Stretch(NamedTuple):
+    """Steps in which piles grow from nothing: the step before them, and the last, if known."""
+
+    before: float
+    last: float
+
+
 @dataclass(frozen=True)
 class Piles:
     piles: Sequence[Pile]
     gpu_bytes: int
-    #: The job's last step, if its loops tell.
-    ends_at: int | None
+    #: As far as the job's loops tell. There is another for each stage that starts them again.
+    by_the_loops: Sequence[Stretch]
     #: A variable whose autograd graph grows. It holds the piles that nothing else does.
     graph: str | None
 
@@ -49,8 +55,9 @@ class Piles:
         whole = [each._replace(bytes_a_step=sum(e.bytes_a_step for e in kept)) for each in kept[:1]]
         return [*whole, *(each for each in self.piles if each not in kept)]
 
-    def last_step(self, followed: Followed | None) -> float:
-        return followed.updates if followed and followed.is_whole else self.ends_at or math.inf
+    def stretches(self, followed: Followed | None) -> Sequence[Stretch]:
+        is_whole = followed and followed.is_whole
+        return [Stretch(0, followed.updates)] if followed and is_whole else self.by_the_loops
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,11 +93,12 @@ def check_growth(run: Run) -> Iterator[MemoryGrows]:
     followed, reports = run.reports(Followed), run.reports(Piles)
     for rank, own in reports.items():
         is_whole = rank in followed and followed[rank].is_whole
+        longest = max(last - before for before, last in own.stretches(followed.get(rank)))
         for pile in own.by_cause():
             limit: float | None = pile.limit
             if not limit and pile.stopped_at and not is_whole:
                 limit = pile.likely or pile.bytes_a_step * _STOPPED_AFTER
-            by_the_end = pile.bytes_a_step * own.last_step(followed.get(rank))
+            by_the_end = pile.bytes_a_step * longest
             if not limit or min(limit, by_the_end) > _TOO_LARGE * own.gpu_bytes:
                 by_line.setdefault(pile.source, {})[rank] = pile
     for ranks in by_line.values():

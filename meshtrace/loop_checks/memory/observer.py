@@ -14,6 +14,7 @@ from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
 from meshtrace.capture import events
 from meshtrace.capture.variables import own_objects
+from meshtrace.loop_checks.ahead.counts import LOOKS_IN_A_ROW
 from meshtrace.loop_checks.ahead.ends import EpochEnd
 from meshtrace.loop_checks.ahead.length import Length
 from meshtrace.loop_checks.ahead.sources import files_of_the_loop, is_read_class
@@ -25,6 +26,7 @@ from meshtrace.loop_checks.memory.graphs import KeptGraphs
 from meshtrace.loop_checks.memory.holders import named_holders, unnamed_holder
 from meshtrace.loop_checks.memory.keys import possible_keys
 from meshtrace.loop_checks.memory.rises import LEAST_GROWTH, Rise, full_size, growth
+from meshtrace.loop_checks.memory.stretches import LaterStages
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: Smaller tensors are not counted.
@@ -36,7 +38,7 @@ _SPARSE = 2
 _DOUBTED_AT = (2, 3, 8, 64, 512)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Line:
     bytes: int = 0
     count: int = 0
@@ -94,6 +96,8 @@ class LiveTensors(RankObserver):
         self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], _Line]] = {}
         self._step, self._graphs = 0, KeptGraphs()
         self._epoch_end, self._length = EpochEnd(), Length()
+        #: The lines that were still leaking when the loop was cut short.
+        self._leaking, self._later_stages = list[_Line](), LaterStages()
         self._is_own: Callable[[str], bool] = frames.is_own_file
         #: The first step with a replayed backward. From then on, gradients are not counted.
         self._first_replay: int | None = None
@@ -140,18 +144,37 @@ class LiveTensors(RankObserver):
 
         line.bytes, line.count = line.bytes + size, line.count + 1
         self._live[number] = (weakref.ref(storage, free), line)
+        if line in self._leaking:
+            self._later_stages.see_tensor(self.rank.steps.done + self.rank.steps.is_training)
 
     def on_update(self, event: events.Updated) -> None:
-        if self.rank.steps_followed < event.step:
+        step, last = event.step, self.rank.last_step or math.inf
+        self._length.see_step(step)
+        if step <= self.rank.steps_followed:
+            self._sample(step)
+        if step > last - LOOKS_IN_A_ROW:
+            self._see_the_end(step, is_cut=step >= last)
+
+    def _see_the_end(self, step: int, *, is_cut: bool) -> None:
+        """Only a job that leaks has its length worked out."""
+        lines = self._lines.values()
+        if not (leaking := [e for e in lines if not e.has_fallen and growth(e.rises, self._step)]):
             return
-        self._step, lines = event.step, list(self._lines.values())
-        self._length.see_step(event.step)
+        if not is_cut:
+            return self._length.see_counts(step)
+        gc.collect()
+        self._leaking = leaking
+        self._later_stages.see_update(step, sum(each.bytes for each in leaking))
+        return self._length.look(step, is_cut=True)
+
+    def _sample(self, step: int) -> None:
+        self._step, lines = step, list(self._lines.values())
         doubted = [e for e in lines if not e.has_fallen and len(e.rises) in _DOUBTED_AT]
         if any(each.gain >= LEAST_GROWTH for each in doubted):
             gc.collect()
             self._look_at([each for each in doubted if each.gain >= LEAST_GROWTH])
         for line in lines:
-            line.sample(event.step, may_dip=event.step == self._first_replay)
+            line.sample(step, may_dip=step == self._first_replay)
 
     def _look_at(self, lines: Sequence[_Line]) -> None:
         if not lines:
@@ -159,7 +182,7 @@ class LiveTensors(RankObserver):
         objects = own_objects(is_read_class)
         found, spots = list(named_holders(objects)), spots_ahead(objects, self._step)
         self._epoch_end.look(spots, self._step)
-        self._length.look(self._step)
+        self._length.look(self._step, is_cut=False)
         for line in lines:
             storages = {number for number, (_, each) in list(self._live.items()) if each is line}
             # A tensor holds a pile only if that is one tensor which gets larger.
@@ -190,5 +213,8 @@ class LiveTensors(RankObserver):
         epoch = self._epoch_end.step if (self._epoch_end.step or 0) >= self._step else None
         piles = (line.pile(source, self._step, epoch) for source, line in self._lines.items())
         growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
-        last = self._length.last_step(self._step)
-        return Piles(growing, self.rank.plan.machine.gpu.memory, last, self._graphs.keeper)
+        is_steady = all(e.rises[-1].step - e.rises[-2].step == 1 for e in self._leaking)
+        stretches = self._later_stages.stretches(
+            self._length.stages(self._step), is_steady=is_steady
+        )
+        return Piles(growing, self.rank.plan.machine.gpu.memory, stretches, self._graphs.keeper)

@@ -25,11 +25,12 @@ def with_growth(estimate: Estimate, run: Run, may_grow: Callable[[str | None], b
             if (each.limit or not (each.stopped_at or each.is_hidden)) and not may_grow(each.source)
         ]
         done = later.updates if later else run.results[rank].steps
-        step = _full_at(kind, estimate.capacity_bytes, piles, done)
-        if step is None or step > (last := own.last_step(later)):
-            return None
-        size = sum(each.bytes_a_step for each in piles)
-        return Growth(size, step, piles[0].source, int(last) if last < math.inf else None)
+        steps = _full_at(kind, estimate.capacity_bytes, piles, done)
+        for before, last in own.stretches(later):
+            if steps and (step := round(before + steps)) <= last:
+                size = sum(each.bytes_a_step for each in piles)
+                return Growth(size, step, piles[0].source, round(last) if last < math.inf else None)
+        return None
 
     kinds = []
     for kind in estimate.ranks:

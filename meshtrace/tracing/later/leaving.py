@@ -31,7 +31,7 @@ def places_here() -> Places:
 
 class _Ending:
     """Stands in for a loop's iterator. A range still gives its last number, as many scripts save
-    or evaluate in that round.
+    or evaluate in that round, and then has none left.
     """
 
     def __init__(self, rest: Iterator[Any], on_cut: Callable[[], None]) -> None:
@@ -46,6 +46,7 @@ class _Ending:
         if items_left(self.rest) != 0:
             self._on_cut()
         if self._last:
+            self.rest.__setstate__(sys.maxsize)  # type: ignore[attr-defined]
             return self._last.pop()
         raise StopIteration
 

@@ -1,0 +1,153 @@
+"""How the counts in the loops' stop tests move, and when they will end each loop."""
+
+import ast
+import bisect
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from meshtrace.loop_checks.ahead.conditions import Count, Rising
+from meshtrace.loop_checks.ahead.guarded import name_of
+from meshtrace.loop_checks.ahead.stops import RunningLoop, Stop, Stops
+
+#: No job has more steps or epochs than this.
+_NEVER = 1 << 40
+#: So many looks in a row show by how much a count moves in a step, even if it starts again.
+LOOKS_IN_A_ROW = 5
+#: A library's counts are changed in code that is not read, so only their names tell their kinds.
+_OF_ALL_STEPS = re.compile(r"(global_|current_)?step")
+_LIMIT = re.compile(r"max|min|num|start|total|len|per|epochs\b|\bn_")
+
+Rates = Mapping[ast.expr, float]
+
+
+class Limits(NamedTuple):
+    """What its tests allow a loop. Each is infinite if they do not tell."""
+
+    #: The steps until a test leaves it for good.
+    to_the_end: float
+    #: By counts that start again with the loop: the steps until it is left, and all of its steps.
+    rest: float
+    whole: float
+    #: How many rounds follow the running one, and how many are known to have come before.
+    left: float
+    past: float
+
+
+class _Look(NamedTuple):
+    step: int
+    #: The integers that the loops' tests have read.
+    counts: Mapping[ast.expr, int]
+
+
+class Counts:
+    def __init__(self) -> None:
+        self._looks: list[_Look] = []
+        #: What each count of steps gains in a step, and which of them have ever started again.
+        self._rates: dict[ast.expr, float] = {}
+        self._restarting = set[ast.expr]()
+
+    def look(self, stops: Stops, step: int) -> None:
+        counts: dict[ast.expr, int] = {}
+        for stop in (stop for loop in stops.loops for stop in loop.stops):
+            stops.is_taken(stop, counts.setdefault)
+        self._looks = [*(each for each in self._looks if each.step < step), _Look(step, counts)]
+
+    def learn(self) -> None:
+        """Take each count to go on as it has in the last looks."""
+        for node in self._looks[-1].counts:
+            seen = [(each.step, each.counts[node]) for each in self._looks if node in each.counts]
+            moves = [(b - a) / (t - s) for (s, a), (t, b) in itertools.pairwise(seen)]
+            if not (last := moves[1 - LOOKS_IN_A_ROW :]) or 0 in last:
+                continue
+            usual = max(last, key=lambda each: (last.count(each), each))
+            is_uneven = len(set(last)) > 1 and (min(moves) > 0 or max(moves) < 0)
+            mean = (seen[-1][1] - seen[0][1]) / (seen[-1][0] - seen[0][0])
+            self._rates[node] = mean if is_uneven else usual
+            if any(each / usual < 0 for each in moves):
+                self._restarting.add(node)
+
+    def of_all_steps(self, stops: Stops) -> Rates:
+        """Return the counts that are as high as the job's steps, and so outlast its stages."""
+        step, counts = self._looks[-1]
+        own = (node for node in counts if node in self._rates or name_of(node) in stops.changing)
+        return {node: 1 for node in own if counts[node] in (step - 1, step)}
+
+    def limits_of(self, loop: RunningLoop, stops: Stops, *, is_last: bool) -> Limits:
+        """Unless a loop ``is_last``, one around it will run it again."""
+        step, counts = self._looks[-1]
+        rates = {**self.of_all_steps(stops), **self._rates}
+        lasting = {e: rate for e, rate in rates.items() if self._lasts(e, stops, is_last=is_last)}
+        passing = {node: rate for node, rate in rates.items() if node not in lasting}
+        # A count of finished steps has yet to count this one.
+        is_behind = any(counts.get(node) == rate * (step - 1) for node, rate in lasting.items())
+        end = rest = whole = left = math.inf
+        past = 0.0
+        for stop in loop.stops:
+            if not stop.guards:
+                left = 0
+                continue
+            if is_last or _is_taken(stop, stops, lasting, _NEVER, kind=Count):
+                end = min(end, _time_to(stop, stops, lasting) - is_behind)
+            own = filter(None, (loop.counters.get(name_of(node) or "") for node in passing))
+            moves_first = any(counter.order < stop.order for counter in own)
+            rest = min(rest, _time_to(stop, stops, passing) - moves_first)
+            whole = min(whole, _time_to(stop, stops, passing, is_from_zero=True))
+            for node in _counts_of_rounds(loop, [each for each in counts if each not in rates]):
+                counter = loop.counters.get(name_of(node) or "")
+                gain, moves_first = (
+                    (counter.gain, counter.order < stop.order) if counter else (1, True)
+                )
+                if (found := _time_to(stop, stops, {node: gain}) - moves_first) < left:
+                    first = next(each.counts[node] for each in self._looks if node in each.counts)
+                    left, past = found, max((counts[node] - first) / gain, 0)
+        return Limits(end, rest, whole, left, past)
+
+    def _lasts(self, node: ast.expr, stops: Stops, *, is_last: bool) -> bool:
+        """Return whether a count goes on from one run of its loop to the next."""
+        name = name_of(node) or ""
+        is_known = is_last or name in stops.changing or _OF_ALL_STEPS.fullmatch(name)
+        return bool(is_known) and name not in stops.reset and node not in self._restarting
+
+
+def _counts_of_rounds(loop: RunningLoop, counts: Sequence[ast.expr]) -> list[ast.expr]:
+    """Return those that the loop itself moves, or else those that are named after epochs."""
+    own = [each for each in counts if name_of(each) in loop.counters]
+    named = ((each, ast.unparse(each)) for each in counts)
+    return own or [each for each, name in named if "epoch" in name and not _LIMIT.search(name)]
+
+
+def _time_to(stop: Stop, stops: Stops, rates: Rates, *, is_from_zero: bool = False) -> float:
+    """Return how often the counts must move by their rates, for the loop to be left there."""
+    # A count that falls may be tested for just 0, or for less.
+    for floor in (0, -math.inf) if min(rates.values(), default=0) < 0 else (-math.inf,):
+
+        def is_taken(times: int, floor: float = floor) -> bool:
+            return _is_taken(stop, stops, rates, times, floor=floor, is_from_zero=is_from_zero)
+
+        if rates and is_taken(_NEVER) and not is_taken(0):
+            return bisect.bisect_left(range(_NEVER), True, key=is_taken)
+    return math.inf
+
+
+def _is_taken(
+    stop: Stop,
+    stops: Stops,
+    rates: Rates,
+    times: int,
+    *,
+    kind: type[Count] = Rising,
+    floor: float = -math.inf,
+    is_from_zero: bool = False,
+) -> bool:
+    """A ``Rising`` count equals any number that it has passed, and a plain ``Count`` does not."""
+
+    def move(node: ast.expr, now: int) -> int:
+        if node not in rates:
+            return now
+        later = (0 if is_from_zero else now) + round(rates[node] * times)
+        return kind(later) if rates[node] > 0 else int(max(later, floor))
+
+    return stops.is_taken(stop, move)
