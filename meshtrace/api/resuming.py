@@ -142,8 +142,11 @@ def _compared(saving: Run, restart: Run, *, has_own_command: bool) -> Run:
             f"the batches of {name} are all alike, or are made of stand-ins, so its place in the "
             "data is not compared"
         )
+    problems = comparison.problems()
+    if obstacle := comparison.next_steps.obstacle:
+        print_note(f"{name} saves within an epoch, and the next one is not compared: {obstacle}")
     trace = msgspec.structs.replace(restart.trace, resumed=comparison.checkpoint)
-    return dataclasses.replace(restart, trace=trace).with_problems(*comparison.problems())
+    return dataclasses.replace(restart, trace=trace).with_problems(*problems)
 
 
 def resume_target(

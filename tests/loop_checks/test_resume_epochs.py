@@ -24,6 +24,7 @@ def train(x):
 """
 EPOCHS = "for epoch in range(first, 3):\n    sampler.set_epoch(epoch)\n"
 SKIPS, OTHER = "skips its first 5 batches too", "begins with the wrong batches"
+LEFT_OUT = "the next one is not compared"
 #: For each loop: its text, what mends it in the place of MEND, and the error without that.
 LOOPS = {
     "continue": (
@@ -144,11 +145,12 @@ def findings(script, loop, size=2000, then=None):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in LOOPS]
 )
-def test_the_next_epoch_starts_at_its_first_batch(script, name):
+def test_the_next_epoch_starts_at_its_first_batch(script, capfd, name):
     loop, mend, error = LOOPS[name]
     assert findings(script, loop.replace("MEND", mend)) == []
     (found,) = findings(script, loop.replace("MEND", "pass"))
     assert found.startswith("error") and error in found
+    assert LEFT_OUT not in capfd.readouterr().err
 
 
 @pytest.mark.long
@@ -156,13 +158,34 @@ def test_the_next_epoch_starts_at_its_first_batch(script, name):
     ("size", "test", "is_wrong"),
     [(12, "True", True), (12, "epoch == first", False), (2000, "epoch == first", False)],
 )
-def test_an_epoch_that_follows_from_the_step(script, size, test, is_wrong):
+def test_an_epoch_that_follows_from_the_step(script, capfd, size, test, is_wrong):
     loop = f"""
 while done < 3 * len(loader):
     sampler.set_epoch(epoch := done // len(loader))
     for i, x in enumerate(loader):
         if not ({test} and i < skip): train(x)"""
     assert [SKIPS in each for each in findings(script, loop, size)] == [True] * is_wrong
+    assert (f"{LEFT_OUT}: its epoch's number" in capfd.readouterr().err) == (size == 2000)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("has_a_length", [False, True])
+def test_a_slow_sampler(script, capfd, has_a_length):
+    loop = f"""
+from time import process_time as now
+class Slow(Sampler):
+    def __iter__(self):
+        for index in range(rank, 4000, 2):
+            yield index
+            end = now() + 0.0005
+            while now() < end: pass
+    if {has_a_length}:
+        def __len__(self): return 2000
+for epoch in range(first, 3):
+    for i, x in enumerate(DataLoader(rows, 2, sampler=Slow())):
+        if i >= skip: train(x)"""
+    assert [SKIPS in each for each in findings(script, loop)] == [True] * has_a_length
+    assert (f"{LEFT_OUT}: it takes too long" in capfd.readouterr().err) != has_a_length
 
 
 @pytest.mark.long

@@ -106,6 +106,8 @@ class ResumeFacts:
     steps: Mapping[int, StepFacts]
     #: The steps since the save or the restart, as far as the next epoch. They may skip batches.
     onwards: Mapping[int, StepFacts]
+    #: Whether it took too long to skip to that epoch.
+    was_too_slow: bool = False
     saved: Mapping[int, Saved]
     #: The lines that have loaded each tag.
     loaded: Mapping[int, str | None]

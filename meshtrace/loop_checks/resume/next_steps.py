@@ -24,6 +24,8 @@ class NextSteps:
         """The checkpoint is from after step ``saved``."""
         self._first, self._restart = first, restart
         self._saved, self._is_same_world = saved, is_same_world
+        #: Why the epoch after that of the save was not compared, if it should have been.
+        self.obstacle: str | None = None
 
     def faults(
         self, own: ResumeFacts, counterpart: ResumeFacts | None
@@ -110,13 +112,18 @@ class NextSteps:
         olds, news = list(first.onwards.values()), list(own.onwards.values())
         if not (news and min(first.onwards, default=0) == self._saved + 1 > 1):
             return None
+        if first.was_too_slow or own.was_too_slow:
+            self.obstacle = "it takes too long to skip the rest of its batches"
         keys = epochs.loaders_of([first.steps[self._saved], olds[0]])
         shared = [key for key in keys if any(key in each.fetched for each in news)]
         if not shared and _rounds_left(olds) != _rounds_left(news):
             return None  # The inner loop counts from the restart, and so is no epoch.
         for key in shared or [None]:  # type: ignore[list-item]
             start, restart = (epochs.next_epoch(each, key) for each in (olds, news))
-            if not (start and restart) or _has_the_same_epoch(olds[0], olds[start]):
+            if not (start and restart):
+                continue
+            if _has_the_same_epoch(olds[0], olds[start]):
+                self.obstacle = "its epoch's number stays the same when batches are skipped"
                 continue
             old, new = olds[start:], news[restart : restart + epochs.COMPARED]
             if skipped := self._skipped(key, old[0], new, news):

@@ -280,7 +280,8 @@ class Checkpoints(RankObserver):
             self._report = self._facts()
         saved = self._onwards.saved
         onwards = {n: each for n, each in self._steps.items() if saved is not None and n > saved}
-        return dataclasses.replace(self._report, onwards=onwards)
+        was_too_slow = self._onwards.was_too_slow
+        return dataclasses.replace(self._report, onwards=onwards, was_too_slow=was_too_slow)
 
     def _facts(self) -> ResumeFacts:
         self._see_what_goes_on(has_ended=True)

@@ -5,12 +5,14 @@ since a sampler may forget the place of the restart only once it has given its l
 """
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
 from meshtrace._torch.loaders import LoaderIterator, batches_left
+from meshtrace.loop_checks.ahead.paces import rounds_left
 from meshtrace.loop_checks.resume import epochs
 from meshtrace.loop_checks.resume.facts import Round, StepFacts
 from meshtrace.loop_checks.resume.fetches import AllFetches
@@ -33,6 +35,8 @@ class Onwards:
         self.saved: int | None = 0 if is_restart else None
         #: The step during which the epoch was cut short.
         self.cut_at: int | None = None
+        #: Whether there is a next epoch, and it took too long to get there.
+        self.was_too_slow = False
         self._loops: list[tuple[object, int]] = []
         self._numbers = itertools.count(1)
 
@@ -78,7 +82,7 @@ class Onwards:
         """One that the cut has brought about is cut short too."""
         for loader in self._fetches.since_the_step() if self.cut_at else ():
             if batches_left(loader):
-                _use_up(partial(self._fetches.skip, loader), batches_left(loader))
+                self._skip(loader, batches_left(loader))
 
     def _ends_soon(self, since: Sequence[StepFacts]) -> bool:
         depth = epochs.epoch_loop(since[-2:])
@@ -94,7 +98,9 @@ class Onwards:
         loop, left = (self._loops[depth][0], now.loops[depth].left) if depth else (None, None)
         loaders, parts = [self._fetches.iterators[key] for key in keys], list(parts_of(loop))
         if not loaders:
-            return isinstance(loop, Iterator) and _use_up(loop.__next__, _all_but_one(left))
+            is_done = isinstance(loop, Iterator) and _use_up(loop.__next__, _all_but_one(left))
+            self.was_too_slow = isinstance(loop, Iterator) and not is_done
+            return is_done
         counts = [_all_but_one(batches_left(each)) for each in loaders]
         if depth and left and not any(issubclass(type(e), LoaderIterator) for e in parts):
             # The loop only counts, and its body takes the batches.
@@ -105,7 +111,16 @@ class Onwards:
         else:
             for each in (each for each in parts if type(each) is enumerate):
                 count_on(each, min(count or 0 for count in counts))
-        return all(map(_use_up, (partial(self._fetches.skip, each) for each in loaders), counts))
+        is_done = all(map(self._skip, loaders, counts))
+        self.was_too_slow = not is_done and bool(depth or any(map(_has_an_end, loaders)))
+        return is_done
+
+    def _skip(self, loader: LoaderIterator, count: int | None) -> bool:
+        return _use_up(partial(self._fetches.skip, loader), count, has_an_end=_has_an_end(loader))
+
+
+def _has_an_end(loader: LoaderIterator) -> bool:
+    return rounds_left(loader) < math.inf
 
 
 def _all_but_one(left: int | None) -> int | None:
@@ -113,9 +128,9 @@ def _all_but_one(left: int | None) -> int | None:
     return left and left - 1
 
 
-def _use_up(take: Callable[[], object], count: int | None) -> bool:
+def _use_up(take: Callable[[], object], count: int | None, *, has_an_end: bool = False) -> bool:
     """Take so many items, or all. Return False if that takes too long."""
-    end = time.perf_counter() + (_SECONDS_IF_ENDLESS if count is None else _SECONDS)
+    end = time.perf_counter() + (_SECONDS if count or has_an_end else _SECONDS_IF_ENDLESS)
     numbers: Iterable[int] = itertools.count() if count is None else range(count)
     with suppress(StopIteration):
         for _ in numbers:
