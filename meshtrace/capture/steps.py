@@ -332,6 +332,8 @@ class Steps(Observer):
                     return False
                 if not is_a_cast:
                     self._begin_in(frame)
+        elif self._forward and self._forward.frame:  # It would keep its model and batch alive.
+            self._forward = self._forward._replace(frame=None)
         return False
 
     def _begin_in(self, frame: FrameType) -> None:

@@ -202,3 +202,39 @@ def test_a_copy_of_the_model_that_is_made_in_each_step_is_freed(estimated):
         until=60,
     )
     assert not trace.findings, str(trace)
+
+
+FOLDS = """
+    import copy, gc
+    def new():
+        return nn.Sequential(*(nn.Linear(16384, 16384, device="cuda") for _ in range(4)))
+    def fold():
+        {make}
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(12):
+            model(torch.randn(2, 16384).cuda() + rank).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            model(torch.randn(2, 16384).cuda())
+    base = new().requires_grad_(False)
+    for _ in range({folds}):
+        fold()
+"""
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        "model = DDP(copy.deepcopy(base).requires_grad_())",
+        pytest.param(
+            "model = new(); model[0].requires_grad_(False); model = DDP(model)",
+            marks=pytest.mark.long,
+        ),
+        pytest.param("gc.collect(); model = fully_shard(new())", marks=pytest.mark.long),
+    ],
+)
+def test_a_model_that_the_script_has_trained_and_dropped_is_freed(estimated, make):
+    one, six = (estimated(FOLDS.format(make=make, folds=n), until=100) for n in (1, 6))
+    assert not six.findings, str(six)
+    assert six.estimate.peak_bytes == approx(one.estimate.peak_bytes, rel=0.01)

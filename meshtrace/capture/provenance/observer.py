@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
@@ -63,12 +64,16 @@ class Provenance(Flows):
         #: The last step in which an optimizer ran.
         self._updated: int | None = None
         #: For each forward that may be replayed: the nodes that its replays' results get.
-        self._recorded: dict[object, list[int]] = {}
+        self._recorded = WeakKeyDictionary[object, list[int]]()
 
     def after_traced_steps(self) -> None:
         """Weights are compared only in the traced steps, since their updates are then replayed."""
         self.weights.forget()
         self.also_needed = []
+
+    def stop(self) -> None:
+        super().stop()
+        self.weights.forget()
 
     def on_recording(self, event: events.ForwardRecorded) -> None:
         self._recorded[event.forward] = self.for_replays(event.tensors, event.step)

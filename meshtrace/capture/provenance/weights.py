@@ -1,8 +1,9 @@
 """A rank's weights at a few moments of each step, and who says that they have replicas."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from functools import cache
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch.c10d import members_of
 from meshtrace._torch.dispatch import disable_current_modes, disable_dynamo, local_part
@@ -46,13 +48,16 @@ def may_have_replicas(tensor: torch.Tensor) -> bool:
 
 
 class Weights:
-    def __init__(self, contents: Contents, sites: Sites, *, are_real: bool) -> None:
+    def __init__(
+        self, contents: Contents, sites: Sites, *, are_real: bool, keeps: bool = True
+    ) -> None:
+        """Unless it ``keeps`` them, a weight that the script drops is left out of ``tensors``."""
         self._contents, self._are_real = contents, are_real
         self._modules, self._wrappers = sites.names, sites.wrappers
         self._loose = sites.parameters
         #: FSDP swaps a module's parameters, so those that an optimizer's step found are kept.
-        self.tensors: dict[str, torch.Tensor] = {}
-        self._names: dict[int, str] = {}
+        self.tensors: MutableMapping[str, torch.Tensor] = {} if keeps else WeakValueDictionary()
+        self._names = WeakIdKeyDictionary()
         self.known: dict[str, Weight] = {}
 
     def watching(self) -> AbstractContextManager[object]:
@@ -64,7 +69,7 @@ class Weights:
         return register_module_module_registration_hook(note)
 
     def forget(self) -> None:
-        self.tensors, self._names, self.known = {}, {}, {}
+        self.tensors, self._names, self.known = {}, WeakIdKeyDictionary(), {}
 
     def find(self, others: Iterable[torch.Tensor] = ()) -> None:
         """Look for new weights. ``others`` are an optimizer's, which may be its own copies."""
@@ -76,7 +81,7 @@ class Weights:
         ]
         found += ((name, "", tensor) for name, tensor in self._loose.items())
         self._add(found, is_named=True)
-        if rest := [each for each in others if id(each) not in self._names]:
+        if rest := [each for each in others if each not in self._names]:
             names = {n: name for n, name in names_of(rest).items() if name not in self.known}
             numbered = (
                 (names.get(id(each), f"parameter {number} (an optimizer's own)"), "", each)
@@ -87,13 +92,13 @@ class Weights:
     def _add(self, found: Iterable[tuple[str, str, torch.Tensor]], *, is_named: bool) -> None:
         wrapped = None
         for name, module, tensor in found:
-            if id(tensor) in self._names or name in self.known or nn.parameter.is_lazy(tensor):
+            if tensor in self._names or name in self.known or nn.parameter.is_lazy(tensor):
                 continue
             wrapped = dict(self._wrapped()) if wrapped is None else wrapped
             shard, cut_over, replicas = shard_of(tensor)
             if wrapper := wrapped.get(id(tensor)):
                 replicas += ((_place_in(wrapper.process_group)[0], "DDP"),)
-            self.tensors[name], self._names[id(tensor)] = tensor, name
+            self.tensors[name], self._names[tensor] = tensor, name
             self.known[name] = Weight(
                 module=module,
                 is_named=is_named,
@@ -110,7 +115,7 @@ class Weights:
                     yield id(tensor), wrapper
 
     def names_of(self, tensors: Iterable[torch.Tensor]) -> tuple[str, ...]:
-        return tuple(self._names[id(each)] for each in tensors if id(each) in self._names)
+        return tuple(self._names[each] for each in tensors if each in self._names)
 
     def values(self) -> dict[str, int]:
         return {name: self._contents.value(local_part(each)) for name, each in self.tensors.items()}

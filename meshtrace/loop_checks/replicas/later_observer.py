@@ -6,6 +6,7 @@ so its gradients are given the values of the backward that was recorded.
 """
 
 from contextlib import AbstractContextManager
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
@@ -33,7 +34,7 @@ class LaterLineage(RankObserver):
         super().__init__(rank)
         self._provenance = rank.capture.observer(Provenance)
         self._contents = self._provenance.contents
-        self.weights = Weights(self._contents, self.stream.sites, are_real=False)
+        self.weights = Weights(self._contents, self.stream.sites, are_real=False, keeps=False)
         self._latest: dict[str, int] = {}
         #: How many ops and calls each kind of step has, and how many had run when this one began.
         self._kinds: set[tuple[int, int]] = set()
@@ -42,9 +43,9 @@ class LaterLineage(RankObserver):
         self._updates: set[tuple[int, int, int]] = set()
         self._first_step = self._first_node = self._traced_updates = 0
         #: For each recorded backward: its weights, each with the node for its gradient.
-        self._recorded: dict[object, list[tuple[torch.Tensor, int]]] = {}
+        self._recorded = WeakKeyDictionary[object, list[tuple[torch.Tensor, int]]]()
         #: By the id of a gradient that replays lend: its local part.
-        self._lent: dict[int, torch.Tensor] = {}
+        self._lent = WeakValueDictionary[int, torch.Tensor]()
 
     def installed(self) -> AbstractContextManager[object]:
         # An optimizer that is given a closure has its gradients only afterwards.
@@ -70,9 +71,10 @@ class LaterLineage(RankObserver):
         self.weights.find()
         before, self._latest = self._latest, self.weights.values()
         is_early = step <= self._first_step + _RECORDED_STEPS + 1
-        for name, weight in self.weights.known.items():
-            if self._latest[name] != before.get(name) and not (is_early and weight.cut_over):
-                weight.history[Moment(step, 0)] = self._latest[name]
+        for name, node in self._latest.items():
+            weight = self.weights.known[name]
+            if node != before.get(name) and not (is_early and weight.cut_over):
+                weight.history[Moment(step, 0)] = node
 
     def on_recording(self, event: BackwardRecorded) -> None:
         weights = [e for e in event.weights if may_have_replicas(e) and e.grad is not None]

@@ -47,9 +47,9 @@ _COPYING = (*COPYING, "cat", "stack")
 class _Held(NamedTuple):
     """An optimizer at its last update."""
 
-    #: The sizes of its groups, and the names of its weights.
+    #: The sizes of its groups, and its weights by their names.
     sizes: list[int]
-    names: tuple[str, ...]
+    weights: dict[str, torch.Tensor]
     #: The id of its state. ``load_state_dict`` makes a new dict while the old one lives.
     state: int
     moments: Moments
@@ -86,7 +86,10 @@ class WeightOverwrites(RankObserver):
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping += 1
         if (held := self._held.get(optimizer)) and (writes := dict(self._writes(optimizer, held))):
-            step, calls = self._updated[held.names[0]][1], self.stream.notes.journal.collectives
+            step, calls = (
+                self._updated[next(iter(held.weights))][1],
+                self.stream.notes.journal.collectives,
+            )
             before = self._found[-1].writes if self._found else {}
             self._found.append(
                 Overwritten(step, len(calls), before if before == writes else writes)
@@ -97,10 +100,10 @@ class WeightOverwrites(RankObserver):
 
     def _writes(self, optimizer: Optimizer, held: _Held) -> Iterator[tuple[Target, Overwrite]]:
         replaced = defaultdict(list)
-        for name, moment in held.moments.replaced(optimizer, self._weights.tensors):
+        for name, moment in held.moments.replaced(optimizer, held.weights):
             replaced[name].append(self._new_moment(name, moment))
-        for name in held.names:
-            weight, write = self._weights.tensors[name], self._pending.pop(name, None)
+        for name, weight in held.weights.items():
+            write = self._pending.pop(name, None)
             address, last = self._updated[name]
             if address_of(weight) != address:
                 step = self._step_of(weight)
@@ -142,20 +145,21 @@ class WeightOverwrites(RankObserver):
             return
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         if (held := self._held.get(optimizer)) and held.sizes == sizes:
-            names = held.names
+            weights = held.weights
         else:
             self._weights.find()
             names = self._weights.names_of(filter(may_have_replicas, weights_of(optimizer)))
-        if held is None and names:
+            weights = {name: self._weights.tensors[name] for name in names}
+        if held is None and weights:
             optimizer.register_state_dict_pre_hook(self._asked.add)
         self._asked.discard(optimizer)
-        if held and held.names == names and held.moments.are_in_place(optimizer):
+        if held and held.weights.keys() == weights.keys() and held.moments.are_in_place(optimizer):
             moments = held.moments
         else:
-            moments = Moments(optimizer, {name: self._weights.tensors[name] for name in names})
-        self._held[optimizer] = _Held(sizes, names, id(optimizer.state), moments)
-        for name in names:
-            address = address_of(self._weights.tensors[name])
+            moments = Moments(optimizer, weights)
+        self._held[optimizer] = _Held(sizes, weights, id(optimizer.state), moments)
+        for name, weight in weights.items():
+            address = address_of(weight)
             self._names[address], self._updated[name] = name, (address, step)
 
     def _node_of(self, tensor: torch.Tensor) -> Node:
@@ -215,8 +219,8 @@ class WeightOverwrites(RankObserver):
 
     def _name_at(self, address: Address) -> str | None:
         """Return the weight that lies there, unless it has moved since its update."""
-        name = self._names.get(address)
-        return name if name and address_of(self._weights.tensors[name]) == address else None
+        weight = self._weights.tensors.get(name := self._names.get(address, ""))
+        return name if weight is not None and address_of(weight) == address else None
 
     def _step_of(self, tensor: torch.Tensor) -> int | None:
         """Return the step whose update made these values, if they are a weight's or a moment's."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from weakref import WeakValueDictionary
 
 import torch
 from torch.optim.optimizer import (
@@ -15,7 +16,13 @@ from meshtrace._torch import frames
 from meshtrace._torch.dispatch import disable_dynamo
 from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
-from meshtrace.capture.events import TrainingStarted, Updated, UpdatedByHand, UpdateIsDue
+from meshtrace.capture.events import (
+    AnotherModel,
+    TrainingStarted,
+    Updated,
+    UpdatedByHand,
+    UpdateIsDue,
+)
 from meshtrace.capture.hand_updates import PATIENCE, living
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.loop_checks.weights.check import Suspect, Unstepped, Why
@@ -32,9 +39,11 @@ class WeightUpdates(RankObserver):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        #: By their ids: the tensors that a stepping optimizer holds, and those it has updated.
-        self._held: dict[int, torch.Tensor] = {}
-        self._updated: set[int] = set()
+        #: By their ids: the tensors that a stepping optimizer has updated, and its other ones.
+        self._updated = WeakValueDictionary[int, torch.Tensor]()
+        self._idle = WeakValueDictionary[int, torch.Tensor]()
+        #: The shapes of those others, which outlast them.
+        self._idle_shapes: dict[int, torch.Size] = {}
         self._with_gradient: set[int] = set()
         #: Those that asked for a gradient as the last step began, and how often each has begun to.
         self._asking, self._thaws = set[int](), Counter[int]()
@@ -58,14 +67,20 @@ class WeightUpdates(RankObserver):
         if self.stream.is_later and has_all and not self._waiting.by_name:
             return
         self._source = self._source or frames.own_line()
-        new = [each for each in weights_of(optimizer) if id(each) not in self._held]
-        for weight in (each for each in weights_of(optimizer) if id(each) not in self._updated):
-            self._held[id(weight)] = weight
+        waiting = [each for each in weights_of(optimizer) if id(each) not in self._updated]
+        new = [each for each in waiting if id(each) not in self._idle]
+        for weight in waiting:
+            self._idle[id(weight)], self._idle_shapes[id(weight)] = weight, weight.shape
             if weight.is_leaf and weight.grad is not None:
-                self._updated.add(id(weight))
+                self._updated[id(weight)] = self._idle.pop(id(weight))
+                del self._idle_shapes[id(weight)]
         self._look()
         if new:
-            self._waiting.add_held([each for each in new if id(each) not in self._updated])
+            self._waiting.add_held([each for each in new if id(each) in self._idle])
+
+    def on_model(self, event: AnotherModel) -> None:
+        """A frozen weight awaits nothing once its module is gone, even if it had an optimizer."""
+        self._waiting.drop_discarded({n for n, each in self._idle.items() if each.requires_grad})
 
     def on_training(self, event: TrainingStarted) -> None:
         asking = {id(e.weight) for e in self._waiting.by_name.values() if e.weight.requires_grad}
@@ -83,7 +98,7 @@ class WeightUpdates(RankObserver):
     def on_update(self, event: Updated) -> None:
         rank, plan = self.rank, self.rank.plan
         if plan.steps and (event.step == 1 or (event.step == 2 and self._waiting.may_have_strays)):
-            self._waiting.add_strays(self._held)
+            self._waiting.add_strays({*self._idle, *self._updated})
         if self.stream.is_later:
             is_last = event.step == rank.steps_followed >= (rank.last_step or plan.until)
         else:
@@ -97,7 +112,7 @@ class WeightUpdates(RankObserver):
 
     def _look(self) -> None:
         self._waiting.add_modules(self.stream.sites)
-        self._waiting.drop_discarded(self._held)
+        self._waiting.drop_discarded(self._idle)
         for name, (tensor, *_) in list(self._waiting.by_name.items()):
             if id(tensor) in self._updated:
                 del self._waiting.by_name[name]
@@ -127,13 +142,13 @@ class WeightUpdates(RankObserver):
         has_gradients = any(id(each.weight) in self._with_gradient for each in asking.values())
         optimizers = living(Optimizer) if has_gradients else []
         resting = {id(weight) for each in optimizers for weight in weights_of(each)}
-        own = self._updated | self._waiting.ids
-        unused = {tensor.shape for number, tensor in self._held.items() if number not in own}
+        own = self._waiting.ids
+        unused = {shape for number, shape in self._idle_shapes.items() if number not in own}
         steps = self.rank.steps
         is_overdue = not (self.rank.was_stopped and 0 < steps.done < _STEPS_TO_A_TURN)
         for name, (weight, module, is_unlisted, first_value, _) in asking.items():
             why: Why | None = None
-            if id(weight) in self._held:
+            if id(weight) in self._idle or id(weight) in self._updated:
                 why = None if id(weight) in self._with_gradient else "no gradient"
             elif id(weight) in self._with_gradient and id(weight) in resting:
                 why = "no step" if is_overdue else None

@@ -60,6 +60,16 @@ class Forward:
     at_rest: Gathered | None = None
 
 
+@dataclass(eq=False)
+class Backward:
+    states: Sequence[State]
+    effects: Effects
+    gathered: Sequence[Gathered]
+    flips: Sequence[Flips]
+    #: The models' weights that had a gradient after it, each with one to give it.
+    gradients: Sequence[tuple[torch.Tensor, torch.Tensor]]
+
+
 class Model:
     def __init__(self, module: nn.Module, names: Names) -> None:
         self.module, self.modules = module, list(module.modules())
@@ -78,6 +88,8 @@ class Model:
         #: What FSDP would have gathered if the replayed calls had run, where that is not so.
         self.pretended: Gathered | None = None
         self._forwards: dict[Hashable, list[Forward]] = defaultdict(list)
+        #: The recorded backwards that reach this model first.
+        self.backwards: dict[Hashable, list[Backward]] = {}
         self._tries: dict[Hashable, int] = {}
         self._credit = _CREDIT
 

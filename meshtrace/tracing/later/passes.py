@@ -4,10 +4,18 @@ A replayed forward returns blanks from one autograd node. The script computes it
 as usual, and a backward that reaches only such nodes is replayed whole.
 """
 
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import (
+    Callable,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -20,48 +28,44 @@ from meshtrace.capture.events import BackwardRecorded, BackwardReplayed, Forward
 from meshtrace.capture.steps import Steps
 from meshtrace.tracing.later.graph_marks import Call, Reach, edges_to, mark, reach_of
 from meshtrace.tracing.later.guards import Names
-from meshtrace.tracing.later.models import Flips, Forward, Gathered, Model, State
+from meshtrace.tracing.later.models import Backward, Forward, Model
 from meshtrace.tracing.later.outlines import NoOutline, Outline, Pattern, layouts_in
 from meshtrace.tracing.later.parts import Opened, Part
-from meshtrace.tracing.later.recordings import Effects, Recorder
+from meshtrace.tracing.later.recordings import Recorder
 
 #: A model that has run in full in so many steps, on batches of one shape, will never be replayed.
 _STEPS_TO_GIVE_UP = 6
 Function = Callable[..., Any]
 
 
-@dataclass(eq=False)
-class _Backward:
-    states: Sequence[State]
-    effects: Effects
-    gathered: Sequence[Gathered]
-    flips: Sequence[Flips]
-    #: The models' weights that had a gradient after it, each with one to give it.
-    gradients: Sequence[tuple[torch.Tensor, torch.Tensor]]
-
-
 class _InPlaceOf:
-    """What a module calls instead of itself. A copy of the module does not."""
+    """What a module calls instead of itself. A copy of the module does not.
 
-    def __init__(self, call: Function) -> None:
-        self._call = call
+    Only this holds the model and its recordings, so that they are freed with the module.
+    """
+
+    def __init__(self, model: Model, forward: Function) -> None:
+        self._model, self._forward = model, forward
+        self._run = wrappers.plain_call(model.module)
+        self.replaced = vars(model.module).get(wrappers.CALL_IN_PLACE)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return self._call(args, kwargs)
+        return self._forward(self._model, self._run, args, kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(None), ()
 
 
-@contextmanager
-def _calling_in_place_of(model: Model, forward: Function) -> Iterator[None]:
-    variables, run = vars(model.module), wrappers.plain_call(model.module)
-    before = variables.get(wrappers.CALL_IN_PLACE)
-    variables[wrappers.CALL_IN_PLACE] = _InPlaceOf(lambda *a: forward(model, run, *a))
-    try:
-        yield
-    finally:
-        variables[wrappers.CALL_IN_PLACE] = before
+def _call_in_place_of(model: Model, forward: Function) -> Callable[[], None]:
+    """Return a function that undoes this."""
+    call = vars(model.module)[wrappers.CALL_IN_PLACE] = _InPlaceOf(model, forward)
+    module_ref, call_ref = weakref.ref(model.module), weakref.ref(call)
+
+    def undo() -> None:
+        if (module := module_ref()) is not None and (call := call_ref()) is not None:
+            vars(module)[wrappers.CALL_IN_PLACE] = call.replaced
+
+    return undo
 
 
 class _Results(torch.autograd.Function):
@@ -84,11 +88,12 @@ class Passes:
         A call is recorded only if ``names`` knows all its code, and is learnt from otherwise.
         """
         self._recorder, self._steps, self._cannot = recorder, steps, cannot
-        self._backwards: dict[Hashable, list[_Backward]] = {}
         #: By their ids: the replayed models' weights, and those that opened ones have besides.
-        self._weights, self._of_opened = set[int](), set[int]()
+        self._weights = weakref.WeakValueDictionary[int, torch.Tensor]()
+        self._of_opened = set[int]()
         #: Until a forward that trains is replayed: the steps in which each kind of call has run.
-        self._in_full: dict[tuple[nn.Module, Hashable], set[int]] | None = defaultdict(set)
+        self._in_full: MutableMapping[nn.Module, dict[Hashable, set[int]]] | None
+        self._in_full = weakref.WeakKeyDictionary()
         #: Whether a forward or a backward is running. Calls inside it are a part of it.
         self._is_busy = False
         #: Whether any node has been marked.
@@ -99,37 +104,35 @@ class Passes:
     @property
     def never_replayed(self) -> set[nn.Module]:
         calls = (self._in_full or {}).items()
-        return {module for (module, _), steps in calls if len(steps) >= _STEPS_TO_GIVE_UP}
+        return {e for e, kinds in calls if max(map(len, kinds.values())) >= _STEPS_TO_GIVE_UP}
 
-    @contextmanager
     def replaying(
         self,
         modules: Iterable[nn.Module],
         *,
         trains: bool = True,
-        opened: Collection[nn.Module] = (),
-    ) -> Iterator[None]:
-        """Without ``trains``, only forwards that record no gradients are replayed.
+        opened: Container[nn.Module] = (),
+    ) -> ExitStack:
+        """Begin to replay, until the result is closed. Of ``opened`` modules, the parts are.
 
-        Of the modules that are ``opened``, the parts are.
+        Without ``trains``, only forwards that record no gradients are replayed.
         """
-        self._trains, models = trains, list[Model]()
-        with ExitStack() as stack:
-            for module in modules:
-                if module not in opened:
-                    models.append(Model(module, self._names))
-                    continue
-                outer = Opened(module, self._names)
-                stack.enter_context(_calling_in_place_of(outer, self._opened_forward))
-                self._of_opened.update(map(id, outer.own_weights))
-                models += outer.parts
-            for model in models:
-                stack.enter_context(_calling_in_place_of(model, self._forward))
-                self._weights.update(map(id, model.weights))
-            wrap = lambda original: lambda *a, **k: self._backward(original, a, k)  # noqa: E731
-            if trains:
-                stack.enter_context(patches.REPLAYS.applied_at("autograd.backward", wrap))
-            yield
+        self._trains, models, stack = trains, list[Model](), ExitStack()
+        for module in modules:
+            if module not in opened:
+                models.append(Model(module, self._names))
+                continue
+            outer = Opened(module, self._names)
+            stack.callback(_call_in_place_of(outer, self._opened_forward))
+            self._of_opened.update(map(id, outer.own_weights))
+            models += outer.parts
+        for model in models:
+            stack.callback(_call_in_place_of(model, self._forward))
+            self._weights.update((id(each), each) for each in model.weights)
+        wrap = lambda original: lambda *a, **k: self._backward(original, a, k)  # noqa: E731
+        if trains:
+            stack.enter_context(patches.REPLAYS.applied_at("autograd.backward", wrap))
+        return stack
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
@@ -162,7 +165,8 @@ class Passes:
         if model.pretended is not None:
             self._cannot()
         if self._in_full is not None and torch.is_grad_enabled():
-            self._in_full[model.module, layouts_in((args, kwargs))].add(self._steps.current)
+            kinds = self._in_full.setdefault(model.module, defaultdict(set))
+            kinds[layouts_in((args, kwargs))].add(self._steps.current)
         with self._busy():
             known = model.recorded(key)
             if not (known or (key and model.is_worth_recording(key))):
@@ -238,10 +242,11 @@ class Passes:
         for each in opened:
             each.see_backward(runs=not is_replayed)
         is_plain = not (kwargs.get("inputs") or kwargs.get("create_graph") or any(args[3:]))
-        is_plain &= self._weights.isdisjoint(map(id, reach.leaves))
+        is_plain &= not any(id(each) in self._weights for each in reach.leaves)
         used = frozenset(self._of_opened.intersection(map(id, reach.leaves)))
         key = (*reach.key, used, *((model.switches(), model.gathered()) for model in models))
-        fitting = (b for b in self._backwards.get(key, ()) if all(s.holds() for s in b.states))
+        recorded = models[0].backwards.get(key, ()) if models else ()
+        fitting = (each for each in recorded if all(state.holds() for state in each.states))
         known = next(fitting, None)
         if is_replayed:
             if not (known and is_plain and all(call.is_replayed for call in reach.calls)):
@@ -275,8 +280,8 @@ class Passes:
             _spoil(reach.calls)
             return
         flips = [model.flipped_since(before[model]) for model in models]
-        recorded = _Backward(states, effects, [m.gathered() for m in models], flips, gradients)
-        self._backwards.setdefault(key, []).append(recorded)
+        recorded = Backward(states, effects, [m.gathered() for m in models], flips, gradients)
+        models[0].backwards.setdefault(key, []).append(recorded)
         written = [each for each in weights if _gradient_version(each) != versions.get(id(each))]
         to_lend = [gradient for _, gradient in gradients]
         self._steps.stream.emit(BackwardRecorded(recorded, self._steps.current, written, to_lend))
@@ -286,7 +291,7 @@ class Passes:
                 forward.at_rest = forward.model.gathered()
 
     def _replay_backward(
-        self, backward: _Backward, models: Sequence[Model], leaves: Sequence[torch.Tensor]
+        self, backward: Backward, models: Sequence[Model], leaves: Sequence[torch.Tensor]
     ) -> None:
         self._recorder.repeat(backward.effects)
         self._steps.see_replayed_backward()

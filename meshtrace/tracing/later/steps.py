@@ -4,9 +4,11 @@ import _thread
 import gc
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from typing import NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -22,6 +24,7 @@ from meshtrace.capture.stream import Observer
 from meshtrace.machine.specs import PYTHONS_THRESHOLDS
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
+from meshtrace.tracing.later.dropped import DroppedModels
 from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.leaving import Exit, Leaving, Places, into_no_call, places_here
@@ -68,7 +71,8 @@ class LaterSteps(Observer):
         self._passes: Passes | None = None
         self._learning, self._names = ExitStack(), Names()
         #: The models whose parts could be replayed, should they never be, and whose parts are.
-        self._closed, self._opened = set[nn.Module](), set[nn.Module]()
+        self._closed, self._opened = WeakSet[nn.Module](), WeakSet[nn.Module]()
+        self._dropped = DroppedModels(steps)
         self._start: Places = {}
         self._milestones = Milestones(steps)
         self._leaving = Leaving(self._milestones.see_ending)
@@ -122,9 +126,8 @@ class LaterSteps(Observer):
         """In the traced steps, replay the rest of an evaluation."""
         is_compiled = self._is_compiled_outside or frames.is_in_compiled_function()
         if self._replays and not (self.stream.is_later or self._steps.is_at_limit or is_compiled):
-            models = _outermost(list(self.stream.sites.names))
             passes = Passes(self._recorder, self._steps, self._cannot_replay, Names())
-            self._evaluation.enter_context(passes.replaying(models, trains=False))
+            self._evaluation.enter_context(passes.replaying(self._models(), trains=False))
 
     def on_training(self, event: events.TrainingStarted) -> None:
         self._evaluation.close()
@@ -151,7 +154,7 @@ class LaterSteps(Observer):
 
     def _learn_names(self) -> None:
         """Watch the models in the last traced step, so that the next one can be recorded."""
-        models = set(map(id, _outermost(list(self.stream.sites.names))))
+        models = set(map(id, self._models()))
 
         def is_in_a_model() -> bool:
             frame = outermost_forward()
@@ -167,20 +170,27 @@ class LaterSteps(Observer):
         self._learning.close()
         self._hooks.close()
         self._hooks.enter_context(self._updates.replaying())
+        self._hooks.enter_context(self._dropped.watching())
         if self._replays and not self._is_compiled_outside:
-            if len(_outermost(list(self.stream.sites.names))) > 1:
-                gc.collect()  # Replays would keep a model alive that the script has dropped.
-            models = _outermost(list(self.stream.sites.names))
-            self._closed = {e for e in models if can_be_opened(e, job_compiles=self._compiles)}
+            openable = partial(can_be_opened, job_compiles=self._compiles)
+            self._closed = WeakSet(filter(openable, self._models()))
             self._replay_passes(self._names)
 
     def _replay_passes(self, names: Names) -> None:
         self._replaying.close()
         self._passes = Passes(self._recorder, self._steps, self._cannot_replay, names)
-        models = _outermost(list(self.stream.sites.names))
-        self._replaying.enter_context(self._passes.replaying(models, opened=self._opened))
+        self._replaying = self._passes.replaying(self._models(), opened=self._opened)
+
+    def _models(self) -> list[nn.Module]:
+        """Return the outermost modules that have been called and have weights."""
+        modules = list(self.stream.sites.names)
+        inner = {id(child) for module in modules for child in module.children()}
+        outer = (each for each in modules if id(each) not in inner)
+        return [each for each in outer if next(each.parameters(), None) is not None]
 
     def on_op(self, event: events.OpRan) -> None:
+        if self.stream.is_later:
+            self._dropped.see_op()
         if event.op is CAST and isinstance(source := event.args[0], torch.Tensor):
             has_left = source.is_cuda and event.kwargs.get("device") not in (None, source.device)
             self._updates.moves += has_left and source.is_floating_point()
@@ -238,16 +248,10 @@ class LaterSteps(Observer):
 
 
 def _run_to_the_next_wait() -> None:
-    """Keep a rank that is woken from taking the core of one that is in the middle of a step.
+    """Ask Linux not to interrupt a running rank in favour of one that has just been woken.
 
-    Steps are now so short that to fill the CPU's caches again takes a good part of each.
+    Replayed steps are so short that refilling the CPU's caches would take a good part of each.
     """
     with suppress(AttributeError, OSError):  # Only Linux has this policy.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    inner = {id(child) for module in modules for child in module.children()}
-    outer = (each for each in modules if id(each) not in inner)
-    return [each for each in outer if next(each.parameters(), None) is not None]
