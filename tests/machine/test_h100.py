@@ -1,13 +1,13 @@
 """The simulated GPU against the answers of a real H100, to the probes in tools/gpu."""
 
 import json
-import lzma
 from pathlib import Path
 
 import pytest
 
 import meshtrace
 from meshtrace._torch.version import torch_version
+from tools.taping import recorded
 
 PROBES = Path(__file__).parents[2] / "tools/gpu"
 OPS = """
@@ -24,10 +24,6 @@ KNOWN_TO_BE_OFF = {
     "time of sorting | sort of long rows",
 }
 on_the_oldest_torch = pytest.mark.skipif(torch_version() > (2, 13), reason="later ones differ")
-
-
-def recorded(probe):
-    return json.loads(lzma.decompress((PROBES / f"h100/{probe}.json.xz").read_bytes()))["answers"]
 
 
 def job_of(*command, **options):

@@ -148,7 +148,8 @@ class _Planner:
                 args, kwargs = fx.node.map_arg(
                     (node.args, node.kwargs), lambda n: n.meta.get("val")
                 )
-                work, stage.workspace = cost_of(node.target, args, kwargs, node.meta.get("val"))
+                call = (node.target, args, kwargs, node.meta.get("val"))
+                work, stage.workspace = cost_of(*call, op_work.work_of(*call))
                 # Inductor pads the matrices of a product.
                 stage.work = msgspec.structs.replace(work, alignment=16) if self.fuses else work
                 fused_reads.clear()

@@ -19,6 +19,7 @@ from meshtrace.estimating.taping import op_work
 from meshtrace.estimating.taping.op_work import Op, bytes_of
 from meshtrace.estimating.taping.sizes import concrete
 from meshtrace.estimating.taping.tape import Work
+from meshtrace.machine.tensors.blanks import span_of
 
 Tensors = Sequence[torch.Tensor]
 
@@ -77,10 +78,10 @@ _HEADS_AT = {"aten": 1, "meshtrace_kernels": 2}
 
 
 def cost_of(
-    op: Op, args: Args, kwargs: Kwargs, result: object, *, is_in_place: bool = False
+    op: Op, args: Args, kwargs: Kwargs, result: object, work: Work, *, is_in_place: bool = False
 ) -> Cost:
-    """With ``is_in_place``, an op stands for its in-place form."""
-    work, name = op_work.work_of(op, args, kwargs, result), op_work.name_of(op).removesuffix("_")
+    """Add to an op's plain ``work``. With ``is_in_place``, it stands for its in-place form."""
+    name = op_work.name_of(op).removesuffix("_")
     given, made = operands(args, kwargs), tensors_in(result)
     dense = [
         each for each in (*given, *made) if each.layout is torch.strided and not each.is_nested
@@ -177,13 +178,16 @@ def _layout(tensor: torch.Tensor) -> tuple[tuple[int, int], ...]:
 
 
 def _span(tensor: torch.Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = sum((concrete(size) - 1) * concrete(step) for size, step in steps)
-    return (last + 1) * tensor.element_size()
+    shape, stride = (list(map(concrete, each)) for each in (tensor.shape, tensor.stride()))
+    return span_of(shape, stride) * tensor.element_size()
 
 
 def _for_attention(op: Op, gradients: Tensors) -> int:
-    """Its backward adds the queries' gradient up in float32. A library's repeats shared heads."""
+    """Return the workspace of attention's backward.
+
+    It sums the queries' gradient in float32. If several query heads share a key head, it also makes
+    the gradients of keys and values for each query head, before it sums them.
+    """
     query, key = gradients[:2]
     dim = _HEADS_AT.get(getattr(op, "namespace", ""))
     repeats = 1 if dim is None else concrete(query.size(dim)) // max(concrete(key.size(dim)), 1)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import msgspec
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 )
 
 from meshtrace._torch import cuda, frames
-from meshtrace._torch.comm_ops import input_tensors, output_tensors, tensors_in
+from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import (
     PIN_MEMORY,
     OpOverload,
@@ -30,15 +30,16 @@ from meshtrace._torch.dispatch import (
 from meshtrace._torch.modes import Args, Kwargs, operands
 from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture import events
-from meshtrace.capture.sites import Site, is_recomputing
-from meshtrace.estimating.taping import host_costs, kernel_costs, op_work
+from meshtrace.estimating.taping import host_costs, op_work
 from meshtrace.estimating.taping.boundaries import Boundaries
 from meshtrace.estimating.taping.buffers import Buffer, Buffers
+from meshtrace.estimating.taping.calls import Calls
 from meshtrace.estimating.taping.graph_plans import GraphPlan, plan_of
 from meshtrace.estimating.taping.graph_runs import GraphRun
 from meshtrace.estimating.taping.labels import BEFORE_THE_STEP, Labels
+from meshtrace.estimating.taping.launches import Launches
 from meshtrace.estimating.taping.lent_gradients import LentGradients
-from meshtrace.estimating.taping.recurrent import Rnns, under_cudnn
+from meshtrace.estimating.taping.places import Places
 from meshtrace.estimating.taping.sizes import concrete, symbols_in
 from meshtrace.estimating.taping.streams import Streams
 from meshtrace.estimating.taping.tape import (
@@ -48,24 +49,15 @@ from meshtrace.estimating.taping.tape import (
     Moment,
     Place,
     Start,
-    Sync,
     Tape,
     TapeEntry,
-    Tokens,
     Wait,
     Work,
 )
 from meshtrace.estimating.taping.writer import Writer
-from meshtrace.ir.collective import Phase
-from meshtrace.ir.cost import total_bytes
 from meshtrace.machine.gpu.graphs import CUDAGraph
 from meshtrace.machine.specs import PYTHONS_THRESHOLDS
 from meshtrace.tracing.rank import Rank, RankObserver
-
-#: Smaller work than this is on counters, and is left out.
-_LEAST_BYTES = 64
-#: What torch gives cuBLAS for each thread and stream, before Hopper and from then on.
-_BLAS_WORKSPACES = ((4096 * 2 + 16 * 8) << 10, 32 << 20)
 
 
 class Taping(RankObserver):
@@ -77,31 +69,24 @@ class Taping(RankObserver):
         self._has_loop = rank.plan.steps is not None
         self.wants_a_second_step = not self._has_loop
         self._has_gpus = has_gpus = rank.plan.machine.simulates_nccl
-        self._writer = writer = Writer(self._moment_of)
+        self._places = Places(rank)
+        self._writer = writer = Writer(self._places.moment_of)
         self._streams = Streams(writer, has_gpus=has_gpus)
         self._buffers = Buffers(writer.write, self._streams.current, has_gpus=has_gpus)
         self._labels, self._lent = Labels(self._buffers), LentGradients(self._buffers)
+        self._launches = Launches(rank, writer, self._streams, self._buffers)
+        self._calls = Calls(writer, self._streams, self._buffers, self._places, has_gpus=has_gpus)
         self._boundaries = Boundaries(writer)
         self._plans: dict[tuple[object, ...], GraphPlan | None] = {}
         #: One for each graph that is running. Only the outermost can have a plan.
         self._graphs: list[GraphRun | None] = []
         self._captures: dict[events.CaptureStarted, list[TapeEntry]] = {}
-        self._updates, self._was_timed = 0, False
-        #: How many backwards had run when an optimizer was given a closure, as by Lightning. Until
-        #: the next one, that closure's forward is running.
-        self._before_closure: int | None = None
+        self._was_timed = False
         #: A program's tensors that gather gradients, its arguments among them.
         self._leaves: list[torch.Tensor] = []
-        #: The calls of DDP's reducer, with their buckets. It waits for them in C++, before it
-        #: copies a bucket back or else at the end of the backward.
-        self._reducing: dict[int, Buffer | None] = {}
-        self._blas_users: set[tuple[bool, int]] = set()
         self._saves: set[int] = set()
         #: The size of the step's first batch, and how many backwards had run before that step.
         self._batch: tuple[int | None, int] = (None, 0)
-        self._unknown: dict[str, None] = {}
-        self._rnns = Rnns(self.stream.sites)
-        self._shared = functools.cache(lambda value: value)
         #: The tape of the traced steps, once it has been reported, and its length.
         self._traced: tuple[Tape, int] | None = None
 
@@ -118,28 +103,6 @@ class Taping(RankObserver):
     def around_script(self) -> AbstractContextManager[object]:
         return self._buffers.following_resizes()
 
-    def _place(self, site: Site | None = None, node: fx.Node | None = None) -> Place:
-        site = site or self.stream.site()
-        is_update = self._updates and self._before_closure != self.rank.steps.backwards
-        phase: Phase = "backward" if in_backward() else "update" if is_update else "forward"
-        is_again = phase == "backward" and (is_recomputing() or _is_of_the_forward(node))
-        place: Place = self._shared(Place(phase, site.module, site.source, site.lines[0], is_again))
-        return place
-
-    def _moment_of(self, place: Place) -> Moment:
-        steps = self.rank.steps
-        if not self._has_loop or steps.is_training or self._updates or in_backward():
-            return Moment("step", steps.current)
-        if steps.is_evaluating:
-            return Moment("evaluation", steps.done)
-        if steps.done:
-            return Moment("between steps", steps.done)
-        if steps.current:
-            return Moment("step", steps.current)
-        callers = frames.outwards()
-        is_loading = any(part.runs(f) for f in callers for part in frames.CHECKPOINT_LOADING)
-        return Moment("load" if is_loading else "set-up", 0)
-
     @property
     def _run(self) -> GraphRun | None:
         return self._graphs[0] if self._graphs else None
@@ -150,15 +113,6 @@ class Taping(RankObserver):
             self._run.entries[node.node.name if node else ""].append(entry)
         else:
             self._writer.write(entry)
-
-    def _end_backward(self) -> None:
-        if self._reducing and not in_backward():
-            self._wait_for_buckets(list(self._reducing.values()))
-
-    def _wait_for_buckets(self, buckets: list[Buffer | None]) -> None:
-        for number in [number for number, each in self._reducing.items() if each in buckets]:
-            self._writer.write(Wait(self._streams.current(), number))
-            del self._reducing[number]
 
     def on_op(self, event: events.OpRan) -> None:
         self._see(event.op, event.args, event.kwargs, event.result)
@@ -172,9 +126,9 @@ class Taping(RankObserver):
     def _see(self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object) -> None:
         if self._run or fake_mode_is_on():
             return
-        self._end_backward()
+        self._calls.end_backward()
         self._lent.look()
-        here, tensors = functools.cache(self._place), operands(args, kwargs)
+        here, tensors = functools.cache(self._places.here), operands(args, kwargs)
         given = [each for tensor in tensors if (each := self._buffers.see(tensor, here))]
         self._writer.launch += host_costs.HOOKS if has_saved_tensor_hooks() else 0
         if isinstance(op, OpOverload) and op.is_view:
@@ -182,18 +136,20 @@ class Taping(RankObserver):
                 self._buffers.bind(tensor, given[0])
             self._writer.launch += host_costs.VIEW
             return
-        if given and _is_in_place_unwatched(op):
+        # A backward formula takes such an op's in-place form, unless a mode like ours is on.
+        is_in_place = op_work.writes_by_index(op) and frames.is_called_by_autograd()
+        if given and is_in_place:
             self._buffers.bind(tensors_in(result)[0], given[0])
         written = self._see_results(op, args, kwargs, result, here)
         if not self._writer.is_timed:
             return
-        if self._reducing and frames.is_called_by_autograd():
-            self._wait_for_buckets(list(given))
+        if self._calls.reducing and frames.is_called_by_autograd():
+            self._calls.wait_for_buckets(given)
         if op_work.name_of(op).endswith("chunk_cat"):  # FSDP packs whole gradients with it.
             self._labels.label(args[0], "gradients")
         elif op_work.kind_of(op) == "copy" and not (in_backward() or here().module):
             self._labels.see_copy([each for each in given if each not in written], written)
-        self._see_work(op, args, kwargs, result, here)
+        self._launches.see_op(op, args, kwargs, result, here, is_in_place=is_in_place)
 
     def _see_results(
         self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object, here: Callable[[], Place]
@@ -206,7 +162,7 @@ class Taping(RankObserver):
                 least = 1 << (concrete(tensor.nbytes) - 1).bit_length()
             if buffer := buffers.see_made(tensor, here, least):
                 written.append(buffer)
-                if self._updates and buffer.allocation.place.phase == "update":
+                if self._places.updates and buffer.allocation.place.phase == "update":
                     buffer.allocation.use = "optimizer"
         for tensor in written_tensors(op, args, kwargs) if isinstance(op, OpOverload) else ():
             if (storage := buffers.storage_of(tensor)) is not None:
@@ -214,87 +170,12 @@ class Taping(RankObserver):
                 written += filter(None, [buffers.find(tensor)])
         return written
 
-    def _see_work(
-        self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object, here: Callable[[], Place]
-    ) -> None:
-        writer, given = self._writer, operands(args, kwargs)
-        tensors = [*given, *tensors_in(result)]
-        on_host = [each for each in tensors if self._buffers.is_on_host(each)]
-        has_no_kernel = op_work.runs_no_kernel(op)
-        writer.launch += host_costs.VIEW if has_no_kernel else host_costs.OP
-        writer.launch += host_costs.LISTED_TENSOR * max(len(given) - 4, 0)
-        is_blocking = op_work.synchronises(op) and len(on_host) < len(tensors)
-        if not has_no_kernel:
-            work = op_work.work_of(op, args, kwargs, result)
-            if op_work.is_uncounted(op, work) and work.bytes > _LEAST_BYTES:
-                self._unknown[str(op)] = None
-            if len(on_host) == len(tensors):
-                if work.bytes > _LEAST_BYTES:
-                    writer.write(Kernel(HOST, work, here()))
-            elif on_host and op_work.name_of(op) in ("_to_copy", "copy_"):
-                self._launch(Work(op_work.bytes_of(on_host[0]), kind="host copy"), here())
-                is_blocking = not (kwargs.get("non_blocking") or any(args[2:]))
-            elif work.bytes > _LEAST_BYTES:
-                self._launch_op(op, args, kwargs, result, here())
-        if tokens := op_work.tokens_of(op, given):
-            writer.write(Tokens(*tokens, here(), self.rank.steps.is_training))
-        if is_blocking:
-            writer.write(Sync(self._streams.current()))
-
-    def _launch_op(
-        self, op: op_work.Op, args: Args, kwargs: Kwargs, result: object, place: Place
-    ) -> None:
-        work, workspace = kernel_costs.cost_of(
-            op, args, kwargs, result, is_in_place=_is_in_place_unwatched(op)
-        )
-        if place.module not in self._rnns:
-            self._launch(work, place, workspace)
-            return
-        self._writer.launch = 0.0
-        if product := under_cudnn(work):
-            self._launch(product, place)
-
-    def _launch(self, work: Work, place: Place, workspace: int = 0) -> None:
-        stream = self._streams.current()
-        if self._has_gpus and workspace:
-            self._buffers.borrow(workspace, place, "workspace")
-        user = (in_backward(), stream)
-        if self._has_gpus and work.kind == "matmul" and user not in self._blas_users:
-            self._blas_users.add(user)
-            size = _BLAS_WORKSPACES[self.rank.plan.machine.gpu.capability >= (9, 0)]
-            self._buffers.allocate(size, BEFORE_THE_STEP, "workspace")
-        self._writer.write(Kernel(stream, work, place))
-
     def on_call(self, event: events.CallStarted) -> None:
-        self._end_backward()
-        stream = self._streams.current()
-        self._writer.launch += host_costs.COLLECTIVE
-        for number, call in zip(event.indices, event.collectives, strict=True):
-            self._write_call(Start(stream, number, call))
-            if call.wait is not None:
-                self._write_call(Wait(stream, number))
-                if call.kind == "barrier":
-                    self._write_call(Sync(stream))
-            elif call.cause and call.cause.by == "DDP" and in_backward():
-                buckets = map(self._buffers.find, input_tensors(event.arguments))
-                self._reducing[number] = next(buckets, None)
+        self._calls.see_start(event, self._write_call)
 
     def on_return(self, event: events.CallReturned) -> None:
-        if self._run:
-            return
-        call = event.call
-        tensors = [*tensors_in(event.result), *output_tensors(call.arguments)]
-        if call.op.namespace == "c10d":
-            tensors += input_tensors(call.arguments)
-        for tensor in tensors:
-            buffer = self._buffers.see(tensor, lambda: self._place(call.site))
-            if buffer and buffer.allocation.use in ("activations", "other"):
-                buffer.allocation.use = "communication"
-        for each in () if self._has_gpus else call.collectives:
-            # gloo works on a copy of the whole.
-            whole = {"all_gather": each.outputs, "reduce_scatter": each.inputs}.get(each.kind, ())
-            if size := total_bytes(whole):
-                self._buffers.borrow(size, self._place(call.site), "communication")
+        if not self._run:
+            self._calls.see_return(event)
 
     def on_wait(self, event: events.Waited) -> None:
         self._write_call(Wait(self._streams.current(), event.index))
@@ -307,7 +188,7 @@ class Taping(RankObserver):
             self._plans[key] = plan = plan_of(event.graph, symbols, fuses=fuses)
             for stage in plan.stages if plan else ():
                 if stage.work and op_work.is_uncounted(stage.node.target, stage.work):
-                    self._unknown[str(stage.node.target)] = None
+                    self._launches.unknown[str(stage.node.target)] = None
         if self._run or (plan := self._plans[key]) is None:
             self._graphs.append(None)
             return
@@ -315,14 +196,14 @@ class Taping(RankObserver):
             plan,
             event.inputs,
             self._buffers,
-            place_of=lambda node, site_of=event.site_of: self._place(site_of(node), node),  # type: ignore[misc]
-            here=self._place,
+            place_of=lambda node, site_of=event.site_of: self._places.here(site_of(node), node),  # type: ignore[misc]
+            here=self._places.here,
         )
         self._graphs.append(run)
 
     def on_graph_left(self, event: events.GraphLeft) -> None:
         if (run := self._graphs.pop()) and event.outputs is not None:
-            run.write(event.outputs, self._writer, self._launch)
+            run.write(event.outputs, self._writer, self._launches.launch)
 
     def on_capture(self, event: events.CaptureStarted) -> None:
         self._buffers.pool = HOST - 1 - CUDAGraph.pool_in_use[1]
@@ -330,7 +211,7 @@ class Taping(RankObserver):
         self._was_timed, self._writer.is_timed = self._writer.is_timed, True
 
     def on_captured(self, event: events.CallsTakenBack) -> None:
-        self._end_backward()
+        self._calls.end_backward()
         self._buffers.pool = self._writer.captured = None
         self._writer.is_timed, self._writer.launch = self._was_timed, 0.0
 
@@ -340,27 +221,26 @@ class Taping(RankObserver):
     def _before_update(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         if not self.is_listening:
             return
-        self._end_backward()
+        self._calls.end_backward()
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        self._before_closure = self.rank.steps.backwards if has_closure else None
-        self._updates += 1
+        self._places.begin_update(has_closure=has_closure)
         if not self._traced:
             # An optimizer whose tensors are tiny leaves no other mark.
-            self._writer.write(Kernel(self._streams.current(), Work(0), self._place()))
+            self._writer.write(Kernel(self._streams.current(), Work(0), self._places.here()))
             self._labels.label_weights(weights_of(optimizer))
             self._labels.label_modules(self.stream.sites.names)
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         if not self.is_listening:
             return
-        self._updates -= 1
+        self._places.end_update()
         if not self._traced:
             self._labels.label_state(optimizer)
             if self._has_loop and self._writer.captured is None:
                 self._boundaries.see_update()
 
     def on_update(self, event: events.Updated) -> None:
-        if not self._updates:
+        if not self._places.updates:
             self._boundaries.see_update()
         if self._traced:
             self._writer.thin_out()
@@ -403,7 +283,7 @@ class Taping(RankObserver):
         self._boundaries.start_step()
 
     def finish(self) -> None:
-        self._end_backward()
+        self._calls.end_backward()
         self._labels.label_weights(self.stream.sites.parameters.values())
         self._labels.label_modules(self.stream.sites.names)
         self._labels.label((each.grad for each in self._leaves), "gradients")
@@ -446,20 +326,10 @@ class Taping(RankObserver):
             ranks_per_host=plan.launch.ranks_per_node if self._has_loop else None,
             allocator_options=f"{next(filter(None, options), '')},{cuda.allocator_settings()}",
             has_nvls=os.environ.get("NCCL_NVLS_ENABLE") != "0",
-            unknown_ops=tuple(self._unknown),
+            unknown_ops=tuple(self._launches.unknown),
         )
         self._writer.thin_out()
         return tape, length
-
-
-def _is_in_place_unwatched(op: op_work.Op) -> bool:
-    """Return whether a backward formula would take this op's in-place form if no mode were on."""
-    return op_work.writes_by_index(op) and frames.is_called_by_autograd()
-
-
-def _is_of_the_forward(node: fx.Node | None) -> bool:
-    """Return whether a compiler has copied this node of a backward graph from the forward."""
-    return node is not None and node.meta.get("partitioner_tag") == "is_forward"
 
 
 def _size_of(batch: Sequence[torch.Tensor]) -> int | None:

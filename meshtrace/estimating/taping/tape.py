@@ -39,7 +39,8 @@ class Work(msgspec.Struct, frozen=True):
     flops: int = 0
     precision: Precision = "16-bit"
     kind: KernelKind = "elementwise"
-    #: The size that a matmul sums over, or the length of a causal attention whose rows are as long.
+    #: For a matmul, the size that it sums over. For a causal attention with as many queries as
+    #: keys, their number.
     depth: int = 0
     #: For attention: its kernel, and the width of a head.
     attention: AttentionKernel = "flash"

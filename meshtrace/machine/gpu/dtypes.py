@@ -24,7 +24,7 @@ _NAMES = {
     torch.float8_e4m3fn: "Float8_e4m3fn",
     torch.float8_e5m2: "Float8_e5m2",
 }
-_HALVES = frozenset((torch.float16, torch.bfloat16))
+HALVES = frozenset((torch.float16, torch.bfloat16))
 _WHOLE = frozenset(each for each in _NAMES if not each.is_floating_point)
 PRODUCTS = "mm addmm bmm baddbmm addbmm mv addmv dot vdot convolution"
 #: By the dtypes that they lack, the ops. An op's in-place form lacks the same.
@@ -46,14 +46,14 @@ _LACKING = {
         upsample_nearest1d upsample_nearest2d upsample_nearest3d
         _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     """,
-    _WHOLE | _HALVES: """
+    _WHOLE | HALVES: """
         _cdist_forward _pdist_forward _ctc_loss igamma igammac linalg_cholesky_ex
         _linalg_det _linalg_solve_ex _linalg_svd linalg_householder_product linalg_lu
         linalg_lu_factor_ex linalg_solve_triangular linalg_qr _linalg_eigh linalg_eig
         linalg_inv_ex cholesky cholesky_inverse cholesky_solve triangular_solve ormqr
         linalg_lu_solve linalg_ldl_factor_ex linalg_ldl_solve
     """,
-    _HALVES: "histc",
+    HALVES: "histc",
     frozenset([torch.bfloat16]): "_amp_foreach_non_finite_check_and_unscale",
     frozenset(_NAMES) - _WHOLE: "bitwise_and bitwise_or bitwise_xor bitwise_not gcd lcm",
     frozenset((torch.float8_e4m3fn, torch.float8_e5m2)): f"{PRODUCTS} add sub mul div abs",

@@ -15,7 +15,6 @@ Tensors = Sequence[torch.Tensor]
 #: Gets an op's name, its arguments and the tensors among them, and raises if a GPU would.
 Rule = Callable[[str, Args, Tensors], None]
 _LONG, _INTEGERS = (torch.int64,), (torch.int64, torch.int32)
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _one_dtype(name: str, operands: Sequence[object]) -> None:
@@ -49,7 +48,9 @@ def _index_put(name: str, args: Args, tensors: Tensors) -> None:
 def _batch_norm(name: str, args: Args, tensors: Tensors) -> None:
     """Its weights may be in float32 for an input in half precision."""
     weight = args[1]
-    if weight is not None and not (args[0].dtype in _HALVES and weight.dtype is torch.float32):
+    if weight is not None and not (
+        args[0].dtype in dtypes.HALVES and weight.dtype is torch.float32
+    ):
         _one_dtype(name, args[:2])
 
 
@@ -92,10 +93,9 @@ _BY_ATOMICS = """
 """
 #: Each rule, and the ops that it holds for. So it does for their in-place forms.
 _RULES: list[tuple[Rule, str]] = [
-    (_all_alike, " ".join(name for name in dtypes.PRODUCTS.split() if name != "addmv")),
+    (_all_alike, dtypes.PRODUCTS),
     (_all_alike, "native_layer_norm native_group_norm grid_sampler_2d grid_sampler_3d"),
     (_all_alike, "_cdist_forward linalg_cross heaviside complex polar binary_cross_entropy"),
-    (partial(_alike_at, (1, 2)), "addmv"),
     (partial(_alike_at, (0, 2)), "put nll_loss_forward nll_loss2d_forward"),
     (partial(_alike_at, (0, 3)), "index_add index_copy index_reduce"),
     (partial(_alike_at, (0, 4)), "multi_margin_loss"),

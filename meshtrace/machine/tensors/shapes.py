@@ -83,9 +83,6 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, *rest: Any, **name
     return GROUPED_PRODUCT(left.bfloat16(), right.bfloat16(), *rest[:2]).to(dtype)
 
 
-_AS_IN_EAGER: dict[object, Callable[..., Any]] = {GROUPED_PRODUCT: _grouped_product}
-
-
 class Shapes:
     def __init__(self) -> None:
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
@@ -158,7 +155,7 @@ class _FakeCall:
         self._moves = is_plain and op.namespace == "aten" and kwargs.get("device") is None
         args, kwargs = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
         with with_modes_again(), self._fakes:
-            result = _AS_IN_EAGER.get(op, op)(*args, **kwargs)
+            result = (_grouped_product if op is GROUPED_PRODUCT else op)(*args, **kwargs)
         for tensor, fake in zip(self.operands, self._given, strict=True):
             if tensor.layout is torch.strided and tensor.shape != fake.shape:
                 self.may_be_repeated = False
