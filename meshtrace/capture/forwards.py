@@ -21,7 +21,7 @@ def outermost_forward() -> FrameType | None:
     return found[-1] if has_weights and not isinstance(module, ParametrizationList) else None
 
 
-def is_a_metrics(args: Args) -> bool:
+def is_a_metrics_op(args: Args) -> bool:
     """Return whether an op is in a module without weights, and is given nothing that trains.
 
     It does not show that a forward trains, since torchmetrics turns gradients on in an evaluation.

@@ -45,7 +45,7 @@ from meshtrace.capture.events import (
 )
 from meshtrace.capture.forwards import (
     batch_in,
-    is_a_metrics,
+    is_a_metrics_op,
     is_called_by_compiled_code,
     outermost_forward,
 )
@@ -328,7 +328,7 @@ class Steps(Observer):
             if not self._is_training:
                 if self._forward is None or self._forward.frame is not frame:
                     self._see_forward(frame)
-                elif torch.is_grad_enabled() and is_a_metrics(args):
+                elif torch.is_grad_enabled() and is_a_metrics_op(args):
                     return False
                 if not is_a_cast:
                     self._begin_in(frame)

@@ -81,7 +81,7 @@ class Shuffle(NamedTuple):
     #: Whether its batches were kept and given again, with no second shuffle.
     is_cached: bool = False
     #: Whether each step makes it anew, and takes only its first batch.
-    is_each_steps: bool = False
+    is_in_every_step: bool = False
 
 
 @dataclass(frozen=True)

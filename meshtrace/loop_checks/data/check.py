@@ -64,7 +64,7 @@ class SameOrder(Problem):
             "Its generator has the same seed each time. Add the epoch to that seed, or call "
             "set_epoch(epoch) if the sampler or the data set has it."
         )
-        if self.shuffle.is_each_steps:
+        if self.shuffle.is_in_every_step:
             remedy = (
                 "Each step starts the loader again, and so gets the same batch. Keep its iterator "
                 "from step to step, and call set_epoch(epoch) before you make a new one."

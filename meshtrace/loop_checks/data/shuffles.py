@@ -171,8 +171,8 @@ class Shuffles(RankObserver):
         for key, (start, twin) in list(self._running.items()):
             is_of_one_model = start.modules == self._modules
             if twin and is_of_one_model and not self.repeated and begin_alike(twin, start):
-                is_each_steps = start.shuffle.first == twin.shuffle.first + 1
-                self.repeated = twin.shuffle._replace(is_each_steps=is_each_steps)
+                is_in_every_step = start.shuffle.first == twin.shuffle.first + 1
+                self.repeated = twin.shuffle._replace(is_in_every_step=is_in_every_step)
             if self.repeated or len(start.inputs) == FIRST_STEPS:
                 del self._running[key]
         self._fetches.are_wanted = bool(self._running or self._fresh.keys() - self._recent)

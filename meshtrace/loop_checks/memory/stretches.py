@@ -32,7 +32,7 @@ class LaterStages:
         """Only if piles are steady, and grow in every step, can a few steps show their end."""
         first, *later = list(stages) or [Stage((), 0, math.inf)]
         found = [Stretch(first.before, first.last)]
-        for stage in (each for each in later if each.before < math.inf):
+        for stage in later:
             sizes = [self._sizes[step] for step in stage.looks]
             is_flat = any(a.now == b.now for a, b in itertools.pairwise(sizes))
             if is_steady and (is_flat or self._made_in.isdisjoint(stage.looks)):
