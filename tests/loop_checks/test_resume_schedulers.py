@@ -31,7 +31,7 @@ WARMED = "SequentialLR(optimizer, [LinearLR(optimizer, total_iters=2), StepLR(op
 def found(script, tmp_path, scheduler, given="", loads=False):
     script(BY_EPOCH.format(scheduler=scheduler, given=given, loads=loads))
     trace = meshtrace.resume(meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path))
-    return [each.message.partition(" after")[0] for each in trace.findings]
+    return [(each.severity, each.message.partition(" after")[0]) for each in trace.findings]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,8 @@ def found(script, tmp_path, scheduler, given="", loads=False):
 )
 def test_a_scheduler_must_be_loaded(script, tmp_path, scheduler, given):
     name = scheduler.partition("(")[0]
-    assert found(script, tmp_path, scheduler, given) == [f"{name} has made 0 steps"]
+    severity = "warning" if name == "ReduceLROnPlateau" else "error"
+    assert found(script, tmp_path, scheduler, given) == [(severity, f"{name} has made 0 steps")]
     assert not found(script, tmp_path, scheduler, given, loads=True)
 
 

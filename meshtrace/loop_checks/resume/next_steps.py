@@ -220,9 +220,9 @@ def _other_forecast(wanted: Forecast, got: Forecast) -> Found | None:
     """
     if wanted.position == got.position:
         return None
+    details = (got.name, got.position, wanted.position)
     if wanted.rates is None or got.rates is None:
-        is_harmless = got.position > wanted.position
-    else:
-        pairs = zip(wanted.rates, got.rates, strict=False)
-        is_harmless = len(set(got.rates)) < 2 or all(math.isclose(*e, rel_tol=1e-6) for e in pairs)
-    return None if is_harmless else ("scheduler", got.name, got.position, wanted.position)
+        return ("plateau", *details) if got.position < wanted.position else None
+    pairs = zip(wanted.rates, got.rates, strict=False)
+    is_harmless = len(set(got.rates)) < 2 or all(math.isclose(*e, rel_tol=1e-6) for e in pairs)
+    return None if is_harmless else ("scheduler", *details)

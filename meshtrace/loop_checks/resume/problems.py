@@ -23,6 +23,7 @@ Fault = Literal[
     "value",
     "rate",
     "scheduler",
+    "plateau",
     "batch",
     "order",
     "first order",
@@ -37,6 +38,9 @@ Fault = Literal[
 #: A fault, with what its headline needs.
 Found = tuple[Fault, *tuple[object, ...]]
 _STARTS_OVER = "the data starts over: step {0:,} gets the batch of step 1 after the restart"
+_LOST_PLACE = (
+    "{0} has made {1:,} steps after the restart, and {2:,} without one, so later learning rates"
+)
 _HEADLINES: dict[Fault, str] = {
     "not saved": "{what} is not saved",
     "not loaded": "{what} is saved, but not loaded",
@@ -48,8 +52,8 @@ _HEADLINES: dict[Fault, str] = {
     "replaced": "{what} is no longer updated after the restart",
     "value": "{what} has another value after the restart{0}",
     "rate": "the learning rate of step {0:,} is {1:g} after the restart, and {2:g} without one",
-    "scheduler": "{0} has made {1:,} steps after the restart, and {2:,} without one, so later "
-    "learning rates will differ",
+    "scheduler": f"{_LOST_PLACE} will differ",
+    "plateau": f"{_LOST_PLACE} may differ",
     "batch": "step {0:,} gets another batch after the restart",
     "order": "step {0:,} gets another batch after the restart, as its epoch has another order",
     "drawn batch": "step {0:,} gets another batch after the restart",
@@ -62,7 +66,7 @@ _HEADLINES: dict[Fault, str] = {
     "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",
     "a peer's generator": "the random state is that of another rank: {0} goes on as on rank {1}",
 }
-_WARNINGS = ("generator", "a peer's generator", "scheduler", "drawn batch")
+_WARNINGS = ("generator", "a peer's generator", "plateau", "drawn batch")
 _POSITION = "Save the epoch and the loader's position, and go on from there after the load."
 _ORDER = (
     "Restore the epoch and seed the shuffle by it, or save the sampler's generator. Under "
@@ -87,7 +91,8 @@ _REMEDIES: dict[Fault, str] = {
     "and DDP are made.",
     "value": "Save it with the rest, and load it again.",
     "rate": _SCHEDULER,
-    "scheduler": f"This is only a warning. {_SCHEDULER}",
+    "scheduler": _SCHEDULER,
+    "plateau": f"This is only a warning, since that depends on the metric. {_SCHEDULER}",
     "batch": f"{_POSITION} Or save only at the end of an epoch. A shuffle's seed must follow from "
     "the epoch.",
     "order": _ORDER,
@@ -145,7 +150,7 @@ class WrongResume(Problem):
             self.code,
             "\n".join(lines),
             # Only a rank that saves looks at its schedulers.
-            ranks=() if self.fault == "scheduler" else self.ranks,
+            ranks=() if self.fault in ("scheduler", "plateau") else self.ranks,
             source=checkpoint.saved_at if is_the_saves else checkpoint.loaded_at,
         )
         return msgspec.structs.replace(
