@@ -106,13 +106,16 @@ def test_a_norm_in_two_dtypes_is_refused_unless_it_is_compiled(traced):
     assert not traced(text.format(compiled)).errors
 
 
-@pytest.mark.parametrize(("dtype", "is_taken"), [("float", True), ("double", False)])
-def test_a_grouped_product_takes_float32(traced, dtype, is_taken):
+@pytest.mark.parametrize(
+    ("dtype", "width", "is_taken"),
+    [("float", 12, True), ("float", 6, False), ("double", 16, False)],
+)
+def test_a_grouped_product_takes_float32_in_rows_of_16_bytes(traced, dtype, width, is_taken):
     trace = traced(f"""
-        experts = nn.Parameter(torch.ones(2, 16, 16).cuda().{dtype}())
-        ends = torch.tensor([8, 16], dtype=torch.int32).cuda()
+        experts = nn.Parameter(torch.ones(2, {width}, {width}).cuda().{dtype}())
+        ends = torch.tensor([4, {width}], dtype=torch.int32).cuda()
         out = F.grouped_mm(experts[0], experts, offs=ends)
-        assert (out.shape, out.dtype) == ((16, 16), experts.dtype)
+        assert (out.shape, out.dtype) == (experts[0].shape, experts.dtype)
         torch.autograd.grad(out, experts, torch.ones_like(out))
         list(losses())
     """)

@@ -80,7 +80,13 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, *rest: Any, **name
     dtype = left.dtype if left.dtype is right.dtype else None
     if dtype not in (torch.float32, torch.float16):
         return GROUPED_PRODUCT(left, right, *rest, **named)
-    return GROUPED_PRODUCT(left.bfloat16(), right.bfloat16(), *rest[:2]).to(dtype)
+    return GROUPED_PRODUCT(_in_bfloat16(left), _in_bfloat16(right), *rest[:2]).to(dtype)
+
+
+def _in_bfloat16(matrices: torch.Tensor) -> torch.Tensor:
+    """Return matrices whose rows lie as many bytes apart, since the kernels check those."""
+    strides = [1 if each == 1 else each * matrices.itemsize // 2 for each in matrices.stride()]
+    return matrices.new_empty_strided(matrices.shape, strides, dtype=torch.bfloat16)
 
 
 class Shapes:
