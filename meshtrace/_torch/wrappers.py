@@ -20,7 +20,7 @@ Switch = tuple[dict[str, Any], str]
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
-    return vars(module).get(CALL_IN_PLACE) or module._call_impl
+    return module._call_impl
 
 
 def named_members(module: nn.Module) -> dict[str, Any]:
@@ -82,6 +82,10 @@ def gathering_of(modules: list[nn.Module]) -> Callable[[], tuple[bool, ...]]:
 
 def parameter_tables(modules: list[nn.Module]) -> list[dict[str, nn.Parameter | None]]:
     return [each._parameters for each in modules if each._parameters]
+
+
+def child_tables(modules: list[nn.Module]) -> list[dict[str, nn.Module | None]]:
+    return [each._modules for each in modules if each._modules]
 
 
 class ModuleTree:

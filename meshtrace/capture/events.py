@@ -209,10 +209,6 @@ class Replayed(Event):
     sources: Callable[[], Sequence[torch.Tensor]]
 
 
-class AnotherModel(Event):
-    """In a later step, the script makes or calls a new module. It may have dropped an old one."""
-
-
 class MomentsChanged(Event):
     """The script has given new values to the moments of the optimizer that is about to step."""
 

@@ -7,10 +7,11 @@ A job without an Optimizer ends a step where it updates its weights by hand. If 
 either, each *pass* through its model is a step, which is known only in hindsight.
 """
 
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import NamedTuple
 
@@ -118,8 +119,17 @@ class Steps(Observer):
         with (
             register_optimizer_step_pre_hook(disable_dynamo(lambda *_: self._meet_an_optimizer())),
             register_optimizer_step_post_hook(disable_dynamo(lambda *_: self._stepped())),
+            ExitStack() as stack,
         ):
+            gc.callbacks.append(self._forget_an_ended_forward)
+            stack.callback(gc.callbacks.remove, self._forget_an_ended_forward)
             yield
+
+    def _forget_an_ended_forward(self, *_: object) -> None:
+        """Its frame would keep its model and its batch alive."""
+        forward = self._forward
+        if forward and forward.frame and self.is_on_main_thread() and not self.is_evaluating:
+            self._forward = forward._replace(frame=None)
 
     def go_on(self) -> None:
         """Lift the limit of steps."""
@@ -332,8 +342,8 @@ class Steps(Observer):
                     return False
                 if not is_a_cast:
                     self._begin_in(frame)
-        elif self._forward and self._forward.frame:  # It would keep its model and batch alive.
-            self._forward = self._forward._replace(frame=None)
+        elif self._forward:
+            self._forget_an_ended_forward()
         return False
 
     def _begin_in(self, frame: FrameType) -> None:

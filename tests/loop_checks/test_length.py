@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from pytest import approx
 
 import meshtrace
 
@@ -224,13 +225,19 @@ def lengths(path, command="torchrun --nproc-per-node 1 train.py"):
     return [re.search(r"job has about (\S+) steps|not known", e.message)[1] for e in trace.errors]
 
 
+def full_step(path):
+    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=path.parent, until=12)
+    growth = meshtrace.estimate(job, "h100-sxm").estimate.ranks[0].growth
+    return growth and growth.full_at
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in LOOPS]
 )
 def test_only_a_job_that_lasts_runs_out(script, name):
     assert lengths(script(JOB.format(thousands=70) + LOOPS[name])) == []
     (said,) = lengths(script(JOB.format(thousands=90) + LOOPS[name]))
-    assert int(said.replace(",", "")) == pytest.approx(90_000, abs=1)
+    assert int(said.replace(",", "")) == approx(90_000, abs=1)
 
 
 @pytest.mark.long
@@ -242,10 +249,8 @@ def test_a_job_without_an_end_runs_out(script):
 
 
 @pytest.mark.long
-def test_stages_whose_lengths_cannot_be_read_may_last(script):
-    loop = """
-for name in ("warm", "main"):
-    for _ in range({"warm": 2000, "main": N}[name]): train()"""
+def test_many_rounds_of_different_lengths_may_last(script):
+    loop = "for number in range(1, 20):\n    for _ in range(500 * number): train()"
     assert lengths(script(JOB.format(thousands=90) + loop)) == [None]
 
 
@@ -268,10 +273,9 @@ def run(n, keeps=True):
         keeps or kept.pop()
 run(20_000)
 {then}"""
-    path = script(JOB.format(thousands=1) + stages)
-    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=path.parent, until=12)
-    growth = meshtrace.estimate(job, "h100-sxm").estimate.ranks[0].growth
-    assert (growth and growth.full_at) == (full_at and pytest.approx(full_at, abs=500))
+    assert full_step(script(JOB.format(thousands=1) + stages)) == (
+        full_at and approx(full_at, abs=500)
+    )
 
 
 TRAINER = """
@@ -324,4 +328,18 @@ trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn({steps}, 4)))
 def test_lightnings_short_epochs(script, steps):
     path = script(LIGHTNING.format(steps=steps), header="import torch\nfrom torch import nn\n")
     (said,) = lengths(path, "python train.py")
-    assert int(said.replace(",", "")) == pytest.approx(90_000, abs=1)
+    assert int(said.replace(",", "")) == approx(90_000, abs=1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("rows", "steps", "full_at"), [(16, 20_000, 35_000), (1, 200_000, None)])
+def test_a_later_stage_leaks_at_its_own_pace(script, rows, steps, full_at):
+    stages = f"""
+for rows, steps in [(4, 20_000), ({rows}, {steps})]:
+    for _ in range(steps):
+        (out := model(torch.randn(rows, 4).cuda())).sum().backward()
+        optimizer.step()
+        kept.append(out.detach())"""
+    assert full_step(script(JOB.format(thousands=1) + stages)) == (
+        full_at and approx(full_at, abs=500)
+    )

@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from meshtrace.loop_checks.ahead.conditions import Count, Rising
@@ -14,11 +15,11 @@ from meshtrace.loop_checks.ahead.stops import RunningLoop, Stop, Stops
 
 #: No job has more steps or epochs than this.
 _NEVER = 1 << 40
-#: So many looks in a row show by how much a count moves in a step, even if it starts again.
+#: This many looks in a row show by how much a count moves in a step, even if it starts again.
 LOOKS_IN_A_ROW = 5
 #: A library's counts are changed in code that is not read, so only their names tell their kinds.
 _OF_ALL_STEPS = re.compile(r"(global_|current_)?step")
-_LIMIT = re.compile(r"max|min|num|start|total|len|per|epochs\b|\bn_")
+_LIMIT = re.compile(r"(?<![a-z])(max|min|num|n|start|total|len|per|epochs)(?![a-z])")
 
 Rates = Mapping[ast.expr, float]
 
@@ -28,7 +29,7 @@ class Limits(NamedTuple):
 
     #: The steps until a test leaves it for good.
     to_the_end: float
-    #: By counts that start again with the loop: the steps until it is left, and all of its steps.
+    #: If a test reads a count that starts again with the loop: the steps to come, and all steps.
     rest: float
     whole: float
     #: How many rounds follow the running one, and how many are known to have come before.
@@ -81,29 +82,32 @@ class Counts:
         rates = {**self.of_all_steps(stops), **self._rates}
         lasting = {e: rate for e, rate in rates.items() if self._lasts(e, stops, is_last=is_last)}
         passing = {node: rate for node, rate in rates.items() if node not in lasting}
-        # A count of finished steps has yet to count this one.
+        # A count that is raised at the end of a step does not include this one yet.
         is_behind = any(counts.get(node) == rate * (step - 1) for node, rate in lasting.items())
-        end = rest = whole = left = math.inf
-        past = 0.0
-        for stop in loop.stops:
-            if not stop.guards:
-                left = 0
-                continue
+        end = rest = whole = math.inf
+        for stop in (each for each in loop.stops if each.guards):
             if is_last or _is_taken(stop, stops, lasting, _NEVER, kind=Count):
                 end = min(end, _time_to(stop, stops, lasting) - is_behind)
             own = filter(None, (loop.counters.get(name_of(node) or "") for node in passing))
             moves_first = any(counter.order < stop.order for counter in own)
             rest = min(rest, _time_to(stop, stops, passing) - moves_first)
             whole = min(whole, _time_to(stop, stops, passing, is_from_zero=True))
-            for node in _counts_of_rounds(loop, [each for each in counts if each not in rates]):
-                counter = loop.counters.get(name_of(node) or "")
-                gain, moves_first = (
-                    (counter.gain, counter.order < stop.order) if counter else (1, True)
-                )
-                if (found := _time_to(stop, stops, {node: gain}) - moves_first) < left:
-                    first = next(each.counts[node] for each in self._looks if node in each.counts)
-                    left, past = found, max((counts[node] - first) / gain, 0)
-        return Limits(end, rest, whole, left, past)
+        of_rounds = _counts_of_rounds(loop, [each for each in counts if each not in rates])
+        rounds = (self._rounds(loop, each, stops, of_rounds) for each in loop.stops)
+        return Limits(end, rest, whole, *min(rounds, default=(math.inf, 0)))
+
+    def _rounds(
+        self, loop: RunningLoop, stop: Stop, stops: Stops, counts: Sequence[ast.expr]
+    ) -> tuple[float, float]:
+        """Return how many rounds a test of these counts still allows, and how many were seen."""
+        found = [(math.inf if stop.guards else 0, 0.0)]
+        for node in counts if stop.guards else ():
+            counter = loop.counters.get(name_of(node) or "")
+            gain, moves_first = (counter.gain, counter.order < stop.order) if counter else (1, True)
+            seen = [each.counts[node] for each in self._looks if node in each.counts]
+            past = max((seen[-1] - seen[0]) / gain, 0)
+            found.append((_time_to(stop, stops, {node: gain}) - moves_first, past))
+        return min(found)
 
     def _lasts(self, node: ast.expr, stops: Stops, *, is_last: bool) -> bool:
         """Return whether a count goes on from one run of its loop to the next."""
@@ -121,14 +125,11 @@ def _counts_of_rounds(loop: RunningLoop, counts: Sequence[ast.expr]) -> list[ast
 
 def _time_to(stop: Stop, stops: Stops, rates: Rates, *, is_from_zero: bool = False) -> float:
     """Return how often the counts must move by their rates, for the loop to be left there."""
-    # A count that falls may be tested for just 0, or for less.
-    for floor in (0, -math.inf) if min(rates.values(), default=0) < 0 else (-math.inf,):
-
-        def is_taken(times: int, floor: float = floor) -> bool:
-            return _is_taken(stop, stops, rates, times, floor=floor, is_from_zero=is_from_zero)
-
-        if rates and is_taken(_NEVER) and not is_taken(0):
-            return bisect.bisect_left(range(_NEVER), True, key=is_taken)
+    is_taken = partial(_is_taken, stop, stops, rates, is_from_zero=is_from_zero)
+    # A count that falls is first held at 0, since the test may be for just that.
+    for test in (partial(is_taken, floor=0), is_taken) if rates else ():
+        if test(_NEVER) and not test(0):
+            return bisect.bisect_left(range(_NEVER), True, key=test)
     return math.inf
 
 

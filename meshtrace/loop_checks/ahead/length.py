@@ -1,10 +1,9 @@
 """How many steps a job has, from the items of its loops and from the tests that leave them.
 
-The loops are looked at in the step at which they are cut short. Whatever the script trains after
-that is cut short at once, and is looked at too: a later stage, or the last round of a ``range``.
+The loops are read in the step at which meshtrace cuts them short. Each later stage of training, and
+the last round of a ``range``, then takes a step or two, and its loops are read as well.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,18 +16,16 @@ from meshtrace.loop_checks.ahead.paces import (
     rounds_left,
     running_frames,
 )
-from meshtrace.loop_checks.ahead.sizes import later_items
-from meshtrace.loop_checks.ahead.spans import Look, Loop, loop_at, steps_left
+from meshtrace.loop_checks.ahead.spans import Look, Loop, by_loop, by_round, span_of
 from meshtrace.loop_checks.ahead.stops import Stops
 
 
 class Stage(NamedTuple):
-    """An outermost loop that trains."""
+    """An outermost loop that trains, or one round of a loop whose rounds were all looked at."""
 
-    #: The steps in which it was looked at.
+    #: The steps, as meshtrace ran them, in which it was looked at.
     looks: Sequence[int]
-    #: In the real job: the step before its first, or 0 for the followed one, and its last step.
-    before: float
+    #: Its last step in the real job, or infinity if that is not known.
     last: float
 
 
@@ -63,31 +60,47 @@ class Length:
             rest = iterators.get(each.key) if each.key else None
             # The loops of a generator come next, and tell its length.
             left = 0 if generator_in(rest) in running else min(rounds_left(rest), limits.left)
-            pace = self._paces.get(each.key) if each.key else None
-            loops.append(loop_at(each.site, limits, left, pace, step, later_items(each, rest)))
+            loop, pace = Loop(each.site, limits, left), each.key and self._paces.get(each.key)
+            loops.append(loop.with_pace(pace, step) if pace else loop)
         if loops:
             self._looks.append(Look(step, loops, bool(self._counts.of_all_steps(stops))))
 
     def stages(self, done: int) -> Iterator[Stage]:
-        """``done`` steps were followed. If an early look gave fewer, it has misread the loops."""
+        """Yield the running stage and the later ones, after ``done`` steps were followed."""
         before = 0.0
-        for _, group in itertools.groupby(self._looks, lambda each: each.loops[0].site):
-            looks = list(group)
+        for looks in _stages_in(self._looks):
             skipped = before + 1 - looks[0].step if before else 0
-            ends = [_end_by_tests(each) + skipped * (not each.counts_all_steps) for each in looks]
-            by_tests = max((each for each in ends if each < math.inf), default=math.inf)
-            ends = [by_tests, looks[0].step + skipped + steps_left(looks)]
-            last = max(min(e if e >= done or self._is_cut else math.inf for e in ends), before)
-            yield Stage([each.step for each in looks], before, last)
-            if (before := last) == math.inf:
+            by_items = looks[0].step + skipped + span_of(looks).rest
+            ends = (by_items, _end_by_tests(looks, skipped))
+            # Without a look at the cut, the last one is old. The job may have passed its end.
+            last = min((each for each in ends if self._is_cut or each >= done), default=math.inf)
+            yield Stage([each.step for each in looks], before := max(last, before))
+            if before == math.inf:
                 return
 
 
-def _end_by_tests(look: Look) -> float:
-    """Inside a loop over stages, each stage may have a limit of its own."""
-    end = math.inf
-    for loop in look.loops:
-        end = min(end, look.step + loop.limits.to_the_end)
-        if loop.items and loop.measured is None:
-            break
-    return end
+def _stages_in(looks: Sequence[Look]) -> Iterator[list[Look]]:
+    for own in by_loop(looks):
+        loop, rounds = own[0].loops[0], by_round(own)
+        is_all_seen = len(rounds) == loop.left + 1 and all(len(each.loops) > 1 for each in own)
+        has_no_test = all(e.loops[0].limits.to_the_end == math.inf for e in own)
+        if (
+            is_all_seen
+            and has_no_test
+            and all(span_of(e).rest < math.inf for e in by_loop(rounds[0]))
+        ):
+            for each in rounds:
+                yield from _stages_in(each)
+        else:
+            yield own
+
+
+def _end_by_tests(looks: Sequence[Look], skipped: float) -> float:
+    """A count of all steps lacks the ``skipped`` ones, and so its limit needs none added."""
+    ends = (
+        look.step
+        + (0 if look.counts_all_steps else skipped)
+        + min(e.limits.to_the_end for e in look.loops)
+        for look in looks
+    )
+    return max((each for each in ends if each < math.inf), default=math.inf)

@@ -8,10 +8,10 @@ from types import CodeType, FrameType, GeneratorType
 
 from meshtrace._torch.loaders import LoaderIterator, batches_given
 from meshtrace.loop_checks.ahead.sources import is_read
-from meshtrace.tracing.later.iterators import items_left, parts_of
+from meshtrace.tracing.later.iterators import copy_of, items_left, parts_of
 from meshtrace.tracing.later.leaving import iterators_in, places_here
 
-#: A ``for`` loop is known by its function, and by how many others of that lie around it.
+#: A ``for`` loop's function, and the number of that function's other ``for`` loops around it.
 Key = tuple[CodeType, int]
 
 
@@ -20,7 +20,7 @@ class Pace:
     """One run of a ``for`` loop, from its first item to its last."""
 
     iterator: int
-    #: The step in which it was first seen, and that in which its running round was.
+    #: The first step of the loop, and the first step of its running round.
     began: int
     round_began: int
     #: A count that falls by one in each round: at first, and now.
@@ -58,6 +58,8 @@ def rounds_left(rest: object) -> float:
     if (left := items_left(rest)) is None and (loader := _loader_in(rest)) is not None:
         with suppress(Exception):  # A sampler or a stream may have no length.
             return max(len(loader) - batches_given(loader), 0)
+    if left is None and (items := copy_of(rest)) is not None:
+        return sum(1 for _ in items)
     return math.inf if left is None else left
 
 
@@ -82,9 +84,11 @@ def running_frames() -> list[FrameType]:
 
 def generator_in(rest: object) -> FrameType | None:
     """Return the frame of a generator of the user's, if nothing else tells a loop's length."""
+    if items_left(rest) is not None:
+        return None
     generators = (each for each in parts_of(rest) if type(each) is GeneratorType)
     own = (e for e in generators if not e.gi_running and is_read(e.gi_code.co_filename))
-    return None if items_left(rest) is not None else next((each.gi_frame for each in own), None)
+    return next((each.gi_frame for each in own), None)
 
 
 def _count_of(rest: object) -> int | None:

@@ -8,29 +8,37 @@ from typing import NamedTuple
 
 from meshtrace.loop_checks.ahead.counts import Limits
 from meshtrace.loop_checks.ahead.paces import Pace
-from meshtrace.loop_checks.ahead.sizes import Numbers, sizes_ahead
 
-#: After so many rounds, a loop's others are taken to be as long, whatever the loops inside say.
+#: After this many rounds, a loop's others are taken to be as long, whatever the loops inside say.
 _ENOUGH_ROUNDS = 3
+#: Two rounds are alike if their lengths differ by less than this share.
+_ALIKE = 0.1
 
 
 class Loop(NamedTuple):
-    """A running loop. A figure that is not known is infinite."""
+    """A running loop."""
 
     site: Hashable
     limits: Limits
-    #: How many rounds follow the running one.
+    #: How many rounds follow the running one. It is infinite if that is not known.
     left: float
-    #: The steps that it has taken, if they were counted, and those of the running round.
-    done: int | None
-    in_round: int
-    #: The steps that its finished rounds have taken on average, and how many those are.
-    measured: float | None
-    rounds_seen: int
+    #: The steps that it has taken, and those of its running round. They are 0 if not counted.
+    done: int = 0
+    in_round: int = 0
+    #: How many rounds it has finished, and the steps that those took on average.
+    rounds_seen: int = 0
+    measured: float | None = None
     #: For a loop with none inside, the steps that a round is likely to take.
-    likely: float
-    #: For one over a few stages: the running one, and those to come.
-    items: Sequence[Numbers]
+    likely: float = 1
+
+    def with_pace(self, pace: Pace, step: int) -> "Loop":
+        return self._replace(
+            done=step + 1 - pace.began,
+            in_round=step + 1 - pace.round_began,
+            rounds_seen=pace.rounds_seen,
+            measured=pace.steps_a_round,
+            likely=pace.steps_a_round or pace.earlier or 1,
+        )
 
 
 class Look(NamedTuple):
@@ -40,82 +48,69 @@ class Look(NamedTuple):
     #: Whether the tests read a count of all the job's steps.
     counts_all_steps: bool
 
+    def inside(self) -> "Look":
+        return self._replace(loops=self.loops[1:])
 
-class _Span(NamedTuple):
-    """The steps that a loop has taken, or 0 if that is not known, and those that it still has."""
+
+class Span(NamedTuple):
+    """The steps that a loop has taken, or 0 if they were not counted, and those still to come."""
 
     done: float
     rest: float
-    #: The numbers that may have set its length, for it and for each loop inside.
-    bounds: Sequence[Sequence[float]] = ()
 
     @property
     def whole(self) -> float:
         return (self.done or 1) + self.rest
 
 
-def loop_at(
-    site: Hashable,
-    limits: Limits,
-    left: float,
-    pace: Pace | None,
-    step: int,
-    items: Sequence[Numbers],
-) -> Loop:
-    if pace is None:
-        return Loop(site, limits, left, None, 0, None, 0, 1, items)
-    done, in_round, each = step + 1 - pace.began, step + 1 - pace.round_began, pace.steps_a_round
-    likely = each or pace.earlier or 1
-    return Loop(site, limits, left, done, in_round, each, pace.rounds_seen, likely, items)
+def by_loop(looks: Sequence[Look]) -> list[list[Look]]:
+    """Group looks by their outermost loop."""
+    in_loops = (each for each in looks if each.loops)
+    return [list(own) for _, own in itertools.groupby(in_loops, lambda e: e.loops[0].site)]
 
 
-def steps_left(looks: Sequence[Look]) -> float:
-    """Return those of an outermost loop after the first of these looks at it."""
-    return _span_of(looks, 0).rest
+def by_round(looks: Sequence[Look]) -> list[list[Look]]:
+    """Group the looks at one loop by its rounds, and leave that loop out of them."""
+    groups = itertools.groupby(looks, lambda each: each.loops[0].left)
+    return [[each.inside() for each in own] for _, own in groups]
 
 
-def _in_a_row(looks: Sequence[Look], depth: int) -> _Span:
-    """Add up the loops of one depth that follow one another in a round of the loop around them."""
-    inside = (each for each in looks if len(each.loops) > depth)
-    groups = itertools.groupby(inside, lambda each: each.loops[depth].site)
-    first, *others = [_span_of(list(group), depth) for _, group in groups] or [_Span(1, 0)]
-    return first._replace(rest=first.rest + sum(each.whole for each in others))
-
-
-def _span_of(looks: Sequence[Look], depth: int) -> _Span:
-    """Return that of the loop which is at this depth in all these looks, as of the first."""
-    loop, limits = looks[0].loops[depth], looks[0].loops[depth].limits
-    if len(looks[0].loops) == depth + 1:
-        inner, each, rest = _Span(0, 0), loop.likely, loop.left * loop.likely
-    else:
-        groups = itertools.groupby(looks, lambda each: each.loops[depth].left)
-        inner, *later = (_in_a_row(list(group), depth + 1) for _, group in groups)
-        each, rest = _by_rounds(loop, looks[0].step, inner, [each.whole for each in later])
-    done = loop.done or inner.done
+def span_of(looks: Sequence[Look], in_outer_round: int = 0) -> Span:
+    """Return the span of one outermost loop, at the time of the first look at it."""
+    (loop, *inside), limits = looks[0].loops, looks[0].loops[0].limits
+    now, rest = Span(0, 0), loop.left * loop.likely
+    if inside:
+        running, *later = by_round(looks)
+        now = _in_a_row(running, loop.in_round)
+        rest = _rest_by_rounds(loop, looks[0].step, now, [_in_a_row(e).whole for e in later])
     if limits.whole < math.inf:
         done = loop.done or limits.whole - min(limits.rest, limits.whole)
-    elif not done and depth:
-        done = looks[0].loops[depth - 1].in_round
-    rest = min(rest, limits.whole - done if limits.whole < math.inf else limits.rest)
-    return _Span(done, rest, [(done + rest, (done + rest) / each), *inner.bounds])
+        return Span(done, min(rest, limits.whole - done))
+    return Span(loop.done or now.done or in_outer_round, min(rest, limits.rest))
 
 
-def _by_rounds(loop: Loop, step: int, now: _Span, later: Sequence[float]) -> tuple[float, float]:
-    """Return the steps that a round takes, and those that the loop still has.
+def _in_a_row(looks: Sequence[Look], in_round: int = 0) -> Span:
+    """Add up the loops that follow one another in one round of the loop around them."""
+    if not (loops := by_loop(looks)):
+        return Span(1, 0)
+    span = span_of(loops[0], in_round)
+    return span._replace(rest=span.rest + sum(span_of(each).whole for each in loops[1:]))
 
-    ``now`` is of the loops in the running round, and ``later`` has the last round's steps, if any.
-    """
-    # What was counted also holds any loop that has already ended in this round.
-    done = now.done if abs(loop.in_round - now.done) <= 1 else max(now.done, loop.in_round)
-    past = loop.limits.past
+
+def _rest_by_rounds(loop: Loop, step: int, now: Span, later: Sequence[float]) -> float:
+    """Return the steps to come, from the running round and the lengths of later ones."""
+    past, unseen = loop.limits.past, max(loop.left - len(later), 0)
+    # The loop's own count is the higher if another loop inside has already ended in this round.
+    done = loop.in_round if loop.in_round > now.done + 1 else now.done
     whole = done + now.rest if done else (step + now.rest) / (past + 1)
     measured = loop.measured or (step / (past + 1) if past else math.inf)
-    if loop.items and (sizes := sizes_ahead(loop.items, now.bounds)) is not None:
-        return whole, now.rest + whole * sum(sizes)
-    is_regular = loop.in_round <= measured < math.inf
-    if is_regular and (loop.rounds_seen >= _ENOUGH_ROUNDS or whole == math.inf):
-        return measured, max(measured - (loop.in_round or measured), 0) + loop.left * measured
-    if (loop.items and not is_regular) or math.inf in (whole, *later):
-        return whole, math.inf
-    each, unseen = loop.measured or statistics.mean([whole, *later]), loop.left - len(later)
-    return each, now.rest + sum(later) + max(unseen, 0) * each
+    is_read = math.inf not in (whole, *later)
+    if is_read and later and not unseen:
+        return now.rest + sum(later)
+    if is_read and not all(math.isclose(each, whole, rel_tol=_ALIKE) for each in later):
+        return math.inf  # The rounds differ, so those in between may have any length.
+    if loop.in_round <= measured < math.inf and (loop.rounds_seen >= _ENOUGH_ROUNDS or not is_read):
+        return measured - (loop.in_round or measured) + loop.left * measured
+    if not is_read:
+        return math.inf
+    return now.rest + sum(later) + unseen * (loop.measured or statistics.mean([whole, *later]))

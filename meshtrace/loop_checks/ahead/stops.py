@@ -1,7 +1,6 @@
 """The running loops, and the tests by which the script leaves each. Those of trainers count too."""
 
 import ast
-import itertools
 import re
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -24,6 +23,7 @@ from meshtrace.loop_checks.ahead.guarded import (
 from meshtrace.loop_checks.ahead.members import UNKNOWN, Call, Scope
 from meshtrace.loop_checks.ahead.paces import Key, for_loops
 from meshtrace.tracing.following.syntax import body_of
+from meshtrace.tracing.later.leaving import position_of
 
 #: A longer list holds data, and no callbacks.
 _MAX_CALLBACKS = 64
@@ -54,10 +54,8 @@ class RunningLoop(NamedTuple):
     site: Hashable
     stops: list[Stop]
     counters: Mapping[str, Counter]
-    scope: Scope
-    #: Only a ``for`` loop has these.
+    #: None for a ``while`` loop.
     key: Key | None = None
-    target: ast.expr | None = None
 
 
 class _Setting(NamedTuple):
@@ -88,7 +86,7 @@ class Stops:
 
     def _read(self, frame: FrameType, scope: Scope) -> None:
         code, line, first = frame.f_code, frame.f_lineno, len(self.loops)
-        callers = tuple(map(_position_of, self._running[: self._running.index(frame)]))
+        callers = tuple(map(position_of, self._running[: self._running.index(frame)]))
 
         def order(node: ast.stmt) -> Order:
             return node.lineno <= line, node.lineno
@@ -96,17 +94,17 @@ class Stops:
         statements = _statements_of(code)
         around = [e.node for e in statements if isinstance(e.node, Loop) and _runs(e.node, line)]
         if not around:  # It may be a comprehension, or have no source.
-            self.loops += (RunningLoop((callers, e), [], {}, scope, e) for e in for_loops([frame]))
+            self.loops += (RunningLoop((callers, e), [], {}, e) for e in for_loops([frame]))
         for depth, loop in enumerate(around):
             own = (e.node for e in statements if e.loops and e.loops[-1] is loop)
             steps = (e for e in (loop, *own) if e is loop or isinstance(e, ast.AugAssign))
             counters = {n: Counter(order(e), _gain_of(e)) for e in steps for n in assigned_by(e)}
-            running = RunningLoop((callers, loop), [], counters, scope)
+            running = RunningLoop((callers, loop), [], counters)
             if isinstance(loop, ast.While):
                 running.stops.append(Stop([Guard(loop.test, False)], scope, order(loop)))
             else:
                 key = code, sum(isinstance(each, ast.For) for each in around[:depth])
-                running = running._replace(key=key, target=loop.target)
+                running = running._replace(key=key)
             self.loops.append(running)
         for node, guards, loops in statements:
             shared = [each for each in loops if each in around]
@@ -220,10 +218,6 @@ def _left_by_break(stop: Stop, around: Sequence[Loop], depth: int) -> Iterator[i
         yield depth
         while depth and passes_on(depth):
             yield (depth := depth - 1)
-
-
-def _position_of(frame: FrameType) -> Hashable:
-    return next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
 
 
 def _gain_of(node: ast.stmt) -> int:

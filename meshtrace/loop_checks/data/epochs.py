@@ -1,5 +1,6 @@
 """Whether two epochs that were shuffled alike begin with the same samples."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from meshtrace.loop_checks.data.batches import (
@@ -28,6 +29,8 @@ class Start:
     #: How many forwards had run, and how many modules had been seen at the last update.
     forwards: int
     modules: int
+    #: The calls that lead to the loop in which its first step runs.
+    stage: Hashable = None
     #: For each step: a hash of the model's first input, if that has true values, and its loaders.
     inputs: list[int | None] = field(default_factory=list)
     loaders: list[set[int]] = field(default_factory=list)

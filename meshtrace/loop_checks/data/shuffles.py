@@ -19,6 +19,7 @@ from meshtrace.loop_checks.data.cycles import Cycle
 from meshtrace.loop_checks.data.epochs import FIRST_STEPS, Start, begin_alike
 from meshtrace.loop_checks.data.fetches import Fetches
 from meshtrace.machine.tensors.loaders import running_worker
+from meshtrace.tracing.later.leaving import calls_to_the_loops
 from meshtrace.tracing.rank import Rank, RankObserver
 
 aten = torch.ops.aten
@@ -141,6 +142,7 @@ class Shuffles(RankObserver):
         largest_new = max((each.size for key, each in starts.items() if not twins[key]), default=0)
         for key, start in starts.items():
             start.shuffle = start.shuffle._replace(first=self.rank.steps.current)
+            start.stage = calls_to_the_loops()
             start.is_mixed_anew = 2 * largest_new >= start.size
             self._running[key], self._last[key] = (start, twins[key]), start
             if is_first:
@@ -166,11 +168,11 @@ class Shuffles(RankObserver):
         self._states, self._has_drawn, self._has_drawn_indices = states, False, False
 
     def on_update(self, event: Updated) -> None:
-        """A new model may start on the same order, as in cross-validation."""
+        """A new model or a new stage of training may start on the same order."""
         self._modules = self.stream.sites.named
         for key, (start, twin) in list(self._running.items()):
-            is_of_one_model = start.modules == self._modules
-            if twin and is_of_one_model and not self.repeated and begin_alike(twin, start):
+            is_of_one_stage = twin and (start.modules, start.stage) == (self._modules, twin.stage)
+            if twin and is_of_one_stage and not self.repeated and begin_alike(twin, start):
                 is_in_every_step = start.shuffle.first == twin.shuffle.first + 1
                 self.repeated = twin.shuffle._replace(is_in_every_step=is_in_every_step)
             if self.repeated or len(start.inputs) == FIRST_STEPS:

@@ -34,17 +34,25 @@ class Pile(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Steps in which piles grow from nothing: the step before them, and the last, if known."""
+    """A stage of training. Its sizes are in units of what the piles gain in a followed step."""
 
+    #: The step before its first, and its last, which is infinite if that is not known.
     before: float
     last: float
+    #: The piles' size at its start, and what they gain in each of its steps.
+    start: float = 0
+    pace: float = 1
+
+    @property
+    def end(self) -> float:
+        return self.start + (self.last - self.before) * self.pace if self.pace else self.start
 
 
 @dataclass(frozen=True)
 class Piles:
     piles: Sequence[Pile]
     gpu_bytes: int
-    #: As far as the job's loops tell. There is another for each stage that starts them again.
+    #: The job's stages, as far as its loops tell.
     by_the_loops: Sequence[Stretch]
     #: A variable whose autograd graph grows. It holds the piles that nothing else does.
     graph: str | None
@@ -93,7 +101,7 @@ def check_growth(run: Run) -> Iterator[MemoryGrows]:
     followed, reports = run.reports(Followed), run.reports(Piles)
     for rank, own in reports.items():
         is_whole = rank in followed and followed[rank].is_whole
-        longest = max(last - before for before, last in own.stretches(followed.get(rank)))
+        longest = max(each.end for each in own.stretches(followed.get(rank)))
         for pile in own.by_cause():
             limit: float | None = pile.limit
             if not limit and pile.stopped_at and not is_whole:

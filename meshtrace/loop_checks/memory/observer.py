@@ -52,8 +52,10 @@ class _Line:
     def gain(self) -> int:
         return self.bytes - (self.rises[-1].bytes if self.rises else 0)
 
-    def sample(self, step: int, *, may_dip: bool) -> None:
-        if self.gain < 0 and may_dip:
+    def sample(self, step: int, *, may_dip: bool, has_a_new_model: bool) -> None:
+        """What rises only with each new model, as an ensemble's weights do, is no leak."""
+        is_sudden = self.gain > 0 and bool(self.rises) and self.rises[-1].step < step - 1
+        if (self.gain < 0 and may_dip) or (is_sudden and has_a_new_model):
             self.rises.clear()
         self.has_fallen |= self.gain < 0
         if self.gain and not self.has_fallen:
@@ -95,6 +97,8 @@ class LiveTensors(RankObserver):
         self._lines: dict[str | None, _Line] = defaultdict(_Line)
         self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], _Line]] = {}
         self._step, self._graphs = 0, KeptGraphs()
+        #: How many modules have been called, and the last step that has added one.
+        self._named = (0, 0)
         self._epoch_end, self._length = EpochEnd(), Length()
         #: The lines that were still leaking when the loop was cut short.
         self._leaking, self._later_stages = list[_Line](), LaterStages()
@@ -173,8 +177,15 @@ class LiveTensors(RankObserver):
         if any(each.gain >= LEAST_GROWTH for each in doubted):
             gc.collect()
             self._look_at([each for each in doubted if each.gain >= LEAST_GROWTH])
+        has_a_new_model = self._has_a_new_model(step)
         for line in lines:
-            line.sample(step, may_dip=step == self._first_replay)
+            line.sample(step, may_dip=step == self._first_replay, has_a_new_model=has_a_new_model)
+
+    def _has_a_new_model(self, step: int) -> bool:
+        """A script that makes a module in every step makes no new model."""
+        (named, since), now = self._named, self.stream.sites.named
+        self._named = (now, step if now != named else since)
+        return now != named and since < step - 1
 
     def _look_at(self, lines: Sequence[_Line]) -> None:
         if not lines:
@@ -214,7 +225,6 @@ class LiveTensors(RankObserver):
         piles = (line.pile(source, self._step, epoch) for source, line in self._lines.items())
         growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
         is_steady = all(e.rises[-1].step - e.rises[-2].step == 1 for e in self._leaking)
-        stretches = self._later_stages.stretches(
-            self._length.stages(self._step), is_steady=is_steady
-        )
+        size = sum(growth(each.rises, self._step) for each in self._leaking) if is_steady else None
+        stretches = self._later_stages.stretches(self._length.stages(self._step), size)
         return Piles(growing, self.rank.plan.machine.gpu.memory, stretches, self._graphs.keeper)

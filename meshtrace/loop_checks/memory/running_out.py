@@ -26,9 +26,11 @@ def with_growth(estimate: Estimate, run: Run, may_grow: Callable[[str | None], b
         ]
         done = later.updates if later else run.results[rank].steps
         steps = _full_at(kind, estimate.capacity_bytes, piles, done)
-        for before, last in own.stretches(later):
-            if steps and (step := round(before + steps)) <= last:
-                size = sum(each.bytes_a_step for each in piles)
+        last = (stretches := own.stretches(later))[-1].last
+        for each in stretches:
+            if steps and each.pace and steps <= each.end:
+                step = round(each.before + max(steps - each.start, 1) / each.pace)
+                size = round(each.pace * sum(pile.bytes_a_step for pile in piles))
                 return Growth(size, step, piles[0].source, round(last) if last < math.inf else None)
         return None
 

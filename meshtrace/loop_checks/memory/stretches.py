@@ -1,45 +1,39 @@
-"""For which of a job's steps its piles go on growing, past the ones that were followed."""
+"""How the piles go on growing in the stages of training that come after the followed steps."""
 
-import itertools
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from meshtrace.loop_checks.ahead.length import Stage
 from meshtrace.loop_checks.memory.check import Stretch
 
 
-class _Size(NamedTuple):
-    before: int
-    now: int
-
-
 class LaterStages:
-    """What the lines that leak do in the few steps that each later stage of training takes."""
+    """What the lines that leak do in the step or two that meshtrace runs of each stage."""
 
     def __init__(self) -> None:
-        self._sizes: dict[int, _Size] = {}
+        #: The bytes that they hold at each update, and the steps in which they have made any.
+        self._sizes: dict[int, int] = {}
         self._made_in = set[int]()
 
     def see_tensor(self, step: int) -> None:
         self._made_in.add(step)
 
     def see_update(self, step: int, size: int) -> None:
-        before = self._sizes.get(step - 1)
-        self._sizes[step] = _Size(before.now if before else size, size)
+        self._sizes[step] = size
 
-    def stretches(self, stages: Iterable[Stage], *, is_steady: bool) -> list[Stretch]:
-        """Only if piles are steady, and grow in every step, can a few steps show their end."""
-        first, *later = list(stages) or [Stage((), 0, math.inf)]
-        found = [Stretch(first.before, first.last)]
-        for stage in later:
-            sizes = [self._sizes[step] for step in stage.looks]
-            is_flat = any(a.now == b.now for a, b in itertools.pairwise(sizes))
-            if is_steady and (is_flat or self._made_in.isdisjoint(stage.looks)):
-                continue
-            if sizes[0].now < sizes[0].before:
-                found.append(Stretch(stage.before, stage.last))
-            else:
-                before, last = found.pop()
-                found.append(Stretch(before + stage.before - last, stage.last))
+    def stretches(self, stages: Iterable[Stage], bytes_a_step: int | None) -> list[Stretch]:
+        """``bytes_a_step`` is None if the piles do not grow in every step.
+
+        Two steps then say nothing of a stage's pace, and it is taken to be the same.
+        """
+        first, *later = list(stages) or [Stage((), math.inf)]
+        found = [Stretch(0, first.last)]
+        for (step, *others), last in later:
+            is_emptied = self._sizes[step] < self._sizes.get(step - 1, 0)
+            pace = 1.0
+            if bytes_a_step and self._made_in.isdisjoint((step, *others)):
+                pace = 0
+            elif bytes_a_step and others and self._sizes[others[0]] >= self._sizes[step]:
+                pace = (self._sizes[others[0]] - self._sizes[step]) / bytes_a_step
+            found.append(Stretch(found[-1].last, last, 0 if is_emptied else found[-1].end, pace))
         return found

@@ -37,6 +37,8 @@ class Suspect(NamedTuple):
     module: str
     #: Whether the rank has seen for itself that nothing writes it.
     is_unchanged: bool = False
+    #: For a model that first trains after the traced steps: the steps before that.
+    since: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,24 +76,25 @@ class Untrained(Problem):
 
 def check_untrained(run: Run) -> Iterator[Untrained]:
     reports, lineages = run.reports(Unstepped), run.reports(Lineage)
-    found: dict[Why, dict[str, str]] = defaultdict(dict)
-    for name, (why, module, _) in (
+    found: dict[tuple[Why, int], dict[str, str]] = defaultdict(dict)
+    for name, (why, module, _, since) in (
         each for own in reports.values() for each in own.suspects.items()
     ):
         holders = {rank: own for rank, own in reports.items() if name in own.names}
         if all(_is_unchanged(name, own, lineages.get(rank)) for rank, own in holders.items()):
-            found[why][name] = module
-    for why, modules in found.items():
+            found[why, since][name] = module
+    for (why, since), modules in found.items():
         first = next(iter(reports.values()))
         module = common_module(modules.values())
-        yield Untrained(list(modules), why, module, first.steps, first.source or run.trace.source)
+        source = first.source or run.trace.source
+        yield Untrained(list(modules), why, module, first.steps - since, source)
 
 
 def _is_unchanged(name: str, own: Unstepped, lineage: Lineage | None) -> bool:
     """Something other than an optimizer may change a weight, as ZeRO's gather does."""
     if name not in own.suspects:
         return False
-    if lineage is None or name not in lineage.weights:
+    if lineage is None or name not in lineage.weights or own.suspects[name].since:
         return own.never_updates or own.suspects[name].is_unchanged
     history = lineage.weights[name].history
     later = [node for moment, node in sorted(history.items()) if moment > (1, 0)]

@@ -13,11 +13,11 @@ from torch.optim.optimizer import (
 )
 
 from meshtrace._torch import frames
-from meshtrace._torch.dispatch import disable_dynamo
+from meshtrace._torch.dispatch import disable_dynamo, local_part
 from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import (
-    AnotherModel,
+    OpRan,
     TrainingStarted,
     Updated,
     UpdatedByHand,
@@ -32,6 +32,8 @@ from meshtrace.tracing.rank import Rank, RankObserver
 
 #: An optimizer may take its turn only now and then, as a GAN's do, but not as seldom as this.
 _STEPS_TO_A_TURN = 100
+#: A copy of a model that lives for fewer steps than this is no new model, as in meta-learning.
+_STEPS_OF_A_MODEL = 8
 
 
 class WeightUpdates(RankObserver):
@@ -78,9 +80,10 @@ class WeightUpdates(RankObserver):
         if new:
             self._waiting.add_held([each for each in new if id(each) in self._idle])
 
-    def on_model(self, event: AnotherModel) -> None:
-        """A frozen weight awaits nothing once its module is gone, even if it had an optimizer."""
-        self._waiting.drop_discarded({n for n, each in self._idle.items() if each.requires_grad})
+    def on_op(self, event: OpRan) -> None:
+        """A frozen weight awaits nothing once its module is gone, and must not be kept alive."""
+        if self._waiting.has_lost_a_module:
+            self._waiting.drop_discarded({n for n, e in self._idle.items() if e.requires_grad})
 
     def on_training(self, event: TrainingStarted) -> None:
         asking = {id(e.weight) for e in self._waiting.by_name.values() if e.weight.requires_grad}
@@ -111,7 +114,8 @@ class WeightUpdates(RankObserver):
             self._starting_later = starting_later(idle, event.step)
 
     def _look(self) -> None:
-        self._waiting.add_modules(self.stream.sites)
+        later_step = self.rank.steps.done if self.stream.is_later else None
+        self._waiting.add_modules(self.stream.sites, later_step)
         self._waiting.drop_discarded(self._idle)
         for name, (tensor, *_) in list(self._waiting.by_name.items()):
             if id(tensor) in self._updated:
@@ -146,7 +150,7 @@ class WeightUpdates(RankObserver):
         unused = {shape for number, shape in self._idle_shapes.items() if number not in own}
         steps = self.rank.steps
         is_overdue = not (self.rank.was_stopped and 0 < steps.done < _STEPS_TO_A_TURN)
-        for name, (weight, module, is_unlisted, first_value, _) in asking.items():
+        for name, (weight, module, is_unlisted, first_value, _, later) in asking.items():
             why: Why | None = None
             if id(weight) in self._idle or id(weight) in self._updated:
                 why = None if id(weight) in self._with_gradient else "no gradient"
@@ -154,6 +158,10 @@ class WeightUpdates(RankObserver):
                 why = "no step" if is_overdue else None
             elif id(weight) in self._with_gradient and (steps.done or optimizers):
                 why = "a copy" if weight.shape in unused else "no optimizer"
+            if later:
+                if why and self._has_stayed_idle(weight, why, *later):
+                    yield name, Suspect(why, module, is_unchanged=True, since=later[0])
+                continue
             if is_unlisted:
                 why = "not listed" if why in ("a copy", "no optimizer") else None
             if first_value is not None:
@@ -162,3 +170,9 @@ class WeightUpdates(RankObserver):
                 why = "no optimizer" if is_idle else None
             if why:
                 yield name, Suspect(why, module, is_unlisted or first_value is not None)
+
+    def _has_stayed_idle(self, weight: torch.Tensor, why: Why, since: int, value: int) -> bool:
+        """Return whether a later model has had steps enough, and nothing has written the weight."""
+        least = _STEPS_OF_A_MODEL if why in ("a copy", "no optimizer") else _STEPS_TO_A_TURN
+        is_watched = self._provenance.is_listening and self.rank.steps_followed - since >= least
+        return is_watched and self._provenance.contents.value(local_part(weight)) == value

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from meshtrace._torch.dispatch import local_part
 from meshtrace.capture.provenance.contents import Contents
 from meshtrace.capture.sites import Sites
 from meshtrace.capture.variables import names_of, variables
@@ -21,6 +22,9 @@ class Waiter(NamedTuple):
     #: For a stray, which only a variable holds: the node of its value after the first update.
     first_value: int | None = None
     owner: "weakref.ref[nn.Module] | None" = None
+    #: For one of a model that first trains after the traced steps: the steps before that, and the
+    #: node of its value then.
+    later: tuple[int, int] | None = None
 
 
 class Waiting:
@@ -30,7 +34,8 @@ class Waiting:
         #: The names of all weights so far, and the number of modules in which they were sought.
         self.names: set[str] = set()
         self.modules = 0
-        self._met = WeakIdKeyDictionary()
+        self._met, self._searched = WeakIdKeyDictionary(), weakref.WeakSet[nn.Module]()
+        self.has_lost_a_module = False
 
     @property
     def ids(self) -> set[int]:
@@ -45,13 +50,24 @@ class Waiting:
             self.names.add(name)
             self.by_name[name] = waiter
 
-    def add_modules(self, sites: Sites) -> None:
-        """Add the weights of the modules that have been called."""
+    def add_modules(self, sites: Sites, later_step: int | None) -> None:
+        """Add the weights of the modules that have been called.
+
+        A later model may have the names of an earlier one, whose weights have been trained.
+        """
         for module, path in list(sites.names.items()) if sites.named != self.modules else ():
+            owner = weakref.ref(module, lambda _: setattr(self, "has_lost_a_module", True))
             for name, weight in module.named_parameters(path, recurse=False):
-                self._add(name, Waiter(weight, path, owner=weakref.ref(module)))
+                waiter = Waiter(weight, path, owner=owner)
+                if later_step is None:
+                    self._add(name, waiter)
+                elif module not in self._searched and name not in self.by_name:
+                    self.names.add(name)
+                    later = (later_step, self._contents.value(local_part(weight)))
+                    self.by_name[name] = waiter._replace(later=later)
             for name, original in _behind_copies(module, path):
                 self._add(name, Waiter(original, path, is_unlisted=True))
+            self._searched.add(module)
         self.modules = sites.named
 
     def add_held(self, idle: Sequence[torch.Tensor]) -> None:
@@ -77,6 +93,7 @@ class Waiting:
 
     def drop_discarded(self, held: Collection[int]) -> None:
         """Forget the weights of a module that is gone, such as a copy for one step of MAML."""
+        self.has_lost_a_module = False
         for name, each in list(self.by_name.items()):
             if each.owner and each.owner() is None and id(each.weight) not in held:
                 del self.by_name[name]

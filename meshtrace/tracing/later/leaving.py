@@ -6,15 +6,17 @@ ends it. Both are written into the frame's stack of values, for which Python has
 """
 
 import ctypes
+import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
 from meshtrace._torch import frames
 from meshtrace.tracing.later.iterators import OVER_A_RANGE, items_left
 from meshtrace.tracing.later.loops import Bytecode, Loop, bytecode_of
+from meshtrace.tracing.later.stages import STEPS_FOR_STAGES, goes_over_stages
 
 #: In CPython's ``PyFrameObject`` and ``_PyInterpreterFrame``: where the one points to the other,
 #: and where the variables start that the stack follows. 3.14 also puts flags into these pointers.
@@ -70,15 +72,22 @@ class Leaving:
         self.exit: Exit | None = None
 
     def leave(self, step: int, start: Places, end: Places) -> None:
-        """End each loop that holds both the start and the end of the step, when it comes round."""
+        """End each loop that holds both the start and the end of the step, when it comes round.
+
+        A loop over a few stages goes on, and each of those is cut short in its turn.
+        """
         is_inside = has_more = False
-        for frame, code, loop in (loops := list(_loops_around(start, end))):
+        has_time = step < (self.exit.step if self.exit else step) + STEPS_FOR_STAGES
+        for inside, (frame, code, loop) in enumerate(loops := list(_loops_around(start, end))):
             if (iteration := code.iteration_of(loop)) is None:
                 is_inside |= self._answer_tests(frame, code.way_out(loop))
                 has_more = True
             # A generator whose own loop ends is left to end by itself.
             elif not is_inside or code.instruction_around(end[frame]) != iteration:
                 slot = _slot(frame, code.depths[iteration])
+                is_own = frames.is_own_file(frames.file_of(frame))
+                if has_time and is_inside and is_own and goes_over_stages(slot.value, inside):
+                    continue
                 is_inside, has_more = True, has_more or items_left(slot.value) != 0
                 if not isinstance(slot.value, _Ending):
                     _put(slot, _Ending(slot.value, self._on_cut))
@@ -111,6 +120,17 @@ def _iterators(start: Places, end: Places) -> list[object]:
         None if iteration is None else _slot(frame, code.depths[iteration]).value
         for frame, code, iteration in reversed(loops)
     ]
+
+
+def position_of(frame: FrameType) -> Hashable:
+    """Return where a frame is in its source. Two calls on one line differ."""
+    return next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+
+
+def calls_to_the_loops() -> Hashable:
+    """Return the calls that lead to the outermost running loop. They tell stages apart."""
+    callers = itertools.takewhile(lambda e: not iterators_in(e), reversed(list(places_here())))
+    return tuple(map(position_of, callers))
 
 
 def iterators_here() -> list[object]:

@@ -2,8 +2,9 @@
 
 import itertools
 import operator
+import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -71,8 +72,15 @@ class Backward:
 
 
 class Model:
+    """It holds its module weakly, so that a model is freed just when it would be in a real job."""
+
     def __init__(self, module: nn.Module, names: Names) -> None:
-        self.module, self.modules = module, list(module.modules())
+        self._module: Callable[[], nn.Module | None] = weakref.ref(module, lambda _: self.drop())
+        _, *self._inner = module.modules()
+        self._child_tables = wrappers.child_tables(self.modules)
+        self._children = self._children_now()
+        #: Makes the module call itself again.
+        self.undo: Callable[[], None] = lambda: None
         self._first_weights = list(module.parameters())
         self._parameters = wrappers.parameter_tables(self.modules)
         #: A number for each weight that it has held. A new weight may get the id of a dead one.
@@ -92,6 +100,34 @@ class Model:
         self.backwards: dict[Hashable, list[Backward]] = {}
         self._tries: dict[Hashable, int] = {}
         self._credit = _CREDIT
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        assert module is not None, "only a call of the module asks for it"
+        return module
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [each for each in (self._module(), *self._inner) if each is not None]
+
+    def drop(self) -> None:
+        """Break the cycles that would keep the weights alive until the next collection."""
+        self.undo()
+        self._module = lambda: None
+        self._forwards.clear()
+        self.backwards.clear()
+
+    def renewed(self) -> "Model":
+        """Return one without recordings, for a module that has got other parts."""
+        return Model(self.module, self.names)
+
+    @property
+    def has_other_parts(self) -> bool:
+        return self._children_now() != self._children
+
+    def _children_now(self) -> list[int]:
+        return list(map(id, itertools.chain.from_iterable(map(dict.values, self._child_tables))))
 
     @property
     def weights(self) -> list[torch.Tensor]:

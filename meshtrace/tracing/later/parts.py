@@ -50,8 +50,19 @@ class Opened(Model):
         #: What its running call is like, and whether each recorded backward would still fit that.
         self.call: Hashable = None
         self.fitting: dict[int, bool] = {}
+        self._shells = len(wrappers.shells_of(module))
         is_ddp = isinstance(module, DistributedDataParallel)
         self._reducers = [wrappers.DeferringReducer(module)] if is_ddp else []  # type: ignore[arg-type]
+
+    def drop(self) -> None:
+        super().drop()
+        while self.parts:
+            self.parts.pop().drop()
+
+    @property
+    def has_other_parts(self) -> bool:
+        """Its forward always runs, and so calls any new part."""
+        return False
 
     @property
     def own_weights(self) -> list[torch.Tensor]:
@@ -79,7 +90,7 @@ class Opened(Model):
             each.see_backward(runs=runs)
 
     def state(self) -> State:
-        guards = Guards(self.names, wrappers.shells_of(self.module), replays_forwards=False)
+        guards = Guards(self.names, self.modules[: self._shells], replays_forwards=False)
         return State(guards, guards.values())
 
     def gathered(self) -> Gathered:
@@ -93,6 +104,10 @@ class Part(Model):
     def __init__(self, module: nn.Module, outer: Opened) -> None:
         super().__init__(module, outer.names)
         self.outer = outer
+
+    def renewed(self) -> Model:
+        self.outer.parts.append(part := Part(self.module, self.outer))
+        return part
 
     def key_for(self, arguments: Hashable) -> tuple[Hashable, ...]:
         return *super().key_for(arguments), self.outer.call

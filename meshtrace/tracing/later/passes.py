@@ -45,27 +45,29 @@ class _InPlaceOf:
     """
 
     def __init__(self, model: Model, forward: Function) -> None:
-        self._model, self._forward = model, forward
-        self._run = wrappers.plain_call(model.module)
-        self.replaced = vars(model.module).get(wrappers.CALL_IN_PLACE)
+        self._model, self._forward, self._variables = model, forward, vars(model.module)
+        self._replaced = self._variables.get(wrappers.CALL_IN_PLACE)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return self._forward(self._model, self._run, args, kwargs)
+        if (model := self._model).has_other_parts:
+            self._model = model.renewed()
+            self._model.undo, model.undo = model.undo, lambda: None
+        run = self._replaced or wrappers.plain_call(model.module)
+        return self._forward(self._model, run, args, kwargs)
+
+    def undo(self) -> None:
+        self._variables[wrappers.CALL_IN_PLACE] = self._replaced
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(None), ()
 
 
 def _call_in_place_of(model: Model, forward: Function) -> Callable[[], None]:
-    """Return a function that undoes this."""
+    """Return a function that undoes this, and keeps nothing alive."""
     call = vars(model.module)[wrappers.CALL_IN_PLACE] = _InPlaceOf(model, forward)
-    module_ref, call_ref = weakref.ref(model.module), weakref.ref(call)
-
-    def undo() -> None:
-        if (module := module_ref()) is not None and (call := call_ref()) is not None:
-            vars(module)[wrappers.CALL_IN_PLACE] = call.replaced
-
-    return undo
+    method = weakref.WeakMethod(call.undo)
+    model.undo = lambda: (method() or (lambda: None))()
+    return model.undo
 
 
 class _Results(torch.autograd.Function):
@@ -176,6 +178,7 @@ class Passes:
     def _record_forward(
         self, model: Model, key: Any, known: Forward | None, run: Function, args: Any, kwargs: Any
     ) -> object:
+        self._weights.update((id(each), each) for each in model.weights)
         state, before = known.state if known else model.state(), model.gathered()
         switches = model.switches()
         with self._recorder.recording() as effects, self._names.learning():

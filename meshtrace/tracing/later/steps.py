@@ -24,7 +24,6 @@ from meshtrace.capture.stream import Observer
 from meshtrace.machine.specs import PYTHONS_THRESHOLDS
 from meshtrace.machine.stand_ins import AmongSimulatedPeers
 from meshtrace.machine.tensors.origins import Origin
-from meshtrace.tracing.later.dropped import DroppedModels
 from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.leaving import Exit, Leaving, Places, into_no_call, places_here
@@ -33,10 +32,11 @@ from meshtrace.tracing.later.output import HeldOutput
 from meshtrace.tracing.later.parts import can_be_opened
 from meshtrace.tracing.later.passes import Passes
 from meshtrace.tracing.later.recordings import Recorder
+from meshtrace.tracing.later.stages import STEPS_FOR_STAGES
 from meshtrace.tracing.later.updates import Updates
 
-#: Leaving takes a last round of each loop. A script that takes more steps than this has not left.
-_MAX_STEPS_TO_LEAVE = 16
+#: Leaving takes a last round of each loop, too. A script that takes more steps has not left.
+_MAX_STEPS_TO_LEAVE = STEPS_FOR_STAGES + 16
 #: An exception that comes so few ops after Python has read a stand-in may be due to its value.
 _OPS_AFTER_A_STAND_IN = 4
 _ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError, LookupError, RuntimeError, SystemExit)
@@ -72,7 +72,6 @@ class LaterSteps(Observer):
         self._learning, self._names = ExitStack(), Names()
         #: The models whose parts could be replayed, should they never be, and whose parts are.
         self._closed, self._opened = WeakSet[nn.Module](), WeakSet[nn.Module]()
-        self._dropped = DroppedModels(steps)
         self._start: Places = {}
         self._milestones = Milestones(steps)
         self._leaving = Leaving(self._milestones.see_ending)
@@ -170,7 +169,6 @@ class LaterSteps(Observer):
         self._learning.close()
         self._hooks.close()
         self._hooks.enter_context(self._updates.replaying())
-        self._hooks.enter_context(self._dropped.watching())
         if self._replays and not self._is_compiled_outside:
             openable = partial(can_be_opened, job_compiles=self._compiles)
             self._closed = WeakSet(filter(openable, self._models()))
@@ -189,8 +187,6 @@ class LaterSteps(Observer):
         return [each for each in outer if next(each.parameters(), None) is not None]
 
     def on_op(self, event: events.OpRan) -> None:
-        if self.stream.is_later:
-            self._dropped.see_op()
         if event.op is CAST and isinstance(source := event.args[0], torch.Tensor):
             has_left = source.is_cuda and event.kwargs.get("device") not in (None, source.device)
             self._updates.moves += has_left and source.is_floating_point()
