@@ -134,13 +134,14 @@ class Sites:
         if not self._finds_models:
             return {type(root).__name__ if self._names else "": root}
         root = next((each for each in self.wrappers if root in each.modules()), root)
-        stack = list(frames.outwards())
+        # With this frame in it, the list would keep the script's frames alive in a cycle.
+        stack = list(frames.outwards(sys._getframe(1)))
         is_first = "" not in self._names.values() and next(root.parameters(), None) is not None
         variables = (
             name
             for frame in stack
             if frames.is_own_file(file_of(frame))
-            for name, value in (frame.f_globals | frame.f_locals).items()
+            for name, value in {**frame.f_globals, **frames.variables_of(frame)}.items()
             if value is root and name != "self"
         )
         is_nameless = is_first or any(map(frames.PIPELINING.runs, stack))

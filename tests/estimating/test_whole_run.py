@@ -206,6 +206,7 @@ def test_a_copy_of_the_model_that_is_made_in_each_step_is_freed(estimated):
 
 FOLDS = """
     import copy, gc
+    gc.disable()  # Or a cycle might be collected by chance.
     def new():
         return nn.Sequential(*(nn.Linear(16384, 16384, device="cuda") for _ in range(4)))
     def fold():
@@ -238,3 +239,11 @@ def test_a_model_that_the_script_has_trained_and_dropped_is_freed(estimated, mak
     one, six = (estimated(FOLDS.format(make=make, folds=n), until=100) for n in (1, 6))
     assert not six.findings, str(six)
     assert six.estimate.peak_bytes == approx(one.estimate.peak_bytes, rel=0.01)
+
+
+@pytest.mark.long
+def test_a_model_in_a_cycle_of_the_scripts_own_stays_alive(estimated):
+    make = "model = DDP(new()); cycle = [model]; cycle.append(cycle)"
+    one, two = (estimated(FOLDS.format(make=make, folds=n), until=100).estimate for n in (1, 2))
+    assert two.peak_bytes - one.peak_bytes == approx(8 * GIB, rel=0.01)  # Weights and buckets.
+    assert round(two.ranks[0].uses["weights"] / GIB) >= 8

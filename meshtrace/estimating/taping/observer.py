@@ -5,7 +5,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import msgspec
 import torch
@@ -86,7 +86,7 @@ class Taping(RankObserver):
         #: A program's tensors that gather gradients, its arguments among them.
         self._leaves: list[torch.Tensor] = []
         self._saves: set[int] = set()
-        self._labelled = WeakSet[Optimizer]()
+        self._updates_of = WeakKeyDictionary[Optimizer, int]()
         #: The size of the step's first batch, and how many backwards had run before that step.
         self._batch: tuple[int | None, int] = (None, 0)
         #: The tape of the traced steps, once it has been reported, and its length.
@@ -229,7 +229,7 @@ class Taping(RankObserver):
         if not self._traced:
             # An optimizer whose tensors are tiny leaves no other mark.
             self._writer.write(Kernel(self._streams.current(), Work(0), self._places.here()))
-        if not self._traced or optimizer not in self._labelled:
+        if self._is_to_be_labelled(optimizer):
             self._labels.label_weights(weights_of(optimizer))
             self._labels.label_modules(self.stream.sites.names)
 
@@ -237,11 +237,15 @@ class Taping(RankObserver):
         if not self.is_listening:
             return
         self._places.end_update()
-        if not self._traced or optimizer not in self._labelled:
-            self._labelled.add(optimizer)
+        if self._is_to_be_labelled(optimizer):
+            self._updates_of[optimizer] = self._updates_of.get(optimizer, 0) + 1
             self._labels.label_state(optimizer)
         if not self._traced and self._has_loop and self._writer.captured is None:
             self._boundaries.see_update()
+
+    def _is_to_be_labelled(self, optimizer: Optimizer) -> bool:
+        """A later stage's optimizer is watched for as many steps as the first one was."""
+        return not self._traced or self._updates_of.get(optimizer, 0) < (self.rank.plan.steps or 1)
 
     def on_update(self, event: events.Updated) -> None:
         if not self._places.updates:

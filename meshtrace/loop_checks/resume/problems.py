@@ -94,7 +94,7 @@ _REMEDIES: dict[Fault, str] = {
     "scheduler": _SCHEDULER,
     "plateau": f"This is only a warning, since that depends on the metric. {_SCHEDULER}",
     "batch": f"{_POSITION} Or save only at the end of an epoch. A shuffle's seed must follow from "
-    "the epoch.",
+    "the epoch, and a stream's shuffle buffer must be saved too.",
     "order": _ORDER,
     "first order": _ORDER,
     "drawn batch": "This is only a warning, since random numbers may be the cause. If they choose "

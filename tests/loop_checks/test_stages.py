@@ -1,0 +1,107 @@
+"""Jobs that train in several stages. Each bug has a twin that must stay quiet."""
+
+import pytest
+
+from tests.builders import codes
+
+JOB = """
+    from torch.utils.data import DataLoader, DistributedSampler
+    torch.manual_seed(0)
+    rows = torch.randn(80, 4)
+    loader = DataLoader(rows, 2, sampler=(sampler := DistributedSampler(rows)))
+    def new():
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
+    def sgd(model):
+        return torch.optim.SGD(model.parameters())
+    def fit(model, optimizer, epochs, is_shuffled=True):
+        for epoch in epochs:
+            sampler.set_epoch(epoch * is_shuffled)
+            for x in loader:
+                model(x.cuda()).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    model = DDP(net := new())
+    fit(model, optimizer := sgd(model), [0])
+    {}
+"""
+#: After a first stage of 20 steps: what goes wrong, its twin, and the finding.
+THEN = {
+    "a new model": (
+        "fit(model := DDP(new()), optimizer, [1])",
+        "fit(model := DDP(new()), sgd(model), [1])",
+        "untrained",
+    ),
+    "a new head": (
+        "net[1] = nn.Linear(4, 4).cuda(); fit(model := DDP(net), optimizer, [1])",
+        "net[1] = nn.Linear(4, 4).cuda(); fit(model := DDP(net), sgd(model), [1])",
+        "untrained",
+    ),
+    "a model with the names of one that is gone": (
+        "del model, net, optimizer; fit(model := DDP(new()), sgd(model.module[0]), [1])",
+        "del model, net, optimizer; fit(model := DDP(new()), sgd(model), [1])",
+        "untrained",
+    ),
+    "the first order again": (
+        "fit(model, optimizer, [1, 2], is_shuffled=False)",
+        "fit(model, optimizer, [0, 1])",
+        "same-data",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", THEN)
+def test_a_second_stage_is_checked_too(traced, name):
+    wrong, right, code = THEN[name]
+    assert codes(traced(JOB.format(wrong))) == [code]
+    assert codes(traced(JOB.format(right))) == []
+
+
+def test_a_part_that_is_replaced_is_not_replayed_as_the_old_one(traced):
+    trace = traced(
+        """
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(20):
+            if step == 12:
+                model[1] = nn.Linear(4, 9).cuda()
+            (out := model(torch.randn(2, 4).cuda())).sum().backward()
+            optimizer.step()
+            assert out.size(1) == (4 if step < 12 else 9)
+        """,
+        "--nproc-per-node 1",
+    )
+    assert not trace.errors and trace.reached.ended, str(trace)
+
+
+STAGES = """
+    model = DDP(nn.Linear(4, 4).cuda())
+    for stage in {}:
+        for step, loss in enumerate(losses(model, 10**6, lambda: torch.randn(2, 4).cuda() + rank)):
+            pass
+        if stage == "long" and rank == 0:
+            dist.all_reduce(loss.detach())
+"""
+
+
+def test_each_of_a_few_stages_is_run(traced):
+    wrong, right = (["short", each, "last"] for each in ("long", "other"))
+    assert traced(STAGES.format(wrong), until=12).errors
+    assert not traced(STAGES.format(right), until=12).findings
+
+
+@pytest.mark.long
+def test_ranks_may_have_different_numbers_of_files_left(traced):
+    trace = traced(STAGES.format('["a.bin", "b.bin", "c.bin"][rank:]'), until=12)
+    assert not trace.findings and trace.reached.ended, str(trace)
+
+
+@pytest.mark.long
+def test_an_ensemble_is_no_leak(traced):
+    text = """
+        models = []
+        for fold in range(6):
+            models.append(nn.Linear(4096, 4096).cuda())
+            for _ in losses(models[-1], 10, lambda: torch.randn(2, 4096).cuda()):
+                pass
+    """
+    assert codes(traced(text, "--nproc-per-node 1")) == []
