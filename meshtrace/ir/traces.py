@@ -138,6 +138,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         reached: For a job, the last ``step`` that was followed, and whether the script ``ended``.
         met: The evaluations and saves on the way, each with ``what`` it is and its ``step``.
         stopped_by: Why a job was followed no further, or what cut its loop short.
+        skipped_stages: The line of a loop over a few stages of training, not all of which were run.
         resumed: For a restart, the ``step`` of its checkpoint, ``saved_at`` and ``loaded_at``.
         policy: What the program allows, forbids and budgets, so that a saved trace is judged alike.
         graphs: The compiled graphs; None when they were not kept.
@@ -169,6 +170,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     reached: Reached | None = None
     met: tuple[Milestone, ...] = ()
     stopped_by: str | None = None
+    skipped_stages: str | None = None
     resumed: Checkpoint | None = None
     policy: Policy = Policy()
     graphs: tuple[Graph, ...] | None = None

@@ -41,7 +41,7 @@ def headlines(trace: Trace) -> list[str]:
     assert estimate is not None
     size, kind = format_bytes, fullest(estimate.ranks)
     grows = any(each.code == "memory-grows" for each in trace.findings)
-    verdict = "fits so far" if grows else "fits"
+    verdict = "fits so far" if grows or trace.skipped_stages else "fits"
     verdict = verdict if kind.needed_bytes <= estimate.capacity_bytes else "does not fit"
     times = {
         "of compute": estimate.compute_seconds - estimate.host_seconds,

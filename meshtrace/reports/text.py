@@ -153,7 +153,13 @@ def reach_lines(trace: Trace) -> list[str]:
     if not (trace.reached.ended or trace.stopped_by or trace.met):
         line = f"stopped after step {trace.reached.step:,}"
     why = f" ({trace.stopped_by})" if trace.stopped_by else ""
-    return [one_line(f"note  {trace.program}: {line}{why}")]
+    notes = [line + why]
+    if trace.skipped_stages:
+        notes.append(
+            f"the later rounds of the loop at {trace.skipped_stages} were not run. To check them, "
+            "make the first ones shorter."
+        )
+    return [one_line(f"note  {trace.program}: {each}") for each in notes]
 
 
 def graph_lines(trace: Trace) -> Iterator[str]:

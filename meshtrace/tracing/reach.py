@@ -42,6 +42,7 @@ def with_reach(trace: Trace, run: Run, hangs: Sequence[Finding] = ()) -> Trace:
         trace,
         reached=Reached(last, has_ended),
         met=tuple(sorted(met, key=lambda each: (each.step is None, each.step, each.what))),
+        skipped_stages=next(filter(None, (e.skipped_stages for e in followed.values())), None),
         stopped_by=next(filter(None, obstacles), None),
     )
 

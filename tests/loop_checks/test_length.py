@@ -195,25 +195,9 @@ while True:
 for epoch in range(N // 2500):
     for _ in range(500): train()
     for _ in range(2000): train()""",
-    "stages": """
-for length in (2000, N - 4000, 2000):
-    for _ in range(length): train()""",
     "stages by their number": """
 for number in range(2):
     for _ in range([2000, N - 2000][number]): train()""",
-    "stages with epochs and loaders": """
-def run(stage):
-    for epoch in range(stage["epochs"]):
-        for x in stage["data"]: train()
-small, large = DataLoader(rows, 8), DataLoader(rows, 2)
-stages = {"short": dict(epochs=4, data=small), "long": dict(epochs=N // 2000 - 1, data=large)}
-for name, stage in stages.items(): run(stage)""",
-    "stages that accumulate": """
-class Stage:
-    def __init__(self, batches): self.batches = batches
-for stage in [Stage(8000), Stage(4 * N - 8000)]:
-    for i in range(stage.batches):
-        if i % 4 == 3: train()""",
 }
 QUICK = ("a trainer's test", "two calls")
 
@@ -249,8 +233,9 @@ def test_a_job_without_an_end_runs_out(script):
 
 
 @pytest.mark.long
-def test_many_rounds_of_different_lengths_may_last(script):
-    loop = "for number in range(1, 20):\n    for _ in range(500 * number): train()"
+@pytest.mark.parametrize("sizes", ["range(500, 10_000, 500)", "(2000, N, 2000)"])
+def test_rounds_of_different_sizesmay_last(script, sizes):
+    loop = f"for length in {sizes}:\n    for _ in range(length): train()"
     assert lengths(script(JOB.format(thousands=90) + loop)) == [None]
 
 
@@ -335,11 +320,13 @@ def test_lightnings_short_epochs(script, steps):
 @pytest.mark.parametrize(("rows", "steps", "full_at"), [(16, 20_000, 35_000), (1, 200_000, None)])
 def test_a_later_stage_leaks_at_its_own_pace(script, rows, steps, full_at):
     stages = f"""
-for rows, steps in [(4, 20_000), ({rows}, {steps})]:
+def run(rows, steps):
     for _ in range(steps):
         (out := model(torch.randn(rows, 4).cuda())).sum().backward()
         optimizer.step()
-        kept.append(out.detach())"""
+        kept.append(out.detach())
+run(4, 20_000)
+run({rows}, {steps})"""
     assert full_step(script(JOB.format(thousands=1) + stages)) == (
         full_at and approx(full_at, abs=500)
     )

@@ -29,10 +29,7 @@ OUTER = (
     "for epoch in range({epochs}):\n    run({a})",
     "epoch = 0\nwhile epoch < {epochs}:\n    run({a})\n    epoch += 1",
     "run({b})\nfor epoch in range({epochs}):\n    run({a})",
-    "for size in ({a}, {b}, {c}):\n    run(size)",
-    "for stage in [dict(lr=0.1, n={a}), dict(lr=0.2, n={b})]:\n    run(stage['n'])",
-    "for name, size in dict(a={a}, b={b}, c={c}).items():\n    run(size)",
-    "for fold in range(4):\n    for epoch in range({epochs}):\n        run({a} + 100 * fold)",
+    "for fold in range(4):\n    for epoch in range({epochs}):\n        run({a})",
     "for number in range(2):\n    run(({a}, {b})[number])",
 )
 

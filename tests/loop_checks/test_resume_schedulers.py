@@ -62,3 +62,19 @@ def test_a_scheduler_must_be_loaded(script, tmp_path, scheduler, given):
 )
 def test_a_scheduler_that_needs_no_place(script, tmp_path, scheduler, given):
     assert not found(script, tmp_path, scheduler, given)
+
+
+@pytest.mark.long
+def test_a_rate_that_the_job_never_reaches_is_only_a_warning(script, tmp_path):
+    assert found(script, tmp_path, "StepLR(optimizer, 30)") == [
+        ("warning", "StepLR has made 0 steps")
+    ]
+
+
+@pytest.mark.long
+def test_a_warm_up_that_is_over_needs_no_place(script, tmp_path):
+    text = BY_EPOCH.format(scheduler="LinearLR(optimizer, total_iters=3)", given="", loads=False)
+    warming = "        if epoch == 0 and step < 3: scheduler.step()\n"
+    script(text.replace("    scheduler.step()\n", warming))
+    job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=tmp_path)
+    assert not meshtrace.resume(job).findings

@@ -75,24 +75,33 @@ def test_a_part_that_is_replaced_is_not_replayed_as_the_old_one(traced):
 
 STAGES = """
     model = DDP(nn.Linear(4, 4).cuda())
-    for stage in {}:
-        for step, loss in enumerate(losses(model, 10**6, lambda: torch.randn(2, 4).cuda() + rank)):
-            pass
-        if stage == "long" and rank == 0:
-            dist.all_reduce(loss.detach())
+    optimizer = torch.optim.SGD(model.parameters())
+    def stage(extra=False, bar=iter):
+        for _ in bar(range(10**6)):
+            model(torch.randn(2, 4).cuda() + rank).sum().backward()
+            optimizer.step()
+            if extra:
+                dist.all_reduce(torch.ones(1).cuda())
+    {}
 """
 
 
-def test_each_of_a_few_stages_is_run(traced):
-    wrong, right = (["short", each, "last"] for each in ("long", "other"))
-    assert traced(STAGES.format(wrong), until=12).errors
-    assert not traced(STAGES.format(right), until=12).findings
+def test_a_rank_that_is_stuck_in_a_later_stage(traced):
+    wrong, right = (f"stage(); stage({each})" for each in ("rank == 0", "True"))
+    assert codes(traced(STAGES.format(wrong), until=12)) == ["rank-mismatch"]
+    assert codes(traced(STAGES.format(right), until=12)) == []
 
 
 @pytest.mark.long
-def test_ranks_may_have_different_numbers_of_files_left(traced):
-    trace = traced(STAGES.format('["a.bin", "b.bin", "c.bin"][rank:]'), until=12)
-    assert not trace.findings and trace.reached.ended, str(trace)
+def test_ranks_whose_loops_are_cut_differently_are_not_compared(traced):
+    text = "stage(bar=iter if rank else enumerate); dist.all_reduce(torch.ones(1).cuda())"
+    assert codes(traced(STAGES.format(text), until=12)) == []
+
+
+@pytest.mark.parametrize(("stages", "line"), [("[1, 2]", "train.py:29"), ("[1]", None)])
+def test_stages_that_are_not_run_are_named(traced, stages, line):
+    trace = traced(STAGES.format(f"for _ in {stages}: stage()"), until=12)
+    assert trace.reached.ended and trace.skipped_stages == line
 
 
 @pytest.mark.long

@@ -69,9 +69,11 @@ def check_later_steps(run: Run) -> Sequence[Problem]:
 def _last_comparable(followed: Mapping[int, Followed]) -> int | None:
     """Return the last step to compare, if the ranks were not all taken out of their loops alike."""
     left = [own for own in followed.values() if own.left_after is not None]
-    is_alike = len({own.updates for own in left}) <= 1 and all(
-        own.has_ended or own.left_after is not None for own in followed.values()
-    )
+    # A rank that is stuck has taken fewer steps, although its loops were cut as the others' were.
+    has_equal_cuts = all(len(set(e)) == 1 for e in zip(*(own.cuts for own in left), strict=False))
+    most = max((own.updates for own in left), default=0)
+    is_alike = all(own.updates == most or (has_equal_cuts and not own.has_ended) for own in left)
+    is_alike &= all(own.has_ended or own.left_after is not None for own in followed.values())
     return None if is_alike or not left else min(own.left_after or 0 for own in left) - 1
 
 

@@ -1,6 +1,6 @@
 """How many steps a job has, from the items of its loops and from the tests that leave them.
 
-The loops are read in the step at which meshtrace cuts them short. Each later stage of training, and
+The loops are read in the step at which meshtrace cuts them short. A training loop that follows, and
 the last round of a ``range``, then takes a step or two, and its loops are read as well.
 """
 
@@ -18,6 +18,7 @@ from meshtrace.loop_checks.ahead.paces import (
 )
 from meshtrace.loop_checks.ahead.spans import Look, Loop, by_loop, by_round, span_of
 from meshtrace.loop_checks.ahead.stops import Stops
+from meshtrace.tracing.later.stages import has_stages_left
 
 
 class Stage(NamedTuple):
@@ -60,7 +61,8 @@ class Length:
             rest = iterators.get(each.key) if each.key else None
             # The loops of a generator come next, and tell its length.
             left = 0 if generator_in(rest) in running else min(rounds_left(rest), limits.left)
-            loop, pace = Loop(each.site, limits, left), each.key and self._paces.get(each.key)
+            loop = Loop(each.site, limits, left, has_stages_left(rest))
+            pace = each.key and self._paces.get(each.key)
             loops.append(loop.with_pace(pace, step) if pace else loop)
         if loops:
             self._looks.append(Look(step, loops, bool(self._counts.of_all_steps(stops))))
@@ -72,9 +74,10 @@ class Length:
             skipped = before + 1 - looks[0].step if before else 0
             by_items = looks[0].step + skipped + span_of(looks).rest
             ends = (by_items, _end_by_tests(looks, skipped))
-            # Without a look at the cut, the last one is old. The job may have passed its end.
+            # If the job was never cut short, the look is old, and the job may have outlasted it.
             last = min((each for each in ends if self._is_cut or each >= done), default=math.inf)
-            yield Stage([each.step for each in looks], before := max(last, before))
+            before = max(last, before)
+            yield Stage([each.step for each in looks], before)
             if before == math.inf:
                 return
 
@@ -96,11 +99,22 @@ def _stages_in(looks: Sequence[Look]) -> Iterator[list[Look]]:
 
 
 def _end_by_tests(looks: Sequence[Look], skipped: float) -> float:
-    """A count of all steps lacks the ``skipped`` ones, and so its limit needs none added."""
+    """Return the step at which a test ends a stage.
+
+    The steps ``skipped`` in earlier stages are added, unless the test counts all the job's steps.
+    """
     ends = (
-        look.step
-        + (0 if look.counts_all_steps else skipped)
-        + min(e.limits.to_the_end for e in look.loops)
+        look.step + (0 if look.counts_all_steps else skipped) + _steps_by_tests(look)
         for look in looks
     )
     return max((each for each in ends if each < math.inf), default=math.inf)
+
+
+def _steps_by_tests(look: Look) -> float:
+    """Inside a loop over stages, a test may end only the running one."""
+    steps = math.inf
+    for loop in look.loops:
+        steps = min(steps, loop.limits.to_the_end)
+        if loop.has_stages and loop is not look.loops[-1] and loop.measured is None:
+            break
+    return steps

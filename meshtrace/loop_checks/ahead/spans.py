@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshtrace.loop_checks.ahead.counts import Limits
 from meshtrace.loop_checks.ahead.paces import Pace
 
-#: After this many rounds, a loop's others are taken to be as long, whatever the loops inside say.
+#: After this many rounds, their mean length counts for more than what the loops inside say.
 _ENOUGH_ROUNDS = 3
 #: Two rounds are alike if their lengths differ by less than this share.
 _ALIKE = 0.1
@@ -22,6 +22,8 @@ class Loop(NamedTuple):
     limits: Limits
     #: How many rounds follow the running one. It is infinite if that is not known.
     left: float
+    #: Whether those are a few stages, each of which may have another length.
+    has_stages: bool
     #: The steps that it has taken, and those of its running round. They are 0 if not counted.
     done: int = 0
     in_round: int = 0
@@ -109,8 +111,9 @@ def _rest_by_rounds(loop: Loop, step: int, now: Span, later: Sequence[float]) ->
         return now.rest + sum(later)
     if is_read and not all(math.isclose(each, whole, rel_tol=_ALIKE) for each in later):
         return math.inf  # The rounds differ, so those in between may have any length.
-    if loop.in_round <= measured < math.inf and (loop.rounds_seen >= _ENOUGH_ROUNDS or not is_read):
+    is_regular = loop.in_round <= measured < math.inf
+    if is_regular and (loop.rounds_seen >= _ENOUGH_ROUNDS or not is_read):
         return measured - (loop.in_round or measured) + loop.left * measured
-    if not is_read:
+    if not is_read or (loop.has_stages and not (is_regular and math.isclose(measured, whole))):
         return math.inf
     return now.rest + sum(later) + unseen * (loop.measured or statistics.mean([whole, *later]))

@@ -24,7 +24,7 @@ class LaterStages:
     def stretches(self, stages: Iterable[Stage], bytes_a_step: int | None) -> list[Stretch]:
         """``bytes_a_step`` is None if the piles do not grow in every step.
 
-        Two steps then say nothing of a stage's pace, and it is taken to be the same.
+        Two steps then say nothing of a stage's pace, so it is taken to leak as the first does.
         """
         first, *later = list(stages) or [Stage((), math.inf)]
         found = [Stretch(0, first.last)]

@@ -58,7 +58,7 @@ class NextSteps:
             generator = _other_generator(*pairs[0], first)
             faults += (data, generator and self._as_a_peers(generator, pairs[0][1], start))
             faults += (
-                _other_forecast(wanted, new.forecasts[key])
+                _other_forecast(wanted, new.forecasts[key], old)
                 for old, new in (() if rate else pairs)
                 for key, wanted in old.forecasts.items()
                 if key in new.forecasts
@@ -213,7 +213,7 @@ def _other_generator(old: StepFacts, new: StepFacts, first: ResumeFacts) -> Foun
     return ("generator", used[0]) if used else None
 
 
-def _other_forecast(wanted: Forecast, got: Forecast) -> Found | None:
+def _other_forecast(wanted: Forecast, got: Forecast, step: StepFacts) -> Found | None:
     """A scheduler that has lost its place does no harm if it still gives the same rates.
 
     One whose rate never changes may take it from a variable of the script's instead.
@@ -222,7 +222,11 @@ def _other_forecast(wanted: Forecast, got: Forecast) -> Found | None:
         return None
     details = (got.name, got.position, wanted.position)
     if wanted.rates is None or got.rates is None:
-        return ("plateau", *details) if got.position < wanted.position else None
-    pairs = zip(wanted.rates, got.rates, strict=False)
-    is_harmless = len(set(got.rates)) < 2 or all(math.isclose(*e, rel_tol=1e-6) for e in pairs)
-    return None if is_harmless else ("scheduler", *details)
+        return ("scheduler in doubt", *details) if got.position < wanted.position else None
+    pairs = enumerate(zip(wanted.rates, got.rates, strict=False))
+    first = next((n for n, each in pairs if not math.isclose(*each, rel_tol=1e-6)), None)
+    if first is None or len(set(got.rates)) < 2:
+        return None
+    # It is an error only if the job is known to have epochs enough to get to the other rate.
+    epochs_left = step.loops[0].left if len(step.loops) > 1 else None
+    return ("scheduler" if first < (epochs_left or 0) else "scheduler in doubt"), *details

@@ -79,7 +79,7 @@ class Checkpoints(RankObserver):
         self._flows.before_op = self._see_op
         self._states, self._stamps = States(self.stream.sites), Stamps(self._flows)
         self._steps: dict[int, StepFacts] = {}
-        self._schedulers = Schedulers(is_restart=is_restart)
+        self._schedulers = Schedulers(rank.steps, is_restart=is_restart)
         self._copied_schedulers: dict[int, Copies] = {}
         self._saved: dict[int, Saved] = {}
         self._loaded: dict[int, str | None] = {}

@@ -23,7 +23,7 @@ Fault = Literal[
     "value",
     "rate",
     "scheduler",
-    "plateau",
+    "scheduler in doubt",
     "batch",
     "order",
     "first order",
@@ -53,7 +53,7 @@ _HEADLINES: dict[Fault, str] = {
     "value": "{what} has another value after the restart{0}",
     "rate": "the learning rate of step {0:,} is {1:g} after the restart, and {2:g} without one",
     "scheduler": f"{_LOST_PLACE} will differ",
-    "plateau": f"{_LOST_PLACE} may differ",
+    "scheduler in doubt": f"{_LOST_PLACE} may differ",
     "batch": "step {0:,} gets another batch after the restart",
     "order": "step {0:,} gets another batch after the restart, as its epoch has another order",
     "drawn batch": "step {0:,} gets another batch after the restart",
@@ -66,7 +66,7 @@ _HEADLINES: dict[Fault, str] = {
     "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",
     "a peer's generator": "the random state is that of another rank: {0} goes on as on rank {1}",
 }
-_WARNINGS = ("generator", "a peer's generator", "plateau", "drawn batch")
+_WARNINGS = ("generator", "a peer's generator", "scheduler in doubt", "drawn batch")
 _POSITION = "Save the epoch and the loader's position, and go on from there after the load."
 _ORDER = (
     "Restore the epoch and seed the shuffle by it, or save the sampler's generator. Under "
@@ -92,7 +92,7 @@ _REMEDIES: dict[Fault, str] = {
     "value": "Save it with the rest, and load it again.",
     "rate": _SCHEDULER,
     "scheduler": _SCHEDULER,
-    "plateau": f"This is only a warning, since that depends on the metric. {_SCHEDULER}",
+    "scheduler in doubt": f"This is only a warning, since this run may not notice. {_SCHEDULER}",
     "batch": f"{_POSITION} Or save only at the end of an epoch. A shuffle's seed must follow from "
     "the epoch, and a stream's shuffle buffer must be saved too.",
     "order": _ORDER,
@@ -150,7 +150,7 @@ class WrongResume(Problem):
             self.code,
             "\n".join(lines),
             # Only a rank that saves looks at its schedulers.
-            ranks=() if self.fault in ("scheduler", "plateau") else self.ranks,
+            ranks=() if self.fault in ("scheduler", "scheduler in doubt") else self.ranks,
             source=checkpoint.saved_at if is_the_saves else checkpoint.loaded_at,
         )
         return msgspec.structs.replace(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -15,6 +16,7 @@ from meshtrace._torch import patches
 from meshtrace._torch.dispatch import hidden_from_modes
 from meshtrace._torch.optimizers import weights_of
 from meshtrace.capture.hand_updates import living
+from meshtrace.capture.steps import Steps
 from meshtrace.loop_checks.resume.facts import Forecast, SchedulerKey
 
 _HORIZON = 200
@@ -23,8 +25,10 @@ Copies = Mapping[SchedulerKey, LRScheduler | Forecast]
 
 
 class Schedulers:
-    def __init__(self, *, is_restart: bool) -> None:
-        self._is_restart = is_restart
+    def __init__(self, steps: Steps, *, is_restart: bool) -> None:
+        self._steps, self._is_restart = steps, is_restart
+        #: The steps after which each scheduler has last stepped, and had done so before that.
+        self._stepped = WeakKeyDictionary[LRScheduler, tuple[int, int]]()
         #: The plateaus at the last save. Lightning saves before such a scheduler has stepped.
         self._saved: Copies = {}
         #: The ids of those that are told the epoch, and so have no place to lose.
@@ -36,6 +40,8 @@ class Schedulers:
                 epoch = args[0] if args else kwargs.get("epoch")
                 if epoch is not None and not isinstance(scheduler, ReduceLROnPlateau):
                     self._told.add(id(scheduler))
+                if (last := self._stepped.get(scheduler, (0, 0))[0]) != self._steps.done:
+                    self._stepped[scheduler] = (self._steps.done, last)
                 original(scheduler, *args, **kwargs)
 
             return step
@@ -64,12 +70,17 @@ class Schedulers:
     def copies(self) -> Copies:
         found = dict(self._plateaus() if self._is_restart else self._saved)
         for key, each in self._outermost.items():
-            if id(each) not in self._told and _can_be_stepped(each):
+            if id(each) not in self._told and _can_be_stepped(each) and self._is_in_use(each):
                 optimizer = object.__new__(Optimizer)
                 groups = [dict(group) for group in each.optimizer.param_groups]
                 vars(optimizer).update(vars(each.optimizer), param_groups=groups)
                 found[key] = _copy_on(optimizer, each)
         return found
+
+    def _is_in_use(self, scheduler: LRScheduler) -> bool:
+        """One that has missed its turn is done with, as a warm-up is."""
+        last, before = self._stepped.get(scheduler, (0, 0))
+        return self._is_restart or not last or self._steps.done - last <= last - before
 
 
 def forecasts(copies: Copies) -> dict[SchedulerKey, Forecast]:

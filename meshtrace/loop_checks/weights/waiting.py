@@ -22,8 +22,7 @@ class Waiter(NamedTuple):
     #: For a stray, which only a variable holds: the node of its value after the first update.
     first_value: int | None = None
     owner: "weakref.ref[nn.Module] | None" = None
-    #: For one of a model that first trains after the traced steps: the steps before that, and the
-    #: node of its value then.
+    #: If it was found after the traced steps: the number of steps by then, and its value's node.
     later: tuple[int, int] | None = None
 
 

@@ -1,6 +1,6 @@
 """What a rank reports of the steps that it has followed. This loads no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from meshtrace.ir import Collective
@@ -24,6 +24,10 @@ class Followed:
     has_ended: bool
     #: The step after which its loop was cut short.
     left_after: int | None = None
+    #: How its loops were cut in each step from then on. Equal entries mean the same cut.
+    cuts: Sequence[Hashable] = ()
+    #: The line of a loop whose later stages were not run.
+    skipped_stages: str | None = None
     met: Sequence[Milestone] = ()
     #: Why it went no further, if that is no fault of the job's.
     obstacle: str | None = None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from meshtrace._torch import frames
 from meshtrace.tracing.later.iterators import OVER_A_RANGE, items_left
 from meshtrace.tracing.later.loops import Bytecode, Loop, bytecode_of
-from meshtrace.tracing.later.stages import STEPS_FOR_STAGES, goes_over_stages
+from meshtrace.tracing.later.stages import has_stages_left
 
 #: In CPython's ``PyFrameObject`` and ``_PyInterpreterFrame``: where the one points to the other,
 #: and where the variables start that the stack follows. 3.14 also puts flags into these pointers.
@@ -40,6 +40,10 @@ class _Ending:
         self.rest, self._last, self._on_cut = rest, list[Any](), on_cut
         if type(rest) is OVER_A_RANGE and operator.length_hint(rest):
             self._last.append(rest.__reduce__()[1][0][-1])
+
+    @property
+    def has_a_last_round(self) -> bool:
+        return bool(self._last)
 
     def __iter__(self) -> "_Ending":
         return self
@@ -70,27 +74,29 @@ class Leaving:
         self._on_cut = on_cut
         #: None until a loop has been cut short.
         self.exit: Exit | None = None
+        #: For each step since then: its ``for`` loops' lines, and which get a last round.
+        self.cuts: list[Hashable] = []
+        #: The line of a loop whose later stages are not run.
+        self.skipped_stages: str | None = None
 
     def leave(self, step: int, start: Places, end: Places) -> None:
-        """End each loop that holds both the start and the end of the step, when it comes round.
-
-        A loop over a few stages goes on, and each of those is cut short in its turn.
-        """
+        """End each loop that holds both the start and the end of the step, when it comes round."""
         is_inside = has_more = False
-        has_time = step < (self.exit.step if self.exit else step) + STEPS_FOR_STAGES
-        for inside, (frame, code, loop) in enumerate(loops := list(_loops_around(start, end))):
+        last_rounds = []
+        for frame, code, loop in (loops := list(_loops_around(start, end))):
             if (iteration := code.iteration_of(loop)) is None:
                 is_inside |= self._answer_tests(frame, code.way_out(loop))
                 has_more = True
             # A generator whose own loop ends is left to end by itself.
             elif not is_inside or code.instruction_around(end[frame]) != iteration:
-                slot = _slot(frame, code.depths[iteration])
-                is_own = frames.is_own_file(frames.file_of(frame))
-                if has_time and is_inside and is_own and goes_over_stages(slot.value, inside):
-                    continue
+                slot, file = _slot(frame, code.depths[iteration]), frames.file_of(frame)
+                if is_inside and frames.is_own_file(file) and has_stages_left(slot.value):
+                    self.skipped_stages = frames.source_name(file, code.line(iteration) or 0)
                 is_inside, has_more = True, has_more or items_left(slot.value) != 0
                 if not isinstance(slot.value, _Ending):
                     _put(slot, _Ending(slot.value, self._on_cut))
+                last_rounds.append((code.line(iteration), slot.value.has_a_last_round))
+        self.cuts.append(tuple(last_rounds))
         if self.exit is None and is_inside and has_more:
             has_epochs = any(frames.is_own_file(frames.file_of(each[0])) for each in loops[1:])
             is_traced = any(code.iteration_of(loop) is None for _, code, loop in loops)

@@ -92,17 +92,17 @@ class Bytecode:
         ]
         if not exits:
             return {}
-        top = min(filter(None, map(self._line, loop.body)))
-        last, outside = max(exits, key=lambda each: (self._line(each[0]) == top, each))
-        alike = {at: target for at, target in exits if self._line(at) == self._line(last)}
+        top = min(filter(None, map(self.line, loop.body)))
+        last, outside = max(exits, key=lambda each: (self.line(each[0]) == top, each))
+        alike = {at: target for at, target in exits if self.line(at) == self.line(last)}
         distances = _reached([*alike.values(), outside], self._before.__getitem__)
         return {
             at: self._value_for(at, min(self._after[at], key=lambda to: distances.get(to, 1 << 30)))
             for at in tests
-            if self._line(at) == self._line(last)
+            if self.line(at) == self.line(last)
         }
 
-    def _line(self, offset: int) -> int | None:
+    def line(self, offset: int) -> int | None:
         positions = self.at[offset].positions
         return positions and positions.lineno
 

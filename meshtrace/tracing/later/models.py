@@ -19,7 +19,7 @@ from meshtrace.tracing.later.guards import Guards, Names
 from meshtrace.tracing.later.outlines import Outline, Pattern
 from meshtrace.tracing.later.recordings import Effects
 
-#: So many calls are recorded at first sight. After that, only arguments that come again are.
+#: This many calls are recorded at first sight. After that, only arguments that come again are.
 _CREDIT = 8
 #: A model that is so often in a new state for the same arguments is no longer recorded for them.
 _MAX_STATES = 6

@@ -106,7 +106,7 @@ class Part(Model):
         self.outer = outer
 
     def renewed(self) -> Model:
-        self.outer.parts.append(part := Part(self.module, self.outer))
+        self.outer.parts[self.outer.parts.index(self)] = part = Part(self.module, self.outer)
         return part
 
     def key_for(self, arguments: Hashable) -> tuple[Hashable, ...]:

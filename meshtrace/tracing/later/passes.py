@@ -39,7 +39,7 @@ Function = Callable[..., Any]
 
 
 class _InPlaceOf:
-    """What a module calls instead of itself. A copy of the module does not.
+    """Runs in the place of a module's own call. In a copy or a pickle of the module it is None.
 
     Only this holds the model and its recordings, so that they are freed with the module.
     """
@@ -49,10 +49,11 @@ class _InPlaceOf:
         self._replaced = self._variables.get(wrappers.CALL_IN_PLACE)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        if (model := self._model).has_other_parts:
-            self._model = model.renewed()
-            self._model.undo, model.undo = model.undo, lambda: None
-        run = self._replaced or wrappers.plain_call(model.module)
+        if (old := self._model).has_other_parts:
+            self._model = old.renewed()
+            self._model.undo, old.undo = old.undo, lambda: None
+            old.drop()
+        run = self._replaced or wrappers.plain_call(self._model.module)
         return self._forward(self._model, run, args, kwargs)
 
     def undo(self) -> None:

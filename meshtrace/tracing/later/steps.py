@@ -32,11 +32,10 @@ from meshtrace.tracing.later.output import HeldOutput
 from meshtrace.tracing.later.parts import can_be_opened
 from meshtrace.tracing.later.passes import Passes
 from meshtrace.tracing.later.recordings import Recorder
-from meshtrace.tracing.later.stages import STEPS_FOR_STAGES
 from meshtrace.tracing.later.updates import Updates
 
-#: Leaving takes a last round of each loop, too. A script that takes more steps has not left.
-_MAX_STEPS_TO_LEAVE = STEPS_FOR_STAGES + 16
+#: Leaving takes a last round of each loop. A script that takes more steps than this has not left.
+_MAX_STEPS_TO_LEAVE = 16
 #: An exception that comes so few ops after Python has read a stand-in may be due to its value.
 _OPS_AFTER_A_STAND_IN = 4
 _ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError, LookupError, RuntimeError, SystemExit)
@@ -236,6 +235,8 @@ class LaterSteps(Observer):
             replayed=self._replayed,
             has_ended=has_ended and not self._obstacle,
             left_after=left_after,
+            cuts=tuple(self._leaving.cuts),
+            skipped_stages=self._leaving.skipped_stages,
             met=list(self._milestones.met()),
             obstacle=self._obstacle,
             has_joins=self.stream.sites.has_joins,
