@@ -114,3 +114,13 @@ def test_an_ensemble_is_no_leak(traced):
                 pass
     """
     assert codes(traced(text, "--nproc-per-node 1")) == []
+
+
+@pytest.mark.parametrize(("shift", "found"), [(0, ["same-data"]), (1, [])])
+def test_one_pass_over_each_of_several_data_sets(traced, shift, found):
+    then = f"""from torch.utils.data import TensorDataset
+    for data in [TensorDataset(rows + {shift} * task) for task in range(3)]:
+        for (x,) in DataLoader(data, 2, sampler=DistributedSampler(data)):
+            model(x.cuda()).sum().backward()
+            optimizer.step()"""
+    assert codes(traced(JOB.format(then))) == found

@@ -61,7 +61,9 @@ class Counts:
         for node in self._looks[-1].counts:
             seen = [(each.step, each.counts[node]) for each in self._looks if node in each.counts]
             moves = [(b - a) / (t - s) for (s, a), (t, b) in itertools.pairwise(seen)]
-            if not (last := moves[1 - LOOKS_IN_A_ROW :]) or 0 in last:
+            last = moves[1 - LOOKS_IN_A_ROW :]
+            if 0 in last or not last:
+                self._rates.pop(node, None)
                 continue
             usual = max(last, key=lambda each: (last.count(each), each))
             is_uneven = len(set(last)) > 1 and (min(moves) > 0 or max(moves) < 0)

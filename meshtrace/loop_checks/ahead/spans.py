@@ -86,7 +86,8 @@ def span_of(looks: Sequence[Look], in_outer_round: int = 0) -> Span:
         now = _in_a_row(running, loop.in_round)
         rest = _rest_by_rounds(loop, looks[0].step, now, [_in_a_row(e).whole for e in later])
     if limits.whole < math.inf:
-        done = loop.done or limits.whole - min(limits.rest, limits.whole)
+        # A test that holds already has no time at which it begins to hold.
+        done = loop.done or limits.whole - (limits.rest if limits.rest <= limits.whole else 0)
         return Span(done, min(rest, limits.whole - done))
     return Span(loop.done or now.done or in_outer_round, min(rest, limits.rest))
 

@@ -146,7 +146,7 @@ class Fetches(RankObserver):
             samples=hash(tuple(indices)),
             parts=self._parts_of(batch),
             has_a_table=look.has_a_table,
-            contents=self._looks.in_this_epoch(iterator).hash,
+            contents=self._looks.contents(iterator),
         )
 
     def _parts_of(self, batch: object) -> Parts:

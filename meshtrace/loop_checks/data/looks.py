@@ -78,6 +78,12 @@ class Looks:
             self._of_epochs[iterator] = Look(dataset_of(iterator))
         return self._of_epochs[iterator]
 
+    def contents(self, iterator: LoaderIterator) -> int:
+        """torch's own data sets are not looked into, so another one is taken to have others."""
+        dataset = dataset_of(iterator)
+        is_torchs = type(dataset).__module__.startswith("torch.")
+        return hash((self.in_this_epoch(iterator).hash, is_torchs and id(dataset)))
+
     def at_first(self, iterator: LoaderIterator) -> Look:
         look, dataset = self.in_this_epoch(iterator), dataset_of(iterator)
         # A plain list has no weak references.

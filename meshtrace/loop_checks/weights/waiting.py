@@ -73,8 +73,9 @@ class Waiting:
         """Add those of an optimizer's weights that belong to no such module."""
         known = self.ids
         loose = {id(each): each for each in idle if each.requires_grad and id(each) not in known}
-        for number, name in names_of(loose.values()).items() if loose else ():
-            self._add(name, Waiter(loose[number]))
+        names = names_of(loose.values()) if loose else {}
+        for number in (each for each in loose if each in names):
+            self._add(names[number], Waiter(loose[number]))
 
     def add_strays(self, held: Collection[int]) -> None:
         """Add the parameters with a gradient that are in no module and in no optimizer so far.
