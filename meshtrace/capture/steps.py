@@ -23,6 +23,7 @@ from torch.optim.optimizer import (
 )
 
 from meshtrace._torch import comm_ops, frames
+from meshtrace._torch.compiler import never_compile_at_all
 from meshtrace._torch.dispatch import CAST, backward_number, disable_dynamo, written_tensors
 from meshtrace._torch.modes import Args, operands
 from meshtrace.capture import step_marks
@@ -121,6 +122,7 @@ class Steps(Observer):
             register_optimizer_step_post_hook(disable_dynamo(lambda *_: self._stepped())),
             ExitStack() as stack,
         ):
+            never_compile_at_all(self._forget_an_ended_forward.__code__)
             gc.callbacks.append(self._forget_an_ended_forward)
             stack.callback(gc.callbacks.remove, self._forget_an_ended_forward)
             yield

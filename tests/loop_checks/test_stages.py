@@ -124,3 +124,30 @@ def test_one_pass_over_each_of_several_data_sets(traced, shift, found):
             model(x.cuda()).sum().backward()
             optimizer.step()"""
     assert codes(traced(JOB.format(then))) == found
+
+
+@pytest.mark.parametrize(("steps", "is_skipped"), [(5, False), (500, True)])
+def test_a_phase_that_evaluates_is_skipped_only_if_it_has_never_run(traced, steps, is_skipped):
+    loop = f"""for epoch in range(99):
+        for phase in ("train", "val"):
+            for _ in range({steps}):
+                with torch.set_grad_enabled(phase == "train"):
+                    out = model(torch.randn(2, 4).cuda() + rank)
+                if phase == "train":
+                    out.sum().backward()
+                    optimizer.step()"""
+    assert bool(traced(STAGES.format(loop), until=12).skipped_stages) == is_skipped
+
+
+def test_a_weight_is_untrained_even_if_its_model_is_gone_at_the_end(traced):
+    text = """
+        def main():
+            model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
+            optimizer = torch.optim.SGD(model[0].parameters())
+            for _ in range(12):
+                model(torch.randn(2, 4).cuda()).sum().backward()
+                optimizer.step()
+        main()
+        torch.ones(1)
+    """
+    assert codes(traced(text, "--nproc-per-node 1")) == ["untrained"]

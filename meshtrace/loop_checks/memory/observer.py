@@ -169,6 +169,9 @@ class LiveTensors(RankObserver):
         gc.collect()
         self._leaking = leaking
         self._later_stages.see_update(step, sum(each.bytes for each in leaking))
+        is_steady = all(each.rises[-1].step - each.rises[-2].step == 1 for each in leaking)
+        gain = sum(growth(each.rises, self._step) for each in leaking)
+        self._later_stages.bytes_a_step = gain if is_steady else None
         return self._length.look(step, is_cut=True)
 
     def _sample(self, step: int) -> None:
@@ -224,7 +227,5 @@ class LiveTensors(RankObserver):
         epoch = self._epoch_end.step if (self._epoch_end.step or 0) >= self._step else None
         piles = (line.pile(source, self._step, epoch) for source, line in self._lines.items())
         growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
-        is_steady = all(e.rises[-1].step - e.rises[-2].step == 1 for e in self._leaking)
-        size = sum(growth(each.rises, self._step) for each in self._leaking) if is_steady else None
-        stretches = self._later_stages.stretches(self._length.stages(self._step), size)
+        stretches = self._later_stages.stretches(self._length.stages(self._step))
         return Piles(growing, self.rank.plan.machine.gpu.memory, stretches, self._graphs.keeper)

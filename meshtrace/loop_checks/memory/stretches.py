@@ -14,6 +14,9 @@ class LaterStages:
         #: The bytes that they hold at each update, and the steps in which they have made any.
         self._sizes: dict[int, int] = {}
         self._made_in = set[int]()
+        #: What they gain in a followed step. It is None if they do not grow in every step: two
+        #: steps then say nothing of a stage's pace, so it is taken to leak as the first does.
+        self.bytes_a_step: int | None = None
 
     def see_tensor(self, step: int) -> None:
         self._made_in.add(step)
@@ -21,19 +24,15 @@ class LaterStages:
     def see_update(self, step: int, size: int) -> None:
         self._sizes[step] = size
 
-    def stretches(self, stages: Iterable[Stage], bytes_a_step: int | None) -> list[Stretch]:
-        """``bytes_a_step`` is None if the piles do not grow in every step.
-
-        Two steps then say nothing of a stage's pace, so it is taken to leak as the first does.
-        """
+    def stretches(self, stages: Iterable[Stage]) -> list[Stretch]:
         first, *later = list(stages) or [Stage((), math.inf)]
         found = [Stretch(0, first.last)]
         for (step, *others), last in later:
             is_emptied = self._sizes[step] < self._sizes.get(step - 1, 0)
             pace = 1.0
-            if bytes_a_step and self._made_in.isdisjoint((step, *others)):
+            if self.bytes_a_step and self._made_in.isdisjoint((step, *others)):
                 pace = 0
-            elif bytes_a_step and others and self._sizes[others[0]] >= self._sizes[step]:
-                pace = (self._sizes[others[0]] - self._sizes[step]) / bytes_a_step
+            elif self.bytes_a_step and others and self._sizes[others[0]] >= self._sizes[step]:
+                pace = (self._sizes[others[0]] - self._sizes[step]) / self.bytes_a_step
             found.append(Stretch(found[-1].last, last, 0 if is_emptied else found[-1].end, pace))
         return found

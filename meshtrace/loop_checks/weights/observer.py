@@ -27,7 +27,7 @@ from meshtrace.capture.hand_updates import PATIENCE, living
 from meshtrace.capture.provenance.observer import Provenance
 from meshtrace.loop_checks.weights.check import Suspect, Unstepped, Why
 from meshtrace.loop_checks.weights.late_starts import starting_later
-from meshtrace.loop_checks.weights.waiting import Waiting
+from meshtrace.loop_checks.weights.waiting import Waiter, Waiting
 from meshtrace.tracing.rank import Rank, RankObserver
 
 #: An optimizer may take its turn only now and then, as a GAN's do, but not as seldom as this.
@@ -83,7 +83,7 @@ class WeightUpdates(RankObserver):
     def on_op(self, event: OpRan) -> None:
         """A frozen weight awaits nothing once its module is gone, and must not be kept alive."""
         if self._waiting.has_lost_a_module:
-            self._waiting.drop_discarded({n for n, e in self._idle.items() if e.requires_grad})
+            self._waiting.drop_discarded({id(each.weight) for each in self._to_train().values()})
 
     def on_training(self, event: TrainingStarted) -> None:
         asking = {id(e.weight) for e in self._waiting.by_name.values() if e.weight.requires_grad}
@@ -136,13 +136,16 @@ class WeightUpdates(RankObserver):
         never = not steps.done and steps.backwards > PATIENCE
         return Unstepped(suspects, frozenset(self._waiting.names), count, self._source, never)
 
-    def _suspects(self) -> Iterator[tuple[str, Suspect]]:
+    def _to_train(self) -> dict[str, Waiter]:
         """A GAN freezes and thaws its models by turns, so either may be frozen just now."""
-        asking = {
+        return {
             name: each
             for name, each in self._waiting.by_name.items()
             if each.weight.requires_grad or self._thaws[id(each.weight)] > 1
         }
+
+    def _suspects(self) -> Iterator[tuple[str, Suspect]]:
+        asking = self._to_train()
         has_gradients = any(id(each.weight) in self._with_gradient for each in asking.values())
         optimizers = living(Optimizer) if has_gradients else []
         resting = {id(weight) for each in optimizers for weight in weights_of(each)}

@@ -78,6 +78,8 @@ class Leaving:
         self.cuts: list[Hashable] = []
         #: The line of a loop whose later stages are not run.
         self.skipped_stages: str | None = None
+        #: Whether that loop lies in another, as ``for phase in ("train", "val")`` does.
+        self.are_stages_repeated = False
 
     def leave(self, step: int, start: Places, end: Places) -> None:
         """End each loop that holds both the start and the end of the step, when it comes round."""
@@ -92,6 +94,7 @@ class Leaving:
                 slot, file = _slot(frame, code.depths[iteration]), frames.file_of(frame)
                 if is_inside and frames.is_own_file(file) and has_stages_left(slot.value):
                     self.skipped_stages = frames.source_name(file, code.line(iteration) or 0)
+                    self.are_stages_repeated = loop is not loops[-1][2]
                 is_inside, has_more = True, has_more or items_left(slot.value) != 0
                 if not isinstance(slot.value, _Ending):
                     _put(slot, _Ending(slot.value, self._on_cut))

@@ -225,7 +225,9 @@ class LaterSteps(Observer):
         steps, groups = self._steps, self.stream.groups
         mesh, order = groups.mesh()
         kinds, numbers = steps.by_kind()
-        left_after = self.exit and self.exit.step
+        left_after, met = self.exit and self.exit.step, list(self._milestones.met())
+        has_evaluated = any(each.what == "evaluation" and each.step for each in met)
+        has_seen_all = has_evaluated and self._leaving.are_stages_repeated
         return Followed(
             kinds=[tuple(map(groups.renamed, calls)) for calls in kinds],
             steps=numbers,
@@ -236,8 +238,8 @@ class LaterSteps(Observer):
             has_ended=has_ended and not self._obstacle,
             left_after=left_after,
             cuts=tuple(self._leaving.cuts),
-            skipped_stages=self._leaving.skipped_stages,
-            met=list(self._milestones.met()),
+            skipped_stages=None if has_seen_all else self._leaving.skipped_stages,
+            met=met,
             obstacle=self._obstacle,
             has_joins=self.stream.sites.has_joins,
             needs_no_replays=self._needs_no_replays,
