@@ -71,6 +71,8 @@ def _last_comparable(followed: Mapping[int, Followed]) -> int | None:
     left = [own for own in followed.values() if own.left_after is not None]
     # A rank that is stuck has taken fewer steps, although its loops were cut as the others' were.
     has_equal_cuts = all(len(set(e)) == 1 for e in zip(*(own.cuts for own in left), strict=False))
+    has_equal_cuts &= len({own.left_after for own in left}) == 1
+    has_equal_cuts &= not any(own.has_joins for own in left)  # One step may be in two epochs.
     most = max((own.updates for own in left), default=0)
     is_alike = all(own.updates == most or (has_equal_cuts and not own.has_ended) for own in left)
     is_alike &= all(own.has_ended or own.left_after is not None for own in followed.values())
