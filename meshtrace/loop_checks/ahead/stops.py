@@ -99,13 +99,12 @@ class Stops:
             own = (e.node for e in statements if e.loops and e.loops[-1] is loop)
             steps = (e for e in (loop, *own) if e is loop or isinstance(e, ast.AugAssign))
             counters = {n: Counter(order(e), _gain_of(e)) for e in steps for n in assigned_by(e)}
-            running = RunningLoop((callers, loop), [], counters)
             if isinstance(loop, ast.While):
-                running.stops.append(Stop([Guard(loop.test, False)], scope, order(loop)))
+                stop = Stop([Guard(loop.test, False)], scope, order(loop))
+                self.loops.append(RunningLoop((callers, loop), [stop], counters))
             else:
                 key = code, sum(isinstance(each, ast.For) for each in around[:depth])
-                running = running._replace(key=key)
-            self.loops.append(running)
+                self.loops.append(RunningLoop((callers, loop), [], counters, key))
         for node, guards, loops in statements:
             shared = [each for each in loops if each in around]
             # The tests around the running loop have been passed.

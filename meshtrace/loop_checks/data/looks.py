@@ -79,7 +79,7 @@ class Looks:
         return self._of_epochs[iterator]
 
     def contents(self, iterator: LoaderIterator) -> int:
-        """torch's own data sets are not looked into, so another one is taken to have others."""
+        """Hash this epoch's samples. torch's own data sets are not read, so their ids count."""
         dataset = dataset_of(iterator)
         is_torchs = type(dataset).__module__.startswith("torch.")
         return hash((self.in_this_epoch(iterator).hash, is_torchs and id(dataset)))

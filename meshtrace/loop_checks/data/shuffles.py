@@ -171,8 +171,8 @@ class Shuffles(RankObserver):
         """A new model or a new stage of training may start on the same order."""
         self._modules = self.stream.sites.named
         for key, (start, twin) in list(self._running.items()):
-            is_of_one_stage = twin and (start.modules, start.stage) == (self._modules, twin.stage)
-            if twin and is_of_one_stage and not self.repeated and begin_alike(twin, start):
+            is_due = start.modules == self._modules and not self.repeated
+            if is_due and twin and twin.stage == start.stage and begin_alike(twin, start):
                 is_in_every_step = start.shuffle.first == twin.shuffle.first + 1
                 self.repeated = twin.shuffle._replace(is_in_every_step=is_in_every_step)
             if self.repeated or len(start.inputs) == FIRST_STEPS:

@@ -64,8 +64,9 @@ class Piles:
         return [*whole, *(each for each in self.piles if each not in kept)]
 
     def stretches(self, followed: Followed | None) -> Sequence[Stretch]:
-        is_whole = followed and followed.is_whole
-        return [Stretch(0, followed.updates)] if followed and is_whole else self.by_the_loops
+        if followed and followed.is_whole:
+            return [Stretch(0, followed.updates)]
+        return self.by_the_loops
 
 
 @dataclass(frozen=True, slots=True)

@@ -165,14 +165,14 @@ class LiveTensors(RankObserver):
         if not (leaking := [e for e in lines if not e.has_fallen and growth(e.rises, self._step)]):
             return
         if not is_cut:
-            return self._length.see_counts(step)
+            self._length.see_counts(step)
+            return
         gc.collect()
         self._leaking = leaking
-        self._later_stages.see_update(step, sum(each.bytes for each in leaking))
         is_steady = all(each.rises[-1].step - each.rises[-2].step == 1 for each in leaking)
-        gain = sum(growth(each.rises, self._step) for each in leaking)
-        self._later_stages.bytes_a_step = gain if is_steady else None
-        return self._length.look(step, is_cut=True)
+        gain = sum(growth(each.rises, self._step) for each in leaking) if is_steady else None
+        self._later_stages.see_update(step, sum(each.bytes for each in leaking), gain)
+        self._length.look(step, is_cut=True)
 
     def _sample(self, step: int) -> None:
         self._step, lines = step, list(self._lines.values())

@@ -16,13 +16,13 @@ class LaterStages:
         self._made_in = set[int]()
         #: What they gain in a followed step. It is None if they do not grow in every step: two
         #: steps then say nothing of a stage's pace, so it is taken to leak as the first does.
-        self.bytes_a_step: int | None = None
+        self._bytes_a_step: int | None = None
 
     def see_tensor(self, step: int) -> None:
         self._made_in.add(step)
 
-    def see_update(self, step: int, size: int) -> None:
-        self._sizes[step] = size
+    def see_update(self, step: int, size: int, bytes_a_step: int | None) -> None:
+        self._sizes[step], self._bytes_a_step = size, bytes_a_step
 
     def stretches(self, stages: Iterable[Stage]) -> list[Stretch]:
         first, *later = list(stages) or [Stage((), math.inf)]
@@ -30,9 +30,9 @@ class LaterStages:
         for (step, *others), last in later:
             is_emptied = self._sizes[step] < self._sizes.get(step - 1, 0)
             pace = 1.0
-            if self.bytes_a_step and self._made_in.isdisjoint((step, *others)):
+            if self._bytes_a_step and self._made_in.isdisjoint((step, *others)):
                 pace = 0
-            elif self.bytes_a_step and others and self._sizes[others[0]] >= self._sizes[step]:
-                pace = (self._sizes[others[0]] - self._sizes[step]) / self.bytes_a_step
+            elif self._bytes_a_step and others and self._sizes[others[0]] >= self._sizes[step]:
+                pace = (self._sizes[others[0]] - self._sizes[step]) / self._bytes_a_step
             found.append(Stretch(found[-1].last, last, 0 if is_emptied else found[-1].end, pace))
         return found

@@ -86,10 +86,8 @@ class WeightOverwrites(RankObserver):
     def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         self._stepping += 1
         if (held := self._held.get(optimizer)) and (writes := dict(self._writes(optimizer, held))):
-            step, calls = (
-                self._updated[next(iter(held.weights))][1],
-                self.stream.notes.journal.collectives,
-            )
+            step = self._updated[next(iter(held.weights))][1]
+            calls = self.stream.notes.journal.collectives
             before = self._found[-1].writes if self._found else {}
             self._found.append(
                 Overwritten(step, len(calls), before if before == writes else writes)

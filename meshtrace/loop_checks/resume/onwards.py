@@ -98,9 +98,10 @@ class Onwards:
         loop, left = (self._loops[depth][0], now.loops[depth].left) if depth else (None, None)
         loaders, parts = [self._fetches.iterators[key] for key in keys], list(parts_of(loop))
         if not loaders:
-            is_done = isinstance(loop, Iterator) and _use_up(loop.__next__, _all_but_one(left))
-            self.was_too_slow = isinstance(loop, Iterator) and not is_done
-            return is_done
+            if not isinstance(loop, Iterator):
+                return False
+            self.was_too_slow = not _use_up(loop.__next__, _all_but_one(left))
+            return not self.was_too_slow
         counts = [_all_but_one(batches_left(each)) for each in loaders]
         if depth and left and not any(issubclass(type(e), LoaderIterator) for e in parts):
             # The loop only counts, and its body takes the batches.

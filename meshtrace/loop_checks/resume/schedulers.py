@@ -78,7 +78,7 @@ class Schedulers:
         return found
 
     def _is_in_use(self, scheduler: LRScheduler) -> bool:
-        """One that has missed its turn is done with, as a warm-up is."""
+        """Return False if the script has stopped stepping it, as it does after a warm-up."""
         last, before = self._stepped.get(scheduler, (0, 0))
         return self._is_restart or not last or self._steps.done - last <= last - before
 

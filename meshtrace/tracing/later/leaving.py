@@ -74,7 +74,7 @@ class Leaving:
         self._on_cut = on_cut
         #: None until a loop has been cut short.
         self.exit: Exit | None = None
-        #: For each step since then: its ``for`` loops' lines, and which get a last round.
+        #: For each call of ``leave``: its ``for`` loops' lines, and which get a last round.
         self.cuts: list[Hashable] = []
         #: The line of a loop whose later stages are not run.
         self.skipped_stages: str | None = None

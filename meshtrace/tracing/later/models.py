@@ -79,7 +79,7 @@ class Model:
         _, *self._inner = module.modules()
         self._child_tables = wrappers.child_tables(self.modules)
         self._children = self._children_now()
-        #: Makes the module call itself again.
+        #: Gives the module its own call back.
         self.undo: Callable[[], None] = lambda: None
         self._first_weights = list(module.parameters())
         self._parameters = wrappers.parameter_tables(self.modules)
