@@ -62,6 +62,13 @@ MESH_IDENTITY = _declare(
     _each(_MESH, "__init__", "__setstate__"),
     "Finds a job's meshes, copies of meshes, and equal meshes with other groups.",
 )
+TENSOR_SWAPS = _declare(
+    "tensor-swaps",
+    Scope.WATCHING,
+    _each("torch.utils", "weakref"),
+    "`Module.to` swaps DTensor weights, which torch refuses if anything has a weak reference to "
+    "them. meshtrace has such references, so the test is left out.",
+)
 WORK_WAITS = _declare(
     "work-waits",
     Scope.WATCHING,

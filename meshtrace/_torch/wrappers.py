@@ -4,7 +4,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 #: ``Module.__call__`` calls this attribute in the place of the module, and no pickle holds it.
 CALL_IN_PLACE = "_compiled_call_impl"
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_IN_FSDP1 = "_fsdp_wrapped_module"
 _FSDP_SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")
 
 #: An object's variables, and the name of one.
@@ -40,7 +41,7 @@ def all_members(module: nn.Module) -> dict[str, Any]:
 def unwrapped(module: nn.Module) -> nn.Module:
     """Return the module that DDP, the first FSDP or ``torch.compile`` has wrapped, or else this."""
     members = all_members(module)
-    inner = members.get("_orig_mod", members.get("_fsdp_wrapped_module"))
+    inner = members.get("_orig_mod", members.get(_IN_FSDP1))
     inner = module.module if isinstance(module, DistributedDataParallel) else inner
     return module if inner is None else unwrapped(inner)
 
@@ -56,7 +57,7 @@ def _fsdp_states(modules: Iterable[nn.Module]) -> list[Any]:
     return [each._get_fsdp_state() for each in wrapped]
 
 
-def switches_of(modules: list[nn.Module]) -> list[Switch]:
+def switches_of(modules: Sequence[nn.Module]) -> list[Switch]:
     """Return the booleans that ``train()``, ``no_sync()`` and the like set."""
     switches: list[Switch] = [
         (vars(each), "training") for each in modules if "training" in vars(each)
@@ -70,7 +71,7 @@ def switches_of(modules: list[nn.Module]) -> list[Switch]:
     return switches
 
 
-def gathering_of(modules: list[nn.Module]) -> Callable[[], tuple[bool, ...]]:
+def gathering_of(modules: Sequence[nn.Module]) -> Callable[[], tuple[bool, ...]]:
     """Return a function that says which of FSDP's groups hold their whole weights now."""
     groups = [group for state in _fsdp_states(modules) for group in state._fsdp_param_groups]
     handles = [vars(each)["_handle"] for each in modules if _is_fsdp1(each)]
@@ -80,40 +81,52 @@ def gathering_of(modules: list[nn.Module]) -> Callable[[], tuple[bool, ...]]:
     )
 
 
-def parameter_tables(modules: list[nn.Module]) -> list[dict[str, nn.Parameter | None]]:
+def parameter_tables(modules: Sequence[nn.Module]) -> list[dict[str, nn.Parameter | None]]:
     return [each._parameters for each in modules if each._parameters]
-
-
-def child_tables(modules: list[nn.Module]) -> list[dict[str, nn.Module | None]]:
-    return [each._modules for each in modules if each._modules]
 
 
 class ModuleTree:
     """A model's modules in their order. It keeps none of them alive."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, on_loss: Callable[[Any], None] | None = None) -> None:
+        """``on_loss`` is called when one of them is freed."""
         modules = list(model.modules())
-        self._modules = list(map(weakref.ref, modules))
-        self._children = list(map(id, _members(modules, "_modules")))
+        self._modules = [weakref.ref(each, on_loss) for each in modules]
+        self._form = _form_of(modules)
         self._is_torchs = all(
             getattr(type(each), name) is getattr(nn.Module, name)
             for name, own in (("named_parameters", [model]), ("named_modules", modules))
             for each in own
         )
 
+    def living(self) -> list[nn.Module]:
+        return [each for each in map(operator.call, self._modules) if each is not None]
+
+    def unchanged(self) -> list[nn.Module] | None:
+        """Return the modules, or None if the model now has other ones."""
+        return modules if _form_of(modules := self.living()) == self._form else None
+
     def weights(self) -> list[nn.Parameter] | None:
         """Return what ``parameters()`` gives now, or None if the modules are no longer the same.
 
         The list is empty if one of them has its own way to list its weights.
         """
-        modules = [each for each in map(operator.call, self._modules) if each is not None]
-        children = list(map(id, _members(modules, "_modules")))
-        if len(modules) != len(self._modules) or children != self._children:
+        if (modules := self.unchanged()) is None:
             return None
         found = list(_members(modules, "_parameters")) if self._is_torchs else []
         by_id = dict(zip(map(id, found), found, strict=True))
         by_id.pop(id(None), None)
         return list(by_id.values())
+
+
+def _form_of(modules: list[nn.Module]) -> list[int]:
+    """``fully_shard`` gives a module another class."""
+    return list(map(id, itertools.chain(map(type, modules), _members(modules, "_modules"))))
+
+
+def is_wrapping(parent: nn.Module, name: str) -> bool:
+    """Return whether a child of this name is the model that DDP or the first FSDP wraps."""
+    return name == ("module" if isinstance(parent, DistributedDataParallel) else _IN_FSDP1)
 
 
 def _members(modules: list[nn.Module], kind: str) -> Iterator[Any]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import TypeVar
 
+from meshtrace._torch import patches
 from meshtrace._torch.kernels import intercepting_collectives
 from meshtrace._torch.modes import in_new_threads
 from meshtrace._torch.patching import together
@@ -64,6 +66,7 @@ class Capture:
         self._mode = WatchingMode(stream, self._waits)
         return together(
             stream.groups.watching(),
+            patches.TENSOR_SWAPS.applied(lambda _: SimpleNamespace(getweakrefs=lambda _: ())),
             in_new_threads(self._mode) if threads else nullcontext(),
             watching_redistributes(stream) if stream.is_heard(Redistribution) else nullcontext(),
             *(observer.installed() for observer in self._observers),

@@ -247,3 +247,56 @@ def test_a_model_in_a_cycle_of_the_scripts_own_stays_alive(estimated):
     one, two = (estimated(FOLDS.format(make=make, folds=n), until=100).estimate for n in (1, 2))
     assert two.peak_bytes - one.peak_bytes == approx(8 * GIB, rel=0.01)  # Weights and buckets.
     assert round(two.ranks[0].uses["weights"] / GIB) >= 8
+
+
+REPLACED = """
+    import gc
+    gc.disable()
+    def large():
+        return torch.empty(32768, 32768, device="cuda")
+    def layer():
+        return nn.Linear(32768, 32768, bias=False, device="cuda").requires_grad_({trains})
+    class Cache:
+        def __init__(self):
+            self.keys = large()
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.inner = nn.Linear(16, 32768).cuda(), nn.Sequential(layer())
+            self.register_buffer("table", large())
+            self.plain, self.layers, self.cache = large(), [(large(), 0)], Cache()
+        def forward(self, x):
+            x = self.inner(self.first(x)) + self.table[0] + self.plain[0]
+            return x + self.layers[0][0][0] + self.cache.keys[0]
+    net = Net()
+    def train():
+        optimizer = torch.optim.SGD([each for each in net.parameters() if each.requires_grad])
+        for _ in range(12):
+            net(torch.randn(2, 16).cuda()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    train()
+    {place} = None
+    {place} = {new}
+    train()
+"""
+
+
+@pytest.mark.parametrize(
+    "place, new, trains",
+    [
+        ("net.inner", "nn.Sequential(layer())", False),
+        ("net.inner[0]", "layer()", True),
+        ("net.inner[0].weight", "layer().weight", False),
+        ("net.inner[0].weight", "layer().weight", True),
+        ("net.table", "large()", False),
+        ("net.plain", "large()", False),
+        ("net.layers", "[(large(), 0)]", False),
+        ("net.cache", "Cache()", False),
+    ],
+)
+def test_what_the_script_replaces_in_its_model_is_freed(estimated, place, new, trains):
+    text = REPLACED.format(place=place, new=new, trains=trains)
+    trace = estimated(text, "--nproc-per-node 1", until=100)
+    assert not trace.findings, str(trace)
+    assert round(trace.estimate.peak_bytes / GIB) == 4 * (5 + trains)  # With a gradient, if any.

@@ -82,6 +82,20 @@ LOOPS = {
         "sharded()",
         f"{PLAIN}\nif step == 12: model.a.requires_grad_(False)",
     ),
+    "fsdp is moved to the host and back": (
+        "sharded()",
+        "model(x())['out'].sum().backward()\n"
+        "if step in (2, 12): model.cpu(); model.cuda()\nupdate()",
+    ),
+    "ddp comes later": ("Net().cuda()", f"{PLAIN}\nif step == 12: model = DDP(model)"),
+    "fsdp comes later": (
+        "Net().cuda()",
+        f"{EVALUATING}\nif step == 9: optimizer = torch.optim.SGD(fully_shard(model).parameters())",
+    ),
+    "ddp is made anew": (
+        "DDP(Net().cuda())",
+        f"{PLAIN}\nif step == 12: model = model.module; model = DDP(model)",
+    ),
     "the loss changes": (
         "sharded()",
         "out = model(x())['out']\n(out.sum() + (out.exp().sum() if step > 12 else 0)).backward()\n"
@@ -392,6 +406,12 @@ def test_without_its_patch_no_update_is_replayed(script, tmp_path, monkeypatch):
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "replays")
     followed = run_of(tmp_path).reports(Followed)[0]
     assert followed.has_ended and not followed.replayed
+
+
+def test_without_its_patch_no_sharded_model_can_be_moved(traced, monkeypatch):
+    monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "tensor-swaps")
+    trace = traced(text_of(*LOOPS["fsdp is moved to the host and back"]))
+    assert "it has weakref" in str(trace)
 
 
 def test_an_optimizer_counts_its_steps_through_a_load_and_a_reset(traced):

@@ -6,7 +6,7 @@ so its gradients are given the values of the backward that was recorded.
 """
 
 from contextlib import AbstractContextManager
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
@@ -43,7 +43,7 @@ class LaterLineage(RankObserver):
         self._updates: set[tuple[int, int, int]] = set()
         self._first_step = self._first_node = self._traced_updates = 0
         #: For each recorded backward: its weights, each with the node for its gradient.
-        self._recorded = WeakKeyDictionary[object, list[tuple[torch.Tensor, int]]]()
+        self._recorded = WeakKeyDictionary[object, list[tuple[ref[torch.Tensor], int]]]()
         #: By the id of a gradient that replays lend: its local part.
         self._lent = WeakValueDictionary[int, torch.Tensor]()
 
@@ -79,15 +79,16 @@ class LaterLineage(RankObserver):
     def on_recording(self, event: BackwardRecorded) -> None:
         weights = [e for e in event.weights if may_have_replicas(e) and e.grad is not None]
         nodes = self._provenance.for_replays([each.grad for each in weights], event.step)  # type: ignore[misc]
-        self._recorded[event.backward] = list(zip(weights, nodes, strict=True))
+        self._recorded[event.backward] = list(zip(map(ref, weights), nodes, strict=True))
         self._lent |= {id(each): local_part(each) for each in event.to_lend}
 
     def on_replay(self, event: BackwardReplayed) -> None:
         for weight, node in self._recorded[event.backward]:
-            if (lent := self._lent.get(id(weight.grad))) is not None:
+            gradient = getattr(weight(), "grad", None)
+            if (lent := self._lent.get(id(gradient))) is not None:
                 self._contents.put(lent, node)
-            elif weight.grad is not None:
-                self._contents.write(local_part(weight.grad), Pieces((1,), (node,)))
+            elif gradient is not None:
+                self._contents.write(local_part(gradient), Pieces((1,), (node,)))
 
     @disable_dynamo
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:

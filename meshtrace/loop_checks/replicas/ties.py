@@ -28,7 +28,7 @@ class Ties(Observer):
 
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
-        #: By the id of a parameter. No reference to it is kept, since that would forbid a swap.
+        #: By the id of a parameter.
         self._slots: dict[int, _Slot] = {}
         #: The line that tied each pair, and the last one that put something else in each slot.
         self._ties: dict[tuple[_Slot, _Slot], str | None] = {}

@@ -17,7 +17,6 @@ from meshtrace._torch.dispatch import disable_dynamo, local_part
 from meshtrace._torch.optimizers import weights_of
 from meshtrace._torch.patching import together
 from meshtrace.capture.events import (
-    OpRan,
     TrainingStarted,
     Updated,
     UpdatedByHand,
@@ -80,12 +79,8 @@ class WeightUpdates(RankObserver):
         if new:
             self._waiting.add_held([each for each in new if id(each) in self._idle])
 
-    def on_op(self, event: OpRan) -> None:
-        """A frozen weight awaits nothing once its module is gone, and must not be kept alive."""
-        if self._waiting.has_lost_a_module:
-            self._waiting.drop_discarded({id(each.weight) for each in self._to_train().values()})
-
     def on_training(self, event: TrainingStarted) -> None:
+        self._waiting.add_thawed()
         asking = {id(e.weight) for e in self._waiting.by_name.values() if e.weight.requires_grad}
         self._thaws.update(asking - self._asking)
         self._asking = asking
@@ -116,6 +111,7 @@ class WeightUpdates(RankObserver):
     def _look(self) -> None:
         later_step = self.rank.steps.done if self.stream.is_later else None
         self._waiting.add_modules(self.stream.sites, later_step)
+        self._waiting.add_thawed()
         self._waiting.drop_discarded(self._idle)
         for name, (tensor, *_) in list(self._waiting.by_name.items()):
             if id(tensor) in self._updated:

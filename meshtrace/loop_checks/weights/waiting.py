@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -34,11 +34,14 @@ class Waiting:
         self.names: set[str] = set()
         self.modules = 0
         self._met, self._searched = WeakIdKeyDictionary(), weakref.WeakSet[nn.Module]()
-        self.has_lost_a_module = False
+        #: Those that have never asked for a gradient must not be kept alive. Each comes with the
+        #: other fields of its ``Waiter``.
+        self._frozen: dict[str, tuple[weakref.ref[torch.Tensor], Sequence[Any]]] = {}
 
     @property
     def ids(self) -> set[int]:
-        return {id(each.weight) for each in self.by_name.values()}
+        frozen = (id(weight()) for weight, _ in self._frozen.values())
+        return {*frozen, *(id(each.weight) for each in self.by_name.values())}
 
     @property
     def may_have_strays(self) -> bool:
@@ -46,8 +49,21 @@ class Waiting:
 
     def _add(self, name: str, waiter: Waiter) -> None:
         if name not in self.names:
-            self.names.add(name)
+            self._put(name, waiter)
+
+    def _put(self, name: str, waiter: Waiter) -> None:
+        self.names.add(name)
+        if waiter.weight.requires_grad:
             self.by_name[name] = waiter
+        else:
+            self._frozen[name] = (weakref.ref(waiter.weight), waiter[1:])
+
+    def add_thawed(self) -> None:
+        for name, (reference, rest) in list(self._frozen.items()):
+            if (weight := reference()) is None or weight.requires_grad:
+                del self._frozen[name]
+                if weight is not None:
+                    self.by_name[name] = Waiter(weight, *rest)
 
     def add_modules(self, sites: Sites, later_step: int | None) -> None:
         """Add the weights of the modules that have been called.
@@ -55,15 +71,13 @@ class Waiting:
         A later model may have the names of an earlier one, whose weights have been trained.
         """
         for module, path in list(sites.names.items()) if sites.named != self.modules else ():
-            owner = weakref.ref(module, lambda _: setattr(self, "has_lost_a_module", True))
             for name, weight in module.named_parameters(path, recurse=False):
-                waiter = Waiter(weight, path, owner=owner)
+                waiter = Waiter(weight, path, owner=weakref.ref(module))
                 if later_step is None:
                     self._add(name, waiter)
                 elif module not in self._searched and name not in self.by_name:
-                    self.names.add(name)
                     later = (later_step, self._contents.value(local_part(weight)))
-                    self.by_name[name] = waiter._replace(later=later)
+                    self._put(name, waiter._replace(later=later))
             for name, original in _behind_copies(module, path):
                 self._add(name, Waiter(original, path, is_unlisted=True))
             self._searched.add(module)
@@ -93,7 +107,6 @@ class Waiting:
 
     def drop_discarded(self, held: Collection[int]) -> None:
         """Forget the weights of a module that is gone, such as a copy for one step of MAML."""
-        self.has_lost_a_module = False
         for name, each in list(self.by_name.items()):
             if each.owner and each.owner() is None and id(each.weight) not in held:
                 del self.by_name[name]

@@ -9,11 +9,12 @@ import dis
 import itertools
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -29,6 +30,7 @@ from meshtrace.machine.tensors import marks
 _NUMBERS = (int, float, str, bytes)
 #: How far from a module an attribute is sought, and the size of a container that is looked into.
 _MAX_DEPTH, _MAX_ITEMS = 4, 32
+_SMALL = (type, FunctionType, ModuleType)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _Read = Callable[[], object]
 
@@ -108,7 +110,12 @@ class _HookCount:
         return sum(map(len, self._filled))
 
 
-class Guards:
+class State:
+    """All that a model's Python depends on, at one moment.
+
+    It keeps no tensor alive that the script has dropped, nor an object that may hold one.
+    """
+
     def __init__(
         self, names: Names, modules: Sequence[nn.Module], *, replays_forwards: bool = True
     ) -> None:
@@ -128,16 +135,30 @@ class Guards:
             self._follow(type(module), 0)
         for (_, name), variables in list(names.globals.items()):
             self._look_up(variables, name, 0)
-        #: How much of the code was known. With more, these guards are out of date.
+        #: How much of the code was known. With more, this state is out of date.
         self.known = len(names.codes)
+        self._values: list[object] | None = list(map(self._kept, self._values_now()))
 
-    def values(self) -> list[object]:
+    def _values_now(self) -> list[object]:
         return [*map(dict.get, self._tables, self._keys), *map(operator.call, self._reads)]
 
-    def hold(self, before: Sequence[object]) -> bool:
-        now = self.values()
+    def holds(self) -> bool:
+        now = self._values_now()
+        if (before := self._values) is None:
+            return False
         others = itertools.compress(itertools.count(), map(operator.is_not, now, before))
         return all(_is_same(now[at], before[at]) for at in others)
+
+    def _kept(self, value: Any) -> object:
+        if _has_tensors(value):
+            return _Items(type(value), list(map(self._kept, _items_of(value))))
+        may_be_large = isinstance(value, torch.Tensor | nn.Module) or (
+            type(value).__weakrefoffset__ and type(value) not in _SMALL and _is_the_users(value)
+        )
+        return _Weak(value, self._expire) if may_be_large else value
+
+    def _expire(self, _: object) -> None:
+        self._tables, self._keys, self._reads, self._values = [], [], [], None
 
     def _add(self, read: _Read, depth: int) -> None:
         self._reads.append(read)
@@ -172,6 +193,8 @@ class Guards:
         if issubclass(kind, torch.Tensor):
             if _holds_true_values(value):
                 self._reads.append(lambda: value._version * _holds_true_values(value))
+        elif _has_tensors(value):
+            self._follow_all(_items_of(value), depth + 1)
         elif issubclass(kind, dict):
             self._reads.append(value.__len__)
             self._enter(value, depth, list(value) if len(value) <= _MAX_ITEMS else None)
@@ -198,8 +221,37 @@ class Guards:
             self._add(partial(_content, cell), depth)
 
 
+class _Weak(weakref.ref[Any]):
+    """Stands for an object in a ``State``."""
+
+
+class _Items(NamedTuple):
+    """Stands for a container of tensors, to which there can be no weak reference."""
+
+    kind: type
+    items: Sequence[object]
+
+
+def _items_of(container: Any) -> list[object]:
+    return [*container, *container.values()] if type(container) is dict else list(container)
+
+
+def _has_tensors(value: Any, depth: int = 2) -> bool:
+    if type(value) not in (dict, list, tuple) or not depth:
+        return False
+    first = itertools.islice(value.values() if type(value) is dict else value, _MAX_ITEMS)
+    return any(isinstance(each, torch.Tensor) or _has_tensors(each, depth - 1) for each in first)
+
+
 def _is_same(a: Any, b: Any) -> bool:
-    """Return whether two values are one, or are numbers or small containers that are equal."""
+    """Return whether a value is one that was kept, or an equal number or small container."""
+    if type(b) is _Weak:
+        return a is b()
+    if type(b) is _Items:
+        items = _items_of(a) if type(a) is b.kind else None
+        return (
+            items is not None and len(items) == len(b.items) and all(map(_is_same, items, b.items))
+        )
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) in (dict, list, tuple) and len(a) == len(b) <= _MAX_ITEMS:

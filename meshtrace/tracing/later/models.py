@@ -4,7 +4,7 @@ import itertools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch import wrappers
 from meshtrace._torch.dispatch import disable_current_modes
-from meshtrace.tracing.later.guards import Guards, Names
+from meshtrace.tracing.later.guards import Names, State
 from meshtrace.tracing.later.outlines import Outline, Pattern
 from meshtrace.tracing.later.recordings import Effects
 
@@ -24,19 +24,9 @@ _CREDIT = 8
 #: A model that is so often in a new state for the same arguments is no longer recorded for them.
 _MAX_STATES = 6
 Gathered = tuple[bool, ...]
+WeightRef = Callable[[], torch.Tensor | None]
 #: The switches that a call has changed, by their places, with their new values.
 Flips = Sequence[tuple[int, object]]
-
-
-@dataclass(frozen=True, eq=False)
-class State:
-    """All that a model's Python depends on, at one moment."""
-
-    guards: Guards
-    values: Sequence[object]
-
-    def holds(self) -> bool:
-        return self.guards.hold(self.values)
 
 
 @dataclass(eq=False)
@@ -68,38 +58,45 @@ class Backward:
     gathered: Sequence[Gathered]
     flips: Sequence[Flips]
     #: The models' weights that had a gradient after it, each with one to give it.
-    gradients: Sequence[tuple[torch.Tensor, torch.Tensor]]
+    gradients: Sequence[tuple[WeightRef, torch.Tensor]]
 
 
 class Model:
-    """It holds its module weakly, so that a model is freed just when it would be in a real job."""
+    """It keeps no module and no weight alive, so each is freed just when it is in a real job."""
 
     def __init__(self, module: nn.Module, names: Names) -> None:
-        self._module: Callable[[], nn.Module | None] = weakref.ref(module, lambda _: self.drop())
-        _, *self._inner = module.modules()
-        self._child_tables = wrappers.child_tables(self.modules)
-        self._children = self._children_now()
-        #: Gives the module its own call back.
-        self.undo: Callable[[], None] = lambda: None
-        self._first_weights = list(module.parameters())
-        self._parameters = wrappers.parameter_tables(self.modules)
+        self._module, self.names = weakref.ref(module), names
         #: A number for each weight that it has held. A new weight may get the id of a dead one.
         self._numbers, self._next_number = WeakIdKeyDictionary(), itertools.count()
-        self._held: list[torch.Tensor] = []
-        self._held_key: tuple[int, ...] = ()
-        ddp = (each for each in self.modules if isinstance(each, DistributedDataParallel))
-        trained = (filter(operator.attrgetter("requires_grad"), each.parameters()) for each in ddp)
-        self._of_ddp = [weight for each in trained for weight in itertools.islice(each, 1)]
-        self.names = names
-        self._tables, self._keys = zip(*wrappers.switches_of(self.modules), strict=True)
-        self._really_gathered = wrappers.gathering_of(self.modules)
         #: What FSDP would have gathered if the replayed calls had run, where that is not so.
         self.pretended: Gathered | None = None
         self._forwards: dict[Hashable, list[Forward]] = defaultdict(list)
         #: The recorded backwards that reach this model first.
         self.backwards: dict[Hashable, list[Backward]] = {}
         self._tries: dict[Hashable, int] = {}
-        self._credit = _CREDIT
+        self._is_wrapped = False
+        self._read_anew()
+
+    def _read_anew(self) -> None:
+        self._tree = wrappers.ModuleTree(self.module, lambda _: self._forget())
+        self._forget(self.modules)
+        self._first_weights = list(map(weakref.ref, self.module.parameters()))
+
+    def _forget(self, modules: Sequence[nn.Module] = ()) -> None:
+        """Drop the recordings, and hold the variables of these modules only."""
+        self._forwards.clear()
+        self.backwards.clear()
+        self._tries.clear()
+        self._credit, self.pretended = _CREDIT, None
+        self._held: list[WeightRef] = []
+        self._held_key: tuple[int, ...] = ()
+        self._parameters = wrappers.parameter_tables(modules)
+        ddp = (each for each in modules if isinstance(each, DistributedDataParallel))
+        trained = (filter(operator.attrgetter("requires_grad"), each.parameters()) for each in ddp)
+        self._of_ddp = [weakref.ref(e) for each in trained for e in itertools.islice(each, 1)]
+        switches = wrappers.switches_of(modules)
+        self._tables, self._keys = [e[0] for e in switches], [e[1] for e in switches]
+        self._really_gathered = wrappers.gathering_of(modules)
 
     @property
     def module(self) -> nn.Module:
@@ -109,39 +106,37 @@ class Model:
 
     @property
     def modules(self) -> list[nn.Module]:
-        return [each for each in (self._module(), *self._inner) if each is not None]
-
-    def drop(self) -> None:
-        """Break the cycles that would keep the weights alive until the next collection."""
-        self.undo()
-        self._module = lambda: None
-        self._forwards.clear()
-        self.backwards.clear()
-
-    def renewed(self) -> "Model":
-        """Return one without recordings, for a module that has got other parts."""
-        return Model(self.module, self.names)
+        return self._tree.living()
 
     @property
-    def has_other_parts(self) -> bool:
-        return self._children_now() != self._children
+    def is_retired(self) -> bool:
+        """Whether its module is gone, or has got a wrapper whose hooks no replay would run."""
+        return self._is_wrapped or self._module() is None
 
-    def _children_now(self) -> list[int]:
-        return list(map(id, itertools.chain.from_iterable(map(dict.values, self._child_tables))))
+    def see_wrapper(self) -> None:
+        self._is_wrapped = True
+
+    def see_call(self) -> None:
+        if self._tree.unchanged() is None:
+            self._read_anew()
 
     @property
     def weights(self) -> list[torch.Tensor]:
         """Those that it began with, and any that FSDP or the script has put in their place."""
-        return list({id(each): each for each in (*self._first_weights, *self._held)}.values())
+        return list({id(e): e for e in _living((*self._first_weights, *self._held))}.values())
 
-    def _weights_key(self) -> tuple[int, ...]:
-        if self._held and any(self._really_gathered()):
-            return self._held_key  # FSDP has put its whole weights in their place for a while.
-        held = [each for table in self._parameters for each in table.values() if each is not None]
-        if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
-            numbers = (self._numbers.setdefault(each, next(self._next_number)) for each in held)
-            self._held, self._held_key = list(held), tuple(numbers)
-        return self._held_key
+    def _weights_key(self) -> tuple[object, ...]:
+        held: Sequence[torch.Tensor] = list(_living(self._held))
+        # FSDP puts its whole weights in their place for a while.
+        if not (held and any(self._really_gathered())):
+            now = [
+                each for table in self._parameters for each in table.values() if each is not None
+            ]
+            is_same = len(now) == len(held) == len(self._held) and all(map(operator.is_, now, held))
+            if not is_same:
+                numbers = (self._numbers.setdefault(each, next(self._next_number)) for each in now)
+                held, self._held, self._held_key = now, list(map(weakref.ref, now)), tuple(numbers)
+        return self._held_key, *[each.requires_grad for each in held]
 
     def _accumulators(self) -> tuple[object, ...]:
         """Return the node that gathers the gradient of one weight of each DDP.
@@ -151,9 +146,8 @@ class Model:
         if not (self._of_ddp and torch.is_grad_enabled()):
             return ()
         with disable_current_modes():
-            return tuple(
-                get_gradient_edge(each).node for each in self._of_ddp if each.requires_grad
-            )
+            weights = (each for each in _living(self._of_ddp) if each.requires_grad)
+            return tuple(get_gradient_edge(each).node for each in weights)
 
     def gathered(self) -> Gathered:
         return self._really_gathered() if self.pretended is None else self.pretended
@@ -176,16 +170,11 @@ class Model:
         """Return what must be equal for two calls to do the same, besides their ``State``."""
         modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
         casts = (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"))
-        trained = (
-            self._weights_key(),
-            self._accumulators(),
-            *[each.requires_grad for each in self._held],
-        )
+        trained = (self._weights_key(), self._accumulators())
         return arguments, modes, casts, trained, self.switches(), self.gathered()
 
     def state(self) -> State:
-        guards = Guards(self.names, self.modules)
-        return State(guards, guards.values())
+        return State(self.names, self.modules)
 
     def state_after(self, forwards: Iterable[Forward]) -> State:
         """Return one of the forwards' states if that still holds, so that it is checked once."""
@@ -194,7 +183,7 @@ class Model:
 
     def is_unchanged_since(self, state: State) -> bool:
         """Return whether a call has run only known code, and has changed nothing that it reads."""
-        return state.guards.known == len(self.names.codes) and state.holds()
+        return state.known == len(self.names.codes) and state.holds()
 
     def replayable(self, key: Hashable, step: int) -> Forward | None:
         for forward in self._forwards.get(key, ()):
@@ -226,3 +215,7 @@ class Model:
 
     def keep(self, key: Hashable, forward: Forward) -> None:
         self._forwards[key].append(forward)
+
+
+def _living(weights: Iterable[WeightRef]) -> Iterator[torch.Tensor]:
+    return (each for each in map(operator.call, weights) if each is not None)

@@ -3,7 +3,7 @@
 That forward always runs, and the calls of the model's parts are replayed in its place.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from meshtrace._torch import frames, wrappers
-from meshtrace.tracing.later.guards import Guards, Names
-from meshtrace.tracing.later.models import Gathered, Model, State
+from meshtrace.tracing.later.guards import Names, State
+from meshtrace.tracing.later.models import Gathered, Model
 from meshtrace.tracing.later.outlines import layouts_in
 
 
@@ -51,18 +51,11 @@ class Opened(Model):
         self.call: Hashable = None
         self.fitting: dict[int, bool] = {}
         self._shells = len(wrappers.shells_of(module))
-        is_ddp = isinstance(module, DistributedDataParallel)
-        self._reducers = [wrappers.DeferringReducer(module)] if is_ddp else []  # type: ignore[arg-type]
 
-    def drop(self) -> None:
-        super().drop()
-        while self.parts:
-            self.parts.pop().drop()
-
-    @property
-    def has_other_parts(self) -> bool:
-        """Its forward always runs, and so calls any new part."""
-        return False
+    def _forget(self, modules: Sequence[nn.Module] = ()) -> None:
+        super()._forget(modules)
+        ddp = (each for each in modules[:1] if isinstance(each, DistributedDataParallel))
+        self._reducers = list(map(wrappers.DeferringReducer, ddp))
 
     @property
     def own_weights(self) -> list[torch.Tensor]:
@@ -72,13 +65,13 @@ class Opened(Model):
     @contextmanager
     def called_with(self, arguments: object) -> Iterator[None]:
         """If the call is of a new kind, then so are all of its parts'."""
-        outer, self.fitting = self.call, {}
+        outer, self.fitting, reducers = self.call, {}, self._reducers
         self.call = self.key_for(layouts_in(arguments))
         try:
             yield
         finally:
             self.call, self.fitting = outer, {}
-            for each in self._reducers:
+            for each in reducers:
                 each.stand_in(is_on=False)
 
     def see_replayed_part(self) -> None:
@@ -90,8 +83,7 @@ class Opened(Model):
             each.see_backward(runs=runs)
 
     def state(self) -> State:
-        guards = Guards(self.names, self.modules[: self._shells], replays_forwards=False)
-        return State(guards, guards.values())
+        return State(self.names, self.modules[: self._shells], replays_forwards=False)
 
     def gathered(self) -> Gathered:
         return ()
@@ -105,9 +97,9 @@ class Part(Model):
         super().__init__(module, outer.names)
         self.outer = outer
 
-    def renewed(self) -> Model:
-        self.outer.parts[self.outer.parts.index(self)] = part = Part(self.module, self.outer)
-        return part
+    @property
+    def is_retired(self) -> bool:
+        return super().is_retired or self.outer.is_retired
 
     def key_for(self, arguments: Hashable) -> tuple[Hashable, ...]:
         return *super().key_for(arguments), self.outer.call

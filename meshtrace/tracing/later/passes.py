@@ -21,13 +21,14 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from meshtrace._torch import patches, wrappers
+from meshtrace._torch import patches
 from meshtrace._torch.dispatch import fake_mode_is_on, in_backward
 from meshtrace._torch.modes import operands
 from meshtrace.capture.events import BackwardRecorded, BackwardReplayed, ForwardRecorded, Replayed
 from meshtrace.capture.steps import Steps
 from meshtrace.tracing.later.graph_marks import Call, Reach, edges_to, mark, reach_of
 from meshtrace.tracing.later.guards import Names
+from meshtrace.tracing.later.in_place import Function, call_in_place_of, watching_wrappers
 from meshtrace.tracing.later.models import Backward, Forward, Model
 from meshtrace.tracing.later.outlines import NoOutline, Outline, Pattern, layouts_in
 from meshtrace.tracing.later.parts import Opened, Part
@@ -35,40 +36,6 @@ from meshtrace.tracing.later.recordings import Recorder
 
 #: A model that has run in full in so many steps, on batches of one shape, will never be replayed.
 _STEPS_TO_GIVE_UP = 6
-Function = Callable[..., Any]
-
-
-class _InPlaceOf:
-    """Runs in the place of a module's own call. In a copy or a pickle of the module it is None.
-
-    Only this holds the model and its recordings, so that they are freed with the module.
-    """
-
-    def __init__(self, model: Model, forward: Function) -> None:
-        self._model, self._forward, self._variables = model, forward, vars(model.module)
-        self._replaced = self._variables.get(wrappers.CALL_IN_PLACE)
-
-    def __call__(self, /, *args: object, **kwargs: object) -> object:
-        if (old := self._model).has_other_parts:
-            self._model = old.renewed()
-            self._model.undo, old.undo = old.undo, lambda: None
-            old.drop()
-        run = self._replaced or wrappers.plain_call(self._model.module)
-        return self._forward(self._model, run, args, kwargs)
-
-    def undo(self) -> None:
-        self._variables[wrappers.CALL_IN_PLACE] = self._replaced
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(None), ()
-
-
-def _call_in_place_of(model: Model, forward: Function) -> Callable[[], None]:
-    """Return a function that undoes this, and keeps nothing alive."""
-    call = vars(model.module)[wrappers.CALL_IN_PLACE] = _InPlaceOf(model, forward)
-    method = weakref.WeakMethod(call.undo)
-    model.undo = lambda: (method() or (lambda: None))()
-    return model.undo
 
 
 class _Results(torch.autograd.Function):
@@ -91,7 +58,7 @@ class Passes:
         A call is recorded only if ``names`` knows all its code, and is learnt from otherwise.
         """
         self._recorder, self._steps, self._cannot = recorder, steps, cannot
-        #: By their ids: the replayed models' weights, and those that opened ones have besides.
+        #: By their ids: the recorded models' weights, and those that opened ones have besides.
         self._weights = weakref.WeakValueDictionary[int, torch.Tensor]()
         self._of_opened = set[int]()
         #: Until a forward that trains is replayed: the steps in which each kind of call has run.
@@ -121,17 +88,17 @@ class Passes:
         Without ``trains``, only forwards that record no gradients are replayed.
         """
         self._trains, models, stack = trains, list[Model](), ExitStack()
+        stack.enter_context(watching_wrappers())
         for module in modules:
             if module not in opened:
                 models.append(Model(module, self._names))
                 continue
             outer = Opened(module, self._names)
-            stack.callback(_call_in_place_of(outer, self._opened_forward))
+            stack.callback(call_in_place_of(outer, self._opened_forward))
             self._of_opened.update(map(id, outer.own_weights))
             models += outer.parts
         for model in models:
-            stack.callback(_call_in_place_of(model, self._forward))
-            self._weights.update((id(each), each) for each in model.weights)
+            stack.callback(call_in_place_of(model, self._forward))
         wrap = lambda original: lambda *a, **k: self._backward(original, a, k)  # noqa: E731
         if trains:
             stack.enter_context(patches.REPLAYS.applied_at("autograd.backward", wrap))
@@ -272,12 +239,12 @@ class Passes:
         versions = {id(each): _gradient_version(each) for model in models for each in model.weights}
         with self._recorder.recording() as effects, self._names.learning():
             run()
-        if len(self._names.codes) != states[0].guards.known:
+        if len(self._names.codes) != states[0].known:
             return  # It has run new code, so the next one is recorded.
         try:
             by_id = {id(each): each for model in models for each in model.weights}
             weights = [each for each in by_id.values() if each.grad is not None]
-            gradients = [(each, Pattern(each.grad).make()) for each in weights]  # type: ignore[arg-type]
+            gradients = [(weakref.ref(each), Pattern(each.grad).make()) for each in weights]  # type: ignore[arg-type]
         except NoOutline:
             effects.may_be_repeated = False
         if not (effects.may_be_repeated and all(each.holds() for each in states)):
@@ -302,7 +269,8 @@ class Passes:
         for model, gathered, flips in zip(models, backward.gathered, backward.flips, strict=True):
             model.pretend(gathered)
             model.flip(flips)
-        lent = [weight for weight, gradient in backward.gradients if _lend(weight, gradient)]
+        pairs = ((weight(), gradient) for weight, gradient in backward.gradients)
+        lent = [each for each, gradient in pairs if each is not None and _lend(each, gradient)]
         self._steps.stream.emit(BackwardReplayed(backward, lent))
         for leaf in (each for each in leaves if each.grad is None):
             leaf.grad = torch.empty_like(leaf)
