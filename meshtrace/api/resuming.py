@@ -143,7 +143,7 @@ def _compared(saving: Run, restart: Run, *, has_own_command: bool) -> Run:
             "data is not compared"
         )
     problems = comparison.problems()
-    if obstacle := comparison.next_steps.obstacle:
+    if obstacle := comparison.obstacle():
         print_note(f"{name} saves within an epoch, and the next one is not compared: {obstacle}")
     trace = msgspec.structs.replace(restart.trace, resumed=comparison.checkpoint)
     return dataclasses.replace(restart, trace=trace).with_problems(*problems)

@@ -202,3 +202,72 @@ def test_rounds_between_evaluations_are_no_epochs(script):
 for _ in range(9):
     for _ in range(12): train(rows[4 * done + rank])"""
     assert findings(script, loop) == []
+
+
+#: It saves in shard SHARD of 40, after BATCH of its 500 batches.
+SHARDS = """
+from torch.utils.data import DataLoader
+model, rows = DDP(nn.Linear(4, 4).cuda()), torch.randn(40, 2, 1000, 4)
+optimizer, first, shard, skip = torch.optim.SGD(model.parameters()), 0, 0, 0
+if os.path.exists("last.pt"):
+    first, shard, skip, weights = torch.load("last.pt", "cpu")
+    model.load_state_dict(weights)
+def train(epoch, k):
+    for i, x in enumerate(DataLoader(rows[k, rank, : 4 if k < SHARD else 1000], 2)):
+        if i >= skip:
+            model(x.cuda()).sum().backward()
+            optimizer.step()
+            if (epoch, k, i + 1, rank) == (0, SHARD, BATCH, 0):
+                torch.save((epoch, k, i + 1, model.state_dict()), "last.pt")
+"""
+OVER_SHARDS = {
+    "a range": "for k in range(shard, 40):\n        train(epoch, k); SKIP",
+    "a generator": "for k in (n for n in range(shard, 40)):\n        train(epoch, k); SKIP",
+    "continue": "for k, _ in enumerate(list(rows)):\n        if k >= shard: train(epoch, k); SKIP",
+}
+
+
+def over_shards(script, loop, mends, shard=2, batch=5, name="epoch"):
+    text = f"{SHARDS}for epoch in range(first, 3):\n    {loop}\n    RESET"
+    changes = {"SHARD": shard, "BATCH": batch, "SKIP": "pass", "RESET": "pass", "epoch": name}
+    for old, new in (changes | mends).items():
+        text = text.replace(old, str(new))
+    job = meshtrace.job("torchrun --nproc-per-node 2 train.py", cwd=script(text).parent)
+    return [each.message.splitlines()[0] for each in meshtrace.resume(job).findings]
+
+
+@pytest.mark.parametrize(
+    ("loop", "place"),
+    [
+        ("a range", {}),
+        ("continue", {"name": "e"}),
+        ("a range", {"shard": 39}),
+        ("a generator", {}),
+        ("a range", {"batch": 500}),
+    ],
+)
+def test_an_epoch_over_several_loaders(script, capfd, loop, place):
+    def found(**mends):
+        return over_shards(script, OVER_SHARDS[loop], mends, **place)
+
+    assert found(SKIP="skip = 0", RESET="shard = 0") == []
+    (error,) = found(SKIP="skip = 0")
+    is_counted = loop != "a generator" and "batch" not in place
+    assert (f"skips its first {place.get('shard', 2)} loaders" if is_counted else OTHER) in error
+    assert LEFT_OUT not in capfd.readouterr().err
+
+
+@pytest.mark.long
+def test_the_next_loader_starts_at_its_first_batch(script):
+    (error,) = over_shards(script, OVER_SHARDS["a range"], {"RESET": "skip = shard = 0"})
+    assert "the next loader skips its first 5 batches too" in error
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("count", [4, 40])
+def test_loops_that_follow_one_another_in_an_epoch(script, capfd, count):
+    loop = "\n    ".join(f"if shard <= {k}: train(epoch, {k}); SKIP" for k in range(count))
+    assert over_shards(script, loop, {"SKIP": "skip = 0", "RESET": "shard = 0"}) == []
+    assert len(over_shards(script, loop, {"SKIP": "skip = 0"})) == (count == 4)
+    note = f"{LEFT_OUT}: this one goes over too many loaders"
+    assert (note in capfd.readouterr().err) == (count == 40)

@@ -44,7 +44,7 @@ class Comparison:
         self._copies = {pair for own in first.values() for pair in own.copies.get(step, ())}
         self._dropped = {each for own in first.values() for each in own.dropped.get(step, ())}
         self._flat = {each for own in first.values() for each in own.flat}
-        self.next_steps = NextSteps(first, restart, step, is_same_world=is_same_world)
+        self._next_steps = NextSteps(first, restart, step, is_same_world=is_same_world)
         self._found: dict[Hashable, WrongResume] = {}
         self._pair = cache(lambda a, b: LineagePair(first[a].nodes, b, first[b].nodes, a))
 
@@ -69,11 +69,22 @@ class Comparison:
             for label in _replaced(first, own):
                 self._note(rank, ("replaced",), label)
             if counterpart is not None or not self._is_same_world:
-                for state, fault in self.next_steps.faults(own, counterpart):
+                for state, fault in self._next_steps.faults(own, counterpart):
                     # The counts of an optimizer whose state is lost add nothing.
                     if not (state and state.key and self._found.keys() & _LOST_OPTIMIZER):
                         self._note(rank, fault, state)
         return list(self._found.values())
+
+    def obstacle(self) -> str | None:
+        """Return why the epoch after that of the save is not compared, if it should have been."""
+        ranks = (e for e in self._restart if e in self._first or not self._is_same_world)
+        found = (
+            self._next_steps.next_epoch(
+                self._restart[rank], self._first[rank] if self._is_same_world else None
+            ).obstacle()
+            for rank in ranks
+        )
+        return next(filter(None, found), None)
 
     def _note(self, rank: int, fault: Found, label: Label | None = None) -> None:
         checkpoint, tags = self.checkpoint, self._in_files.get(label, ()) if label else ()

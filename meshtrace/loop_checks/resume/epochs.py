@@ -1,6 +1,7 @@
 """Finds where an epoch ends among a run's steps. This loads no torch."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from meshtrace.loop_checks.resume.places import MAX_SHIFT
 
 #: So many steps of the epoch after that of the save are compared.
 COMPARED = 3
+#: So many more may be taken through the other loaders of an epoch that has several.
+_IN_OTHER_LOADERS = 24
+_EPOCH = re.compile(r"(.*\.)?(cur_|current_)?epoch(_id|_idx)?")
 
 
 class Hold(NamedTuple):
@@ -22,9 +26,9 @@ def most_steps(traced: int) -> int:
     """Return how many steps either run may take after the save.
 
     Those are the traced ones, those in which a wrong place is sought, those that use up a queue of
-    prefetched batches, and the next epoch's.
+    prefetched batches, those of the epoch's other loaders, and the next epoch's.
     """
-    return max(traced, COMPARED) + 2 * (MAX_SHIFT + 1) + COMPARED + 1
+    return max(traced, COMPARED) + 2 * (MAX_SHIFT + 1) + _IN_OTHER_LOADERS + COMPARED + 1
 
 
 def loaders_of(steps: Sequence[StepFacts]) -> list[int]:
@@ -53,13 +57,15 @@ def is_mid_epoch(steps: Sequence[StepFacts]) -> bool:
     if len(steps) < 2:
         return False
     before, after = steps[-2:]
+    if outer_loop(before, after) is not None:
+        return True
     if before.fetched.keys() & after.fetched.keys():
         return bool(loaders_of([before, after]))
     return epoch_loop(steps) == shared_loops(before, after) - 1
 
 
 def next_epoch(steps: Sequence[StepFacts], loader: int | None) -> int | None:
-    """Return how many steps come before a new epoch. Without a loader, the loops tell that."""
+    """Return how many steps come before a loader begins anew, or else the innermost loop."""
     depth, place = epoch_loop(steps), None
     for number, step in enumerate(steps):
         if loader is None:
@@ -72,3 +78,46 @@ def next_epoch(steps: Sequence[StepFacts], loader: int | None) -> int | None:
                 return number
             place = fetch.place
     return None
+
+
+def _epochs_gained(before: StepFacts, after: StepFacts) -> list[int]:
+    names = filter(_EPOCH.fullmatch, before.counters)
+    return [after.counters.get(each, -1) - before.counters[each] for each in names]
+
+
+def keeps_its_epoch(before: StepFacts, after: StepFacts) -> bool | None:
+    """Return whether the script's variables for the epoch have stayed, or None if it has none."""
+    return not any(gains) if (gains := _epochs_gained(before, after)) else None
+
+
+def begins_a_stage(before: StepFacts, after: StepFacts) -> bool:
+    """Return whether the script has begun to count its epochs anew."""
+    return any(each < 0 for each in _epochs_gained(before, after))
+
+
+def outer_loop(before: StepFacts, after: StepFacts) -> int | None:
+    """Return the depth of the loop over epochs, if a step is in another loader of the same epoch.
+
+    Only ``for`` loops may lie between the two, such as one over shards.
+    """
+    is_kept = keeps_its_epoch(before, after)
+    if is_kept is False or not (is_kept or before.has_own_loops):
+        return None
+    depths = reversed(range(shared_loops(before, after)))
+    depth = next((each for each in depths if _is_in_one_round(before, after, each)), None)
+    if depth is None or len(after.loops) < depth + 2:
+        return None
+    return depth if all(each.number for each in after.loops[depth + 1 : -1]) else None
+
+
+def _is_in_one_round(before: StepFacts, after: StepFacts, depth: int) -> bool:
+    shared = shared_loops(before, after)
+    if depth < shared and (left := before.loops[depth].left) is not None:
+        return left == after.loops[depth].left
+    return any(each.number for each in before.loops[depth + 1 : shared])
+
+
+def next_round(steps: Sequence[StepFacts], start: int, depth: int) -> int | None:
+    """Return how many steps come before the round of a loop that follows that of ``start``."""
+    later = range(start + 1, len(steps))
+    return next((n for n in later if not _is_in_one_round(steps[start], steps[n], depth)), None)

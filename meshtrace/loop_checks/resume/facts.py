@@ -85,6 +85,8 @@ class StepFacts:
     fetched: Fetched
     #: The loops that it lies in, the outermost first.
     loops: Sequence[Round]
+    #: Whether all of those are the script's own, and none is a trainer's.
+    has_own_loops: bool
     #: Whether a default generator was used since the last update, as for the batch.
     has_drawn: bool
     #: The same for any other generator.

@@ -1,11 +1,10 @@
 """Holds the first steps of a restarted job against those of the run that went on."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 
-from meshtrace.loop_checks.resume import epochs
 from meshtrace.loop_checks.resume.facts import Forecast, Label, ResumeFacts, StepFacts
+from meshtrace.loop_checks.resume.next_epoch import NextEpoch
 from meshtrace.loop_checks.resume.origins import Facts
 from meshtrace.loop_checks.resume.places import (
     differ_only_by_workers,
@@ -16,7 +15,6 @@ from meshtrace.loop_checks.resume.problems import Fault, Found
 
 #: What these are called if the loaders are at the right place, and only their order is wrong.
 _REORDERED: dict[Fault, Fault] = {"batch": "order", "starts over": "first order"}
-_EPOCH = re.compile(r"(.*\.)?(cur_|current_)?epoch(_id|_idx)?")
 
 
 class NextSteps:
@@ -24,8 +22,6 @@ class NextSteps:
         """The checkpoint is from after step ``saved``."""
         self._first, self._restart = first, restart
         self._saved, self._is_same_world = saved, is_same_world
-        #: Why the epoch after that of the save was not compared, if it should have been.
-        self.obstacle: str | None = None
 
     def faults(
         self, own: ResumeFacts, counterpart: ResumeFacts | None
@@ -46,7 +42,7 @@ class NextSteps:
         pairs = pairs[1:] if is_early else pairs
         faults = [_other_counter(*pairs[0], first.steps[1]), rate]
         if counterpart is None:
-            faults.append(self._other_rows() or self._in_the_next_epoch(own, first))
+            faults.append(self._other_rows() or self.next_epoch(own, counterpart).fault())
         else:
             start = saved + 1 + bool(is_early)
             place = wrong_place(pairs, first.steps, start, own.streams)
@@ -54,7 +50,7 @@ class NextSteps:
             if data and data[0] in _REORDERED and not faults[0] and is_only_reordered(*pairs[0]):
                 data = _REORDERED[data[0]], start
             if not data or data[0] == "drawn batch":
-                data = self._in_the_next_epoch(own, first) or data
+                data = self.next_epoch(own, counterpart).fault() or data
             generator = _other_generator(*pairs[0], first)
             faults += (data, generator and self._as_a_peers(generator, pairs[0][1], start))
             faults += (
@@ -107,50 +103,15 @@ class NextSteps:
             return None if is_told else ("drawn batch", number)
         return None
 
-    def _in_the_next_epoch(self, own: ResumeFacts, first: ResumeFacts) -> Found | None:
-        """Compare the first steps of the epoch after that of a save in the middle of one."""
-        olds, news = list(first.onwards.values()), list(own.onwards.values())
-        if not (news and min(first.onwards, default=0) == self._saved + 1 > 1):
-            return None
-        if first.was_too_slow or own.was_too_slow:
-            self.obstacle = "it takes too long to skip the rest of its batches"
-        keys = epochs.loaders_of([first.steps[self._saved], olds[0]])
-        shared = [key for key in keys if any(key in each.fetched for each in news)]
-        if not shared and _rounds_left(olds) != _rounds_left(news):
-            return None  # The inner loop counts from the restart, and so is no epoch.
-        for key in shared or [None]:  # type: ignore[list-item]
-            start, restart = (epochs.next_epoch(each, key) for each in (olds, news))
-            if not (start and restart):
-                continue
-            if _has_the_same_epoch(olds[0], olds[start]):
-                self.obstacle = "its epoch's number stays the same when batches are skipped"
-                continue
-            old, new = olds[start:], news[restart : restart + epochs.COMPARED]
-            if skipped := self._skipped(key, old[0], new, news):
-                return "skips again", "batch" if skipped == 1 else f"{skipped:,} batches"
-            if self._is_same_world and start == restart and len(keys) < 2:
-                pairs = list(zip(old, new, strict=False))
-                other = self._other_batch(pairs, first, 0)
-                if wrong_place(pairs, {}, 0, own.streams) or (other and other[0] != "drawn batch"):
-                    return ("next epoch",)
-        return None
+    def next_epoch(self, own: ResumeFacts, counterpart: ResumeFacts | None) -> NextEpoch:
+        first = counterpart or next(iter(self._first.values()))
 
-    def _skipped(
-        self, key: int | None, old: StepFacts, new: Sequence[StepFacts], since: Sequence[StepFacts]
-    ) -> int:
-        """Return how many batches a restart leaves out before the ``new`` steps of an epoch."""
-        if key is not None:
-            places = [each.fetched[key].place for each in new if key in each.fetched]
-            # On other ranks, a step may take more batches, and fetch them all before it begins.
-            ahead = 0 if self._is_same_world else max(places[:2]) - places[0] - 1
-            if (skipped := places[0] - old.fetched[key].place) > max(ahead, 0):
-                return skipped
-        depth = epochs.epoch_loop(since)
-        if not (self._is_same_world and depth and depth < min(len(old.loops), len(new[0].loops))):
-            return 0
-        # Epochs may differ in length by chance, but hardly by just what the restart has skipped.
-        wanted, got, at_first = old.loops[depth].left, new[0].loops[depth].left, _rounds_left(since)
-        return max(wanted - got, 0) if wanted and got is not None and got == at_first else 0
+        def differ(pairs: Sequence[tuple[StepFacts, StepFacts]]) -> bool:
+            other = self._other_batch(pairs, first, 0)
+            is_wrong = other and other[0] != "drawn batch"
+            return bool(is_wrong or wrong_place(pairs, {}, 0, own.streams))
+
+        return NextEpoch(first, own, self._saved, differ if self._is_same_world else None)
 
     def _other_rows(self) -> Found | None:
         """On another number of ranks the batches are cut otherwise, so only their rows tell."""
@@ -170,17 +131,6 @@ class NextSteps:
             if is_from_the_start and not (has_drawn or is_a_new_epoch)
             else None
         )
-
-
-def _rounds_left(steps: Sequence[StepFacts]) -> int | None:
-    depth = epochs.epoch_loop(steps)
-    return steps[0].loops[depth].left if depth and depth < len(steps[0].loops) else None
-
-
-def _has_the_same_epoch(before: StepFacts, after: StepFacts) -> bool:
-    """A script that works its epoch out from its steps does not notice that one was cut short."""
-    names = [name for name in before.counters if _EPOCH.fullmatch(name)]
-    return bool(names) and all(before.counters[e] == after.counters.get(e) for e in names)
 
 
 def _other_values(

@@ -163,6 +163,7 @@ class Checkpoints(RankObserver):
             rows=starts.rows_of(true[0]) if true else frozenset(),
             fetched=fetched,
             loops=self._onwards.rounds(),
+            has_own_loops=starts.has_own_loops(),
             has_drawn=self._draws.has_drawn(states),
             has_own_draws=self._draws.by_its_own,
             generators=states,

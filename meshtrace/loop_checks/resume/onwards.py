@@ -2,6 +2,7 @@
 
 A long epoch is cut short at the same step in both runs. Its iterators are used up and not dropped,
 since a sampler may forget the place of the restart only once it has given its last index.
+If the epoch has several loaders, the next one is compared too, and then the last is cut short.
 """
 
 import itertools
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from meshtrace._torch.loaders import LoaderIterator, batches_left
 from meshtrace.loop_checks.ahead.paces import rounds_left
@@ -37,7 +39,10 @@ class Onwards:
         self.cut_at: int | None = None
         #: Whether there is a next epoch, and it took too long to get there.
         self.was_too_slow = False
-        self._loops: list[tuple[object, int]] = []
+        #: Once the epoch has gone on in another loader: how many steps came before that one, and
+        #: the depth of the loop over epochs.
+        self._outer: tuple[int, int] | None = None
+        self._loops: list[tuple[Any, int]] = []
         self._numbers = itertools.count(1)
 
     def rounds(self) -> list[Round]:
@@ -66,17 +71,40 @@ class Onwards:
         before = [each for number, each in steps.items() if number <= self.saved + 1]
         if step >= last or not (self._is_restart or epochs.is_mid_epoch(before)):
             rank.stop()
+        if not self._outer:
+            self._to_the_next_loader(since)
+        if self._outer:
+            self._to_the_next_round(since, *self._outer)
+
+    def _to_the_next_loader(self, since: Sequence[StepFacts]) -> None:
         loaders = since[-1].fetched.keys() & since[-2].fetched.keys()
         starts = [epochs.next_epoch(since, each) for each in loaders or [None]]
-        seen = min(len(since) - start if start else 0 for start in starts)
-        if seen >= epochs.COMPARED:
-            rank.stop()
-        if self.cut_at is None and not seen and not self._ends_soon(since):
-            self.cut_at = step
-            with suppress(Exception):  # The iterators run the script's own code.
-                if self._cut_short(since):
-                    return
-            rank.stop()
+        start = max(each or len(since) for each in starts)
+        if len(since) - start >= epochs.COMPARED:
+            depth = epochs.outer_loop(since[start - 1], since[start])
+            if depth is None or since[start].loops[depth].left == 0:
+                self._rank.stop()
+            self._outer = start, depth
+        elif self.cut_at is None and start == len(since) and not self._ends_soon(since):
+            self._cut_or_stop(since)
+
+    def _to_the_next_round(self, since: Sequence[StepFacts], start: int, outer: int) -> None:
+        if first := epochs.next_round(since, start, outer):
+            if len(since) - first >= epochs.COMPARED:
+                self._rank.stop()
+        elif (depth := epochs.epoch_loop(since[-2:]) or 0) > outer:
+            self._cut_or_stop(since, between=range(outer + 1, depth))
+
+    def _cut_or_stop(self, since: Sequence[StepFacts], between: Iterable[int] = ()) -> None:
+        """The loops ``between`` that over epochs and the innermost go on to their last rounds."""
+        self.cut_at = self.cut_at or self._rank.steps.current
+        with suppress(Exception):  # The iterators run the script's own code.
+            for depth in between:
+                if left := since[-1].loops[depth].left:
+                    _use_up(partial(next, self._loops[depth][0]), left - 1)
+            if self._cut_short(since):
+                return
+        self._rank.stop()
 
     def see_long_evaluation(self) -> None:
         """One that the cut has brought about is cut short too."""

@@ -59,8 +59,8 @@ _HEADLINES: dict[Fault, str] = {
     "drawn batch": "step {0:,} gets another batch after the restart",
     "starts over": _STARTS_OVER,
     "first order": _STARTS_OVER,
-    "skips again": "after the restart, the next epoch skips its first {0} too",
-    "next epoch": "after the restart, the next epoch begins with the wrong batches",
+    "skips again": "after the restart, the next {0} skips its first {1} too",
+    "next epoch": "after the restart, the next {0} begins with the wrong batches",
     "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
     "without one",
     "generator": "the random state is not restored: {0} goes on from elsewhere after the restart",
@@ -101,8 +101,8 @@ _REMEDIES: dict[Fault, str] = {
     "the samples, use a generator whose seed follows from the epoch. If they only augment them, "
     "nothing needs to change.",
     "starts over": _POSITION,
-    "skips again": "Skip batches only in the epoch of the save: test the epoch, or set the number "
-    "to skip to 0 once that epoch is over.",
+    "skips again": "Skip only up to the place of the save: test for its epoch, or set each number "
+    "to skip to 0 once it has been used.",
     "next epoch": "Skip batches only in the epoch of the save, and let the next one start at its "
     "first. A shuffle's seed must follow from the epoch.",
     "counter": "Save it, and start the loop at the step after it.",

@@ -9,6 +9,7 @@ from meshtrace._torch import frames
 from meshtrace._torch.dispatch import hidden_from_modes
 from meshtrace._torch.generators import fingerprint, host_generators
 from meshtrace.capture.provenance.contents import digest_of_values
+from meshtrace.tracing.later.leaving import iterators_in, places_here
 
 _COUNTER = re.compile(r"(?i)step|iter|epoch|update|^it$")
 _MAX_ROWS, _MAX_MEMBERS = 256, 64
@@ -26,6 +27,10 @@ def rows_of(tensor: torch.Tensor) -> frozenset[int]:
     with hidden_from_modes():
         rows = tensor[:_MAX_ROWS].unbind() if tensor.dim() else ()
     return frozenset(filter(None, map(digest_of_values, rows)))
+
+
+def has_own_loops() -> bool:
+    return all(frames.is_own_file(frames.file_of(e)) for e in places_here() if iterators_in(e))
 
 
 def counters() -> dict[str, int]:
