@@ -11,7 +11,6 @@ from meshtrace.estimating.calibrating import calibrated
 from meshtrace.estimating.estimator import estimate_of
 from meshtrace.estimating.hardware import Hardware
 from meshtrace.estimating.memory_check import check_memory
-from meshtrace.estimating.taping.tape import Tape
 from meshtrace.graph_checks.budgets.policies import Policies, check_budgets, is_complete, judged
 from meshtrace.graph_checks.goldens.owners import Owner
 from meshtrace.graph_checks.goldens.problems import with_way_to_accept
@@ -32,6 +31,7 @@ from meshtrace.loop_checks.data.batches import Batches
 from meshtrace.loop_checks.data.check import check_data
 from meshtrace.loop_checks.memory.check import check_growth
 from meshtrace.loop_checks.memory.running_out import with_growth
+from meshtrace.loop_checks.memory.uncounted import sure_tapes, with_uncounted
 from meshtrace.loop_checks.replicas.check import check_replicas
 from meshtrace.loop_checks.replicas.inputs import Claims, check_inputs
 from meshtrace.loop_checks.replicas.later import LaterReplicas, LaterWeights
@@ -118,14 +118,15 @@ def with_memory_checked(
     """Add an estimate to a reviewed trace whose ranks all ended, and check its memory."""
     if not is_complete(trace) or any(each.code in _SPOIL_VALUES for each in trace.findings):
         return trace
-    tapes, may_grow = run.reports(Tape), policies.allows_growth
+    tapes, may_grow = sure_tapes(run), policies.allows_growth
     if tapes and hardware:
         estimate = (
             calibrated(trace, tapes, hardware, profile)
             if profile
             else estimate_of(trace, tapes, hardware)
         )
-        trace = msgspec.structs.replace(trace, estimate=with_growth(estimate, run, may_grow))
+        estimate = with_growth(with_uncounted(estimate, run), run, may_grow)
+        trace = msgspec.structs.replace(trace, estimate=estimate)
     budgets = policies.memory_budgets
     reserved = {rank: reserved_for(tape).bytes for rank, tape in tapes.items() if budgets}
     return trace.with_findings(findings_of(check_memory(trace, budgets, reserved, may_grow)))

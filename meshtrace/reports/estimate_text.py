@@ -41,7 +41,7 @@ def headlines(trace: Trace) -> list[str]:
     assert estimate is not None
     size, kind = format_bytes, fullest(estimate.ranks)
     grows = any(each.code == "memory-grows" for each in trace.findings)
-    verdict = "fits so far" if grows or trace.skipped_stages else "fits"
+    verdict = "fits so far" if grows or trace.skipped_stages or estimate.uncounted else "fits"
     verdict = verdict if kind.needed_bytes <= estimate.capacity_bytes else "does not fit"
     times = {
         "of compute": estimate.compute_seconds - estimate.host_seconds,
@@ -62,6 +62,12 @@ def headlines(trace: Trace) -> list[str]:
         lines.insert(
             1, f"host    {verdict}: {used} of {size(capacity)}" if capacity else f"host    {used}"
         )
+    if peak := estimate.uncounted:
+        line = (
+            f"        Later training took {size(peak.bytes)}, and is not counted: {peak.source} "
+            "tests a count that lacks the skipped steps. To check it, start the job there."
+        )
+        lines.insert(1, one_line(line))
     if estimate.mfu is not None:
         rate = format_rate(estimate)
         lines.append(f"speed   {rate and f'{rate} for each GPU, '}MFU {estimate.mfu:.1%}")

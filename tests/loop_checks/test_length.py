@@ -195,6 +195,39 @@ while True:
 for epoch in range(N // 2500):
     for _ in range(500): train()
     for _ in range(2000): train()""",
+    "a list of stages": """
+for length in (2000, N - 5000, 3000):
+    for _ in range(length): train()""",
+    "many stages": """
+for length in [1000] * 9 + [N - 9000]:
+    for _ in range(length): train()""",
+    "stages that grow": """
+for length in range(N // 6, N // 2 + 1, N // 6):
+    for _ in range(length + (N % 6 if length == N // 6 else 0)): train()""",
+    "stages of settings": """
+def run(settings):
+    epochs = settings["epochs"]
+    for epoch in range(epochs):
+        for i, x in enumerate(settings["loader"]): train()
+half = DataLoader(rows, 8)
+for name, each in {"a": dict(epochs=4, loader=half), "b": dict(epochs=N // 1000 - 2, loader=loader)}.items():
+    run(each)""",
+    "stages that test all steps": """
+for stage in [types.SimpleNamespace(until=n) for n in (500, 20_000, N)]:
+    while step < stage.until: train()""",
+    "stages that count their own steps": """
+def run(n):
+    done = 0
+    while True:
+        train()
+        done += 1
+        if done >= n: break
+for n in (3000, N - 4000, 1000): run(n)""",
+    "stages under one limit": """
+for length in (2000, 50_000, 10**6):
+    for _ in range(length):
+        if step >= N: break
+        train()""",
     "stages by their number": """
 for number in range(2):
     for _ in range([2000, N - 2000][number]): train()""",
@@ -233,10 +266,70 @@ def test_a_job_without_an_end_runs_out(script):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("sizes", ["range(500, 10_000, 500)", "(2000, N, 2000)"])
-def test_rounds_of_different_sizesmay_last(script, sizes):
-    loop = f"for length in {sizes}:\n    for _ in range(length): train()"
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for _ in range(int(open(name).read())): train()",
+        "end = step + len(name) * 1000\n    while step < end: train()",
+    ],
+)
+def test_stages_whose_lengths_cannot_be_read_may_last(script, tmp_path, body):
+    (tmp_path / "a").write_text("2000")
+    loop = f"for name in ('a', 'b' * 90):\n    {body}"
     assert lengths(script(JOB.format(thousands=90) + loop)) == [None]
+
+
+#: Each ends after LIMIT seconds.
+CLOCKS = {
+    "a test": "start = time.time()\nwhile time.time() - start < LIMIT: train()",
+    "a deadline": """
+from datetime import datetime, timedelta
+end = datetime.now() + timedelta(minutes=LIMIT / 60)
+for _ in range(10**9):
+    train()
+    if step % 10 == 0 and datetime.now() > end: break""",
+    "ranks agree": """
+from time import monotonic
+start = monotonic()
+def is_late():
+    hours = (monotonic() - start) / 3600
+    return hours >= LIMIT / 3600
+while True:
+    train()
+    flag = torch.tensor([is_late()], device="cuda").float()
+    dist.all_reduce(flag)
+    if flag.item() > 0: break""",
+    "a sum": """
+total = 0.0
+while True:
+    t0 = time.perf_counter()
+    train()
+    spent = time.perf_counter() - t0
+    if step > 3: total += 1000 * spent
+    if total >= 1000 * LIMIT: break""",
+}
+#: A step of this takes a good part of a second.
+SLOW = "large = torch.empty(2**14, 2**14, device='cuda')\nmodel.register_forward_hook(lambda *_: [large @ large] and None)\n"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(e, marks=() if e == "ranks agree" else pytest.mark.long) for e in CLOCKS]
+)
+def test_a_job_that_stops_by_the_clock(script, name):
+    def path(seconds):
+        return script(JOB.format(thousands=1) + SLOW + CLOCKS[name].replace("LIMIT", str(seconds)))
+
+    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=path(600).parent, until=12)
+    trace = meshtrace.estimate(job, "h100-sxm")
+    assert [each.code for each in trace.findings] == ["memory-grows"]
+    (said,) = lengths(path(round(90_000 * trace.estimate.step_seconds)))
+    assert int(said.replace(",", "")) == approx(90_000, rel=0.001)
+
+
+@pytest.mark.long
+def test_a_timeout_for_each_step_does_not_end_a_job(script):
+    loop = "while True:\n    t0 = time.time(); train()\n    if time.time() - t0 > 60: break"
+    assert lengths(script(JOB.format(thousands=1) + SLOW + loop)) == [None]
 
 
 @pytest.mark.long

@@ -163,6 +163,18 @@ class Tape(msgspec.Struct, frozen=True, kw_only=True):
     def whole(self) -> list[TapeEntry]:
         return [*self.entries, *self.rest]
 
+    def without_steps(self, first: int) -> "Tape":
+        """Return it without the activations of the steps from ``first`` on."""
+        rest, dropped, is_dropped = list[MemoryEntry](), set[int](), False
+        for entry in self.rest:
+            if type(entry) is Moment:
+                is_dropped = entry.what == "step" and entry.step >= first
+            elif type(entry) is Allocate and is_dropped and entry.use in ("activations", "other"):
+                dropped.add(entry.buffer)
+            if not (isinstance(entry, Allocate | Free) and entry.buffer in dropped):
+                rest.append(entry)
+        return msgspec.structs.replace(self, rest=rest)
+
     def step(self, number: int) -> list[TapeEntry]:
         """Return the entries from the end of the step before to the end of this one."""
         first, last = self.boundaries[number - 1 : number + 1]

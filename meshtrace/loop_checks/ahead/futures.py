@@ -25,13 +25,14 @@ _MAX_DEPTH = 12
 _PURE: Sequence[Callable[..., Any]] = (min, max, int, float, round, math.ceil, math.floor)
 #: A rising count reaches a number that it is tested for, though it may not be tried at just that.
 _REACHING: Mapping[type, Callable[[Any, Any], bool]] = {ast.Eq: operator.ge, ast.NotEq: operator.lt}
+Later = Callable[[ast.expr, Any], Any]
 
 
 @dataclass(frozen=True)
 class Future:
     #: It gets each number and flag that is looked up, and gives the one to take. A count that it
     #: has moved is ``Rising``.
-    later: Callable[[ast.expr, Any], Any]
+    later: Later
     #: The function that is being read, unless it is running.
     _call: Call | None = None
     _depth: int = 0
@@ -67,7 +68,7 @@ class Future:
             case ast.Subscript(owner, key):
                 return self._found(node, members.item(self.of(owner, scope), self.of(key, scope)))
             case ast.UnaryOp(ast.USub(), operand):
-                return _calculated(operator.neg, self.of(operand, scope))
+                return calculated(operator.neg, self.of(operand, scope))
             case ast.UnaryOp(ast.Not(), operand):
                 holds = truth(self.of(operand, scope))
                 return UNKNOWN if holds is None else not holds
@@ -83,7 +84,7 @@ class Future:
                 first, second = self.of(left, scope), self.of(right, scope)
                 if isinstance(op, ast.Mod) and type(first) is Rising:
                     return 0  # It will be, soon enough.
-                return _calculated(ARITHMETIC[type(op)], first, second)
+                return calculated(ARITHMETIC[type(op)], first, second)
             case ast.Call():
                 return self._called(node, scope)
         return UNKNOWN
@@ -112,7 +113,7 @@ class Future:
             case ast.Name(name) | ast.Attribute(ast.Name("math"), name) if pure := [
                 each for each in _PURE if each.__name__ == name
             ]:
-                return _calculated(pure[0], *args)
+                return calculated(pure[0], *args)
             case ast.Name("getattr"):
                 return self._found(node, members.attribute(*args[:2]))
             case ast.Attribute(owner, "get") if type(items := self.of(owner, scope)) is dict:
@@ -165,7 +166,7 @@ def _compared(left: Any, op: ast.cmpop, right: Any) -> Any:
         return UNKNOWN
 
 
-def _calculated(function: Callable[..., Any], *values: Any) -> Any:
+def calculated(function: Callable[..., Any], *values: Any) -> Any:
     if not all(map(is_number, values)):
         return UNKNOWN
     result = function(*values)

@@ -5,11 +5,14 @@ the last round of a ``range``, then takes a step or two, and its loops are read 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from meshtrace.loop_checks.ahead.clocks import seconds_left
 from meshtrace.loop_checks.ahead.counts import Counts
 from meshtrace.loop_checks.ahead.paces import (
+    Key,
     Paces,
     for_loops,
     generator_in,
@@ -17,8 +20,12 @@ from meshtrace.loop_checks.ahead.paces import (
     running_frames,
 )
 from meshtrace.loop_checks.ahead.spans import Look, Loop, by_loop, by_round, span_of
+from meshtrace.loop_checks.ahead.spots import spots_ahead
+from meshtrace.loop_checks.ahead.stage_sizes import StageSizes
+from meshtrace.loop_checks.ahead.stages import stages_ahead
 from meshtrace.loop_checks.ahead.stops import Stops
-from meshtrace.tracing.later.stages import has_stages_left
+from meshtrace.loop_checks.ahead.values import MAX_ENTRIES
+from meshtrace.tracing.later.stages import has_stages_left, is_over_a_range
 
 
 class Stage(NamedTuple):
@@ -28,6 +35,8 @@ class Stage(NamedTuple):
     looks: Sequence[int]
     #: Its last step in the real job, or infinity if that is not known.
     last: float
+    #: How long it may run, if it is the last and a test of the clock ends it.
+    seconds: float = math.inf
 
 
 class Length:
@@ -35,8 +44,11 @@ class Length:
         self._paces, self._counts = Paces(), Counts()
         self._looks: list[Look] = []
         self._is_cut = False
+        self._began: float | None = None
+        self._seconds = math.inf
 
     def see_step(self, step: int) -> None:
+        self._began = self._began or time.monotonic()
         self._paces.see_step(step, is_cut=self._is_cut)
 
     def see_counts(self, step: int) -> None:
@@ -64,8 +76,39 @@ class Length:
             loop = Loop(each.site, limits, left, has_stages_left(rest))
             pace = each.key and self._paces.get(each.key)
             loops.append(loop.with_pace(pace, step) if pace else loop)
-        if loops:
-            self._looks.append(Look(step, loops, bool(self._counts.of_all_steps(stops))))
+        if not loops:
+            return
+        if is_cut and all(loops[0].site != each.loops[0].site for each in self._looks):
+            spent = 0 if self._looks else time.monotonic() - (self._began or 0)
+            self._seconds = spent + seconds_left(stops)
+            loops = self._with_sizes(loops, stops, iterators, step)
+        self._looks.append(Look(step, loops, bool(self._counts.of_all_steps(stops))))
+
+    def _with_sizes(
+        self, loops: list[Loop], stops: Stops, iterators: Mapping[Key, object], step: int
+    ) -> list[Loop]:
+        """Read the later rounds of each loop that has a few, and other loops inside."""
+        depths = {
+            e.node: n for n, e in enumerate(stops.loops[:-1]) if 0 < loops[n].left <= MAX_ENTRIES
+        }
+        spots = spots_ahead((), step) if depths else []
+        for stages in stages_ahead(spots[0].place.values) if spots else ():
+            if (depth := depths.get(stages.loop)) is not None and (key := stops.loops[depth].key):
+                inner = list(zip(stops.loops, loops, strict=True))[depth + 1 :]
+                reader = StageSizes(stops, self._counts, inner)
+                sizes = reader.of(stages, is_a_range=is_over_a_range(iterators[key]))
+                loops[depth] = loops[depth]._replace(sizes=sizes)
+        return loops
+
+    def real_step(self, step: int) -> float:
+        """Return the step of the real job that one after the cut stands for, or infinity."""
+        stages = list(self.stages(step))
+        number = next((n for n, each in enumerate(stages) if step in each.looks), None)
+        if number is None:
+            return math.inf
+        if number:
+            return stages[number - 1].last + 1 + stages[number].looks.index(step)
+        return max(stages[0].last - 1, step)
 
     def stages(self, done: int) -> Iterator[Stage]:
         """Yield the running stage and the later ones, after ``done`` steps were followed."""
@@ -77,7 +120,8 @@ class Length:
             # If the job was never cut short, the look is old, and the job may have outlasted it.
             last = min((each for each in ends if self._is_cut or each >= done), default=math.inf)
             before = max(last, before)
-            yield Stage([each.step for each in looks], before)
+            seconds = self._seconds if looks[-1].step == self._looks[-1].step else math.inf
+            yield Stage([each.step for each in looks], before, seconds)
             if before == math.inf:
                 return
 
@@ -115,6 +159,7 @@ def _steps_by_tests(look: Look) -> float:
     steps = math.inf
     for loop in look.loops:
         steps = min(steps, loop.limits.to_the_end)
-        if loop.has_stages and loop is not look.loops[-1] and loop.measured is None:
+        is_open = loop.has_stages and loop is not look.loops[-1] and loop.measured is None
+        if is_open or loop.sizes:
             break
     return steps

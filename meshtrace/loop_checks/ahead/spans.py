@@ -15,6 +15,14 @@ _ENOUGH_ROUNDS = 3
 _ALIKE = 0.1
 
 
+class Size(NamedTuple):
+    """What the source allows one round of a loop over stages. One of the two may be infinite."""
+
+    steps: float
+    #: The steps from now until a test of a lasting count ends that round.
+    to_the_end: float
+
+
 class Loop(NamedTuple):
     """A running loop."""
 
@@ -32,6 +40,8 @@ class Loop(NamedTuple):
     measured: float | None = None
     #: For a loop with none inside, the steps that a round is likely to take.
     likely: float = 1
+    #: Those of the running round and of all later ones, if they were read.
+    sizes: Sequence[Size] = ()
 
     def with_pace(self, pace: Pace, step: int) -> "Loop":
         return self._replace(
@@ -108,6 +118,8 @@ def _rest_by_rounds(loop: Loop, step: int, now: Span, later: Sequence[float]) ->
     whole = done + now.rest if done else (step + now.rest) / (past + 1)
     measured = loop.measured or (step / (past + 1) if past else math.inf)
     is_read = math.inf not in (whole, *later)
+    if len(loop.sizes) == loop.left + 1 and math.isclose(loop.sizes[0].steps, whole, abs_tol=2):
+        return _rest_by_sizes(now.rest, loop.sizes)
     if is_read and later and not unseen:
         return now.rest + sum(later)
     if is_read and not all(math.isclose(each, whole, rel_tol=_ALIKE) for each in later):
@@ -118,3 +130,10 @@ def _rest_by_rounds(loop: Loop, step: int, now: Span, later: Sequence[float]) ->
     if not is_read or (loop.has_stages and not (is_regular and math.isclose(measured, whole))):
         return math.inf
     return now.rest + sum(later) + unseen * (loop.measured or statistics.mean([whole, *later]))
+
+
+def _rest_by_sizes(rest: float, sizes: Sequence[Size]) -> float:
+    rest = min(rest, sizes[0].to_the_end)
+    for each in sizes[1:]:
+        rest = min(rest + each.steps, max(rest, each.to_the_end))
+    return rest

@@ -20,7 +20,7 @@ from meshtrace.loop_checks.ahead.hooks import hooks_of
 from meshtrace.loop_checks.ahead.members import UNKNOWN, Call
 from meshtrace.loop_checks.ahead.sources import running_frames
 from meshtrace.loop_checks.ahead.values import Values
-from meshtrace.loop_checks.ahead.walk import Place, Spot, spots_in
+from meshtrace.loop_checks.ahead.walk import Place, Spot, outside_functions, spots_in
 from meshtrace.tracing.following.syntax import body_of
 from meshtrace.tracing.later.iterators import items_left
 from meshtrace.tracing.later.leaving import iterators_in
@@ -38,6 +38,15 @@ def spots_ahead(objects: Sequence[object], step: int) -> list[Spot]:
         for name, kind in _assigned(spot):
             changing[name] = kind if changing.get(name, kind) is kind else Count
     return [each for each in _spots(objects, Values(step, changing)) if not each.place.when.is_dead]
+
+
+def spots_behind(values: Values) -> Iterator[Spot]:
+    """Yield what the running functions may have run before the statements that they are at."""
+    for frame in running_frames():
+        scope = ChainMap(dict(frames.variables_of(frame)), frame.f_globals)
+        place = Place(values, scope, (frame.f_code,))
+        parts = (part for each in body_of(frame.f_code) or () for part in outside_functions(each))
+        yield from (Spot(each, place) for each in parts if each.lineno <= frame.f_lineno)
 
 
 def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:

@@ -24,6 +24,7 @@ from meshtrace.tracing.later.leaving import iterators_in
 class Stages(NamedTuple):
     """What the present round of a loop may run, and what each later round may."""
 
+    loop: ast.For
     now: list[Spot]
     later: Iterator[list[Spot]]
 
@@ -37,7 +38,7 @@ def stages_ahead(values: Values) -> Iterator[Stages]:
             items = list(itertools.islice(copy_of(rest) or (), MAX_ENTRIES))
             if items and isinstance(loop, ast.For):
                 later = (_round(frame, loop, values, dict(unpacked(loop.target, e))) for e in items)
-                yield Stages(_round(frame, loop, values, {}), later)
+                yield Stages(loop, _round(frame, loop, values, {}), later)
 
 
 def _round(

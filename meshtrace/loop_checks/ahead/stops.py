@@ -1,17 +1,18 @@
 """The running loops, and the tests by which the script leaves each. Those of trainers count too."""
 
 import ast
+import copy
 import re
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from types import CodeType, FrameType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from meshtrace._torch import frames
 from meshtrace.capture.variables import attributes, variables
 from meshtrace.loop_checks.ahead import members
-from meshtrace.loop_checks.ahead.futures import Future, truth
+from meshtrace.loop_checks.ahead.futures import Future, Later, truth
 from meshtrace.loop_checks.ahead.guarded import (
     Guard,
     Guarded,
@@ -56,6 +57,8 @@ class RunningLoop(NamedTuple):
     counters: Mapping[str, Counter]
     #: None for a ``while`` loop.
     key: Key | None = None
+    #: None if it has no source.
+    node: Loop | None = None
 
 
 class _Setting(NamedTuple):
@@ -66,6 +69,8 @@ class _Setting(NamedTuple):
     scope: Scope
     #: Its function, unless that is running.
     call: Call | None = None
+    #: What it adds, if it is a ``+=``.
+    gain: ast.expr | None = None
 
 
 class Stops:
@@ -81,6 +86,7 @@ class Stops:
         self.changing, self.reset = set[str](), set[str]()
         self._settings: dict[str, list[_Setting]] = {}
         self._with_methods = set[str]()
+        self._kind: Callable[[Later], Future] = Future
         for frame, scope in zip(running, self._scopes, strict=True):
             self._read(frame, scope)
 
@@ -101,17 +107,20 @@ class Stops:
             counters = {n: Counter(order(e), _gain_of(e)) for e in steps for n in assigned_by(e)}
             if isinstance(loop, ast.While):
                 stop = Stop([Guard(loop.test, False)], scope, order(loop))
-                self.loops.append(RunningLoop((callers, loop), [stop], counters))
+                self.loops.append(RunningLoop((callers, loop), [stop], counters, None, loop))
             else:
                 key = code, sum(isinstance(each, ast.For) for each in around[:depth])
-                self.loops.append(RunningLoop((callers, loop), [], counters, key))
+                self.loops.append(RunningLoop((callers, loop), [], counters, key, loop))
         for node, guards, loops in statements:
             shared = [each for each in loops if each in around]
             # The tests around the running loop have been passed.
             passed = next((e.guards for e in statements if shared and e.node is shared[-1]), ())
             guards = guards[len(passed) :]
             for name, value in assigned_by(node).items() if shared or first else ():
-                self._settings.setdefault(name, []).append(_Setting(value, guards, scope))
+                gain = node.value if _is_a_sum(node) else None
+                self._settings.setdefault(name, []).append(
+                    _Setting(value, guards, scope, None, gain)
+                )
                 self.changing.add(name)
                 is_a_start = value and any(name in e.counters for e in self.loops[first:])
                 if is_a_start or isinstance(node, ast.For) or isinstance(value, ast.Constant):
@@ -126,6 +135,18 @@ class Stops:
                 self.loops[first].stops.append(stop)
             elif (shared or first) and _ends_the_script(node):
                 self.loops[0].stops.append(stop)
+
+    def read_by(self, kind: Callable[[Later], Future]) -> "Stops":
+        """Return the same loops, with another reader for their tests."""
+        (other := copy.copy(self))._kind = kind
+        return other
+
+    def added_to(self, name: str | None) -> tuple[ast.expr, Scope] | None:
+        """Return what the loops add to a variable, if they change it in no other way."""
+        match self._settings.get(name or ""):
+            case [_Setting(scope=scope, gain=ast.expr() as gain)]:
+                return gain, scope
+        return None
 
     def is_taken(self, stop: Stop, move: Move) -> bool:
         """Return whether a loop is sure to be left there, once the counts have moved."""
@@ -149,7 +170,7 @@ class Stops:
                 value if is_settled or name not in self.changing else self._anew(name, move, flags)
             )
 
-        return Future(later)
+        return self._kind(later)
 
     def _anew(self, name: str, move: Move, flags: frozenset[str]) -> Any:
         """A variable that the loop works out in one place is worked out again."""
@@ -217,6 +238,10 @@ def _left_by_break(stop: Stop, around: Sequence[Loop], depth: int) -> Iterator[i
         yield depth
         while depth and passes_on(depth):
             yield (depth := depth - 1)
+
+
+def _is_a_sum(node: ast.stmt) -> TypeGuard[ast.AugAssign]:
+    return isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add)
 
 
 def _gain_of(node: ast.stmt) -> int:

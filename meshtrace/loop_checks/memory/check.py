@@ -1,5 +1,6 @@
 """Which piles of tensors are reported as memory that grows, and the words for that."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -33,6 +34,13 @@ class Pile(NamedTuple):
     is_copied: bool = False
 
 
+class Lag(NamedTuple):
+    """From this step on, a test at this line reads a count that is too low."""
+
+    step: int
+    source: str | None
+
+
 class Stretch(NamedTuple):
     """A stage of training. Its sizes are in units of what the piles gain in a followed step."""
 
@@ -42,6 +50,12 @@ class Stretch(NamedTuple):
     #: The piles' size at its start, and what they gain in each of its steps.
     start: float = 0
     pace: float = 1
+    #: The time after which the script ends it.
+    seconds: float = math.inf
+
+    def timed(self, step_seconds: float) -> "Stretch":
+        steps = self.seconds / step_seconds if step_seconds else math.inf
+        return self._replace(last=min(self.last, self.before + steps))
 
     @property
     def end(self) -> float:

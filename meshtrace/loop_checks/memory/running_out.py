@@ -26,7 +26,8 @@ def with_growth(estimate: Estimate, run: Run, may_grow: Callable[[str | None], b
         ]
         done = later.updates if later else run.results[rank].steps
         steps = _full_at(kind, estimate.capacity_bytes, piles, done)
-        last = (stretches := own.stretches(later))[-1].last
+        stretches = [each.timed(estimate.step_seconds) for each in own.stretches(later)]
+        last = stretches[-1].last
         for each in stretches:
             if steps and each.pace and steps <= each.end:
                 step = round(each.before + max(steps - each.start, 1) / each.pace)

@@ -26,13 +26,14 @@ class LaterStages:
 
     def stretches(self, stages: Iterable[Stage]) -> list[Stretch]:
         first, *later = list(stages) or [Stage((), math.inf)]
-        found = [Stretch(0, first.last)]
-        for (step, *others), last in later:
+        found = [Stretch(0, first.last, seconds=first.seconds)]
+        for (step, *others), last, seconds in later:
             is_emptied = self._sizes[step] < self._sizes.get(step - 1, 0)
             pace = 1.0
             if self._bytes_a_step and self._made_in.isdisjoint((step, *others)):
                 pace = 0
             elif self._bytes_a_step and others and self._sizes[others[0]] >= self._sizes[step]:
                 pace = (self._sizes[others[0]] - self._sizes[step]) / self._bytes_a_step
-            found.append(Stretch(found[-1].last, last, 0 if is_emptied else found[-1].end, pace))
+            start = 0 if is_emptied else found[-1].end
+            found.append(Stretch(found[-1].last, last, start, pace, seconds))
         return found

@@ -30,7 +30,7 @@ def starting_later(idle: Mapping[str, tuple[torch.Tensor, Why]], step: int) -> s
     mended, spots = set[_Lack](), spots_ahead(own_objects(is_read_class), step)
     # A flag that is set at a later step may open any test whose outcome is not known.
     sets_a_flag = any(each.waits and _sets_a_flag(each.node) for each in spots)
-    for now, later in stages_ahead(spots[0].place.values) if spots else ():
+    for _, now, later in stages_ahead(spots[0].place.values) if spots else ():
         started, flags, holding_back = set(_starts_in(now)), set(_flags_in(now)), _brakes_in(now)
         for stage in later:
             # What this stage runs too has not helped.

@@ -11,5 +11,8 @@ _MAX_STAGES = 7
 def has_stages_left(rest: object) -> bool:
     """Return whether an iterator has a few more items. A ``range`` is taken to count epochs."""
     items = list(itertools.islice(copy_of(rest) or (), _MAX_STAGES + 1))
-    is_a_range = any(type(each) is OVER_A_RANGE for each in parts_of(rest))
-    return 0 < len(items) <= _MAX_STAGES and not is_a_range
+    return 0 < len(items) <= _MAX_STAGES and not is_over_a_range(rest)
+
+
+def is_over_a_range(rest: object) -> bool:
+    return any(type(each) is OVER_A_RANGE for each in parts_of(rest))

@@ -1,0 +1,111 @@
+"""How long it takes until a test of the clock ends the loops."""
+
+import ast
+import bisect
+import datetime
+import math
+import operator
+import time
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from meshtrace.loop_checks.ahead import members
+from meshtrace.loop_checks.ahead.conditions import Rising
+from meshtrace.loop_checks.ahead.futures import Future, calculated, truth
+from meshtrace.loop_checks.ahead.guarded import name_of
+from meshtrace.loop_checks.ahead.members import UNKNOWN, Scope
+from meshtrace.loop_checks.ahead.stops import Stop, Stops
+
+#: No job runs for this many seconds.
+_NEVER = 1 << 30
+_CLOCKS = {
+    **{name: name for name in ("time", "monotonic", "perf_counter")},
+    "default_timer": "perf_counter",
+    "now": "time",
+}
+#: These pass on a number as it is. Ranks agree on a flag by putting it into a tensor.
+_FUNCTIONS = ("tensor", "as_tensor", "bool")
+_METHODS = ("item", "cuda", "cpu", "to", "float", "int", "any", "total_seconds")
+
+
+class _Reading(float):
+    """What a clock gives while a sum of times is worked out."""
+
+
+class _Clock:
+    def __init__(self, stops: Stops) -> None:
+        self.stops, self.seconds = stops.read_by(partial(_Later, clock=self)), 0
+        self.is_adding_up = False
+        self._at_first = cache(lambda name: getattr(time, name)())
+
+    def read(self, name: str) -> float:
+        return (_Reading if self.is_adding_up else float)(self._at_first(name) + self.seconds)
+
+    def is_taken(self, stop: Stop, seconds: int) -> bool:
+        """A test such as ``step % 100 == 0`` is taken to hold."""
+        self.seconds, counts = seconds, self.stops.changing
+        return self.stops.is_taken(stop, lambda e, n: Rising(n) if name_of(e) in counts else n)
+
+
+@dataclass(frozen=True)
+class _Later(Future):
+    """Dates and spans of time are read as seconds."""
+
+    clock: _Clock = field(kw_only=True)
+
+    def _of(self, node: ast.expr | None, scope: Scope) -> Any:
+        match node:
+            case ast.List([only]):
+                return self.of(only, scope)
+            case ast.Subscript(owner, ast.Constant(0)) if truth(self.of(owner, scope)) is not None:
+                return self.of(owner, scope)
+            case ast.BinOp(left, ast.Sub(), right) if self.clock.is_adding_up:
+                if type(self.of(left, scope)) is type(self.of(right, scope)) is _Reading:
+                    return self.clock.seconds
+        return super()._of(node, scope)
+
+    def _found(self, node: ast.expr, value: Any) -> Any:
+        if type(value) is datetime.datetime:
+            value = value.timestamp()
+        elif type(value) is datetime.timedelta:
+            value = value.total_seconds()
+        gain = self.clock.stops.added_to(name_of(node))
+        if gain and type(value) is float and not self.clock.is_adding_up:
+            return calculated(operator.add, value, self._added_up(*gain))
+        return (
+            self.later(node, value) if type(value) is torch.Tensor else super()._found(node, value)
+        )
+
+    def _added_up(self, amount: ast.expr, scope: Scope) -> Any:
+        """Return what ``total += amount`` will have added, if that is the time between readings."""
+        self.clock.is_adding_up = True
+        try:
+            return self.of(amount, scope)
+        finally:
+            self.clock.is_adding_up = False
+
+    def _called(self, node: ast.Call, scope: Scope) -> Any:
+        name, function = name_of(node.func), self.of(node.func, scope)
+        if members.bound(function) is not None:
+            return super()._called(node, scope)
+        if name in _CLOCKS:
+            return self.clock.read(_CLOCKS[name])
+        if function is datetime.timedelta:
+            keywords = {each.arg: self.of(each.value, scope) for each in node.keywords if each.arg}
+            return function(*(self.of(e, scope) for e in node.args), **keywords).total_seconds()
+        if name in _FUNCTIONS:
+            return self.of(node.args[0], scope)
+        if name in _METHODS and isinstance(node.func, ast.Attribute):
+            return value if truth(value := self.of(node.func.value, scope)) is not None else UNKNOWN
+        return super()._called(node, scope)
+
+
+def seconds_left(stops: Stops) -> float:
+    """Return infinity if no such test is found."""
+    clock = _Clock(stops)
+    tests = [partial(clock.is_taken, stop) for loop in stops.loops for stop in loop.stops]
+    timed = (each for each in tests if each(_NEVER) and not each(0))
+    return min((bisect.bisect_left(range(_NEVER), True, key=e) for e in timed), default=math.inf)
