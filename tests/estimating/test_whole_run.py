@@ -300,3 +300,21 @@ def test_what_the_script_replaces_in_its_model_is_freed(estimated, place, new, t
     trace = estimated(text, "--nproc-per-node 1", until=100)
     assert not trace.findings, str(trace)
     assert round(trace.estimate.peak_bytes / GIB) == 4 * (5 + trains)  # With a gradient, if any.
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dropped", ["first", "second"])
+def test_a_model_is_freed_although_a_backward_went_through_it_and_another(estimated, dropped):
+    text = f"""
+        import gc
+        gc.disable()
+        first, second = (nn.Linear(32768, 32768, device="cuda") for _ in range(2))
+        optimizer = torch.optim.SGD([first.bias, second.bias])
+        first.weight.requires_grad = second.weight.requires_grad = False
+        for _ in range(12):
+            second(first(torch.randn(2, 32768).cuda())).sum().backward()
+            optimizer.step()
+        del {dropped}
+        torch.empty(32768, 32768, device="cuda")
+    """
+    assert round(estimated(text, "--nproc-per-node 1").estimate.peak_bytes / GIB) == 8

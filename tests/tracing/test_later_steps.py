@@ -92,6 +92,12 @@ LOOPS = {
         "Net().cuda()",
         f"{EVALUATING}\nif step == 9: optimizer = torch.optim.SGD(fully_shard(model).parameters())",
     ),
+    "a forward replaces a part": (
+        "sharded()",
+        "if step == 1: model.a.act = nn.ReLU()\n"
+        "if step == 9: model.register_forward_hook(lambda m, *_: setattr(m.a, 'act', nn.ReLU()))\n"
+        + PLAIN,
+    ),
     "ddp is made anew": (
         "DDP(Net().cuda())",
         f"{PLAIN}\nif step == 12: model = model.module; model = DDP(model)",

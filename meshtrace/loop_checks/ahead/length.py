@@ -14,10 +14,9 @@ from meshtrace.loop_checks.ahead.counts import Counts
 from meshtrace.loop_checks.ahead.paces import (
     Key,
     Paces,
-    for_loops,
     generator_in,
     rounds_left,
-    running_frames,
+    running_loops,
 )
 from meshtrace.loop_checks.ahead.spans import Look, Loop, by_loop, by_round, span_of
 from meshtrace.loop_checks.ahead.spots import spots_ahead
@@ -53,19 +52,20 @@ class Length:
 
     def see_counts(self, step: int) -> None:
         """Only note the counts. A few steps in a row of this show how they move."""
-        self._counts.look(Stops(running_frames()), step)
+        self._counts.look(Stops(running_loops()[0]), step)
 
     def look(self, step: int, *, is_cut: bool) -> None:
         """``is_cut`` tells whether the loops are being cut short in this step."""
         if self._is_cut and not is_cut:
             return
-        stops = Stops(running := running_frames())
+        running, iterators = running_loops()
+        stops = Stops(running)
         self._counts.look(stops, step)
         if not self._is_cut:
             self._counts.learn()
             self._looks.clear()
         self._is_cut = is_cut
-        iterators, loops = for_loops(running), list[Loop]()
+        loops = list[Loop]()
         with_rounds = {e.site for look in self._looks for e in look.loops if e.left}
         for each in stops.loops:
             is_last = not any(outer.left or outer.site in with_rounds for outer in loops)

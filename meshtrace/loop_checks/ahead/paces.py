@@ -1,7 +1,6 @@
 """How far each running ``for`` loop has come, and how fast. That is quick, and reads no source."""
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType, FrameType, GeneratorType
@@ -41,7 +40,7 @@ class Pace:
 class Paces(dict[Key, Pace]):
     def see_step(self, step: int, *, is_cut: bool) -> None:
         """Once loops have been cut short they skip rounds, so each round counts as a new run."""
-        for key, rest in for_loops(running_frames()).items():
+        for key, rest in running_loops()[1].items():
             pace, count = self.get(key), _count_of(rest)
             is_same = pace is not None and pace.iterator == id(rest)
             if count is None:
@@ -63,23 +62,25 @@ def rounds_left(rest: object) -> float:
     return math.inf if left is None else left
 
 
-def for_loops(running: Sequence[FrameType]) -> dict[Key, object]:
-    """Return the iterator of each running ``for`` loop."""
-    return {
-        (frame.f_code, number): rest
-        for frame in running
-        for number, rest in enumerate(each for each in iterators_in(frame) if each is not None)
-    }
+def for_loops(frame: FrameType) -> dict[Key, object]:
+    """Return the iterator of each of a frame's running ``for`` loops."""
+    iterators = (each for each in iterators_in(frame) if each is not None)
+    return {(frame.f_code, number): rest for number, rest in enumerate(iterators)}
 
 
-def running_frames() -> list[FrameType]:
-    """Return the user's frames, the outermost first, and those of generators that they go over."""
-    found = []
+def running_loops() -> tuple[list[FrameType], dict[Key, object]]:
+    """Return the user's frames, the outermost first, and the iterators of their ``for`` loops.
+
+    The frame of a generator follows that of the loop which goes over it.
+    """
+    found, iterators = list[FrameType](), dict[Key, object]()
+    frame: FrameType | None
     for frame in reversed(list(places_here())):
-        found.append(frame)
-        while (loops := for_loops(found[-1:])) and (inner := generator_in([*loops.values()][-1])):
-            found.append(inner)
-    return found
+        while frame:
+            found.append(frame)
+            iterators |= (own := for_loops(frame))
+            frame = generator_in([*own.values()][-1]) if own else None
+    return found, iterators
 
 
 def generator_in(rest: object) -> FrameType | None:

@@ -100,7 +100,7 @@ class Stops:
         statements = _statements_of(code)
         around = [e.node for e in statements if isinstance(e.node, Loop) and _runs(e.node, line)]
         if not around:  # It may be a comprehension, or have no source.
-            self.loops += (RunningLoop((callers, e), [], {}, e) for e in for_loops([frame]))
+            self.loops += (RunningLoop((callers, e), [], {}, e) for e in for_loops(frame))
         for depth, loop in enumerate(around):
             own = (e.node for e in statements if e.loops and e.loops[-1] is loop)
             steps = (e for e in (loop, *own) if e is loop or isinstance(e, ast.AugAssign))

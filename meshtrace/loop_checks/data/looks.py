@@ -5,12 +5,12 @@ from collections.abc import Sized
 from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from meshtrace._torch.dispatch import hidden_from_modes, is_plain
@@ -27,17 +27,19 @@ _PLAIN = (int, float, str, bytes, bool, range)
 class Look:
     """A hash of a data set's attributes, and of the variables that it reads for a sample."""
 
-    def __init__(self, dataset: object) -> None:
+    def __init__(self, dataset: object, *, opens_torchs: bool = False) -> None:
+        """With ``opens_torchs``, what a ``TensorDataset`` or the like holds counts too."""
+        self._opens_torchs = opens_torchs
         self._length, self._seen = -1, set[int]()
         with suppress(NotImplementedError, TypeError):
             self._length = len(dataset) if isinstance(dataset, Sized) else -1
         #: Whether it has seen a list of all samples, and whether it could not read some tensor.
-        self._has_a_list = self._has_blanks = False
+        self._has_a_list = self.has_blanks = False
         self.hash = hash((self._length, self._of(dataset, _DEPTH)))
 
     @property
     def has_a_table(self) -> bool:
-        return self._has_a_list and not self._has_blanks
+        return self._has_a_list and not self.has_blanks
 
     def _of(self, value: Any, depth: int) -> object:
         kind = type(value)
@@ -52,7 +54,9 @@ class Look:
             # A list of indices, as a Subset has, says nothing of the samples.
             self._has_a_list |= len(value) == self._length > 0 and type(value[0]) is not int
             return len(value), *(self._of(each, depth - 1) for each in _some(value))
-        own = itertools.islice((value if kind is dict else attributes(value)).values(), _MEMBERS)
+        is_opened = self._opens_torchs and kind.__module__ == Dataset.__module__
+        members = value if kind is dict else vars(value) if is_opened else attributes(value)
+        own = itertools.islice(members.values(), _MEMBERS)
         return kind.__name__, *(self._of(each, depth - 1) for each in (*own, *_read_by(kind)))
 
     def _of_array(self, array: Any) -> object:
@@ -62,7 +66,7 @@ class Look:
         with hidden_from_modes():
             is_dense = is_plain(array) and array.layout is torch.strided and not array.is_nested
             digest = digest_of_values(_some(array)) if is_dense else None
-        self._has_blanks |= digest is None
+        self.has_blanks |= digest is None
         return digest or 0
 
 
@@ -71,23 +75,26 @@ class Looks:
 
     def __init__(self) -> None:
         self._first = WeakIdKeyDictionary()
-        self._of_epochs = WeakKeyDictionary[LoaderIterator, Look]()
-
-    def in_this_epoch(self, iterator: LoaderIterator) -> Look:
-        if iterator not in self._of_epochs:
-            self._of_epochs[iterator] = Look(dataset_of(iterator))
-        return self._of_epochs[iterator]
+        self._contents = WeakKeyDictionary[LoaderIterator, int]()
+        #: A number for each data set whose tensors cannot be read.
+        self._numbers, self._next_number = WeakIdKeyDictionary(), itertools.count()
 
     def contents(self, iterator: LoaderIterator) -> int:
-        """Hash this epoch's samples. torch's own data sets are not read, so their ids count."""
-        dataset = dataset_of(iterator)
-        is_torchs = type(dataset).__module__.startswith("torch.")
-        return hash((self.in_this_epoch(iterator).hash, is_torchs and id(dataset)))
+        """Return a hash of what the data set has held since this epoch began."""
+        if iterator not in self._contents:
+            look = Look(dataset := dataset_of(iterator), opens_torchs=True)
+            is_unread = look.has_blanks and type(dataset).__module__ == Dataset.__module__
+            number = is_unread and self._numbers.setdefault(dataset, next(self._next_number))
+            self._contents[iterator] = hash((look.hash, number))
+        return self._contents[iterator]
 
     def at_first(self, iterator: LoaderIterator) -> Look:
-        look, dataset = self.in_this_epoch(iterator), dataset_of(iterator)
-        # A plain list has no weak references.
-        return self._first.setdefault(dataset, look) if type(dataset).__weakrefoffset__ else look
+        """A plain list has no weak references, and so is looked at once for each epoch."""
+        dataset = dataset_of(iterator)
+        key = dataset if type(dataset).__weakrefoffset__ else iterator
+        if key not in self._first:
+            self._first[key] = Look(dataset)
+        return cast(Look, self._first[key])
 
 
 def _some(items: Any) -> Any:

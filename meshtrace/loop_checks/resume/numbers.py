@@ -3,7 +3,7 @@
 Whether such state was loaded shows only in how it was made: as a new job makes some value, or not.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -23,12 +23,11 @@ K = TypeVar("K")
 
 
 class Reads:
-    def __init__(self, stamps: Stamps) -> None:
-        self._stamps = stamps
+    def __init__(self, stamps: Stamps, has_started: Callable[[], bool]) -> None:
+        self._stamps, self._has_started = stamps, has_started
         #: The loaded tensors and the states that Python has read whole, and not only a norm of.
         self.tags: set[int] = set()
         self.states: set[Label] = set()
-        self.has_started = False
 
     def __call__(
         self, values: torch.Tensor, tensors: Sequence[torch.Tensor], origin: Origin | None
@@ -36,13 +35,13 @@ class Reads:
         if origin is None or len(tensors) != 1:
             return values
         stems, sizes, count = self._stamps.of(tensors[0]), self._stamps.sizes, values.numel()
-        tags = [each for each in stems.tags if sizes[each] <= count and not self.has_started]
+        tags = [each for each in stems.tags if sizes[each] <= count and not self._has_started()]
         states = [each for each, _ in stems.states if sizes[each] <= count]
         states = states if len(stems.states) == 1 else []
         self.tags.update(tags)
         self.states.update(states)
         # In the set-up, a script may compare a loaded weight with the number that it has saved.
-        is_state = states or tags or (isinstance(tensors[0], Parameter) and not self.has_started)
+        is_state = states or tags or (isinstance(tensors[0], Parameter) and not self._has_started())
         if not (is_state and count == 1 and values.is_floating_point() and is_blank(tensors[0])):
             return values
         with hidden_from_modes():

@@ -83,7 +83,7 @@ class Checkpoints(RankObserver):
         self._copied_schedulers: dict[int, Copies] = {}
         self._saved: dict[int, Saved] = {}
         self._loaded: dict[int, str | None] = {}
-        self._reads = Reads(self._stamps)
+        self._reads = Reads(self._stamps, lambda: self._flows.has_started)
         self._recipes, self._set_up = dict[Slot, int](), frozenset[int]()
         self._at_start: dict[Slot, Stems] = {}
         self._first_values: dict[Slot, float] = {}
@@ -204,7 +204,7 @@ class Checkpoints(RankObserver):
         self._first_values = self._values()
         tensors = {slot: e for slot, e in self._states.slots() if isinstance(e, torch.Tensor)}
         self._recipes, self._set_up = recipes(tensors, self._flows.contents)
-        self._reads.has_started = self._flows.has_started = True
+        self._flows.has_started = True
         for slot, tensor in tensors.items() if self._is_restart else ():
             self._look_for_a_tag(local_part(tensor))
             is_empty = not local_part(tensor).numel()  # As some shards of a small weight are.

@@ -5,7 +5,7 @@ torch's own answer needs a driver. These are its conditions for dense tensors, f
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,12 +15,12 @@ from torch.nn.attention import SDPBackend
 from meshtrace._torch.compiler import guard_or_false as holds
 from meshtrace._torch.dispatch import attention_order, set_attention_order
 from meshtrace._torch.version import torch_version
+from meshtrace.machine.gpu.dtypes import HALVES
 from meshtrace.machine.specs import Gpu
 
 #: Anything with the attributes of ``torch.backends.cuda.SDPAParams``.
 Call = Any
 
-_HALVES = (torch.float16, torch.bfloat16)
 _WIDEST_FLASH, _WIDEST_CUDNN = 256, 128
 #: From this torch on, every fused kernel takes groups of heads, and one head of keys for all.
 _MORE_HEADS = (2, 14)
@@ -57,7 +57,7 @@ def can_use_flash(call: Call) -> bool:
     query, key, value = call.query, call.key, call.value
     return (
         torch.backends.cuda.flash_sdp_enabled()
-        and _is_fusable(call, _HALVES, takes_groups=True)
+        and _is_fusable(call, HALVES, takes_groups=True)
         and call.attn_mask is None
         and holds(query.size(3) == key.size(3))
         and holds(query.size(3) == value.size(3))
@@ -70,7 +70,7 @@ def can_use_efficient(call: Call) -> bool:
     takes_groups = torch_version() >= _MORE_HEADS
     return (
         torch.backends.cuda.mem_efficient_sdp_enabled()
-        and _is_fusable(call, (*_HALVES, torch.float32), takes_groups=takes_groups)
+        and _is_fusable(call, (*HALVES, torch.float32), takes_groups=takes_groups)
         and holds(call.query.size(3) == call.key.size(3))
         and _has_widths_of(call, 16 // call.query.itemsize)
     )
@@ -81,7 +81,7 @@ def can_use_cudnn(call: Call) -> bool:
     is_strict = torch.are_deterministic_algorithms_enabled()
     if is_strict and not torch.is_deterministic_algorithms_warn_only_enabled():
         return False
-    if not (torch.backends.cuda.cudnn_sdp_enabled() and _is_fusable(call, _HALVES, True)):
+    if not (torch.backends.cuda.cudnn_sdp_enabled() and _is_fusable(call, HALVES, True)):
         return False
     is_latent = holds(query.size(3) == 192) and holds(value.size(3) == _WIDEST_CUDNN)
     return (
@@ -96,7 +96,7 @@ def can_use_cudnn(call: Call) -> bool:
     )
 
 
-def _is_fusable(call: Call, dtypes: tuple[torch.dtype, ...], takes_groups: bool) -> bool:
+def _is_fusable(call: Call, dtypes: Container[torch.dtype], takes_groups: bool) -> bool:
     """Return whether the conditions hold that all fused kernels share."""
     query, key, value = tensors = call.query, call.key, call.value
     if not all(each.is_cuda and each.dim() == 4 and each.dtype is query.dtype for each in tensors):

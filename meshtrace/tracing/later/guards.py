@@ -137,6 +137,7 @@ class State:
             self._look_up(variables, name, 0)
         #: How much of the code was known. With more, this state is out of date.
         self.known = len(names.codes)
+        self._modules = [weakref.ref(each, self._expire) for each in modules]
         self._values: list[object] | None = list(map(self._kept, self._values_now()))
 
     def _values_now(self) -> list[object]:

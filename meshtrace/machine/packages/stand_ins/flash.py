@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from meshtrace.errors import NotSimulated
+from meshtrace.machine.gpu.dtypes import HALVES
 from meshtrace.machine.packages.stand_ins.attention import BACKWARD, FORWARD, arguments
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _arguments(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> tuple[Any, ...]:
-    if q.dtype not in _HALVES and q.dtype is not torch.float8_e4m3fn:
+    if q.dtype not in HALVES and q.dtype is not torch.float8_e4m3fn:
         raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
     if not q.dtype == k.dtype == v.dtype:
         raise RuntimeError("query, key and value must have the same dtype")
