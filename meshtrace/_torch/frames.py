@@ -474,6 +474,13 @@ def variables_of(frame: FrameType) -> Mapping[str, Any]:
     return variables
 
 
+def set_variable(frame: FrameType, name: str, value: object) -> None:
+    (kept := frame.f_locals)[name] = value
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        kept.clear()
+
+
 def closure_of(function: FunctionType) -> dict[str, Any]:
     """Return the variables that a function has captured, without those that are not set yet."""
     values = {}

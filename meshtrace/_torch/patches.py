@@ -67,7 +67,7 @@ TENSOR_SWAPS = _declare(
     Scope.WATCHING,
     _each("torch.utils", "weakref"),
     "`Module.to` swaps DTensor weights, which torch refuses if anything has a weak reference to "
-    "them. meshtrace has such references, so the test is left out.",
+    "them. meshtrace has such references, so torch's check is skipped.",
 )
 WORK_WAITS = _declare(
     "work-waits",

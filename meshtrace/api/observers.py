@@ -46,7 +46,10 @@ VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS, _GPUS)
 #: Only a rule that names a file needs this.
 FINDING_CODE = (lazy("graph_checks.budgets.code_observer:CodeFinder"),)
 #: Only an estimate and a budget of memory pay for a tape.
-MEASURING = (lazy("estimating.taping.observer:Taping"), lazy("loop_checks.memory.lags:Lags"))
+MEASURING = (
+    lazy("estimating.taping.observer:Taping"),
+    lazy("loop_checks.memory.catching_up:CatchingUp"),
+)
 _FLOWS = lazy("loop_checks.resume.observer:AllFlows")
 _FETCHES = lazy("loop_checks.resume.fetches:AllFetches")
 _RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, _FLOWS, _FETCHES)

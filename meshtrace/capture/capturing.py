@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import TypeVar
 
 from meshtrace._torch import patches
@@ -66,7 +66,7 @@ class Capture:
         self._mode = WatchingMode(stream, self._waits)
         return together(
             stream.groups.watching(),
-            patches.TENSOR_SWAPS.applied(lambda _: SimpleNamespace(getweakrefs=lambda _: ())),
+            patches.TENSOR_SWAPS.applied(_finding_no_references),
             in_new_threads(self._mode) if threads else nullcontext(),
             watching_redistributes(stream) if stream.is_heard(Redistribution) else nullcontext(),
             *(observer.installed() for observer in self._observers),
@@ -100,3 +100,7 @@ class Capture:
         self._waits.finish()
         for observer in self._observers:
             observer.finish()
+
+
+def _finding_no_references(weakref: ModuleType) -> SimpleNamespace:
+    return SimpleNamespace(**{**vars(weakref), "getweakrefs": lambda _: []})

@@ -209,6 +209,20 @@ class Replayed(Event):
     sources: Callable[[], Sequence[torch.Tensor]]
 
 
+@dataclass(slots=True)
+class LoopCut(Event):
+    """meshtrace ends a loop of the script's, or takes it to its last round, just now."""
+
+    #: The id of its iterator, or that of its frame for a ``while`` loop.
+    number: int
+    line: int
+    has_a_last_round: bool
+
+
+class MemoryJumped(Event):
+    """The script holds much more memory than in any step that has run in full."""
+
+
 class MomentsChanged(Event):
     """The script has given new values to the moments of the optimizer that is about to step."""
 

@@ -150,8 +150,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
         mfu: The model's FLOPs without recomputation, as a share of the GPU's peak in bf16.
         accuracy: The error that was measured on published runs, or against a profile.
         caveats: The ways in which this job is unlike those runs.
-        uncounted: A higher peak that was left out, since it came after the loop was cut short and
-            the script tests its own count of steps. Its ``source`` is that test.
+        uncounted: A higher peak that was left out, since the script's own count of steps was too
+            low by then. Its ``source`` is the loop that was cut short, whose length is not known.
         ranks: For each kind of rank, its own figures. Its peak is split up in ``uses``,
             ``holders`` and ``bytes_by_module``, and its time in ``seconds_by_kernel``,
             ``seconds_by_module`` and ``exposures``. ``peaks`` has each part of the run,

@@ -64,8 +64,8 @@ def headlines(trace: Trace) -> list[str]:
         )
     if peak := estimate.uncounted:
         line = (
-            f"        Later training took {size(peak.bytes)}, and is not counted: {peak.source} "
-            "tests a count that lacks the skipped steps. To check it, start the job there."
+            f"        Not counted: {size(peak.bytes)} in later training. The length of the loop at "
+            f"{peak.source} is not known, so the script's count of steps was too low by then."
         )
         lines.insert(1, one_line(line))
     if estimate.mfu is not None:

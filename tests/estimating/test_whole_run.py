@@ -318,3 +318,50 @@ def test_a_model_is_freed_although_a_backward_went_through_it_and_another(estima
         torch.empty(32768, 32768, device="cuda")
     """
     assert round(estimated(text, "--nproc-per-node 1").estimate.peak_bytes / GIB) == 8
+
+
+THAWED = """
+    model = nn.Sequential(*(nn.Linear(16384, 16384, device="cuda") for _ in range(3)))
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for step in range(40):
+        if step == {step}:
+            {change}
+        model(torch.randn(65536, 16384, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model.requires_grad_()",
+        pytest.param(
+            "ema = [e.detach().clone() for e in model.parameters()]", marks=pytest.mark.long
+        ),
+        pytest.param(
+            "del optimizer; model[2] = nn.Identity(); optimizer = torch.optim.AdamW(model.parameters(), fused=True); more = torch.empty(2**33, device='cuda')",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_a_change_in_a_later_step_has_the_peak_that_it_has_in_a_traced_one(estimated, change):
+    texts = (THAWED.format(step=step, change=change) for step in (0, 1, 20))
+    first, *later = (estimated(e, "--nproc-per-node 1").estimate.peak_bytes for e in texts)
+    assert later == [approx(first, rel=0.001)] * 2
+
+
+@pytest.mark.long
+def test_the_start_of_a_forward_under_fsdp1_is_no_evaluation(estimated):
+    trace = estimated(
+        """
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+        for model in (DDP(nn.Linear(64, 64).cuda()), FSDP(nn.Linear(4096, 64).cuda())):
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(6):
+                model(torch.randn(2, model.module.in_features).cuda() + rank).sum().backward()
+                optimizer.step()
+        """
+    )
+    assert trace.reached.step == 12 and "evaluation" not in peaks(trace)

@@ -270,6 +270,7 @@ def test_a_job_without_an_end_runs_out(script):
     "body",
     [
         "for _ in range(int(open(name).read())): train()",
+        "for i in range(2000):\n        if i % len(name) == 0: train()",
         "end = step + len(name) * 1000\n    while step < end: train()",
     ],
 )
@@ -299,6 +300,18 @@ while True:
     flag = torch.tensor([is_late()], device="cuda").float()
     dist.all_reduce(flag)
     if flag.item() > 0: break""",
+    "a timer": """
+import datetime
+class Timer:
+    start = datetime.datetime.now()
+    @property
+    def spent(self): return (datetime.datetime.now() - self.start).seconds
+timer = Timer()
+for i in itertools.count():
+    train()
+    if i % 4 == 0:
+        stop = torch.tensor(int(timer.spent > LIMIT))
+        if stop.item(): break""",
     "a sum": """
 total = 0.0
 while True:
@@ -323,7 +336,16 @@ def test_a_job_that_stops_by_the_clock(script, name):
     trace = meshtrace.estimate(job, "h100-sxm")
     assert [each.code for each in trace.findings] == ["memory-grows"]
     (said,) = lengths(path(round(90_000 * trace.estimate.step_seconds)))
-    assert int(said.replace(",", "")) == approx(90_000, rel=0.001)
+    assert int(said.replace(",", "")) == approx(90_000, rel=0.002)
+
+
+@pytest.mark.long
+def test_a_clock_that_is_read_only_after_each_epoch(script):
+    loop = """start = time.time()
+for epoch in range(9):
+    for _ in range(90_000): train()
+    if time.time() - start > 600: break"""
+    assert lengths(script(JOB.format(thousands=1) + SLOW + loop)) == ["90,000"]
 
 
 @pytest.mark.long

@@ -253,7 +253,9 @@ def test_an_epoch_over_several_loaders(script, capfd, loop, place):
     assert found(SKIP="skip = 0", RESET="shard = 0") == []
     (error,) = found(SKIP="skip = 0")
     is_counted = loop != "a generator" and "batch" not in place
-    assert (f"skips its first {place.get('shard', 2)} loaders" if is_counted else OTHER) in error
+    assert (
+        f"skips its first {place.get('shard', 2)} rounds again" if is_counted else OTHER
+    ) in error
     assert LEFT_OUT not in capfd.readouterr().err
 
 
@@ -269,5 +271,12 @@ def test_loops_that_follow_one_another_in_an_epoch(script, capfd, count):
     loop = "\n    ".join(f"if shard <= {k}: train(epoch, {k}); SKIP" for k in range(count))
     assert over_shards(script, loop, {"SKIP": "skip = 0", "RESET": "shard = 0"}) == []
     assert len(over_shards(script, loop, {"SKIP": "skip = 0"})) == (count == 4)
-    note = f"{LEFT_OUT}: this one goes over too many loaders"
+    note = f"{LEFT_OUT}: it has too many training loops in a row"
     assert (note in capfd.readouterr().err) == (count == 40)
+
+
+@pytest.mark.long
+def test_a_while_loop_over_loaders_is_named(script, capfd):
+    loop = "k = shard\n    while k < 40:\n        train(epoch, k); k += 1; skip = 0"
+    assert over_shards(script, loop, {"RESET": "shard = 0"}) == []
+    assert f"{LEFT_OUT}: a while loop goes over its loaders" in capfd.readouterr().err

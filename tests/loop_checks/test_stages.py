@@ -151,3 +151,19 @@ def test_a_weight_is_untrained_even_if_its_model_is_gone_at_the_end(traced):
         torch.ones(1)
     """
     assert codes(traced(text, "--nproc-per-node 1")) == ["untrained"]
+
+
+def test_weights_that_fsdp1_shards_later_are_no_replicas(traced):
+    text = """
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+        def train(model):
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(12):
+                model(torch.randn(2, 8).cuda() + rank).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        net = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4))).cuda()
+        train(DDP(net))
+        train(FSDP(net, use_orig_params=True))
+    """
+    assert codes(traced(text)) == []

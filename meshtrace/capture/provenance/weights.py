@@ -1,6 +1,6 @@
 """A rank's weights at a few moments of each step, and who says that they have replicas."""
 
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache
 from weakref import WeakValueDictionary
@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from meshtrace._torch import wrappers
 from meshtrace._torch.c10d import members_of
 from meshtrace._torch.dispatch import disable_current_modes, disable_dynamo, local_part
 from meshtrace.capture.provenance.contents import Contents, digest
@@ -48,15 +49,14 @@ def may_have_replicas(tensor: torch.Tensor) -> bool:
 
 
 class Weights:
-    def __init__(
-        self, contents: Contents, sites: Sites, *, are_real: bool, keeps: bool = True
-    ) -> None:
-        """Unless it ``keeps`` them, a weight that the script drops is left out of ``tensors``."""
+    def __init__(self, contents: Contents, sites: Sites, *, are_real: bool) -> None:
         self._contents, self._are_real = contents, are_real
         self._modules, self._wrappers = sites.names, sites.wrappers
         self._loose = sites.parameters
-        #: FSDP swaps a module's parameters, so those that an optimizer's step found are kept.
-        self.tensors: MutableMapping[str, torch.Tensor] = {} if keeps else WeakValueDictionary()
+        #: FSDP swaps a module's parameters, so these are the ones that were found first. One that
+        #: the script drops is left out, and so is one that FSDP1 later turns into a shard.
+        self.tensors = WeakValueDictionary[str, torch.Tensor]()
+        self._unflattened = set[str]()
         self._names = WeakIdKeyDictionary()
         self.known: dict[str, Weight] = {}
 
@@ -69,10 +69,14 @@ class Weights:
         return register_module_module_registration_hook(note)
 
     def forget(self) -> None:
-        self.tensors, self._names, self.known = {}, WeakIdKeyDictionary(), {}
+        self.tensors.clear()
+        self._names, self.known = WeakIdKeyDictionary(), {}
 
     def find(self, others: Iterable[torch.Tensor] = ()) -> None:
         """Look for new weights. ``others`` are an optimizer's, which may be its own copies."""
+        for name, tensor in list(self.tensors.items()):
+            if name in self._unflattened and wrappers.is_flattened(tensor):
+                del self.tensors[name], self._names[tensor]
         found: list[tuple[str, str, torch.Tensor]] = [
             (f"{path}.{name}".lstrip("."), path, tensor)
             for module, path in list(self._modules.items())
@@ -99,6 +103,8 @@ class Weights:
             if wrapper := wrapped.get(id(tensor)):
                 replicas += ((_place_in(wrapper.process_group)[0], "DDP"),)
             self.tensors[name], self._names[tensor] = tensor, name
+            if not wrappers.is_flattened(tensor):
+                self._unflattened.add(name)
             self.known[name] = Weight(
                 module=module,
                 is_named=is_named,
@@ -121,9 +127,9 @@ class Weights:
         return {name: self._contents.value(local_part(each)) for name, each in self.tensors.items()}
 
     def note(self, moment: Moment) -> None:
-        for name, weight in self.known.items():
-            if moment not in weight.history:
-                local = local_part(self.tensors[name])
+        for name, tensor in self.tensors.items():
+            if moment not in (weight := self.known[name]).history:
+                local = local_part(tensor)
                 weight.history[moment] = self._contents.value(local)
                 if (content := self._digest(local)) is not None:
                     weight.digests[moment] = content

@@ -37,6 +37,7 @@ from meshtrace.estimating.taping.buffers import Buffer, Buffers
 from meshtrace.estimating.taping.calls import Calls
 from meshtrace.estimating.taping.graph_plans import GraphPlan, plan_of
 from meshtrace.estimating.taping.graph_runs import GraphRun
+from meshtrace.estimating.taping.jumps import Jumps
 from meshtrace.estimating.taping.labels import BEFORE_THE_STEP, Labels
 from meshtrace.estimating.taping.launches import Launches
 from meshtrace.estimating.taping.lent_gradients import LentGradients
@@ -77,7 +78,7 @@ class Taping(RankObserver):
         self._labels, self._lent = Labels(self._buffers), LentGradients(self._buffers)
         self._launches = Launches(rank, writer, self._streams, self._buffers)
         self._calls = Calls(writer, self._streams, self._buffers, self._places, has_gpus=has_gpus)
-        self._boundaries = Boundaries(writer)
+        self._boundaries, self._jumps = Boundaries(writer), Jumps()
         self._plans: dict[tuple[object, ...], GraphPlan | None] = {}
         #: One for each graph that is running. Only the outermost can have a plan.
         self._graphs: list[GraphRun | None] = []
@@ -252,6 +253,8 @@ class Taping(RankObserver):
             self._boundaries.see_update()
         if self._traced:
             self._writer.thin_out()
+            if self._jumps.is_one(self._writer.level):
+                self.stream.emit(events.MemoryJumped())
 
     def on_hand_update(self, event: events.UpdatedByHand) -> None:
         self._labels.label_weights(event.weights)
@@ -269,6 +272,8 @@ class Taping(RankObserver):
 
     def on_training(self, event: events.TrainingStarted) -> None:
         self._batch = (_size_of(event.batch), self.rank.steps.backwards)
+        if not event.forwards_before:
+            self._writer.see_training(self.rank.steps.current)
 
     def on_lent(self, event: events.BackwardReplayed) -> None:
         self._lent.lend(event.lent)

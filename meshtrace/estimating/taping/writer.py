@@ -38,6 +38,8 @@ class Writer:
         self._sizes: dict[int, tuple[bool, int]] = {}
         self._peaks: dict[tuple[str, bool], int] = {}
         self._levels = [0, 0]
+        #: The GPU's live bytes at the last call of ``thin_out``.
+        self.level = 0
 
     def write(self, entry: TapeEntry) -> None:
         if type(entry) is Allocate:
@@ -55,6 +57,14 @@ class Writer:
             self.entries.append(moment)
         if moment.what != "step" and moment.what != "evaluation" and entry.use == "activations":
             entry.use = "other"
+
+    def see_training(self, step: int) -> None:
+        """FSDP1 begins a forward without gradients, so it has looked like an evaluation's."""
+        if self._moment.what == "evaluation":
+            places = (
+                n for n in reversed(range(len(self.entries))) if self.entries[n] is self._moment
+            )
+            self.entries[next(places)] = self._moment = Moment("step", step)
 
     def _launched(self, entry: TapeEntry) -> TapeEntry:
         if not isinstance(entry, Kernel | Start | Sync):
@@ -87,6 +97,7 @@ class Writer:
                     self._peaks[what, is_on_host], is_new = levels[is_on_host], True
             elif type(entry) is Free:
                 levels[sizes[entry.buffer][0]] -= sizes[entry.buffer][1]
+        self.level = levels[False]
         if is_new:
             self._loose, self._levels = len(self.entries), levels
         else:

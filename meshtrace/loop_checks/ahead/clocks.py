@@ -3,9 +3,10 @@
 import ast
 import bisect
 import datetime
-import math
 import operator
 import time
+import timeit
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -46,7 +47,8 @@ class _Clock:
 
     def is_taken(self, stop: Stop, seconds: int) -> bool:
         """A test such as ``step % 100 == 0`` is taken to hold."""
-        self.seconds, counts = seconds, self.stops.changing
+        self.seconds = seconds
+        counts = self.stops.changing.union(*(each.counters for each in self.stops.loops))
         return self.stops.is_taken(stop, lambda e, n: Rising(n) if name_of(e) in counts else n)
 
 
@@ -62,6 +64,8 @@ class _Later(Future):
                 return self.of(only, scope)
             case ast.Subscript(owner, ast.Constant(0)) if truth(self.of(owner, scope)) is not None:
                 return self.of(owner, scope)
+            case ast.Attribute(owner, "seconds") if type(span := self.of(owner, scope)) is float:
+                return span
             case ast.BinOp(left, ast.Sub(), right) if self.clock.is_adding_up:
                 if type(self.of(left, scope)) is type(self.of(right, scope)) is _Reading:
                     return self.clock.seconds
@@ -87,11 +91,17 @@ class _Later(Future):
         finally:
             self.clock.is_adding_up = False
 
+    def _is_pythons(self, function: ast.expr, scope: Scope) -> bool:
+        """Return False for a method such as ``timer.time``."""
+        if not isinstance(function, ast.Attribute):
+            return True
+        return self.of(function.value, scope) in (time, timeit, datetime.datetime)
+
     def _called(self, node: ast.Call, scope: Scope) -> Any:
         name, function = name_of(node.func), self.of(node.func, scope)
         if members.bound(function) is not None:
             return super()._called(node, scope)
-        if name in _CLOCKS:
+        if name in _CLOCKS and self._is_pythons(node.func, scope):
             return self.clock.read(_CLOCKS[name])
         if function is datetime.timedelta:
             keywords = {each.arg: self.of(each.value, scope) for each in node.keywords if each.arg}
@@ -103,9 +113,9 @@ class _Later(Future):
         return super()._called(node, scope)
 
 
-def seconds_left(stops: Stops) -> float:
-    """Return infinity if no such test is found."""
+def time_limits(stops: Stops) -> Iterator[tuple[int, int]]:
+    """Yield the seconds until each test of the clock ends a loop, and the depth of that test."""
     clock = _Clock(stops)
-    tests = [partial(clock.is_taken, stop) for loop in stops.loops for stop in loop.stops]
-    timed = (each for each in tests if each(_NEVER) and not each(0))
-    return min((bisect.bisect_left(range(_NEVER), True, key=e) for e in timed), default=math.inf)
+    for stop in (stop for loop in stops.loops for stop in loop.stops):
+        if (test := partial(clock.is_taken, stop))(_NEVER) and not test(0):
+            yield bisect.bisect_left(range(_NEVER), True, key=test), stop.depth

@@ -41,6 +41,8 @@ class _Look(NamedTuple):
     step: int
     #: The integers that the loops' tests have read.
     counts: Mapping[ast.expr, int]
+    #: The steps that meshtrace has added to the script's own counts.
+    added: int
 
 
 class Counts:
@@ -50,11 +52,14 @@ class Counts:
         self._rates: dict[ast.expr, float] = {}
         self._restarting = set[ast.expr]()
 
-    def look(self, stops: Stops, step: int) -> None:
+    def look(self, stops: Stops, step: int, added: int = 0) -> None:
         counts: dict[ast.expr, int] = {}
         for stop in (stop for loop in stops.loops for stop in loop.stops):
             stops.is_taken(stop, counts.setdefault)
-        self._looks = [*(each for each in self._looks if each.step < step), _Look(step, counts)]
+        self._looks = [
+            *(each for each in self._looks if each.step < step),
+            _Look(step, counts, added),
+        ]
 
     def learn(self) -> None:
         """Take each count to go on as it has in the last looks."""
@@ -72,20 +77,27 @@ class Counts:
             if any(each / usual < 0 for each in moves):
                 self._restarting.add(node)
 
-    def of_all_steps(self, stops: Stops) -> Rates:
-        """Return the counts that are as high as the job's steps, and so outlast its stages."""
-        step, counts = self._looks[-1]
+    def _of_all_steps(self, stops: Stops) -> Mapping[ast.expr, int]:
+        """Return the counts that are as high as the job's steps, and so outlast its stages.
+
+        Each comes with the steps that have been added to it.
+        """
+        step, counts, added = self._looks[-1]
         own = (node for node in counts if node in self._rates or name_of(node) in stops.changing)
-        return {node: 1 for node in own if counts[node] in (step - 1, step)}
+        return {e: lead for e in own for lead in (0, added) if step + lead - counts[e] in (0, 1)}
+
+    def lead(self, stops: Stops) -> int | None:
+        return max(self._of_all_steps(stops).values(), default=None)
 
     def limits_of(self, loop: RunningLoop, stops: Stops, *, is_last: bool) -> Limits:
         """Unless a loop ``is_last``, one around it will run it again."""
-        step, counts = self._looks[-1]
-        rates = {**self.of_all_steps(stops), **self._rates}
+        step, counts, added = self._looks[-1]
+        rates = {**dict.fromkeys(self._of_all_steps(stops), 1), **self._rates}
         lasting = {e: rate for e, rate in rates.items() if self._lasts(e, stops, is_last=is_last)}
         passing = {node: rate for node, rate in rates.items() if node not in lasting}
         # A count that is raised at the end of a step does not include this one yet.
-        is_behind = any(counts.get(node) == rate * (step - 1) for node, rate in lasting.items())
+        before = (step - 1, step + added - 1)
+        is_behind = any(counts.get(e) == rate * n for e, rate in lasting.items() for n in before)
         end = rest = whole = math.inf
         for stop in (each for each in loop.stops if each.guards):
             if is_last or _is_taken(stop, stops, lasting, _NEVER, kind=Count):

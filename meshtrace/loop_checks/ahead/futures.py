@@ -167,7 +167,7 @@ def _compared(left: Any, op: ast.cmpop, right: Any) -> Any:
 
 
 def calculated(function: Callable[..., Any], *values: Any) -> Any:
-    if not all(map(is_number, values)):
+    if not all(is_number(each) or type(each) is bool for each in values):
         return UNKNOWN
     result = function(*values)
     return Rising(result) if type(result) is int and Rising in map(type, values) else result

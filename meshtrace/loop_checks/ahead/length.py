@@ -4,12 +4,13 @@ The loops are read in the step at which meshtrace cuts them short. A training lo
 the last round of a ``range``, then takes a step or two, and its loops are read as well.
 """
 
+import ast
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from meshtrace.loop_checks.ahead.clocks import seconds_left
+from meshtrace.loop_checks.ahead.clocks import time_limits
 from meshtrace.loop_checks.ahead.counts import Counts
 from meshtrace.loop_checks.ahead.paces import (
     Key,
@@ -18,11 +19,20 @@ from meshtrace.loop_checks.ahead.paces import (
     rounds_left,
     running_loops,
 )
-from meshtrace.loop_checks.ahead.spans import Look, Loop, by_loop, by_round, span_of
+from meshtrace.loop_checks.ahead.spans import (
+    Look,
+    Loop,
+    by_loop,
+    by_round,
+    rest_of,
+    span_of,
+    steps_by_tests,
+)
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.ahead.stage_sizes import StageSizes
 from meshtrace.loop_checks.ahead.stages import stages_ahead
 from meshtrace.loop_checks.ahead.stops import Stops
+from meshtrace.loop_checks.ahead.timers import Timer
 from meshtrace.loop_checks.ahead.values import MAX_ENTRIES
 from meshtrace.tracing.later.stages import has_stages_left, is_over_a_range
 
@@ -34,8 +44,19 @@ class Stage(NamedTuple):
     looks: Sequence[int]
     #: Its last step in the real job, or infinity if that is not known.
     last: float
-    #: How long it may run, if it is the last and a test of the clock ends it.
-    seconds: float = math.inf
+    #: Only the last stage's are known.
+    timers: Sequence[Timer] = ()
+
+
+class Rest(NamedTuple):
+    """The steps that the real job has left in a running loop."""
+
+    #: The id of its iterator, or that of its frame for a ``while`` loop.
+    number: int
+    node: ast.For | ast.While | None
+    #: They include those of the running round. Either is infinite if it is not known.
+    steps: float
+    in_a_round: float
 
 
 class Length:
@@ -44,7 +65,10 @@ class Length:
         self._looks: list[Look] = []
         self._is_cut = False
         self._began: float | None = None
-        self._seconds = math.inf
+        self._timers: Sequence[Timer] = ()
+        self._looked_at, self._rests = 0, list[Rest]()
+        #: The steps that were left out, and have been added to the script's own counts.
+        self.caught_up = 0
 
     def see_step(self, step: int) -> None:
         self._began = self._began or time.monotonic()
@@ -56,11 +80,12 @@ class Length:
 
     def look(self, step: int, *, is_cut: bool) -> None:
         """``is_cut`` tells whether the loops are being cut short in this step."""
-        if self._is_cut and not is_cut:
+        if self._is_cut and not (is_cut and step > self._looked_at):
             return
         running, iterators = running_loops()
         stops = Stops(running)
-        self._counts.look(stops, step)
+        self._looked_at, self._rests = step, []
+        self._counts.look(stops, step, self.caught_up)
         if not self._is_cut:
             self._counts.learn()
             self._looks.clear()
@@ -79,10 +104,19 @@ class Length:
         if not loops:
             return
         if is_cut and all(loops[0].site != each.loops[0].site for each in self._looks):
-            spent = 0 if self._looks else time.monotonic() - (self._began or 0)
-            self._seconds = spent + seconds_left(stops)
             loops = self._with_sizes(loops, stops, iterators, step)
-        self._looks.append(Look(step, loops, bool(self._counts.of_all_steps(stops))))
+            self._timers = list(self._timers_of(stops, Look(step, loops, None)))
+        self._looks.append(look := Look(step, loops, self._counts.lead(stops)))
+        for depth, each in reversed(list(enumerate(stops.loops))):
+            frame, iterator = running[each.frame], iterators.get(each.key) if each.key else None
+            number = id(frame if iterator is None else iterator)
+            self._rests.append(Rest(number, each.node, *rest_of(look, depth)))
+
+    def _timers_of(self, stops: Stops, look: Look) -> Iterator[Timer]:
+        """The time that the first stage has been followed for counts towards its limit."""
+        spent = 0 if self._looks else time.monotonic() - (self._began or 0)
+        for seconds, depth in time_limits(stops):
+            yield Timer(spent + seconds, rest_of(look, depth)[1])
 
     def _with_sizes(
         self, loops: list[Loop], stops: Stops, iterators: Mapping[Key, object], step: int
@@ -100,15 +134,9 @@ class Length:
                 loops[depth] = loops[depth]._replace(sizes=sizes)
         return loops
 
-    def real_step(self, step: int) -> float:
-        """Return the step of the real job that one after the cut stands for, or infinity."""
-        stages = list(self.stages(step))
-        number = next((n for n, each in enumerate(stages) if step in each.looks), None)
-        if number is None:
-            return math.inf
-        if number:
-            return stages[number - 1].last + 1 + stages[number].looks.index(step)
-        return max(stages[0].last - 1, step)
+    def rests(self) -> list[Rest]:
+        """Return what is left of each loop that ran at the last look, the innermost first."""
+        return self._rests
 
     def stages(self, done: int) -> Iterator[Stage]:
         """Yield the running stage and the later ones, after ``done`` steps were followed."""
@@ -120,8 +148,8 @@ class Length:
             # If the job was never cut short, the look is old, and the job may have outlasted it.
             last = min((each for each in ends if self._is_cut or each >= done), default=math.inf)
             before = max(last, before)
-            seconds = self._seconds if looks[-1].step == self._looks[-1].step else math.inf
-            yield Stage([each.step for each in looks], before, seconds)
+            timers = self._timers if looks[-1].step == self._looks[-1].step else ()
+            yield Stage([each.step for each in looks], before, timers)
             if before == math.inf:
                 return
 
@@ -148,18 +176,7 @@ def _end_by_tests(looks: Sequence[Look], skipped: float) -> float:
     The steps ``skipped`` in earlier stages are added, unless the test counts all the job's steps.
     """
     ends = (
-        look.step + (0 if look.counts_all_steps else skipped) + _steps_by_tests(look)
+        look.step + (skipped if look.lead is None else look.lead) + steps_by_tests(look)
         for look in looks
     )
     return max((each for each in ends if each < math.inf), default=math.inf)
-
-
-def _steps_by_tests(look: Look) -> float:
-    """Inside a loop over stages, a test may end only the running one."""
-    steps = math.inf
-    for loop in look.loops:
-        steps = min(steps, loop.limits.to_the_end)
-        is_open = loop.has_stages and loop is not look.loops[-1] and loop.measured is None
-        if is_open or loop.sizes:
-            break
-    return steps

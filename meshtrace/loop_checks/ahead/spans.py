@@ -16,7 +16,7 @@ _ALIKE = 0.1
 
 
 class Size(NamedTuple):
-    """What the source allows one round of a loop over stages. One of the two may be infinite."""
+    """The length of one round of a stage loop, as read from the source. Infinity is no limit."""
 
     steps: float
     #: The steps from now until a test of a lasting count ends that round.
@@ -57,8 +57,8 @@ class Look(NamedTuple):
     step: int
     #: The outermost first.
     loops: Sequence[Loop]
-    #: Whether the tests read a count of all the job's steps.
-    counts_all_steps: bool
+    #: If the tests read a count of all the job's steps: how far that is ahead of ``step``.
+    lead: int | None
 
     def inside(self) -> "Look":
         return self._replace(loops=self.loops[1:])
@@ -137,3 +137,28 @@ def _rest_by_sizes(rest: float, sizes: Sequence[Size]) -> float:
     for each in sizes[1:]:
         rest = min(rest + each.steps, max(rest, each.to_the_end))
     return rest
+
+
+def steps_by_tests(look: Look) -> float:
+    """Inside a loop over stages, a test may end only the running one."""
+    steps = math.inf
+    for loop in look.loops:
+        steps = min(steps, loop.limits.to_the_end)
+        is_open = loop.has_stages and loop is not look.loops[-1] and loop.measured is None
+        if is_open or loop.sizes:
+            break
+    return steps
+
+
+def rest_of(look: Look, depth: int) -> tuple[float, float]:
+    """Return the steps that one running loop has left, and those that its last round takes."""
+    own, (loop, *inside) = look._replace(loops=look.loops[depth:]), look.loops[depth:]
+    outer = (each.limits.to_the_end for each in look.loops[:depth])
+    steps = min(by_items := span_of([own]).rest, steps_by_tests(own), *outer)
+    if not inside:
+        return steps, loop.likely
+    if loop.sizes:
+        return steps, loop.sizes[-1].steps
+    now = span_of([own.inside()], loop.in_round)
+    is_read = 0 < loop.left < math.inf and by_items < math.inf and now.rest < math.inf
+    return steps, (by_items - now.rest) / loop.left if is_read else loop.measured or now.whole

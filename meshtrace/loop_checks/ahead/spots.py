@@ -20,7 +20,7 @@ from meshtrace.loop_checks.ahead.hooks import hooks_of
 from meshtrace.loop_checks.ahead.members import UNKNOWN, Call
 from meshtrace.loop_checks.ahead.sources import running_frames
 from meshtrace.loop_checks.ahead.values import Values
-from meshtrace.loop_checks.ahead.walk import Place, Spot, outside_functions, spots_in
+from meshtrace.loop_checks.ahead.walk import Place, Spot, spots_in
 from meshtrace.tracing.following.syntax import body_of
 from meshtrace.tracing.later.iterators import items_left
 from meshtrace.tracing.later.leaving import iterators_in
@@ -40,15 +40,6 @@ def spots_ahead(objects: Sequence[object], step: int) -> list[Spot]:
     return [each for each in _spots(objects, Values(step, changing)) if not each.place.when.is_dead]
 
 
-def spots_behind(values: Values) -> Iterator[Spot]:
-    """Yield what the running functions may have run before the statements that they are at."""
-    for frame in running_frames():
-        scope = ChainMap(dict(frames.variables_of(frame)), frame.f_globals)
-        place = Place(values, scope, (frame.f_code,))
-        parts = (part for each in body_of(frame.f_code) or () for part in outside_functions(each))
-        yield from (Spot(each, place) for each in parts if each.lineno <= frame.f_lineno)
-
-
 def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
     kind: type[Count]
     match node := spot.node:
@@ -57,6 +48,8 @@ def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
             targets, kind = [target], Rising if is_outermost else Restarting
         case ast.AugAssign(target, op):
             targets, kind = [target], Rising if isinstance(op, ast.Add) else Count
+        case ast.Assign([target], ast.BinOp(left, ast.Add())) if _is_the_same(target, left):
+            targets, kind = [target], Rising
         case ast.AnnAssign(target) | ast.NamedExpr(target):
             targets, kind = [target], Count
         case ast.Assign([ast.Attribute(_, "epoch")], ast.Name("epoch")):
@@ -71,6 +64,10 @@ def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
                 yield name, kind
             case ast.Subscript(_, ast.Constant(str(key)), ast.Store()):
                 yield repr(key), kind
+
+
+def _is_the_same(target: ast.expr, value: ast.expr) -> bool:
+    return ast.unparse(target) == ast.unparse(value)
 
 
 def _spots(objects: Iterable[object], values: Values) -> list[Spot]:

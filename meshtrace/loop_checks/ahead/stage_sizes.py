@@ -3,7 +3,7 @@
 import ast
 import math
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from meshtrace.loop_checks.ahead.conditions import Count, Restarting, Rising
 from meshtrace.loop_checks.ahead.counts import Counts
@@ -22,11 +22,11 @@ class StageSizes:
     def __init__(
         self, stops: Stops, counts: Counts, inner: Sequence[tuple[RunningLoop, Loop]]
     ) -> None:
-        """``inner`` has the running loops inside that over stages, the outermost first."""
+        """``inner`` lists the running loops inside the stage loop, the outermost first."""
         self._stops, self._counts, self._inner = stops, counts, inner
 
     def of(self, stages: Stages, *, is_a_range: bool) -> list[Size]:
-        """Return that of the running round and of each later one, or none if one cannot be read.
+        """Return the size of this round and of each later one, or nothing if any is unknown.
 
         A range whose next round is like this one is taken to count epochs.
         """
@@ -69,14 +69,17 @@ class StageSizes:
         return loop._replace(stops=stops)
 
 
-def _outline(spots: Sequence[Spot]) -> set[ast.AST]:
-    """Return the loops that a round runs, and its backwards and updates."""
-    return {
-        node
-        for node, _ in spots
-        if isinstance(node, ast.For | ast.While)
-        or (isinstance(node, ast.Call) and name_of(node.func) in ("backward", "step"))
-    }
+def _outline(spots: Sequence[Spot]) -> set[Hashable]:
+    """Return the loops that a round runs, and the settings that decide its updates and leaks."""
+    found: set[Hashable] = {node for node, _ in spots if isinstance(node, ast.For | ast.While)}
+    of_loops = {node.test for node, _ in spots if isinstance(node, ast.While)}
+    for node, place in spots:
+        if isinstance(node, ast.Call) and name_of(node.func) in ("backward", "step", "append"):
+            tests = (each for each in place.tests if each.node not in of_loops)
+            parts = ((part, test.place) for test in tests for part in ast.walk(test.node))
+            values = (at.value_of(part) for part, at in parts)
+            found.add((node, *(each for each in values if type(each) in (int, bool, str))))
+    return found
 
 
 def _length(items: ast.expr, place: Place) -> float:

@@ -41,6 +41,8 @@ class Stop(NamedTuple):
     guards: Sequence[Guard]
     scope: Scope
     order: Order
+    #: The number of the innermost running loop that it lies in.
+    depth: int
 
 
 class Counter(NamedTuple):
@@ -52,13 +54,18 @@ class Counter(NamedTuple):
 
 class RunningLoop(NamedTuple):
     #: It tells the loop from others, and from itself when it is called from elsewhere.
-    site: Hashable
+    site: tuple[Sequence[Hashable], Hashable]
     stops: list[Stop]
     counters: Mapping[str, Counter]
     #: None for a ``while`` loop.
     key: Key | None = None
     #: None if it has no source.
     node: Loop | None = None
+
+    @property
+    def frame(self) -> int:
+        """The number of its function among the running ones."""
+        return len(self.site[0])
 
 
 class _Setting(NamedTuple):
@@ -106,7 +113,7 @@ class Stops:
             steps = (e for e in (loop, *own) if e is loop or isinstance(e, ast.AugAssign))
             counters = {n: Counter(order(e), _gain_of(e)) for e in steps for n in assigned_by(e)}
             if isinstance(loop, ast.While):
-                stop = Stop([Guard(loop.test, False)], scope, order(loop))
+                stop = Stop([Guard(loop.test, False)], scope, order(loop), len(self.loops))
                 self.loops.append(RunningLoop((callers, loop), [stop], counters, None, loop))
             else:
                 key = code, sum(isinstance(each, ast.For) for each in around[:depth])
@@ -125,7 +132,7 @@ class Stops:
                 is_a_start = value and any(name in e.counters for e in self.loops[first:])
                 if is_a_start or isinstance(node, ast.For) or isinstance(value, ast.Constant):
                     self.reset.add(name)
-            stop = Stop(guards, scope, order(node))
+            stop = Stop(guards, scope, order(node), first + len(shared) - 1)
             if not (guards or shared == list(loops) == around[: len(loops)]):
                 continue  # A loop that is not running decides.
             if isinstance(node, ast.Break) and loops and loops[-1] in around:
@@ -175,8 +182,9 @@ class Stops:
     def _anew(self, name: str, move: Move, flags: frozenset[str]) -> Any:
         """A variable that the loop works out in one place is worked out again."""
         match self._settings[name]:
-            case [_Setting(value, (), scope, None)]:
-                return self._future(move, flags | {name}).of(value, scope)
+            case [_Setting(value, guards, scope, None)]:
+                future = self._future(move, flags | {name})
+                return future.of(value, scope) if future.passes(guards, scope) else UNKNOWN
         return UNKNOWN
 
     def _is_flipped(self, name: str, value: bool, move: Move, flags: frozenset[str]) -> bool:

@@ -128,15 +128,6 @@ def _visit(node: ast.AST, place: Place) -> Iterator[Spot]:
             yield from _effects(node, place)
 
 
-def outside_functions(node: ast.AST) -> Iterator[ast.stmt | ast.expr]:
-    """Yield a statement and its parts, but for definitions."""
-    if not isinstance(node, _DEFINITIONS):
-        if isinstance(node, ast.stmt | ast.expr):
-            yield node
-        for each in ast.iter_child_nodes(node):
-            yield from outside_functions(each)
-
-
 def turns_gradients_off(node: ast.With) -> bool:
     return any(re.search("no_grad|inference_mode", ast.unparse(each)) for each in node.items)
 

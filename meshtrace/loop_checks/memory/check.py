@@ -1,6 +1,5 @@
 """Which piles of tensors are reported as memory that grows, and the words for that."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from meshtrace.ir import Finding
 from meshtrace.ir.cost import format_bytes
 from meshtrace.ir.finding import Problem
+from meshtrace.loop_checks.ahead.timers import Timer
 from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.results import Run
 
@@ -35,7 +35,7 @@ class Pile(NamedTuple):
 
 
 class Lag(NamedTuple):
-    """From this step on, a test at this line reads a count that is too low."""
+    """From this step on, the script's counts are too low, since this loop was cut short."""
 
     step: int
     source: str | None
@@ -50,12 +50,11 @@ class Stretch(NamedTuple):
     #: The piles' size at its start, and what they gain in each of its steps.
     start: float = 0
     pace: float = 1
-    #: The time after which the script ends it.
-    seconds: float = math.inf
+    timers: Sequence[Timer] = ()
 
     def timed(self, step_seconds: float) -> "Stretch":
-        steps = self.seconds / step_seconds if step_seconds else math.inf
-        return self._replace(last=min(self.last, self.before + steps))
+        ends = (self.before + each.steps(step_seconds) for each in self.timers)
+        return self._replace(last=min((self.last, *ends)))
 
     @property
     def end(self) -> float:

@@ -99,7 +99,7 @@ class LiveTensors(RankObserver):
         self._step, self._graphs = 0, KeptGraphs()
         #: How many modules have been called, and the last step that has added one.
         self._named = (0, 0)
-        self._epoch_end, self._length = EpochEnd(), Length()
+        self._epoch_end, self.length = EpochEnd(), Length()
         #: The lines that were still leaking when the loop was cut short.
         self._leaking, self._later_stages = list[_Line](), LaterStages()
         self._is_own: Callable[[str], bool] = frames.is_own_file
@@ -153,7 +153,7 @@ class LiveTensors(RankObserver):
 
     def on_update(self, event: events.Updated) -> None:
         step, last = event.step, self.rank.last_step or math.inf
-        self._length.see_step(step)
+        self.length.see_step(step)
         if step <= self.rank.steps_followed:
             self._sample(step)
         if step > last - LOOKS_IN_A_ROW:
@@ -165,14 +165,14 @@ class LiveTensors(RankObserver):
         if not (leaking := [e for e in lines if not e.has_fallen and growth(e.rises, self._step)]):
             return
         if not is_cut:
-            self._length.see_counts(step)
+            self.length.see_counts(step)
             return
         gc.collect()
         self._leaking = leaking
         is_steady = all(each.rises[-1].step - each.rises[-2].step == 1 for each in leaking)
         gain = sum(growth(each.rises, self._step) for each in leaking) if is_steady else None
         self._later_stages.see_update(step, sum(each.bytes for each in leaking), gain)
-        self._length.look(step, is_cut=True)
+        self.length.look(step, is_cut=True)
 
     def _sample(self, step: int) -> None:
         self._step, lines = step, list(self._lines.values())
@@ -196,7 +196,7 @@ class LiveTensors(RankObserver):
         objects = own_objects(is_read_class)
         found, spots = list(named_holders(objects)), spots_ahead(objects, self._step)
         self._epoch_end.look(spots, self._step)
-        self._length.look(self._step, is_cut=False)
+        self.length.look(self._step, is_cut=False)
         for line in lines:
             storages = {number for number, (_, each) in list(self._live.items()) if each is line}
             # A tensor holds a pile only if that is one tensor which gets larger.
@@ -227,5 +227,5 @@ class LiveTensors(RankObserver):
         epoch = self._epoch_end.step if (self._epoch_end.step or 0) >= self._step else None
         piles = (line.pile(source, self._step, epoch) for source, line in self._lines.items())
         growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
-        stretches = self._later_stages.stretches(self._length.stages(self._step))
+        stretches = self._later_stages.stretches(self.length.stages(self._step))
         return Piles(growing, self.rank.plan.machine.gpu.memory, stretches, self._graphs.keeper)

@@ -1,6 +1,7 @@
 """How the piles go on growing in the stages of training that come after the followed steps."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 from meshtrace.loop_checks.ahead.length import Stage
@@ -12,7 +13,7 @@ class LaterStages:
 
     def __init__(self) -> None:
         #: The bytes that they hold at each update, and the steps in which they have made any.
-        self._sizes: dict[int, int] = {}
+        self._sizes = Counter[int]()
         self._made_in = set[int]()
         #: What they gain in a followed step. It is None if they do not grow in every step: two
         #: steps then say nothing of a stage's pace, so it is taken to leak as the first does.
@@ -26,14 +27,14 @@ class LaterStages:
 
     def stretches(self, stages: Iterable[Stage]) -> list[Stretch]:
         first, *later = list(stages) or [Stage((), math.inf)]
-        found = [Stretch(0, first.last, seconds=first.seconds)]
-        for (step, *others), last, seconds in later:
-            is_emptied = self._sizes[step] < self._sizes.get(step - 1, 0)
+        found = [Stretch(0, first.last, timers=first.timers)]
+        for (step, *others), last, timers in later:
+            is_emptied = self._sizes[step] < self._sizes[step - 1]
             pace = 1.0
             if self._bytes_a_step and self._made_in.isdisjoint((step, *others)):
                 pace = 0
             elif self._bytes_a_step and others and self._sizes[others[0]] >= self._sizes[step]:
                 pace = (self._sizes[others[0]] - self._sizes[step]) / self._bytes_a_step
             start = 0 if is_emptied else found[-1].end
-            found.append(Stretch(found[-1].last, last, start, pace, seconds))
+            found.append(Stretch(found[-1].last, last, start, pace, timers))
         return found

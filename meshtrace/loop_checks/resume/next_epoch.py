@@ -35,7 +35,7 @@ class NextEpoch:
         self._turns = self._find_turns() if is_followed else []
 
     def _find_turns(self) -> list[_Turn]:
-        """The loops tell a turn to another loader, unless the inner one counts from the restart."""
+        """Find them by the loaders' places, or by the loops if another loader comes first."""
         turns = [each for each in map(self._turn_of, self._keys) if each]
         by_loops = _rounds_left(self._olds) == _rounds_left(self._news) and self._turn_of(None)
         is_first = by_loops and all(by_loops.old < each.old for each in turns)
@@ -50,19 +50,21 @@ class NextEpoch:
         return _Turn(key, old, new, epochs.outer_loop(*self._olds[old - 1 : old + 1]))
 
     def _reads_on(self, turn: _Turn) -> bool:
-        """Return whether a loader outlasts the loop, as if that only counts to an evaluation."""
+        """Return whether a loader goes on from where it was, although its loop begins anew."""
         return bool(epochs.loaders_of(self._olds[turn.old - 1 : turn.old + 1]))
 
     def obstacle(self) -> str | None:
         """Return why the next epoch is not compared, if it should have been."""
         if any(map(self._goes_unnoticed, self._turns)):
+            if (epochs.epoch_loop(self._olds) or 0) > 1:
+                return "a while loop goes over its loaders, and cannot be skipped"
             return "its epoch's number stays the same when batches are skipped"
         if self._was_too_slow:
             return "it takes too long to skip the rest of its batches"
         for turn in (each for each in self._turns if self._differ and each.outer is not None):
             is_last = self._olds[turn.old].loops[turn.outer or 0].left == 0
             if not (is_last or any(self._next_rounds(turn))):
-                return "this one goes over too many loaders"
+                return "it has too many training loops in a row"
         return None
 
     def _goes_unnoticed(self, turn: _Turn) -> bool:
@@ -80,7 +82,7 @@ class NextEpoch:
             yield "skips again", what, "batch" if n == 1 else f"{n:,} batches"
         old, new = self._next_rounds(turn)
         if old and new and (n := self._loaders_skipped(old, new)):
-            yield "skips again", "epoch", "loader" if n == 1 else f"{n:,} loaders"
+            yield "skips rounds", "round" if n == 1 else f"{n:,} rounds"
         if self._has_other_batches(turn.old, turn.new):
             yield "next epoch", what
         if old and new and self._has_other_batches(old, new):

@@ -96,7 +96,7 @@ class Onwards:
             self._cut_or_stop(since, between=range(outer + 1, depth))
 
     def _cut_or_stop(self, since: Sequence[StepFacts], between: Iterable[int] = ()) -> None:
-        """The loops ``between`` that over epochs and the innermost go on to their last rounds."""
+        """Cut the innermost loop short, and take those at the depths ``between`` to their ends."""
         self.cut_at = self.cut_at or self._rank.steps.current
         with suppress(Exception):  # The iterators run the script's own code.
             for depth in between:

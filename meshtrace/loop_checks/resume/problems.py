@@ -30,6 +30,7 @@ Fault = Literal[
     "drawn batch",
     "starts over",
     "skips again",
+    "skips rounds",
     "next epoch",
     "counter",
     "generator",
@@ -60,6 +61,8 @@ _HEADLINES: dict[Fault, str] = {
     "starts over": _STARTS_OVER,
     "first order": _STARTS_OVER,
     "skips again": "after the restart, the next {0} skips its first {1} too",
+    "skips rounds": "after the restart, the loop around the batches skips its first {0} again the "
+    "next time that it runs",
     "next epoch": "after the restart, the next {0} begins with the wrong batches",
     "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
     "without one",
@@ -101,8 +104,9 @@ _REMEDIES: dict[Fault, str] = {
     "the samples, use a generator whose seed follows from the epoch. If they only augment them, "
     "nothing needs to change.",
     "starts over": _POSITION,
-    "skips again": "Skip only up to the place of the save: test for its epoch, or set each number "
-    "to skip to 0 once it has been used.",
+    "skips again": "Skip batches only once: test for the place of the save, or reset the number of "
+    "batches to skip after its first use.",
+    "skips rounds": "Reset its start after the first use, such as the index of the first shard.",
     "next epoch": "Skip batches only in the epoch of the save, and let the next one start at its "
     "first. A shuffle's seed must follow from the epoch.",
     "counter": "Save it, and start the loop at the step after it.",

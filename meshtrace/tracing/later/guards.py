@@ -193,7 +193,7 @@ class State:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             if _holds_true_values(value):
-                self._reads.append(lambda: value._version * _holds_true_values(value))
+                self._reads.append(partial(_version_of, weakref.ref(value)))
         elif _has_tensors(value):
             self._follow_all(_items_of(value), depth + 1)
         elif issubclass(kind, dict):
@@ -280,6 +280,11 @@ def _is_a_weight(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (
         isinstance(value, nn.Parameter) or isinstance(value._base, nn.Parameter)
     )
+
+
+def _version_of(reference: Callable[[], torch.Tensor | None]) -> int | None:
+    tensor = reference()
+    return None if tensor is None else tensor._version * _holds_true_values(tensor)
 
 
 def _holds_true_values(tensor: torch.Tensor) -> bool:

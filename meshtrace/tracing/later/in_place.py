@@ -49,7 +49,7 @@ def call_in_place_of(model: Model, forward: Function) -> Callable[[], None]:
 
 
 def watching_wrappers() -> AbstractContextManager[object]:
-    """Tell each model that DDP or the first FSDP wraps from now on."""
+    """Stop the replays of a model when DDP or FSDP1 wraps it."""
 
     @disable_dynamo
     def see(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from meshtrace._torch import frames
+from meshtrace.capture.events import LoopCut
 from meshtrace.tracing.later.iterators import OVER_A_RANGE, items_left
 from meshtrace.tracing.later.loops import Bytecode, Loop, bytecode_of
 from meshtrace.tracing.later.stages import has_stages_left
@@ -36,7 +37,7 @@ class _Ending:
     or evaluate in that round, and then has none left.
     """
 
-    def __init__(self, rest: Iterator[Any], on_cut: Callable[[], None]) -> None:
+    def __init__(self, rest: Iterator[Any], on_cut: Callable[[LoopCut], None]) -> None:
         self.rest, self._last, self._on_cut = rest, list[Any](), on_cut
         if type(rest) is OVER_A_RANGE and operator.length_hint(rest):
             self._last.append(rest.__reduce__()[1][0][-1])
@@ -50,7 +51,7 @@ class _Ending:
 
     def __next__(self) -> Any:
         if items_left(self.rest) != 0:
-            self._on_cut()
+            self._on_cut(LoopCut(id(self.rest), sys._getframe(1).f_lineno, bool(self._last)))
         if self._last:
             self.rest.__setstate__(sys.maxsize)  # type: ignore[attr-defined]
             return self._last.pop()
@@ -69,7 +70,7 @@ class Exit(NamedTuple):
 
 
 class Leaving:
-    def __init__(self, on_cut: Callable[[], None]) -> None:
+    def __init__(self, on_cut: Callable[[LoopCut], None]) -> None:
         """``on_cut`` is called wherever a loop goes another way than it would by itself."""
         self._on_cut = on_cut
         #: None until a loop has been cut short.
@@ -156,7 +157,7 @@ def iterators_in(frame: FrameType) -> list[object]:
 class _Answering:
     """A frame's trace function, which replaces what some of its tests are about to find."""
 
-    def __init__(self, answers: Mapping[int, object], on_cut: Callable[[], None]) -> None:
+    def __init__(self, answers: Mapping[int, object], on_cut: Callable[[LoopCut], None]) -> None:
         self.answers, self._on_cut = answers, on_cut
 
     def __call__(self, frame: FrameType, event: str, _: object) -> "_Answering":
@@ -165,7 +166,7 @@ class _Answering:
             slot = _slot(frame, code.depths[test])
             found = bool(slot.value) if type(slot.value) is int else slot.value
             if found is not self.answers[test]:
-                self._on_cut()
+                self._on_cut(LoopCut(id(frame), frame.f_lineno, has_a_last_round=False))
             _put(slot, self.answers[test])
         return self
 

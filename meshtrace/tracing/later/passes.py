@@ -69,6 +69,8 @@ class Passes:
         #: Whether any node has been marked.
         self._has_marks = self._trains = False
         self._names, self._has_seen_a_backward = names, False
+        #: The forwards that train in this step are not replayed.
+        self.step_in_full = 0
         self._anchor = torch.empty(0, requires_grad=True)
 
     @property
@@ -130,7 +132,9 @@ class Passes:
             key = model.key_for((arguments := Outline((args, kwargs))).key())
         except NoOutline:
             key = None
-        if key and (forward := model.replayable(key, self._steps.current)):
+        is_wanted = self.step_in_full == self._steps.current and torch.is_grad_enabled()
+        may_replay = key and not (is_wanted and model.pretended is None)
+        if may_replay and (forward := model.replayable(key, self._steps.current)):
             return self._replay_forward(forward, arguments.tensors)
         if model.pretended is not None:
             self._cannot()

@@ -73,7 +73,7 @@ class LaterSteps(Observer):
         self._closed, self._opened = WeakSet[nn.Module](), WeakSet[nn.Module]()
         self._start: Places = {}
         self._milestones = Milestones(steps)
-        self._leaving = Leaving(self._milestones.see_ending)
+        self._leaving = Leaving(self.stream.emit)
         self._replayed = 0
         #: Whether stand-ins improve. An exception that is due to one may then come much later.
         self.has_trend = False
@@ -189,6 +189,13 @@ class LaterSteps(Observer):
         if event.op is CAST and isinstance(source := event.args[0], torch.Tensor):
             has_left = source.is_cuda and event.kwargs.get("device") not in (None, source.device)
             self._updates.moves += has_left and source.is_floating_point()
+
+    def on_cut(self, event: events.LoopCut) -> None:
+        self._milestones.see_ending()
+
+    def on_jump(self, event: events.MemoryJumped) -> None:
+        if self._passes:
+            self._passes.step_in_full = self._steps.done + 1
 
     def on_moments(self, event: events.MomentsChanged) -> None:
         self._updates.run_again()

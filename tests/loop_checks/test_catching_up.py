@@ -1,0 +1,129 @@
+"""After a loop is cut short, an estimate needs the script's counts as the real job has them."""
+
+import pytest
+
+import meshtrace
+from meshtrace.reports.estimate_text import headlines
+
+JOB = """
+import itertools, types
+from torch.utils.data import DataLoader
+model, step, tokens, BIG = nn.Linear(16, 2**16).cuda(), 0, 0, 400_000
+optimizer = torch.optim.SGD(model.parameters())
+def train(rows=8, in_chunks=False):
+    global step, tokens
+    for x in torch.randn(rows, 16, device="cuda").chunk(8 if in_chunks else 1):
+        model(x).sum().backward()
+    optimizer.step()
+    step += 1
+    tokens += 4096
+def run(n):
+    for _ in range(n): train()
+"""
+
+
+def estimate(script, text):
+    job = meshtrace.job(
+        "torchrun --nproc-per-node 1 train.py", cwd=script(JOB + text).parent, until=12
+    )
+    return meshtrace.estimate(job, "h100-sxm")
+
+
+#: Each sets ``got`` to counts that are worked out by hand on the right.
+COUNTS = {
+    "a range": ("run(2000); got = step, tokens", (2000, 2000 * 4096)),
+    "stages": ("run(2000); run(500); run(70); got = step", 2570),
+    "epochs": (
+        """
+done = 0
+for epoch in range(10):
+    for x in DataLoader(range(300)): train()
+    done += 1
+got = done, step""",
+        (10, 3000),
+    ),
+    "short epochs": ("for epoch in range(100): run(5)\ngot = step", 500),
+    "a while loop": ("while step < 2000: train()\ngot = step", 2000),
+    "a limit": (
+        """
+for epoch in range(10):
+    for x in DataLoader(range(300)):
+        if step >= 1000: break
+        train()
+got = step""",
+        1000,
+    ),
+    "a list of stages": ("for n in (2000, 30, 500): run(n)\ngot = step", 2530),
+    "variables of every kind": (
+        """
+class Trainer:
+    seen = 0
+    def fit(self):
+        self.seen, own, shared, state = 0, 0, 0, {"n": 5}
+        def count():
+            nonlocal shared
+            shared += 2
+        for i in range(900):
+            train(); count()
+            self.seen += len("abc"); own = own + 1; state["n"] += 1
+        return self.seen, own, shared, state["n"]
+got = Trainer().fit()""",
+        (2700, 900, 1800, 905),
+    ),
+    "a count with a cap does not pass it": (
+        """
+length = 8
+for _ in range(2000):
+    train()
+    if length < 4096: length += 8
+got = length <= 4096""",
+        True,
+    ),
+    "a place that wraps around is left alone": (
+        """
+place = 0
+for _ in range(2000):
+    train()
+    place += 1
+    if place == 100: place = 0
+got = place < 100""",
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_counts_are_those_of_the_real_job(script, name):
+    text, wanted = COUNTS[name]
+    trace = estimate(script, f"{text}\nassert got == {wanted!r}, got")
+    assert trace.reached.ended and not trace.findings, trace.stopped_by
+
+
+@pytest.mark.parametrize(("switch", "fits"), [(2000, True), (2050, False)])
+def test_a_later_stage_takes_the_real_branch(script, switch, fits):
+    trace = estimate(script, f"run(2000)\nfor _ in range(100): train(BIG, step // {switch})")
+    assert trace.estimate.fits == fits and trace.estimate.uncounted is None
+
+
+@pytest.mark.long
+def test_a_switch_after_the_followed_steps_is_seen_in_the_last_round(script):
+    assert not estimate(
+        script, "for _ in range(3000): train(BIG if step > 2000 else 8)"
+    ).estimate.fits
+
+
+UNKNOWN = "for _ in itertools.takewhile(lambda n: n < 2000, itertools.count()): train()\n"
+
+
+def test_after_a_loop_of_unknown_length_later_steps_are_not_counted(script):
+    trace = estimate(script, UNKNOWN + "for _ in range(100): train(BIG, step >= 2000)")
+    assert not trace.findings, str(trace)
+    assert trace.estimate.uncounted.bytes > 90 << 30 > trace.estimate.peak_bytes
+    verdict, why, *_ = headlines(trace)
+    assert "fits so far" in verdict and f"the loop at {trace.estimate.uncounted.source}" in why
+
+
+@pytest.mark.long
+def test_the_scripts_ending_is_counted_nevertheless(script):
+    trace = estimate(script, UNKNOWN + "torch.empty(BIG, 2**16, device='cuda')")
+    assert [each.code for each in trace.errors] == ["out-of-memory"]
