@@ -211,12 +211,14 @@ class Replayed(Event):
 
 @dataclass(slots=True)
 class LoopCut(Event):
-    """meshtrace ends a loop of the script's, or takes it to its last round, just now."""
+    """One of the script's loops is being ended early, or is jumping to its last round."""
 
     #: The id of its iterator, or that of its frame for a ``while`` loop.
     number: int
     line: int
     has_a_last_round: bool
+    #: An observer sets this if it adds the skipped steps to the script's counts.
+    added_steps: int = 0
 
 
 class MemoryJumped(Event):

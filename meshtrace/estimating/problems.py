@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from meshtrace.ir import Finding
 from meshtrace.ir.budget import Budget
 from meshtrace.ir.cost import format_bytes
@@ -63,7 +65,10 @@ class RunsOut(Problem):
             message += f"The job has about {last:,} steps."
         else:
             message += "The job's length is not known, so it may end before that."
-        return Finding.of(self.code, message, ranks=self.ranks, source=source)
+        finding = Finding.of(self.code, message, ranks=self.ranks, source=source)
+        return (
+            finding if self.growth.is_sure else msgspec.structs.replace(finding, severity="warning")
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,6 +83,8 @@ class Growth(msgspec.Struct, frozen=True):
     source: str | None
     #: The job's last step, if that is known.
     last_step: int | None
+    #: False if that step lies in stages of training whose lengths could not be read.
+    is_sure: bool = True
 
 
 class RankEstimate(msgspec.Struct, frozen=True, kw_only=True):
@@ -150,8 +152,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
         mfu: The model's FLOPs without recomputation, as a share of the GPU's peak in bf16.
         accuracy: The error that was measured on published runs, or against a profile.
         caveats: The ways in which this job is unlike those runs.
-        uncounted: A higher peak that was left out, since the script's own count of steps was too
-            low by then. Its ``source`` is the loop that was cut short, whose length is not known.
+        uncounted: A higher peak in training that follows a loop of unknown length. It is left
+            out, since the script's count of steps was wrong there. ``source`` is that loop.
         ranks: For each kind of rank, its own figures. Its peak is split up in ``uses``,
             ``holders`` and ``bytes_by_module``, and its time in ``seconds_by_kernel``,
             ``seconds_by_module`` and ``exposures``. ``peaks`` has each part of the run,

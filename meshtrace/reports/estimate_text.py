@@ -65,7 +65,8 @@ def headlines(trace: Trace) -> list[str]:
     if peak := estimate.uncounted:
         line = (
             f"        Not counted: {size(peak.bytes)} in later training. The length of the loop at "
-            f"{peak.source} is not known, so the script's count of steps was too low by then."
+            f"{peak.source} is not known, so later training saw too low a count of steps. "
+            "Give that loop a limit to have it counted."
         )
         lines.insert(1, one_line(line))
     if estimate.mfu is not None:

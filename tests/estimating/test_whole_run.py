@@ -323,7 +323,7 @@ def test_a_model_is_freed_although_a_backward_went_through_it_and_another(estima
 THAWED = """
     model = nn.Sequential(*(nn.Linear(16384, 16384, device="cuda") for _ in range(3)))
     model[0].requires_grad_(False)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer = torch.optim.SGD(model.parameters()) if "SGD" in "{change}" else torch.optim.AdamW(model.parameters(), fused=True)
     for step in range(40):
         if step == {step}:
             {change}
@@ -337,6 +337,9 @@ THAWED = """
     "change",
     [
         "model.requires_grad_()",
+        pytest.param(
+            "optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)", marks=pytest.mark.long
+        ),
         pytest.param(
             "ema = [e.detach().clone() for e in model.parameters()]", marks=pytest.mark.long
         ),

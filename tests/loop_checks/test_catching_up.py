@@ -79,6 +79,43 @@ for _ in range(2000):
 got = length <= 4096""",
         True,
     ),
+    "a generator": (
+        """
+def logged(items):
+    for each in items: yield each
+own = 0
+for epoch in range(8):
+    for x in logged(DataLoader(range(250))):
+        train()
+        own += 1
+got = own""",
+        2000,
+    ),
+    "variables of the same name": (
+        """
+class Stage:
+    def __init__(self): self.n = 0
+    def fit(self):
+        while self.n < 900:
+            train()
+            self.n += 1
+            self.evaluate()
+    def evaluate(self):
+        for n in range(2): pass
+first, second = Stage(), Stage()
+first.fit()
+got = first.n, second.n""",
+        (900, 0),
+    ),
+    "a gain at milestones is no rate": (
+        """
+rows = 8
+for i in range(2000):
+    train()
+    if i in [4, 6, 8]: rows += 8
+got = rows""",
+        32,
+    ),
     "a place that wraps around is left alone": (
         """
 place = 0
@@ -127,3 +164,15 @@ def test_after_a_loop_of_unknown_length_later_steps_are_not_counted(script):
 def test_the_scripts_ending_is_counted_nevertheless(script):
     trace = estimate(script, UNKNOWN + "torch.empty(BIG, 2**16, device='cuda')")
     assert [each.code for each in trace.errors] == ["out-of-memory"]
+
+
+@pytest.mark.long
+def test_ranks_whose_counts_catch_up_differently_are_not_compared(script):
+    text = """
+items = range(2000) if rank else itertools.takewhile(lambda n: n < 2000, itertools.count())
+for _ in iter(list(items)) if rank else items: train()
+if step > 1000: dist.barrier()"""
+    job = meshtrace.job(
+        "torchrun --nproc-per-node 2 train.py", cwd=script(JOB + text).parent, until=12
+    )
+    assert not meshtrace.estimate(job, "h100-sxm").errors

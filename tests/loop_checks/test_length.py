@@ -242,6 +242,15 @@ def lengths(path, command="torchrun --nproc-per-node 1 train.py"):
     return [re.search(r"job has about (\S+) steps|not known", e.message)[1] for e in trace.errors]
 
 
+def severity(path):
+    job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=path.parent, until=12)
+    (found,) = (
+        e for e in meshtrace.estimate(job, "h100-sxm").findings if e.code == "out-of-memory"
+    )
+    assert "may end before that" in found.message
+    return found.severity
+
+
 def full_step(path):
     job = meshtrace.job("torchrun --nproc-per-node 1 train.py", cwd=path.parent, until=12)
     growth = meshtrace.estimate(job, "h100-sxm").estimate.ranks[0].growth
@@ -274,10 +283,26 @@ def test_a_job_without_an_end_runs_out(script):
         "end = step + len(name) * 1000\n    while step < end: train()",
     ],
 )
-def test_stages_whose_lengths_cannot_be_read_may_last(script, tmp_path, body):
+def test_stages_whose_lengths_cannot_be_read_give_a_warning(script, tmp_path, body):
     (tmp_path / "a").write_text("2000")
     loop = f"for name in ('a', 'b' * 90):\n    {body}"
-    assert lengths(script(JOB.format(thousands=90) + loop)) == [None]
+    assert severity(script(JOB.format(thousands=90) + loop)) == "warning"
+
+
+@pytest.mark.long
+def test_a_leak_that_fills_the_gpu_before_such_stages_is_an_error(script):
+    loop = "for name in ('90000', '5'):\n    for _ in range(int(name)): train()"
+    assert severity(script(JOB.format(thousands=90) + loop)) == "error"
+
+
+@pytest.mark.long
+def test_several_stages_with_time_limits_give_a_warning(script):
+    stages = """
+def run(seconds):
+    start = time.time()
+    while time.time() - start < seconds: train()
+run(600); run(300)"""
+    assert severity(script(JOB.format(thousands=90) + stages)) == "warning"
 
 
 #: Each ends after LIMIT seconds.
@@ -445,3 +470,15 @@ run({rows}, {steps})"""
     assert full_step(script(JOB.format(thousands=1) + stages)) == (
         full_at and approx(full_at, abs=500)
     )
+
+
+@pytest.mark.stacks
+def test_lightnings_time_limit(script):
+    def said(limit):
+        text = LIGHTNING.format(steps=50).replace("max_epochs=90_000 // 50", f"max_time={limit}")
+        return lengths(
+            script(text, header="import torch\nfrom torch import nn\n"), "python train.py"
+        )
+
+    (day,), (days,) = (said({"days": n}) for n in (1, 3))
+    assert int(days.replace(",", "")) == approx(3 * int(day.replace(",", "")), rel=0.01)

@@ -3,19 +3,25 @@
 A replayed step has no activations, so one must then run in full to show the new peak.
 """
 
-#: A smaller gain hardly changes the peak. A job that jumps more often than this has a leak.
-_LEAST_BYTES, _MAX_JUMPS = 16 << 20, 8
+import statistics
+from collections import deque
+
+#: A smaller gain hardly changes the peak.
+_LEAST_BYTES = 8 << 20
+#: A leak that comes in bursts must not make every step run in full.
+_MAX_JUMPS = 64
 
 
 class Jumps:
     def __init__(self) -> None:
         self._highest: int | None = None
-        self._gain, self._credit = 0, _MAX_JUMPS
+        self._gains, self._credit = deque([0] * 5, maxlen=5), _MAX_JUMPS
 
     def is_one(self, level: int) -> bool:
-        """It is given the live bytes after each update. A steady leak is no jump."""
+        """It is given the live bytes after each update. A steady leak is soon no jump."""
         gain = max(level - self._highest, 0) if self._highest else 0
-        is_one = self._credit > 0 and gain > 2 * self._gain + _LEAST_BYTES
-        self._highest, self._gain = max(level, self._highest or 0), gain
+        is_one = self._credit > 0 and gain > 2 * statistics.median(self._gains) + _LEAST_BYTES
+        self._highest = max(level, self._highest or 0)
+        self._gains.append(gain)
         self._credit -= is_one
         return is_one

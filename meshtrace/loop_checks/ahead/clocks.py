@@ -6,13 +6,16 @@ import datetime
 import operator
 import time
 import timeit
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from types import FrameType
 from typing import Any
 
 import torch
 
+from meshtrace._torch import frames
+from meshtrace.capture.variables import attributes
 from meshtrace.loop_checks.ahead import members
 from meshtrace.loop_checks.ahead.conditions import Rising
 from meshtrace.loop_checks.ahead.futures import Future, calculated, truth
@@ -113,9 +116,23 @@ class _Later(Future):
         return super()._called(node, scope)
 
 
-def time_limits(stops: Stops) -> Iterator[tuple[int, int]]:
+def time_limits(stops: Stops) -> Iterator[tuple[float, int]]:
     """Yield the seconds until each test of the clock ends a loop, and the depth of that test."""
     clock = _Clock(stops)
     for stop in (stop for loop in stops.loops for stop in loop.stops):
         if (test := partial(clock.is_taken, stop))(_NEVER) and not test(0):
             yield bisect.bisect_left(range(_NEVER), True, key=test), stop.depth
+
+
+def lightnings_limits(running: Sequence[FrameType]) -> Iterator[tuple[float, int]]:
+    """The same for ``max_time``, whose test goes through too much of Lightning to be read.
+
+    The innermost loop is that over batches, and the one around it that over epochs.
+    """
+    owners = (frames.variables_of(each).get("self") for each in running)
+    lists = (attributes(each).get("callbacks") for each in owners)
+    for callback in next((each for each in lists if type(each) is list), ()):
+        names = (f"{each.__module__}.{each.__name__}" for each in type(callback).__mro__)
+        is_a_timer = any(each.endswith(".callbacks.timer.Timer") for each in names)
+        if is_a_timer and (seconds := callback.time_remaining()) is not None:
+            yield seconds, -1 if vars(callback).get("_interval") == "step" else -2

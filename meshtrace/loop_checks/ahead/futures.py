@@ -57,7 +57,7 @@ class Future:
             case ast.Constant(value):
                 return value
             case ast.Name(name) if self._call and name in self._call.code.co_varnames:
-                return self._local(name, self._call)
+                return self._local(name, node.lineno, self._call)
             case ast.Name(name):
                 return self._found(node, scope.get(name, UNKNOWN))
             case ast.Attribute(owner, name):
@@ -92,10 +92,11 @@ class Future:
     def _found(self, node: ast.expr, value: Any) -> Any:
         return self.later(node, value) if type(value) in (int, float, bool) else value
 
-    def _local(self, name: str, call: Call) -> Any:
+    def _local(self, name: str, line: int, call: Call) -> Any:
+        """Return a variable's value at a line. In a loop, a later line may have set it too."""
         inner, value = self.inside(call), call.scope[name]
         for node, guards, loops in statements_in(call.body):
-            if name in (assigned := assigned_by(node)):
+            if name in (assigned := assigned_by(node)) and (loops or (node.end_lineno or 0) < line):
                 runs = None if loops else inner.passes(guards, call.scope)
                 if runs is not False:
                     value = inner.of(assigned[name], call.scope) if runs else UNKNOWN

@@ -7,10 +7,11 @@ the last round of a ``range``, then takes a step or two, and its loops are read 
 import ast
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from meshtrace.loop_checks.ahead.clocks import time_limits
+from meshtrace.capture.events import LoopCut
+from meshtrace.loop_checks.ahead.clocks import lightnings_limits, time_limits
 from meshtrace.loop_checks.ahead.counts import Counts
 from meshtrace.loop_checks.ahead.paces import (
     Key,
@@ -46,6 +47,8 @@ class Stage(NamedTuple):
     last: float
     #: Only the last stage's are known.
     timers: Sequence[Timer] = ()
+    #: If ``last`` is not known, but the stage is seen to have an end: the steps that it surely has.
+    at_least: float = math.inf
 
 
 class Rest(NamedTuple):
@@ -54,9 +57,21 @@ class Rest(NamedTuple):
     #: The id of its iterator, or that of its frame for a ``while`` loop.
     number: int
     node: ast.For | ast.While | None
-    #: They include those of the running round. Either is infinite if it is not known.
+    #: All steps to come, and those of its last round. They are infinite if they are not known.
     steps: float
     in_a_round: float
+
+    @property
+    def key(self) -> Hashable:
+        return self.number, self.node
+
+    def is_cut_by(self, event: LoopCut) -> bool:
+        """The line tells apart the ``while`` loops of one frame."""
+        if isinstance(node := self.node, ast.While):
+            return self.number == event.number and node.lineno <= event.line <= (
+                node.end_lineno or 0
+            )
+        return self.number == event.number
 
 
 class Length:
@@ -65,7 +80,8 @@ class Length:
         self._looks: list[Look] = []
         self._is_cut = False
         self._began: float | None = None
-        self._timers: Sequence[Timer] = ()
+        #: By the step of a stage's first look.
+        self._timers: dict[int, Sequence[Timer]] = {}
         self._looked_at, self._rests = 0, list[Rest]()
         #: The steps that were left out, and have been added to the script's own counts.
         self.caught_up = 0
@@ -105,18 +121,22 @@ class Length:
             return
         if is_cut and all(loops[0].site != each.loops[0].site for each in self._looks):
             loops = self._with_sizes(loops, stops, iterators, step)
-            self._timers = list(self._timers_of(stops, Look(step, loops, None)))
+            self._timers[step] = list(self._timers_of(stops, Look(step, loops, None)))
         self._looks.append(look := Look(step, loops, self._counts.lead(stops)))
         for depth, each in reversed(list(enumerate(stops.loops))):
             frame, iterator = running[each.frame], iterators.get(each.key) if each.key else None
             number = id(frame if iterator is None else iterator)
-            self._rests.append(Rest(number, each.node, *rest_of(look, depth)))
+            steps, in_a_round = rest_of(look, depth)
+            if generator_in(iterator) in running:  # Each of its items is a round.
+                in_a_round = loops[-1].likely
+            self._rests.append(Rest(number, each.node, steps, in_a_round))
 
     def _timers_of(self, stops: Stops, look: Look) -> Iterator[Timer]:
         """The time that the first stage has been followed for counts towards its limit."""
         spent = 0 if self._looks else time.monotonic() - (self._began or 0)
-        for seconds, depth in time_limits(stops):
-            yield Timer(spent + seconds, rest_of(look, depth)[1])
+        for seconds, depth in (*time_limits(stops), *lightnings_limits(stops.running)):
+            _, period = rest_of(look, depth)
+            yield Timer(spent + seconds, period)
 
     def _with_sizes(
         self, loops: list[Loop], stops: Stops, iterators: Mapping[Key, object], step: int
@@ -148,10 +168,21 @@ class Length:
             # If the job was never cut short, the look is old, and the job may have outlasted it.
             last = min((each for each in ends if self._is_cut or each >= done), default=math.inf)
             before = max(last, before)
-            timers = self._timers if looks[-1].step == self._looks[-1].step else ()
-            yield Stage([each.step for each in looks], before, timers)
+            steps, timers = [each.step for each in looks], self._timers.get(looks[0].step, ())
+            is_last = steps[-1] == self._looks[-1].step
+            at_least = steps[0] if timers and not is_last else _at_least(looks[0])
+            yield Stage(steps, before, timers if is_last else (), at_least + skipped)
             if before == math.inf:
                 return
+
+
+def _at_least(look: Look) -> float:
+    """Return the last step of the running round of a loop over stages, or infinity."""
+    depth = next((n for n, each in enumerate(look.loops[:-1]) if each.has_stages), None)
+    if depth is None:
+        return math.inf
+    rest, _ = rest_of(look, depth + 1)
+    return look.step + (rest if rest < math.inf else 0)
 
 
 def _stages_in(looks: Sequence[Look]) -> Iterator[list[Look]]:

@@ -48,8 +48,6 @@ def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
             targets, kind = [target], Rising if is_outermost else Restarting
         case ast.AugAssign(target, op):
             targets, kind = [target], Rising if isinstance(op, ast.Add) else Count
-        case ast.Assign([target], ast.BinOp(left, ast.Add())) if _is_the_same(target, left):
-            targets, kind = [target], Rising
         case ast.AnnAssign(target) | ast.NamedExpr(target):
             targets, kind = [target], Count
         case ast.Assign([ast.Attribute(_, "epoch")], ast.Name("epoch")):
@@ -64,10 +62,6 @@ def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
                 yield name, kind
             case ast.Subscript(_, ast.Constant(str(key)), ast.Store()):
                 yield repr(key), kind
-
-
-def _is_the_same(target: ast.expr, value: ast.expr) -> bool:
-    return ast.unparse(target) == ast.unparse(value)
 
 
 def _spots(objects: Iterable[object], values: Values) -> list[Spot]:

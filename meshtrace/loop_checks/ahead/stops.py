@@ -85,7 +85,7 @@ class Stops:
 
     def __init__(self, running: Sequence[FrameType]) -> None:
         """The outermost frame comes first."""
-        self._running = running
+        self.running = running
         self._scopes = [ChainMap(dict(frames.variables_of(e)), e.f_globals) for e in running]
         #: The outermost first.
         self.loops: list[RunningLoop] = []
@@ -99,7 +99,7 @@ class Stops:
 
     def _read(self, frame: FrameType, scope: Scope) -> None:
         code, line, first = frame.f_code, frame.f_lineno, len(self.loops)
-        callers = tuple(map(position_of, self._running[: self._running.index(frame)]))
+        callers = tuple(map(position_of, self.running[: self.running.index(frame)]))
 
         def order(node: ast.stmt) -> Order:
             return node.lineno <= line, node.lineno
@@ -220,7 +220,7 @@ class Stops:
     @cached_property
     def _functions(self) -> list[tuple[Any, CodeType]]:
         """Those that the running functions' variables lead to, with their objects' methods."""
-        values = [each.value for each in variables(running=self._running)]
+        values = [each.value for each in variables(running=self.running)]
         lists = [e for e in values if type(e) in (list, tuple) and len(e) <= _MAX_CALLBACKS]
         found: list[tuple[Any, CodeType]] = []
         for value in {id(e): e for own in (values, *lists) for e in own}.values():

@@ -1,5 +1,6 @@
 """Which piles of tensors are reported as memory that grows, and the words for that."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,6 +52,8 @@ class Stretch(NamedTuple):
     start: float = 0
     pace: float = 1
     timers: Sequence[Timer] = ()
+    #: If ``last`` is not known: the step after which the job may well end.
+    at_least: float = math.inf
 
     def timed(self, step_seconds: float) -> "Stretch":
         ends = (self.before + each.steps(step_seconds) for each in self.timers)

@@ -32,7 +32,9 @@ def with_growth(estimate: Estimate, run: Run, may_grow: Callable[[str | None], b
             if steps and each.pace and steps <= each.end:
                 step = round(each.before + max(steps - each.start, 1) / each.pace)
                 size = round(each.pace * sum(pile.bytes_a_step for pile in piles))
-                return Growth(size, step, piles[0].source, round(last) if last < math.inf else None)
+                is_sure = each.last < math.inf or step <= each.at_least
+                known = round(last) if last < math.inf else None
+                return Growth(size, step, piles[0].source, known, is_sure)
         return None
 
     kinds = []

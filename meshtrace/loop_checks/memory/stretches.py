@@ -27,8 +27,8 @@ class LaterStages:
 
     def stretches(self, stages: Iterable[Stage]) -> list[Stretch]:
         first, *later = list(stages) or [Stage((), math.inf)]
-        found = [Stretch(0, first.last, timers=first.timers)]
-        for (step, *others), last, timers in later:
+        found = [Stretch(0, first.last, timers=first.timers, at_least=first.at_least)]
+        for (step, *others), last, timers, at_least in later:
             is_emptied = self._sizes[step] < self._sizes[step - 1]
             pace = 1.0
             if self._bytes_a_step and self._made_in.isdisjoint((step, *others)):
@@ -36,5 +36,5 @@ class LaterStages:
             elif self._bytes_a_step and others and self._sizes[others[0]] >= self._sizes[step]:
                 pace = (self._sizes[others[0]] - self._sizes[step]) / self._bytes_a_step
             start = 0 if is_emptied else found[-1].end
-            found.append(Stretch(found[-1].last, last, start, pace, timers))
+            found.append(Stretch(found[-1].last, last, start, pace, timers, at_least))
         return found

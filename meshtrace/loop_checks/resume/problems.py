@@ -61,8 +61,7 @@ _HEADLINES: dict[Fault, str] = {
     "starts over": _STARTS_OVER,
     "first order": _STARTS_OVER,
     "skips again": "after the restart, the next {0} skips its first {1} too",
-    "skips rounds": "after the restart, the loop around the batches skips its first {0} again the "
-    "next time that it runs",
+    "skips rounds": "after the restart, the loop over shards or epochs skips its first {0} again",
     "next epoch": "after the restart, the next {0} begins with the wrong batches",
     "counter": "the step count is not restored: {0} is {1:,} after the restart, and {2:,} "
     "without one",
@@ -106,7 +105,7 @@ _REMEDIES: dict[Fault, str] = {
     "starts over": _POSITION,
     "skips again": "Skip batches only once: test for the place of the save, or reset the number of "
     "batches to skip after its first use.",
-    "skips rounds": "Reset its start after the first use, such as the index of the first shard.",
+    "skips rounds": "Start that loop at the saved index only once, and at 0 from then on.",
     "next epoch": "Skip batches only in the epoch of the save, and let the next one start at its "
     "first. A shuffle's seed must follow from the epoch.",
     "counter": "Save it, and start the loop at the step after it.",

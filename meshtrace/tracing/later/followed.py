@@ -26,6 +26,8 @@ class Followed:
     left_after: int | None = None
     #: How its loops were cut in each step from then on. Equal entries mean the same cut.
     cuts: Sequence[Hashable] = ()
+    #: The skipped steps that each cut has added to the script's counts.
+    added_steps: Sequence[int] = ()
     #: The line of a loop whose later stages were not run.
     skipped_stages: str | None = None
     met: Sequence[Milestone] = ()

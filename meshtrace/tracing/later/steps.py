@@ -74,7 +74,7 @@ class LaterSteps(Observer):
         self._start: Places = {}
         self._milestones = Milestones(steps)
         self._leaving = Leaving(self.stream.emit)
-        self._replayed = 0
+        self._replayed, self._cuts = 0, list[events.LoopCut]()
         #: Whether stand-ins improve. An exception that is due to one may then come much later.
         self.has_trend = False
         self._obstacle: str | None = None
@@ -192,6 +192,7 @@ class LaterSteps(Observer):
 
     def on_cut(self, event: events.LoopCut) -> None:
         self._milestones.see_ending()
+        self._cuts.append(event)
 
     def on_jump(self, event: events.MemoryJumped) -> None:
         if self._passes:
@@ -245,6 +246,7 @@ class LaterSteps(Observer):
             has_ended=has_ended and not self._obstacle,
             left_after=left_after,
             cuts=tuple(self._leaving.cuts),
+            added_steps=[each.added_steps for each in self._cuts if each.added_steps],
             skipped_stages=None if has_seen_all else self._leaving.skipped_stages,
             met=met,
             obstacle=self._obstacle,

@@ -98,8 +98,8 @@ class Updates:
         self._recorder, self._steps = recorder, steps
         self._calls: Sequence[Collective] = steps.stream.notes.journal.collectives
         self._clips: dict[Hashable, tuple[Effects, Pattern | None]] = {}
-        #: The groups of weights whose update has made no call.
-        self._quiet: set[tuple[int, ...]] = set()
+        #: Each optimizer's groups of weights whose update has made no call.
+        self._quiet = WeakKeyDictionary[Optimizer, set[tuple[int, ...]]]()
         self._emptied = WeakKeyDictionary[Optimizer, dict[tuple[int, ...], _Emptied]]()
         #: Those that the running optimizer has begun, and the number of calls before the first.
         self._begun: list[tuple[int, ...]] = []
@@ -110,7 +110,9 @@ class Updates:
 
     def watching(self) -> AbstractContextManager[object]:
         """A hook cannot be added later, since torch is then going through its hooks."""
-        return register_optimizer_step_post_hook(disable_dynamo(lambda *_: self._after_update()))
+        return register_optimizer_step_post_hook(
+            disable_dynamo(lambda own, *_: self._after_update(own))
+        )
 
     def replaying(self) -> AbstractContextManager[None]:
         patch = patches.REPLAYS
@@ -176,7 +178,7 @@ class Updates:
                 result = original(optimizer, group, *lists)
                 if not lists[0]:
                     return result
-                if key not in self._quiet:
+                if key not in self._quiet.get(optimizer, ()):
                     self._first = self._first if self._begun else len(self._calls)
                     self._begun.append(key)
                     return result
@@ -188,6 +190,7 @@ class Updates:
 
         return _init_group
 
-    def _after_update(self) -> None:
-        self._quiet.update(self._begun if len(self._calls) == self._first else ())
+    def _after_update(self, optimizer: Optimizer) -> None:
+        if self._begun and len(self._calls) == self._first:
+            self._quiet.setdefault(optimizer, set()).update(self._begun)
         self._begun.clear()
