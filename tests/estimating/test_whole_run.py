@@ -368,3 +368,32 @@ def test_the_start_of_a_forward_under_fsdp1_is_no_evaluation(estimated):
         """
     )
     assert trace.reached.step == 12 and "evaluation" not in peaks(trace)
+
+
+def test_a_later_stage_that_gets_one_step_has_its_optimizers_state(estimated):
+    text = """
+        def train(rows, steps):
+            model = nn.Linear(16384, 16384, device="cuda")
+            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+            while (steps := steps - 1) >= 0:
+                model(torch.randn(rows, 16384, device="cuda")).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        train(2, {steps})
+        train(65536, 4)
+    """
+    whole, cut = (estimated(text.format(steps=n), "--nproc-per-node 1", until=12) for n in (5, 500))
+    assert cut.estimate.peak_bytes == approx(whole.estimate.peak_bytes, rel=0.001)
+
+
+@pytest.mark.long
+def test_a_large_leak_is_found_although_its_first_steps_run_in_full(estimated):
+    text = """
+        model, kept = nn.Linear(4096, 4096).cuda(), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(100_000):
+            (out := model(torch.randn(2048, 4096).cuda())).sum().backward(); optimizer.step()
+            kept.append(out.detach())
+    """
+    growth = estimated(text, "--nproc-per-node 1", until=30).estimate.ranks[0].growth
+    assert growth.bytes_a_step == 32 << 20

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import meshtrace
+from meshtrace.loop_checks.memory.rises import Rise, growth
 from tests.loop_checks.test_whole_run import only
 
 KEEPING = """
@@ -147,3 +148,11 @@ def test_a_sum_that_keeps_its_graphs_is_one_finding(traced, added, called):
     )
     said = "256 KiB more stays on the GPU with each step\n  total keeps the autograd graph"
     assert [e.message.startswith(said) for e in trace.findings] == [True] * (added == "score")
+
+
+def test_one_late_rise_is_no_growth():
+    def rises(*steps):
+        return [Rise(step, n << 25, n) for n, step in enumerate(steps, 1)]
+
+    assert growth(rises(1, 2, 11), 15) == 0
+    assert growth(rises(1, 2, 3), 3) == 1 << 25 and growth(rises(1, 8, 16), 20) == 1 << 22

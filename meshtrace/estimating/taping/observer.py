@@ -251,6 +251,8 @@ class Taping(RankObserver):
     def on_update(self, event: events.Updated) -> None:
         if not self._places.updates:
             self._boundaries.see_update()
+        if self.rank.exit and event.step > self.rank.exit.step:
+            self._writer.bring_state_forward(event.step)
         if self._traced:
             self._writer.thin_out()
             if self._jumps.is_one(self._writer.level):

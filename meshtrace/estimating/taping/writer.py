@@ -80,6 +80,22 @@ class Writer:
                 entry = msgspec.structs.replace(entry, number=entry.number + shift)
             self.write(entry)
 
+    def bring_state_forward(self, step: int) -> None:
+        """Let the optimizer's new state be there from the start of a step, as it is in the next.
+
+        A stage of training that comes after the followed steps may get only this one.
+        """
+        entries = self.entries[self._loose :]
+        if (moment := Moment("step", step)) not in entries:
+            return
+        start = entries.index(moment) + 1
+        freed = {each.buffer for each in entries[start:] if type(each) is Free}
+
+        def is_state(each: TapeEntry) -> bool:
+            return type(each) is Allocate and each.use == "optimizer" and each.buffer not in freed
+
+        self.entries[self._loose + start :] = sorted(entries[start:], key=is_state, reverse=True)
+
     def thin_out(self) -> None:
         """Drop the tensors that have come and gone since the last peak, unless they make a new one.
 

@@ -6,6 +6,7 @@ import datetime
 import operator
 import time
 import timeit
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -41,7 +42,9 @@ class _Reading(float):
 
 class _Clock:
     def __init__(self, stops: Stops) -> None:
-        self.stops, self.seconds = stops.read_by(partial(_Later, clock=self)), 0
+        # A cycle would keep the script's variables alive.
+        self.stops = stops.read_by(partial(_Later, clock=weakref.proxy(self)))
+        self.seconds = 0
         self.is_adding_up = False
         self._at_first = cache(lambda name: getattr(time, name)())
 

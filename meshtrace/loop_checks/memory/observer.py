@@ -103,8 +103,9 @@ class LiveTensors(RankObserver):
         #: The lines that were still leaking when the loop was cut short.
         self._leaking, self._later_stages = list[_Line](), LaterStages()
         self._is_own: Callable[[str], bool] = frames.is_own_file
-        #: The first step with a replayed backward. From then on, gradients are not counted.
-        self._first_replay: int | None = None
+        #: The first and the last of the latest steps in a row with a replayed backward. Its
+        #: gradients are not counted, so a line's tensors may dip in the first.
+        self._replays = (0, -1)
 
     def on_training(self, event: events.TrainingStarted) -> None:
         if not self._step:
@@ -126,7 +127,8 @@ class LiveTensors(RankObserver):
         self._see(map(local_part, event.tensors))
 
     def on_backward(self, event: events.BackwardReplayed) -> None:
-        self._first_replay = self._first_replay or self.rank.steps.current
+        (first, last), step = self._replays, self.rank.steps.current
+        self._replays = (first if last >= step - 1 else step, step)
 
     def _see(self, tensors: Iterable[torch.Tensor]) -> None:
         if not (self.rank.plan.steps and self.rank.steps.current) or fake_mode_is_on():
@@ -182,7 +184,7 @@ class LiveTensors(RankObserver):
             self._look_at([each for each in doubted if each.gain >= LEAST_GROWTH])
         has_a_new_model = self._has_a_new_model(step)
         for line in lines:
-            line.sample(step, may_dip=step == self._first_replay, has_a_new_model=has_a_new_model)
+            line.sample(step, may_dip=step == self._replays[0], has_a_new_model=has_a_new_model)
 
     def _has_a_new_model(self, step: int) -> bool:
         """A script that makes a module in every step makes no new model."""

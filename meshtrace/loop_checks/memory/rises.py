@@ -29,6 +29,8 @@ def growth(rises: Sequence[Rise], step: int) -> int:
     steps, size, count = (a - b for a, b in zip(rises[-1], rises[since], strict=True))
     is_recent = step - rises[-1].step < 2 * steps / (len(rises) - 1 - since) - 1
     is_sure = count > 0 or len(rises) > _RISES_OF_ONE
+    # One rise long after the first two steps is a change, such as a second stage of training.
+    is_sure &= len(rises) > 3 or rises[since].step > 2 or steps == 1
     return size // steps if is_recent and is_sure and size // steps >= LEAST_GROWTH else 0
 
 
