@@ -1,10 +1,7 @@
 """The state of DDP and FSDP that decides which collectives a forward or a backward makes."""
 
-import itertools
-import operator
 import sys
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -18,6 +15,7 @@ _FSDP_SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")
 
 #: An object's variables, and the name of one.
 Switch = tuple[dict[str, Any], str]
+Table = dict[str, Any]
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
@@ -81,57 +79,23 @@ def gathering_of(modules: Sequence[nn.Module]) -> Callable[[], tuple[bool, ...]]
     )
 
 
-def parameter_tables(modules: Sequence[nn.Module]) -> list[dict[str, nn.Parameter | None]]:
-    return [each._parameters for each in modules if each._parameters]
+def tables_of(modules: Sequence[nn.Module]) -> tuple[list[Table], list[Table]]:
+    """Return the dicts of the modules' children, and those of their parameters."""
+    return [each._modules for each in modules], [each._parameters for each in modules]
 
 
-class ModuleTree:
-    """A model's modules in their order. It keeps none of them alive."""
-
-    def __init__(self, model: nn.Module, on_loss: Callable[[Any], None] | None = None) -> None:
-        """``on_loss`` is called when one of them is freed."""
-        modules = list(model.modules())
-        self._modules = [weakref.ref(each, on_loss) for each in modules]
-        self._form = _form_of(modules)
-        self._is_torchs = all(
-            getattr(type(each), name) is getattr(nn.Module, name)
-            for name, own in (("named_parameters", [model]), ("named_modules", modules))
-            for each in own
-        )
-
-    def living(self) -> list[nn.Module]:
-        return [each for each in map(operator.call, self._modules) if each is not None]
-
-    def unchanged(self) -> list[nn.Module] | None:
-        """Return the modules, or None if the model now has other ones."""
-        return modules if _form_of(modules := self.living()) == self._form else None
-
-    def weights(self) -> list[nn.Parameter] | None:
-        """Return what ``parameters()`` gives now, or None if the modules are no longer the same.
-
-        The list is empty if one of them has its own way to list its weights.
-        """
-        if (modules := self.unchanged()) is None:
-            return None
-        found = list(_members(modules, "_parameters")) if self._is_torchs else []
-        by_id = dict(zip(map(id, found), found, strict=True))
-        by_id.pop(id(None), None)
-        return list(by_id.values())
-
-
-def _form_of(modules: list[nn.Module]) -> list[int]:
-    """``fully_shard`` gives a module another class."""
-    return list(map(id, itertools.chain(map(type, modules), _members(modules, "_modules"))))
+def lists_weights_as_torch_does(modules: Sequence[nn.Module]) -> bool:
+    """The first of them is the model."""
+    return all(
+        getattr(type(each), name) is getattr(nn.Module, name)
+        for name, own in (("named_parameters", modules[:1]), ("named_modules", modules))
+        for each in own
+    )
 
 
 def is_wrapping(parent: nn.Module, name: str) -> bool:
     """Return whether a child of this name is the model that DDP or the first FSDP wraps."""
     return name == ("module" if isinstance(parent, DistributedDataParallel) else _IN_FSDP1)
-
-
-def _members(modules: list[nn.Module], kind: str) -> Iterator[Any]:
-    tables = filter(None, map(operator.attrgetter(kind), modules))
-    return itertools.chain.from_iterable(map(operator.methodcaller("values"), tables))
 
 
 def shells_of(module: nn.Module) -> list[nn.Module]:

@@ -1,5 +1,8 @@
 from torch import nn
 
+from meshtrace.tracing.later.guards import Names
+from meshtrace.tracing.later.in_place import call_in_place_of
+from meshtrace.tracing.later.models import Model
 from meshtrace.tracing.later.weight_lists import with_weights_listed
 
 
@@ -7,6 +10,7 @@ def test_clipping_gets_the_weights_that_the_model_has_now():
     clip = with_weights_listed(lambda weights: [id(each) for each in weights])
     shared = nn.Linear(2, 2, bias=False)
     model = nn.Sequential(shared, nn.Sequential(nn.Linear(2, 2), shared), nn.Linear(2, 2))
+    call_in_place_of(replayed := Model(model, Names()), forward=None)
     changes = (
         lambda: None,
         lambda: setattr(model[2], "weight", shared.weight),
@@ -17,6 +21,8 @@ def test_clipping_gets_the_weights_that_the_model_has_now():
     for change in changes:
         change()
         expected = [id(each) for each in model.parameters()]
-        assert [clip(model.parameters()), clip(model.parameters())] == [expected] * 2
+        assert clip(model.parameters()) == expected
+        replayed.see_call()
+        assert clip(model.parameters()) == list(map(id, replayed.listed_weights())) == expected
     next(rest := model.parameters())
     assert clip(rest) == expected[1:] and clip(model.parameters(recurse=False)) == []

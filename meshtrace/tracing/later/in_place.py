@@ -54,10 +54,14 @@ def watching_wrappers() -> AbstractContextManager[object]:
     @disable_dynamo
     def see(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if child is not None and wrappers.is_wrapping(parent, name):
-            for call in filter(None, map(_ours_in, child.modules())):
-                call.model.see_wrapper()
+            for model in filter(None, map(model_of, child.modules())):
+                model.see_wrapper()
 
     return register_module_module_registration_hook(see)
+
+
+def model_of(module: nn.Module | None) -> Model | None:
+    return call.model if (call := _ours_in(module)) else None
 
 
 def _ours_in(module: nn.Module | None) -> _InPlaceOf | None:

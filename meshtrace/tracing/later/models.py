@@ -4,7 +4,7 @@ import itertools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -18,11 +18,13 @@ from meshtrace._torch.dispatch import disable_current_modes
 from meshtrace.tracing.later.guards import Names, State
 from meshtrace.tracing.later.outlines import Outline, Pattern
 from meshtrace.tracing.later.recordings import Effects
+from meshtrace.tracing.later.trees import ModuleTree, living
 
 #: This many calls are recorded at first sight. After that, only arguments that come again are.
 _CREDIT = 8
 #: A model that is so often in a new state for the same arguments is no longer recorded for them.
 _MAX_STATES = 6
+_ASKS_FOR_A_GRADIENT = operator.attrgetter("requires_grad")
 Gathered = tuple[bool, ...]
 WeightRef = Callable[[], torch.Tensor | None]
 #: The switches that a call has changed, by their places, with their new values.
@@ -78,7 +80,7 @@ class Model:
         self._read_anew()
 
     def _read_anew(self) -> None:
-        self._tree = wrappers.ModuleTree(self.module, lambda _: self._forget())
+        self._tree = ModuleTree(self.module, self._forget)
         self._forget(self.modules)
         self._first_weights = list(map(weakref.ref, self.module.parameters()))
 
@@ -88,11 +90,11 @@ class Model:
         self.backwards.clear()
         self._tries.clear()
         self._credit, self.pretended = _CREDIT, None
-        self._held: list[WeightRef] = []
+        #: The numbers of the weights that it holds, at this version of its tree.
         self._held_key: tuple[int, ...] = ()
-        self._parameters = wrappers.parameter_tables(modules)
+        self._version = 0
         ddp = (each for each in modules if isinstance(each, DistributedDataParallel))
-        trained = (filter(operator.attrgetter("requires_grad"), each.parameters()) for each in ddp)
+        trained = (filter(_ASKS_FOR_A_GRADIENT, each.parameters()) for each in ddp)
         self._of_ddp = [weakref.ref(e) for each in trained for e in itertools.islice(each, 1)]
         switches = wrappers.switches_of(modules)
         self._tables, self._keys = [e[0] for e in switches], [e[1] for e in switches]
@@ -106,7 +108,7 @@ class Model:
 
     @property
     def modules(self) -> list[nn.Module]:
-        return self._tree.living()
+        return self._tree.modules
 
     @property
     def is_retired(self) -> bool:
@@ -117,26 +119,29 @@ class Model:
         self._is_wrapped = True
 
     def see_call(self) -> None:
-        if self._tree.unchanged() is None:
+        if not self._tree.is_unchanged():
             self._read_anew()
 
     @property
     def weights(self) -> list[torch.Tensor]:
         """Those that it began with, and any that FSDP or the script has put in their place."""
-        return list({id(e): e for e in _living((*self._first_weights, *self._held))}.values())
+        return list(
+            {id(e): e for e in (*living(self._first_weights), *self._tree.last_weights())}.values()
+        )
+
+    def listed_weights(self) -> list[torch.Tensor]:
+        """Return what ``parameters()`` gives now, or nothing if that takes a walk."""
+        is_plain = self._tree.lists_weights_as_torch_does and not any(self._really_gathered())
+        return self._tree.weights() if is_plain and self._tree.is_unchanged() else []
 
     def _weights_key(self) -> tuple[object, ...]:
-        held: Sequence[torch.Tensor] = list(_living(self._held))
         # FSDP puts its whole weights in their place for a while.
-        if not (held and any(self._really_gathered())):
-            now = [
-                each for table in self._parameters for each in table.values() if each is not None
-            ]
-            is_same = len(now) == len(held) == len(self._held) and all(map(operator.is_, now, held))
-            if not is_same:
-                numbers = (self._numbers.setdefault(each, next(self._next_number)) for each in now)
-                held, self._held, self._held_key = now, list(map(weakref.ref, now)), tuple(numbers)
-        return self._held_key, *[each.requires_grad for each in held]
+        is_gathered = self._version and any(self._really_gathered())
+        held = list(self._tree.last_weights()) if is_gathered else self._tree.weights()
+        if self._version != self._tree.version:
+            numbers = (self._numbers.setdefault(each, next(self._next_number)) for each in held)
+            self._version, self._held_key = self._tree.version, tuple(numbers)
+        return self._held_key, *map(_ASKS_FOR_A_GRADIENT, held)
 
     def _accumulators(self) -> tuple[object, ...]:
         """Return the node that gathers the gradient of one weight of each DDP.
@@ -146,7 +151,7 @@ class Model:
         if not (self._of_ddp and torch.is_grad_enabled()):
             return ()
         with disable_current_modes():
-            weights = (each for each in _living(self._of_ddp) if each.requires_grad)
+            weights = (each for each in living(self._of_ddp) if each.requires_grad)
             return tuple(get_gradient_edge(each).node for each in weights)
 
     def gathered(self) -> Gathered:
@@ -215,7 +220,3 @@ class Model:
 
     def keep(self, key: Hashable, forward: Forward) -> None:
         self._forwards[key].append(forward)
-
-
-def _living(weights: Iterable[WeightRef]) -> Iterator[torch.Tensor]:
-    return (each for each in map(operator.call, weights) if each is not None)

@@ -4,32 +4,27 @@ import inspect
 from collections.abc import Callable
 from types import GeneratorType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from meshtrace._torch.wrappers import ModuleTree
+from meshtrace.tracing.later.in_place import model_of
 
 
 def with_weights_listed(clip: Callable[..., Any]) -> Callable[..., Any]:
     """The walk of ``model.parameters()`` would take a tenth of a replayed step."""
-    trees = WeakKeyDictionary[nn.Module, ModuleTree]()
 
     def clip_grad_norm_(parameters: Any, *args: object, **kwargs: object) -> object:
-        if not torch.compiler.is_compiling() and (model := _model_of(parameters)) is not None:
-            weights = trees[model].weights() if model in trees else None
-            if weights is None:
-                trees[model] = ModuleTree(model)
-            elif weights:
-                parameters.close()
-                parameters = weights
+        model = None if torch.compiler.is_compiling() else model_of(_module_of(parameters))
+        if model and (weights := model.listed_weights()):
+            parameters.close()
+            parameters = weights
         return clip(parameters, *args, **kwargs)
 
     return clip_grad_norm_
 
 
-def _model_of(given: object) -> nn.Module | None:
+def _module_of(given: object) -> nn.Module | None:
     """Return the model if this is its ``parameters()``, and none has been taken yet."""
     if type(given) is not GeneratorType or given.gi_code is not nn.Module.parameters.__code__:
         return None
