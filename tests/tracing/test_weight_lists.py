@@ -26,3 +26,13 @@ def test_clipping_gets_the_weights_that_the_model_has_now():
         assert clip(model.parameters()) == list(map(id, replayed.listed_weights())) == expected
     next(rest := model.parameters())
     assert clip(rest) == expected[1:] and clip(model.parameters(recurse=False)) == []
+
+
+def test_a_part_that_is_freed_long_after_it_was_replaced_changes_nothing():
+    module = nn.Sequential(old := nn.Linear(2, 2))
+    model = Model(module, Names())
+    module[0] = nn.Linear(2, 2)
+    model.see_call()
+    del old
+    model.see_call()
+    assert model.switches() == (True, True)

@@ -67,11 +67,9 @@ class Rest(NamedTuple):
 
     def is_cut_by(self, event: LoopCut) -> bool:
         """The line tells apart the ``while`` loops of one frame."""
-        if isinstance(node := self.node, ast.While):
-            return self.number == event.number and node.lineno <= event.line <= (
-                node.end_lineno or 0
-            )
-        return self.number == event.number
+        node = self.node if isinstance(self.node, ast.While) else None
+        is_inside = node is None or node.lineno <= event.line <= (node.end_lineno or 0)
+        return self.number == event.number and is_inside
 
 
 class Length:
@@ -179,7 +177,7 @@ class Length:
 def _at_least(look: Look) -> float:
     """Return the last step of the running round of a loop over stages, or infinity."""
     depth = next((n for n, each in enumerate(look.loops[:-1]) if each.has_stages), None)
-    if depth is None:
+    if depth is None or any(each.left == math.inf for each in look.loops[:depth]):
         return math.inf
     rest, _ = rest_of(look, depth + 1)
     return look.step + (rest if rest < math.inf else 0)

@@ -120,14 +120,14 @@ class Model:
 
     def see_call(self) -> None:
         if not self._tree.is_unchanged():
+            self._tree.close()
             self._read_anew()
 
     @property
     def weights(self) -> list[torch.Tensor]:
         """Those that it began with, and any that FSDP or the script has put in their place."""
-        return list(
-            {id(e): e for e in (*living(self._first_weights), *self._tree.last_weights())}.values()
-        )
+        weights = (*living(self._first_weights), *self._tree.last_weights())
+        return list({id(each): each for each in weights}.values())
 
     def listed_weights(self) -> list[torch.Tensor]:
         """Return what ``parameters()`` gives now, or nothing if that takes a walk."""

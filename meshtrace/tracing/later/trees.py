@@ -47,8 +47,14 @@ class ModuleTree:
         self.version = 0
 
     def _see_loss(self, _: object) -> None:
-        self._is_whole, self._child_tables, self._weight_tables, self._empty = False, [], [], []
-        self._on_loss()
+        on_loss = self._on_loss
+        self.close()
+        on_loss()
+
+    def close(self) -> None:
+        """Let go of the tables, and tell of no more losses."""
+        self._is_whole, self._on_loss = False, lambda: None
+        self._child_tables, self._weight_tables, self._empty = [], [], []
 
     @property
     def modules(self) -> list[nn.Module]:
