@@ -46,16 +46,20 @@ VERIFYING = (_INVALID_CALLS, _PROVENANCE, _REPLICAS, _TIES, _NEW_GROUPS, _GPUS)
 #: Only a rule that names a file needs this.
 FINDING_CODE = (lazy("graph_checks.budgets.code_observer:CodeFinder"),)
 #: Only an estimate and a budget of memory pay for a tape.
-MEASURING = (
-    lazy("estimating.taping.observer:Taping"),
-    lazy("loop_checks.memory.catching_up:CatchingUp"),
-)
+MEASURING = (lazy("estimating.taping.observer:Taping"),)
+_CATCHING_UP = lazy("loop_checks.memory.catching_up:CatchingUp")
 _FLOWS = lazy("loop_checks.resume.observer:AllFlows")
 _FETCHES = lazy("loop_checks.resume.fetches:AllFetches")
 _RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, _FLOWS, _FETCHES)
 _CHECKPOINTS = lazy("loop_checks.resume.observer:Checkpoints")
 SAVING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=False))
 RESTARTING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=True))
+
+
+def measuring(observers: tuple[Lazy, ...]) -> tuple[Lazy, ...]:
+    """Add a tape. A weight that the script drops must then be freed, even in a traced step."""
+    own = (each.bind(keeps_weights=False) if each is _PROVENANCE else each for each in observers)
+    return (*own, *MEASURING, _CATCHING_UP)
 
 
 def with_trend(observers: tuple[Lazy, ...], trend: Trend) -> tuple[Lazy, ...]:

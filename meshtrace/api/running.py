@@ -217,7 +217,7 @@ class Runner:
         if settings.given.real:
             return plan.on_gloo()
         if settings.hardware or policies.memory_budgets:
-            return plan.watched_by(*observers.MEASURING)
+            return dataclasses.replace(plan, observers=observers.measuring(plan.observers))
         return plan
 
     def _with_gpus(self, plan: Plan) -> Plan:

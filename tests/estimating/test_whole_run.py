@@ -370,6 +370,7 @@ def test_the_start_of_a_forward_under_fsdp1_is_no_evaluation(estimated):
     assert trace.reached.step == 12 and "evaluation" not in peaks(trace)
 
 
+@pytest.mark.long
 def test_a_later_stage_that_gets_one_step_has_its_optimizers_state(estimated):
     text = """
         def train(rows, steps):

@@ -129,7 +129,9 @@ got = place < 100""",
 }
 
 
-@pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(e, marks=() if e == "epochs" else pytest.mark.long) for e in COUNTS]
+)
 def test_counts_are_those_of_the_real_job(script, name):
     text, wanted = COUNTS[name]
     trace = estimate(script, f"{text}\nassert got == {wanted!r}, got")
@@ -152,6 +154,7 @@ def test_a_switch_after_the_followed_steps_is_seen_in_the_last_round(script):
 UNKNOWN = "for _ in itertools.takewhile(lambda n: n < 2000, itertools.count()): train()\n"
 
 
+@pytest.mark.long
 def test_after_a_loop_of_unknown_length_later_steps_are_not_counted(script):
     trace = estimate(script, UNKNOWN + "for _ in range(100): train(BIG, step >= 2000)")
     assert not trace.findings, str(trace)

@@ -236,6 +236,7 @@ def over_shards(script, loop, mends, shard=2, batch=5, name="epoch"):
     return [each.message.splitlines()[0] for each in meshtrace.resume(job).findings]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("loop", "place"),
     [

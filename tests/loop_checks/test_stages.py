@@ -153,6 +153,7 @@ def test_a_weight_is_untrained_even_if_its_model_is_gone_at_the_end(traced):
     assert codes(traced(text, "--nproc-per-node 1")) == ["untrained"]
 
 
+@pytest.mark.long
 def test_weights_that_fsdp1_shards_later_are_no_replicas(traced):
     text = """
         from torch.distributed.fsdp import FullyShardedDataParallel as FSDP

@@ -414,6 +414,7 @@ def test_without_its_patch_no_update_is_replayed(script, tmp_path, monkeypatch):
     assert followed.has_ended and not followed.replayed
 
 
+@pytest.mark.long
 def test_without_its_patch_no_sharded_model_can_be_moved(traced, monkeypatch):
     monkeypatch.setenv("MESHTRACE_SKIP_PATCHES", "tensor-swaps")
     trace = traced(text_of(*LOOPS["fsdp is moved to the host and back"]))

@@ -55,9 +55,11 @@ class Flows(Observer):
 
 
 class Provenance(Flows):
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, *, keeps_weights: bool = True) -> None:
+        """Weights that are kept can be compared even after the script's ``main`` has returned."""
         super().__init__(stream)
-        self.weights = Weights(self.contents, stream.sites, are_real=stream.has_real_peers)
+        are_real = stream.has_real_peers
+        self.weights = Weights(self.contents, stream.sites, are_real=are_real, keeps=keeps_weights)
         #: Further nodes that the lineage is to explain.
         self.also_needed: list[int] = []
         self._step = 1

@@ -1,6 +1,6 @@
 """A rank's weights at a few moments of each step, and who says that they have replicas."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
 from functools import cache
 from weakref import WeakValueDictionary
@@ -49,13 +49,14 @@ def may_have_replicas(tensor: torch.Tensor) -> bool:
 
 
 class Weights:
-    def __init__(self, contents: Contents, sites: Sites, *, are_real: bool) -> None:
+    def __init__(self, contents: Contents, sites: Sites, *, are_real: bool, keeps: bool) -> None:
+        """Unless it ``keeps`` them, a weight that the script drops is left out of ``tensors``."""
         self._contents, self._are_real = contents, are_real
         self._modules, self._wrappers = sites.names, sites.wrappers
         self._loose = sites.parameters
         #: FSDP swaps a module's parameters, so these are the ones that were found first. One that
-        #: the script drops is left out, and so is one that FSDP1 later turns into a shard.
-        self.tensors = WeakValueDictionary[str, torch.Tensor]()
+        #: FSDP1 later turns into a shard is left out.
+        self.tensors: MutableMapping[str, torch.Tensor] = {} if keeps else WeakValueDictionary()
         self._unflattened = set[str]()
         self._names = WeakIdKeyDictionary()
         self.known: dict[str, Weight] = {}

@@ -26,7 +26,7 @@ def ending(provenance: Provenance, first: int, step: int | None) -> Ending:
         weights.find()
     values = weights.values()
     nodes = {number: n for number, n in list(provenance.contents.nodes.items()) if number >= first}
-    known = {name: (each.cut_over, values[name]) for name, each in weights.known.items()}
+    known = {name: (weights.known[name].cut_over, value) for name, value in values.items()}
     return Ending(step, first, nodes, known)
 
 

@@ -34,7 +34,7 @@ class LaterLineage(RankObserver):
         super().__init__(rank)
         self._provenance = rank.capture.observer(Provenance)
         self._contents = self._provenance.contents
-        self.weights = Weights(self._contents, self.stream.sites, are_real=False)
+        self.weights = Weights(self._contents, self.stream.sites, are_real=False, keeps=False)
         self._latest: dict[str, int] = {}
         #: How many ops and calls each kind of step has, and how many had run when this one began.
         self._kinds: set[tuple[int, int]] = set()
