@@ -216,7 +216,8 @@ class LoopCut(Event):
     #: The id of its iterator, or that of its frame for a ``while`` loop.
     number: int
     line: int
-    has_a_last_round: bool
+    #: How many of its last rounds it still runs.
+    last_rounds: int
     #: An observer sets this if it adds the skipped steps to the script's counts.
     added_steps: int = 0
 

@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
 
-from meshtrace.estimating.problems import HostOutOfMemory, MemoryOverBudget, OutOfMemory, RunsOut
+from meshtrace.estimating.problems import (
+    HostOutOfMemory,
+    MayNotFit,
+    MemoryOverBudget,
+    OutOfMemory,
+    RunsOut,
+)
 from meshtrace.ir import Trace
 from meshtrace.ir.budget import Budget
 from meshtrace.ir.estimates import RankEstimate, fullest
@@ -36,6 +42,9 @@ def check_memory(
             worst = fullest(alike)
             ranks = tuple(sorted(rank for each in alike for rank in each.ranks))
             yield OutOfMemory(estimate, msgspec.structs.replace(worst, ranks=ranks), trace.source)
+        why = estimate.uncounted
+        if why and not causes and (why.needed_bytes or 0) > estimate.capacity_bytes:
+            yield MayNotFit(estimate, why)
         if estimate.host_bytes > (estimate.host_capacity_bytes or math.inf):
             yield HostOutOfMemory(estimate, trace.source)
     reserved = reserved or {rank: kind.reserved_bytes for kind in kinds for rank in kind.ranks}

@@ -8,7 +8,7 @@ import msgspec
 from meshtrace.ir import Finding
 from meshtrace.ir.budget import Budget
 from meshtrace.ir.cost import format_bytes
-from meshtrace.ir.estimates import Estimate, Growth, Holder, RankEstimate
+from meshtrace.ir.estimates import Estimate, Growth, Holder, RankEstimate, Uncounted
 from meshtrace.ir.finding import Problem
 from meshtrace.ir.words import name_ranks, one_line
 
@@ -69,6 +69,24 @@ class RunsOut(Problem):
         return (
             finding if self.growth.is_sure else msgspec.structs.replace(finding, severity="warning")
         )
+
+
+@dataclass(frozen=True, slots=True)
+class MayNotFit(Problem):
+    estimate: Estimate
+    why: Uncounted
+
+    code = "out-of-memory"
+
+    def finding(self) -> Finding:
+        estimate, why = self.estimate, self.why
+        message = (
+            f"an estimated {format_bytes(why.needed_bytes or 0)} in later training does not fit "
+            f"the {format_bytes(estimate.capacity_bytes)} of {estimate.hardware}\n"
+            f"  The real job may need less, since {why.reason}.\n  {why.advice}"
+        )
+        finding = Finding.of(self.code, message, source=why.source)
+        return msgspec.structs.replace(finding, severity="warning")
 
 
 @dataclass(frozen=True, slots=True)

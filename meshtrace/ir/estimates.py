@@ -87,6 +87,31 @@ class Growth(msgspec.Struct, frozen=True):
     is_sure: bool = True
 
 
+class Uncounted(msgspec.Struct, frozen=True):
+    """Something that the skipped steps of a loop would do, and that may change its memory."""
+
+    #: They take a branch that was never taken, or change a count by a rule, or their number is
+    #: not known. ``source`` is the test, the assignment, or the loop.
+    cause: Literal["branch", "count", "length"]
+    source: str | None
+    #: What later training has needed without that, if it is more than all that was counted.
+    needed_bytes: Bytes | None = None
+
+    @property
+    def reason(self) -> str:
+        return {
+            "branch": f"the skipped steps change what the test at {self.source} gives",
+            "count": f"the skipped steps go on changing the count at {self.source}",
+            "length": f"the length of the loop at {self.source} is not known",
+        }[self.cause]
+
+    @property
+    def advice(self) -> str:
+        if self.cause == "length":
+            return "Give that loop a limit."
+        return "Raise --until, or estimate the job with that change made earlier."
+
+
 class RankEstimate(msgspec.Struct, frozen=True, kw_only=True):
     """The figures of ``Estimate`` for one kind of rank, and what they are made of."""
 
@@ -152,8 +177,9 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
         mfu: The model's FLOPs without recomputation, as a share of the GPU's peak in bf16.
         accuracy: The error that was measured on published runs, or against a profile.
         caveats: The ways in which this job is unlike those runs.
-        uncounted: A higher peak in training that follows a loop of unknown length. It is left
-            out, since the script's count of steps was wrong there. ``source`` is that loop.
+        uncounted: Set if the skipped steps of a loop would do something that no step which ran has
+            done, with its ``cause`` and ``source``. Later training is then left out of the figures,
+            and is in ``needed_bytes`` if it needs more.
         ranks: For each kind of rank, its own figures. Its peak is split up in ``uses``,
             ``holders`` and ``bytes_by_module``, and its time in ``seconds_by_kernel``,
             ``seconds_by_module`` and ``exposures``. ``peaks`` has each part of the run,
@@ -183,7 +209,7 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     tokens_per_second: Amount | None = None
     samples_per_second: Amount | None = None
     mfu: Amount | None = None
-    uncounted: Peak | None = None
+    uncounted: Uncounted | None = None
 
     @property
     def fits(self) -> bool:

@@ -62,12 +62,10 @@ def headlines(trace: Trace) -> list[str]:
         lines.insert(
             1, f"host    {verdict}: {used} of {size(capacity)}" if capacity else f"host    {used}"
         )
-    if peak := estimate.uncounted:
-        line = (
-            f"        Not counted: {size(peak.bytes)} in later training. The length of the loop at "
-            f"{peak.source} is not known, so later training saw too low a count of steps. "
-            "Give that loop a limit to have it counted."
-        )
+    if why := estimate.uncounted:
+        needed = why.needed_bytes
+        what = f"Later training, at {size(needed)}, is left out" if needed else "It may need more"
+        line = f"        {what}, since {why.reason}. {why.advice}"
         lines.insert(1, one_line(line))
     if estimate.mfu is not None:
         rate = format_rate(estimate)

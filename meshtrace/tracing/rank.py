@@ -60,7 +60,7 @@ _FIRST_SEED = 0x5EED_0000
 class RankObserver(Observer):
     """An observer that needs more of the rank than its events, or that reports to a check."""
 
-    #: Whether it wants to see a marked step a second time, when the optimizer has its state.
+    #: Whether it wants a second step, in which the optimizer has its state, where one would do.
     wants_a_second_step = False
 
     def __init__(self, rank: "Rank") -> None:
@@ -355,7 +355,7 @@ class Rank:
         self.capture.go_on()
         self.steps.go_on()
         self.steps.before_start = self.helpers.catch_up_with_callers
-        return later.go_on(self.spec.patience)
+        return later.go_on(self.spec.patience, takes_two_steps=self.wants_a_second_step)
 
     def hold(self, reason: object) -> None:
         """In a later step: wait until the caller has looked at the files, and at the reason."""

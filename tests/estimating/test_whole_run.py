@@ -370,21 +370,42 @@ def test_the_start_of_a_forward_under_fsdp1_is_no_evaluation(estimated):
     assert trace.reached.step == 12 and "evaluation" not in peaks(trace)
 
 
-@pytest.mark.long
-def test_a_later_stage_that_gets_one_step_has_its_optimizers_state(estimated):
-    text = """
-        def train(rows, steps):
-            model = nn.Linear(16384, 16384, device="cuda")
-            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-            while (steps := steps - 1) >= 0:
-                model(torch.randn(rows, 16384, device="cuda")).sum().backward()
+LATER_STAGE = """
+    def train(rows, steps):
+        model = nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        {loop}:
+            (out := model(torch.randn(rows, 1024, device="cuda"))).mean().backward()
+            if {is_due}:
                 optimizer.step()
                 optimizer.zero_grad()
-        train(2, {steps})
-        train(65536, 4)
-    """
-    whole, cut = (estimated(text.format(steps=n), "--nproc-per-node 1", until=12) for n in (5, 500))
-    assert cut.estimate.peak_bytes == approx(whole.estimate.peak_bytes, rel=0.001)
+    train(2, {steps})
+    train(200_000, {later})
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("loop", "is_due"),
+    [
+        ("while (steps := steps - 1) >= 0", "True"),
+        ("for _ in [0] * steps", "True"),
+        ("for i in range(4 * steps)", "i % 4 == 3"),
+    ],
+)
+def test_a_later_stage_needs_what_it_needs_when_it_is_followed_whole(estimated, loop, is_due):
+    texts = (LATER_STAGE.format(loop=loop, is_due=is_due, steps=n, later=n) for n in (5, 500))
+    whole, cut = (estimated(e, "--nproc-per-node 1", until=12).estimate for e in texts)
+    assert cut.peak_bytes == approx(whole.peak_bytes, rel=0.001)
+    assert cut.reserved_bytes == approx(whole.reserved_bytes, rel=0.01)
+
+
+@pytest.mark.long
+def test_a_change_in_the_skipped_steps_has_its_peak_in_the_last_rounds(estimated):
+    text = THAWED.replace("range(40)", "range(3000)").replace("step == {step}", "step >= {step}")
+    texts = (text.format(step=step, change="model.requires_grad_()") for step in (0, 2000))
+    first, later = (estimated(e, "--nproc-per-node 1", until=12).estimate for e in texts)
+    assert later.peak_bytes == approx(first.peak_bytes, rel=0.001) and not later.uncounted
 
 
 @pytest.mark.long

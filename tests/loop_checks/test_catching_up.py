@@ -157,10 +157,10 @@ UNKNOWN = "for _ in itertools.takewhile(lambda n: n < 2000, itertools.count()): 
 @pytest.mark.long
 def test_after_a_loop_of_unknown_length_later_steps_are_not_counted(script):
     trace = estimate(script, UNKNOWN + "for _ in range(100): train(BIG, step >= 2000)")
-    assert not trace.findings, str(trace)
-    assert trace.estimate.uncounted.bytes > 90 << 30 > trace.estimate.peak_bytes
+    assert [(each.code, each.severity) for each in trace.findings] == [("out-of-memory", "warning")]
+    assert trace.estimate.uncounted.needed_bytes > 90 << 30 > trace.estimate.peak_bytes
     verdict, why, *_ = headlines(trace)
-    assert "fits so far" in verdict and f"the loop at {trace.estimate.uncounted.source}" in why
+    assert "fits so far" in verdict and f"at {trace.estimate.uncounted.source}" in why
 
 
 @pytest.mark.long

@@ -4,16 +4,13 @@ import random
 import runpy
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 
-from meshtrace.capture.events import Updated
 from meshtrace.loop_checks.ahead.counts import LOOKS_IN_A_ROW
 from meshtrace.loop_checks.ahead.length import Length
-from meshtrace.loop_checks.memory import catching_up
 from meshtrace.tracing.later.leaving import Leaving, places_here
+from tests.loop_checks.cutting import run_and_cut
 
 #: Each takes ``n`` steps.
 INNER = (
@@ -44,9 +41,10 @@ def job(rng):
     return f"def run(n):\n{textwrap.indent(rng.choice(INNER), '    ')}\n{outer}\n"
 
 
-def steps_taken(path, cut=None):
+def steps_taken(path, cut=None, *, takes_two_steps=False):
     """Return the job's steps: as they are counted, or as they are read if its loops are cut."""
     length, leaving, steps = Length(), Leaving(lambda event: None), []
+    leaving.takes_two_steps = takes_two_steps
 
     def train():
         steps.append(step := len(steps) + 1)
@@ -70,40 +68,21 @@ def test_random_loops(tmp_path, seed):
     for number in range(100):
         (path := tmp_path / f"job_{number}.py").write_text(text := job(rng))
         real = steps_taken(path)
-        read = steps_taken(path, cut := rng.randrange(12, min(real, 1000)))
+        cut = rng.randrange(12, min(real, 1000))
+        read = steps_taken(path, cut, takes_two_steps=bool(seed))
         if read != pytest.approx(real, rel=0.02):
             wrong.append((text, cut, real, read))
     assert not wrong, "\n".join(f"{text}{rest}" for text, *rest in wrong)
 
 
-def count_at_the_end(path, cut):
-    """Return a script's own count of steps, when its loops are cut and the count catches up."""
-    own, steps = SimpleNamespace(length=Length()), SimpleNamespace(done=0)
-    capture = SimpleNamespace(observer=lambda kind: own)
-    rank = SimpleNamespace(capture=capture, stream=Mock(), steps=steps, last_step=cut)
-    observer = catching_up.CatchingUp(rank)
-    leaving = Leaving(observer.on_cut)
-
-    def update():
-        steps.done = sum((steps.done, 1))
-        own.length.see_step(steps.done)
-        if steps.done >= cut:
-            leaving.leave(steps.done, places_here(), places_here())
-        observer.on_update(Updated(steps.done))
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(runpy.run_path, str(path), {"update": update}).result()["total"]
-
-
-def test_a_count_catches_up_in_random_loops(tmp_path, monkeypatch):
-    monkeypatch.setattr(catching_up, "own_objects", lambda is_own: ())
+def test_a_count_catches_up_in_random_loops(tmp_path):
     rng, wrong = random.Random(0), []
     counting = "total = 0\ndef train():\n    global total\n    update()\n    total += 1\n"
     for number in range(100):
         (path := tmp_path / f"job_{number}.py").write_text(text := job(rng))
         real = steps_taken(path)
         (path := tmp_path / f"counting_{number}.py").write_text(counting + text)
-        got = count_at_the_end(path, cut := rng.randrange(12, min(real, 1000)))
-        if got != pytest.approx(real, rel=0.02):
-            wrong.append((text, cut, real, got))
+        variables, lag = run_and_cut(path, cut := rng.randrange(12, min(real, 1000)))
+        if lag or variables["total"] != real:
+            wrong.append((text, cut, real, variables["total"], lag))
     assert not wrong, "\n".join(f"{text}{rest}" for text, *rest in wrong)

@@ -97,6 +97,7 @@ def test_a_persistent_worker_does_not_see_the_new_epoch(traced, persists):
     assert ["persistent worker" in each.message for each in trace.findings] == [True] * persists
 
 
+@pytest.mark.long
 def test_a_stream_that_waits_for_the_loop_does_not_hang_the_restart(script, tmp_path):
     script("""
         import queue

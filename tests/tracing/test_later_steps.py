@@ -98,6 +98,14 @@ LOOPS = {
         "if step == 9: model.register_forward_hook(lambda m, *_: setattr(m.a, 'act', nn.ReLU()))\n"
         + PLAIN,
     ),
+    "a list that only a hook's partial leads to grows": (
+        "sharded()",
+        "if step == 1:\n"
+        "    import functools\n"
+        "    def hook(sums, *_): _ = list(map(dist.all_reduce, sums))\n"
+        "    own = [x()]; model.register_forward_hook(functools.partial(hook, own))\n"
+        "if step == 12: own.append(x())\n" + PLAIN,
+    ),
     "ddp is made anew": (
         "DDP(Net().cuda())",
         f"{PLAIN}\nif step == 12: model = model.module; model = DDP(model)",

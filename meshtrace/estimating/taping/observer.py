@@ -63,13 +63,12 @@ from meshtrace.tracing.rank import Rank, RankObserver
 
 
 class Taping(RankObserver):
-    goes_on = True
+    goes_on = wants_a_second_step = True
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
         #: A loop has a steady step among its own. A step that is declared is run again for that.
         self._has_loop = rank.plan.steps is not None
-        self.wants_a_second_step = not self._has_loop
         self._has_gpus = has_gpus = rank.plan.machine.simulates_nccl
         self._places = Places(rank)
         self._writer = writer = Writer(self._places.moment_of)
@@ -251,8 +250,6 @@ class Taping(RankObserver):
     def on_update(self, event: events.Updated) -> None:
         if not self._places.updates:
             self._boundaries.see_update()
-        if self.rank.exit and event.step > self.rank.exit.step:
-            self._writer.bring_state_forward(event.step)
         if self._traced:
             self._writer.thin_out()
             if self._jumps.is_one(self._writer.level):

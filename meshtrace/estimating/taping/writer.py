@@ -37,7 +37,7 @@ class Writer:
         self._loose = 0
         self._sizes: dict[int, tuple[bool, int]] = {}
         self._peaks: dict[tuple[str, bool], int] = {}
-        self._levels = [0, 0]
+        self._levels, self._was_new = [0, 0], False
         #: The GPU's live bytes at the last call of ``thin_out``.
         self.level = 0
 
@@ -80,26 +80,11 @@ class Writer:
                 entry = msgspec.structs.replace(entry, number=entry.number + shift)
             self.write(entry)
 
-    def bring_state_forward(self, step: int) -> None:
-        """Let the optimizer's new state be there from the start of a step, as it is in the next.
-
-        A stage of training that comes after the followed steps may get only this one.
-        """
-        entries = self.entries[self._loose :]
-        if (moment := Moment("step", step)) not in entries:
-            return
-        start = entries.index(moment) + 1
-        freed = {each.buffer for each in entries[start:] if type(each) is Free}
-
-        def is_state(each: TapeEntry) -> bool:
-            return type(each) is Allocate and each.use == "optimizer" and each.buffer not in freed
-
-        self.entries[self._loose + start :] = sorted(entries[start:], key=is_state, reverse=True)
-
     def thin_out(self) -> None:
         """Drop the tensors that have come and gone since the last peak, unless they make a new one.
 
-        So a tape grows with what is new in a run, and not with its steps.
+        So a tape grows with what is new in a run, and not with its steps. The step after a new
+        peak stays too, since it meets the blocks that the allocator has split.
         """
         loose, levels, is_new = self.entries[self._loose :], list(self._levels), False
         sizes, what = self._sizes, "set-up"
@@ -114,10 +99,11 @@ class Writer:
             elif type(entry) is Free:
                 levels[sizes[entry.buffer][0]] -= sizes[entry.buffer][1]
         self.level = levels[False]
-        if is_new:
+        if is_new or self._was_new:
             self._loose, self._levels = len(self.entries), levels
         else:
             self.entries[self._loose :] = self._without_pairs(loose)
+        self._was_new = is_new
         self.entries.append(self._moment)
 
     def _without_pairs(self, entries: Sequence[TapeEntry]) -> Iterator[TapeEntry]:

@@ -101,10 +101,9 @@ class Counts:
         end = rest = whole = math.inf
         for stop in (each for each in loop.stops if each.guards):
             if is_last or _is_taken(stop, stops, lasting, _NEVER, kind=Count):
-                end = min(end, _time_to(stop, stops, lasting) - is_behind)
-            own = filter(None, (loop.counters.get(name_of(node) or "") for node in passing))
-            moves_first = any(counter.order < stop.order for counter in own)
-            rest = min(rest, _time_to(stop, stops, passing) - moves_first)
+                moves_first = _moves_first(lasting, loop, stop, otherwise=is_behind)
+                end = min(end, _time_to(stop, stops, lasting) - moves_first)
+            rest = min(rest, _time_to(stop, stops, passing) - _moves_first(passing, loop, stop))
             whole = min(whole, _time_to(stop, stops, passing, is_from_zero=True))
         of_rounds = _counts_of_rounds(loop, [each for each in counts if each not in rates])
         rounds = (self._rounds(loop, each, stops, of_rounds) for each in loop.stops)
@@ -128,6 +127,12 @@ class Counts:
         name = name_of(node) or ""
         is_known = is_last or name in stops.changing or _OF_ALL_STEPS.fullmatch(name)
         return bool(is_known) and name not in stops.reset and node not in self._restarting
+
+
+def _moves_first(rates: Rates, loop: RunningLoop, stop: Stop, *, otherwise: bool = False) -> bool:
+    """Return whether the loop itself moves one of these counts before it comes to the test."""
+    own = [each for name, each in loop.counters.items() if name in map(name_of, rates)]
+    return any(each.order < stop.order for each in own) if own else otherwise
 
 
 def _counts_of_rounds(loop: RunningLoop, counts: Sequence[ast.expr]) -> list[ast.expr]:

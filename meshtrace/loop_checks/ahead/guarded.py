@@ -56,6 +56,21 @@ def assigned_by(node: ast.stmt) -> dict[str, ast.expr | None]:
     }
 
 
+def targets_of(node: ast.AST) -> Iterator[ast.expr]:
+    """Yield each variable, attribute and entry that a statement or a ``:=`` assigns."""
+    match node:
+        case ast.Assign(targets):
+            pass
+        case (
+            ast.AugAssign(target) | ast.AnnAssign(target) | ast.For(target) | ast.NamedExpr(target)
+        ):
+            targets = [target]
+        case _:
+            return
+    parts = (part for each in targets for part in ast.walk(each) if isinstance(part, ast.expr))
+    yield from (each for each in parts if isinstance(getattr(each, "ctx", None), ast.Store))
+
+
 def name_of(node: ast.AST) -> str | None:
     """Return that of a variable, an attribute or a quoted key."""
     match node:

@@ -1,9 +1,10 @@
 """Finds the code that later steps may run: that of the running loops, and of hooks."""
 
 import ast
+import dataclasses
 import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 
 from meshtrace._torch import frames
@@ -16,6 +17,7 @@ from meshtrace.loop_checks.ahead.conditions import (
     Restarting,
     Rising,
 )
+from meshtrace.loop_checks.ahead.guarded import name_of, statements_in, targets_of
 from meshtrace.loop_checks.ahead.hooks import hooks_of
 from meshtrace.loop_checks.ahead.members import UNKNOWN, Call
 from meshtrace.loop_checks.ahead.sources import running_frames
@@ -33,35 +35,40 @@ def spots_ahead(objects: Sequence[object], step: int) -> list[Spot]:
 
     A first reading only finds the names that it assigns. A test of any other name is settled.
     """
-    changing: dict[str, type[Count]] = {}
+    changing: dict[str, type[int]] = {}
     for spot in _spots(objects, Values(step)):
         for name, kind in _assigned(spot):
             changing[name] = kind if changing.get(name, kind) is kind else Count
     return [each for each in _spots(objects, Values(step, changing)) if not each.place.when.is_dead]
 
 
+def spots_after(ahead: Sequence[Spot], settled: Collection[str]) -> Iterator[Spot]:
+    """Yield what comes after the running loops. The ``settled`` counts are taken not to change."""
+    values = ahead[0].place.values if ahead else Values(0)
+    fixed = dict.fromkeys([*settled, *map(repr, settled)], int)
+    values = dataclasses.replace(values, changing={**values.changing, **fixed})
+    for frame in running_frames():
+        scope = ChainMap(dict(frames.variables_of(frame)), frame.f_globals)
+        place = Place(values, scope, (frame.f_code,), line=(line := frame.f_lineno))
+        for node, _, loops in statements_in(body_of(frame.f_code) or ()):
+            if node.lineno > line and not loops:
+                line = node.end_lineno or line
+                yield from itertools.islice(spots_in([node], place), MAX_SPOTS)
+
+
 def _assigned(spot: Spot) -> Iterator[tuple[str, type[Count]]]:
-    kind: type[Count]
+    kind: type[Count] = Count
     match node := spot.node:
-        case ast.For(target):
+        case ast.For():
             is_outermost = spot.place.holds_the_line(node) and not spot.place.depth
-            targets, kind = [target], Rising if is_outermost else Restarting
-        case ast.AugAssign(target, op):
-            targets, kind = [target], Rising if isinstance(op, ast.Add) else Count
-        case ast.AnnAssign(target) | ast.NamedExpr(target):
-            targets, kind = [target], Count
+            kind = Rising if is_outermost else Restarting
+        case ast.AugAssign(_, ast.Add()):
+            kind = Rising
         case ast.Assign([ast.Attribute(_, "epoch")], ast.Name("epoch")):
             return  # This copy is the same kind of count.
-        case ast.Assign(targets):
-            kind = Count
-        case _:
-            return
-    for part in (each for target in targets for each in ast.walk(target)):
-        match part:
-            case ast.Name(name, ast.Store()) | ast.Attribute(_, name, ast.Store()):
-                yield name, kind
-            case ast.Subscript(_, ast.Constant(str(key)), ast.Store()):
-                yield repr(key), kind
+    for target in targets_of(node):
+        if name := name_of(target):
+            yield repr(name) if isinstance(target, ast.Subscript) else name, kind
 
 
 def _spots(objects: Iterable[object], values: Values) -> list[Spot]:

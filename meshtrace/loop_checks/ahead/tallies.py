@@ -1,12 +1,13 @@
-"""Finds the integers that the running loops keep adding to, such as counts of steps."""
+"""Finds the integers that the running loops keep changing, such as counts of steps."""
 
 import ast
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from meshtrace._torch import frames
 from meshtrace.loop_checks.ahead.conditions import truth_of
+from meshtrace.loop_checks.ahead.guarded import name_of, targets_of
 from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.sources import running_frames
 from meshtrace.loop_checks.ahead.walk import Place, Spot
@@ -16,40 +17,57 @@ class Tally(NamedTuple):
     """It may hold a frame of the script's, and so must not outlive the step."""
 
     #: The same variable has the same key in each step.
-    key: Hashable
+    key: tuple[Hashable, str]
     value: int
     set: Callable[[int], None]
-    #: The statements that add to it.
-    sums: Sequence[ast.stmt] = ()
+    #: The statements that assign it.
+    changes: Sequence[Spot] = ()
+
+    @property
+    def name(self) -> str:
+        return self.key[1]
 
 
-def tallies_in(spots: Sequence[Spot]) -> list[Tally]:
+def sums_in(spots: Sequence[Spot]) -> list[Tally]:
     """Leave out one that the loops also set in another way, or add to only for a while."""
-    found, others = dict[Hashable, Tally](), set[Hashable]()
     lasting = _lasting_tests(spots)
-    for node, place in spots:
-        for target in _targets_of(node):
-            is_a_sum = _is_a_sum(node) and not _may_end(place, lasting)
-            if (tally := _tally(target, place)) and is_a_sum and isinstance(node, ast.stmt):
-                known = found.get(tally.key, tally)
-                found[tally.key] = known._replace(sums=(*known.sums, node))
-            elif tally:
-                others.add(tally.key)
-    return [each for each in found.values() if each.key not in others]
+    return [
+        each
+        for each in _tallies_in(spots)
+        if all(_is_a_sum(node) and not _may_end(place, lasting) for node, place in each.changes)
+    ]
 
 
-def _targets_of(node: ast.AST) -> Iterator[ast.expr]:
-    match node:
-        case ast.Assign(targets):
-            pass
-        case (
-            ast.AugAssign(target) | ast.AnnAssign(target) | ast.For(target) | ast.NamedExpr(target)
-        ):
-            targets = [target]
-        case _:
-            return
-    parts = (part for each in targets for part in ast.walk(each) if isinstance(part, ast.expr))
-    yield from (each for each in parts if isinstance(getattr(each, "ctx", None), ast.Store))
+def scheduled_in(spots: Sequence[Spot]) -> list[Tally]:
+    """Return those that go on changing by a rule, and neither start again nor follow the data."""
+
+    def builds_on_itself(node: ast.AST, name: str) -> bool:
+        read = ast.walk(node.value) if isinstance(node, ast.Assign) else ()
+        return isinstance(node, ast.AugAssign) or name in map(name_of, read)
+
+    return [
+        each
+        for each in _tallies_in(spots)
+        if all(builds_on_itself(node, each.name) for node, _ in each.changes)
+        and any(_will_change(spot, each.value) for spot in each.changes)
+    ]
+
+
+def _will_change(spot: Spot, now: int) -> bool:
+    node, place = spot
+    value = place.values.present(getattr(node, "value", node), place.scope)
+    is_due = place.when.holds or any(each.is_periodic for each in place.when.gauges)
+    same = now if isinstance(node, ast.Assign) else 0
+    return is_due and isinstance(value, int) and value != same
+
+
+def _tallies_in(spots: Sequence[Spot]) -> list[Tally]:
+    found = dict[Hashable, Tally]()
+    for spot in spots:
+        for tally in filter(None, (_tally(each, spot.place) for each in targets_of(spot.node))):
+            known = found.get(tally.key, tally)
+            found[tally.key] = known._replace(changes=(*known.changes, spot))
+    return list(found.values())
 
 
 def _is_a_sum(node: ast.AST) -> bool:

@@ -34,7 +34,8 @@ from meshtrace.tracing.following.syntax import position_of
 #: How many calls deep an expression is followed, and how many entries of a dict.
 _MAX_DEPTH, MAX_ENTRIES = 3, 32
 #: The counts that a library may keep.
-_STEP, _EPOCH = re.compile(r"(global_|current_)?step"), re.compile(r"(current_)?epoch")
+_STEP = re.compile(r"(global_|current_)?step|global_steps")
+_EPOCH = re.compile(r"(current_|last_)?epoch")
 ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -51,7 +52,7 @@ class Values:
     #: How many steps are done.
     step: int
     #: The names and quoted keys that the loop assigns, each with the kind of count it would be.
-    changing: dict[str, type[Count]] = field(default_factory=dict)
+    changing: dict[str, type[int]] = field(default_factory=dict)
     #: For each running function: the arguments that its caller's code gives it.
     arguments: dict[CodeType, Scope] = field(default_factory=dict)
     #: For a variable of the module's: its value now, and the one to take in its place.
@@ -147,6 +148,9 @@ class Values:
                 return self._result(own) if own else members.length(items)
             case ast.Name("int"), [given]:
                 return number if is_number(number := self.of(given, scope)) else UNKNOWN
+            case ast.Name("min" | "max" as name), [first, second]:
+                bound = min if name == "min" else max
+                return _calculated(bound, self.of(first, scope), self.of(second, scope))
             case ast.Name("list" | "tuple" | "sorted"), [given]:
                 return self.of(given, scope)
             case ast.Name("getattr"), [owner, key, *default] if (

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from meshtrace.ir import Finding
 from meshtrace.ir.cost import format_bytes
+from meshtrace.ir.estimates import Uncounted
 from meshtrace.ir.finding import Problem
 from meshtrace.loop_checks.ahead.timers import Timer
 from meshtrace.tracing.later.followed import Followed
@@ -36,10 +37,10 @@ class Pile(NamedTuple):
 
 
 class Lag(NamedTuple):
-    """From this step on, the script's counts are too low, since this loop was cut short."""
+    """From this step on, the script lacks something that the skipped steps would have done."""
 
     step: int
-    source: str | None
+    why: Uncounted
 
 
 class Stretch(NamedTuple):

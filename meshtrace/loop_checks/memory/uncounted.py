@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from meshtrace.estimating.allocator import reserved_for
 from meshtrace.estimating.peaks import live_in
 from meshtrace.estimating.taping.tape import Tape
 from meshtrace.ir.estimates import Estimate
@@ -20,13 +21,14 @@ def sure_tapes(run: Run) -> Mapping[int, Tape]:
 
 
 def with_uncounted(estimate: Estimate, run: Run) -> Estimate:
-    """Add the peak of those steps, if it is higher than all that were counted."""
-    tapes = run.reports(Tape)
-    peaks = (
-        msgspec.structs.replace(live_in(tapes[rank]).peak, source=lag.source)
-        for rank, lag in run.reports(Lag).items()
-        if rank in tapes
-    )
-    higher = (each for each in peaks if each.bytes > estimate.peak_bytes)
-    highest = max(higher, key=lambda each: each.bytes, default=None)
-    return msgspec.structs.replace(estimate, uncounted=highest)
+    """A loop of unknown length is named only if later training needs more."""
+    tapes, lags = run.reports(Tape), run.reports(Lag)
+    if not (ranks := lags.keys() & tapes.keys()):
+        return estimate
+    room = estimate.capacity_bytes - estimate.outside_bytes
+    size, rank = max((reserved_for(tapes[each], room).bytes, each) for each in ranks)
+    is_more = live_in(tapes[rank]).peak.bytes > estimate.peak_bytes
+    needed = size + estimate.outside_bytes if is_more else None
+    why = msgspec.structs.replace(lags[rank].why, needed_bytes=needed)
+    is_named = is_more or why.cause != "length"
+    return msgspec.structs.replace(estimate, uncounted=why if is_named else None)

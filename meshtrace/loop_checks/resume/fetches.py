@@ -42,6 +42,8 @@ class Reading:
     has_drawn: bool = False
     #: It is held during a fetch.
     lock: AbstractContextManager[object] = field(default_factory=threading.RLock)
+    #: Whether a fetch of meshtrace's own has never returned, so that the script's cannot either.
+    is_stuck: bool = False
 
 
 class AllFetches(Fetches):
@@ -101,6 +103,8 @@ class AllFetches(Fetches):
 
     def _noting_draws(self, original: Method, iterator: LoaderIterator) -> object:
         reading = self._readings.setdefault(iterator, Reading(fetcher_of(iterator)))
+        if reading.is_stuck:
+            self.rank.stop()
         with reading.lock:
             states, batch = host_generators(), original(iterator)
         has_drawn = states != host_generators()

@@ -21,10 +21,13 @@ from meshtrace.loop_checks.resume.fetches import AllFetches
 from meshtrace.loop_checks.resume.places import MAX_SHIFT
 from meshtrace.tracing.later.iterators import count_on, items_left, parts_of
 from meshtrace.tracing.later.leaving import iterators_here
+from meshtrace.tracing.later.watchdog import watchdog
 from meshtrace.tracing.rank import Rank
 
 #: How long items are skipped, if their number is known and if they may never end.
 _SECONDS, _SECONDS_IF_ENDLESS = 5.0, 0.5
+#: A stream may wait for good for what the loop would give it.
+_SECONDS_FOR_AN_ITEM = 2.0
 #: When time is up, ranks are told to leave their loops within so many steps.
 _STEPS_TO_LEAVE = 2
 
@@ -101,7 +104,7 @@ class Onwards:
         with suppress(Exception):  # The iterators run the script's own code.
             for depth in between:
                 if left := since[-1].loops[depth].left:
-                    _use_up(partial(next, self._loops[depth][0]), left - 1)
+                    self._use_up(partial(next, self._loops[depth][0]), left - 1)
             if self._cut_short(since):
                 return
         self._rank.stop()
@@ -128,7 +131,7 @@ class Onwards:
         if not loaders:
             if not isinstance(loop, Iterator):
                 return False
-            self.was_too_slow = not _use_up(loop.__next__, _all_but_one(left))
+            self.was_too_slow = not self._use_up(loop.__next__, _all_but_one(left))
             return not self.was_too_slow
         counts = [_all_but_one(batches_left(each)) for each in loaders]
         if depth and left and not any(issubclass(type(e), LoaderIterator) for e in parts):
@@ -136,7 +139,7 @@ class Onwards:
             rounds = (before.loops[depth].left or 0) - left
             batches = (now.fetched[key].place - before.fetched[key].place for key in keys)
             counts = [(left - 1) * each // rounds for each in batches]
-            _use_up(partial(next, loop), left - 1)
+            self._use_up(partial(next, loop), left - 1)
         else:
             for each in (each for each in parts if type(each) is enumerate):
                 count_on(each, min(count or 0 for count in counts))
@@ -145,7 +148,27 @@ class Onwards:
         return is_done
 
     def _skip(self, loader: LoaderIterator, count: int | None) -> bool:
-        return _use_up(partial(self._fetches.skip, loader), count, has_an_end=_has_an_end(loader))
+        return self._use_up(
+            partial(self._fetches.skip, loader), count, has_an_end=_has_an_end(loader)
+        )
+
+    def _use_up(
+        self, take: Callable[[], object], count: int | None, *, has_an_end: bool = False
+    ) -> bool:
+        """Take so many items, or all. Return False if that takes too long."""
+        seconds = _SECONDS if count or has_an_end else _SECONDS_IF_ENDLESS
+        end = time.perf_counter() + seconds
+        numbers: Iterable[int] = itertools.count() if count is None else range(count)
+        with suppress(StopIteration), watchdog(seconds + _SECONDS_FOR_AN_ITEM, self._give_up):
+            for _ in numbers:
+                take()
+                if time.perf_counter() > end:
+                    return False
+        return True
+
+    def _give_up(self) -> None:
+        self.was_too_slow = True
+        self._rank.stop()
 
 
 def _has_an_end(loader: LoaderIterator) -> bool:
@@ -155,15 +178,3 @@ def _has_an_end(loader: LoaderIterator) -> bool:
 def _all_but_one(left: int | None) -> int | None:
     """An epoch's last round is run, since a script may test for it."""
     return left and left - 1
-
-
-def _use_up(take: Callable[[], object], count: int | None, *, has_an_end: bool = False) -> bool:
-    """Take so many items, or all. Return False if that takes too long."""
-    end = time.perf_counter() + (_SECONDS if count or has_an_end else _SECONDS_IF_ENDLESS)
-    numbers: Iterable[int] = itertools.count() if count is None else range(count)
-    with suppress(StopIteration):
-        for _ in numbers:
-            take()
-            if time.perf_counter() > end:
-                return False
-    return True

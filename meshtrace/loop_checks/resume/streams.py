@@ -15,7 +15,7 @@ _SECONDS = 5.0
 def streams_with_a_place(fetches: AllFetches) -> frozenset[int]:
     """Return the keys of those that give two different batches for the same random numbers.
 
-    This uses up batches, so it is only for a run that is over.
+    This uses up batches, so it is only for a run whose compared steps are over.
     """
     found = set[int]()
 
@@ -28,6 +28,7 @@ def streams_with_a_place(fetches: AllFetches) -> frozenset[int]:
         if reading.has_drawn:
             (thread := threading.Thread(target=probe, args=(key, reading), daemon=True)).start()
             thread.join(_SECONDS)
+            reading.is_stuck = thread.is_alive()
         else:
             found.add(key)
     return frozenset(found)

@@ -206,6 +206,8 @@ class State:
         elif kind is MethodType:
             self._follow_all((value.__func__, value.__self__), depth)
         elif kind is partial:
+            if _has_tensors(_given_to(reference := weakref.ref(value))):
+                self._reads.append(partial(_given_to, reference))
             self._follow_all((value.func, *value.args, *value.keywords.values()), depth)
         elif kind is FunctionType:
             self._follow_function(value, depth)
@@ -261,6 +263,10 @@ def _is_same(a: Any, b: Any) -> bool:
         )
         return all(_is_same(*each) for each in parts)
     return type(a) in (*_NUMBERS, torch.Size, torch.device, MethodType) and bool(a == b)
+
+
+def _given_to(reference: Callable[[], partial[Any] | None]) -> list[object]:
+    return [*own.args, *own.keywords.values()] if (own := reference()) else []
 
 
 def _content(cell: Any) -> object:

@@ -33,28 +33,24 @@ def places_here() -> Places:
 
 
 class _Ending:
-    """Stands in for a loop's iterator. A range still gives its last number, as many scripts save
-    or evaluate in that round, and then has none left.
+    """Stands in for a loop's iterator. A range still gives its last numbers, as many scripts save
+    or evaluate in the last round, and then has none left.
     """
 
-    def __init__(self, rest: Iterator[Any], on_cut: Callable[[LoopCut], None]) -> None:
-        self.rest, self._last, self._on_cut = rest, list[Any](), on_cut
-        if type(rest) is OVER_A_RANGE and operator.length_hint(rest):
-            self._last.append(rest.__reduce__()[1][0][-1])
-
-    @property
-    def has_a_last_round(self) -> bool:
-        return bool(self._last)
+    def __init__(self, rest: Iterator[Any], rounds: int, on_cut: Callable[[LoopCut], None]) -> None:
+        self.rest, self.last, self._on_cut = rest, list[Any](), on_cut
+        if type(rest) is OVER_A_RANGE and (left := operator.length_hint(rest)):
+            self.last += rest.__reduce__()[1][0][-min(rounds, left) :]
 
     def __iter__(self) -> "_Ending":
         return self
 
     def __next__(self) -> Any:
         if items_left(self.rest) != 0:
-            self._on_cut(LoopCut(id(self.rest), sys._getframe(1).f_lineno, bool(self._last)))
-        if self._last:
+            self._on_cut(LoopCut(id(self.rest), sys._getframe(1).f_lineno, len(self.last)))
+        if self.last:
             self.rest.__setstate__(sys.maxsize)  # type: ignore[attr-defined]
-            return self._last.pop()
+            return self.last.pop(0)
         raise StopIteration
 
 
@@ -73,17 +69,29 @@ class Leaving:
     def __init__(self, on_cut: Callable[[LoopCut], None]) -> None:
         """``on_cut`` is called wherever a loop goes another way than it would by itself."""
         self._on_cut = on_cut
+        #: Whether a later stage, and the end of a range, get two steps. Only a second step holds
+        #: what the first has left behind, such as a new optimizer's state.
+        self.takes_two_steps = self._has_waited = False
+        #: By the ids of their iterators, the items that the loops had left as the step began.
+        self._left: dict[int, int | None] = {}
         #: None until a loop has been cut short.
         self.exit: Exit | None = None
-        #: For each call of ``leave``: its ``for`` loops' lines, and which get a last round.
+        #: For each call of ``leave``: its ``for`` loops' lines, and their last rounds.
         self.cuts: list[Hashable] = []
         #: The line of a loop whose later stages are not run.
         self.skipped_stages: str | None = None
         #: Whether that loop lies in another, as ``for phase in ("train", "val")`` does.
         self.are_stages_repeated = False
 
+    def see_start(self) -> Places:
+        """Return where the script is, at the start of a step after which it is to leave."""
+        self._left = {id(each): items_left(each) for each in iterators_here()}
+        return places_here()
+
     def leave(self, step: int, start: Places, end: Places) -> None:
         """End each loop that holds both the start and the end of the step, when it comes round."""
+        if self._waits_a_step(start, end):
+            return
         is_inside = has_more = False
         last_rounds = []
         for frame, code, loop in (loops := list(_loops_around(start, end))):
@@ -96,15 +104,28 @@ class Leaving:
                 if is_inside and frames.is_own_file(file) and has_stages_left(slot.value):
                     self.skipped_stages = frames.source_name(file, code.line(iteration) or 0)
                     self.are_stages_repeated = loop is not loops[-1][2]
+                rounds = 1 if is_inside else self._last_rounds(slot.value)
                 is_inside, has_more = True, has_more or items_left(slot.value) != 0
                 if not isinstance(slot.value, _Ending):
-                    _put(slot, _Ending(slot.value, self._on_cut))
-                last_rounds.append((code.line(iteration), slot.value.has_a_last_round))
+                    _put(slot, _Ending(slot.value, rounds, self._on_cut))
+                last_rounds.append((code.line(iteration), len(slot.value.last)))
         self.cuts.append(tuple(last_rounds))
         if self.exit is None and is_inside and has_more:
             has_epochs = any(frames.is_own_file(frames.file_of(each[0])) for each in loops[1:])
             is_traced = any(code.iteration_of(loop) is None for _, code, loop in loops)
             self.exit = Exit(step, has_epochs, is_traced)
+
+    def _waits_a_step(self, start: Places, end: Places) -> bool:
+        """A range need not, since its last rounds are still to come."""
+        is_due = self.takes_two_steps and self.exit and not self._has_waited
+        innermost = _iterators(start, end)[-1:] if is_due else ()
+        self._has_waited = any(type(each) not in (_Ending, OVER_A_RANGE) for each in innermost)
+        return self._has_waited
+
+    def _last_rounds(self, rest: object) -> int:
+        """A step takes several rounds if it accumulates gradients."""
+        before, now = self._left.get(id(rest)) or 0, items_left(rest) or 0
+        return 2 * max(before - now + 1, 1) if self.takes_two_steps else 1
 
     def _answer_tests(self, frame: FrameType, answers: Mapping[int, object]) -> bool:
         if answers:
@@ -166,7 +187,7 @@ class _Answering:
             slot = _slot(frame, code.depths[test])
             found = bool(slot.value) if type(slot.value) is int else slot.value
             if found is not self.answers[test]:
-                self._on_cut(LoopCut(id(frame), frame.f_lineno, has_a_last_round=False))
+                self._on_cut(LoopCut(id(frame), frame.f_lineno, last_rounds=0))
             _put(slot, self.answers[test])
         return self
 

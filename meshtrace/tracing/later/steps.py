@@ -1,6 +1,5 @@
 """Takes a rank through its later steps and out of its loop, and notes what it meets there."""
 
-import _thread
 import gc
 import os
 import sys
@@ -33,9 +32,10 @@ from meshtrace.tracing.later.parts import can_be_opened
 from meshtrace.tracing.later.passes import Passes
 from meshtrace.tracing.later.recordings import Recorder
 from meshtrace.tracing.later.updates import Updates
+from meshtrace.tracing.later.watchdog import watchdog
 
 #: Leaving takes a last round of each loop. A script that takes more steps than this has not left.
-_MAX_STEPS_TO_LEAVE = 16
+_MAX_STEPS_TO_LEAVE = 32
 #: An exception that comes so few ops after Python has read a stand-in may be due to its value.
 _OPS_AFTER_A_STAND_IN = 4
 _ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError, LookupError, RuntimeError, SystemExit)
@@ -66,7 +66,7 @@ class LaterSteps(Observer):
         self._updates = Updates(self._recorder, steps)
         self._will_go_on = will_go_on
         self._hooks, self._output = ExitStack(), list[HeldOutput]()
-        self._evaluation, self._replaying = ExitStack(), ExitStack()
+        self._evaluation, self._replaying, self._watched = ExitStack(), ExitStack(), ExitStack()
         self._passes: Passes | None = None
         self._learning, self._names = ExitStack(), Names()
         #: The models whose parts could be replayed, should they never be, and whose parts are.
@@ -88,19 +88,18 @@ class LaterSteps(Observer):
     def installed(self) -> AbstractContextManager[object]:
         return self._updates.watching()
 
-    def go_on(self, seconds: float) -> None:
+    def go_on(self, seconds: float, *, takes_two_steps: bool) -> None:
         """Begin to follow. The rank is stopped wherever it is after so many seconds."""
+        self._leaving.takes_two_steps = takes_two_steps
         self._peers.values.on_read = self._see_read
         self._output.append(HeldOutput())
         gc.set_threshold(*PYTHONS_THRESHOLDS[:2], 1_000)
         _run_to_the_next_wait()
         never_compile_at_all(into_no_call.__code__)
         modes.RESTING_HOOKS.append(into_no_call)
-        _thread.start_new_thread(self._stop_after, (seconds,))
+        self._watched.enter_context(watchdog(seconds, partial(self._time_is_up, seconds)))
 
-    def _stop_after(self, seconds: float) -> None:
-        (never := _thread.allocate_lock()).acquire()
-        never.acquire(timeout=seconds)
+    def _time_is_up(self, seconds: float) -> None:
         if not self.stream.in_step:
             return  # The script is over, and other values are being tried.
         where = f" at {line}" if (line := frames.own_line_of_main_thread()) else ""
@@ -134,7 +133,7 @@ class LaterSteps(Observer):
         if self.stream.is_later and last is not None and self._steps.current >= last:
             if self._steps.current > last + _MAX_STEPS_TO_LEAVE:
                 self.give_up("meshtrace found no way out of the training loop")
-            self._start = places_here()
+            self._start = self._leaving.see_start()
 
     def on_update(self, event: events.Updated) -> None:
         if self._steps.is_at_limit and self._will_go_on and not self.stream.is_later:

@@ -1,0 +1,85 @@
+"""An estimate says when the skipped steps would do something that no step which ran has done."""
+
+import pytest
+
+from tests.loop_checks.cutting import run_and_cut
+
+
+@pytest.fixture
+def named_line(tmp_path):
+    def named(text):
+        (path := tmp_path / "job.py").write_text(text)
+        _, lag = run_and_cut(path, 50)
+        return lag and (lag.why.cause, text.split("\n")[int(lag.why.source.split(":")[-1]) - 1])
+
+    return named
+
+
+RANGE = "for step in range(5000):\n    update(rows)\n"
+WHILE = "step = 0\nwhile step < 5000:\n    update(rows)\n    step += 1\n"
+EPOCHS = "for epoch in range(20):\n    for x in [0] * 300:\n        update(rows)\n"
+#: The line that is to be named ends with the cause.
+GAPS = {
+    "once": RANGE + "    if step == 2000:  # branch\n        work()",
+    "a window": RANGE + "    work(9 if 2000 <= step < 3000 else 1)  # branch",
+    "the middle of three": RANGE + """\
+    if step < 2000: work(1)
+    elif step < 3000: work(9)  # branch
+    else: work(2)""",
+    "no last round": WHILE + "    if step >= 2000:  # branch\n        rows = 64",
+    "an else": WHILE + "    if step < 2000:  # branch\n        pass\n    else:\n        work()",
+    "a flag": RANGE + "    is_due = step == 2000\n    if is_due:  # branch\n        work()",
+    "an early return": "def grow(n):\n    if n < 2000:  # branch\n        return\n    work()\n"
+    + WHILE + "    grow(step)",
+    "an epoch": EPOCHS + "    if epoch == 5:  # branch\n        work()",
+    "a round": EPOCHS.replace("epoch", "n") + "    if n == 5:  # branch\n        work()",
+    "a trainer's count": RANGE + "    if trainer.global_step > 2000:  # branch\n        work()",
+    "a trainer's count, afterwards": RANGE + "if trainer.global_step > 2000:  # branch\n    work()",
+    "in a later stage": "for i in range(900): update()\n" + RANGE
+    + "    if step == 2000:  # branch\n        work()",
+    "an evaluation that is printed": RANGE + "    if step == 2000:  # branch\n        print(work())",
+    "a cap": RANGE + "    if rows < 4096:\n        rows += 8  # count",
+    "a cap by min": RANGE + "    rows = min(rows + 8, 4096)  # count",
+    "doubling": RANGE + "    if step % 1000 == 999:\n        rows *= 2  # count",
+    "each epoch": EPOCHS + "    rows = rows * 2  # count",
+    "now and then": "n = 0\n" + RANGE + "    if step % 10 == 0:\n        n += 1  # count\n"
+    "work(n)",
+    "a countdown": "n = 2000\n" + RANGE + "    n -= 1  # count\n    work(n <= 0)",
+}  # fmt: skip
+QUIET = {
+    "nothing": RANGE,
+    "seen in the last round": RANGE + "    if step >= 2000:\n        rows = 64",
+    "seen in the last epoch": EPOCHS + "        if epoch >= 5:\n            work()",
+    "seen after the last epoch": EPOCHS + "    if epoch >= 5:\n        work()",
+    "the last epoch": EPOCHS + "    if epoch == 19:\n        work()",
+    "seen in the followed steps": WHILE + "    if step == 20:\n        work()",
+    "beyond the job": WHILE + "    if step == 9000:\n        work()",
+    "beyond the epochs": EPOCHS + "    if epoch == 50:\n        work()",
+    "the last step": RANGE + "    if step == 4999:\n        work()",
+    "a way out": "step = 0\nwhile True:\n    update()\n    step += 1\n    if step > 5000:\n"
+    "        work()\n        break",
+    "a setting": "on = False\n" + WHILE + "    if on and step == 2000:\n        work()",
+    "a line of the log": WHILE + "    if step == 2000:\n        print(f'{step} of {max(1, 2)}')",
+    "a warm-up": "def rate(n):\n    if n < 2000:\n        return work()\n    return work(2)\n"
+    + WHILE + "    lr = rate(step)\n    weight = 0.5\n    if step > 3000:\n        weight = 1.0",
+    "a count that is raised": WHILE + "if step >= 2000:\n    work()\nwork(step)",
+    "a cap that is reached": RANGE + "    rows = min(rows + 8, 64)\n    if rows < 64:\n        rows += 1",
+    "a count that is only noted": "n = 0\n" + RANGE + "    if step % 10 == 0:\n        n += 1\n"
+    "        work({'n': n}, f'{n}')\nprint(n)",
+    "a count that starts again": "n = 0\n" + RANGE + "    n += 1\n    if n == 4:\n        n = 0\n    work(n)",
+    "a count of the data's": "n = 0\n" + RANGE + "    if work() > 1:\n        n += 1\n"
+    "    work(n)\nif n > 100:\n    work()",
+    "a countdown of the loop": "n = 5000\nwhile n > 0:\n    update()\n    n -= 1",
+    "a short job": "for step in range(50):\n    update(rows)\n    rows *= 2",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", GAPS)
+def test_the_line_is_named(named_line, name):
+    cause, line = named_line(f"rows = 8\n{GAPS[name]}")
+    assert line.endswith(f"# {cause}")
+
+
+@pytest.mark.parametrize("name", QUIET)
+def test_a_twin_is_quiet(named_line, name):
+    assert named_line(f"rows = 8\n{QUIET[name]}") is None
