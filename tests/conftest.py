@@ -47,12 +47,13 @@ SLOW = {
 def pytest_collection_modifyitems(items):
     """Of a slow test with four cases or more, `make test` runs every third."""
     cases = defaultdict(list)
-    for item in items:
-        file, _, name = item.nodeid.partition("[")[0].partition("::")
-        if SLOW.intersection(file.split("/")[1:2]) and not item.get_closest_marker("stacks"):
-            cases[file, name].append(item)
-    for own in (each for each in cases.values() if len(each) >= 4):
-        for item in (each for number, each in enumerate(own) if number % 3):
+    for item in (each for each in items if not each.get_closest_marker("stacks")):
+        cases[item.nodeid.partition("[")[0]].append(item)
+    for name, own in cases.items():
+        is_slow = SLOW.intersection(name.split("/")[1:2]) and len(own) >= 4
+        given = own[0].get_closest_marker("every")
+        stride = given.args[0] if given else 3 if is_slow else 1
+        for item in (each for number, each in enumerate(own) if number % stride):
             item.add_marker("extra")
 
 

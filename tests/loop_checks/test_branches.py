@@ -41,6 +41,7 @@ def test_the_read_the_branch_and_the_collective_are_named():
 
 
 @pytest.mark.parametrize("name", TESTS)
+@pytest.mark.every(3)
 def test_a_skipped_backward_is_an_error_unless_the_value_was_reduced(name, traced):
     (finding,) = traced(loop(name)).errors
     assert (finding.code, finding.source) == ("divergent-branch", "train.py:27")

@@ -427,6 +427,7 @@ def test_a_list_that_lightnings_hook_clears(script, tmp_path, hook, leaks):
 
 
 @pytest.mark.parametrize("length", ["max_epochs=6", "max_epochs=7", "max_steps=18_000"])
+@pytest.mark.every(3)
 def test_lightning_tells_whether_the_job_ends_first(script, tmp_path, length):
     text = LIGHTNING.format(hook="on_train_end").replace("max_epochs=99", length)
     script(text, header="import torch\nfrom torch import nn\n")

@@ -4,6 +4,8 @@ import pytest
 
 from tests.loop_checks.cutting import run_and_cut
 
+pytestmark = pytest.mark.every(1)
+
 
 @pytest.fixture
 def named_line(tmp_path):

@@ -55,6 +55,7 @@ def estimate_of_a_leak(script, tmp_path, steps, name="outputs", **options):
 
 
 @pytest.mark.parametrize("until", [20, 100, 200])
+@pytest.mark.every(3)
 def test_the_step_at_which_it_runs_out_is_that_of_a_job_followed_so_far(script, tmp_path, until):
     (error,) = estimate_of_a_leak(script, tmp_path, 10**5, until=until).errors
     step = int(re.search(r"512 MiB a step, .* about step (\d+)", error.message)[1])

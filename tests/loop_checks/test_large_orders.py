@@ -28,6 +28,7 @@ ORDERS = {
 
 
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.every(7)
 def test_ranks_get_the_same_batches_only_with_the_same_seed(traced, order):
     def codes(seed):
         trace = traced(f"""

@@ -119,6 +119,7 @@ BRANCHES = {
 
 
 @pytest.mark.parametrize("name", BRANCHES)
+@pytest.mark.every(5)
 def test_a_branch_that_later_steps_first_reach(traced, name):
     text = epochs(BRANCHES[name]).replace("2e9", "START + 3600")
     text = f"import time\nSTART = time.time()\n{text}"

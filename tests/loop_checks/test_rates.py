@@ -70,6 +70,7 @@ def codes(trace):
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.every(6)
 def test_a_rate_that_ranks_do_not_share(traced, name):
     fault, twin = PAIRS[name]
     assert codes(traced(loop(fault))) == ["replicas-diverge"]

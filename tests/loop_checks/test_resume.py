@@ -36,6 +36,7 @@ def assert_errors(trace, expected):
 
 
 @pytest.mark.parametrize(("style", "fault"), VERDICTS)
+@pytest.mark.every(5)
 def test_what_is_lost_is_named(tmp_path, style, fault):
     trace = resumed(tmp_path, style, fault)
     assert_errors(trace, VERDICTS[style, fault])

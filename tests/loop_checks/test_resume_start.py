@@ -43,6 +43,7 @@ def found(script, tmp_path, then, average=AVERAGES[0]):
 
 
 @pytest.mark.parametrize("average", AVERAGES)
+@pytest.mark.every(3)
 def test_an_update_without_decay_wipes_a_loaded_average(script, tmp_path, average):
     (said,) = found(script, tmp_path, "average(0)", average)
     assert said.startswith("ema.weight is loaded from the saved weight")

@@ -142,6 +142,7 @@ def read_ahead(source):
 
 
 @pytest.mark.parametrize("name", ["augmented", "augmented, with a sampler"])
+@pytest.mark.extra
 def test_the_samples_that_a_helper_thread_fetches(traced, name):
     source, is_wrong = SAME[name]
     assert [each.code for each in traced(read_ahead(source)).findings] == ["same-data"] * is_wrong

@@ -50,6 +50,7 @@ STREAMS = {
 
 
 @pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.every(5)
 def test_an_augmented_stream_must_find_its_place(script, tmp_path, name):
     parts, said = STREAMS[name]
     usual = {"sample": NOISY, "offset": 0, "skip": 0, "workers": 0, "restores": False}

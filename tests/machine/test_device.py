@@ -21,6 +21,7 @@ FACTS = """
 
 
 @pytest.mark.parametrize("name", FACTS)
+@pytest.mark.every(5)
 def test_without_values(name):
     trace = meshtrace.trace(job_of(2, "on_a_gpu.py", name, steps=9))
     assert not trace.errors, str(trace)
@@ -115,6 +116,7 @@ torch.optim.SGD(model.parameters()).step()
         ("", "gloo", []),
     ],
 )
+@pytest.mark.every(3)
 def test_two_ranks_on_one_gpu(script, choice, backend, found):
     path = script(ALONE.format(choice=choice, backend=backend), header="")
     job = meshtrace.job(["torchrun", "--nnodes=2", "--nproc-per-node=8", path])
@@ -168,6 +170,7 @@ RESNET = """
 """
 
 
+@pytest.mark.extra
 def test_ddp_sends_what_it_sent_for_resnet_50_on_two_a100s(traced):
     """The sizes are those of the profile that comes with Holistic Trace Analysis."""
     calls = traced(RESNET).collectives()
@@ -186,6 +189,17 @@ def test_terabytes_on_the_host_and_on_the_gpu_take_no_memory(traced):
         for loss in losses(model, batch=lambda: torch.randn(1 << 12, 1 << 18).cuda()):
             print(loss.item())  # That forks.
             assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1 << 20
+    """).errors
+
+
+def test_the_gradient_of_a_vast_sum_is_not_added_up(traced):
+    assert not traced("""
+        model = DDP(nn.Linear(16, 1 << 20).cuda())
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model(torch.randn(1 << 24, 16).cuda() + rank).sum().backward()
+            optimizer.step()
+        assert torch.ones(1).expand(1 << 22).sum().item() == 1 << 22
     """).errors
 
 

@@ -73,6 +73,7 @@ def test_a_jobs_estimate(name):
 
 
 @pytest.mark.parametrize(("name", "fitted", "ran_out"), [("gpt", 76, 80), ("resnet", 1850, 1900)])
+@pytest.mark.every(6)
 def test_the_batch_at_which_memory_runs_out(name, fitted, ran_out):
     """Both of each job's sizes were tried on the H100."""
     jobs = (job_of("jobs.py", name, f"--batch={size}", until=0) for size in (fitted, ran_out))

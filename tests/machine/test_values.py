@@ -33,6 +33,7 @@ def test_what_is_only_logged_is_no_finding(traced):
         "dist.all_reduce(torch.ones(min(9, int(loss.item()) + 1)).cuda())",
     ],
 )
+@pytest.mark.every(6)
 def test_a_stand_in_that_decides_the_schedule_is_named_among_those_that_do_not(traced, decision):
     (warning,) = traced(f"""
         best = 9.0

@@ -51,7 +51,7 @@ aten = torch.ops.aten
 _CPU = torch.device("cpu")
 #: A product of placeholders with more elements than this is not worth computing.
 _MAX_FACTOR = 1 << 14
-_MAX_LOADED = 1 << 30
+_MAX_EXPANDED, _MAX_LOADED = 1 << 24, 1 << 30
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_}
 _SIZED_BY_A_MASK = {aten.nonzero, aten.masked_select, aten.index}
 #: The size of their result tells Python about their operand's values.
@@ -291,7 +291,8 @@ class ValuesMode(LocalMode):
         is_for_a_gpu = placement.is_for_a_gpu(tensors, kwargs)
         has_a_kernel = kernels.can_compute if is_for_a_gpu else has_cpu_kernel
         lacks_a_kernel = op.namespace != "prim" and tensors and not has_a_kernel(op)
-        if lacks_a_kernel or (self._has_placeholders and _is_costly(op, tensors)):
+        is_costly = self._has_placeholders and _is_costly(op, tensors)
+        if lacks_a_kernel or is_costly or (not self.keeps_weights and any(map(_is_vast, tensors))):
             return self._made_up(op, args, kwargs, tensors)
         if not (self.keeps_weights or op._schema.is_mutable or _is_surely_small(args, tensors)):
             with contextlib.suppress(Exception):  # The real op will say what is wrong, if any.
@@ -397,6 +398,12 @@ def _is_for_loading(empty: torch.Tensor) -> bool:
 def _is_costly(op: OpOverload, tensors: Sequence[torch.Tensor]) -> bool:
     is_product = op.overloadpacket in flop_registry or op is CPU_ATTENTION
     return is_product and any(is_float(t) and t.numel() > _MAX_FACTOR for t in tensors)
+
+
+def _is_vast(tensor: torch.Tensor) -> bool:
+    """Return whether a few floats are expanded to very many, as the gradient of a sum is."""
+    is_large = tensor.numel() > _MAX_EXPANDED and tensor.layout is torch.strided
+    return is_large and is_float(tensor) and tensor.untyped_storage().nbytes() < tensor.numel()
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

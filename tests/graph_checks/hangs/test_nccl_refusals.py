@@ -47,6 +47,7 @@ CALLS = """
         ("transfer(x(4)[::2], 1 - rank)", "transfer(x(4)[2:], 1 - rank)", "strides [2]"),
     ],
 )
+@pytest.mark.every(2)
 def test_a_call_that_nccl_refuses(traced, refused, taken, words):
     error, *_ = traced(CALLS.format(call=refused)).findings
     assert (error.code, error.source) == ("invalid-call", "train.py:24") and words in error.message
