@@ -213,13 +213,21 @@ class Replayed(Event):
 class LoopCut(Event):
     """One of the script's loops is being ended early, or is jumping to its last round."""
 
+    #: The step after which that was decided.
+    step: int
     #: The id of its iterator, or that of its frame for a ``while`` loop.
     number: int
     line: int
-    #: How many of its last rounds it still runs.
+    #: How many of its last rounds it still runs, or else how many steps.
     last_rounds: int
-    #: An observer sets this if it adds the skipped steps to the script's counts.
-    added_steps: int = 0
+    last_steps: int
+
+
+@dataclass(slots=True)
+class CountsRaised(Event):
+    """So many skipped steps have been added to the script's own counts."""
+
+    steps: int
 
 
 class MemoryJumped(Event):

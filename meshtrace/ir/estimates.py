@@ -94,14 +94,17 @@ class Uncounted(msgspec.Struct, frozen=True):
     #: not known. ``source`` is the test, the assignment, or the loop.
     cause: Literal["branch", "count", "length"]
     source: str | None
+    #: About when a branch is first taken, if that is known.
+    step: int | None = None
     #: What later training has needed without that, if it is more than all that was counted.
     needed_bytes: Bytes | None = None
 
     @property
     def reason(self) -> str:
+        when = f"at about step {self.step:,}" if self.step else "in a skipped step"
         return {
-            "branch": f"the skipped steps change what the test at {self.source} gives",
-            "count": f"the skipped steps go on changing the count at {self.source}",
+            "branch": f"the code at {self.source} goes another way {when}",
+            "count": f"the skipped steps go on changing the number at {self.source}",
             "length": f"the length of the loop at {self.source} is not known",
         }[self.cause]
 
@@ -109,7 +112,7 @@ class Uncounted(msgspec.Struct, frozen=True):
     def advice(self) -> str:
         if self.cause == "length":
             return "Give that loop a limit."
-        return "Raise --until, or estimate the job with that change made earlier."
+        return "Raise --until past that, or estimate the job with the change made earlier."
 
 
 class RankEstimate(msgspec.Struct, frozen=True, kw_only=True):

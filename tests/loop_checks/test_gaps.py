@@ -28,10 +28,25 @@ GAPS = {
     if step < 2000: work(1)
     elif step < 3000: work(9)  # branch
     else: work(2)""",
-    "no last round": WHILE + "    if step >= 2000:  # branch\n        rows = 64",
-    "an else": WHILE + "    if step < 2000:  # branch\n        pass\n    else:\n        work()",
+    "in a while loop": WHILE + "    if step == 2000:  # branch\n        rows = 64",
+    "an else": WHILE + "    if step != 2000:  # branch\n        pass\n    else:\n        work()",
+    "no if": EPOCHS + "    trainer.ckpt = not 5 <= epoch < 15  # branch",
+    "a list of sizes": EPOCHS + "    rows = [8, 64, 8, 8][epoch // 5]  # branch",
+    "a dict of sizes": "sizes = {0: 8, 5: 64, 18: 8}\n" + EPOCHS
+    + "    if epoch in sizes:\n        rows = sizes[epoch]  # branch",
+    "a ramp by a trainer's count": RANGE + "    rows = min(8 + trainer.global_step, 999)  # branch",
+    "a limit that cannot be read": RANGE + "    if step == work():  # branch\n        rows = 64",
+    "a name with lr in it": "def thaw_and_reset_lr():\n    trainer.lr_size = 9\n" + EPOCHS
+    + "    if epoch == 5:  # branch\n        thaw_and_reset_lr()",
+    "before a break": "for epoch in range(20):\n    for x in [0] * 300:\n        update(rows)\n"
+    "        if trainer.global_step == 2000:  # branch\n            rows = 64\n            break",
+    "a float that is a size": "scale = 0.5\n" + EPOCHS + "    rows = int(8 * scale)\n"
+    "    if epoch == 5:  # branch\n        scale = 1.0",
+    "a float that rises": "done = 0.0\n" + RANGE + "    done += 1 / 5000  # count\n    work(done > 0.9)",
+    "a setting, now and then": "trainer.ckpt = False\n" + RANGE
+    + "    if step % 3000 == 2999:  # branch\n        trainer.ckpt = True",
     "a flag": RANGE + "    is_due = step == 2000\n    if is_due:  # branch\n        work()",
-    "an early return": "def grow(n):\n    if n < 2000:  # branch\n        return\n    work()\n"
+    "an early return": "def grow(n):\n    if n != 2000:  # branch\n        return\n    work()\n"
     + WHILE + "    grow(step)",
     "an epoch": EPOCHS + "    if epoch == 5:  # branch\n        work()",
     "a round": EPOCHS.replace("epoch", "n") + "    if n == 5:  # branch\n        work()",
@@ -41,7 +56,7 @@ GAPS = {
     + "    if step == 2000:  # branch\n        work()",
     "an evaluation that is printed": RANGE + "    if step == 2000:  # branch\n        print(work())",
     "a cap": RANGE + "    if rows < 4096:\n        rows += 8  # count",
-    "a cap by min": RANGE + "    rows = min(rows + 8, 4096)  # count",
+    "a cap by min": RANGE + "    rows = min(rows + 8, 4096)  # branch",
     "doubling": RANGE + "    if step % 1000 == 999:\n        rows *= 2  # count",
     "each epoch": EPOCHS + "    rows = rows * 2  # count",
     "now and then": "n = 0\n" + RANGE + "    if step % 10 == 0:\n        n += 1  # count\n"
@@ -50,6 +65,19 @@ GAPS = {
 }  # fmt: skip
 QUIET = {
     "nothing": RANGE,
+    "seen in a while loop's last steps": WHILE + "    if step >= 2000:\n        rows = 64",
+    "seen in an enumerate's": "for i, x in enumerate([0] * 5000):\n    update(64 if i > 2000 else 8)",
+    "a ramp that is seen": WHILE + "    rows = min(8 + step, 999)",
+    "sizes that rise": EPOCHS + "    rows = [8, 16, 32, 64][epoch // 5]",
+    "a save": "def save_all():\n    work()\n" + RANGE
+    + "    if step == 2000:\n        save_all()\n        trainer.save(trainer.state_dict())",
+    "a timer": "import time\nspent = 0\n" + RANGE + "    if step == 100:\n        spent = 0\n"
+    "        began = time.perf_counter()\n    print(1 if step < 101 else spent)",
+    "a weight of a loss": "weight = 0.0\n" + RANGE + "    work(weight * 2)\n    weight += 0.001",
+    "a flag for the log": RANGE + "    is_due = step == 2000\n    if is_due:\n        print(step)",
+    "the last batch": "trainer.n = [0] * 5000\nfor i, x in enumerate(trainer.n):\n    update()\n"
+    "    if i == len(vars(trainer)['n']) - 1:\n        work()",
+    "an evaluation": RANGE + "    if step % 3000 == 2999:\n        work()",
     "seen in the last round": RANGE + "    if step >= 2000:\n        rows = 64",
     "seen in the last epoch": EPOCHS + "        if epoch >= 5:\n            work()",
     "seen after the last epoch": EPOCHS + "    if epoch >= 5:\n        work()",
@@ -62,8 +90,8 @@ QUIET = {
     "        work()\n        break",
     "a setting": "on = False\n" + WHILE + "    if on and step == 2000:\n        work()",
     "a line of the log": WHILE + "    if step == 2000:\n        print(f'{step} of {max(1, 2)}')",
-    "a warm-up": "def rate(n):\n    if n < 2000:\n        return work()\n    return work(2)\n"
-    + WHILE + "    lr = rate(step)\n    weight = 0.5\n    if step > 3000:\n        weight = 1.0",
+    "a warm-up": "def rate(n):\n    if n == 2000:\n        return 0.5\n    return n / 2\n"
+    + WHILE + "    lr = rate(step)\n    weight = 0.5\n    if step == 3000:\n        weight = 1.0",
     "a count that is raised": WHILE + "if step >= 2000:\n    work()\nwork(step)",
     "a cap that is reached": RANGE + "    rows = min(rows + 8, 64)\n    if rows < 64:\n        rows += 1",
     "a count that is only noted": "n = 0\n" + RANGE + "    if step % 10 == 0:\n        n += 1\n"

@@ -31,6 +31,9 @@ OUTER = (
     "epoch = 0\nwhile epoch < {epochs}:\n    run({a})\n    epoch += 1",
     "run({b})\nfor epoch in range({epochs}):\n    run({a})",
     "for fold in range(4):\n    for epoch in range({epochs}):\n        run({a})",
+    "epoch = 0\nwhile epoch < {epochs}:\n    i = 0\n    while i < {a}:\n        train()\n        i += 1\n    epoch += 1",
+    "for epoch in range({epochs}):\n    i = 0\n    while i < {a}:\n        train()\n        i += 1",
+    "n = 0\nwhile n < {a} * 7:\n    for _ in [0] * {b}:\n        train()\n        n += 1\n        if n >= {a} * 7: break",
     "for number in range(2):\n    run(({a}, {b})[number])",
 )
 
@@ -41,10 +44,10 @@ def job(rng):
     return f"def run(n):\n{textwrap.indent(rng.choice(INNER), '    ')}\n{outer}\n"
 
 
-def steps_taken(path, cut=None, *, takes_two_steps=False):
+def steps_taken(path, cut=None, *, last_steps=0):
     """Return the job's steps: as they are counted, or as they are read if its loops are cut."""
     length, leaving, steps = Length(), Leaving(lambda event: None), []
-    leaving.takes_two_steps = takes_two_steps
+    leaving.last_steps = last_steps
 
     def train():
         steps.append(step := len(steps) + 1)
@@ -69,7 +72,7 @@ def test_random_loops(tmp_path, seed):
         (path := tmp_path / f"job_{number}.py").write_text(text := job(rng))
         real = steps_taken(path)
         cut = rng.randrange(12, min(real, 1000))
-        read = steps_taken(path, cut, takes_two_steps=bool(seed))
+        read = steps_taken(path, cut, last_steps=2 * bool(seed))
         if read != pytest.approx(real, rel=0.02):
             wrong.append((text, cut, real, read))
     assert not wrong, "\n".join(f"{text}{rest}" for text, *rest in wrong)

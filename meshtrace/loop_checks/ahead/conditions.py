@@ -3,7 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 COMPARISONS: Mapping[type, Callable[[Any, Any], bool]] = {
     ast.Lt: operator.lt,
@@ -92,7 +92,7 @@ class Remainder(NamedTuple):
 ALWAYS, UNSURE = Condition(True, is_fixed=True), Condition(None)
 
 
-def is_number(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return type(value) in (int, float, Count, Rising, Restarting)
 
 
@@ -122,9 +122,10 @@ def compared(left: Any, op: ast.cmpop, right: Any, place: Hashable) -> Condition
 def _counted(
     count: Count, test: Callable[[Any, Any], bool], goal: Any, place: Hashable
 ) -> Condition:
+    restarts = type(count) is Restarting
     if not is_number(goal):
-        return Condition(None, (Gauge(place, count, None),))
-    holds, restarts = test(count, goal), type(count) is Restarting
+        return Condition(None, (Gauge(place, count, None, is_periodic=restarts),))
+    holds = test(count, goal)
     if count <= goal and any(test(each, goal) != holds for each in (goal, goal + 1)):
         return Condition(holds, (Gauge(place, count, goal, is_periodic=restarts),))
     return UNSURE if restarts else Condition(holds, is_fixed=type(count) is Rising)

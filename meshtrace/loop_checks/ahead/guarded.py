@@ -56,6 +56,16 @@ def assigned_by(node: ast.stmt) -> dict[str, ast.expr | None]:
     }
 
 
+def added_by(node: ast.AST) -> ast.expr | None:
+    """Return the amount in ``count += amount``, or in ``count = count + amount``."""
+    match node:
+        case ast.AugAssign(_, ast.Add(), amount):
+            return amount
+        case ast.Assign([target], ast.BinOp(left, ast.Add(), amount)):
+            return amount if ast.unparse(target) == ast.unparse(left) else None
+    return None
+
+
 def targets_of(node: ast.AST) -> Iterator[ast.expr]:
     """Yield each variable, attribute and entry that a statement or a ``:=`` assigns."""
     match node:

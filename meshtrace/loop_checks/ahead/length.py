@@ -7,7 +7,7 @@ the last round of a ``range``, then takes a step or two, and its loops are read 
 import ast
 import math
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from meshtrace.capture.events import LoopCut
@@ -61,10 +61,6 @@ class Rest(NamedTuple):
     steps: float
     in_a_round: float
 
-    @property
-    def key(self) -> Hashable:
-        return self.number, self.node
-
     def is_cut_by(self, event: LoopCut) -> bool:
         """The line tells apart the ``while`` loops of one frame."""
         node = self.node if isinstance(self.node, ast.While) else None
@@ -80,7 +76,7 @@ class Length:
         self._began: float | None = None
         #: By the step of a stage's first look.
         self._timers: dict[int, Sequence[Timer]] = {}
-        self._looked_at, self._rests = 0, list[Rest]()
+        self._rests: list[Rest] = []
         #: The steps that were left out, and have been added to the script's own counts.
         self.caught_up = 0
 
@@ -94,11 +90,11 @@ class Length:
 
     def look(self, step: int, *, is_cut: bool) -> None:
         """``is_cut`` tells whether the loops are being cut short in this step."""
-        if self._is_cut and not (is_cut and step > self._looked_at):
+        if self._is_cut and not is_cut:
             return
         running, iterators = running_loops()
         stops = Stops(running)
-        self._looked_at, self._rests = step, []
+        self._rests = []
         self._counts.look(stops, step, self.caught_up)
         if not self._is_cut:
             self._counts.learn()

@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from types import CodeType, FrameType, FunctionType, MethodType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 from meshtrace._torch import frames
 from meshtrace.capture.variables import attributes, variables
@@ -17,6 +17,7 @@ from meshtrace.loop_checks.ahead.guarded import (
     Guard,
     Guarded,
     Loop,
+    added_by,
     assigned_by,
     name_of,
     statements_in,
@@ -124,7 +125,7 @@ class Stops:
             passed = next((e.guards for e in statements if shared and e.node is shared[-1]), ())
             guards = guards[len(passed) :]
             for name, value in assigned_by(node).items() if shared or first else ():
-                gain = node.value if _is_a_sum(node) else None
+                gain = added_by(node)
                 self._settings.setdefault(name, []).append(
                     _Setting(value, guards, scope, None, gain)
                 )
@@ -246,10 +247,6 @@ def _left_by_break(stop: Stop, around: Sequence[Loop], depth: int) -> Iterator[i
         yield depth
         while depth and passes_on(depth):
             yield (depth := depth - 1)
-
-
-def _is_a_sum(node: ast.stmt) -> TypeGuard[ast.AugAssign]:
-    return isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add)
 
 
 def _gain_of(node: ast.stmt) -> int:

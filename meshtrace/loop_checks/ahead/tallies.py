@@ -1,4 +1,4 @@
-"""Finds the integers that the running loops keep changing, such as counts of steps."""
+"""Finds the numbers that the running loops keep changing, such as counts of steps."""
 
 import ast
 from collections.abc import Callable, Hashable, Sequence
@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from meshtrace._torch import frames
-from meshtrace.loop_checks.ahead.conditions import truth_of
-from meshtrace.loop_checks.ahead.guarded import name_of, targets_of
+from meshtrace.loop_checks.ahead.conditions import is_number, truth_of
+from meshtrace.loop_checks.ahead.guarded import added_by, name_of, targets_of
 from meshtrace.loop_checks.ahead.members import UNKNOWN
 from meshtrace.loop_checks.ahead.sources import running_frames
 from meshtrace.loop_checks.ahead.walk import Place, Spot
@@ -18,8 +18,8 @@ class Tally(NamedTuple):
 
     #: The same variable has the same key in each step.
     key: tuple[Hashable, str]
-    value: int
-    set: Callable[[int], None]
+    value: float
+    set: Callable[[float], None]
     #: The statements that assign it.
     changes: Sequence[Spot] = ()
 
@@ -29,12 +29,13 @@ class Tally(NamedTuple):
 
 
 def sums_in(spots: Sequence[Spot]) -> list[Tally]:
-    """Leave out one that the loops also set in another way, or add to only for a while."""
+    """Return the integers that the loops only add to, and not just for a while."""
     lasting = _lasting_tests(spots)
     return [
         each
         for each in _tallies_in(spots)
-        if all(_is_a_sum(node) and not _may_end(place, lasting) for node, place in each.changes)
+        if type(each.value) is int
+        and all(added_by(node) and not _may_end(place, lasting) for node, place in each.changes)
     ]
 
 
@@ -53,12 +54,12 @@ def scheduled_in(spots: Sequence[Spot]) -> list[Tally]:
     ]
 
 
-def _will_change(spot: Spot, now: int) -> bool:
+def _will_change(spot: Spot, now: float) -> bool:
     node, place = spot
     value = place.values.present(getattr(node, "value", node), place.scope)
     is_due = place.when.holds or any(each.is_periodic for each in place.when.gauges)
     same = now if isinstance(node, ast.Assign) else 0
-    return is_due and isinstance(value, int) and value != same
+    return is_due and is_number(value) and value != same
 
 
 def _tallies_in(spots: Sequence[Spot]) -> list[Tally]:
@@ -68,15 +69,6 @@ def _tallies_in(spots: Sequence[Spot]) -> list[Tally]:
             known = found.get(tally.key, tally)
             found[tally.key] = known._replace(changes=(*known.changes, spot))
     return list(found.values())
-
-
-def _is_a_sum(node: ast.AST) -> bool:
-    match node:
-        case ast.AugAssign(_, ast.Add()):
-            return True
-        case ast.Assign([target], ast.BinOp(left, ast.Add())):
-            return ast.unparse(target) == ast.unparse(left)
-    return False
 
 
 def _lasting_tests(spots: Sequence[Spot]) -> set[ast.expr]:
@@ -117,12 +109,12 @@ def _variable(name: str, place: Place) -> Tally | None:
     is_shared = name in code.co_freevars
     for frame in running_frames():
         is_owner = name in frame.f_code.co_cellvars if is_shared else frame.f_code is code
-        if is_owner and type(value := frames.variables_of(frame).get(name)) is int:
+        if is_owner and is_number(value := frames.variables_of(frame).get(name)):
             return Tally((frame.f_code, name), value, partial(frames.set_variable, frame, name))
     return None
 
 
 def _entry(members: Any, key: str) -> Tally | None:
-    if type(members) is dict and type(value := members.get(key)) is int:
+    if type(members) is dict and is_number(value := members.get(key)):
         return Tally((id(members), key), value, partial(members.__setitem__, key))
     return None

@@ -147,7 +147,7 @@ class Values:
                 own = members.bound(members.attribute(items, "__len__"))
                 return self._result(own) if own else members.length(items)
             case ast.Name("int"), [given]:
-                return number if is_number(number := self.of(given, scope)) else UNKNOWN
+                return _calculated(lambda number, _: int(number), self.of(given, scope), 0)
             case ast.Name("min" | "max" as name), [first, second]:
                 bound = min if name == "min" else max
                 return _calculated(bound, self.of(first, scope), self.of(second, scope))

@@ -5,28 +5,32 @@ The real job may then need more memory than any step shows, and later training m
 
 import ast
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
+from meshtrace._torch import frames
 from meshtrace.ir.estimates import Uncounted
-from meshtrace.loop_checks.ahead.conditions import Condition, Gauge
+from meshtrace.loop_checks.ahead.conditions import Gauge
+from meshtrace.loop_checks.ahead.effects import Effects
 from meshtrace.loop_checks.ahead.guarded import name_of
-from meshtrace.loop_checks.ahead.harmless import acting, are_harmless
 from meshtrace.loop_checks.ahead.length import Rest
 from meshtrace.loop_checks.ahead.spots import spots_after
 from meshtrace.loop_checks.ahead.tallies import Tally, scheduled_in
+from meshtrace.loop_checks.ahead.turns import Turn, turns_at
 from meshtrace.loop_checks.ahead.walk import Spot
+from meshtrace.loop_checks.memory.check import Lag
+
+#: What comes after this share of a loop's steps is its way out, or is run in its last round.
+_NEAR_THE_END = 0.98
 
 
-class _Branch(NamedTuple):
-    spot: Spot
-    #: What its test must give, and when it is taken.
-    holds: bool
-    when: Condition
-
-    @property
-    def key(self) -> Hashable:
-        return self.spot.node, self.holds
+class Skip(NamedTuple):
+    #: The step after which a loop is cut short: as it was run, and in the real job.
+    step: int
+    real_step: int
+    loop: Rest
+    #: All running loops, the innermost first.
+    loops: Sequence[Rest]
 
 
 class Gaps:
@@ -35,69 +39,57 @@ class Gaps:
         self._first: dict[Hashable, tuple[int, int]] = {}
         #: What each has gained in a followed step.
         self._rates: dict[Hashable, float] = {}
-        #: The keys of the branches that some step has taken.
-        self.taken = set[Hashable]()
+        #: By the keys of turns, of counts and of loops: those that were skipped, and were run.
+        self._skipped, self._run = dict[Hashable, Lag](), set[Hashable]()
 
     def measure(self, spots: Sequence[Spot], step: int) -> None:
         """``spots`` are those of the running loops, here in a step that is followed."""
-        branches = _branches([*spots, *spots_after(spots, ())])
-        for gauge in (gauge for each in branches for gauge in each.when.gauges):
+        turns = (each for spot in (*spots, *spots_after(spots, ())) for each in turns_at(spot))
+        for gauge in (gauge for each in turns for gauge in each.when.gauges):
             first, count = self._first.setdefault(gauge.place, (step, gauge.now))
             self._rates[gauge.place] = (gauge.now - count) / max(step - first, 1)
 
-    def see_taken(self, spots: Sequence[Spot]) -> None:
-        for each in _branches(spots):
-            is_periodic = any(gauge.is_periodic for gauge in each.when.gauges)
-            if each.when.holds or (each.when.holds is None and not is_periodic):
-                self.taken.add(each.key)
+    def see_run(self, spots: Sequence[Spot]) -> None:
+        self._run.update(each.key for spot in spots for each in turns_at(spot) if each.is_taken)
 
-    def ahead(
-        self, spots: Sequence[Spot], rests: Sequence[Rest], raised: Collection[Tally]
-    ) -> Iterator[tuple[Hashable, Uncounted]]:
-        """Yield what is missed if the loops are cut short now. The ``raised`` counts stay right."""
+    def see_skip(self, spots: Sequence[Spot], skip: Skip, raised: Collection[Tally]) -> None:
+        """The ``raised`` counts stay right, and so do the loops' own."""
         targets = (e.node.target for e in spots if isinstance(e.node, ast.For))
-        right = {*filter(None, map(name_of, targets)), *(each.name for each in raised)}
-        reached = acting([*spots, *spots_after(spots, right)])
-        for each in _branches(reached):
-            gauges = (gauge for gauge in each.when.gauges if not gauge.is_periodic)
-            times = (self._steps_to(gauge, each.spot.node, rests) for gauge in gauges)
-            # The loop's very last step is run, or else is the one that ends it.
-            if each.when.holds is False and any(n < rests[-1].steps - 1 for n in times):
-                yield each.key, Uncounted("branch", each.spot.source)
+        names = (name_of(part) for each in targets for part in ast.walk(each))
+        right = {*filter(None, names), *(each.name for each in raised)}
+        effects = Effects([*spots, *spots_after(spots, right)])
+        for turn in (each for spot in effects.spots for each in turns_at(spot)):
+            times = (self._steps_to(gauge, turn, skip) for gauge in turn.awaited)
+            if (steps := min(times, default=math.inf)) < _NEAR_THE_END * skip.loop.steps - 1:
+                step = skip.real_step + math.ceil(steps) if steps else None
+                self._note(turn.key, skip, Uncounted("branch", turn.source, step))
         keys = {each.key for each in raised}
         for tally in (each for each in scheduled_in(spots) if each.key not in keys):
-            own = {part for each in tally.changes for part in ast.walk(each.node)}
-            uses = (node for node, _ in reached if name_of(node) == tally.name and node not in own)
-            if any(isinstance(getattr(each, "ctx", None), ast.Load) for each in uses):
-                yield tally.key, Uncounted("count", tally.changes[0].source)
+            if effects.reads(tally.name, tally.value):
+                self._note(tally.key, skip, Uncounted("count", tally.changes[0].source))
 
-    def _steps_to(self, gauge: Gauge, node: ast.AST, rests: Sequence[Rest]) -> float:
+    def see_unknown_length(self, skip: Skip) -> None:
+        self._note(skip.step, skip, Uncounted("length", frames.own_line()))
+
+    def _note(self, key: Hashable, skip: Skip, why: Uncounted) -> None:
+        self._skipped.setdefault(key, Lag(skip.step + 1, why))
+
+    def _steps_to(self, gauge: Gauge, turn: Turn, skip: Skip) -> float:
         """A count that has not moved may count rounds. One of a later stage is taken for steps."""
-        to_go, rate = (gauge.goal or 0) - gauge.now, self._rates.get(gauge.place)
-        if rate and rate > 0:
+        to_go = 0 if gauge.goal is None else gauge.goal - gauge.now
+        if (rate := self._rates.get(gauge.place)) and rate > 0:
             return to_go / rate
-        names = set(map(name_of, ast.walk(getattr(node, "test", node))))
-        own = [
-            e for e in rests[1:] if isinstance(e.node, ast.For) and name_of(e.node.target) in names
-        ]
-        if own or any("epoch" in each for each in filter(None, names)):
-            return to_go * min((each.in_a_round for each in own or rests[1:]), default=1)
+        names, node = set(map(name_of, ast.walk(turn.test.node))), skip.loop.node
+        is_its_own = isinstance(node, ast.For) and name_of(node.target) in names
+        if is_its_own or any("epoch" in each for each in filter(None, names)):
+            is_inner = skip.loop is skip.loops[0] and len(skip.loops) > 1 and not is_its_own
+            return math.inf if is_inner else to_go and to_go * skip.loop.in_a_round
         return to_go if rate is None else math.inf
 
-
-def _branches(spots: Sequence[Spot]) -> Iterator[_Branch]:
-    for spot in spots:
-        match node := spot.node:
-            case ast.If(_, body, orelse):
-                # What follows an early return is the other branch.
-                has_more = isinstance(body[-1], ast.Return | ast.Continue)
-                acts = (
-                    not are_harmless(body, spot.place),
-                    has_more or not are_harmless(orelse, spot.place),
-                )
-            case ast.IfExp():
-                acts = (True, True)
-            case _:
-                continue
-        for holds in (each for each, it_acts in zip((True, False), acts, strict=True) if it_acts):
-            yield _Branch(spot, holds, spot.place.where(node.test, holds).when)
+    def lag(self) -> Lag | None:
+        """Return the first step that lags, with the cause that tells a user most."""
+        lags = sorted(
+            (each for key, each in self._skipped.items() if key not in self._run),
+            key=lambda each: (each.why.cause == "length", each.step),
+        )
+        return lags[0]._replace(step=min(each.step for each in lags)) if lags else None

@@ -5,6 +5,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -14,9 +15,8 @@ from meshtrace._torch.comm_ops import tensors_in
 from meshtrace._torch.dispatch import fake_mode_is_on, is_plain, local_part, storage_number
 from meshtrace.capture import events
 from meshtrace.capture.variables import own_objects
-from meshtrace.loop_checks.ahead.counts import LOOKS_IN_A_ROW
 from meshtrace.loop_checks.ahead.ends import EpochEnd
-from meshtrace.loop_checks.ahead.length import Length
+from meshtrace.loop_checks.ahead.observer import LoopLength
 from meshtrace.loop_checks.ahead.sources import files_of_the_loop, is_read_class
 from meshtrace.loop_checks.ahead.spots import spots_ahead
 from meshtrace.loop_checks.memory.caps import Look
@@ -99,13 +99,18 @@ class LiveTensors(RankObserver):
         self._step, self._graphs = 0, KeptGraphs()
         #: How many modules have been called, and the last step that has added one.
         self._named = (0, 0)
-        self._epoch_end, self.length = EpochEnd(), Length()
+        self._epoch_end = EpochEnd()
         #: The lines that were still leaking when the loop was cut short.
         self._leaking, self._later_stages = list[_Line](), LaterStages()
         self._is_own: Callable[[str], bool] = frames.is_own_file
         #: The first and the last of the latest steps in a row with a replayed backward. Its
         #: gradients are not counted, so a line's tensors may dip in the first.
         self._replays = (0, -1)
+
+    def around_script(self) -> AbstractContextManager[object]:
+        """The length's observer is made after this one, whose samples tell if it is needed."""
+        self._length = self.rank.capture.observer(LoopLength).wanted_if(self._leaks)
+        return nullcontext()
 
     def on_training(self, event: events.TrainingStarted) -> None:
         if not self._step:
@@ -154,27 +159,20 @@ class LiveTensors(RankObserver):
             self._later_stages.see_tensor(self.rank.steps.done + self.rank.steps.is_training)
 
     def on_update(self, event: events.Updated) -> None:
-        step, last = event.step, self.rank.last_step or math.inf
-        self.length.see_step(step)
-        if step <= self.rank.steps_followed:
-            self._sample(step)
-        if step > last - LOOKS_IN_A_ROW:
-            self._see_the_end(step, is_cut=step >= last)
+        if event.step <= self.rank.steps_followed:
+            self._sample(event.step)
+        if event.step >= (self.rank.last_step or math.inf) and (leaking := self._leaks()):
+            self._see_the_end(event.step, leaking)
 
-    def _see_the_end(self, step: int, *, is_cut: bool) -> None:
-        """Only a job that leaks has its length worked out."""
-        lines = self._lines.values()
-        if not (leaking := [e for e in lines if not e.has_fallen and growth(e.rises, self._step)]):
-            return
-        if not is_cut:
-            self.length.see_counts(step)
-            return
+    def _leaks(self) -> list[_Line]:
+        return [e for e in self._lines.values() if not e.has_fallen and growth(e.rises, self._step)]
+
+    def _see_the_end(self, step: int, leaking: list[_Line]) -> None:
         gc.collect()
         self._leaking = leaking
         is_steady = all(each.rises[-1].step - each.rises[-2].step == 1 for each in leaking)
         gain = sum(growth(each.rises, self._step) for each in leaking) if is_steady else None
         self._later_stages.see_update(step, sum(each.bytes for each in leaking), gain)
-        self.length.look(step, is_cut=True)
 
     def _sample(self, step: int) -> None:
         self._step, lines = step, list(self._lines.values())
@@ -198,7 +196,7 @@ class LiveTensors(RankObserver):
         objects = own_objects(is_read_class)
         found, spots = list(named_holders(objects)), spots_ahead(objects, self._step)
         self._epoch_end.look(spots, self._step)
-        self.length.look(self._step, is_cut=False)
+        self._length.look(self._step, is_cut=False)
         for line in lines:
             storages = {number for number, (_, each) in list(self._live.items()) if each is line}
             # A tensor holds a pile only if that is one tensor which gets larger.
@@ -229,5 +227,5 @@ class LiveTensors(RankObserver):
         epoch = self._epoch_end.step if (self._epoch_end.step or 0) >= self._step else None
         piles = (line.pile(source, self._step, epoch) for source, line in self._lines.items())
         growing = sorted((p for p in piles if p.bytes_a_step), key=lambda p: -p.bytes_a_step)
-        stretches = self._later_stages.stretches(self.length.stages(self._step))
+        stretches = self._later_stages.stretches(self._length.stages(self._step))
         return Piles(growing, self.rank.plan.machine.gpu.memory, stretches, self._graphs.keeper)

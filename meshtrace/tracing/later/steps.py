@@ -34,8 +34,8 @@ from meshtrace.tracing.later.recordings import Recorder
 from meshtrace.tracing.later.updates import Updates
 from meshtrace.tracing.later.watchdog import watchdog
 
-#: Leaving takes a last round of each loop. A script that takes more steps than this has not left.
-_MAX_STEPS_TO_LEAVE = 32
+#: Leaving takes a last round of each loop. A script that takes more than so many has not left.
+_MAX_LAST_ROUNDS = 16
 #: An exception that comes so few ops after Python has read a stand-in may be due to its value.
 _OPS_AFTER_A_STAND_IN = 4
 _ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError, LookupError, RuntimeError, SystemExit)
@@ -74,7 +74,7 @@ class LaterSteps(Observer):
         self._start: Places = {}
         self._milestones = Milestones(steps)
         self._leaving = Leaving(self.stream.emit)
-        self._replayed, self._cuts = 0, list[events.LoopCut]()
+        self._replayed, self._added_steps = 0, list[int]()
         #: Whether stand-ins improve. An exception that is due to one may then come much later.
         self.has_trend = False
         self._obstacle: str | None = None
@@ -89,8 +89,11 @@ class LaterSteps(Observer):
         return self._updates.watching()
 
     def go_on(self, seconds: float, *, takes_two_steps: bool) -> None:
-        """Begin to follow. The rank is stopped wherever it is after so many seconds."""
-        self._leaving.takes_two_steps = takes_two_steps
+        """Begin to follow. The rank is stopped wherever it is after so many seconds.
+
+        Only a second step holds what the first has left behind, such as a new optimizer's state.
+        """
+        self._leaving.last_steps = 2 if takes_two_steps else 0
         self._peers.values.on_read = self._see_read
         self._output.append(HeldOutput())
         gc.set_threshold(*PYTHONS_THRESHOLDS[:2], 1_000)
@@ -131,7 +134,7 @@ class LaterSteps(Observer):
         self._is_compiled_outside |= event.is_in_compiled_code
         last = self._peers.mailbox.last_step
         if self.stream.is_later and last is not None and self._steps.current >= last:
-            if self._steps.current > last + _MAX_STEPS_TO_LEAVE:
+            if self._steps.current > last + _MAX_LAST_ROUNDS * (1 + self._leaving.last_steps):
                 self.give_up("meshtrace found no way out of the training loop")
             self._start = self._leaving.see_start()
 
@@ -191,7 +194,9 @@ class LaterSteps(Observer):
 
     def on_cut(self, event: events.LoopCut) -> None:
         self._milestones.see_ending()
-        self._cuts.append(event)
+
+    def on_raised(self, event: events.CountsRaised) -> None:
+        self._added_steps.append(event.steps)
 
     def on_jump(self, event: events.MemoryJumped) -> None:
         if self._passes:
@@ -245,7 +250,7 @@ class LaterSteps(Observer):
             has_ended=has_ended and not self._obstacle,
             left_after=left_after,
             cuts=tuple(self._leaving.cuts),
-            added_steps=[each.added_steps for each in self._cuts if each.added_steps],
+            added_steps=list(filter(None, self._added_steps)),
             skipped_stages=None if has_seen_all else self._leaving.skipped_stages,
             met=met,
             obstacle=self._obstacle,
