@@ -94,14 +94,14 @@ class Uncounted(msgspec.Struct, frozen=True):
     #: not known. ``source`` is the test, the assignment, or the loop.
     cause: Literal["branch", "count", "length"]
     source: str | None
-    #: About when a branch is first taken, if that is known.
+    #: About the step by which a branch is taken, if that is known.
     step: int | None = None
     #: What later training has needed without that, if it is more than all that was counted.
     needed_bytes: Bytes | None = None
 
     @property
     def reason(self) -> str:
-        when = f"at about step {self.step:,}" if self.step else "in a skipped step"
+        when = f"by about step {self.step:,}" if self.step else "in a skipped step"
         return {
             "branch": f"the code at {self.source} goes another way {when}",
             "count": f"the skipped steps go on changing the number at {self.source}",
@@ -181,7 +181,7 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
         accuracy: The error that was measured on published runs, or against a profile.
         caveats: The ways in which this job is unlike those runs.
         uncounted: Set if the skipped steps of a loop would do something that no step which ran has
-            done, with its ``cause`` and ``source``. Later training is then left out of the figures,
+            done, with its ``cause``, ``source`` and ``step``. Later training is then left out of the figures,
             and is in ``needed_bytes`` if it needs more.
         ranks: For each kind of rank, its own figures. Its peak is split up in ``uses``,
             ``holders`` and ``bytes_by_module``, and its time in ``seconds_by_kernel``,

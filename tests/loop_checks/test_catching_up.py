@@ -145,10 +145,30 @@ def test_a_later_stage_takes_the_real_branch(script, switch, fits):
 
 
 @pytest.mark.long
-def test_a_switch_after_the_followed_steps_is_seen_in_the_last_round(script):
-    assert not estimate(
-        script, "for _ in range(3000): train(BIG if step > 2000 else 8)"
-    ).estimate.fits
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for _ in range(3000): train(BIG if step > 2000 else 8)",
+        "while step < 3000: train(8 + step * BIG // 3000)",
+        "for i, _ in enumerate(DataLoader(range(3000))): train(8 + i * BIG // 3000)",
+        "while step < 3000:\n    for _ in DataLoader(range(100)): train(BIG if step > 2000 else 8)",
+    ],
+)
+@pytest.mark.every(1)
+def test_a_change_after_the_followed_steps_is_seen_in_the_last_ones(script, loop):
+    assert [each.code for each in estimate(script, loop).errors] == ["out-of-memory"]
+
+
+def test_a_switch_that_was_skipped_makes_no_error(script):
+    text = """
+chunks = False
+for i in range(3000):
+    train()
+    if i == 2000: chunks = True
+for _ in range(100): train(BIG, chunks)"""
+    trace = estimate(script, text)
+    assert [(each.code, each.severity) for each in trace.findings] == [("out-of-memory", "warning")]
+    assert (trace.estimate.uncounted.cause, trace.estimate.uncounted.step) == ("branch", 2001)
 
 
 UNKNOWN = "for _ in itertools.takewhile(lambda n: n < 2000, itertools.count()): train()\n"

@@ -95,7 +95,7 @@ QUIET = {
     "a count that is raised": WHILE + "if step >= 2000:\n    work()\nwork(step)",
     "a cap that is reached": RANGE + "    rows = min(rows + 8, 64)\n    if rows < 64:\n        rows += 1",
     "a count that is only noted": "n = 0\n" + RANGE + "    if step % 10 == 0:\n        n += 1\n"
-    "        work({'n': n}, f'{n}')\nprint(n)",
+    "        state = {'n': n}; work(f'{n}')\nprint(n, state)",
     "a count that starts again": "n = 0\n" + RANGE + "    n += 1\n    if n == 4:\n        n = 0\n    work(n)",
     "a count of the data's": "n = 0\n" + RANGE + "    if work() > 1:\n        n += 1\n"
     "    work(n)\nif n > 100:\n    work()",

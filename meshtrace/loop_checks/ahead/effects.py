@@ -17,7 +17,7 @@ from meshtrace.loop_checks.ahead.walk import Spot
 _NOTING = re.compile(r"(?i)(\w*_)?(print0?|log|save)(_\w+)?")
 _QUIET_CALLS = re.compile(
     _NOTING.pattern + r"|(\w+_)?(info|debug|warn(ing)?|write|flush|seed|exit|quit|state_dict)"
-    r"|dump|open|close|makedirs|mkdir|remove|rmtree|add_scalars?|barrier|synchronize"
+    r"|dump|open|pop|unlink|cudart|close|makedirs|mkdir|remove|rmtree|add_scalars?|barrier|synchronize"
     r"|set_(epoch|description|postfix)|\w*(memory_|profiler)\w*|empty_cache|collect|start|stop"
     r"|time|perf_counter|monotonic|now|append|get|format|join|item|range|enumerate"
     r"|min|max|abs|len|sum|round|int|float|str|cos|exp|sqrt|ceil|floor"
@@ -81,16 +81,11 @@ class Effects:
         return not _QUIET_SETTINGS.fullmatch(name)
 
     def _see_reads(self, parts: Sequence[ast.AST], *, are_sizes: bool) -> None:
-        """A number in a text, or in a dict such as a checkpoint, is only noted."""
-        noted = set[ast.AST]()
-        for node in parts:
-            match node:
-                case ast.JoinedStr():
-                    noted.update(ast.walk(node))
-                case ast.Dict(_, values):
-                    noted.update(values)
-                case _ if node not in noted and type(getattr(node, "ctx", None)) is ast.Load:
-                    self._read.add(name_of(node))
+        """A number in a text is only noted."""
+        noted = {part for each in parts if type(each) is ast.JoinedStr for part in ast.walk(each)}
+        for node in (each for each in parts if each not in noted):
+            if type(getattr(node, "ctx", None)) is ast.Load:
+                self._read.add(name_of(node))
             if are_sizes or _is_sizing(node):
                 self._sizing.update(map(name_of, ast.walk(node)))
 
