@@ -181,8 +181,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
         accuracy: The error that was measured on published runs, or against a profile.
         caveats: The ways in which this job is unlike those runs.
         uncounted: Set if the skipped steps of a loop would do something that no step which ran has
-            done, with its ``cause``, ``source`` and ``step``. Later training is then left out of the figures,
-            and is in ``needed_bytes`` if it needs more.
+            done, with its ``cause``, ``source`` and ``step``. Later training is then left out of
+            the figures, and is in ``needed_bytes`` if it needs more.
         ranks: For each kind of rank, its own figures. Its peak is split up in ``uses``,
             ``holders`` and ``bytes_by_module``, and its time in ``seconds_by_kernel``,
             ``seconds_by_module`` and ``exposures``. ``peaks`` has each part of the run,

@@ -115,7 +115,7 @@ def _load(rules: Any, flags: int) -> int:
 
     libseccomp's own way keeps the listener to itself, and knows too few flags.
     """
-    with open(os.memfd_create("filter"), "r+b") as file:
+    with open(checked(libc.memfd_create(b"filter", 0)), "r+b") as file:
         rules.export_bpf(file)
         file.seek(0)
         code = ctypes.create_string_buffer(text := file.read())
