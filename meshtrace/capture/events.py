@@ -221,6 +221,8 @@ class LoopCut(Event):
     #: How many of its last rounds it still runs, or else how many steps.
     last_rounds: int
     last_steps: int
+    #: An observer may tell it how many rounds the real job has left, as when a test ends it early.
+    end_after: Callable[[int], None]
 
 
 @dataclass(slots=True)

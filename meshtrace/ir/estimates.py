@@ -94,25 +94,27 @@ class Uncounted(msgspec.Struct, frozen=True):
     #: not known. ``source`` is the test, the assignment, or the loop.
     cause: Literal["branch", "count", "length"]
     source: str | None
-    #: About the step by which a branch is taken, if that is known.
+    #: The step near which a branch is first taken, if that is known.
     step: int | None = None
     #: What later training has needed without that, if it is more than all that was counted.
     needed_bytes: Bytes | None = None
 
     @property
     def reason(self) -> str:
-        when = f"by about step {self.step:,}" if self.step else "in a skipped step"
+        when = f"near step {self.step:,}" if self.step else "in a skipped step"
         return {
             "branch": f"the code at {self.source} goes another way {when}",
-            "count": f"the skipped steps go on changing the number at {self.source}",
+            "count": f"a number at {self.source} goes on changing in the skipped steps",
             "length": f"the length of the loop at {self.source} is not known",
         }[self.cause]
 
     @property
     def advice(self) -> str:
-        if self.cause == "length":
-            return "Give that loop a limit."
-        return "Raise --until past that, or estimate the job with the change made earlier."
+        return {
+            "branch": "Raise --until past that step, or make the change earlier for one estimate.",
+            "count": "Estimate the job with that number at its final value.",
+            "length": "Give that loop a limit.",
+        }[self.cause]
 
 
 class RankEstimate(msgspec.Struct, frozen=True, kw_only=True):

@@ -63,9 +63,8 @@ def headlines(trace: Trace) -> list[str]:
             1, f"host    {verdict}: {used} of {size(capacity)}" if capacity else f"host    {used}"
         )
     if why := estimate.uncounted:
-        needed = why.needed_bytes
-        what = f"Later training, at {size(needed)}, is left out" if needed else "It may need more"
-        line = f"        {what}, since {why.reason}. {why.advice}"
+        later = why.needed_bytes and f" Not counted: {size(why.needed_bytes)} in later training."
+        line = f"        It may need more, since {why.reason}.{later or ''} {why.advice}"
         lines.insert(1, one_line(line))
     if estimate.mfu is not None:
         rate = format_rate(estimate)

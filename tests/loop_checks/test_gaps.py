@@ -1,5 +1,7 @@
 """An estimate says when the skipped steps would do something that no step which ran has done."""
 
+import runpy
+
 import pytest
 
 from tests.loop_checks.cutting import run_and_cut
@@ -30,6 +32,11 @@ GAPS = {
     else: work(2)""",
     "in a while loop": WHILE + "    if step == 2000:  # branch\n        rows = 64",
     "an else": WHILE + "    if step != 2000:  # branch\n        pass\n    else:\n        work()",
+    "a match": EPOCHS + "    match epoch:\n        case 5:  # branch\n            rows = 64",
+    "a dict's get": "sizes = {900: 64, 2000: 8}\n" + RANGE + "    rows = sizes.get(step, rows)  # branch",
+    "a size by a trainer's count": RANGE + "    rows = 8 * (1 + trainer.global_step)  # count",
+    "stages in a generator": "def batches():\n    for size in (8, 64):  # branch\n"
+    "        for _ in range(900):\n            yield size\nfor rows in batches():\n    update(rows)",
     "no if": EPOCHS + "    trainer.ckpt = not 5 <= epoch < 15  # branch",
     "a list of sizes": EPOCHS + "    rows = [8, 64, 8, 8][epoch // 5]  # branch",
     "a dict of sizes": "sizes = {0: 8, 5: 64, 18: 8}\n" + EPOCHS
@@ -113,3 +120,54 @@ def test_the_line_is_named(named_line, name):
 @pytest.mark.parametrize("name", QUIET)
 def test_a_twin_is_quiet(named_line, name):
     assert named_line(f"rows = 8\n{QUIET[name]}") is None
+
+
+#: Each sets ``got`` in its last round, or after it.
+LAST_ROUNDS = {
+    "tqdm": "from tqdm import trange\nfor got in trange(5000, disable=False): update()",
+    "a count": "import itertools\nfor got in itertools.count():\n    update()\n    if got >= 4999: break",
+    "an endless enumerate": "import itertools\nfor i, _ in enumerate(itertools.repeat(0), 1):\n"
+    "    if i > 5000: break\n    got = i; update()",
+    "a zip": "import itertools\nfor got, _ in zip(range(5000), itertools.repeat(0)): update()",
+    "a list": "for got in list(range(5000)): update()",
+    "a generator": "def items():\n    for i in range(5000): yield i\n"
+    "for got, _ in enumerate(items()): update()",
+    "a range that a test ends": "for i in range(10**9):\n    if i == 5000: break\n    got = i; update()",
+    "epochs that a test ends": """n = 0
+for epoch in range(1000):
+    for x in [0] * 300:
+        update(); n += 1
+        if n >= 1000: break
+    if n >= 1000: break
+got = n, epoch""",
+    "epochs in a while loop": """n = epoch = 0
+while n < 1000:
+    for x in [0] * 300:
+        update(); n += 1
+        if n >= 1000: break
+    epoch += 1
+got = n, epoch""",
+    "one line": "def run():\n    for _ in [0] * 300: update()\ngot = 0\nwhile got < 4: run(); got += 1",
+    "a flag in a tensor": """import torch
+got = 0
+for epoch in range(100):
+    for x in [0] * 300:
+        update(); got += 1
+    flag = torch.tensor(int(got >= 900))
+    if flag.item(): break""",
+    "histories": """steps, epochs = [], []
+for epoch in range(9):
+    for i, x in enumerate([0] * 300):
+        steps.append({"loss": 0.5}); update()
+        steps[epoch * 300 + i]
+    epochs.append(0.5)
+got = len(steps), len(epochs)""",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LAST_ROUNDS)
+def test_the_last_round_is_that_of_the_whole_loop(tmp_path, name):
+    (path := tmp_path / "job.py").write_text(LAST_ROUNDS[name])
+    whole = runpy.run_path(str(path), {"update": lambda: None})["got"]
+    variables, lag = run_and_cut(path, 350 if name == "histories" else 50)
+    assert (variables["got"], lag) == (whole, None)

@@ -76,9 +76,15 @@ def _last_comparable(followed: Mapping[int, Followed]) -> int | None:
     most = max((own.updates for own in left), default=0)
     is_alike = all(own.updates == most or (has_equal_cuts and not own.has_ended) for own in left)
     is_alike &= all(own.has_ended or own.left_after is not None for own in followed.values())
-    is_alike &= all(len(set(e)) == 1 for e in zip(*(own.added_steps for own in left), strict=False))
-    is_alike &= len({bool(own.added_steps) for own in left}) < 2
+    is_alike &= _begin_alike([own.added_steps for own in left])
+    is_alike &= _begin_alike([own.jumps for own in left])
     return None if is_alike or not left else min(own.left_after or 0 for own in left) - 1
+
+
+def _begin_alike(lists: Sequence[Sequence[int]]) -> bool:
+    """A rank that is stuck may lack the later entries, but not all."""
+    are_equal = all(len(set(each)) == 1 for each in zip(*lists, strict=False))
+    return are_equal and len(set(map(bool, lists))) < 2
 
 
 def _worth_comparing(

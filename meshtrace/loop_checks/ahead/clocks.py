@@ -13,15 +13,13 @@ from functools import cache, partial
 from types import FrameType
 from typing import Any
 
-import torch
-
 from meshtrace._torch import frames
 from meshtrace.capture.variables import attributes
 from meshtrace.loop_checks.ahead import members
 from meshtrace.loop_checks.ahead.conditions import Rising
 from meshtrace.loop_checks.ahead.futures import Future, calculated, truth
 from meshtrace.loop_checks.ahead.guarded import name_of
-from meshtrace.loop_checks.ahead.members import UNKNOWN, Scope
+from meshtrace.loop_checks.ahead.members import Scope
 from meshtrace.loop_checks.ahead.stops import Stop, Stops
 
 #: No job runs for this many seconds.
@@ -31,9 +29,6 @@ _CLOCKS = {
     "default_timer": "perf_counter",
     "now": "time",
 }
-#: These pass on a number as it is. Ranks agree on a flag by putting it into a tensor.
-_FUNCTIONS = ("tensor", "as_tensor", "bool")
-_METHODS = ("item", "cuda", "cpu", "to", "float", "int", "any", "total_seconds")
 
 
 class _Reading(float):
@@ -66,10 +61,6 @@ class _Later(Future):
 
     def _of(self, node: ast.expr | None, scope: Scope) -> Any:
         match node:
-            case ast.List([only]):
-                return self.of(only, scope)
-            case ast.Subscript(owner, ast.Constant(0)) if truth(self.of(owner, scope)) is not None:
-                return self.of(owner, scope)
             case ast.Attribute(owner, "seconds") if type(span := self.of(owner, scope)) is float:
                 return span
             case ast.BinOp(left, ast.Sub(), right) if self.clock.is_adding_up:
@@ -85,9 +76,10 @@ class _Later(Future):
         gain = self.clock.stops.added_to(name_of(node))
         if gain and type(value) is float and not self.clock.is_adding_up:
             return calculated(operator.add, value, self._added_up(*gain))
-        return (
-            self.later(node, value) if type(value) is torch.Tensor else super()._found(node, value)
-        )
+        return super()._found(node, value)
+
+    def _is_carried(self, value: Any) -> bool:
+        return truth(value) is not None
 
     def _added_up(self, amount: ast.expr, scope: Scope) -> Any:
         """Return what ``total += amount`` will have added, if that is the time between readings."""
@@ -112,10 +104,6 @@ class _Later(Future):
         if function is datetime.timedelta:
             keywords = {each.arg: self.of(each.value, scope) for each in node.keywords if each.arg}
             return function(*(self.of(e, scope) for e in node.args), **keywords).total_seconds()
-        if name in _FUNCTIONS:
-            return self.of(node.args[0], scope)
-        if name in _METHODS and isinstance(node.func, ast.Attribute):
-            return value if truth(value := self.of(node.func.value, scope)) is not None else UNKNOWN
         return super()._called(node, scope)
 
 

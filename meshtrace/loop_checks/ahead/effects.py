@@ -17,7 +17,8 @@ from meshtrace.loop_checks.ahead.walk import Spot
 _NOTING = re.compile(r"(?i)(\w*_)?(print0?|log|save)(_\w+)?")
 _QUIET_CALLS = re.compile(
     _NOTING.pattern + r"|(\w+_)?(info|debug|warn(ing)?|write|flush|seed|exit|quit|state_dict)"
-    r"|dump|open|pop|unlink|cudart|close|makedirs|mkdir|remove|rmtree|add_scalars?|barrier|synchronize"
+    r"|dump|open|pop|unlink|cudart|close|makedirs|mkdir|remove|rmtree|add_scalars?"
+    r"|barrier|synchronize|tensor|all_reduce|broadcast"
     r"|set_(epoch|description|postfix)|\w*(memory_|profiler)\w*|empty_cache|collect|start|stop"
     r"|time|perf_counter|monotonic|now|append|get|format|join|item|range|enumerate"
     r"|min|max|abs|len|sum|round|int|float|str|cos|exp|sqrt|ceil|floor"
@@ -81,8 +82,11 @@ class Effects:
         return not _QUIET_SETTINGS.fullmatch(name)
 
     def _see_reads(self, parts: Sequence[ast.AST], *, are_sizes: bool) -> None:
-        """A number in a text is only noted."""
-        noted = {part for each in parts if type(each) is ast.JoinedStr for part in ast.walk(each)}
+        """A number in a text is only noted, and a remainder tells nothing of how high it is."""
+        unused = [
+            each for each in parts if isinstance(each, ast.JoinedStr) or _is_a_remainder(each)
+        ]
+        noted = {part for each in unused for part in ast.walk(each)}
         for node in (each for each in parts if each not in noted):
             if type(getattr(node, "ctx", None)) is ast.Load:
                 self._read.add(name_of(node))
@@ -120,6 +124,10 @@ def _acts(spot: Spot) -> bool:
         return False
     is_read = place.values.call_of(node, place.scope) is not None
     return not (is_read or _OF_A_RATE.fullmatch(ast.unparse(node.func)))
+
+
+def _is_a_remainder(node: ast.AST) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod)
 
 
 def _is_sizing(node: ast.AST) -> bool:

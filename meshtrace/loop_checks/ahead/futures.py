@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from meshtrace._torch import frames
 from meshtrace.loop_checks.ahead import members
 from meshtrace.loop_checks.ahead.conditions import COMPARISONS, SCALARS, Rising, is_number
-from meshtrace.loop_checks.ahead.guarded import Guard, assigned_by, statements_in
+from meshtrace.loop_checks.ahead.guarded import Guard, assigned_by, name_of, statements_in
 from meshtrace.loop_checks.ahead.members import UNKNOWN, Call, Property, Scope
 from meshtrace.loop_checks.ahead.values import ARITHMETIC
 
@@ -25,6 +27,9 @@ _MAX_DEPTH = 12
 _PURE: Sequence[Callable[..., Any]] = (min, max, int, float, round, math.ceil, math.floor)
 #: A rising count reaches a number that it is tested for, though it may not be tried at just that.
 _REACHING: Mapping[type, Callable[[Any, Any], bool]] = {ast.Eq: operator.ge, ast.NotEq: operator.lt}
+#: These pass on a value as it is. Ranks agree on a flag by putting it into a tensor.
+_FUNCTIONS = ("tensor", "as_tensor", "bool", "int", "float")
+_METHODS = ("item", "cuda", "cpu", "to", "float", "int", "any", "total_seconds")
 Later = Callable[[ast.expr, Any], Any]
 
 
@@ -59,12 +64,19 @@ class Future:
             case ast.Name(name) if self._call and name in self._call.code.co_varnames:
                 return self._local(name, node.lineno, self._call)
             case ast.Name(name):
-                return self._found(node, scope.get(name, UNKNOWN))
+                # A loop may not have come to the line that sets it.
+                return (
+                    self._found(node, scope[name]) if name in scope else self.later(node, UNKNOWN)
+                )
             case ast.Attribute(owner, name):
                 found = members.attribute(self.of(owner, scope), name)
                 if type(found) is Property:
                     return self._result(found.getter, (), {})
                 return self._found(node, found)
+            case ast.NamedExpr(_, only) | ast.List([only]):
+                return self.of(only, scope)
+            case ast.Subscript(owner, ast.Constant(0)) if self._is_carried(self.of(owner, scope)):
+                return self.of(owner, scope)
             case ast.Subscript(owner, key):
                 return self._found(node, members.item(self.of(owner, scope), self.of(key, scope)))
             case ast.UnaryOp(ast.USub(), operand):
@@ -90,7 +102,12 @@ class Future:
         return UNKNOWN
 
     def _found(self, node: ast.expr, value: Any) -> Any:
-        return self.later(node, value) if type(value) in (int, float, bool) else value
+        value = int(value) if issubclass(type(value), numpy.integer) else value
+        return self.later(node, value) if type(value) in (int, float, bool, Tensor) else value
+
+    def _is_carried(self, value: Any) -> bool:
+        """Return whether a tensor is sure to give it back. Ranks may add up a number."""
+        return type(value) is bool
 
     def _local(self, name: str, line: int, call: Call) -> Any:
         """Return a variable's value at a line. In a loop, a later line may have set it too."""
@@ -105,6 +122,12 @@ class Future:
     def _called(self, node: ast.Call, scope: Scope) -> Any:
         args = [self.of(each, scope) for each in node.args]
         match node.func:
+            case ast.Attribute(owner, name) if name in _METHODS and self._is_carried(
+                value := self.of(owner, scope)
+            ):
+                return value
+            case function if name_of(function) in _FUNCTIONS and args and self._is_carried(args[0]):
+                return args[0]
             case ast.Name("len") if issubclass(type(args[0]), DataLoader):
                 return len(args[0])
             case ast.Name("len"):

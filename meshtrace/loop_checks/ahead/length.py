@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from meshtrace._torch import frames
 from meshtrace.capture.events import LoopCut
 from meshtrace.loop_checks.ahead.clocks import lightnings_limits, time_limits
 from meshtrace.loop_checks.ahead.counts import Counts
@@ -35,6 +36,7 @@ from meshtrace.loop_checks.ahead.stages import stages_ahead
 from meshtrace.loop_checks.ahead.stops import Stops
 from meshtrace.loop_checks.ahead.timers import Timer
 from meshtrace.loop_checks.ahead.values import MAX_ENTRIES
+from meshtrace.tracing.later.leaving import places_here
 from meshtrace.tracing.later.stages import has_stages_left, is_over_a_range
 
 
@@ -60,6 +62,10 @@ class Rest(NamedTuple):
     #: All steps to come, and those of its last round. They are infinite if they are not known.
     steps: float
     in_a_round: float
+    #: Whether a test ends it before its items run out.
+    ends_early: bool
+    #: The line of its loop, if that is one over stages in a generator. No cut goes through those.
+    hidden_stages: str | None
 
     def is_cut_by(self, event: LoopCut) -> bool:
         """The line tells apart the ``while`` loops of one frame."""
@@ -123,7 +129,11 @@ class Length:
             steps, in_a_round = rest_of(look, depth)
             if generator_in(iterator) in running:  # Each of its items is a round.
                 in_a_round = loops[-1].likely
-            self._rests.append(Rest(number, each.node, steps, in_a_round))
+            ends_early = steps < span_of([look._replace(loops=loops[depth:])]).rest
+            stages = None
+            if loops[depth].has_stages and each.node and frame not in places_here():
+                stages = frames.source_name(frames.file_of(frame), each.node.lineno)
+            self._rests.append(Rest(number, each.node, steps, in_a_round, ends_early, stages))
 
     def _timers_of(self, stops: Stops, look: Look) -> Iterator[Timer]:
         """The time that the first stage has been followed for counts towards its limit."""

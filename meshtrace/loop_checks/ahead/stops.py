@@ -30,8 +30,8 @@ from meshtrace.tracing.later.leaving import position_of
 #: A longer list holds data, and no callbacks.
 _MAX_CALLBACKS = 64
 _EXIT = re.compile(r"(sys\.|os\._)?exit|quit|SystemExit")
-#: When a line of a loop is run next: whether that is only in the next round, and its number.
-Order = tuple[bool, int]
+#: When a statement of a loop is run next: whether that is only in the next round, and its place.
+Order = tuple[bool, int, int]
 #: It gets a count where it is looked up, and its value now, and gives a later one.
 Move = Callable[[ast.expr, int], int]
 
@@ -103,7 +103,8 @@ class Stops:
         callers = tuple(map(position_of, self.running[: self.running.index(frame)]))
 
         def order(node: ast.stmt) -> Order:
-            return node.lineno <= line, node.lineno
+            place = node.lineno, node.col_offset
+            return place <= (line, position_of(frame)[2] or 0), *place
 
         statements = _statements_of(code)
         around = [e.node for e in statements if isinstance(e.node, Loop) and _runs(e.node, line)]

@@ -53,7 +53,9 @@ def turns_at(spot: Spot) -> Iterator[Turn]:
             yield from _both_ways(test, spot)
         case ast.Compare() | ast.Call(ast.Name("min"), [_, _]):
             yield from _both_ways(node if isinstance(node, ast.Compare) else _is_capped(node), spot)
-        case ast.Subscript(table, index, ast.Load()):
+        case ast.Subscript(table, index, ast.Load()) | ast.Call(
+            ast.Attribute(table, "get"), [index, *_]
+        ):
             yield from _entries(place.value_of(table), index, spot)
 
 

@@ -116,9 +116,10 @@ def _visit(node: ast.AST, place: Place) -> Iterator[Spot]:
                 place = place.where(part, isinstance(op, ast.And))
         case ast.With() if turns_gradients_off(node):
             yield from _parts(node, place._replace(has_gradients=False))
-        case ast.match_case(_, guard, body):
-            place = place.where(guard, True) if guard else place
-            yield from spots_in(body, place._replace(when=place.when & UNSURE))
+        case ast.Match(subject, cases):
+            yield from _visit(subject, place)
+            for branch in cases:
+                yield from _case(subject, branch, place)
         case ast.ExceptHandler(kind, _, body):
             # Of all exceptions, only the end of the data is sure to come.
             is_due = getattr(kind, "id", None) == "StopIteration"
@@ -126,6 +127,16 @@ def _visit(node: ast.AST, place: Place) -> Iterator[Spot]:
         case _:
             yield from _parts(node, place)
             yield from _effects(node, place)
+
+
+def _case(subject: ast.expr, branch: ast.match_case, place: Place) -> Iterator[Spot]:
+    inside = place.where(branch.guard, True) if branch.guard else place
+    if isinstance(branch.pattern, ast.MatchValue) and not any(
+        map(place.holds_the_line, branch.body)
+    ):
+        test = ast.Compare(subject, [ast.Eq()], [branch.pattern.value])
+        inside = inside.where(ast.copy_location(test, branch.pattern), True)
+    return spots_in(branch.body, inside._replace(when=inside.when & UNSURE))
 
 
 def turns_gradients_off(node: ast.With) -> bool:

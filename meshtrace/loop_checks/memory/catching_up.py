@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 from meshtrace.capture import events
 from meshtrace.capture.variables import own_objects
+from meshtrace.loop_checks.ahead.guarded import added_by
+from meshtrace.loop_checks.ahead.histories import histories_in, is_an_append
 from meshtrace.loop_checks.ahead.length import Rest
 from meshtrace.loop_checks.ahead.observer import LoopLength
 from meshtrace.loop_checks.ahead.sources import is_read_class
@@ -54,7 +56,7 @@ class CatchingUp(RankObserver):
             self._gaps.see_run(spots := self._spots())
             if step <= last:
                 self._gaps.measure(spots, step)
-                self._seen[step] = {each.key: each.value for each in sums_in(spots)}
+                self._seen[step] = {each.key: each.value for each in _counts_in(spots)}
         if step >= last:
             self._nests[step] = _Nest(self._length.rests())
 
@@ -65,18 +67,16 @@ class CatchingUp(RankObserver):
         nest, done = self._nests.get(event.step, _Nest(())), self.rank.steps.done
         if not (rest := next((each for each in nest.rests if each.is_cut_by(event)), None)):
             return
-        steps = rest.steps - max(nest.done, done - event.step)
-        steps -= rest.in_a_round * event.last_rounds if event.last_rounds else event.last_steps
-        nest.done = rest.steps
-        if steps <= 0:
+        left, nest.done = rest.steps - max(nest.done, done - event.step), rest.steps
+        if (steps := _steps_skipped(rest, left, event, is_outer=rest is not nest.rests[0])) <= 0:
             return
-        sums = sums_in(spots := self._spots())
+        sums = _counts_in(spots := self._spots())
         raised = [
             each
             for each in (sums if math.isfinite(steps) else ())
             if self._gain_of(each) or any(_gain_in_a_round(each, loop) for loop in nest.rests)
         ]
-        skip = Skip(done, done + self._length.caught_up, rest, nest.rests)
+        skip = Skip(done, done + self._length.caught_up, rest, left, nest.rests)
         self._gaps.see_skip(spots, skip, raised)
         if math.isfinite(steps):
             self.stream.emit(events.CountsRaised(round(steps)))
@@ -99,10 +99,27 @@ class CatchingUp(RankObserver):
         return self._gaps.lag()
 
 
+def _counts_in(spots: Sequence[Spot]) -> list[Tally]:
+    return [*sums_in(spots), *histories_in(spots)]
+
+
+def _steps_skipped(rest: Rest, left: float, event: events.LoopCut, *, is_outer: bool) -> float:
+    """Return how many of the steps ``left`` are not run, and tell the loop its real last round."""
+    if math.isfinite(left) and rest.in_a_round:
+        rounds = math.ceil(round(left / rest.in_a_round, 6))
+        if rest.ends_early or not event.last_rounds:
+            event.end_after(rounds)
+        if rest.ends_early and event.last_rounds and is_outer:  # Its last round may be shorter.
+            return (rounds - event.last_rounds) * rest.in_a_round
+    return left - (rest.in_a_round * event.last_rounds if event.last_rounds else event.last_steps)
+
+
 def _gain_in_a_round(tally: Tally, rest: Rest) -> int:
     """Return what a loop's own body always adds to a count, as in ``epoch += 1``."""
-    for node, _ in tally.changes:
-        match node:
-            case ast.AugAssign(_, _, ast.Constant(int(n))) if rest.node and node in rest.node.body:
-                return n
+    for node, _ in (each for each in tally.changes if rest.node and each.node in rest.node.body):
+        match added_by(node):
+            case ast.Constant(int(gain)):
+                return gain
+        if is_an_append(node):
+            return 1
     return 0

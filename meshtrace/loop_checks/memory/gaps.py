@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from meshtrace._torch import frames
 from meshtrace.ir.estimates import Uncounted
-from meshtrace.loop_checks.ahead.conditions import Gauge
+from meshtrace.loop_checks.ahead.conditions import Count, Gauge
 from meshtrace.loop_checks.ahead.effects import Effects
 from meshtrace.loop_checks.ahead.guarded import name_of
 from meshtrace.loop_checks.ahead.length import Rest
@@ -22,13 +22,16 @@ from meshtrace.loop_checks.memory.check import Lag
 
 #: What comes after this share of a loop's steps is its way out, or is run in its last round.
 _NEAR_THE_END = 0.98
+_OF_A_TRAINER = ("global_step", "global_steps", "current_epoch")
 
 
 class Skip(NamedTuple):
     #: The step after which a loop is cut short: as it was run, and in the real job.
     step: int
     real_step: int
+    #: That loop, and the steps that it has left once the loops inside have ended.
     loop: Rest
+    left: float
     #: All running loops, the innermost first.
     loops: Sequence[Rest]
 
@@ -58,15 +61,21 @@ class Gaps:
         names = (name_of(part) for each in targets for part in ast.walk(each))
         right = {*filter(None, names), *(each.name for each in raised)}
         effects = Effects([*spots, *spots_after(spots, right)])
-        for turn in (each for spot in effects.spots for each in turns_at(spot)):
+        turns = (each for spot in effects.spots for each in turns_at(spot))
+        exits = _exits(spots) if math.isinf(skip.left) else ()
+        for turn in (each for each in turns if each.test.node not in exits):
             times = (self._steps_to(gauge, turn, skip) for gauge in turn.awaited)
-            if (steps := min(times, default=math.inf)) < _NEAR_THE_END * skip.loop.steps - 1:
+            if (steps := min(times, default=math.inf)) < _NEAR_THE_END * skip.left - 1:
                 step = skip.real_step + math.ceil(steps) if steps else None
                 self._note(turn.key, skip, Uncounted("branch", turn.source, step))
         keys = {each.key for each in raised}
         for tally in (each for each in scheduled_in(spots) if each.key not in keys):
             if effects.reads(tally.name, tally.value):
                 self._note(tally.key, skip, Uncounted("count", tally.changes[0].source))
+        for spot in (each for each in effects.spots if _scales_by_a_trainers(each, right)):
+            self._note(spot.node, skip, Uncounted("count", spot.source))
+        for source in filter(None, (each.hidden_stages for each in skip.loops)):
+            self._note(source, skip, Uncounted("branch", source))
 
     def see_unknown_length(self, skip: Skip) -> None:
         self._note(skip.step, skip, Uncounted("length", frames.own_line()))
@@ -83,7 +92,8 @@ class Gaps:
         is_its_own = isinstance(node, ast.For) and name_of(node.target) in names
         if is_its_own or any("epoch" in each for each in filter(None, names)):
             is_inner = skip.loop is skip.loops[0] and len(skip.loops) > 1 and not is_its_own
-            return math.inf if is_inner else to_go and to_go * skip.loop.in_a_round
+            whole_rounds = (to_go - 1) * skip.loop.in_a_round if to_go > 1 else 0
+            return math.inf if is_inner else whole_rounds + bool(to_go)
         return to_go if rate is None else math.inf
 
     def lag(self) -> Lag | None:
@@ -93,3 +103,18 @@ class Gaps:
             key=lambda each: (each.why.cause == "length", each.step),
         )
         return lags[0]._replace(step=min(each.step for each in lags)) if lags else None
+
+
+def _exits(spots: Sequence[Spot]) -> set[ast.expr]:
+    tests = (node for node, _ in spots if isinstance(node, ast.If))
+    return {each.test for each in tests if isinstance(each.body[-1], ast.Break | ast.Return)}
+
+
+def _scales_by_a_trainers(spot: Spot, right: Collection[str]) -> bool:
+    """Return whether it is a size such as ``64 * (1 + self.current_epoch)``."""
+    match node := spot.node:
+        case ast.BinOp(_, ast.Mult() | ast.FloorDiv() | ast.Pow()):
+            names = {each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)}
+            is_a_count = issubclass(type(spot.place.value_of(node)), Count)
+            return is_a_count and bool(names.intersection(_OF_A_TRAINER).difference(right))
+    return False

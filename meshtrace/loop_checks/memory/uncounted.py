@@ -11,6 +11,8 @@ from meshtrace.ir.estimates import Estimate
 from meshtrace.loop_checks.memory.check import Lag
 from meshtrace.tracing.results import Run
 
+_LEAST_RISE = 1.02
+
 
 def sure_tapes(run: Run) -> Mapping[int, Tape]:
     lags = run.reports(Lag)
@@ -27,7 +29,7 @@ def with_uncounted(estimate: Estimate, run: Run) -> Estimate:
         return estimate
     room = estimate.capacity_bytes - estimate.outside_bytes
     size, rank = max((reserved_for(tapes[each], room).bytes, each) for each in ranks)
-    is_more = live_in(tapes[rank]).peak.bytes > estimate.peak_bytes
+    is_more = live_in(tapes[rank]).peak.bytes > estimate.peak_bytes * _LEAST_RISE
     needed = size + estimate.outside_bytes if is_more else None
     why = msgspec.structs.replace(lags[rank].why, needed_bytes=needed)
     is_named = is_more or why.cause != "length"

@@ -6,7 +6,7 @@ ends it. Both are written into the frame's stack of values, for which Python has
 """
 
 import ctypes
-import operator
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,8 +14,9 @@ from types import FrameType
 from typing import Any
 
 from meshtrace.capture.events import LoopCut
-from meshtrace.tracing.later.iterators import OVER_A_RANGE, count_on, items_left, parts_of
+from meshtrace.tracing.later.iterators import items_left, jump
 from meshtrace.tracing.later.loops import Loop, bytecode_of
+from meshtrace.tracing.later.stages import is_over_a_range
 
 #: In CPython's ``PyFrameObject`` and ``_PyInterpreterFrame``: where the one points to the other,
 #: and where the variables start that the stack follows. 3.14 also puts flags into these pointers.
@@ -34,45 +35,50 @@ class Cut:
     steps: int = 0
     rounds: int = 0
     has_begun: bool = False
+    #: How many rounds the real job would run from here, if that has been worked out.
+    rounds_left: float = math.inf
+    #: By how many rounds the loop's own variable has jumped.
+    jump: int = 0
 
     def goes_on(self, number: int, line: int) -> bool:
         """It is called wherever the loop would go on by itself."""
         if not self.has_begun:
-            self.has_begun = True
-            steps = 0 if self.rounds else self.steps
-            self.on_cut(LoopCut(self.step, number, line, self.rounds, steps))
+            self.has_begun, steps = True, 0 if self.rounds else self.steps
+            self.on_cut(LoopCut(self.step, number, line, self.rounds, steps, self._end_after))
         return self.steps > 0
+
+    def _end_after(self, rounds: int) -> None:
+        self.rounds_left = rounds
 
     def see_update(self) -> None:
         self.steps -= self.has_begun
 
 
 class Ending:
-    """Stands in for a loop's iterator. A range still gives its last numbers, as many scripts save
-    or evaluate in the last round, and then has none left.
+    """Stands in for a loop's iterator. One over a range still gives its last numbers, as many
+    scripts save or evaluate in the last round.
     """
 
     def __init__(self, rest: Iterator[Any], cut: Cut, rounds: int) -> None:
         """``rounds`` is how many it takes for the steps that are still to be run."""
-        self.rest, self.cut, self.last, self._rounds = rest, cut, list[Any](), rounds
-        if type(rest) is OVER_A_RANGE and (left := operator.length_hint(rest)):
-            self.last += rest.__reduce__()[1][0][-min(rounds, left) :]
-            cut.steps, cut.rounds = 0, len(self.last)
+        self.rest, self.cut, self._rounds = rest, cut, rounds
+        if is_over_a_range(rest) and (left := items_left(rest)):
+            cut.steps, cut.rounds = 0, min(rounds, left)
+        self._to_give = cut.rounds
 
     def __iter__(self) -> "Ending":
         return self
 
     def __next__(self) -> Any:
-        left, is_first = items_left(self.rest), not self.cut.has_begun
-        if left != 0 and self.cut.goes_on(id(self.rest), sys._getframe(1).f_lineno):
-            for each in parts_of(self.rest) if is_first and left else ():
-                if type(each) is enumerate:
-                    count_on(each, max((left or 0) - self._rounds, 0))
-            return next(self.rest)
-        if self.last:
-            self.rest.__setstate__(sys.maxsize)  # type: ignore[attr-defined]
-            return self.last.pop(0)
-        raise StopIteration
+        cut, left = self.cut, items_left(self.rest)
+        is_first, self._to_give = not cut.has_begun, self._to_give - 1
+        if left == 0 or not (
+            cut.goes_on(id(self.rest), sys._getframe(1).f_lineno) or self._to_give >= 0
+        ):
+            raise StopIteration
+        if is_first and (rounds := min(left or math.inf, cut.rounds_left)) < math.inf:
+            cut.jump = jump(self.rest, max(int(rounds) - self._rounds, 0))
+        return next(self.rest)
 
 
 class Answering:

@@ -28,6 +28,8 @@ class Followed:
     cuts: Sequence[Hashable] = ()
     #: The skipped steps that each cut has added to the script's counts.
     added_steps: Sequence[int] = ()
+    #: The same for the rounds that it has added to the variables of its ``for`` loops.
+    jumps: Sequence[int] = ()
     #: The line of a loop whose later stages were not run.
     skipped_stages: str | None = None
     met: Sequence[Milestone] = ()

@@ -1,4 +1,6 @@
-"""What a loop's iterator has left, without taking anything from it, and what it is made of."""
+"""What a loop's iterator has left, without taking anything from it, what it is made of, and
+how it jumps ahead.
+"""
 
 import copy
 import ctypes
@@ -7,7 +9,7 @@ import operator
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from types import GeneratorType
 from typing import Any
 
@@ -19,6 +21,8 @@ _WITH_A_LENGTH: tuple[type, ...] = (OVER_A_RANGE, type(iter([])), type(iter(()))
 _OVER_A_DICT = tuple(map(type, map(iter, ({}, {}.values(), {}.items(), OrderedDict()))))
 #: These packages' generators pass on the items of one other iterator.
 _PASSING_ON = ("tqdm", "accelerate")
+#: Counting this far takes a second.
+_MAX_COUNTED = 10**8
 
 
 def items_left(rest: Any) -> int | None:
@@ -62,9 +66,25 @@ def parts_of(rest: Any) -> Iterator[Any]:
 
 def count_on(counter: "enumerate[Any]", skipped: int) -> None:
     """Raise the count of an ``enumerate`` by the items that were taken from under it."""
-    count = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
-    if count.value == counter.__reduce__()[1][1]:
-        count.value += skipped
+    number = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
+    if number.value == counter.__reduce__()[1][1]:
+        number.value += skipped
+
+
+def jump(rest: Iterator[Any], items: int) -> int:
+    """Move on each count and each list in an iterator. Return ``items``, or 0 if it has none."""
+    moved = False
+    for part in {id(each): each for each in parts_of(rest)}.values():
+        if type(part) is enumerate:
+            count_on(part, items)
+        elif type(part) is count and items <= _MAX_COUNTED:
+            next(islice(part, items, items), None)
+        elif type(part) in _WITH_A_LENGTH and (left := operator.length_hint(part)):
+            part.__setstate__((part.__reduce__()[2] or 0) + min(items, left - 1))
+        else:
+            continue
+        moved = True
+    return items * moved
 
 
 def _passes_on(rest: object) -> bool:

@@ -40,6 +40,7 @@ class Leaving:
         self.last_steps = 0
         #: By the ids of their iterators, the items that the loops had left as the step began.
         self._left: dict[int, int | None] = {}
+        self._of_for_loops: list[Cut] = []
         #: None until a loop has been cut short.
         self.exit: Exit | None = None
         #: For each call of ``leave``: its ``for`` loops' lines, and their last rounds.
@@ -48,6 +49,11 @@ class Leaving:
         self.skipped_stages: str | None = None
         #: Whether that loop lies in another, as ``for phase in ("train", "val")`` does.
         self.are_stages_repeated = False
+
+    @property
+    def jumps(self) -> list[int]:
+        """By how many rounds the loops' variables have jumped, if last steps are run with them."""
+        return [each.jump for each in self._of_for_loops if each.jump and self.last_steps]
 
     def see_start(self) -> Places:
         """Return where the script is, at the start of a step after which it is to leave."""
@@ -72,7 +78,7 @@ class Leaving:
                 if not isinstance(slot.value, Ending):
                     put(slot, self._ending(step, slot.value, 0 if is_inside else self.last_steps))
                 slot.value.cut.see_update()
-                last_rounds.append((code.line(iteration), len(slot.value.last)))
+                last_rounds.append((code.line(iteration), slot.value.cut.rounds))
                 is_inside = True
         self.cuts.append(tuple(last_rounds))
         if self.exit is None and is_inside and has_more:
@@ -83,16 +89,16 @@ class Leaving:
     def _ending(self, step: int, rest: Iterator[object], steps: int) -> Ending:
         """A step takes several rounds if it accumulates gradients."""
         rounds = (self._left.get(id(rest)) or 0) - (items_left(rest) or 0) + 1
-        return Ending(rest, Cut(self._on_cut, step, steps), max(steps * max(rounds, 1), 1))
+        self._of_for_loops.append(cut := Cut(self._on_cut, step, steps))
+        return Ending(rest, cut, max(steps * max(rounds, 1), 1))
 
     def _end_while(self, step: int, frame: FrameType, loop: Loop, *, is_inside: bool) -> bool:
         """Return whether it has a way out. An outer one of the script's own gets a last round."""
         if not (answers := bytecode_of(frame.f_code).way_out(loop)):
             return False
         answering = frame.f_trace if isinstance(frame.f_trace, Answering) else Answering()
-        rounds = int(
-            bool(is_inside and self.last_steps and frames.is_own_file(frames.file_of(frame)))
-        )
+        is_own = frames.is_own_file(frames.file_of(frame))
+        rounds = 1 if is_inside and is_own and self.last_steps else 0
         cut = Cut(self._on_cut, step, rounds if is_inside else self.last_steps, rounds)
         answering.loops.setdefault(loop, (answers, cut))[1].see_update()
         frame.f_trace, frame.f_trace_opcodes = answering, True
@@ -117,7 +123,7 @@ def _iterators(start: Places, end: Places) -> list[object]:
     ]
 
 
-def position_of(frame: FrameType) -> Hashable:
+def position_of(frame: FrameType) -> tuple[int | None, ...]:
     """Return where a frame is in its source. Two calls on one line differ."""
     return next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
 

@@ -251,6 +251,7 @@ class LaterSteps(Observer):
             left_after=left_after,
             cuts=tuple(self._leaving.cuts),
             added_steps=list(filter(None, self._added_steps)),
+            jumps=self._leaving.jumps,
             skipped_stages=None if has_seen_all else self._leaving.skipped_stages,
             met=met,
             obstacle=self._obstacle,
