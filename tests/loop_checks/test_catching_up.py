@@ -189,12 +189,27 @@ def test_the_scripts_ending_is_counted_nevertheless(script):
     assert [each.code for each in trace.errors] == ["out-of-memory"]
 
 
-@pytest.mark.long
-def test_ranks_whose_counts_catch_up_differently_are_not_compared(script):
-    text = """
+ON_TWO_RANKS = {
+    "a count": """
 items = range(2000) if rank else itertools.takewhile(lambda n: n < 2000, itertools.count())
 for _ in iter(list(items)) if rank else items: train()
-if step > 1000: dist.barrier()"""
+if step > 1000: dist.barrier()""",
+    "a progress bar": """
+from tqdm import tqdm
+for i in range(2000) if rank else tqdm(range(2000)):
+    train()
+    if i % 100 == 99: dist.barrier()""",
+    "a later stage": """
+run(500)
+for i, _ in enumerate(range(500) if rank else filter(None, [1] * 500)):
+    train()
+    if i % 100 == 99: dist.barrier()""",
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("text", ON_TWO_RANKS.values(), ids=ON_TWO_RANKS)
+def test_ranks_whose_loops_are_of_two_kinds_get_no_error(script, text):
     job = meshtrace.job(
         "torchrun --nproc-per-node 2 train.py", cwd=script(JOB + text).parent, until=12
     )

@@ -21,6 +21,7 @@ def named_line(tmp_path):
 
 RANGE = "for step in range(5000):\n    update(rows)\n"
 WHILE = "step = 0\nwhile step < 5000:\n    update(rows)\n    step += 1\n"
+ENDLESS = "step = 0\nwhile True:\n    update(rows)\n    step += 1\n    if work() > 1: break\n"
 EPOCHS = "for epoch in range(20):\n    for x in [0] * 300:\n        update(rows)\n"
 #: The line that is to be named ends with the cause.
 GAPS = {
@@ -37,6 +38,7 @@ GAPS = {
     "a size by a trainer's count": RANGE + "    rows = 8 * (1 + trainer.global_step)  # count",
     "stages in a generator": "def batches():\n    for size in (8, 64):  # branch\n"
     "        for _ in range(900):\n            yield size\nfor rows in batches():\n    update(rows)",
+    "a size, in a loop with no end": ENDLESS + "    rows = 8 * step  # count",
     "no if": EPOCHS + "    trainer.ckpt = not 5 <= epoch < 15  # branch",
     "a list of sizes": EPOCHS + "    rows = [8, 64, 8, 8][epoch // 5]  # branch",
     "a dict of sizes": "sizes = {0: 8, 5: 64, 18: 8}\n" + EPOCHS
@@ -147,6 +149,12 @@ while n < 1000:
         if n >= 1000: break
     epoch += 1
 got = n, epoch""",
+    "two optimizers": """got = 0
+for epoch in range(3):
+    for i in range(500):
+        update()
+        update()
+        got += 1""",
     "one line": "def run():\n    for _ in [0] * 300: update()\ngot = 0\nwhile got < 4: run(); got += 1",
     "a flag in a tensor": """import torch
 got = 0

@@ -76,15 +76,17 @@ def _last_comparable(followed: Mapping[int, Followed]) -> int | None:
     most = max((own.updates for own in left), default=0)
     is_alike = all(own.updates == most or (has_equal_cuts and not own.has_ended) for own in left)
     is_alike &= all(own.has_ended or own.left_after is not None for own in followed.values())
-    is_alike &= _begin_alike([own.added_steps for own in left])
-    is_alike &= _begin_alike([own.jumps for own in left])
+    fewest = min((own.updates for own in left), default=0)
+    is_alike &= _rise_alike([own.added_steps for own in left], fewest)
+    is_alike &= _rise_alike([own.jumps for own in left], fewest)
     return None if is_alike or not left else min(own.left_after or 0 for own in left) - 1
 
 
-def _begin_alike(lists: Sequence[Sequence[int]]) -> bool:
-    """A rank that is stuck may lack the later entries, but not all."""
-    are_equal = all(len(set(each)) == 1 for each in zip(*lists, strict=False))
-    return are_equal and len(set(map(bool, lists))) < 2
+def _rise_alike(rises: Sequence[Sequence[tuple[int, int]]], done: int) -> bool:
+    """Once it has ``done`` its steps, a rank that is stuck may lack further rises, but not all."""
+    before = {tuple(each for each in own if each[0] < done) for own in rises}
+    are_equal = all(len(set(each)) == 1 for each in zip(*rises, strict=False))
+    return are_equal and len(before) < 2 and len(set(map(bool, rises))) < 2
 
 
 def _worth_comparing(

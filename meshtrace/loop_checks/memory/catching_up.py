@@ -70,21 +70,22 @@ class CatchingUp(RankObserver):
         left, nest.done = rest.steps - max(nest.done, done - event.step), rest.steps
         if (steps := _steps_skipped(rest, left, event, is_outer=rest is not nest.rests[0])) <= 0:
             return
-        sums = _counts_in(spots := self._spots())
-        raised = [
+        spots = self._spots()
+        counts = [
             each
-            for each in (sums if math.isfinite(steps) else ())
+            for each in _counts_in(spots)
             if self._gain_of(each) or any(_gain_in_a_round(each, loop) for loop in nest.rests)
         ]
         skip = Skip(done, done + self._length.caught_up, rest, left, nest.rests)
-        self._gaps.see_skip(spots, skip, raised)
+        self._gaps.see_skip(spots, skip, counts)
         if math.isfinite(steps):
             self.stream.emit(events.CountsRaised(round(steps)))
-            for each in raised:
-                by_rounds = _gain_in_a_round(each, rest) * round(steps / (rest.in_a_round or 1))
+            for each in counts:
+                by_rounds = sum(
+                    _gain_in_a_round(each, loop) * round(steps / (loop.in_a_round or 1))
+                    for loop in nest.rests[: nest.rests.index(rest) + 1]
+                )
                 each.set(each.value + (round(steps * self._gain_of(each)) or by_rounds))
-        elif any(map(self._gain_of, sums)):
-            self._gaps.see_unknown_length(skip)
 
     def _gain_of(self, tally: Tally) -> float:
         """Return what a count gains in a step, or 0 unless it has been seen to rise in each."""

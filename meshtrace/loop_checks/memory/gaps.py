@@ -5,14 +5,14 @@ The real job may then need more memory than any step shows, and later training m
 
 import ast
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence, Set
 from typing import NamedTuple
 
 from meshtrace._torch import frames
 from meshtrace.ir.estimates import Uncounted
 from meshtrace.loop_checks.ahead.conditions import Count, Gauge
 from meshtrace.loop_checks.ahead.effects import Effects
-from meshtrace.loop_checks.ahead.guarded import name_of
+from meshtrace.loop_checks.ahead.guarded import assigned_by, name_of
 from meshtrace.loop_checks.ahead.length import Rest
 from meshtrace.loop_checks.ahead.spots import spots_after
 from meshtrace.loop_checks.ahead.tallies import Tally, scheduled_in
@@ -22,7 +22,7 @@ from meshtrace.loop_checks.memory.check import Lag
 
 #: What comes after this share of a loop's steps is its way out, or is run in its last round.
 _NEAR_THE_END = 0.98
-_OF_A_TRAINER = ("global_step", "global_steps", "current_epoch")
+_OF_A_TRAINER = {"global_step", "global_steps", "current_epoch"}
 
 
 class Skip(NamedTuple):
@@ -55,30 +55,31 @@ class Gaps:
     def see_run(self, spots: Sequence[Spot]) -> None:
         self._run.update(each.key for spot in spots for each in turns_at(spot) if each.is_taken)
 
-    def see_skip(self, spots: Sequence[Spot], skip: Skip, raised: Collection[Tally]) -> None:
-        """The ``raised`` counts stay right, and so do the loops' own."""
-        targets = (e.node.target for e in spots if isinstance(e.node, ast.For))
-        names = (name_of(part) for each in targets for part in ast.walk(each))
-        right = {*filter(None, names), *(each.name for each in raised)}
-        effects = Effects([*spots, *spots_after(spots, right)])
-        turns = (each for spot in effects.spots for each in turns_at(spot))
-        exits = _exits(spots) if math.isinf(skip.left) else ()
-        for turn in (each for each in turns if each.test.node not in exits):
+    def see_skip(self, spots: Sequence[Spot], skip: Skip, counts: Collection[Tally]) -> None:
+        """If the loop's length is known, the ``counts`` are raised, and so is its own variable."""
+        loops = (each.node for each in spots if isinstance(each.node, ast.For))
+        own = {name for each in loops for name in assigned_by(each)}
+        names, is_known = {each.name for each in counts}, math.isfinite(skip.left)
+        effects = Effects([*spots, *spots_after(spots, own | names if is_known else own)])
+        self._see_turns(effects.spots, skip, () if is_known else _exits(spots))
+        keys = {each.key for each in counts}
+        for tally in (each for each in scheduled_in(spots) if each.key not in keys):
+            if effects.reads(tally.name, tally.value):
+                self._note(tally.key, skip, Uncounted("count", tally.changes[0].source))
+        behind = _OF_A_TRAINER - own - names if is_known else _OF_A_TRAINER | names
+        for spot in (each for each in effects.spots if _scales_by(behind, each)):
+            self._note(spot.node, skip, Uncounted("count", spot.source))
+        for source in filter(None, (each.hidden_stages for each in skip.loops)):
+            self._note(source, skip, Uncounted("branch", source))
+        if counts and not is_known:
+            self._note(skip.step, skip, Uncounted("length", frames.own_line()))
+
+    def _see_turns(self, spots: Sequence[Spot], skip: Skip, exits: Collection[ast.AST]) -> None:
+        for turn in (e for spot in spots for e in turns_at(spot) if e.test.node not in exits):
             times = (self._steps_to(gauge, turn, skip) for gauge in turn.awaited)
             if (steps := min(times, default=math.inf)) < _NEAR_THE_END * skip.left - 1:
                 step = skip.real_step + math.ceil(steps) if steps else None
                 self._note(turn.key, skip, Uncounted("branch", turn.source, step))
-        keys = {each.key for each in raised}
-        for tally in (each for each in scheduled_in(spots) if each.key not in keys):
-            if effects.reads(tally.name, tally.value):
-                self._note(tally.key, skip, Uncounted("count", tally.changes[0].source))
-        for spot in (each for each in effects.spots if _scales_by_a_trainers(each, right)):
-            self._note(spot.node, skip, Uncounted("count", spot.source))
-        for source in filter(None, (each.hidden_stages for each in skip.loops)):
-            self._note(source, skip, Uncounted("branch", source))
-
-    def see_unknown_length(self, skip: Skip) -> None:
-        self._note(skip.step, skip, Uncounted("length", frames.own_line()))
 
     def _note(self, key: Hashable, skip: Skip, why: Uncounted) -> None:
         self._skipped.setdefault(key, Lag(skip.step + 1, why))
@@ -110,11 +111,10 @@ def _exits(spots: Sequence[Spot]) -> set[ast.expr]:
     return {each.test for each in tests if isinstance(each.body[-1], ast.Break | ast.Return)}
 
 
-def _scales_by_a_trainers(spot: Spot, right: Collection[str]) -> bool:
+def _scales_by(counts: Set[str], spot: Spot) -> bool:
     """Return whether it is a size such as ``64 * (1 + self.current_epoch)``."""
     match node := spot.node:
         case ast.BinOp(_, ast.Mult() | ast.FloorDiv() | ast.Pow()):
-            names = {each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)}
             is_a_count = issubclass(type(spot.place.value_of(node)), Count)
-            return is_a_count and bool(names.intersection(_OF_A_TRAINER).difference(right))
+            return is_a_count and not counts.isdisjoint(map(name_of, ast.walk(node)))
     return False

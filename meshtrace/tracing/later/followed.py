@@ -26,10 +26,10 @@ class Followed:
     left_after: int | None = None
     #: How its loops were cut in each step from then on. Equal entries mean the same cut.
     cuts: Sequence[Hashable] = ()
-    #: The skipped steps that each cut has added to the script's counts.
-    added_steps: Sequence[int] = ()
-    #: The same for the rounds that it has added to the variables of its ``for`` loops.
-    jumps: Sequence[int] = ()
+    #: For each cut: its step, and the skipped steps that it has added to the script's counts.
+    added_steps: Sequence[tuple[int, int]] = ()
+    #: The same for the rounds that it has added to the variable of a ``for`` loop.
+    jumps: Sequence[tuple[int, int]] = ()
     #: The line of a loop whose later stages were not run.
     skipped_stages: str | None = None
     met: Sequence[Milestone] = ()

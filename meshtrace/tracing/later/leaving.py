@@ -51,9 +51,9 @@ class Leaving:
         self.are_stages_repeated = False
 
     @property
-    def jumps(self) -> list[int]:
-        """By how many rounds the loops' variables have jumped, if last steps are run with them."""
-        return [each.jump for each in self._of_for_loops if each.jump and self.last_steps]
+    def jumps(self) -> list[tuple[int, int]]:
+        """After which steps a loop's variable has jumped for its last steps, and by how much."""
+        return [(e.step, e.jump) for e in self._of_for_loops if e.jump and self.last_steps]
 
     def see_start(self) -> Places:
         """Return where the script is, at the start of a step after which it is to leave."""

@@ -74,7 +74,7 @@ class LaterSteps(Observer):
         self._start: Places = {}
         self._milestones = Milestones(steps)
         self._leaving = Leaving(self.stream.emit)
-        self._replayed, self._added_steps = 0, list[int]()
+        self._replayed, self._raised = 0, list[tuple[int, int]]()
         #: Whether stand-ins improve. An exception that is due to one may then come much later.
         self.has_trend = False
         self._obstacle: str | None = None
@@ -196,7 +196,7 @@ class LaterSteps(Observer):
         self._milestones.see_ending()
 
     def on_raised(self, event: events.CountsRaised) -> None:
-        self._added_steps.append(event.steps)
+        self._raised.append((self._steps.done, event.steps))
 
     def on_jump(self, event: events.MemoryJumped) -> None:
         if self._passes:
@@ -250,7 +250,7 @@ class LaterSteps(Observer):
             has_ended=has_ended and not self._obstacle,
             left_after=left_after,
             cuts=tuple(self._leaving.cuts),
-            added_steps=list(filter(None, self._added_steps)),
+            added_steps=self._raised,
             jumps=self._leaving.jumps,
             skipped_stages=None if has_seen_all else self._leaving.skipped_stages,
             met=met,
