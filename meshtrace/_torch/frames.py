@@ -462,10 +462,11 @@ def variables_of(frame: FrameType) -> Mapping[str, Any]:
     """Return a frame's variables, and leave no trace in it.
 
     Before Python 3.13, ``f_locals`` is a copy that the frame keeps. It would keep tensors alive,
-    and it is the very dictionary that ``locals()`` returns.
+    and it is the very dictionary that ``locals()`` returns. From 3.13 on it is a proxy, whose
+    ``keys()`` is a list.
     """
     if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return frame.f_locals
+        return own if type(own := frame.f_locals) is dict else dict(own)
     if "locals" in frame.f_code.co_names:
         return {}
     variables = dict(kept := frame.f_locals)

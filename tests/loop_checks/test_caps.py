@@ -348,7 +348,8 @@ import argparse
 class Unhashable(type):
     def __eq__(self, other):
         return self is other
-class Base(metaclass=Unhashable):
+odd = Unhashable("Odd", (), {})()
+class Base:
     def end_epoch(self):
         self.kept.clear()
 class Child(Base):

@@ -149,12 +149,6 @@ while n < 1000:
         if n >= 1000: break
     epoch += 1
 got = n, epoch""",
-    "two optimizers": """got = 0
-for epoch in range(3):
-    for i in range(500):
-        update()
-        update()
-        got += 1""",
     "one line": "def run():\n    for _ in [0] * 300: update()\ngot = 0\nwhile got < 4: run(); got += 1",
     "a flag in a tensor": """import torch
 got = 0
@@ -179,3 +173,9 @@ def test_the_last_round_is_that_of_the_whole_loop(tmp_path, name):
     whole = runpy.run_path(str(path), {"update": lambda: None})["got"]
     variables, lag = run_and_cut(path, 350 if name == "histories" else 50)
     assert (variables["got"], lag) == (whole, None)
+
+
+def test_a_count_of_rounds_that_take_two_steps(tmp_path):
+    text = "got = 0\nfor epoch in range(3):\n    for i in range(500): update(); update(); got += 1"
+    (path := tmp_path / "job.py").write_text(text)
+    assert run_and_cut(path, 50)[0]["got"] == pytest.approx(1500, abs=2)

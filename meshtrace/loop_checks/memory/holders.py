@@ -50,10 +50,11 @@ def named_holders(objects: Iterable[object]) -> Iterator[Holder]:
 def unnamed_holder(storages: Collection[int]) -> Holder | None:
     """Return the largest container of these storages, such as a closure's, or an unfinished one."""
     tensors = [t for t in living(torch.Tensor) if any(n in storages for n in _storages_in(t))]
-    level, around = tensors[:: len(tensors) // _ENDS + 1], list[object]()
+    level: tuple[object, ...] = tuple(tensors[:: len(tensors) // _ENDS + 1])
+    around: list[object] = []
     del tensors
     for _ in range(_DEPTH + 1):
-        level = [e for e in gc.get_referrers(*level) if e is not level and e is not around]
+        level = tuple(e for e in gc.get_referrers(*level) if e is not level and e is not around)
         around += (level := level[:_MAX_PARTS])
     holders = filter(None, (_as_a_holder(Variable("", each)) for each in around))
     own = (each for each in holders if any(number in storages for number in each.storages))
