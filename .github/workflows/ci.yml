@@ -14,9 +14,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: |
-          go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
-          echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
+      - uses: mamba-org/setup-micromamba@v2
       # Two CUDA builds of torch need more room than a runner has free.
       - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: bash .ci/run

@@ -60,7 +60,7 @@ _FIRST_SEED = 0x5EED_0000
 class RankObserver(Observer):
     """An observer that needs more of the rank than its events, or that reports to a check."""
 
-    #: Whether it wants a second step, in which the optimizer has its state, where one would do.
+    #: Whether it wants two steps where others get one, so that the optimizer has its state.
     wants_a_second_step = False
 
     def __init__(self, rank: "Rank") -> None:

@@ -39,6 +39,9 @@ GAPS = {
     "stages in a generator": "def batches():\n    for size in (8, 64):  # branch\n"
     "        for _ in range(900):\n            yield size\nfor rows in batches():\n    update(rows)",
     "a size, in a loop with no end": ENDLESS + "    rows = 8 * step  # count",
+    "in a function named after a save": "def thaw():\n    work()\ndef train_and_save():\n"
+    "    for step in range(5000):\n        update()\n        if step == 2000:  # branch\n"
+    "            thaw()\ntrain_and_save()",
     "no if": EPOCHS + "    trainer.ckpt = not 5 <= epoch < 15  # branch",
     "a list of sizes": EPOCHS + "    rows = [8, 64, 8, 8][epoch // 5]  # branch",
     "a dict of sizes": "sizes = {0: 8, 5: 64, 18: 8}\n" + EPOCHS

@@ -97,9 +97,10 @@ class Effects:
 def _statements(spots: Sequence[Spot]) -> list[_Statement]:
     """The spots of a function that is called lie between the parts of the calling statement."""
     found, latest = list[_Statement](), dict[tuple[CodeType, ...], _Statement]()
+    running = {code for _, place in spots if place.line is not None for code in place.codes}
     for spot in spots:
         node, place = spot
-        if place.line is None and any(_NOTING.fullmatch(each.co_name) for each in place.codes):
+        if any(_NOTING.fullmatch(each.co_name) for each in set(place.codes) - running):
             continue
         if isinstance(node, ast.stmt):
             found.append(own := _Statement(spot, [], set()))

@@ -1,8 +1,7 @@
-"""Adds the steps that are left out of a loop to the script's own counts, and notes what else those
-steps would have done.
+"""Adds the steps that are left out of a loop to the script's own counts.
 
 Otherwise a test such as ``if step >= 2000`` would take another branch than in the real job, and a
-later stage of training could need far more memory, or far less.
+later stage of training could need far more memory, or far less. ``Gaps`` is told of the rest.
 """
 
 import ast

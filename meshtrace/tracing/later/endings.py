@@ -72,9 +72,8 @@ class Ending:
     def __next__(self) -> Any:
         cut, left = self.cut, items_left(self.rest)
         is_first, self._to_give = not cut.has_begun, self._to_give - 1
-        if left == 0 or not (
-            cut.goes_on(id(self.rest), sys._getframe(1).f_lineno) or self._to_give >= 0
-        ):
+        line = sys._getframe(1).f_lineno
+        if left == 0 or not (cut.goes_on(id(self.rest), line) or self._to_give >= 0):
             raise StopIteration
         if is_first and (rounds := min(left or math.inf, cut.rounds_left)) < math.inf:
             cut.jump = jump(self.rest, max(int(rounds) - self._rounds, 0))

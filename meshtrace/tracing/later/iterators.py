@@ -1,6 +1,4 @@
-"""What a loop's iterator has left, without taking anything from it, what it is made of, and
-how it jumps ahead.
-"""
+"""Looks into a loop's iterator without taking anything from it, and makes it jump ahead."""
 
 import copy
 import ctypes
