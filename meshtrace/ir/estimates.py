@@ -112,7 +112,7 @@ class Uncounted(msgspec.Struct, frozen=True):
     def advice(self) -> str:
         return {
             "branch": "Raise --until past that step, or make the change earlier for one estimate.",
-            "count": "Estimate the job with that number at its final value.",
+            "count": "Estimate the job with that number at its largest.",
             "length": "Give that loop a limit.",
         }[self.cause]
 

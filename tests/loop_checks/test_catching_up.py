@@ -214,3 +214,15 @@ def test_ranks_whose_loops_are_of_two_kinds_get_no_error(script, text):
         "torchrun --nproc-per-node 2 train.py", cwd=script(JOB + text).parent, until=12
     )
     assert not meshtrace.estimate(job, "h100-sxm").errors
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("kept", "step"), [("out.detach()", 2001), ("out.sum().item()", None)])
+def test_a_leak_that_begins_in_the_skipped_steps_is_named(script, kept, step):
+    text = f"""
+bank = []
+for i in range(9000):
+    (out := model(torch.randn(8, 16, device="cuda"))).sum().backward(); optimizer.step()
+    if i >= 2000: bank.append({kept})"""
+    uncounted = estimate(script, text).estimate.uncounted
+    assert (uncounted and uncounted.step) == step

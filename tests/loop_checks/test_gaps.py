@@ -42,6 +42,10 @@ GAPS = {
     "in a function named after a save": "def thaw():\n    work()\ndef train_and_save():\n"
     "    for step in range(5000):\n        update()\n        if step == 2000:  # branch\n"
     "            thaw()\ntrain_and_save()",
+    "a size that rises and falls": "import numpy\n" + RANGE
+    + "    rows = int(numpy.interp(step, [0, 900, 5000], [8, 64, 8]))  # count",
+    "a peak in a table": "import bisect\n" + RANGE
+    + "    rows = [8, 64, 8][bisect.bisect([900, 2000], step)]  # count",
     "no if": EPOCHS + "    trainer.ckpt = not 5 <= epoch < 15  # branch",
     "a list of sizes": EPOCHS + "    rows = [8, 64, 8, 8][epoch // 5]  # branch",
     "a dict of sizes": "sizes = {0: 8, 5: 64, 18: 8}\n" + EPOCHS
@@ -77,6 +81,9 @@ GAPS = {
 }  # fmt: skip
 QUIET = {
     "nothing": RANGE,
+    "a table that only rises": "import bisect\n" + RANGE
+    + "    rows = [8, 16, 64][bisect.bisect([900, 2000], step)]",
+    "a size that only rises": "import math\n" + RANGE + "    rows = int(8 + math.sqrt(step))",
     "seen in a while loop's last steps": WHILE + "    if step >= 2000:\n        rows = 64",
     "seen in an enumerate's": "for i, x in enumerate([0] * 5000):\n    update(64 if i > 2000 else 8)",
     "a ramp that is seen": WHILE + "    rows = min(8 + step, 999)",

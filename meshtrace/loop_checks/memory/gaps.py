@@ -5,15 +5,16 @@ The real job may then need more memory than any step shows, and later training m
 
 import ast
 import math
-from collections.abc import Collection, Hashable, Sequence, Set
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from meshtrace._torch import frames
 from meshtrace.ir.estimates import Uncounted
-from meshtrace.loop_checks.ahead.conditions import Count, Gauge
+from meshtrace.loop_checks.ahead.conditions import Gauge
 from meshtrace.loop_checks.ahead.effects import Effects
 from meshtrace.loop_checks.ahead.guarded import assigned_by, name_of
 from meshtrace.loop_checks.ahead.length import Rest
+from meshtrace.loop_checks.ahead.sizes import keeps_a_tensor, may_rise_and_fall, scales_by
 from meshtrace.loop_checks.ahead.spots import spots_after
 from meshtrace.loop_checks.ahead.tallies import Tally, scheduled_in
 from meshtrace.loop_checks.ahead.turns import Turn, turns_at
@@ -61,21 +62,25 @@ class Gaps:
         own = {name for each in loops for name in assigned_by(each)}
         names, is_known = {each.name for each in counts}, math.isfinite(skip.left)
         effects = Effects([*spots, *spots_after(spots, own | names if is_known else own)])
-        self._see_turns(effects.spots, skip, () if is_known else _exits(spots))
+        turns = [each for spot in effects.spots for each in turns_at(spot)]
+        # The last steps may run a leak's line, and yet show no leak. So it gets a key of its own.
+        leaks = (each for spot in filter(keeps_a_tensor, spots) for each in turns_at(spot))
+        turns += (each._replace(key=(each.key, "leak")) for each in leaks)
+        self._see_turns(turns, skip, () if is_known else _exits(spots))
         keys = {each.key for each in counts}
         for tally in (each for each in scheduled_in(spots) if each.key not in keys):
             if effects.reads(tally.name, tally.value):
                 self._note(tally.key, skip, Uncounted("count", tally.changes[0].source))
         behind = _OF_A_TRAINER - own - names if is_known else _OF_A_TRAINER | names
-        for spot in (each for each in effects.spots if _scales_by(behind, each)):
+        for spot in (e for e in effects.spots if scales_by(behind, e) or may_rise_and_fall(e)):
             self._note(spot.node, skip, Uncounted("count", spot.source))
         for source in filter(None, (each.hidden_stages for each in skip.loops)):
             self._note(source, skip, Uncounted("branch", source))
         if counts and not is_known:
             self._note(skip.step, skip, Uncounted("length", frames.own_line()))
 
-    def _see_turns(self, spots: Sequence[Spot], skip: Skip, exits: Collection[ast.AST]) -> None:
-        for turn in (e for spot in spots for e in turns_at(spot) if e.test.node not in exits):
+    def _see_turns(self, turns: Sequence[Turn], skip: Skip, exits: Collection[ast.AST]) -> None:
+        for turn in (each for each in turns if each.test.node not in exits):
             times = (self._steps_to(gauge, turn, skip) for gauge in turn.awaited)
             if (steps := min(times, default=math.inf)) < _NEAR_THE_END * skip.left - 1:
                 step = skip.real_step + math.ceil(steps) if steps else None
@@ -109,12 +114,3 @@ class Gaps:
 def _exits(spots: Sequence[Spot]) -> set[ast.expr]:
     tests = (node for node, _ in spots if isinstance(node, ast.If))
     return {each.test for each in tests if isinstance(each.body[-1], ast.Break | ast.Return)}
-
-
-def _scales_by(counts: Set[str], spot: Spot) -> bool:
-    """Return whether it is a size such as ``64 * (1 + self.current_epoch)``."""
-    match node := spot.node:
-        case ast.BinOp(_, ast.Mult() | ast.FloorDiv() | ast.Pow()):
-            is_a_count = issubclass(type(spot.place.value_of(node)), Count)
-            return is_a_count and not counts.isdisjoint(map(name_of, ast.walk(node)))
-    return False
