@@ -30,6 +30,7 @@ TRACING = (
     lazy("loop_checks.data.observer:BatchWatcher"),
     lazy("loop_checks.weights.observer:WeightUpdates"),
     lazy("loop_checks.memory.observer:LiveTensors"),
+    lazy("loop_checks.unreached.observer:SkippedWork"),
     lazy("loop_checks.ahead.observer:LoopLength"),
     _REPLICAS,
     lazy("loop_checks.replicas.later_observer:LaterLineage"),

@@ -38,6 +38,7 @@ from meshtrace.loop_checks.replicas.later import LaterReplicas, LaterWeights
 from meshtrace.loop_checks.replicas.overwrites import Overwrites
 from meshtrace.loop_checks.replicas.pairs import pairs_in
 from meshtrace.loop_checks.replicas.rates import Rates, by_their_rates, check_rates
+from meshtrace.loop_checks.unreached.check import with_unreached
 from meshtrace.loop_checks.weights.check import check_untrained
 from meshtrace.tracing.assembly import with_first_steps
 from meshtrace.tracing.reach import later_failures, with_reach
@@ -93,7 +94,7 @@ def review(run: Run, policies: Policies) -> Trace:
             trace = with_first_steps(trace, run.steps)
         lints += lint(trace, policies)
         problems += later
-        trace = with_reach(trace, run, findings_of(hangs))
+        trace = with_unreached(with_reach(trace, run, findings_of(hangs)), run)
 
     findings = list(policies.applied_to((*findings_of(problems), *seen)))
     findings += merge_findings(

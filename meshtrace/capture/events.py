@@ -240,6 +240,10 @@ class MomentsChanged(Event):
     """The script has given new values to the moments of the optimizer that is about to step."""
 
 
+class ForwardStarted(Event):
+    """A model is called between two steps: to evaluate, or as the start of the next step."""
+
+
 class EvaluationRepeats(Event):
     """So many forwards without gradients have run in a row that more need not run in full."""
 

@@ -33,6 +33,7 @@ from meshtrace.capture.events import (
     CaptureReplayed,
     CaptureStarted,
     EvaluationRepeats,
+    ForwardStarted,
     JobStepStarted,
     NodeRan,
     OpRan,
@@ -244,6 +245,7 @@ class Steps(Observer):
         self.forwards += 1
         self._untrained_forwards += self._forward is not None
         self._forward = _Forward(frame, len(self._calls))
+        self.stream.emit(ForwardStarted())
         if self._untrained_forwards == max(_FULL_EVALUATIONS, self._limit * (not self.done)):
             self.stream.emit(EvaluationRepeats())
 

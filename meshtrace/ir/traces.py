@@ -102,6 +102,20 @@ class Milestone(msgspec.Struct, frozen=True):
         return f"{self.what} at {when}"
 
 
+class Unreached(msgspec.Struct, frozen=True):
+    """An evaluation or a save that the real job makes only in steps which were skipped."""
+
+    what: Literal["evaluation", "save"]
+    #: The test that it waits for.
+    source: str
+    #: The step near which it comes, if that is known.
+    step: int | None = None
+
+    def __str__(self) -> str:
+        when = f"near step {self.step:,}" if self.step else "in a skipped step"
+        return f"the {self.what} at {self.source} comes {when}, and was not run"
+
+
 class Checkpoint(msgspec.Struct, frozen=True):
     """The save that a restart has loaded: the step before it, and the two lines."""
 
@@ -139,6 +153,8 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
         met: The evaluations and saves on the way, each with ``what`` it is and its ``step``.
         stopped_by: Why a job was followed no further, or what cut its loop short.
         skipped_stages: The line of a loop over a few stages of training, not all of which were run.
+        unreached: The evaluations and saves that lie in skipped steps: ``what``, its ``source``
+            and its ``step``.
         resumed: For a restart, the ``step`` of its checkpoint, ``saved_at`` and ``loaded_at``.
         policy: What the program allows, forbids and budgets, so that a saved trace is judged alike.
         graphs: The compiled graphs; None when they were not kept.
@@ -171,6 +187,7 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     met: tuple[Milestone, ...] = ()
     stopped_by: str | None = None
     skipped_stages: str | None = None
+    unreached: tuple[Unreached, ...] = ()
     resumed: Checkpoint | None = None
     policy: Policy = Policy()
     graphs: tuple[Graph, ...] | None = None

@@ -41,7 +41,8 @@ def headlines(trace: Trace) -> list[str]:
     assert estimate is not None
     size, kind = format_bytes, fullest(estimate.ranks)
     grows = any(each.code == "memory-grows" for each in trace.findings)
-    verdict = "fits so far" if grows or trace.skipped_stages or estimate.uncounted else "fits"
+    is_partial = grows or trace.skipped_stages or estimate.uncounted or _may_need_more(trace)
+    verdict = "fits so far" if is_partial else "fits"
     verdict = verdict if kind.needed_bytes <= estimate.capacity_bytes else "does not fit"
     times = {
         "of compute": estimate.compute_seconds - estimate.host_seconds,
@@ -70,6 +71,13 @@ def headlines(trace: Trace) -> list[str]:
         rate = format_rate(estimate)
         lines.append(f"speed   {rate and f'{rate} for each GPU, '}MFU {estimate.mfu:.1%}")
     return lines
+
+
+def _may_need_more(trace: Trace) -> bool:
+    """Return whether work was skipped that takes GPU memory. A save does if it must gather."""
+    calls = (call for schedule in trace.schedules for call in schedule.of_step())
+    is_sharded = any(call.kind == "all_gather" for call in calls)
+    return any(each.what == "evaluation" or is_sharded for each in trace.unreached)
 
 
 def _percentages(shares: Sequence[Share]) -> str:

@@ -159,6 +159,10 @@ def reach_lines(trace: Trace) -> list[str]:
             f"the later rounds of the loop at {trace.skipped_stages} were not run. To check them, "
             "make the first ones shorter."
         )
+    notes += (
+        f"{each}. To check it, raise --until past that step, or make it come sooner."
+        for each in trace.unreached
+    )
     return [one_line(f"note  {trace.program}: {each}") for each in notes]
 
 

@@ -31,6 +31,7 @@ from meshtrace.tracing.later.output import HeldOutput
 from meshtrace.tracing.later.parts import can_be_opened
 from meshtrace.tracing.later.passes import Passes
 from meshtrace.tracing.later.recordings import Recorder
+from meshtrace.tracing.later.trainers import bring_forward, running_trainer
 from meshtrace.tracing.later.updates import Updates
 from meshtrace.tracing.later.watchdog import watchdog
 
@@ -73,7 +74,7 @@ class LaterSteps(Observer):
         self._closed, self._opened = WeakSet[nn.Module](), WeakSet[nn.Module]()
         self._start: Places = {}
         self._milestones = Milestones(steps)
-        self._leaving = Leaving(self.stream.emit)
+        self._leaving, self._cut_trainers = Leaving(self.stream.emit), WeakSet[object]()
         self._replayed, self._raised = 0, list[tuple[int, int]]()
         #: Whether stand-ins improve. An exception that is due to one may then come much later.
         self.has_trend = False
@@ -149,8 +150,15 @@ class LaterSteps(Observer):
             self._closed, self._opened = self._closed - opened, self._opened | opened
             self._replay_passes(Names())
         if self._start:
+            self._bring_forward()
             self._leaving.leave(event.step, self._start, places_here())
             self._start = {}
+
+    def _bring_forward(self) -> None:
+        if (trainer := running_trainer()) is not None and trainer not in self._cut_trainers:
+            self._cut_trainers.add(trainer)
+            if bring_forward(trainer):
+                self._milestones.see_ending()
 
     def _learn_names(self) -> None:
         """Watch the models in the last traced step, so that the next one can be recorded."""

@@ -1,0 +1,1 @@
+"""The evaluations and saves that lie in the steps which are skipped."""
