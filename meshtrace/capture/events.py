@@ -232,6 +232,10 @@ class CountsRaised(Event):
     steps: int
 
 
+class FolderSkipped(Event):
+    """A save in the steps that are left out would have made a folder."""
+
+
 class MemoryJumped(Event):
     """The script holds much more memory than in any step that has run in full."""
 

@@ -72,6 +72,8 @@ class SkippedWork(RankObserver):
             self._called.update((each.source, function) for function in each.functions)
             if rests and each.what and (key := (each.what, each.source)) not in self._judged:
                 self._judged[key] = self._skipped(Unreached(*key), each, rests)
+                if self._judged[key] and each.makes_a_folder:
+                    self.stream.emit(events.FolderSkipped())
         self._waiting = []
 
     def _skipped(self, found: Unreached, waiting: Waiting, rests: Sequence[Rest]) -> Skipped | None:

@@ -5,6 +5,7 @@ import linecache
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from types import CodeType
 
@@ -64,10 +65,12 @@ def _statements(block: Sequence[ast.AST]) -> Iterator[ast.stmt]:
 
 
 @cache
-def _tree(file: str) -> ast.Module:
-    with warnings.catch_warnings():
+def tree_of(file: str) -> ast.Module:
+    """It is empty if the source is not there."""
+    with warnings.catch_warnings(), suppress(SyntaxError, ValueError):
         warnings.simplefilter("ignore")
         return ast.parse("".join(linecache.getlines(file)))
+    return ast.Module([], [])
 
 
 def _definitions(block: Sequence[ast.AST]) -> Iterator[ast.AST]:
@@ -82,7 +85,7 @@ def _definitions(block: Sequence[ast.AST]) -> Iterator[ast.AST]:
 def _bodies(file: str, *, of_lambdas: bool) -> dict[tuple[int, str], list[Sequence[ast.stmt]]]:
     """Return the body of each function in a file, by its first line and its name."""
     bodies: dict[tuple[int, str], list[Sequence[ast.stmt]]] = defaultdict(list)
-    if (tree := _tree(file)).body:
+    if (tree := tree_of(file)).body:
         bodies[1, "<module>"].append(tree.body)
     for node in ast.walk(tree) if of_lambdas else _definitions(tree.body):
         if isinstance(node, ast.Lambda):
@@ -98,10 +101,7 @@ def _bodies(file: str, *, of_lambdas: bool) -> dict[tuple[int, str], list[Sequen
 @cache
 def body_of(code: CodeType) -> Sequence[ast.stmt] | None:
     """Return a function's statements, or None if its source is not there."""
-    try:
-        bodies = _bodies(code.co_filename, of_lambdas="<lambda>" in code.co_name)
-    except (SyntaxError, ValueError):
-        return None
+    bodies = _bodies(code.co_filename, of_lambdas="<lambda>" in code.co_name)
     ends = {(line, column) for _, line, _, column in code.co_positions()}
     found = bodies.get((code.co_firstlineno, code.co_name), [])
     if len(found) > 1:  # Lambdas on one line.

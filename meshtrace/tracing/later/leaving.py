@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from meshtrace._torch import frames
@@ -30,6 +30,8 @@ class Exit(NamedTuple):
     has_epochs: bool
     #: Whether it took a trace function, as a ``while`` loop does.
     is_traced: bool
+    #: The line of the function that holds the outermost loop, and those of its callers.
+    lines: Mapping[CodeType, int]
 
 
 class Leaving:
@@ -84,7 +86,8 @@ class Leaving:
         if self.exit is None and is_inside and has_more:
             has_epochs = any(frames.is_own_file(frames.file_of(each[0])) for each in loops[1:])
             is_traced = any(code.iteration_of(loop) is None for _, code, loop in loops)
-            self.exit = Exit(step, has_epochs, is_traced)
+            lines = {each.f_code: each.f_lineno for each in frames.outwards(loops[-1][0])}
+            self.exit = Exit(step, has_epochs, is_traced, lines)
 
     def _ending(self, step: int, rest: Iterator[object], steps: int) -> Ending:
         """A step takes several rounds if it accumulates gradients."""

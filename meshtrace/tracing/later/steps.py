@@ -27,6 +27,7 @@ from meshtrace.tracing.later.followed import Followed
 from meshtrace.tracing.later.guards import Names
 from meshtrace.tracing.later.leaving import Exit, Leaving, Places, into_no_call, places_here
 from meshtrace.tracing.later.milestones import Milestones
+from meshtrace.tracing.later.missing import cause_of
 from meshtrace.tracing.later.output import HeldOutput
 from meshtrace.tracing.later.parts import can_be_opened
 from meshtrace.tracing.later.passes import Passes
@@ -40,11 +41,6 @@ _MAX_LAST_ROUNDS = 16
 #: An exception that comes so few ops after Python has read a stand-in may be due to its value.
 _OPS_AFTER_A_STAND_IN = 4
 _ABOUT_VALUES = (ValueError, ArithmeticError, AssertionError, LookupError, RuntimeError, SystemExit)
-#: What a script raises for lack of something that the steps which were left out would have made.
-_ABOUT_MISSING_STEPS = (
-    *(NameError, AssertionError, LookupError, ArithmeticError, FileNotFoundError, StopIteration),
-    *(ValueError, SystemExit),
-)
 
 
 class LaterSteps(Observer):
@@ -80,6 +76,7 @@ class LaterSteps(Observer):
         self.has_trend = False
         self._obstacle: str | None = None
         self._needs_no_replays = self._is_compiled_outside = self._compiles = False
+        self._skips_folders = False
         self._stand_in: tuple[int, str | None] = (-sys.maxsize, None)
 
     @property
@@ -203,6 +200,9 @@ class LaterSteps(Observer):
     def on_cut(self, event: events.LoopCut) -> None:
         self._milestones.see_ending()
 
+    def on_folder(self, event: events.FolderSkipped) -> None:
+        self._skips_folders = True
+
     def on_raised(self, event: events.CountsRaised) -> None:
         self._raised.append((self._steps.done, event.steps))
 
@@ -230,14 +230,14 @@ class LaterSteps(Observer):
         what = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         if isinstance(error.__context__, SystemExit):
             error = error.__context__
+        cause = self.exit and cause_of(error, self.exit.lines, skips_folders=self._skips_folders)
         if isinstance(error, ConnectionError):
             self._obstacle = f"the script needs a server, and raised {what}"
-        elif self.exit and (isinstance(error, _ABOUT_MISSING_STEPS) or "NoneType" in str(error)):
+        elif cause == "the skipped steps":
             self._obstacle = f"without the steps that were left out, the script raised {what}"
-        elif is_after_a_read and isinstance(error, _ABOUT_VALUES):
-            is_torchs = frames.is_raised_by_torch(error)
-            cause = f"after it read a stand-in at {line}, the script raised {what}"
-            self._obstacle = None if is_torchs else cause
+        elif not cause and is_after_a_read and isinstance(error, _ABOUT_VALUES):
+            why = f"after it read a stand-in at {line}, the script raised {what}"
+            self._obstacle = None if frames.is_raised_by_torch(error) else why
 
     def followed(self, *, has_ended: bool) -> Followed:
         while self._output:

@@ -1,0 +1,103 @@
+"""An exception after a cut loop is reported, unless the skipped steps may have caused it.
+
+Each script is also run whole, in one process and without meshtrace, to see if it really raises.
+"""
+
+import runpy
+import textwrap
+
+import pytest
+import torch
+
+from tests.builders import codes
+
+JOB = """
+import json, os, torch, torch.distributed.checkpoint as dcp
+from types import SimpleNamespace
+from torch import nn
+model = nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters())
+config, state, losses, scores = {{"out": "."}}, SimpleNamespace(), [], []
+history, best, writer = {{}}, None, None
+if config["out"] == "logs":
+    logger = print
+def note(entries, key):
+    entries[key] = 1
+class Keeper:
+    def __init__(self):
+        self.best = self.file = self.late = None
+    def keep(self):
+        self.best = self.last = model.state_dict()
+keeper = Keeper()
+def update():
+    if step == 50:
+        keeper.late = {{}}
+    optimizer.step()
+for step in range(1, 61):
+    loss = model(torch.ones(2, 4)).sum()
+    loss.backward()
+    update()
+    losses.append(loss.item())
+    if step % 50 == 0:
+{rare}
+{ending}
+"""
+SAVE = "torch.save(model.state_dict(), 'out/last.pt')"
+#: What the loop does rarely, and an ending that needs it or all the steps.
+CORRECT = {
+    "a variable": ("mark = step", "print(mark)"),
+    "an attribute": ("state.mark = step", "print(state.mark)"),
+    "an attribute set by a method": ("keeper.keep()", "print(keeper.last)"),
+    "None": ("best = model.state_dict()", "best.keys()"),
+    "None in an attribute": ("keeper.keep()", "keeper.best.keys()"),
+    "None that the step itself replaces": ("pass", "keeper.late.keys()"),
+    "None that is passed on": ("best = {}", "def show(writer):\n    writer.keys()\nshow(best)"),
+    "a key": ("history['val'] = 1", "print(history['val'])"),
+    "a key that a function sets": ("note(history, 'val')", "print(history['val'])"),
+    "a key that is put together": ("note(history, f'at_{step}')", "print(history['at_50'])"),
+    "an empty list": ("scores.append(loss.detach())", "print(torch.stack(scores).max())"),
+    "a short list": ("pass", "curve = torch.tensor(losses)\nprint(curve.view(-1, 20))"),
+    "a folder": (f"os.makedirs('out'); {SAVE}", SAVE),
+    "a folder for a text": (f"os.makedirs('out'); {SAVE}", "open('out/done', 'w').close()"),
+    "a distributed checkpoint": (
+        "dcp.save(model.state_dict(), checkpoint_id='best')",
+        "dcp.load(model.state_dict(), checkpoint_id='best')",
+    ),
+}
+WRONG = {
+    "a misspelt variable": ("pass", "torch.save({'step': step, 'model': modle}, 'last.pt')"),
+    "a missing import": ("pass", "def finish():\n    shutil.copy('a', 'b')\nfinish()"),
+    "a variable that is set on a condition": ("pass", "logger(step)"),
+    "a misspelt key": ("history['val'] = 1", "torch.save(step, config['output'])"),
+    "a variable of the environment": ("pass", "torch.save(step, os.environ['NO_SUCH_FOLDER'])"),
+    "None": ("best = 1", "writer.close()"),
+    "None in an attribute": ("keeper.keep()", "keeper.file.close()"),
+    "a misspelt attribute": ("state.mark = step", "print(state.marks)"),
+    "a folder": ("torch.save(model.state_dict(), 'last.pt')", SAVE),
+    "a folder for a text": ("pass", "json.dump(losses, open('out/losses.json', 'w'))"),
+    "a list of the ending's own": (
+        "pass",
+        "outputs = []\nfor n in 2, 3:\n    outputs.append(torch.ones(n))\ntorch.stack(outputs)",
+    ),
+    "a wrong shape": ("scores.append(1)", "model(torch.ones(2, 5))"),
+}
+CASES = [pytest.param(*case, cases is WRONG, id=name)
+         for cases in (CORRECT, WRONG) for name, case in cases.items()]  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("rare", "ending", "is_wrong"), CASES)
+def test_it_is_reported_if_the_whole_job_raises(traced, tmp_path, rare, ending, is_wrong):
+    text = JOB.format(rare=textwrap.indent(rare, " " * 8), ending=ending)
+    trace = traced(text, "--nproc-per-node 1", until=7)
+    assert codes(trace) == ["rank-failed"] * is_wrong and not trace.reached.ended
+    assert is_wrong or trace.stopped_by.startswith("without the steps that were left out")
+
+    (whole := tmp_path / "whole.py").write_text(text)
+    try:
+        with torch.random.fork_rng():
+            runpy.run_path(str(whole))
+    except Exception:
+        assert is_wrong
+    else:
+        assert not is_wrong
