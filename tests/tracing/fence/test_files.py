@@ -306,3 +306,20 @@ def test_inductors_cache_gains_only_inductors_files(traced, tmp_path):
     )
     assert not trace.findings
     assert list(tmp_path.glob("cache-and-runs/*/*")) == [tmp_path / kernel]
+
+
+def test_files_open_while_orphans_end(traced):
+    """The gatekeeper adopts them, and so gets a signal for each."""
+    trace = traced(
+        """
+        import subprocess
+        orphans = "for i in $(seq 1500); do (true &); done"
+        with subprocess.Popen(["sh", "-c", orphans]) as shell:
+            while shell.poll() is None:
+                with open("log.txt", "w") as file:
+                    assert file.fileno() > 2
+        list(losses())
+        """,
+        "--nproc-per-node 1",
+    )
+    assert not trace.findings

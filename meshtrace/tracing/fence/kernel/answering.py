@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import resource
+import signal
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
@@ -41,7 +42,17 @@ class Answering:
         return None if view is None else Operations(Overlay(view))
 
     def answer(self, listener: int, first: View) -> None:
-        """Answer one stopped call. ``first`` is the view of the process that made the listener."""
+        """Answer one stopped call. ``first`` is the view of the process that made the listener.
+
+        A signal that interrupts the handing over of a descriptor would leave the call with 0.
+        """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        try:
+            self._take_a_call(listener, first)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+
+    def _take_a_call(self, listener: int, first: View) -> None:
         try:
             call = Call(listener)
         except FileNotFoundError:
