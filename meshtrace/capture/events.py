@@ -232,8 +232,24 @@ class CountsRaised(Event):
     steps: int
 
 
-class FolderSkipped(Event):
-    """A save in the steps that are left out would have made a folder."""
+@dataclass(slots=True)
+class StepsSkipped(Event):
+    """What the steps that a cut leaves out may do, and no step before them has done."""
+
+    #: The functions whose source was read, and the files and lines in them that have not run.
+    functions: set[CodeType]
+    lines: set[tuple[str, int]]
+    #: Whether those lines write files, and the folders that they make. None is one without a name.
+    writes: bool
+    folders: set[str | None]
+
+    def __or__(self, other: "StepsSkipped") -> "StepsSkipped":
+        return StepsSkipped(
+            self.functions | other.functions,
+            self.lines | other.lines,
+            self.writes or other.writes,
+            self.folders | other.folders,
+        )
 
 
 class MemoryJumped(Event):

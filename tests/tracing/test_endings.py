@@ -12,7 +12,7 @@ import torch
 from tests.builders import codes
 
 JOB = """
-import json, os, torch, torch.distributed.checkpoint as dcp
+import functools, glob, json, os, pathlib, torch, torch.distributed.checkpoint as dcp
 from types import SimpleNamespace
 from torch import nn
 model = nn.Linear(4, 4)
@@ -29,6 +29,18 @@ class Keeper:
     def keep(self):
         self.best = self.last = model.state_dict()
 keeper = Keeper()
+def parse():
+    options = SimpleNamespace()
+    options.width = 5
+    return options
+options, curves, kept = parse(), {{"train": []}}, {{}}
+def put(owner, **values):
+    for key, value in values.items():
+        setattr(owner, key, value)
+def summary():
+    return {{"loss": model(torch.ones(2, 4)).mean(), "best": best}}
+def finish():
+    model.eval()
 def update():
     if step == 50:
         keeper.late = {{}}
@@ -38,6 +50,9 @@ for step in range(1, 61):
     loss.backward()
     update()
     losses.append(loss.item())
+    curves["train"].append(step)
+    if step % 2 == 0:
+        torch.save({{"model": model.state_dict()}}, "often.pt")
     if step % 50 == 0:
 {rare}
 {ending}
@@ -59,6 +74,32 @@ CORRECT = {
     "a short list": ("pass", "curve = torch.tensor(losses)\nprint(curve.view(-1, 20))"),
     "a folder": (f"os.makedirs('out'); {SAVE}", SAVE),
     "a folder for a text": (f"os.makedirs('out'); {SAVE}", "open('out/done', 'w').close()"),
+    "an empty state": ("kept = model.state_dict()", "model.load_state_dict(kept)"),
+    "checkpoints to average": (
+        "torch.save(model.state_dict(), f'{step}.ckpt')",
+        "states = [torch.load(e) for e in glob.glob('*.ckpt')]\n"
+        "torch.stack([e['bias'] for e in states])",
+    ),
+    "its own exception": (
+        "torch.save(step, 'a.ckpt')",
+        "files = glob.glob('*.ckpt')\nif not files:\n    raise RuntimeError('none')",
+    ),
+    "its own exception about a count": ("pass", "if len(losses) < 60:\n    raise OSError('few')"),
+    "a sum of nothing": ("scores.append(loss.detach())", "sum(scores).div(2)"),
+    "nothing to reduce": ("scores.append(1)", "functools.reduce(max, scores)"),
+    "a logger's folder": ("pathlib.Path('logs').mkdir()", "open('logs/done', 'w').close()"),
+    "a folder above": ("os.makedirs('out/a')", SAVE),
+    "a computed attribute": ("put(state, mark=1)", "print(state.mark)"),
+    "an object's dict": ("vars(state).update(mark=1)", "print(state.mark)"),
+    "a second name": ("entries = history; entries['val'] = 1", "print(history['val'])"),
+    "a function's result": ("best = 1.0", "print(f\"{summary()['best']:.2f}\")"),
+    "a way that the cut takes": ("best = 1", "if best is None:\n    model(torch.ones(5))"),
+    "a late entry": ("pass", "losses[58]"),
+    "a converted checkpoint": (
+        "dcp.save(model.state_dict(), checkpoint_id='best')",
+        "from torch.distributed.checkpoint.format_utils import dcp_to_torch_save\n"
+        "dcp_to_torch_save('best', 'best.pt')",
+    ),
     "a distributed checkpoint": (
         "dcp.save(model.state_dict(), checkpoint_id='best')",
         "dcp.load(model.state_dict(), checkpoint_id='best')",
@@ -66,7 +107,7 @@ CORRECT = {
 }
 WRONG = {
     "a misspelt variable": ("pass", "torch.save({'step': step, 'model': modle}, 'last.pt')"),
-    "a missing import": ("pass", "def finish():\n    shutil.copy('a', 'b')\nfinish()"),
+    "a missing import": ("pass", "def end():\n    shutil.copy('a', 'b')\nend()"),
     "a variable that is set on a condition": ("pass", "logger(step)"),
     "a misspelt key": ("history['val'] = 1", "torch.save(step, config['output'])"),
     "a variable of the environment": ("pass", "torch.save(step, os.environ['NO_SUCH_FOLDER'])"),
@@ -79,6 +120,16 @@ WRONG = {
         "pass",
         "outputs = []\nfor n in 2, 3:\n    outputs.append(torch.ones(n))\ntorch.stack(outputs)",
     ),
+    "another folder": ("os.makedirs('ckpt')", SAVE),
+    "a checkpoint's key": ("best = 1", "torch.load('often.pt')['state_dict']"),
+    "a misspelt file": ("best = 1", "torch.load('often.pth')"),
+    "a key of a history": ("curves['train'].append(1)", "min(curves['training'])"),
+    "a key that is read twice": ("pass", "print(config['output'], config['output'])"),
+    "too many results": ("best = 1", "(only,) = summary().values()"),
+    "no result": ("best = 1", "print(f'{finish():.2f}')"),
+    "a wrong keyword": ("best = {}", "torch.save(best, 'a.pt', safe=True)"),
+    "a variable that is set anew": ("best = {'a': 1}", "best = {}\nprint(best['b'])"),
+    "a shape from the options": ("best = 1", "model(torch.ones(2, options.width))"),
     "a wrong shape": ("scores.append(1)", "model(torch.ones(2, 5))"),
 }
 CASES = [pytest.param(*case, cases is WRONG, id=name)
@@ -91,7 +142,9 @@ def test_it_is_reported_if_the_whole_job_raises(traced, tmp_path, rare, ending, 
     text = JOB.format(rare=textwrap.indent(rare, " " * 8), ending=ending)
     trace = traced(text, "--nproc-per-node 1", until=7)
     assert codes(trace) == ["rank-failed"] * is_wrong and not trace.reached.ended
-    assert is_wrong or trace.stopped_by.startswith("without the steps that were left out")
+    assert is_wrong or trace.stopped_by.startswith(
+        "without the steps that were left out, train.py:"
+    )
 
     (whole := tmp_path / "whole.py").write_text(text)
     try:

@@ -1,7 +1,7 @@
 """Notes the evaluations and saves that a cut skips, and the lines from which others have run."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import CodeType
 
@@ -18,8 +18,10 @@ from meshtrace.loop_checks.ahead.length import Rest
 from meshtrace.loop_checks.ahead.observer import LoopLength
 from meshtrace.loop_checks.ahead.sources import is_read_class
 from meshtrace.loop_checks.ahead.spots import spots_ahead
+from meshtrace.loop_checks.ahead.walk import Spot
 from meshtrace.loop_checks.unreached.check import Skipped, Skips
 from meshtrace.loop_checks.unreached.reading import Waiting, function_of, waiting_in
+from meshtrace.loop_checks.unreached.unrun import unrun_in
 from meshtrace.tracing.later.trainers import running_trainer
 from meshtrace.tracing.rank import Rank, RankObserver
 
@@ -62,7 +64,10 @@ class SkippedWork(RankObserver):
     def on_update(self, event: events.Updated) -> None:
         step, last = event.step, self.rank.last_step or math.inf
         if step >= last or (not self._step and step > last - LOOKS_IN_A_ROW):
-            self._waiting, self._step = list(_waiting_now(step)), step
+            spots = _spots_now(step)
+            self._waiting, self._step = list(waiting_in(spots)), step
+            if step >= last:
+                self.stream.emit(unrun_in(spots))
             for gauge in (gauge for each in self._waiting for gauge in each.gauges):
                 self._first.setdefault(gauge.place, (step, gauge.now))
 
@@ -72,8 +77,6 @@ class SkippedWork(RankObserver):
             self._called.update((each.source, function) for function in each.functions)
             if rests and each.what and (key := (each.what, each.source)) not in self._judged:
                 self._judged[key] = self._skipped(Unreached(*key), each, rests)
-                if self._judged[key] and each.makes_a_folder:
-                    self.stream.emit(events.FolderSkipped())
         self._waiting = []
 
     def _skipped(self, found: Unreached, waiting: Waiting, rests: Sequence[Rest]) -> Skipped | None:
@@ -104,7 +107,7 @@ class SkippedWork(RankObserver):
         return Skips(list(filter(None, self._judged.values())), seen, self._called)
 
 
-def _waiting_now(step: int) -> Iterator[Waiting]:
+def _spots_now(step: int) -> list[Spot]:
     """Only a trainer calls hooks, and looking for those takes time."""
     objects = () if running_trainer() is None else own_objects(is_read_class)
-    return waiting_in(spots_ahead(objects, step))
+    return spots_ahead(objects, step)

@@ -35,7 +35,6 @@ class Waiting(NamedTuple):
     #: The lines of its calls, and the functions of the user's that these call.
     lines: Sequence[str]
     functions: Sequence[str] = ()
-    makes_a_folder: bool = False
 
 
 def function_of(code: CodeType) -> str:
@@ -78,8 +77,7 @@ def waiting_in(spots: Sequence[Spot]) -> Iterator[Waiting]:
             yield waiting._replace(what="evaluation", gauges=_awaited(call.place))
         takes_a_state = any(each.name.endswith("state_dict") for each in calls)
         if call := next((e for e in calls if _saves(e, takes_a_state=takes_a_state)), None):
-            is_made = any(map(_makes_a_folder, calls))
-            yield waiting._replace(what="save", gauges=_awaited(call.place), makes_a_folder=is_made)
+            yield waiting._replace(what="save", gauges=_awaited(call.place))
 
 
 def _awaited(place: Place) -> list[Gauge]:
@@ -114,9 +112,3 @@ def _saves(call: _Call, *, takes_a_state: bool) -> bool:
     if (function := call.place.value_of(call.node.func)) is UNKNOWN:
         return takes_a_state or call.name != "save"
     return not str(getattr(function, "__module__", "")).startswith(_SAVE_NO_WEIGHTS)
-
-
-def _makes_a_folder(call: _Call) -> bool:
-    writes_one_file = ast.unparse(call.node.func) == "torch.save" or call.name == "save_file"
-    is_a_save = _saves(call, takes_a_state=True)
-    return call.name in ("makedirs", "mkdir") or (is_a_save and not writes_one_file)

@@ -1,7 +1,7 @@
 """Tells whether the steps that were left out may be why the rest of a script has raised.
 
-Its type says whether an exception is usually about something that is missing. The source then
-overrules that, where it shows that the loop does or does not make the thing.
+That takes two things: the failing line reads something that those steps would have changed, and the
+exception is of a kind that such a change could prevent.
 """
 
 import ast
@@ -13,36 +13,41 @@ from types import CodeType, TracebackType
 from typing import Literal
 
 from meshtrace._torch import frames
-from meshtrace.tracing.following.syntax import body_of, position_of
-from meshtrace.tracing.later.settings import Setting, Settings, scope_of
+from meshtrace.capture.events import StepsSkipped
+from meshtrace.tracing.following.syntax import position_of
+from meshtrace.tracing.later.needs import Need, Needs
+from meshtrace.tracing.later.settings import Settings, Term, key_of, name_of
 
-_USUALLY_MISSING = (
-    *(NameError, AssertionError, LookupError, ArithmeticError, FileNotFoundError, StopIteration),
-    *(ValueError, SystemExit),
-)
+Cause = Literal["the job", "the skipped steps"]
+#: These are usually about a count, and libraries keep counts that the source does not show.
+_ABOUT_COUNTS = (AssertionError, IndexError, ArithmeticError, StopIteration, SystemExit)
 _SAVES = re.compile(r"(async_)?save(_\w+)?")
 _WRITES = re.compile(rf"{_SAVES.pattern}|savefig|savez\w*|write_(text|bytes)|to_(csv|json)")
 _LOADS = re.compile(r"load(_\w+)?|from_pretrained")
-#: What torch says of a tensor that has too few elements, and of a missing folder.
-_TOO_FEW, _NO_FOLDER = re.compile(r"size|shape|empty|range|numel"), "Parent directory"
+#: What Python, NumPy and torch say of these faults.
+_WRONG_CODE = re.compile(
+    r"keyword argument|positional argument|pickle|too many values|DataParallel' object"
+)
+_EMPTY = re.compile(r"empty sequence|argument is empty|zero-size|at least one array")
+_TOO_FEW = re.compile(r"size|shape|empty|range|numel")
+_NO_FOLDER = re.compile(r"Parent directory (.*) does not exist")
 
 
 def cause_of(
-    error: BaseException, running: Mapping[CodeType, int], *, skips_folders: bool
-) -> Literal["the job", "the skipped steps"] | None:
-    """``running`` has the lines of the loop's function and of its callers.
+    error: BaseException,
+    running: Mapping[CodeType, int],
+    skipped: StepsSkipped | None,
+    *,
+    has_a_trainer: bool,
+) -> Cause | None:
+    """Return None if it is not the skipped steps, but a stand-in may still be the cause.
 
-    With ``skips_folders``, the steps that were left out would have made a folder.
+    ``running`` has the lines of the loop's function and of its callers. With ``has_a_trainer``,
+    the loop is that of a trainer which has been made to evaluate and save.
     """
-    is_usual = isinstance(error, _USUALLY_MISSING) or "NoneType" in str(error)
-    if own := [e for e in _entries(error) if frames.is_own_file(frames.file_of(e.tb_frame))]:
-        failure = _Failure(error, own[-1], Settings(running))
-        if failure.lacks_a_folder():
-            return "the skipped steps" if skips_folders else "the job"
-        if is_usual and failure.is_the_jobs():
-            return "the job"
-        is_usual = is_usual or failure.lacks_a_result()
-    return "the skipped steps" if is_usual else None
+    if _WRONG_CODE.search(str(error)) and not isinstance(error, _ABOUT_COUNTS):
+        return "the job"
+    return _Failure(error, running, skipped, has_a_trainer=has_a_trainer).cause()
 
 
 def _entries(error: BaseException) -> Iterator[TracebackType]:
@@ -55,95 +60,120 @@ def _entries(error: BaseException) -> Iterator[TracebackType]:
 class _Failure:
     """An exception, at the last place that it has in the script's own source."""
 
-    def __init__(self, error: BaseException, entry: TracebackType, settings: Settings) -> None:
-        code = entry.tb_frame.f_code
-        _, line, _, column = next(itertools.islice(code.co_positions(), entry.tb_lasti // 2, None))
-        parts = (part for each in body_of(code) or () for part in ast.walk(each))
-        kinds = (
-            ast.Name if isinstance(error, NameError) else ast.Call | ast.Subscript | ast.Attribute
-        )
-        found = (e for e in parts if isinstance(e, kinds) and position_of(e) == (line, column))
-        self._node: ast.AST | None = next(found, None)
-        self._error, self._code, self._settings = error, code, settings
-        self._is_raised_here = entry.tb_next is None
+    def __init__(
+        self,
+        error: BaseException,
+        running: Mapping[CodeType, int],
+        skipped: StepsSkipped | None,
+        *,
+        has_a_trainer: bool,
+    ) -> None:
+        entries, loop = list(_entries(error)), next(iter(running))
+        self._error, self._skipped, self._settings = error, skipped, Settings(running)
+        self._is_a_librarys = has_a_trainer or not frames.is_own_file(loop.co_filename)
+        self._needs = Needs(self._settings, skipped, has_a_trainer=self._is_a_librarys)
+        #: Whether such a trainer is still running. It then lacks nothing but counts.
+        self._is_in_a_trainer = has_a_trainer and any(e.tb_frame.f_code is loop for e in entries)
+        own = [e for e in entries if frames.is_own_file(frames.file_of(e.tb_frame))]
+        self._statements = list(filter(None, map(self._statement_of, own)))
+        self._node = self._node_of(own[-1]) if own and self._statements else None
+
+    def _statement_of(self, entry: TracebackType) -> Term | None:
+        return self._settings.statement_at(frames.file_of(entry.tb_frame), entry.tb_lineno)
+
+    def _node_of(self, entry: TracebackType) -> ast.AST:
+        """Return the name, key, attribute or call that has failed, or else its statement."""
+        positions = entry.tb_frame.f_code.co_positions()
+        _, line, _, column = next(itertools.islice(positions, entry.tb_lasti // 2, None))
+        kinds = {NameError: ast.Name, KeyError: ast.Subscript, AttributeError: ast.Attribute}
+        wanted = (*(e for kind, e in kinds.items() if isinstance(self._error, kind)), ast.Call)
+        parts = list(ast.walk(statement := self._statements[-1].node))
+        found = (e for kind in wanted for e in parts if isinstance(e, ast.expr) and type(e) is kind)
+        return next((e for e in found if position_of(e) == (line, column)), statement)
 
     def _calls(self, names: re.Pattern[str]) -> bool:
-        match self._node:
-            case ast.Call(ast.Name(name) | ast.Attribute(_, name)):
-                return bool(names.fullmatch(name))
-        return False
+        return isinstance(self._node, ast.Call) and bool(names.fullmatch(name_of(self._node.func)))
 
-    def _settings_of(self, node: ast.AST) -> list[Setting]:
-        return self._settings.of(node, scope_of(self._code))
+    def cause(self) -> Cause | None:
+        error = self._error
+        if isinstance(error, _ABOUT_COUNTS) or _EMPTY.search(str(error)):
+            return "the skipped steps"
+        if (folder := self._missing_folder()) is not None:
+            return "the skipped steps" if self._would_be_made(folder) else "the job"
+        needs = self._needs_of_the_line()
+        may_write = self._skipped is None or self._skipped.writes or self._is_a_librarys
+        if "unrun" in needs or ("files" in needs and may_write):
+            return "the skipped steps"
+        if self._lacks_a_file():
+            is_excused = may_write or needs - {"files"} or self._may_be_numbered()
+            return "the skipped steps" if is_excused else "the job"
+        if needs & self._excuses():
+            return "the skipped steps"
+        has_a_key = isinstance(error, KeyError) and not self._has_a_computed_key()
+        is_a_save = isinstance(error, ValueError) and self._calls(_SAVES)
+        return "the job" if has_a_key or is_a_save else None
 
-    def lacks_a_folder(self) -> bool:
-        """Return whether it is about writing into a folder that is not there."""
+    def _needs_of_the_line(self) -> set[Need]:
+        if self._node is None:
+            return {"library"}
+        terms = [Term(self._node, self._statements[-1].scope)]
+        if not isinstance(self._error, NameError):
+            terms += (test for each in self._statements for test in self._needs.tests_around(each))
+        needs = self._needs.of(terms, only_keys=isinstance(self._error, KeyError))
+        if not self._is_in_a_trainer:
+            return needs
+        # A hook may look for a key that the trainer has not logged yet.
+        is_a_look = isinstance(self._node, ast.Subscript) or "NoneType" in str(self._error)
+        return needs | {"library"} if is_a_look else needs - {"library"}
+
+    def _excuses(self) -> set[Need]:
+        """Return what can cause this kind of exception by being fewer steps along."""
+        error = self._error
+        if isinstance(self._statements and self._statements[-1].node, ast.Raise):
+            return {"history", "count", "library", "files"}
+        if "NoneType" in str(error):
+            return {"history", "count", "library"}
+        if isinstance(error, KeyError):
+            return (
+                {"history", "library", "count"}
+                if self._has_a_computed_key()
+                else {"history", "library"}
+            )
+        if isinstance(error, ValueError) and not self._calls(_SAVES):
+            return {"history", "count", "library", "files"}
+        return (
+            {"history"}
+            if isinstance(error, RuntimeError) and _TOO_FEW.search(str(error))
+            else set()
+        )
+
+    def _has_a_computed_key(self) -> bool:
+        return not isinstance(self._node, ast.Subscript) or key_of(self._node.slice) is None
+
+    def _lacks_a_file(self) -> bool:
+        error = self._error
+        is_named = isinstance(error, FileNotFoundError) or "No such file" in str(error)
+        return is_named or (isinstance(error, OSError) and self._calls(_LOADS))
+
+    def _may_be_numbered(self) -> bool:
+        """Return whether a missing file may be named after a step or an epoch."""
+        name = getattr(self._error, "filename", None)
+        return not name or bool(re.search(r"\d", os.path.relpath(name)))
+
+    def _missing_folder(self) -> str | None:
+        """Return the folder that it writes into, if that is not there."""
         if not isinstance(error := self._error, FileNotFoundError):
-            return isinstance(error, RuntimeError) and _NO_FOLDER in str(error)
-        if not error.filename or os.path.isdir(os.path.dirname(error.filename) or "."):
-            return False
+            return found[1] if (found := _NO_FOLDER.search(str(error))) else None
+        if not error.filename or os.path.isdir(folder := os.path.dirname(error.filename) or "."):
+            return None
         parts = ast.walk(self._node) if self._node else ()
         has_mode = any(getattr(each, "value", None) in ("w", "wb", "a", "x") for each in parts)
-        return self._calls(_WRITES) or (has_mode and self._calls(re.compile("open")))
+        writes = self._calls(_WRITES) or (has_mode and self._calls(re.compile("open")))
+        return folder if writes else None
 
-    def is_the_jobs(self) -> bool:
-        """Return whether the real job would raise it too, whatever its loop has done."""
-        match self._error, self._node:
-            case NameError(), ast.Name(name) as variable:
-                is_free = name in self._code.co_freevars
-                return not is_free and all(e.is_early for e in self._settings_of(variable))
-            case KeyError(args=[str(key)]), ast.Subscript(owner, ast.Constant()):
-                is_made = key.startswith(parts := tuple(self._settings.fragments)) or key.endswith(
-                    parts
-                )
-                is_alone = self._settings.words.count(key) == 1 and not is_made
-                return (
-                    is_alone and self._is_fixed(owner) and not self._settings.is_filled_late(owner)
-                )
-            case AttributeError() | TypeError(), ast.Attribute(owner) | ast.Subscript(owner):
-                return self._is_raised_here and self._is_fixed(owner)
-            case ValueError() as error, _:
-                return self._calls(_SAVES) and "NoneType" not in str(error)
-        return False
-
-    def _is_fixed(self, node: ast.AST) -> bool:
-        """Return whether the script sets a name, and does so only before its loop."""
-        if ast.unparse(node) in ("self", "os.environ"):
-            return True
-        if not isinstance(node, ast.Name | ast.Attribute):
-            return False
-        settings = self._settings_of(node)
-        if not settings or not all(each.is_early for each in settings):
-            return False
-        if isinstance(node, ast.Name):
-            return node.id not in self._code.co_freevars
-        # A constructor may also run after the loop, and be given what that has made.
-        is_given = any(isinstance(getattr(e.statement, "value", None), ast.Name) for e in settings)
-        return not is_given and self._is_fixed(node.value)
-
-    def lacks_a_result(self) -> bool:
-        """Return whether it is about an attribute, a checkpoint or a list that the loop makes."""
-        match self._error, self._node:
-            case AttributeError() as error, ast.Attribute() as attribute:
-                is_wrapped = "DataParallel' object" in str(error)  # It passes on no attribute.
-                return self._is_set_late(attribute) and not is_wrapped
-            case RuntimeError() as error, ast.Call() as call if _TOO_FEW.search(str(error)):
-                return self._reads_a_history(call)
-        is_of_files = isinstance(self._error, OSError) or "No such file" in str(self._error)
-        return is_of_files and self._calls(_LOADS)
-
-    def _is_set_late(self, node: ast.AST) -> bool:
-        return not all(each.is_early for each in self._settings_of(node))
-
-    def _reads_a_history(self, node: ast.AST, depth: int = 2) -> bool:
-        """A list that is made anew after the loop, as an evaluation's outputs are, is none."""
-        for part in (e for e in ast.walk(node) if isinstance(e, ast.Name | ast.Attribute)):
-            late = (each.statement for each in self._settings_of(part) if not each.is_early)
-            values = [each.value for each in late if isinstance(each, ast.Assign)]
-            is_new = any(isinstance(each, ast.List) for each in values)
-            if self._settings.is_filled_late(part) and not is_new:
-                return True
-            is_derived = depth and isinstance(part, ast.Name) and len(values) == 1
-            if is_derived and self._reads_a_history(values[0], depth - 1):
-                return True
-        return False
+    def _would_be_made(self, folder: str) -> bool:
+        inside = os.path.join(os.path.abspath(folder), "")
+        made = self._skipped.folders if self._skipped else [None]
+        return any(
+            e is None or os.path.join(os.path.abspath(e), "").startswith(inside) for e in made
+        )

@@ -1,9 +1,9 @@
-"""Where the script's own source sets each name, and whether that is all before its loop."""
+"""Where the script's own source sets each name, and how values go from one name to another."""
 
 import ast
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Literal, NamedTuple
 
@@ -12,116 +12,206 @@ from meshtrace.tracing.following.syntax import tree_of
 
 #: A file, with the first line and the name of a function in it.
 Scope = tuple[str, int, str]
-_FILLERS = ("append", "appendleft", "extend", "insert", "update", "setdefault")
+#: Content is put into a name's value. Any other method that is called on it is a touch.
+Kind = Literal["variable", "attribute", "content", "touch"]
+Time = Literal["before", "in", "after"]
+#: A function with more calls than this is not traced to them.
+_MAX_CALLS = 8
+_FILLERS = ("append", "appendleft", "add", "extend", "insert", "update", "setdefault")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def scope_of(code: CodeType) -> Scope:
     return code.co_filename, code.co_firstlineno, code.co_name
 
 
-class Setting(NamedTuple):
-    """One place that gives a name a value, or that puts something into its value."""
+class Term(NamedTuple):
+    """An expression, with the function that it lies in."""
 
-    kind: Literal["variable", "attribute", "content"]
-    statement: ast.AST
+    node: ast.AST
     scope: Scope
-    #: Whether it comes before the loop, as what a constructor does is taken to.
-    is_early: bool
-    #: Whether other functions see the variable.
-    is_shared: bool = False
+
+
+class Setting(NamedTuple):
+    """One place that gives a name a value, or that changes its value."""
+
+    kind: Kind
+    statement: ast.stmt
+    scope: Scope
+    #: The key of some content, if the source spells it out, or the method of a touch.
+    key: object = None
 
 
 class Settings:
-    """Variables and attributes are told apart only by their names."""
+    """Attributes and functions are told apart only by their names."""
 
     def __init__(self, running: Mapping[CodeType, int]) -> None:
         """``running`` has the lines of the loop's function and of its callers."""
         self._running = {scope_of(code): line for code, line in running.items()}
-        self._settings = defaultdict[str, list[Setting]](list)
-        #: The string constants and the keywords, with repeats, and the fixed parts of f-strings.
-        self.words, self.fragments = list[str](), set[str]()
+        self.by_name = defaultdict[str, list[Setting]](list)
+        #: By the names of the script's functions. A constructor has that of its class.
+        self.functions = defaultdict[str, list[tuple[ast.arguments, Scope]]](list)
+        self.results = defaultdict[str, list[Term]](list)
+        self._calls = defaultdict[str, list[tuple[ast.Call, Scope]]](list)
+        #: The calls that are given a name, and the assignments that copy it.
+        self._uses = defaultdict[str, list[Term]](list)
+        self.parents, self._outer = dict[ast.AST, ast.AST](), dict[Scope, Scope]()
+        self._shared, self._loops = set[tuple[Scope, str]](), dict[Scope, tuple[int, int]]()
+        self._statements, self._times = defaultdict[str, list[Term]](list), dict[Scope, Time]()
         modules = (each for each in list(sys.modules.values()) if type(each) is ModuleType)
         files = {vars(each).get("__file__") or "" for each in modules}
         for file in files | {each.co_filename for each in running}:
             if file and frames.is_own_file(file):
-                self._read(tree_of(file), (file, 1, "<module>"))
+                self._read(tree_of(file), None, (file, 1, "<module>"))
 
-    def of(self, node: ast.AST, scope: Scope) -> list[Setting]:
-        """Return what may have set an attribute, or a variable that this function reads."""
-        if isinstance(node, ast.Attribute):
-            return [each for each in self._settings[node.attr] if each.kind == "attribute"]
-        found = (each for each in self._settings[_name_of(node)] if each.kind == "variable")
-        return [e for e in found if e.scope == scope or (e.is_shared and e.scope[0] == scope[0])]
+    def _read(self, parent: ast.AST, statement: ast.stmt | None, scope: Scope) -> None:
+        for node in ast.iter_child_nodes(parent):
+            self.parents[node], inner = parent, scope
+            own = node if isinstance(node, ast.stmt) else statement
+            if own:
+                for kind, name, key in _set_by(node):
+                    self.by_name[name].append(Setting(kind, own, scope, key))
+            if isinstance(node, _DEFINITIONS):
+                inner = (scope[0], min(e.lineno for e in (node, *node.decorator_list)), node.name)
+                self._outer[inner] = scope
+                if not isinstance(node, ast.ClassDef):
+                    self.functions[self._called_as(inner)].append((node.args, inner))
+            self._note(node, scope)
+            self._read(node, own, inner)
 
-    def is_filled_late(self, node: ast.AST) -> bool:
-        return any(e.kind == "content" and not e.is_early for e in self._settings[_name_of(node)])
+    def _note(self, node: ast.AST, scope: Scope) -> None:
+        match node:
+            case ast.Global(names) | ast.Nonlocal(names):
+                self._shared.update((scope, each) for each in names)
+            case ast.Return(ast.expr() as value) | ast.Yield(ast.expr() as value):
+                self.results[scope[2]].append(Term(value, scope))
+            case ast.Assign(
+                [ast.Name() | ast.Attribute()], ast.Name(name) | ast.Attribute(_, name)
+            ):
+                self._uses[name].append(Term(node, scope))
+            case ast.Call(function, args, keywords):
+                self._calls[name_of(function)].append((node, scope))
+                for each in (*args, *(keyword.value for keyword in keywords)):
+                    self._uses[name_of(each)].append(Term(node, scope))
+        if isinstance(node, ast.stmt):
+            self._statements[scope[0]].append(Term(node, scope))
+        is_a_part = isinstance(node, ast.For | ast.While | ast.Assign | ast.AnnAssign | ast.Expr)
+        if is_a_part and _holds(node, self._running.get(scope, 0)):
+            self._loops.setdefault(scope, (node.lineno, node.end_lineno))  # type: ignore[attr-defined]
 
-    def _read(self, root: ast.AST, scope: Scope) -> None:
-        parts, loop = list(_parts(root, root)), self._first_late_line(root, scope)
-        declared = (each for each, _ in parts if isinstance(each, ast.Global | ast.Nonlocal))
-        shared = {name for each in declared for name in each.names}
-        for node, statement in parts:
-            for kind, name in _set_by(node):
-                is_shared = isinstance(root, ast.Module) or name in shared
-                is_early = getattr(statement, "lineno", 0) < loop
-                self._settings[name].append(Setting(kind, statement, scope, is_early, is_shared))
-            match node:
-                case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                    first = min(each.lineno for each in (node, *node.decorator_list))
-                    self._read(node, (scope[0], first, node.name))
-                case ast.Constant(str(word)) | ast.keyword(str(word)):
-                    self.words.append(word)
-                case ast.JoinedStr(pieces):
-                    self.fragments |= {str(e.value) for e in pieces if isinstance(e, ast.Constant)}
+    def _called_as(self, scope: Scope) -> str:
+        return self._outer[scope][2] if scope[2] == "__init__" else scope[2]
 
-    def _first_late_line(self, root: ast.AST, scope: Scope) -> float:
-        if (line := self._running.get(scope)) is None:
-            is_early = isinstance(root, ast.Module | ast.ClassDef) or scope[2].endswith("init__")
-            return float("inf") if is_early else 0
-        around = (
-            node.lineno
-            for node, _ in _parts(root, root)
-            if isinstance(node, ast.For | ast.While | ast.Assign | ast.AnnAssign | ast.Expr)
-            and node.lineno <= line <= (node.end_lineno or 0)
-        )
-        return min(around, default=line)
+    def statement_at(self, file: str, line: int) -> Term | None:
+        return next((e for e in reversed(self._statements[file]) if _holds(e.node, line)), None)
+
+    def time_of(self, scope: Scope, line: int) -> Time:
+        """Say how a line lies to the loop."""
+        if (running := self._running.get(scope)) is not None:
+            first, last = self._loops.get(scope, (running, running))
+            return "before" if line < first else "in" if line <= last else "after"
+        if scope not in self._times:
+            self._times[scope] = "in"  # It may call itself.
+            self._times[scope] = self._time_of_calls(scope)
+        return self._times[scope]
+
+    def _time_of_calls(self, scope: Scope) -> Time:
+        """A library may call a function at any time. No constructor is taken to run late."""
+        name = scope[2]
+        if name.endswith("init__") or all(each != scope for _, each in self.functions[name]):
+            return "before"
+        calls = self._calls[name] if len(self._calls[name]) <= _MAX_CALLS else []
+        times = {self.time_of(caller, call.lineno) for call, caller in calls}
+        return times.pop() if len(times) == 1 and not self._uses[name] else "in"
+
+    def is_short_lived(self, name: str, scope: Scope) -> bool:
+        """Return whether a variable is made anew in each call of a function."""
+        is_own = any(e.kind == "variable" and e.scope == scope for e in self.by_name[name])
+        is_kept = scope in self._running or scope not in self._outer
+        return is_own and not is_kept and (scope, name) not in self._shared
+
+    def variables(self, name: str, scope: Scope) -> list[Setting]:
+        """Return the places that set the variable which a function reads under this name."""
+        found = [each for each in self.by_name[name] if each.kind == "variable"]
+        home = self._home_of(name, scope, scopes := {each.scope for each in found})
+        return [each for each in found if self._home_of(name, each.scope, scopes) == home]
+
+    def _home_of(self, name: str, scope: Scope, setters: set[Scope]) -> Scope:
+        while scope in self._outer and (scope not in setters or (scope, name) in self._shared):
+            scope = self._outer[scope]
+        return scope
+
+    def arguments(self, name: str, scope: Scope) -> Iterator[Term]:
+        """Yield what the script's calls give for a parameter."""
+        called = self._called_as(scope)
+        for parameters in (each for each, own in self.functions[called] if own == scope):
+            for call, caller in self._calls[called]:
+                yield from (Term(e, caller) for n, e in _bound(call, parameters) if n == name)
+
+    def aliases(self, name: str) -> Iterator[tuple[str, Scope | None]]:
+        """Yield the parameters, variables and attributes that are given a name's value."""
+        for node, scope in self._uses[name]:
+            if isinstance(node, ast.Assign):
+                (target,) = node.targets
+                is_own = isinstance(target, ast.Name) and self.is_short_lived(target.id, scope)
+                yield name_of(target), scope if is_own else None
+            elif isinstance(node, ast.Call):
+                for parameters, inner in self.functions[name_of(node.func)]:
+                    yield from (
+                        (n, inner) for n, e in _bound(node, parameters) if name_of(e) == name
+                    )
 
 
-def _parts(node: ast.AST, statement: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
-    """Yield each with its statement. Definitions are not entered."""
-    for part in ast.iter_child_nodes(node):
-        yield part, (own := part if isinstance(part, ast.stmt) else statement)
-        if not isinstance(part, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield from _parts(part, own)
+def _holds(node: ast.AST, line: int) -> bool:
+    return getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0)
 
 
-def _set_by(node: ast.AST) -> Sequence[tuple[Literal["variable", "attribute", "content"], str]]:
+def _bound(call: ast.Call, parameters: ast.arguments) -> Iterator[tuple[str, ast.expr]]:
+    names = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
+    yield from zip(names[names[:1] in (["self"], ["cls"]) :], call.args, strict=False)
+    yield from ((each.arg, each.value) for each in call.keywords if each.arg)
+
+
+def _set_by(node: ast.AST) -> Iterator[tuple[Kind, str, object]]:
     match node:
-        case (
-            ast.Name(name, ast.Store()) | ast.arg(name) | ast.FunctionDef(name) | ast.ClassDef(name)
-        ):
-            return [("variable", name)]
+        case ast.Name(name, ast.Store()):
+            yield "variable", name, None
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.arg(name):
+            yield "variable", name, None
         case ast.alias(name, other):
-            return [("variable", other or name.partition(".")[0])]
+            yield "variable", other or name.partition(".")[0], None
         case ast.Attribute(_, name, ast.Store()):
-            return [("attribute", name)]
+            yield "attribute", name, None
         case ast.Call(ast.Name("setattr"), [_, ast.Constant(str(name)), _]):
-            return [("attribute", name)]
-        case ast.Subscript(owner, _, ast.Store()) | ast.AugAssign(owner):
-            return [("content", _name_of(each)) for each in _owners(owner)]
+            yield "attribute", name, None
+        case ast.Call(ast.Name("setattr"), [owner, *_]) | ast.AugAssign(ast.Subscript() as owner):
+            yield from _filled(owner, None)
+        case ast.Subscript(_, _, ast.Store()):
+            yield from _filled(node, None)
         case ast.Call(ast.Attribute(owner, method)) if method in _FILLERS:
-            return [("content", _name_of(each)) for each in _owners(owner)]
-    return []
+            yield from _filled(owner, None)
+        case ast.Call(ast.Attribute(owner, method)):
+            yield "touch", name_of(owner), method
 
 
-def _owners(node: ast.AST) -> Iterator[ast.AST]:
-    """``history["loss"].append`` also fills ``history``."""
-    yield node
-    if isinstance(node, ast.Subscript):
-        yield from _owners(node.value)
+def _filled(owner: ast.AST, key: object) -> Iterator[tuple[Kind, str, object]]:
+    """``history["loss"].append`` fills ``history``, under one key."""
+    match owner:
+        case ast.Subscript(outer, index):
+            yield from _filled(outer, key_of(index))
+        case ast.Call(ast.Name("vars"), [outer]) | ast.Attribute(outer, "__dict__"):
+            yield from _filled(outer, None)
+        case ast.Call(ast.Attribute(outer, "setdefault" | "get"), [index, *_]):
+            yield from _filled(outer, key_of(index))
+        case _:
+            yield "content", name_of(owner), key
 
 
-def _name_of(node: ast.AST) -> str:
+def key_of(index: ast.AST) -> object:
+    return index.value if isinstance(index, ast.Constant) else None
+
+
+def name_of(node: ast.AST) -> str:
     match node:
         case ast.Name(name) | ast.Attribute(_, name):
             return name

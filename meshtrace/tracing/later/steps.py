@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
+from traceback import walk_tb
 from typing import NoReturn
 from weakref import WeakSet
 
@@ -76,7 +77,8 @@ class LaterSteps(Observer):
         self.has_trend = False
         self._obstacle: str | None = None
         self._needs_no_replays = self._is_compiled_outside = self._compiles = False
-        self._skips_folders = False
+        self._skipped: events.StepsSkipped | None = None
+        self._has_a_trainer = False
         self._stand_in: tuple[int, str | None] = (-sys.maxsize, None)
 
     @property
@@ -154,6 +156,7 @@ class LaterSteps(Observer):
     def _bring_forward(self) -> None:
         if (trainer := running_trainer()) is not None and trainer not in self._cut_trainers:
             self._cut_trainers.add(trainer)
+            self._has_a_trainer = True
             if bring_forward(trainer):
                 self._milestones.see_ending()
 
@@ -200,8 +203,8 @@ class LaterSteps(Observer):
     def on_cut(self, event: events.LoopCut) -> None:
         self._milestones.see_ending()
 
-    def on_folder(self, event: events.FolderSkipped) -> None:
-        self._skips_folders = True
+    def on_skip(self, event: events.StepsSkipped) -> None:
+        self._skipped = self._skipped | event if self._skipped else event
 
     def on_raised(self, event: events.CountsRaised) -> None:
         self._raised.append((self._steps.done, event.steps))
@@ -230,11 +233,14 @@ class LaterSteps(Observer):
         what = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         if isinstance(error.__context__, SystemExit):
             error = error.__context__
-        cause = self.exit and cause_of(error, self.exit.lines, skips_folders=self._skips_folders)
+        skipped = None if self._leaving.skipped_stages else self._skipped
+        cause = self.exit and cause_of(
+            error, self.exit.lines, skipped, has_a_trainer=self._has_a_trainer
+        )
         if isinstance(error, ConnectionError):
             self._obstacle = f"the script needs a server, and raised {what}"
         elif cause == "the skipped steps":
-            self._obstacle = f"without the steps that were left out, the script raised {what}"
+            self._obstacle = f"without the steps that were left out, {_raiser(error)} raised {what}"
         elif not cause and is_after_a_read and isinstance(error, _ABOUT_VALUES):
             why = f"after it read a stand-in at {line}, the script raised {what}"
             self._obstacle = None if frames.is_raised_by_torch(error) else why
@@ -266,6 +272,12 @@ class LaterSteps(Observer):
             has_joins=self.stream.sites.has_joins,
             needs_no_replays=self._needs_no_replays,
         )
+
+
+def _raiser(error: BaseException) -> str:
+    places = ((frames.file_of(frame), line) for frame, line in walk_tb(error.__traceback__))
+    own = [frames.source_name(*each) for each in places if frames.is_own_file(each[0])]
+    return own[-1] if own else "the script"
 
 
 def _run_to_the_next_wait() -> None:

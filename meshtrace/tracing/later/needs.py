@@ -1,0 +1,173 @@
+"""Follows an expression back through the source, to what the skipped steps would have changed."""
+
+import ast
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from meshtrace.capture.events import StepsSkipped
+from meshtrace.tracing.later.settings import (
+    Scope,
+    Setting,
+    Settings,
+    Term,
+    key_of,
+    name_of,
+    scope_of,
+)
+
+#: - ``unrun``: something is set by code that may run only in the skipped steps.
+#: - ``history``, ``count``: the loop keeps changing a container, or anything else.
+#: - ``library``: an object's state is not in the source.
+#: - ``files``: a file or a folder is read.
+Need = Literal["unrun", "history", "count", "library", "files"]
+#: How many assignments and calls an expression is followed through, and how many in all.
+_MAX_DEPTH, _MAX_TERMS, _MAX_ALIASES = 8, 500, 3
+_READS_FILES = re.compile(
+    r"(safe_)?open|[ir]?glob|(list|scan|iter)dir|walk|exists|is_?(file|dir)|from_pretrained"
+    r"|load(txt|_file|_checkpoint|_state|_model)?|read_\w+"
+)
+#: These methods leave nothing behind that an ending could miss.
+_HARMLESS = re.compile(
+    r"get|items|keys|values|format|join|copy|item|detach|to|cpu|cuda|float|eval|train|step"
+    r"|backward|zero_grad|set_epoch|state_dict|(named_)?(parameters|buffers|modules)"
+)
+#: What these return has the same keys after any number of steps.
+_EVALUATES = re.compile(r"evaluate|validate|test|predict")
+
+
+class Needs:
+    def __init__(
+        self, settings: Settings, skipped: StepsSkipped | None, *, has_a_trainer: bool
+    ) -> None:
+        """Without ``skipped``, any code in the loop may be unrun."""
+        self._settings, self._has_a_trainer = settings, has_a_trainer
+        self._unrun = skipped.lines if skipped else set()
+        self._read = set(map(scope_of, skipped.functions if skipped else ()))
+
+    def of(self, terms: Iterable[Term], *, only_keys: bool = False) -> set[Need]:
+        """With ``only_keys``, the values that an evaluation returns do not matter."""
+        found, seen = set[Need](), set[Term]()
+        waiting = deque((each, 0) for each in terms)
+        while waiting and len(seen) < _MAX_TERMS:
+            term, depth = waiting.popleft()
+            if term in seen or depth > _MAX_DEPTH:
+                continue
+            seen.add(term)
+            for node in _reads_in(term.node, only_keys=only_keys):
+                for each in self._behind(node, term.scope):
+                    if isinstance(each, Term):
+                        waiting.append((each, depth + 1))
+                    else:
+                        found.add(each)
+        return found
+
+    def tests_around(self, term: Term) -> Iterator[Term]:
+        """Yield the tests that lead to a place, and the items of the loops around it."""
+        for node in self._outwards(term.node):
+            match node:
+                case ast.If(test) | ast.While(test) | ast.For(_, test):
+                    yield Term(test, term.scope)
+
+    def _outwards(self, node: ast.AST | None) -> Iterator[ast.AST]:
+        while node and not isinstance(node, ast.FunctionDef):
+            yield node
+            node = self._settings.parents.get(node)
+
+    def _behind(self, node: ast.expr, scope: Scope) -> Iterator[Need | Term]:
+        settings, name = self._settings, name_of(node)
+        if isinstance(node, ast.Call):
+            yield from self._of_call(node, scope)
+            return
+        since, is_fresh = 0, False
+        if isinstance(node, ast.Name):
+            own = settings.variables(name, scope)
+            since = self._last_assignment(own, node, scope)
+            own = [
+                e for e in own if not since or (e.scope == scope and e.statement.lineno >= since)
+            ]
+            is_fresh = bool(since) or settings.is_short_lived(name, scope)
+            for each in (each for each in own if isinstance(each.statement, ast.FunctionDef)):
+                yield from settings.arguments(name, each.scope)
+        else:
+            own = [each for each in settings.by_name[name] if each.kind == "attribute"]
+        for each in own:
+            yield from self._of_setting(each, is_fresh=is_fresh)
+        outer = settings.parents.get(node)
+        key = key_of(outer.slice) if isinstance(outer, ast.Subscript) else None
+        is_a_module = any(isinstance(each.statement, ast.Import) for each in own)
+        for each in () if is_a_module else self._changes(name, scope if is_fresh else None):
+            if each.kind == "touch" or None in (key, each.key) or key == each.key:
+                is_own = is_fresh and each.scope == scope
+                if not is_own or each.statement.lineno >= since:
+                    yield from self._of_setting(each, is_fresh=is_own)
+
+    def _of_call(self, call: ast.Call, scope: Scope) -> Iterator[Need | Term]:
+        settings, name = self._settings, name_of(call.func)
+        if self._has_a_trainer and not settings.functions[name]:
+            yield "library"
+        if settings.time_of(scope, call.lineno) != "before":
+            yield from settings.results[name]
+            if _READS_FILES.fullmatch(name):
+                yield "files"
+
+    def _last_assignment(self, own: Iterable[Setting], node: ast.Name, scope: Scope) -> int:
+        """Return the line of one that comes after the loop, and on every way to this place."""
+        parents, around, lines = self._settings.parents, set(self._outwards(node)), [0]
+        for each in (
+            e.statement for e in own if e.scope == scope and type(e.statement) is ast.Assign
+        ):
+            blocks = (getattr(parents[each], name, ()) for name in ("body", "orelse"))
+            is_on_the_way = any(each in e and not around.isdisjoint(e) for e in blocks)
+            is_after = self._settings.time_of(scope, each.lineno) == "after"
+            if is_on_the_way and is_after and each not in around and each.lineno <= node.lineno:
+                lines.append(each.lineno)
+        return max(lines)
+
+    def _changes(
+        self, name: str, scope: Scope | None, depth: int = _MAX_ALIASES
+    ) -> Iterator[Setting]:
+        """Yield those under a name and its aliases. With a ``scope``, it is that function's own."""
+        settings = self._settings
+        for each in (e for e in settings.by_name[name] if e.kind in ("content", "touch")):
+            if each.scope == scope or not (scope or settings.is_short_lived(name, each.scope)):
+                yield each
+        for alias, inner in (
+            list(dict.fromkeys(settings.aliases(name)))[:_MAX_DEPTH] if depth else ()
+        ):
+            yield from self._changes(alias, inner, depth - 1)
+
+    def _of_setting(self, setting: Setting, *, is_fresh: bool) -> Iterator[Need | Term]:
+        """A fresh one is made after the loop, or by the call that is running."""
+        kind, statement, scope, key = setting
+        time = self._settings.time_of(scope, statement.lineno)
+        if kind == "touch":
+            is_known = _HARMLESS.fullmatch(str(key)) or self._settings.functions[str(key)]
+            if time == "in" and not (is_known or is_fresh):
+                yield "library"
+            return
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            return
+        if time == "in" and not is_fresh:
+            is_unrun = scope not in self._read or (scope[0], statement.lineno) in self._unrun
+            yield "unrun" if is_unrun else "history" if kind == "content" else "count"
+        yield Term(statement, scope)
+        yield from () if time == "before" else self.tests_around(Term(statement, scope))
+
+
+def _reads_in(node: ast.AST, *, only_keys: bool) -> Iterator[ast.expr]:
+    """Yield the names, attributes and calls. Of a statement, the blocks are left out."""
+    match node:
+        case ast.Call(function) if only_keys and _EVALUATES.fullmatch(name_of(function)):
+            return
+        case ast.Call(ast.Attribute(owner), args, keywords):
+            yield node
+            parts = [owner, *args, *keywords]
+        case ast.Call() | ast.Name(_, ast.Load()) | ast.Attribute(_, _, ast.Load()):
+            yield node
+            parts = list(ast.iter_child_nodes(node))
+        case _:
+            parts = [each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.stmt)]
+    for each in parts:
+        yield from _reads_in(each, only_keys=only_keys)
