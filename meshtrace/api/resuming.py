@@ -137,6 +137,11 @@ def _compared(saving: Run, restart: Run, *, has_own_command: bool) -> Run:
     )
     if all(comparison.checkpoint.step + 1 not in own.steps for own in first.values()):
         print_note(f"{name} takes no step after its save, so only its state is compared")
+    elif not all(own.is_as_in_the_job(comparison.checkpoint.step + 1) for own in first.values()):
+        print_note(
+            f"{name} saves only once its loop is cut short, so its batches and learning rates are "
+            "not compared. To check those, give it shorter epochs, or make it save sooner."
+        )
     elif not any(own.has_other_batches for own in first.values()):
         print_note(
             f"the batches of {name} are all alike, or are made of stand-ins, so its place in the "

@@ -110,6 +110,8 @@ class ResumeFacts:
     onwards: Mapping[int, StepFacts]
     #: Whether it took too long to skip to that epoch.
     was_too_slow: bool = False
+    #: The step after which its loop was cut short. Later steps are not those of the real job.
+    left_after: int | None = None
     saved: Mapping[int, Saved]
     #: The lines that have loaded each tag.
     loaded: Mapping[int, str | None]
@@ -149,6 +151,9 @@ class ResumeFacts:
     streams: frozenset[int]
     #: A hash of its first sends and receives, which tell the stages of a pipeline apart.
     transfers: int
+
+    def is_as_in_the_job(self, step: int) -> bool:
+        return self.left_after is None or step <= self.left_after
 
     @property
     def has_other_batches(self) -> bool:

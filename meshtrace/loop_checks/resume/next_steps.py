@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from meshtrace.loop_checks.resume.epochs import keeps_its_epoch
 from meshtrace.loop_checks.resume.facts import Forecast, Label, ResumeFacts, StepFacts
 from meshtrace.loop_checks.resume.next_epoch import NextEpoch
 from meshtrace.loop_checks.resume.origins import Facts
@@ -35,6 +36,10 @@ class NextSteps:
         if not pairs:
             return
         yield from _other_values(*pairs[0], first, is_same_world=counterpart is not None)
+        if not first.is_as_in_the_job(saved + 1):
+            yield from ((None, each) for each in _lost_counts(pairs[0][0], own, first.steps[1]))
+            return
+        pairs = [each for n, each in enumerate(pairs, 1) if first.is_as_in_the_job(saved + n)]
         rate = self._other_rate(pairs)
         # A forward that makes the updates itself begins the next step early, on its own batch.
         at_the_save, next_batch = first.steps.get(saved), pairs[0][0].batch
@@ -131,6 +136,23 @@ class NextSteps:
             if is_from_the_start and not (has_drawn or is_a_new_epoch)
             else None
         )
+
+
+def _lost_counts(old: StepFacts, restart: ResumeFacts, start: StepFacts) -> Iterator[Found]:
+    """After a cut, the counts are not those of the real job. One that starts over is still lost.
+
+    A job that works its epoch out from its steps is in its first one again, and rightly so.
+    """
+    new = restart.steps[1]
+    if new.counters == start.counters and (counter := _other_counter(old, new, start)):
+        yield counter
+    for number, step in restart.steps.items():
+        for key in step.forecasts.keys() & old.forecasts.keys():
+            wanted, got = old.forecasts[key], step.forecasts[key]
+            least = number if keeps_its_epoch(start, new) else got.position + 1
+            is_lost = got.position < number and wanted.position >= least
+            if is_lost and (fault := _other_forecast(wanted, got, step)):
+                yield fault
 
 
 def _other_values(

@@ -195,8 +195,12 @@ class Checkpoints(RankObserver):
             )
 
     def _is_compared(self) -> bool:
-        """Return whether the step that starts is the third after a save, or after the restart."""
-        return self.rank.steps.done - 2 in ({0} if self._is_restart else self._save_steps)
+        """Return whether the step that starts is the third after a save, or after the restart.
+
+        A loop that is cut short may take only one more.
+        """
+        since = self.rank.steps.done - (0 if self.rank.exit else 2)
+        return since in ({0} if self._is_restart else self._save_steps)
 
     def _see_start(self) -> None:
         self._lines[0] = frames.own_line()
@@ -294,6 +298,7 @@ class Checkpoints(RankObserver):
         return ResumeFacts(
             steps={n: each for n, each in self._steps.items() if n <= (self._onwards.cut_at or n)},
             onwards={},
+            left_after=self.rank.exit.step if self.rank.exit else None,
             saved=dict(self._saved),
             loaded=dict(self._loaded),
             read=frozenset(self._reads.tags),
