@@ -77,6 +77,14 @@ def test_a_rate_that_ranks_do_not_share(traced, name):
     assert not traced(loop(twin)).findings
 
 
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.every(6)
+def test_an_epoch_that_outlasts_the_followed_steps(traced, name):
+    fault, twin = (traced(loop(body, steps=50), until=20) for body in PAIRS[name])
+    assert not twin.findings
+    assert codes(fault) == ["replicas-diverge"]
+
+
 def test_the_finding_names_the_step_the_rates_and_the_schedulers_line(traced, tmp_path):
     (finding,) = traced(loop(PAIRS["a scheduler on one rank"][0])).findings
     line = (tmp_path / "train.py").read_text().splitlines().index("        decay.step()") + 1

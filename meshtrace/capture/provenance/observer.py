@@ -59,6 +59,7 @@ class Provenance(Flows):
         """Weights that are kept can be compared even after the script's ``main`` has returned."""
         super().__init__(stream)
         are_real = stream.has_real_peers
+        self.keeps_weights = keeps_weights
         self.weights = Weights(self.contents, stream.sites, are_real=are_real, keeps=keeps_weights)
         #: Further nodes that the lineage is to explain.
         self.also_needed: list[int] = []

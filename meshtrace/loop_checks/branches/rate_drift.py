@@ -2,8 +2,8 @@
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
@@ -24,6 +24,8 @@ class RateEnding(NamedTuple):
     used: Sequence[Rate]
     #: The groups whose rate a scheduler would have lowered too late for any of these.
     lowered: Collection[int]
+    #: At the end of a run that was cut short: the rates that a further update would use.
+    next_rates: Mapping[int, float]
 
 
 class RateDrift:
@@ -38,6 +40,24 @@ class RateDrift:
         self._expected: Sequence[float] = ()
         self._lowered: dict[int, int] = {}
         self._first = 0
+        self._groups: dict[int, dict[str, Any]] = {}
+
+    def keep_groups(self, optimizer: Optimizer) -> None:
+        """They keep their weights alive, which an estimate must not do."""
+        if self._rates.rank.exit:
+            self._groups |= zip(
+                self._rates.groups_of(optimizer), optimizer.param_groups, strict=False
+            )
+
+    def _next_rates(self) -> dict[int, float]:
+        return {n: e["lr"] for n, e in self._groups.items() if type(e.get("lr")) is float}
+
+    def _changed_too_late(self, end: RateEnding) -> set[int]:
+        ours = self._next_rates()
+        return {
+            *end.lowered,
+            *(n for n, rate in end.next_rates.items() if ours.get(n, rate) != rate),
+        }
 
     def become_a_trial(self, metrics: Sequence[float]) -> None:
         self._expected, self._first = metrics, len(self._rates.used)
@@ -55,24 +75,27 @@ class RateDrift:
     def ending(self, step: int | None) -> RateEnding:
         used = self._rates.used
         lowered = [group for group, count in self._lowered.items() if count == len(used)]
-        return RateEnding(step, self._first, used[self._first :], lowered if step is None else ())
+        late = (lowered, self._next_rates()) if step is None else ([], {})
+        return RateEnding(step, self._first, used[self._first :], *late)
 
     def of(self, end: RateEnding | None) -> dict[int, list[str]]:
         """In the rank, return for each peer the weights whose updates the trial has changed."""
         if end is None:
             return {}
-        groups = {group for group, _ in self._changes(end)}.union(end.lowered)
+        groups = {group for group, _ in self._changes(end)} | self._changed_too_late(end)
         names = [name for each in sorted(groups) for name in self._rates.groups[each].weights]
         return dict.fromkeys(self._peers if names else (), names)
 
     def is_of_a_rate(self, end: RateEnding) -> bool:
         """Return whether a rate has changed, and not only which updates are made."""
-        return bool(end.lowered) or max(self._changes(end).values(), default=0) > 1
+        return bool(self._changed_too_late(end)) or max(self._changes(end).values(), default=0) > 1
 
     def _changes(self, end: RateEnding) -> Counter[tuple[int, int]]:
         """Count the updates that only the rank or only the trial makes, by group and place."""
-        calls = len(self._rates.stream.notes.journal.collectives)
         # A rank that was stopped may lack the update after its last call.
+        calls = len(self._rates.stream.notes.journal.collectives) + (
+            not self._rates.rank.was_stopped
+        )
         limits = (sys.maxsize, calls) if end.step is None else (end.step, sys.maxsize)
         ours, theirs = (
             Counter(

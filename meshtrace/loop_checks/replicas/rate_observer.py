@@ -27,6 +27,8 @@ class LearningRates(RankObserver):
         self._traced: list[Rate] = []
         #: Called with each metric that a ``ReduceLROnPlateau`` is about to be given.
         self.before_plateau: Callable[[Optimizer, float], None] = lambda *_: None
+        #: Called before each update in the later steps.
+        self.before_update: Callable[[Optimizer], None] = lambda _: None
         self._numbers = WeakKeyDictionary[Optimizer, list[int]]()
         self._set_at = WeakKeyDictionary[Optimizer, str | None]()
         self._hooks = ExitStack()
@@ -47,6 +49,8 @@ class LearningRates(RankObserver):
                 self._set_at[scheduler.optimizer] = frames.own_line()
                 if isinstance(scheduler, ReduceLROnPlateau) and (args or "metrics" in kwargs):
                     metric = float(args[0] if args else kwargs.pop("metrics"))
+                    if self.rank.exit:  # The skipped epochs may have used up its patience.
+                        scheduler.best, scheduler.num_bad_epochs = metric, scheduler.patience
                     self.before_plateau(scheduler.optimizer, metric)
                     args = (metric, *args[1:])
             original(scheduler, *args, **kwargs)
@@ -59,6 +63,8 @@ class LearningRates(RankObserver):
             return
         if not self.stream.is_later:
             self._name_groups(optimizer)
+        else:
+            self.before_update(optimizer)
         if numbers := self._numbers.get(optimizer):
             step, calls = self.rank.steps.current, len(self.stream.notes.journal.collectives)
             set_at = self._set_at.pop(optimizer, None)
