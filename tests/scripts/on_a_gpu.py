@@ -178,6 +178,8 @@ def refusals():
             x.cpu()[torch.tensor([0]).cuda()]
         with pytest.raises(RuntimeError, match="device type for generator"):
             x.clone().normal_(generator=torch.Generator())
+        with pytest.raises(RuntimeError, match="zero-dimensional tensor"):
+            torch.cat([nn.Linear(1, 1).cuda().bias.sum()])
         with pytest.raises(RuntimeError, match="must have the same dtype"):
             layer(x.bfloat16())
         with pytest.raises(RuntimeError, match="not implemented for"):

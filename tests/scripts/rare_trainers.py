@@ -2,6 +2,7 @@
 
 import json
 import sys
+from datetime import timedelta
 
 import torch
 from torch import nn
@@ -45,8 +46,11 @@ def lightning():
             return iter(rows)
 
     callbacks = lightning.pytorch.callbacks
+    saving = settings.pop("saving", {})
+    if "train_time_interval" in saving:
+        saving["train_time_interval"] = timedelta(seconds=saving["train_time_interval"])
     watching = [
-        callbacks.ModelCheckpoint("out", **settings.pop("saving", {})),
+        callbacks.ModelCheckpoint("out", **saving),
         callbacks.EarlyStopping("score", patience=99),
     ]
     data = Stream() if settings.pop("streams", False) else rows

@@ -36,3 +36,18 @@ def test_it_meets_what_the_whole_job_meets(tmp_path, stack, settings):
     kinds = [{each.what for each in trace.met if each.step != 0} for trace in (whole, cut)]
     assert (kinds[1], cut.findings, cut.reached.ended) == (kinds[0], (), True)
     assert {each for each in cut.met if each.step} <= set(whole.met)
+
+
+def test_a_fault_in_the_evaluation_at_the_cut_is_the_jobs(tmp_path):
+    settings = {"eval_strategy": "steps", "eval_steps": 200, "save_steps": 200}
+    arguments = "rare_trainers.py", "hf", json.dumps(settings | {"metric_for_best_model": "f1"})
+    (error,) = meshtrace.trace(job_of(1, *arguments, cwd=tmp_path, until=12)).errors
+    assert error.code == "rank-failed" and "eval_f1" in error.message
+
+
+def test_a_save_by_the_clock_is_made(tmp_path):
+    settings = json.dumps({"saving": {"train_time_interval": 3600}})
+    trace = meshtrace.trace(
+        job_of(1, "rare_trainers.py", "lightning", settings, cwd=tmp_path, until=12)
+    )
+    assert ("save", None) in {(e.what, e.step) for e in trace.met} and not trace.findings

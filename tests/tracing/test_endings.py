@@ -130,6 +130,7 @@ WRONG = {
     "a wrong keyword": ("best = {}", "torch.save(best, 'a.pt', safe=True)"),
     "a variable that is set anew": ("best = {'a': 1}", "best = {}\nprint(best['b'])"),
     "a shape from the options": ("best = 1", "model(torch.ones(2, options.width))"),
+    "numbers that cannot be joined": ("pass", "torch.cat([model.bias.sum(), model.bias])"),
     "a wrong shape": ("scores.append(1)", "model(torch.ones(2, 5))"),
 }
 CASES = [pytest.param(*case, cases is WRONG, id=name)
@@ -154,3 +155,17 @@ def test_it_is_reported_if_the_whole_job_raises(traced, tmp_path, rare, ending, 
         assert is_wrong
     else:
         assert not is_wrong
+
+
+def test_a_rank_knows_of_the_save_that_only_its_peer_skips(traced):
+    text = """
+        for step, loss in zip(range(1, 61), losses(steps=60)):
+            if rank == 0 and step % 50 == 0:
+                torch.save(step, "best.pt")
+        dist.barrier()
+        torch.load("best.pt")
+    """
+    assert codes(traced(text, until=7)) == []
+    assert codes(
+        traced(text.replace("% 50", "% 5").replace('load("best', 'load("last'), until=7)
+    ) == ["rank-failed"]

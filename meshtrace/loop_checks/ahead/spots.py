@@ -31,7 +31,12 @@ MAX_SPOTS = 50_000
 
 
 def spots_ahead(objects: Sequence[object], step: int) -> list[Spot]:
-    """Return what the loop may still run, also in the hooks of ``objects``.
+    """Return what the loop may still run, also in the hooks of ``objects``."""
+    return [each for each in all_spots(objects, step) if not each.place.when.is_dead]
+
+
+def all_spots(objects: Sequence[object], step: int) -> list[Spot]:
+    """Return those too that this rank never runs.
 
     A first reading only finds the names that it assigns. A test of any other name is settled.
     """
@@ -39,7 +44,7 @@ def spots_ahead(objects: Sequence[object], step: int) -> list[Spot]:
     for spot in _spots(objects, Values(step)):
         for name, kind in _assigned(spot):
             changing[name] = kind if changing.get(name, kind) is kind else Count
-    return [each for each in _spots(objects, Values(step, changing)) if not each.place.when.is_dead]
+    return _spots(objects, Values(step, changing))
 
 
 def spots_after(ahead: Sequence[Spot], settled: Collection[str]) -> Iterator[Spot]:

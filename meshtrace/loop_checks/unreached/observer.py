@@ -17,7 +17,7 @@ from meshtrace.loop_checks.ahead.counts import LOOKS_IN_A_ROW
 from meshtrace.loop_checks.ahead.length import Rest
 from meshtrace.loop_checks.ahead.observer import LoopLength
 from meshtrace.loop_checks.ahead.sources import is_read_class
-from meshtrace.loop_checks.ahead.spots import spots_ahead
+from meshtrace.loop_checks.ahead.spots import all_spots
 from meshtrace.loop_checks.ahead.walk import Spot
 from meshtrace.loop_checks.unreached.check import Skipped, Skips
 from meshtrace.loop_checks.unreached.reading import Waiting, function_of, waiting_in
@@ -65,7 +65,10 @@ class SkippedWork(RankObserver):
         step, last = event.step, self.rank.last_step or math.inf
         if step >= last or (not self._step and step > last - LOOKS_IN_A_ROW):
             spots = _spots_now(step)
-            self._waiting, self._step = list(waiting_in(spots)), step
+            self._waiting, self._step = (
+                list(waiting_in([e for e in spots if not e.place.when.is_dead])),
+                step,
+            )
             if step >= last:
                 self.stream.emit(unrun_in(spots))
             for gauge in (gauge for each in self._waiting for gauge in each.gauges):
@@ -110,4 +113,4 @@ class SkippedWork(RankObserver):
 def _spots_now(step: int) -> list[Spot]:
     """Only a trainer calls hooks, and looking for those takes time."""
     objects = () if running_trainer() is None else own_objects(is_read_class)
-    return spots_ahead(objects, step)
+    return all_spots(objects, step)

@@ -18,6 +18,7 @@ _SAVES_A_FOLDER = re.compile(r"(async_)?save(_(model|pretrained|checkpoint|state
 
 
 def unrun_in(spots: Sequence[Spot]) -> StepsSkipped:
+    """It needs the spots that this rank never runs too, since a peer may write a file there."""
     tests = {id(test): test for each in spots for test in each.place.tests}
     in_doubt = {key for key, test in tests.items() if not _has_gone_both_ways(*test)}
     unrun = [each for each in spots if not in_doubt.isdisjoint(map(id, each.place.tests))]

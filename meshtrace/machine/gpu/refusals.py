@@ -69,6 +69,11 @@ def _transform(name: str, args: Args, tensors: Tensors) -> None:
             raise RuntimeError(f"in half precision, cuFFT takes only powers of two, not {sizes}")
 
 
+def _joined(name: str, args: Args, tensors: Tensors) -> None:
+    if (place := next((n for n, each in enumerate(args[0]) if not each.dim()), None)) is not None:
+        raise RuntimeError(f"zero-dimensional tensor (at position {place}) cannot be concatenated")
+
+
 def _not_deterministic(name: str, args: Args, tensors: Tensors) -> None:
     if torch.are_deterministic_algorithms_enabled():
         text = (
@@ -104,6 +109,7 @@ _RULES: list[tuple[Rule, str]] = [
     (partial(_indices_at, 1, _LONG), "put nll_loss2d_forward multi_margin_loss"),
     (partial(_indices_at, 2, _LONG), "index_copy index_fill"),
     (partial(_indices_at, 2, _INTEGERS), "index_add index_reduce index_select"),
+    (_joined, "cat"),
     (_index_put, "index_put _index_put_impl"),
     (_batch_norm, "native_batch_norm _native_batch_norm_legit _batch_norm_with_update"),
     (_fused_adam, "_fused_adam _fused_adamw"),

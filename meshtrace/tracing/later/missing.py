@@ -42,12 +42,18 @@ def cause_of(
 ) -> Cause | None:
     """Return None if it is not the skipped steps, but a stand-in may still be the cause.
 
-    ``running`` has the lines of the loop's function and of its callers. With ``has_a_trainer``,
-    the loop is that of a trainer which has been made to evaluate and save.
+    ``running`` has the lines of the loop's function and of its callers, or nothing if the loop
+    was not cut short. With ``has_a_trainer``, the loop is that of a trainer which has been made to
+    evaluate and save.
     """
     if _WRONG_CODE.search(str(error)) and not isinstance(error, _ABOUT_COUNTS):
         return "the job"
-    return _Failure(error, running, skipped, has_a_trainer=has_a_trainer).cause()
+    if running and (
+        cause := _Failure(error, running, skipped, has_a_trainer=has_a_trainer).cause()
+    ):
+        return cause
+    has_a_reason = isinstance(error, KeyError) and " " in str(error)  # A library has worded it.
+    return "the job" if has_a_reason or "could not be broadcast" in str(error) else None
 
 
 def _entries(error: BaseException) -> Iterator[TracebackType]:

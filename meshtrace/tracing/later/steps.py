@@ -234,9 +234,8 @@ class LaterSteps(Observer):
         if isinstance(error.__context__, SystemExit):
             error = error.__context__
         skipped = None if self._leaving.skipped_stages else self._skipped
-        cause = self.exit and cause_of(
-            error, self.exit.lines, skipped, has_a_trainer=self._has_a_trainer
-        )
+        running = self.exit.lines if self.exit else {}
+        cause = cause_of(error, running, skipped, has_a_trainer=self._has_a_trainer)
         if isinstance(error, ConnectionError):
             self._obstacle = f"the script needs a server, and raised {what}"
         elif cause == "the skipped steps":

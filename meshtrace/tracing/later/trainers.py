@@ -5,6 +5,7 @@ them: Lightning's ``EarlyStopping`` raises if its metric has not been logged.
 """
 
 import math
+from datetime import timedelta
 from typing import Any
 
 from meshtrace._torch import frames
@@ -41,8 +42,12 @@ def _in_hugging_face(trainer: Any) -> bool:
     args, state, control = trainer.args, trainer.state, trainer.control
     if (step := state.global_step + 1) >= state.max_steps:
         return False
-    evaluates = args.eval_strategy == "steps" and step < max(state.eval_steps, args.eval_delay)
     saves = args.save_strategy == "steps" and step < state.save_steps
+    # The best checkpoint is one that was saved right after an evaluation.
+    evaluates = args.eval_strategy == "steps" and (
+        step < max(state.eval_steps, args.eval_delay)
+        or (saves and state.save_steps % state.eval_steps == 0)
+    )
     control.should_evaluate |= evaluates
     control.should_save |= saves
     return evaluates or saves
@@ -68,6 +73,8 @@ def _save_now(trainer: Any, steps: float) -> bool:
         settings = vars(callback)
         if step < settings.get("_every_n_train_steps", 0) <= steps:
             settings["_every_n_train_steps"], is_changed = step, True
+        if settings.get("_train_time_interval") is not None:
+            settings["_train_time_interval"], is_changed = timedelta(0), True
         epochs = settings.get("_every_n_epochs", 0)
         if trainer.current_epoch + 1 < epochs and _has_epochs(trainer, epochs, steps, math.inf):
             settings["_every_n_epochs"], is_changed = 1, True
