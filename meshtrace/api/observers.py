@@ -9,6 +9,7 @@ _GPUS = lazy("graph_checks.hangs.gpu_observer:GpusInGroups")
 _PROVENANCE = lazy("capture.provenance.observer:Provenance")
 _BRANCHES = lazy("loop_checks.branches.observer:Branches")
 _REPLICAS = lazy("loop_checks.replicas.observer:WeightLineage")
+_LENGTH = lazy("loop_checks.ahead.observer:LoopLength")
 _TIES = lazy("loop_checks.replicas.ties:Ties")
 
 #: These are cheap, and need no view into compiled graphs, so they also run on the user's cluster.
@@ -31,7 +32,7 @@ TRACING = (
     lazy("loop_checks.weights.observer:WeightUpdates"),
     lazy("loop_checks.memory.observer:LiveTensors"),
     lazy("loop_checks.unreached.observer:SkippedWork"),
-    lazy("loop_checks.ahead.observer:LoopLength"),
+    _LENGTH,
     _REPLICAS,
     lazy("loop_checks.replicas.later_observer:LaterLineage"),
     lazy("loop_checks.replicas.overwrite_observer:WeightOverwrites"),
@@ -54,7 +55,7 @@ _FLOWS = lazy("loop_checks.resume.observer:AllFlows")
 _FETCHES = lazy("loop_checks.resume.fetches:AllFetches")
 _RESUMING = (_INVALID_CALLS, _NEW_GROUPS, _GPUS, _FLOWS, _FETCHES)
 _CHECKPOINTS = lazy("loop_checks.resume.observer:Checkpoints")
-SAVING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=False))
+SAVING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=False), _LENGTH, _CATCHING_UP)
 RESTARTING = (*_RESUMING, _CHECKPOINTS.bind(is_restart=True))
 
 

@@ -125,9 +125,15 @@ def _compared(saving: Run, restart: Run, *, has_own_command: bool) -> Run:
     if not all(each.finished for each in restart.results.values()):
         return restart
     if not all(own.steps for own in again.values()):
+        advice = "Have it save before its last step, or give it more steps with --with."
+        if cut := max(own.left_after or 0 for own in first.values()):
+            advice = (
+                f"It had not saved by step {cut:,}, so its loop was taken to its last round. "
+                "Make it save sooner."
+            )
         raise UsageError(
             f"{name} loads its checkpoint and takes no more steps, so nothing can be compared. "
-            "Have it save before its last step, or give it more steps with --with."
+            + advice
         )
     comparison = Comparison(
         first,
@@ -140,7 +146,7 @@ def _compared(saving: Run, restart: Run, *, has_own_command: bool) -> Run:
     elif not all(own.is_as_in_the_job(comparison.checkpoint.step + 1) for own in first.values()):
         print_note(
             f"{name} saves only once its loop is cut short, so its batches and learning rates are "
-            "not compared. To check those, give it shorter epochs, or make it save sooner."
+            "only checked for starting over. To compare them in full, make it save sooner."
         )
     elif not any(own.has_other_batches for own in first.values()):
         print_note(

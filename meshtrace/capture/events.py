@@ -239,7 +239,9 @@ class StepsSkipped(Event):
     #: The functions whose source was read, and the files and lines in them that have not run.
     functions: set[CodeType]
     lines: set[tuple[str, int]]
-    #: Whether those lines write files, and the folders that they make. None is one without a name.
+    #: Those without the lines that only other ranks run.
+    own_lines: set[tuple[str, int]]
+    #: Whether those lines write files, and how the paths of their new folders start, if known.
     writes: bool
     folders: set[str | None]
 
@@ -247,6 +249,7 @@ class StepsSkipped(Event):
         return StepsSkipped(
             self.functions | other.functions,
             self.lines | other.lines,
+            self.own_lines | other.own_lines,
             self.writes or other.writes,
             self.folders | other.folders,
         )

@@ -12,7 +12,7 @@ import torch
 from tests.builders import codes
 
 JOB = """
-import functools, glob, json, os, pathlib, torch, torch.distributed.checkpoint as dcp
+import functools, glob, heapq, json, os, pathlib, subprocess, torch, torch.distributed.checkpoint as dcp
 from types import SimpleNamespace
 from torch import nn
 model = nn.Linear(4, 4)
@@ -94,6 +94,14 @@ CORRECT = {
     "a second name": ("entries = history; entries['val'] = 1", "print(history['val'])"),
     "a function's result": ("best = 1.0", "print(f\"{summary()['best']:.2f}\")"),
     "a way that the cut takes": ("best = 1", "if best is None:\n    model(torch.ones(5))"),
+    "a heap": ("heapq.heappush(scores, loss.detach())", "torch.stack(scores)"),
+    "another program": ("torch.save(1, 'a.pt')", "subprocess.run(['cp', 'a.pt', 'b'], check=True)"),
+    "a pickle's file": ("torch.save(1, 'a.pickle')", "open('a.pickle').close()"),
+    "a wrapped exception": (
+        "torch.save(1, 'a.pt')",
+        "try:\n    torch.load('a.pt')\nexcept OSError as e:\n    raise TypeError from e",
+    ),
+    "a folder by its start": ("os.makedirs(os.path.join('out', f'at_{step}'))", SAVE),
     "a late entry": ("pass", "losses[58]"),
     "a converted checkpoint": (
         "dcp.save(model.state_dict(), checkpoint_id='best')",
@@ -131,6 +139,18 @@ WRONG = {
     "a variable that is set anew": ("best = {'a': 1}", "best = {}\nprint(best['b'])"),
     "a shape from the options": ("best = 1", "model(torch.ones(2, options.width))"),
     "numbers that cannot be joined": ("pass", "torch.cat([model.bias.sum(), model.bias])"),
+    "a folder beside a numbered one": ("os.makedirs(os.path.join('ckpt', f'at_{step}'))", SAVE),
+    "a key, though later saves are skipped": (
+        "torch.save({'model': 1}, 'often.pt')",
+        "if os.path.exists('often.pt'):\n    torch.load('often.pt')['state_dict']",
+    ),
+    "a prefix in a state": (
+        "kept = {'module.bias': 1}",
+        "model.load_state_dict(kept or {'module.bias': 1})",
+    ),
+    "a prefix in a key": ("curves[str(step)] = 1", "name = 'module.train'\ncurves[name]"),
+    "a model's name with a number": ("pass", "torch.load('gpt2.pt')"),
+    "a variable that only a peer sets": ("if config['out'] == 'logs': mark = 1", "print(mark)"),
     "a wrong shape": ("scores.append(1)", "model(torch.ones(2, 5))"),
 }
 CASES = [pytest.param(*case, cases is WRONG, id=name)

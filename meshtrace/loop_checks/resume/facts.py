@@ -112,6 +112,8 @@ class ResumeFacts:
     was_too_slow: bool = False
     #: The step after which its loop was cut short. Later steps are not those of the real job.
     left_after: int | None = None
+    #: Whether the script's own counts were then raised by the skipped steps.
+    are_counts_raised: bool = False
     saved: Mapping[int, Saved]
     #: The lines that have loaded each tag.
     loaded: Mapping[int, str | None]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from meshtrace.loop_checks.resume.epochs import keeps_its_epoch
+from meshtrace.loop_checks.resume.epochs import COMPARED, keeps_its_epoch
 from meshtrace.loop_checks.resume.facts import Forecast, Label, ResumeFacts, StepFacts
 from meshtrace.loop_checks.resume.next_epoch import NextEpoch
 from meshtrace.loop_checks.resume.origins import Facts
@@ -37,7 +37,7 @@ class NextSteps:
             return
         yield from _other_values(*pairs[0], first, is_same_world=counterpart is not None)
         if not first.is_as_in_the_job(saved + 1):
-            yield from ((None, each) for each in _lost_counts(pairs[0][0], own, first.steps[1]))
+            yield from ((None, each) for each in _starting_over(first, own, saved))
             return
         pairs = [each for n, each in enumerate(pairs, 1) if first.is_as_in_the_job(saved + n)]
         rate = self._other_rate(pairs)
@@ -138,21 +138,37 @@ class NextSteps:
         )
 
 
-def _lost_counts(old: StepFacts, restart: ResumeFacts, start: StepFacts) -> Iterator[Found]:
-    """After a cut, the counts are not those of the real job. One that starts over is still lost.
+def _starting_over(first: ResumeFacts, restart: ResumeFacts, saved: int) -> Iterator[Found]:
+    """The step after a cut is not the real job's next one. Yet the restart must not be its first.
 
-    A job that works its epoch out from its steps is in its first one again, and rightly so.
+    Unless the counts were raised, a job that works its epoch out from them is rightly there again.
     """
-    new = restart.steps[1]
+    start, old, new = first.steps[1], first.steps[saved + 1], restart.steps[1]
+    is_in_doubt = keeps_its_epoch(start, new) and not first.are_counts_raised
     if new.counters == start.counters and (counter := _other_counter(old, new, start)):
         yield counter
-    for number, step in restart.steps.items():
-        for key in step.forecasts.keys() & old.forecasts.keys():
-            wanted, got = old.forecasts[key], step.forecasts[key]
-            least = number if keeps_its_epoch(start, new) else got.position + 1
-            is_lost = got.position < number and wanted.position >= least
-            if is_lost and (fault := _other_forecast(wanted, got, step)):
-                yield fault
+    elif is_in_doubt:
+        return
+    elif (
+        new.has_own_loops and keeps_its_epoch(start, new) and new.batch == start.batch != old.batch
+    ):
+        yield "starts over", saved + 1
+    forecasts = [
+        _other_forecast(old.forecasts[key], got, step)
+        for number, step in restart.steps.items()
+        for key, got in step.forecasts.items()
+        if key in old.forecasts and got.position < min(number, old.forecasts[key].position)
+    ]
+    yield from filter(None, forecasts)
+    # A rate that starts over is right if it does so in each epoch. It then needs no lost count.
+    is_lost = any(
+        new.counters.get(e) == n < old.counters.get(e, n) for e, n in start.counters.items()
+    )
+    number = max(restart.steps.keys() & range(1, min(saved, COMPARED) + 1))
+    rates = restart.steps[number].rates
+    has_moved = rates not in (first.steps[saved].rates, old.rates, [])
+    if is_lost and has_moved and rates == first.steps[number].rates and not any(forecasts):
+        yield "first rate", rates[0], number
 
 
 def _other_values(

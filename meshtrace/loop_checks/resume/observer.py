@@ -101,7 +101,7 @@ class Checkpoints(RankObserver):
         self._dropped: dict[int, frozenset[Label]] = {}
         self._since: dict[Label, int] = {}
         self._flat: set[Label] = set()
-        self._is_due = self._was_held = False
+        self._is_due = self._was_held = self._are_counts_raised = False
 
     def installed(self) -> AbstractContextManager[object]:
         after = disable_dynamo(lambda optimizer, *_: self._after_update(optimizer))
@@ -176,6 +176,9 @@ class Checkpoints(RankObserver):
             self._was_held = True
             self.rank.hold(Hold(self.rank.steps.done, is_mid_epoch(list(self._steps.values()))))
         self._onwards.see_start(self._steps)
+
+    def on_raised(self, event: events.CountsRaised) -> None:
+        self._are_counts_raised = True
 
     def on_evaluation(self, event: events.EvaluationRepeats) -> None:
         self._onwards.see_long_evaluation()
@@ -298,6 +301,7 @@ class Checkpoints(RankObserver):
         return ResumeFacts(
             steps={n: each for n, each in self._steps.items() if n <= (self._onwards.cut_at or n)},
             onwards={},
+            are_counts_raised=self._are_counts_raised,
             left_after=self.rank.exit.step if self.rank.exit else None,
             saved=dict(self._saved),
             loaded=dict(self._loaded),

@@ -22,6 +22,7 @@ Fault = Literal[
     "replaced",
     "value",
     "rate",
+    "first rate",
     "scheduler",
     "scheduler in doubt",
     "batch",
@@ -53,6 +54,7 @@ _HEADLINES: dict[Fault, str] = {
     "replaced": "{what} is no longer updated after the restart",
     "value": "{what} has another value after the restart{0}",
     "rate": "the learning rate of step {0:,} is {1:g} after the restart, and {2:g} without one",
+    "first rate": "the learning rate starts over: it is {0:g} again, as in step {1}",
     "scheduler": f"{_LOST_PLACE} will differ",
     "scheduler in doubt": f"{_LOST_PLACE} may differ",
     "batch": "step {0:,} gets another batch after the restart",
@@ -93,6 +95,7 @@ _REMEDIES: dict[Fault, str] = {
     "and DDP are made.",
     "value": "Save it with the rest, and load it again.",
     "rate": _SCHEDULER,
+    "first rate": "Save the scheduler or the count of steps that sets the rate, and load it again.",
     "scheduler": _SCHEDULER,
     "scheduler in doubt": f"This is only a warning, since this run may not notice. {_SCHEDULER}",
     "batch": f"{_POSITION} Or save only at the end of an epoch. A shuffle's seed must follow from "

@@ -5,12 +5,15 @@ exception is of a kind that such a change could prevent.
 """
 
 import ast
+import inspect
 import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from subprocess import CalledProcessError
 from types import CodeType, TracebackType
-from typing import Literal
+from typing import Any, Literal
 
 from meshtrace._torch import frames
 from meshtrace.capture.events import StepsSkipped
@@ -21,15 +24,18 @@ from meshtrace.tracing.later.settings import Settings, Term, key_of, name_of
 Cause = Literal["the job", "the skipped steps"]
 #: These are usually about a count, and libraries keep counts that the source does not show.
 _ABOUT_COUNTS = (AssertionError, IndexError, ArithmeticError, StopIteration, SystemExit)
+_FEWER_STEPS: set[Need] = {"history", "count", "library"}
 _SAVES = re.compile(r"(async_)?save(_\w+)?")
 _WRITES = re.compile(rf"{_SAVES.pattern}|savefig|savez\w*|write_(text|bytes)|to_(csv|json)")
 _LOADS = re.compile(r"load(_\w+)?|from_pretrained")
 #: What Python, NumPy and torch say of these faults.
 _WRONG_CODE = re.compile(
-    r"keyword argument|positional argument|pickle|too many values|DataParallel' object"
+    r"keyword argument|positional argument|(n't|not) pickle|too many values|DataParallel' object"
+    r"|Unexpected key\(s\)|size mismatch for"
 )
 _EMPTY = re.compile(r"empty sequence|argument is empty|zero-size|at least one array")
 _TOO_FEW = re.compile(r"size|shape|empty|range|numel")
+_NUMBERED = re.compile(r"(?<![a-z\d])(e|ep|epoch|it|iter|step|ckpt|checkpoint|model)?\d", re.I)
 _NO_FOLDER = re.compile(r"Parent directory (.*) does not exist")
 
 
@@ -48,10 +54,14 @@ def cause_of(
     """
     if _WRONG_CODE.search(str(error)) and not isinstance(error, _ABOUT_COUNTS):
         return "the job"
-    if running and (
-        cause := _Failure(error, running, skipped, has_a_trainer=has_a_trainer).cause()
-    ):
-        return cause
+    for each in (error, error.__cause__) if running else ():
+        failure = (
+            each
+            and each.__traceback__
+            and _Failure(each, running, skipped, has_a_trainer=has_a_trainer)
+        )
+        if failure and (cause := failure.cause()):
+            return cause
     has_a_reason = isinstance(error, KeyError) and " " in str(error)  # A library has worded it.
     return "the job" if has_a_reason or "could not be broadcast" in str(error) else None
 
@@ -77,10 +87,17 @@ class _Failure:
         entries, loop = list(_entries(error)), next(iter(running))
         self._error, self._skipped, self._settings = error, skipped, Settings(running)
         self._is_a_librarys = has_a_trainer or not frames.is_own_file(loop.co_filename)
-        self._needs = Needs(self._settings, skipped, has_a_trainer=self._is_a_librarys)
+        # A peer may send what it has set, but cannot define a variable here.
+        own_part = skipped and replace(skipped, lines=skipped.own_lines)
+        self._needs = Needs(
+            self._settings,
+            own_part if isinstance(error, NameError) else skipped,
+            has_a_trainer=self._is_a_librarys,
+        )
         #: Whether such a trainer is still running. It then lacks nothing but counts.
         self._is_in_a_trainer = has_a_trainer and any(e.tb_frame.f_code is loop for e in entries)
         own = [e for e in entries if frames.is_own_file(frames.file_of(e.tb_frame))]
+        self._frame = (own or entries)[-1].tb_frame
         self._statements = list(filter(None, map(self._statement_of, own)))
         self._node = self._node_of(own[-1]) if own and self._statements else None
 
@@ -106,6 +123,8 @@ class _Failure:
             return "the skipped steps"
         if (folder := self._missing_folder()) is not None:
             return "the skipped steps" if self._would_be_made(folder) else "the job"
+        if self._has_the_key_with_a_prefix():
+            return "the job"
         needs = self._needs_of_the_line()
         may_write = self._skipped is None or self._skipped.writes or self._is_a_librarys
         if "unrun" in needs or ("files" in needs and may_write):
@@ -124,7 +143,7 @@ class _Failure:
             return {"library"}
         terms = [Term(self._node, self._statements[-1].scope)]
         if not isinstance(self._error, NameError):
-            terms += (test for each in self._statements for test in self._needs.tests_around(each))
+            terms += (test for each in self._statements for test in self._needs.doubts_around(each))
         needs = self._needs.of(terms, only_keys=isinstance(self._error, KeyError))
         if not self._is_in_a_trainer:
             return needs
@@ -136,35 +155,45 @@ class _Failure:
         """Return what can cause this kind of exception by being fewer steps along."""
         error = self._error
         if isinstance(self._statements and self._statements[-1].node, ast.Raise):
-            return {"history", "count", "library", "files"}
+            return _FEWER_STEPS | {"files"}
         if "NoneType" in str(error):
-            return {"history", "count", "library"}
+            return _FEWER_STEPS
         if isinstance(error, KeyError):
-            return (
-                {"history", "library", "count"}
-                if self._has_a_computed_key()
-                else {"history", "library"}
-            )
+            return _FEWER_STEPS if self._has_a_computed_key() else _FEWER_STEPS - {"count"}
         if isinstance(error, ValueError) and not self._calls(_SAVES):
-            return {"history", "count", "library", "files"}
-        return (
-            {"history"}
-            if isinstance(error, RuntimeError) and _TOO_FEW.search(str(error))
-            else set()
-        )
+            return _FEWER_STEPS | {"files"}
+        is_of_a_size = isinstance(error, RuntimeError) and _TOO_FEW.search(str(error))
+        return {"history"} if is_of_a_size else set()
 
     def _has_a_computed_key(self) -> bool:
         return not isinstance(self._node, ast.Subscript) or key_of(self._node.slice) is None
 
+    def _has_the_key_with_a_prefix(self) -> bool:
+        """Return whether a dict has ``module.bias`` in place of ``bias``, or the reverse."""
+        if not (isinstance(self._error, KeyError) and isinstance(self._node, ast.Subscript)):
+            return False
+        name, *path = ast.unparse(self._node.value).split(".")
+        items: Any = {**self._frame.f_globals, **frames.variables_of(self._frame)}.get(name)
+        for each in path:
+            items = inspect.getattr_static(items, each, None)
+        key = f".{next(iter(self._error.args), '')}"
+        keys = (
+            f".{e}" for e in (dict.keys(items) if isinstance(items, dict) else ()) if type(e) is str
+        )
+        return any(each.endswith(key) or key.endswith(each) for each in keys)
+
     def _lacks_a_file(self) -> bool:
         error = self._error
-        is_named = isinstance(error, FileNotFoundError) or "No such file" in str(error)
-        return is_named or (isinstance(error, OSError) and self._calls(_LOADS))
+        is_named = isinstance(
+            error, FileNotFoundError | CalledProcessError
+        ) or "No such file" in str(error)
+        is_likely = isinstance(error, OSError) or "not exist" in str(error)
+        return is_named or (is_likely and self._calls(_LOADS))
 
     def _may_be_numbered(self) -> bool:
         """Return whether a missing file may be named after a step or an epoch."""
         name = getattr(self._error, "filename", None)
-        return not name or bool(re.search(r"\d", os.path.relpath(name)))
+        return not name or bool(_NUMBERED.search(os.path.relpath(name)))
 
     def _missing_folder(self) -> str | None:
         """Return the folder that it writes into, if that is not there."""
@@ -178,8 +207,6 @@ class _Failure:
         return folder if writes else None
 
     def _would_be_made(self, folder: str) -> bool:
-        inside = os.path.join(os.path.abspath(folder), "")
-        made = self._skipped.folders if self._skipped else [None]
-        return any(
-            e is None or os.path.join(os.path.abspath(e), "").startswith(inside) for e in made
-        )
+        made, folder = self._skipped.folders if self._skipped else [None], os.path.abspath(folder)
+        starts = (None if each is None else os.path.abspath(each) for each in made)
+        return any(e is None or e.startswith(folder) or folder.startswith(e) for e in starts)

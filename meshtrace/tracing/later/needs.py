@@ -1,6 +1,7 @@
 """Follows an expression back through the source, to what the skipped steps would have changed."""
 
 import ast
+import itertools
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -23,16 +24,18 @@ from meshtrace.tracing.later.settings import (
 #: - ``files``: a file or a folder is read.
 Need = Literal["unrun", "history", "count", "library", "files"]
 #: How many assignments and calls an expression is followed through, and how many in all.
-_MAX_DEPTH, _MAX_TERMS, _MAX_ALIASES = 8, 500, 3
+_MAX_DEPTH, _MAX_TERMS, _MAX_ALIASES = 8, 200, 16
 _READS_FILES = re.compile(
-    r"(safe_)?open|[ir]?glob|(list|scan|iter)dir|walk|exists|is_?(file|dir)|from_pretrained"
-    r"|load(txt|_file|_checkpoint|_state|_model)?|read_\w+"
+    r"open|[ir]?glob|(list|scan|iter)dir|walk|exists|is_?(file|dir)|loadtxt|read_\w+"
 )
+#: If one of these has returned, it has found a whole checkpoint, whichever that was.
+_LOADS = re.compile(r"torch\.load|(.*\.)?load_file")
 #: These methods leave nothing behind that an ending could miss.
 _HARMLESS = re.compile(
     r"get|items|keys|values|format|join|copy|item|detach|to|cpu|cuda|float|eval|train|step"
     r"|backward|zero_grad|set_epoch|state_dict|(named_)?(parameters|buffers|modules)"
 )
+_NEGATIVE = {ast.Not, ast.Is, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.NotIn}
 #: What these return has the same keys after any number of steps.
 _EVALUATES = re.compile(r"evaluate|validate|test|predict")
 
@@ -55,7 +58,7 @@ class Needs:
             if term in seen or depth > _MAX_DEPTH:
                 continue
             seen.add(term)
-            for node in _reads_in(term.node, only_keys=only_keys):
+            for node in _reads_in(term.node, only_keys=only_keys, is_failing=not depth):
                 for each in self._behind(node, term.scope):
                     if isinstance(each, Term):
                         waiting.append((each, depth + 1))
@@ -69,6 +72,16 @@ class Needs:
             match node:
                 case ast.If(test) | ast.While(test) | ast.For(_, test):
                     yield Term(test, term.scope)
+
+    def doubts_around(self, term: Term) -> Iterator[Term]:
+        """Leave out a test such as ``if best``. What it has found is there in the real job too."""
+        around = set(self._outwards(term.node))
+        for each in self.tests_around(term):
+            outer = self._settings.parents[each.node]
+            is_passed = isinstance(outer, ast.If) and not around.isdisjoint(outer.body)
+            parts = (type(part) for part in ast.walk(each.node))
+            if not (is_passed and _NEGATIVE.isdisjoint(parts)):
+                yield each
 
     def _outwards(self, node: ast.AST | None) -> Iterator[ast.AST]:
         while node and not isinstance(node, ast.FunctionDef):
@@ -91,12 +104,12 @@ class Needs:
             for each in (each for each in own if isinstance(each.statement, ast.FunctionDef)):
                 yield from settings.arguments(name, each.scope)
         else:
-            own = [each for each in settings.by_name[name] if each.kind == "attribute"]
+            own = settings.attributes[name][:_MAX_TERMS]
         for each in own:
             yield from self._of_setting(each, is_fresh=is_fresh)
         outer = settings.parents.get(node)
         key = key_of(outer.slice) if isinstance(outer, ast.Subscript) else None
-        is_a_module = any(isinstance(each.statement, ast.Import) for each in own)
+        is_a_module = name in settings.modules and all(type(e.statement) is ast.Import for e in own)
         for each in () if is_a_module else self._changes(name, scope if is_fresh else None):
             if each.kind == "touch" or None in (key, each.key) or key == each.key:
                 is_own = is_fresh and each.scope == scope
@@ -108,7 +121,7 @@ class Needs:
         if self._has_a_trainer and not settings.functions[name]:
             yield "library"
         if settings.time_of(scope, call.lineno) != "before":
-            yield from settings.results[name]
+            yield from settings.results[name][:_MAX_TERMS]
             if _READS_FILES.fullmatch(name):
                 yield "files"
 
@@ -125,18 +138,15 @@ class Needs:
                 lines.append(each.lineno)
         return max(lines)
 
-    def _changes(
-        self, name: str, scope: Scope | None, depth: int = _MAX_ALIASES
-    ) -> Iterator[Setting]:
+    def _changes(self, name: str, scope: Scope | None) -> Iterator[Setting]:
         """Yield those under a name and its aliases. With a ``scope``, it is that function's own."""
-        settings = self._settings
-        for each in (e for e in settings.by_name[name] if e.kind in ("content", "touch")):
-            if each.scope == scope or not (scope or settings.is_short_lived(name, each.scope)):
-                yield each
-        for alias, inner in (
-            list(dict.fromkeys(settings.aliases(name)))[:_MAX_DEPTH] if depth else ()
-        ):
-            yield from self._changes(alias, inner, depth - 1)
+        settings, names = self._settings, [(name, scope)]
+        for name, scope in names:
+            is_short_lived = scope and settings.is_short_lived(name, scope)
+            found = settings.changes[name, scope if is_short_lived else None]
+            yield from (each for each in found[:_MAX_TERMS] if scope in (None, each.scope))
+            new = (each for each in settings.aliases(name, scope) if each not in names)
+            names += itertools.islice(new, _MAX_ALIASES - len(names))
 
     def _of_setting(self, setting: Setting, *, is_fresh: bool) -> Iterator[Need | Term]:
         """A fresh one is made after the loop, or by the call that is running."""
@@ -156,10 +166,12 @@ class Needs:
         yield from () if time == "before" else self.tests_around(Term(statement, scope))
 
 
-def _reads_in(node: ast.AST, *, only_keys: bool) -> Iterator[ast.expr]:
+def _reads_in(node: ast.AST, *, only_keys: bool, is_failing: bool = False) -> Iterator[ast.expr]:
     """Yield the names, attributes and calls. Of a statement, the blocks are left out."""
     match node:
         case ast.Call(function) if only_keys and _EVALUATES.fullmatch(name_of(function)):
+            return
+        case ast.Call(function) if not is_failing and _LOADS.fullmatch(ast.unparse(function)):
             return
         case ast.Call(ast.Attribute(owner), args, keywords):
             yield node

@@ -1,6 +1,8 @@
 """Where the script's own source sets each name, and how values go from one name to another."""
 
 import ast
+import itertools
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,9 +17,10 @@ Scope = tuple[str, int, str]
 #: Content is put into a name's value. Any other method that is called on it is a touch.
 Kind = Literal["variable", "attribute", "content", "touch"]
 Time = Literal["before", "in", "after"]
-#: A function with more calls than this is not traced to them.
-_MAX_CALLS = 8
+#: In a large code base many things share a name. Only so many of them are looked at.
+_MAX_CALLS, _MAX_USES = 8, 64
 _FILLERS = ("append", "appendleft", "add", "extend", "insert", "update", "setdefault")
+_FILLS_ITS_ARGUMENT = re.compile(r"heap(push|pushpop|replace)|insort\w*|all_gather_object")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -48,7 +51,13 @@ class Settings:
     def __init__(self, running: Mapping[CodeType, int]) -> None:
         """``running`` has the lines of the loop's function and of its callers."""
         self._running = {scope_of(code): line for code, line in running.items()}
-        self.by_name = defaultdict[str, list[Setting]](list)
+        self.attributes = defaultdict[str, list[Setting]](list)
+        self._variables = defaultdict[tuple[str, Scope], list[Setting]](list)
+        #: Content and touches. Only those of a short-lived variable have a scope in their key.
+        self.changes = defaultdict[tuple[str, Scope | None], list[Setting]](list)
+        #: The names under which any file imports a module.
+        self.modules = set[str]()
+        self._found = list[tuple[str, Setting]]()
         #: By the names of the script's functions. A constructor has that of its class.
         self.functions = defaultdict[str, list[tuple[ast.arguments, Scope]]](list)
         self.results = defaultdict[str, list[Term]](list)
@@ -56,13 +65,28 @@ class Settings:
         #: The calls that are given a name, and the assignments that copy it.
         self._uses = defaultdict[str, list[Term]](list)
         self.parents, self._outer = dict[ast.AST, ast.AST](), dict[Scope, Scope]()
-        self._shared, self._loops = set[tuple[Scope, str]](), dict[Scope, tuple[int, int]]()
+        self._shared, self._loops = set[tuple[str, Scope]](), dict[Scope, tuple[int, int]]()
         self._statements, self._times = defaultdict[str, list[Term]](list), dict[Scope, Time]()
         modules = (each for each in list(sys.modules.values()) if type(each) is ModuleType)
         files = {vars(each).get("__file__") or "" for each in modules}
         for file in files | {each.co_filename for each in running}:
             if file and frames.is_own_file(file):
                 self._read(tree_of(file), None, (file, 1, "<module>"))
+        self._sort()
+
+    def _sort(self) -> None:
+        self._own = {
+            (name, e.scope) for name, e in self._found if e.kind == "variable"
+        } - self._shared
+        for name, each in self._found:
+            if each.kind == "variable":
+                self._variables[name, self._home_of(name, each.scope)].append(each)
+            elif each.kind == "attribute":
+                self.attributes[name].append(each)
+            else:
+                self.changes[
+                    name, each.scope if self.is_short_lived(name, each.scope) else None
+                ].append(each)
 
     def _read(self, parent: ast.AST, statement: ast.stmt | None, scope: Scope) -> None:
         for node in ast.iter_child_nodes(parent):
@@ -70,7 +94,7 @@ class Settings:
             own = node if isinstance(node, ast.stmt) else statement
             if own:
                 for kind, name, key in _set_by(node):
-                    self.by_name[name].append(Setting(kind, own, scope, key))
+                    self._found.append((name, Setting(kind, own, scope, key)))
             if isinstance(node, _DEFINITIONS):
                 inner = (scope[0], min(e.lineno for e in (node, *node.decorator_list)), node.name)
                 self._outer[inner] = scope
@@ -82,7 +106,9 @@ class Settings:
     def _note(self, node: ast.AST, scope: Scope) -> None:
         match node:
             case ast.Global(names) | ast.Nonlocal(names):
-                self._shared.update((scope, each) for each in names)
+                self._shared.update((each, scope) for each in names)
+            case ast.Import(aliases):
+                self.modules.update(e.asname or e.name.partition(".")[0] for e in aliases)
             case ast.Return(ast.expr() as value) | ast.Yield(ast.expr() as value):
                 self.results[scope[2]].append(Term(value, scope))
             case ast.Assign(
@@ -126,18 +152,14 @@ class Settings:
 
     def is_short_lived(self, name: str, scope: Scope) -> bool:
         """Return whether a variable is made anew in each call of a function."""
-        is_own = any(e.kind == "variable" and e.scope == scope for e in self.by_name[name])
-        is_kept = scope in self._running or scope not in self._outer
-        return is_own and not is_kept and (scope, name) not in self._shared
+        return (name, scope) in self._own and scope in self._outer and scope not in self._running
 
     def variables(self, name: str, scope: Scope) -> list[Setting]:
         """Return the places that set the variable which a function reads under this name."""
-        found = [each for each in self.by_name[name] if each.kind == "variable"]
-        home = self._home_of(name, scope, scopes := {each.scope for each in found})
-        return [each for each in found if self._home_of(name, each.scope, scopes) == home]
+        return self._variables[name, self._home_of(name, scope)]
 
-    def _home_of(self, name: str, scope: Scope, setters: set[Scope]) -> Scope:
-        while scope in self._outer and (scope not in setters or (scope, name) in self._shared):
+    def _home_of(self, name: str, scope: Scope) -> Scope:
+        while scope in self._outer and (name, scope) not in self._own:
             scope = self._outer[scope]
         return scope
 
@@ -145,18 +167,19 @@ class Settings:
         """Yield what the script's calls give for a parameter."""
         called = self._called_as(scope)
         for parameters in (each for each, own in self.functions[called] if own == scope):
-            for call, caller in self._calls[called]:
+            for call, caller in self._calls[called][:_MAX_USES]:
                 yield from (Term(e, caller) for n, e in _bound(call, parameters) if n == name)
 
-    def aliases(self, name: str) -> Iterator[tuple[str, Scope | None]]:
+    def aliases(self, name: str, only: Scope | None) -> Iterator[tuple[str, Scope | None]]:
         """Yield the parameters, variables and attributes that are given a name's value."""
-        for node, scope in self._uses[name]:
+        uses = (each for each in self._uses[name] if only in (None, each.scope))
+        for node, scope in itertools.islice(uses, _MAX_USES):
             if isinstance(node, ast.Assign):
                 (target,) = node.targets
                 is_own = isinstance(target, ast.Name) and self.is_short_lived(target.id, scope)
                 yield name_of(target), scope if is_own else None
             elif isinstance(node, ast.Call):
-                for parameters, inner in self.functions[name_of(node.func)]:
+                for parameters, inner in self.functions[name_of(node.func)][:_MAX_CALLS]:
                     yield from (
                         (n, inner) for n, e in _bound(node, parameters) if name_of(e) == name
                     )
@@ -185,6 +208,10 @@ def _set_by(node: ast.AST) -> Iterator[tuple[Kind, str, object]]:
         case ast.Call(ast.Name("setattr"), [_, ast.Constant(str(name)), _]):
             yield "attribute", name, None
         case ast.Call(ast.Name("setattr"), [owner, *_]) | ast.AugAssign(ast.Subscript() as owner):
+            yield from _filled(owner, None)
+        case ast.Call(function, [_, owner, *_]) if name_of(function) == "gather_object":
+            yield from _filled(owner, None)
+        case ast.Call(function, [owner, *_]) if _FILLS_ITS_ARGUMENT.fullmatch(name_of(function)):
             yield from _filled(owner, None)
         case ast.Subscript(_, _, ast.Store()):
             yield from _filled(node, None)
