@@ -26,6 +26,9 @@ def note(entries, key):
 class Keeper:
     def __init__(self):
         self.best = self.file = self.late = None
+    @property
+    def kept(self):
+        return self.best
     def keep(self):
         self.best = self.last = model.state_dict()
 keeper = Keeper()
@@ -102,6 +105,15 @@ CORRECT = {
         "try:\n    torch.load('a.pt')\nexcept OSError as e:\n    raise TypeError from e",
     ),
     "a folder by its start": ("os.makedirs(os.path.join('out', f'at_{step}'))", SAVE),
+    "a property": ("keeper.keep()", "torch.save(keeper.kept.keys().isdisjoint([]), 'a.pt')"),
+    "a save that is handed on": (
+        "list(map(torch.save, [1], ['often.bin']))",
+        "torch.load('often.bin')",
+    ),
+    "a folder that a hook makes": (
+        "def on_save():\n    os.makedirs('hooked')\nfor hook in [on_save]:\n    hook()",
+        "torch.save(1, 'hooked/a.pt')",
+    ),
     "a late entry": ("pass", "losses[58]"),
     "a converted checkpoint": (
         "dcp.save(model.state_dict(), checkpoint_id='best')",
@@ -149,7 +161,10 @@ WRONG = {
         "model.load_state_dict(kept or {'module.bias': 1})",
     ),
     "a prefix in a key": ("curves[str(step)] = 1", "name = 'module.train'\ncurves[name]"),
-    "a model's name with a number": ("pass", "torch.load('gpt2.pt')"),
+    "a tensor in JSON": (
+        "torch.save(1, 'a.pt')",
+        "with open('a.json', 'w') as file:\n    json.dump(model.bias, file)",
+    ),
     "a variable that only a peer sets": ("if config['out'] == 'logs': mark = 1", "print(mark)"),
     "a wrong shape": ("scores.append(1)", "model(torch.ones(2, 5))"),
 }
@@ -187,5 +202,5 @@ def test_a_rank_knows_of_the_save_that_only_its_peer_skips(traced):
     """
     assert codes(traced(text, until=7)) == []
     assert codes(
-        traced(text.replace("% 50", "% 5").replace('load("best', 'load("last'), until=7)
+        traced(text.replace("% 50", "% 5").replace('load("best.pt', 'load("best.pth'), until=7)
     ) == ["rank-failed"]

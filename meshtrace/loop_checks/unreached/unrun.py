@@ -33,7 +33,7 @@ def unrun_in(spots: Sequence[Spot]) -> StepsSkipped:
         {each.place.codes[0] for each in spots},
         set(map(_line_of, statements)),
         {_line_of(each) for each in statements if not each.place.when.is_dead},
-        any(_WRITES.search(name_of(node.func) or "") for node, _ in calls),
+        any(_WRITES.search(name_of(each.node) or "") for each in unrun),
         {folder for each in calls for folder in _folders_made_by(*each)},
     )
 

@@ -5,12 +5,14 @@ exception is of a kind that such a change could prevent.
 """
 
 import ast
+import glob
 import inspect
 import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from subprocess import CalledProcessError
 from types import CodeType, TracebackType
 from typing import Any, Literal
@@ -18,7 +20,7 @@ from typing import Any, Literal
 from meshtrace._torch import frames
 from meshtrace.capture.events import StepsSkipped
 from meshtrace.tracing.following.syntax import position_of
-from meshtrace.tracing.later.needs import Need, Needs
+from meshtrace.tracing.later.needs import Need, Needs, has_a_writing_mode
 from meshtrace.tracing.later.settings import Settings, Term, key_of, name_of
 
 Cause = Literal["the job", "the skipped steps"]
@@ -35,7 +37,6 @@ _WRONG_CODE = re.compile(
 )
 _EMPTY = re.compile(r"empty sequence|argument is empty|zero-size|at least one array")
 _TOO_FEW = re.compile(r"size|shape|empty|range|numel")
-_NUMBERED = re.compile(r"(?<![a-z\d])(e|ep|epoch|it|iter|step|ckpt|checkpoint|model)?\d", re.I)
 _NO_FOLDER = re.compile(r"Parent directory (.*) does not exist")
 
 
@@ -54,7 +55,8 @@ def cause_of(
     """
     if _WRONG_CODE.search(str(error)) and not isinstance(error, _ABOUT_COUNTS):
         return "the job"
-    for each in (error, error.__cause__) if running else ():
+    is_wrapped = frames.is_own_file(frames.file_of([*_entries(error)][-1].tb_frame))
+    for each in (error, error.__cause__ if is_wrapped else None) if running else ():
         failure = (
             each
             and each.__traceback__
@@ -126,12 +128,11 @@ class _Failure:
         if self._has_the_key_with_a_prefix():
             return "the job"
         needs = self._needs_of_the_line()
-        may_write = self._skipped is None or self._skipped.writes or self._is_a_librarys
-        if "unrun" in needs or ("files" in needs and may_write):
+        if needs & {"unrun", "listing"} or ("text" in needs and self._may_have_written()):
             return "the skipped steps"
         if self._lacks_a_file():
-            is_excused = may_write or needs - {"files"} or self._may_be_numbered()
-            return "the skipped steps" if is_excused else "the job"
+            is_a_typo = self._has_another_suffix() and not self._may_have_written()
+            return "the job" if is_a_typo else "the skipped steps"
         if needs & self._excuses():
             return "the skipped steps"
         has_a_key = isinstance(error, KeyError) and not self._has_a_computed_key()
@@ -155,13 +156,13 @@ class _Failure:
         """Return what can cause this kind of exception by being fewer steps along."""
         error = self._error
         if isinstance(self._statements and self._statements[-1].node, ast.Raise):
-            return _FEWER_STEPS | {"files"}
+            return _FEWER_STEPS | {"text"}
         if "NoneType" in str(error):
             return _FEWER_STEPS
         if isinstance(error, KeyError):
             return _FEWER_STEPS if self._has_a_computed_key() else _FEWER_STEPS - {"count"}
         if isinstance(error, ValueError) and not self._calls(_SAVES):
-            return _FEWER_STEPS | {"files"}
+            return _FEWER_STEPS | {"text"}
         is_of_a_size = isinstance(error, RuntimeError) and _TOO_FEW.search(str(error))
         return {"history"} if is_of_a_size else set()
 
@@ -190,10 +191,16 @@ class _Failure:
         is_likely = isinstance(error, OSError) or "not exist" in str(error)
         return is_named or (is_likely and self._calls(_LOADS))
 
-    def _may_be_numbered(self) -> bool:
-        """Return whether a missing file may be named after a step or an epoch."""
-        name = getattr(self._error, "filename", None)
-        return not name or bool(_NUMBERED.search(os.path.relpath(name)))
+    def _may_have_written(self) -> bool:
+        is_seen = self._skipped is None or self._skipped.writes or self._is_a_librarys
+        return is_seen or self._needs.may_call_unseen(re.compile(f"{_WRITES.pattern}|open"))
+
+    def _has_another_suffix(self) -> bool:
+        """Only this shows a wrong name, since any library may write a file now and then."""
+        if type(name := getattr(self._error, "filename", None)) is not str:
+            return False
+        path = Path(name)
+        return bool(path.suffix) and any(path.parent.glob(f"{glob.escape(path.stem)}.*"))
 
     def _missing_folder(self) -> str | None:
         """Return the folder that it writes into, if that is not there."""
@@ -201,12 +208,13 @@ class _Failure:
             return found[1] if (found := _NO_FOLDER.search(str(error))) else None
         if not error.filename or os.path.isdir(folder := os.path.dirname(error.filename) or "."):
             return None
-        parts = ast.walk(self._node) if self._node else ()
-        has_mode = any(getattr(each, "value", None) in ("w", "wb", "a", "x") for each in parts)
+        has_mode = self._node and has_a_writing_mode(self._node)
         writes = self._calls(_WRITES) or (has_mode and self._calls(re.compile("open")))
         return folder if writes else None
 
     def _would_be_made(self, folder: str) -> bool:
+        if self._needs.may_call_unseen(re.compile("makedirs|mkdir")):
+            return True
         made, folder = self._skipped.folders if self._skipped else [None], os.path.abspath(folder)
         starts = (None if each is None else os.path.abspath(each) for each in made)
         return any(e is None or e.startswith(folder) or folder.startswith(e) for e in starts)

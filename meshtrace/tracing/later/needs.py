@@ -21,13 +21,12 @@ from meshtrace.tracing.later.settings import (
 #: - ``unrun``: something is set by code that may run only in the skipped steps.
 #: - ``history``, ``count``: the loop keeps changing a container, or anything else.
 #: - ``library``: an object's state is not in the source.
-#: - ``files``: a file or a folder is read.
-Need = Literal["unrun", "history", "count", "library", "files"]
+#: - ``listing``: it is asked which files there are. ``text``: a file is read, such as a log.
+Need = Literal["unrun", "history", "count", "library", "listing", "text"]
 #: How many assignments and calls an expression is followed through, and how many in all.
 _MAX_DEPTH, _MAX_TERMS, _MAX_ALIASES = 8, 200, 16
-_READS_FILES = re.compile(
-    r"open|[ir]?glob|(list|scan|iter)dir|walk|exists|is_?(file|dir)|loadtxt|read_\w+"
-)
+_LISTS = re.compile(r"[ir]?glob|(list|scan|iter)dir|walk|exists|is_?(file|dir)")
+_READS = re.compile(r"open|loadtxt|read_\w+")
 #: If one of these has returned, it has found a whole checkpoint, whichever that was.
 _LOADS = re.compile(r"torch\.load|(.*\.)?load_file")
 #: These methods leave nothing behind that an ending could miss.
@@ -65,6 +64,10 @@ class Needs:
                     else:
                         found.add(each)
         return found
+
+    def may_call_unseen(self, names: re.Pattern[str]) -> bool:
+        """Return whether a function calls one of these, of which it is not known when it runs."""
+        return any(each not in self._read for each in self._settings.callers_in_the_loop(names))
 
     def tests_around(self, term: Term) -> Iterator[Term]:
         """Yield the tests that lead to a place, and the items of the loops around it."""
@@ -105,6 +108,7 @@ class Needs:
                 yield from settings.arguments(name, each.scope)
         else:
             own = settings.attributes[name][:_MAX_TERMS]
+            yield from settings.results[name][:_MAX_TERMS]  # It may be a property.
         for each in own:
             yield from self._of_setting(each, is_fresh=is_fresh)
         outer = settings.parents.get(node)
@@ -122,8 +126,10 @@ class Needs:
             yield "library"
         if settings.time_of(scope, call.lineno) != "before":
             yield from settings.results[name][:_MAX_TERMS]
-            if _READS_FILES.fullmatch(name):
-                yield "files"
+            if _LISTS.fullmatch(name):
+                yield "listing"
+            elif _READS.fullmatch(name) and not has_a_writing_mode(call):
+                yield "text"
 
     def _last_assignment(self, own: Iterable[Setting], node: ast.Name, scope: Scope) -> int:
         """Return the line of one that comes after the loop, and on every way to this place."""
@@ -164,6 +170,10 @@ class Needs:
             yield "unrun" if is_unrun else "history" if kind == "content" else "count"
         yield Term(statement, scope)
         yield from () if time == "before" else self.tests_around(Term(statement, scope))
+
+
+def has_a_writing_mode(call: ast.AST) -> bool:
+    return any(getattr(each, "value", None) in ("w", "wb", "a", "x") for each in ast.walk(call))
 
 
 def _reads_in(node: ast.AST, *, only_keys: bool, is_failing: bool = False) -> Iterator[ast.expr]:

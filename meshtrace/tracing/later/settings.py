@@ -150,6 +150,11 @@ class Settings:
         times = {self.time_of(caller, call.lineno) for call, caller in calls}
         return times.pop() if len(times) == 1 and not self._uses[name] else "in"
 
+    def callers_in_the_loop(self, names: re.Pattern[str]) -> Iterator[Scope]:
+        """Yield the functions that the loop may run, and that call one of these names."""
+        for name in filter(names.fullmatch, list(self._calls)):
+            yield from (e for call, e in self._calls[name] if self.time_of(e, call.lineno) == "in")
+
     def is_short_lived(self, name: str, scope: Scope) -> bool:
         """Return whether a variable is made anew in each call of a function."""
         return (name, scope) in self._own and scope in self._outer and scope not in self._running
