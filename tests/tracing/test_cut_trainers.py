@@ -51,3 +51,11 @@ def test_a_save_by_the_clock_is_made(tmp_path):
         job_of(1, "rare_trainers.py", "lightning", settings, cwd=tmp_path, until=12)
     )
     assert ("save", None) in {(e.what, e.step) for e in trace.met} and not trace.findings
+
+
+def test_a_save_at_the_cut_follows_an_evaluation_if_the_real_ones_do(tmp_path):
+    for eval_steps, evaluates in ((10, True), (9, False)):
+        settings = {"eval_strategy": "steps", "eval_steps": eval_steps, "save_steps": 250}
+        job = job_of(1, "rare_trainers.py", "hf", json.dumps(settings), cwd=tmp_path, until=12)
+        met = {(each.what, each.step) for each in meshtrace.trace(job).met}
+        assert ("save", None) in met and (("evaluation", None) in met) == evaluates

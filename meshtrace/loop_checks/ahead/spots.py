@@ -36,7 +36,7 @@ def spots_ahead(objects: Sequence[object], step: int) -> list[Spot]:
 
 
 def all_spots(objects: Sequence[object], step: int) -> list[Spot]:
-    """Return those too that this rank never runs.
+    """Return the loop's code, including what only other ranks run, or none.
 
     A first reading only finds the names that it assigns. A test of any other name is settled.
     """

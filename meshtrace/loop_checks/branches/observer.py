@@ -76,8 +76,6 @@ class Branches(RankObserver):
         self.goes_on = self._provenance.goes_on = not only_choices
         self._trending = Trending(None)
         self._rates = RateDrift(rank.capture.observer(LearningRates), rank.spec.contributors)
-        if self._provenance.keeps_weights:
-            rank.capture.observer(LearningRates).before_update = self._rates.keep_groups
         self._reads = ReadLog(rank)
         #: Set in a process that was resumed from a snapshot.
         self._replay: Replay | TrendTrial | None = None

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.optim import Optimizer
 
@@ -40,24 +40,6 @@ class RateDrift:
         self._expected: Sequence[float] = ()
         self._lowered: dict[int, int] = {}
         self._first = 0
-        self._groups: dict[int, dict[str, Any]] = {}
-
-    def keep_groups(self, optimizer: Optimizer) -> None:
-        """They keep their weights alive, which an estimate must not do."""
-        if self._rates.rank.exit:
-            self._groups |= zip(
-                self._rates.groups_of(optimizer), optimizer.param_groups, strict=False
-            )
-
-    def _next_rates(self) -> dict[int, float]:
-        return {n: e["lr"] for n, e in self._groups.items() if type(e.get("lr")) is float}
-
-    def _changed_too_late(self, end: RateEnding) -> set[int]:
-        ours = self._next_rates()
-        return {
-            *end.lowered,
-            *(n for n, rate in end.next_rates.items() if ours.get(n, rate) != rate),
-        }
 
     def become_a_trial(self, metrics: Sequence[float]) -> None:
         self._expected, self._first = metrics, len(self._rates.used)
@@ -75,7 +57,7 @@ class RateDrift:
     def ending(self, step: int | None) -> RateEnding:
         used = self._rates.used
         lowered = [group for group, count in self._lowered.items() if count == len(used)]
-        late = (lowered, self._next_rates()) if step is None else ([], {})
+        late = (lowered, self._rates.next_rates()) if step is None else ([], {})
         return RateEnding(step, self._first, used[self._first :], *late)
 
     def of(self, end: RateEnding | None) -> dict[int, list[str]]:
@@ -90,12 +72,16 @@ class RateDrift:
         """Return whether a rate has changed, and not only which updates are made."""
         return bool(self._changed_too_late(end)) or max(self._changes(end).values(), default=0) > 1
 
+    def _changed_too_late(self, end: RateEnding) -> set[int]:
+        ours = self._rates.next_rates()
+        changed = (n for n, rate in end.next_rates.items() if ours.get(n, rate) != rate)
+        return {*end.lowered, *changed}
+
     def _changes(self, end: RateEnding) -> Counter[tuple[int, int]]:
         """Count the updates that only the rank or only the trial makes, by group and place."""
+        calls = len(self._rates.stream.notes.journal.collectives)
         # A rank that was stopped may lack the update after its last call.
-        calls = len(self._rates.stream.notes.journal.collectives) + (
-            not self._rates.rank.was_stopped
-        )
+        calls += 0 if self._rates.rank.was_stopped else 1
         limits = (sys.maxsize, calls) if end.step is None else (end.step, sys.maxsize)
         ours, theirs = (
             Counter(

@@ -21,14 +21,15 @@ class LearningRates(RankObserver):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self._weights = rank.capture.observer(Provenance).weights
+        provenance = rank.capture.observer(Provenance)
+        self._weights, self._may_keep = provenance.weights, provenance.keeps_weights
         self.groups: list[RatedGroup] = []
         self.used: list[Rate] = []
         self._traced: list[Rate] = []
         #: Called with each metric that a ``ReduceLROnPlateau`` is about to be given.
         self.before_plateau: Callable[[Optimizer, float], None] = lambda *_: None
-        #: Called before each update in the later steps.
-        self.before_update: Callable[[Optimizer], None] = lambda _: None
+        #: The groups updated since the cut. They keep their weights alive, so an estimate has none.
+        self._kept: dict[int, dict[str, Any]] = {}
         self._numbers = WeakKeyDictionary[Optimizer, list[int]]()
         self._set_at = WeakKeyDictionary[Optimizer, str | None]()
         self._hooks = ExitStack()
@@ -42,6 +43,10 @@ class LearningRates(RankObserver):
 
     def groups_of(self, optimizer: Optimizer) -> list[int]:
         return self._numbers.get(optimizer, [])
+
+    def next_rates(self) -> dict[int, float]:
+        """After a cut, return the rate that a further update of each group would use."""
+        return {n: e["lr"] for n, e in self._kept.items() if type(e.get("lr")) is float}
 
     def _noting(self, original: Callable[..., None]) -> Callable[..., None]:
         def step(scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
@@ -63,8 +68,8 @@ class LearningRates(RankObserver):
             return
         if not self.stream.is_later:
             self._name_groups(optimizer)
-        else:
-            self.before_update(optimizer)
+        elif self._may_keep and self.rank.exit:
+            self._kept |= zip(self.groups_of(optimizer), optimizer.param_groups, strict=False)
         if numbers := self._numbers.get(optimizer):
             step, calls = self.rank.steps.current, len(self.stream.notes.journal.collectives)
             set_at = self._set_at.pop(optimizer, None)

@@ -65,10 +65,8 @@ class SkippedWork(RankObserver):
         step, last = event.step, self.rank.last_step or math.inf
         if step >= last or (not self._step and step > last - LOOKS_IN_A_ROW):
             spots = _spots_now(step)
-            self._waiting, self._step = (
-                list(waiting_in([e for e in spots if not e.place.when.is_dead])),
-                step,
-            )
+            own = [each for each in spots if not each.place.when.is_dead]
+            self._waiting, self._step = list(waiting_in(own)), step
             if step >= last:
                 self.stream.emit(unrun_in(spots))
             for gauge in (gauge for each in self._waiting for gauge in each.gauges):

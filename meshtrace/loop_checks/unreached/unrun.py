@@ -59,7 +59,8 @@ def _folders_made_by(call: ast.Call, place: Place) -> Iterator[str | None]:
         case ast.Call(ast.Attribute(path, "mkdir")):
             yield _start_of(path, place)
         case ast.Call(function) if _SAVES_A_FOLDER.fullmatch(name_of(function) or ""):
-            yield from [None] * (ast.unparse(function) != "torch.save")
+            if ast.unparse(function) != "torch.save":
+                yield None
 
 
 def _start_of(path: ast.expr, place: Place) -> str | None:

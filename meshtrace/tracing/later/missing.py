@@ -55,17 +55,25 @@ def cause_of(
     """
     if _WRONG_CODE.search(str(error)) and not isinstance(error, _ABOUT_COUNTS):
         return "the job"
-    is_wrapped = frames.is_own_file(frames.file_of([*_entries(error)][-1].tb_frame))
-    for each in (error, error.__cause__ if is_wrapped else None) if running else ():
-        failure = (
-            each
-            and each.__traceback__
-            and _Failure(each, running, skipped, has_a_trainer=has_a_trainer)
-        )
-        if failure and (cause := failure.cause()):
-            return cause
+    if running:
+        settings = Settings(running)
+        for each in _wrapped_by_the_script(error):
+            failure = _Failure(
+                each, settings, next(iter(running)), skipped, has_a_trainer=has_a_trainer
+            )
+            if cause := failure.cause():
+                return cause
     has_a_reason = isinstance(error, KeyError) and " " in str(error)  # A library has worded it.
     return "the job" if has_a_reason or "could not be broadcast" in str(error) else None
+
+
+def _wrapped_by_the_script(error: BaseException) -> Iterator[BaseException]:
+    """Yield an exception, and then its cause if the script has raised it ``from`` one."""
+    yield error
+    *_, last = _entries(error)
+    is_own = frames.is_own_file(frames.file_of(last.tb_frame))
+    if is_own and error.__cause__ and error.__cause__.__traceback__:
+        yield error.__cause__
 
 
 def _entries(error: BaseException) -> Iterator[TracebackType]:
@@ -81,20 +89,21 @@ class _Failure:
     def __init__(
         self,
         error: BaseException,
-        running: Mapping[CodeType, int],
+        settings: Settings,
+        loop: CodeType,
         skipped: StepsSkipped | None,
         *,
         has_a_trainer: bool,
     ) -> None:
-        entries, loop = list(_entries(error)), next(iter(running))
-        self._error, self._skipped, self._settings = error, skipped, Settings(running)
+        entries = list(_entries(error))
+        self._error, self._skipped, self._settings = error, skipped, settings
         self._is_a_librarys = has_a_trainer or not frames.is_own_file(loop.co_filename)
         # A peer may send what it has set, but cannot define a variable here.
         own_part = skipped and replace(skipped, lines=skipped.own_lines)
         self._needs = Needs(
             self._settings,
             own_part if isinstance(error, NameError) else skipped,
-            has_a_trainer=self._is_a_librarys,
+            is_a_librarys=self._is_a_librarys,
         )
         #: Whether such a trainer is still running. It then lacks nothing but counts.
         self._is_in_a_trainer = has_a_trainer and any(e.tb_frame.f_code is loop for e in entries)

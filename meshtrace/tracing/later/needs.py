@@ -41,10 +41,10 @@ _EVALUATES = re.compile(r"evaluate|validate|test|predict")
 
 class Needs:
     def __init__(
-        self, settings: Settings, skipped: StepsSkipped | None, *, has_a_trainer: bool
+        self, settings: Settings, skipped: StepsSkipped | None, *, is_a_librarys: bool
     ) -> None:
-        """Without ``skipped``, any code in the loop may be unrun."""
-        self._settings, self._has_a_trainer = settings, has_a_trainer
+        """Without ``skipped``, any code in the loop may be unrun. The loop may be a library's."""
+        self._settings, self._is_a_librarys = settings, is_a_librarys
         self._unrun = skipped.lines if skipped else set()
         self._read = set(map(scope_of, skipped.functions if skipped else ()))
 
@@ -77,7 +77,10 @@ class Needs:
                     yield Term(test, term.scope)
 
     def doubts_around(self, term: Term) -> Iterator[Term]:
-        """Leave out a test such as ``if best``. What it has found is there in the real job too."""
+        """Yield the tests around a place that the real job may pass differently.
+
+        ``if best:`` is not one of them: what it has found is there in the real job too.
+        """
         around = set(self._outwards(term.node))
         for each in self.tests_around(term):
             outer = self._settings.parents[each.node]
@@ -122,7 +125,7 @@ class Needs:
 
     def _of_call(self, call: ast.Call, scope: Scope) -> Iterator[Need | Term]:
         settings, name = self._settings, name_of(call.func)
-        if self._has_a_trainer and not settings.functions[name]:
+        if self._is_a_librarys and not settings.functions[name]:
             yield "library"
         if settings.time_of(scope, call.lineno) != "before":
             yield from settings.results[name][:_MAX_TERMS]

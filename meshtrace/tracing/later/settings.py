@@ -132,7 +132,7 @@ class Settings:
         return next((e for e in reversed(self._statements[file]) if _holds(e.node, line)), None)
 
     def time_of(self, scope: Scope, line: int) -> Time:
-        """Say how a line lies to the loop."""
+        """Return whether a line runs before the loop, in it or after it."""
         if (running := self._running.get(scope)) is not None:
             first, last = self._loops.get(scope, (running, running))
             return "before" if line < first else "in" if line <= last else "after"
